@@ -1,0 +1,227 @@
+//! The forward pass, for every model and every device.
+
+use anyhow::Result;
+
+use super::operations::{Device, Experts, Input, LayerAttention, Output, Precision};
+use super::{Capacity, Outcome, Runner, Step};
+use crate::model::{Convert, Layer, Linear, Model, Projection, Spec};
+
+type Weights<D> = Model<<D as Convert>::Linear, <D as Convert>::Norm, <D as Convert>::Routing>;
+type LayerWeights<D> = Layer<<D as Convert>::Linear, <D as Convert>::Norm, <D as Convert>::Routing>;
+
+pub struct Decoder<D: Device> {
+    weights: Weights<D>,
+    buffers: Buffers<D>,
+    capacity: Capacity,
+    device: D,
+}
+
+struct Buffers<D: Device> {
+    hidden: D::Buffer,
+    qkv: D::Buffer,
+    attended: D::Buffer,
+    /// The MLP's middle.
+    inner: D::Buffer,
+    /// Latent attention's queries before their last projection, and later its values.
+    heads: D::Buffer,
+    scores: D::Buffer,
+    sampled: D::Buffer,
+    logits: D::Buffer,
+}
+
+impl<D: Device> Decoder<D> {
+    pub fn load(model: &Model, mut device: D) -> Result<Self> {
+        let weights = model.convert(&mut device)?;
+        let buffers = Buffers::new(model, &mut device)?;
+        let capacity = device.allocate_cache()?;
+        Ok(Self { weights, buffers, capacity, device })
+    }
+}
+
+impl<D: Device> Runner for Decoder<D> {
+    fn describe(&self) -> String {
+        self.device.describe()
+    }
+
+    fn capacity(&self) -> Capacity {
+        self.capacity
+    }
+
+    fn launch(&mut self, step: &Step) -> Result<()> {
+        let Self { weights, buffers, device, .. } = self;
+        device.run(step, |device| {
+            device.embed(step, &weights.embedding, weights.positions.as_ref(), &mut buffers.hidden);
+            for (index, layer) in weights.layers.iter().enumerate() {
+                buffers.layer(device, step, &weights.spec, index, layer);
+            }
+            buffers.sample(device, step, weights);
+        })
+    }
+
+    fn collect(&mut self, outcome: &mut Outcome) -> Result<()> {
+        self.device.collect(outcome)
+    }
+}
+
+impl<D: Device> Buffers<D> {
+    fn new(model: &Model, device: &mut D) -> Result<Self> {
+        let width = |linear: &Linear| linear.outputs() * linear.blocks.len();
+        let (mut inner, mut heads, mut scores) = (1, 1, 1);
+        for layer in &model.layers {
+            if let Projection::Latent { query_compression, query, latent_to_value, .. } =
+                &layer.projection
+            {
+                inner = inner
+                    .max(query_compression.as_ref().map_or(0, |(compress, _)| width(compress)));
+                heads = heads.max(width(query)).max(width(latent_to_value));
+            }
+            inner = inner.max(layer.feed_forward.dense.as_ref().map_or(0, |mlp| width(&mlp.up)));
+            scores = scores
+                .max(layer.feed_forward.routed.as_ref().map_or(0, |(router, ..)| width(router)));
+        }
+        let (rows, sample_rows) = device.row_limits();
+        let spec = &model.spec;
+        Ok(Self {
+            hidden: device.buffer(rows, spec.hidden_size, Precision::Full)?,
+            qkv: device.buffer(rows, spec.attention.input_width(), Precision::Working)?,
+            attended: device.buffer(rows, spec.attention.output_width(), Precision::Working)?,
+            inner: device.buffer(rows, inner, Precision::Working)?,
+            heads: device.buffer(rows, heads, Precision::Working)?,
+            scores: device.buffer(rows, scores, Precision::Full)?,
+            sampled: device.buffer(sample_rows, spec.hidden_size, Precision::Full)?,
+            logits: device.buffer(sample_rows, spec.vocab_size, Precision::Full)?,
+        })
+    }
+
+    fn layer(
+        &mut self,
+        device: &mut D,
+        step: &Step,
+        spec: &Spec,
+        index: usize,
+        layer: &LayerWeights<D>,
+    ) {
+        let rows = step.rows();
+        self.attend(device, step, spec, index, layer);
+        if spec.parallel_residual {
+            self.expand(device, rows, layer);
+        }
+        let attended = match layer.projection {
+            Projection::Fused(_) => &self.attended,
+            Projection::Latent { .. } => &self.heads,
+        };
+        device.linear(
+            rows,
+            Input::plain(attended),
+            &layer.attention_output,
+            Output::Add(&mut self.hidden),
+        );
+        if !spec.parallel_residual {
+            self.expand(device, rows, layer);
+        }
+        if let Some((router, routing, weights)) = &layer.feed_forward.routed {
+            let norm = &layer.feed_forward_norm;
+            device.linear(
+                rows,
+                Input::normed(&self.hidden, norm),
+                router,
+                Output::Store(&mut self.scores, 0),
+            );
+            device.mix_experts(
+                rows,
+                Experts { norm, routing, weights },
+                &self.scores,
+                &mut self.hidden,
+            );
+        }
+        if let Some(mlp) = &layer.feed_forward.dense {
+            device.linear(
+                rows,
+                Input::plain(&self.inner),
+                &mlp.down,
+                Output::Add(&mut self.hidden),
+            );
+        }
+    }
+
+    fn attend(
+        &mut self,
+        device: &mut D,
+        step: &Step,
+        spec: &Spec,
+        index: usize,
+        layer: &LayerWeights<D>,
+    ) {
+        let rows = step.rows();
+        let input = || Input::normed(&self.hidden, &layer.attention_norm);
+        let attention = LayerAttention {
+            index,
+            query_norm: layer.query_norm.as_ref(),
+            key_norm: layer.key_norm.as_ref(),
+            score_scale: layer.score_scale,
+            window: layer.window,
+        };
+        match &layer.projection {
+            Projection::Fused(qkv) => {
+                device.linear(rows, input(), qkv, Output::Store(&mut self.qkv, 0));
+                device.attend(step, attention, &mut self.qkv, &mut self.attended);
+            }
+            Projection::Latent {
+                query_compression,
+                query,
+                query_to_latent,
+                key,
+                latent_to_value,
+            } => {
+                let query_input = match query_compression {
+                    Some((compress, norm)) => {
+                        device.linear(rows, input(), compress, Output::Store(&mut self.inner, 0));
+                        Input::normed(&self.inner, norm)
+                    }
+                    None => input(),
+                };
+                device.linear(rows, query_input, query, Output::Store(&mut self.heads, 0));
+                device.linear(
+                    rows,
+                    Input::plain(&self.heads),
+                    query_to_latent,
+                    Output::Store(&mut self.qkv, 0),
+                );
+                device.linear(
+                    rows,
+                    input(),
+                    key,
+                    Output::Store(&mut self.qkv, spec.attention.query_width()),
+                );
+                device.attend(step, attention, &mut self.qkv, &mut self.attended);
+                device.linear(
+                    rows,
+                    Input::plain(&self.attended),
+                    latent_to_value,
+                    Output::Store(&mut self.heads, 0),
+                );
+            }
+        }
+    }
+
+    /// The first half of the MLP.
+    fn expand(&mut self, device: &mut D, rows: usize, layer: &LayerWeights<D>) {
+        if let Some(mlp) = &layer.feed_forward.dense {
+            let input = Input::normed(&self.hidden, &layer.feed_forward_norm);
+            device.linear(rows, input, &mlp.up, Output::Store(&mut self.inner, 0));
+        }
+    }
+
+    /// A few rows at a time, so that scoring a long prompt needs no more memory than decoding.
+    fn sample(&mut self, device: &mut D, step: &Step, weights: &Weights<D>) {
+        let head = weights.head.as_ref().unwrap_or(&weights.embedding);
+        let (_, at_once) = device.row_limits();
+        for start in (0..step.samples.len()).step_by(at_once) {
+            let samples = start..step.samples.len().min(start + at_once);
+            device.gather(step, samples.clone(), &self.hidden, &mut self.sampled);
+            let input = Input::normed(&self.sampled, &weights.final_norm);
+            device.linear(samples.len(), input, head, Output::Store(&mut self.logits, 0));
+            device.sample(step, samples, &mut self.logits);
+        }
+    }
+}

@@ -1,0 +1,70 @@
+//! Runs steps. The decoder is written once over [`operations::Device`], which each device and the
+//! plain reference implement; the engine sees only a [`Runner`].
+
+mod decoder;
+mod operations;
+mod step;
+
+use anyhow::Result;
+
+pub use step::{
+    Adjustment, Draw, Outcome, PageCopy, Pick, Picked, Report, Sample, Segment, Step, Token,
+};
+
+use crate::model::{Dtype, Model};
+
+/// A model on a device.
+pub trait Runner: Send {
+    fn describe(&self) -> String;
+    fn capacity(&self) -> Capacity;
+    /// At most two steps may be launched and not yet collected.
+    fn launch(&mut self, step: &Step) -> Result<()>;
+    /// Waits for the oldest of them. After an error from either call the device is lost.
+    fn collect(&mut self, outcome: &mut Outcome) -> Result<()>;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Capacity {
+    pub page_tokens: usize,
+    pub pages: usize,
+    /// The most rows in a step.
+    pub max_rows: usize,
+    /// About how many rows take as long to compute as the weights take to read.
+    /// Up to here an extra row is nearly free.
+    pub cheap_rows: usize,
+    /// Whether `launch` returns before the step is done.
+    pub asynchronous: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Cpu,
+    Cuda(usize),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Quantization {
+    Int8,
+    Int4,
+}
+
+/// `None` leaves the choice to the device.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Settings {
+    pub dtype: Option<Dtype>,
+    pub quantization: Option<Quantization>,
+    pub threads: Option<usize>,
+    pub cache_bytes: Option<usize>,
+    pub max_rows: Option<usize>,
+}
+
+impl Kind {
+    /// A GPU if there is one that this build can use.
+    pub fn best() -> Self {
+        Self::Cpu
+    }
+}
+
+pub fn open(_kind: Kind, _model: &Model, _settings: &Settings) -> Result<Box<dyn Runner>> {
+    todo!()
+}

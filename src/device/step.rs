@@ -1,0 +1,152 @@
+//! What the engine asks of a device in one step, and what it gets back. Plain numbers in flat
+//! lists, so that both are refilled without allocating.
+
+use std::ops::Range;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Step {
+    /// Done first, in order.
+    pub copies: Vec<PageCopy>,
+    /// One for each row.
+    pub tokens: Vec<Token>,
+    /// They cover the rows in order. All of a step's keys and values are written before any is
+    /// read, so a segment may use a page that another fills in the same step.
+    pub segments: Vec<Segment>,
+    pub page_table: Vec<u32>,
+    /// In row order, at most one for each row.
+    pub samples: Vec<Sample>,
+    pub adjustments: Vec<Adjustment>,
+    pub allowed: Vec<u32>,
+}
+
+/// Copies at least the first `tokens` slots of a page, in every layer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PageCopy {
+    pub from: u32,
+    pub to: u32,
+    pub tokens: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Token {
+    Known(u32),
+    /// Whatever the step before picked for this one of its samples (0 if it had no answer).
+    Sampled(u32),
+}
+
+/// Consecutive tokens of one sequence.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Segment {
+    pub rows: Range<usize>,
+    /// Of the first row.
+    pub position: usize,
+    /// In `page_table`: the sequence's pages from position 0 through the last row.
+    pub pages: Range<usize>,
+}
+
+/// What to do with one row's logits. `device::sampling` defines the rule.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Sample {
+    pub row: usize,
+    pub pick: Pick,
+    pub repetition_penalty: f32,
+    /// In `adjustments`; no token twice.
+    pub adjustments: Range<usize>,
+    /// In `allowed`, ascending: the only tokens that may be picked. Empty for all.
+    pub allowed: Range<usize>,
+    pub report: Option<Report>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Pick {
+    /// This token, to learn its log-probability.
+    Given(u32),
+    Best,
+    Draw(Draw),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Draw {
+    /// Above 0.
+    pub temperature: f32,
+    /// 0 is off.
+    pub top_k: u32,
+    pub top_p: f32,
+    pub min_p: f32,
+    pub random_bits: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Adjustment {
+    pub token: u32,
+    /// Whether the repetition penalty applies. It comes before `add`.
+    pub repeated: bool,
+    /// Negative infinity bans the token.
+    pub add: f32,
+}
+
+/// Asks for the picked token's log-probability, and for the `top` likeliest tokens'.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Report {
+    /// At most [`Report::MAX_TOP`].
+    pub top: usize,
+    /// `None` for the model's own distribution. For beam search, the distribution after the
+    /// adjustments and at this temperature; banned tokens are then left out of the list.
+    pub adjusted_at: Option<f32>,
+}
+
+impl Report {
+    pub const MAX_TOP: usize = 128;
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Outcome {
+    /// One for each of the step's samples.
+    pub picks: Vec<Picked>,
+    pub top: Vec<(u32, f32)>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Picked {
+    /// `None` if a logit was not finite, or every token was banned.
+    pub token: Option<u32>,
+    /// 0 without a report.
+    pub logprob: f32,
+    /// In `Outcome::top`: best first, ties to the lower id.
+    pub top: Range<usize>,
+}
+
+impl Step {
+    pub fn rows(&self) -> usize {
+        self.tokens.len()
+    }
+
+    pub fn pages(&self, segment: &Segment) -> &[u32] {
+        &self.page_table[segment.pages.clone()]
+    }
+
+    /// Each row's segment and position, in row order.
+    pub fn placed_rows(&self) -> impl Iterator<Item = (&Segment, usize)> {
+        let segments = self.segments.iter();
+        segments.flat_map(|segment| {
+            (0..segment.rows.len()).map(move |i| (segment, segment.position + i))
+        })
+    }
+
+    pub fn clear(&mut self) {
+        self.copies.clear();
+        self.tokens.clear();
+        self.segments.clear();
+        self.page_table.clear();
+        self.samples.clear();
+        self.adjustments.clear();
+        self.allowed.clear();
+    }
+}
+
+impl Outcome {
+    pub fn clear(&mut self) {
+        self.picks.clear();
+        self.top.clear();
+    }
+}

@@ -1,0 +1,21 @@
+/// Why a request was refused, or ended without an answer.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum Error {
+    /// The caller's mistake. Each edge turns `field`, a name in [`Request`](super::Request) or
+    /// [`Sampling`](super::Sampling), into the name that its clients use.
+    #[error("{field}: {problem}")]
+    Invalid { field: &'static str, problem: String },
+    #[error("the queue is full ({limit} requests); try again shortly")]
+    QueueFull { limit: usize },
+    /// Nothing can generate at present: the engine is stopping, or cannot be reached.
+    #[error("{0}")]
+    Unavailable(String),
+    #[error("{0}")]
+    Internal(String),
+}
+
+impl Error {
+    pub fn invalid(field: &'static str, problem: impl Into<String>) -> Self {
+        Self::Invalid { field, problem: problem.into() }
+    }
+}

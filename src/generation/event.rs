@@ -1,0 +1,52 @@
+use super::Error;
+
+/// Why a request ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Finish {
+    /// The last token is one of the request's end tokens.
+    EndToken,
+    /// The last tokens are one of the request's stop words.
+    StopWord,
+    Length,
+    Cancelled,
+}
+
+/// A token's log-probability under the model's own distribution. Always finite.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Logprobs {
+    pub chosen: f32,
+    /// The likeliest tokens at this position, best first.
+    pub top: Vec<(u32, f32)>,
+}
+
+/// One result of a beam search.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Beam {
+    pub tokens: Vec<u32>,
+    /// One for each token.
+    pub logprobs: Vec<f32>,
+}
+
+/// What a request has produced since its last event.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Event {
+    /// New tokens. An end token or a stop word is included.
+    pub tokens: Vec<u32>,
+    /// One for each of `tokens`, if the request asked for them.
+    pub logprobs: Vec<Logprobs>,
+    /// In the first event, if asked for: one for each prompt token but the first.
+    pub prompt_logprobs: Vec<Logprobs>,
+    /// How many prompt tokens came from the prefix cache. The same in every event.
+    pub cached_tokens: usize,
+    /// In the only event of a beam search, in place of `tokens`: best first.
+    pub beams: Vec<Beam>,
+    /// Set in the last event, and in no other.
+    pub end: Option<Result<Finish, Error>>,
+}
+
+/// Where a request's events go. The engine's thread makes both calls, so neither may block.
+pub trait Sink: Send {
+    fn send(&mut self, event: Event);
+    /// Asked before every step, whether the request is queued or running.
+    fn is_cancelled(&self) -> bool;
+}

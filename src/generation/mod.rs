@@ -1,0 +1,11 @@
+//! The vocabulary that the edges and the engine share: requests go in, events come out.
+
+mod error;
+mod event;
+mod request;
+mod sampling;
+
+pub use error::Error;
+pub use event::{Beam, Event, Finish, Logprobs, Sink};
+pub use request::{BeamSearch, Bounds, Request, Transition, ValidRequest};
+pub use sampling::{Sampling, TopPDecay, random_bits};

@@ -1,0 +1,152 @@
+use std::ops::Deref;
+
+use super::sampling::within;
+use super::{Error, Sampling};
+
+/// The most alternatives that a request may ask for at each position.
+pub const MAX_TOP_LOGPROBS: usize = 20;
+pub const MAX_BEAM_WIDTH: usize = 64;
+/// The most tokens in one request's stop words, and again in its bad words.
+pub const MAX_WORD_LIST_TOKENS: usize = 16_384;
+pub const MAX_BIAS_ENTRIES: usize = 4_096;
+pub const MAX_TRANSITIONS: usize = 1 << 20;
+pub const MAX_SALT_BYTES: usize = 1_024;
+
+/// One sequence to generate, as an edge has put it together.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Request {
+    pub prompt: Vec<u32>,
+    /// New tokens. 0 only computes the prompt: for its log-probabilities, or to warm the cache.
+    pub max_tokens: usize,
+    /// End tokens are banned until this many have been generated. Stop words still fire.
+    pub min_tokens: usize,
+    pub sampling: Sampling,
+    /// Complete: the engine adds none of the model's.
+    pub end_tokens: Vec<u32>,
+    /// Matched after each new token against the tail of prompt and output.
+    pub stop_words: Vec<Vec<u32>>,
+    /// A word's last token is banned while its others are the tail of prompt and output.
+    pub bad_words: Vec<Vec<u32>>,
+    /// Report each new token's log-probability, with this many alternatives.
+    pub logprobs: Option<usize>,
+    /// The same for the prompt.
+    pub prompt_logprobs: Option<usize>,
+    /// The ways in which the output may begin, if it is not free. It starts in state 0, may take
+    /// only a token that leaves its state, and is free on reaching a state that nothing leaves.
+    /// This outranks every ban.
+    pub opening: Vec<Transition>,
+    pub beam_search: Option<BeamSearch>,
+    /// Requests share cached prefixes only if their salts are equal.
+    pub cache_salt: Vec<u8>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Transition {
+    pub from: u32,
+    pub token: u32,
+    pub to: u32,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct BeamSearch {
+    pub width: usize,
+    /// Beams rank by log-probability over length, prompt included, to this power.
+    pub length_penalty: f32,
+    /// Times a candidate's rank within its parent, added to its ranking score.
+    pub diversity_rate: f32,
+}
+
+/// What a model can take.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Bounds {
+    pub vocab_size: usize,
+    /// The most prompt and new tokens together.
+    pub context_length: usize,
+}
+
+/// A request that the engine can trust.
+#[derive(Clone, Debug, PartialEq)]
+pub struct ValidRequest(Request);
+
+impl Deref for ValidRequest {
+    type Target = Request;
+
+    fn deref(&self) -> &Request {
+        &self.0
+    }
+}
+
+impl Request {
+    pub fn validate(mut self, bounds: Bounds) -> Result<ValidRequest, Error> {
+        self.stop_words.retain(|word| !word.is_empty());
+        self.bad_words.retain(|word| !word.is_empty());
+        self.check_length(bounds.context_length)?;
+        self.check_sizes()?;
+        self.check_tokens(bounds.vocab_size)?;
+        self.sampling.validate()?;
+        if let Some(search) = &self.beam_search {
+            if !(1..=MAX_BEAM_WIDTH).contains(&search.width) {
+                let problem = format!("must be from 1 to {MAX_BEAM_WIDTH}, not {}", search.width);
+                return Err(Error::invalid("beam_width", problem));
+            }
+            within("length_penalty", search.length_penalty, -10.0, 10.0)?;
+            within("diversity_rate", search.diversity_rate, -1e4, 1e4)?;
+        }
+        Ok(ValidRequest(self))
+    }
+
+    fn check_length(&self, context_length: usize) -> Result<(), Error> {
+        let (prompt, new) = (self.prompt.len(), self.max_tokens);
+        if prompt == 0 {
+            return Err(Error::invalid("prompt", "must hold at least one token"));
+        }
+        if prompt.saturating_add(new) > context_length {
+            let field = if prompt >= context_length { "prompt" } else { "max_tokens" };
+            let problem = format!(
+                "{prompt} prompt tokens and {new} new ones exceed the context of {context_length} tokens"
+            );
+            return Err(Error::invalid(field, problem));
+        }
+        Ok(())
+    }
+
+    fn check_sizes(&self) -> Result<(), Error> {
+        let total = |words: &[Vec<u32>]| words.iter().map(Vec::len).sum();
+        let sizes = [
+            ("logprobs", self.logprobs.unwrap_or(0), MAX_TOP_LOGPROBS, "alternatives"),
+            (
+                "prompt_logprobs",
+                self.prompt_logprobs.unwrap_or(0),
+                MAX_TOP_LOGPROBS,
+                "alternatives",
+            ),
+            ("end_tokens", self.end_tokens.len(), MAX_WORD_LIST_TOKENS, "tokens"),
+            ("stop_words", total(&self.stop_words), MAX_WORD_LIST_TOKENS, "tokens"),
+            ("bad_words", total(&self.bad_words), MAX_WORD_LIST_TOKENS, "tokens"),
+            ("logit_bias", self.sampling.logit_bias.len(), MAX_BIAS_ENTRIES, "entries"),
+            ("opening", self.opening.len(), MAX_TRANSITIONS, "transitions"),
+            ("cache_salt", self.cache_salt.len(), MAX_SALT_BYTES, "bytes"),
+        ];
+        match sizes.into_iter().find(|&(_, size, limit, _)| size > limit) {
+            Some((field, size, limit, unit)) => {
+                Err(Error::invalid(field, format!("{size} {unit} exceed the limit of {limit}")))
+            }
+            None => Ok(()),
+        }
+    }
+
+    /// End tokens and stop words are only ever compared, so any id will do for them.
+    fn check_tokens(&self, vocab_size: usize) -> Result<(), Error> {
+        let check = |field, highest: Option<u32>| match highest {
+            Some(id) if id as usize >= vocab_size => Err(Error::invalid(
+                field,
+                format!("token id {id} is outside the vocabulary of {vocab_size}"),
+            )),
+            _ => Ok(()),
+        };
+        check("prompt", self.prompt.iter().copied().max())?;
+        check("bad_words", self.bad_words.iter().flatten().copied().max())?;
+        check("logit_bias", self.sampling.logit_bias.iter().map(|&(id, _)| id).max())?;
+        check("opening", self.opening.iter().map(|edge| edge.token).max())
+    }
+}

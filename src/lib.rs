@@ -1,0 +1,17 @@
+//! Wingbeat: a code-completion server, and a backend for NVIDIA Triton.
+//!
+//! The product's interfaces are its commands, routes and tensors. The only Rust entry point is
+//! [`run`], which is the `wingbeat` program. `docs/architecture.md` maps the modules.
+
+mod cli;
+mod device;
+mod engine;
+mod generation;
+mod model;
+mod options;
+mod proxy;
+mod startup;
+mod text;
+mod triton;
+
+pub use cli::run;

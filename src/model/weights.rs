@@ -1,0 +1,230 @@
+//! A model's weights by their part in the forward pass. `L`, `N` and `R` are the linear maps,
+//! norms and routings: as the checkpoint describes them, or as a device holds them.
+
+use anyhow::Result;
+
+use super::{Routing, Spec, Tensor};
+
+#[derive(Clone)]
+pub struct Model<L = Linear, N = Norm, R = Routing> {
+    pub spec: Spec,
+    /// One row per token.
+    pub embedding: L,
+    /// One row per position, added to the token's.
+    pub positions: Option<L>,
+    pub layers: Vec<Layer<L, N, R>>,
+    pub final_norm: N,
+    /// `None` when the embedding serves as the output layer too.
+    pub head: Option<L>,
+}
+
+#[derive(Clone)]
+pub struct Layer<L = Linear, N = Norm, R = Routing> {
+    pub attention_norm: N,
+    pub projection: Projection<L, N>,
+    /// Applied to the start of each query head, before the rotary embedding.
+    pub query_norm: Option<N>,
+    /// The same for each key head.
+    pub key_norm: Option<N>,
+    /// Multiplies each query-key product.
+    pub score_scale: f32,
+    /// A row sees this many positions, its own included. `None` for all.
+    pub window: Option<usize>,
+    pub attention_output: L,
+    pub feed_forward_norm: N,
+    pub feed_forward: FeedForward<L, R>,
+}
+
+/// How the normed input becomes attention's `[queries | keys | values]`.
+#[derive(Clone)]
+pub enum Projection<L = Linear, N = Norm> {
+    Fused(L),
+    /// Attention runs on the compressed keys themselves, so only those are cached.
+    Latent {
+        query_compression: Option<(L, N)>,
+        query: L,
+        /// One block per head: takes its query into the compressed keys' space.
+        query_to_latent: L,
+        key: L,
+        /// One block per head: takes its output back.
+        latent_to_value: L,
+    },
+}
+
+#[derive(Clone)]
+pub struct FeedForward<L = Linear, R = Routing> {
+    /// The layer's MLP, or its shared experts.
+    pub dense: Option<Mlp<L>>,
+    /// The router, its rule, and the experts as one block each.
+    pub routed: Option<(L, R, Mlp<L>)>,
+}
+
+#[derive(Clone)]
+pub struct Mlp<L = Linear> {
+    pub up: L,
+    pub down: L,
+}
+
+/// `activation(x · blockᵀ + bias)`.
+#[derive(Clone)]
+pub struct Linear {
+    /// Each is `[outputs, inputs]`. Several are heads or experts, of one shape and with no bias.
+    pub blocks: Vec<Tensor>,
+    /// One for each row of the block.
+    pub bias: Option<Vec<f32>>,
+    pub activation: Option<Activation>,
+    /// A block is gate rows, then as many up rows, and gives `activation(gate) * up`.
+    pub gated: bool,
+}
+
+impl Linear {
+    pub fn plain(weight: Tensor, bias: Option<Vec<f32>>) -> Self {
+        Self { blocks: vec![weight], bias, activation: None, gated: false }
+    }
+
+    /// Of one block.
+    pub fn inputs(&self) -> usize {
+        self.blocks[0].columns
+    }
+
+    /// Of one block.
+    pub fn outputs(&self) -> usize {
+        self.blocks[0].rows / if self.gated { 2 } else { 1 }
+    }
+
+    pub fn parameters(&self) -> usize {
+        self.blocks.iter().map(|block| block.rows * block.columns).sum()
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Activation {
+    Silu,
+    /// By the error function.
+    Gelu,
+    GeluTanh,
+}
+
+/// Normalises the first `weight.len()` values of its input.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Norm {
+    pub kind: NormKind,
+    pub epsilon: f32,
+    pub weight: Vec<f32>,
+    pub bias: Option<Vec<f32>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum NormKind {
+    Rms,
+    Layer,
+}
+
+/// Turns each of a model's weights into another form.
+pub trait Convert {
+    type Linear;
+    type Norm;
+    type Routing;
+
+    fn linear(&mut self, linear: &Linear) -> Result<Self::Linear>;
+    fn norm(&mut self, norm: &Norm) -> Result<Self::Norm>;
+    fn routing(&mut self, routing: &Routing) -> Result<Self::Routing>;
+}
+
+impl Model {
+    pub fn convert<C: Convert>(&self, to: &mut C) -> Result<Model<C::Linear, C::Norm, C::Routing>> {
+        Ok(Model {
+            spec: self.spec.clone(),
+            embedding: to.linear(&self.embedding)?,
+            positions: self.positions.as_ref().map(|table| to.linear(table)).transpose()?,
+            layers: self.layers.iter().map(|layer| layer.convert(to)).collect::<Result<_>>()?,
+            final_norm: to.norm(&self.final_norm)?,
+            head: self.head.as_ref().map(|head| to.linear(head)).transpose()?,
+        })
+    }
+
+    pub fn linears(&self) -> Vec<&Linear> {
+        let mut all = vec![&self.embedding];
+        all.extend(&self.positions);
+        all.extend(self.layers.iter().flat_map(Layer::linears));
+        all.extend(&self.head);
+        all
+    }
+
+    /// Of the matrices; norms and biases are too small to matter.
+    pub fn parameters(&self) -> usize {
+        self.linears().into_iter().map(Linear::parameters).sum()
+    }
+}
+
+impl Layer {
+    pub fn linears(&self) -> Vec<&Linear> {
+        let mut all = match &self.projection {
+            Projection::Fused(qkv) => vec![qkv],
+            Projection::Latent {
+                query_compression,
+                query,
+                query_to_latent,
+                key,
+                latent_to_value,
+            } => {
+                let compress = query_compression.iter().map(|(compress, _)| compress);
+                compress.chain([query, query_to_latent, key, latent_to_value]).collect()
+            }
+        };
+        all.push(&self.attention_output);
+        let FeedForward { dense, routed } = &self.feed_forward;
+        all.extend(dense.iter().flat_map(|mlp| [&mlp.up, &mlp.down]));
+        all.extend(routed.iter().flat_map(|(router, _, mlp)| [router, &mlp.up, &mlp.down]));
+        all
+    }
+
+    fn convert<C: Convert>(&self, to: &mut C) -> Result<Layer<C::Linear, C::Norm, C::Routing>> {
+        let FeedForward { dense, routed } = &self.feed_forward;
+        Ok(Layer {
+            attention_norm: to.norm(&self.attention_norm)?,
+            projection: self.projection.convert(to)?,
+            query_norm: self.query_norm.as_ref().map(|norm| to.norm(norm)).transpose()?,
+            key_norm: self.key_norm.as_ref().map(|norm| to.norm(norm)).transpose()?,
+            score_scale: self.score_scale,
+            window: self.window,
+            attention_output: to.linear(&self.attention_output)?,
+            feed_forward_norm: to.norm(&self.feed_forward_norm)?,
+            feed_forward: FeedForward {
+                dense: dense.as_ref().map(|mlp| mlp.convert(to)).transpose()?,
+                routed: match routed {
+                    Some((router, routing, experts)) => {
+                        Some((to.linear(router)?, to.routing(routing)?, experts.convert(to)?))
+                    }
+                    None => None,
+                },
+            },
+        })
+    }
+}
+
+impl Projection {
+    fn convert<C: Convert>(&self, to: &mut C) -> Result<Projection<C::Linear, C::Norm>> {
+        Ok(match self {
+            Self::Fused(qkv) => Projection::Fused(to.linear(qkv)?),
+            Self::Latent { query_compression, query, query_to_latent, key, latent_to_value } => {
+                Projection::Latent {
+                    query_compression: match query_compression {
+                        Some((compress, norm)) => Some((to.linear(compress)?, to.norm(norm)?)),
+                        None => None,
+                    },
+                    query: to.linear(query)?,
+                    query_to_latent: to.linear(query_to_latent)?,
+                    key: to.linear(key)?,
+                    latent_to_value: to.linear(latent_to_value)?,
+                }
+            }
+        })
+    }
+}
+
+impl Mlp {
+    fn convert<C: Convert>(&self, to: &mut C) -> Result<Mlp<C::Linear>> {
+        Ok(Mlp { up: to.linear(&self.up)?, down: to.linear(&self.down)? })
+    }
+}

@@ -1,0 +1,125 @@
+//! The settings that the command line, the environment and a Triton config have in common.
+
+use clap::Args;
+
+use crate::device::{Kind, Quantization};
+use crate::model::Dtype;
+
+/// `None` stands for `auto`. The alias keeps clap from reading it as an absent flag.
+type Auto<T> = Option<T>;
+
+#[derive(Args, Clone, Debug, PartialEq)]
+pub struct EngineOptions {
+    /// A Hugging Face hub id or a folder [default: Qwen/Qwen2.5-Coder-1.5B on a GPU, 0.5B on a CPU]
+    #[arg(long, env = "WINGBEAT_MODEL", value_name = "HUB_ID|DIR")]
+    pub model: Option<String>,
+    /// Where to compute; auto takes a GPU if there is one
+    #[arg(long, env = "WINGBEAT_DEVICE", value_name = "auto|cpu|cuda[:N]", default_value = "auto", value_parser = parse_device)]
+    pub device: Auto<Kind>,
+    /// The type of the weights and the KV cache; auto keeps a 16-bit checkpoint's own
+    #[arg(long, env = "WINGBEAT_DTYPE", value_name = "auto|bf16|f16|f32", default_value = "auto", value_parser = parse_dtype)]
+    pub dtype: Auto<Dtype>,
+    /// Round the weights to integers at load: less memory, faster decoding
+    #[arg(long, env = "WINGBEAT_QUANTIZE", value_name = "int8|int4", value_parser = parse_quantization)]
+    pub quantize: Option<Quantization>,
+    /// CPU threads [default: one per physical core]
+    #[arg(long, env = "WINGBEAT_THREADS", value_name = "N", value_parser = count(1, 1024))]
+    pub threads: Option<usize>,
+    /// Memory for cached keys and values, such as 512MiB [default: from the memory that is free]
+    #[arg(long, env = "WINGBEAT_KV_CACHE_SIZE", value_name = "SIZE", value_parser = parse_size)]
+    pub kv_cache_size: Option<usize>,
+    /// The most tokens in one step; fewer keep streams smoother beside a long prompt [default: by device]
+    #[arg(long, env = "WINGBEAT_MAX_BATCH_TOKENS", value_name = "N", value_parser = count(1, 16_384))]
+    pub max_batch_tokens: Option<usize>,
+    /// The most requests that may be waiting or running
+    #[arg(long, env = "WINGBEAT_MAX_REQUESTS", value_name = "N", default_value = "2048", value_parser = count(1, 1 << 20))]
+    pub max_requests: usize,
+    /// Compute every prompt from its start; answers stay the same
+    #[arg(long, env = "WINGBEAT_NO_PREFIX_CACHE", value_parser = clap::builder::BoolishValueParser::new())]
+    pub no_prefix_cache: bool,
+    /// Never draft tokens ahead; answers stay the same
+    #[arg(long, env = "WINGBEAT_NO_SPECULATION", value_parser = clap::builder::BoolishValueParser::new())]
+    pub no_speculation: bool,
+}
+
+impl EngineOptions {
+    pub fn device(&self) -> Kind {
+        self.device.unwrap_or_else(Kind::best)
+    }
+
+    pub fn model_name(&self) -> &str {
+        self.model.as_deref().unwrap_or_else(|| match self.device() {
+            Kind::Cpu => "Qwen/Qwen2.5-Coder-0.5B",
+            Kind::Cuda(_) => "Qwen/Qwen2.5-Coder-1.5B",
+        })
+    }
+}
+
+fn count(low: u64, high: u64) -> clap::builder::RangedU64ValueParser<usize> {
+    (low..=high).into()
+}
+
+fn parse_device(text: &str) -> Result<Auto<Kind>, String> {
+    match text.to_ascii_lowercase().as_str() {
+        "auto" => Ok(None),
+        "cpu" => Ok(Some(Kind::Cpu)),
+        "cuda" => Ok(Some(Kind::Cuda(0))),
+        other => match other.strip_prefix("cuda:").and_then(|index| index.parse().ok()) {
+            Some(index) => Ok(Some(Kind::Cuda(index))),
+            None => Err("use auto, cpu, cuda or cuda:N".into()),
+        },
+    }
+}
+
+fn parse_dtype(text: &str) -> Result<Auto<Dtype>, String> {
+    match text.to_ascii_lowercase().as_str() {
+        "auto" => Ok(None),
+        "bf16" | "bfloat16" => Ok(Some(Dtype::Bf16)),
+        "f16" | "fp16" | "float16" => Ok(Some(Dtype::F16)),
+        "f32" | "fp32" | "float32" => Ok(Some(Dtype::F32)),
+        _ => Err("use auto, bf16, f16 or f32".into()),
+    }
+}
+
+fn parse_quantization(text: &str) -> Result<Quantization, String> {
+    match text.to_ascii_lowercase().as_str() {
+        "int8" => Ok(Quantization::Int8),
+        "int4" => Ok(Quantization::Int4),
+        _ => Err("use int8 or int4".into()),
+    }
+}
+
+fn parse_size(text: &str) -> Result<usize, String> {
+    let text = text.trim().to_ascii_lowercase();
+    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
+    let unit: Option<u64> = match unit {
+        "" | "b" => Some(1),
+        "k" | "kib" => Some(1 << 10),
+        "m" | "mib" => Some(1 << 20),
+        "g" | "gib" => Some(1 << 30),
+        "kb" => Some(1_000),
+        "mb" => Some(1_000_000),
+        "gb" => Some(1_000_000_000),
+        _ => None,
+    };
+    match (number.trim().parse::<f64>(), unit) {
+        (Ok(number), Some(unit)) if number > 0.0 => Ok((number * unit as f64) as usize),
+        _ => Err("use a size above zero, such as 512MiB or 1.5GiB".into()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes_are_read_as_people_type_them() {
+        assert_eq!(parse_size("512MiB"), Ok(512 << 20));
+        assert_eq!(parse_size(" 1.5 gib"), Ok(3 << 29));
+        assert_eq!(parse_size("2GB"), Ok(2_000_000_000));
+        assert_eq!(parse_size("4096"), Ok(4096));
+        for bad in ["", "MiB", "-1G", "0", "12 pages", "nan"] {
+            assert!(parse_size(bad).is_err(), "{bad:?}");
+        }
+    }
+}
