@@ -1,8 +1,47 @@
 //! The `wingbeat` program: one file per subcommand.
 
+mod serve;
+
 use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+/// A code-completion server whose answer never changes with load
+#[derive(Parser)]
+#[command(name = "wingbeat", version, propagate_version = true)]
+#[command(after_help = "WINGBEAT_LOG sets how much is logged: error, warn, info or debug.")]
+struct Program {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Serve completions to editors over HTTP
+    Serve(serve::Arguments),
+}
 
 /// Runs the `wingbeat` program with the process's arguments.
 pub fn run() -> ExitCode {
-    todo!()
+    let program = Program::parse();
+    start_logging();
+    let outcome = match program.command {
+        Command::Serve(arguments) => serve::run(arguments),
+    };
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+/// Only this crate logs: at their finer levels, libraries write out prompts and headers.
+fn start_logging() {
+    let level = std::env::var("WINGBEAT_LOG").ok().and_then(|level| level.parse().ok());
+    env_logger::Builder::new()
+        .filter_module("wingbeat", level.unwrap_or(log::LevelFilter::Info))
+        .format_target(false)
+        .init();
 }

@@ -1,1 +1,5 @@
 //! The HTTP routes and their wire formats.
+
+mod generator;
+
+pub use generator::Generator;
