@@ -1,8 +1,12 @@
 //! Runs steps. The decoder is written once over [`operations::Device`], which each device and the
 //! plain reference implement; the engine sees only a [`Runner`].
 
+pub mod check;
 mod decoder;
 mod operations;
+pub mod reference;
+mod routing;
+mod sampling;
 mod step;
 
 use anyhow::Result;

@@ -1,6 +1,7 @@
 //! A checkpoint becomes a [`Model`]: a [`Spec`] and weights that are read when a device asks.
 
 mod spec;
+pub mod synthetic;
 mod tensor;
 mod weights;
 

@@ -126,20 +126,20 @@ pub trait Convert {
     type Norm;
     type Routing;
 
-    fn linear(&mut self, linear: &Linear) -> Result<Self::Linear>;
-    fn norm(&mut self, norm: &Norm) -> Result<Self::Norm>;
-    fn routing(&mut self, routing: &Routing) -> Result<Self::Routing>;
+    fn convert_linear(&mut self, linear: &Linear) -> Result<Self::Linear>;
+    fn convert_norm(&mut self, norm: &Norm) -> Result<Self::Norm>;
+    fn convert_routing(&mut self, routing: &Routing) -> Result<Self::Routing>;
 }
 
 impl Model {
     pub fn convert<C: Convert>(&self, to: &mut C) -> Result<Model<C::Linear, C::Norm, C::Routing>> {
         Ok(Model {
             spec: self.spec.clone(),
-            embedding: to.linear(&self.embedding)?,
-            positions: self.positions.as_ref().map(|table| to.linear(table)).transpose()?,
+            embedding: to.convert_linear(&self.embedding)?,
+            positions: self.positions.as_ref().map(|table| to.convert_linear(table)).transpose()?,
             layers: self.layers.iter().map(|layer| layer.convert(to)).collect::<Result<_>>()?,
-            final_norm: to.norm(&self.final_norm)?,
-            head: self.head.as_ref().map(|head| to.linear(head)).transpose()?,
+            final_norm: to.convert_norm(&self.final_norm)?,
+            head: self.head.as_ref().map(|head| to.convert_linear(head)).transpose()?,
         })
     }
 
@@ -182,20 +182,22 @@ impl Layer {
     fn convert<C: Convert>(&self, to: &mut C) -> Result<Layer<C::Linear, C::Norm, C::Routing>> {
         let FeedForward { dense, routed } = &self.feed_forward;
         Ok(Layer {
-            attention_norm: to.norm(&self.attention_norm)?,
+            attention_norm: to.convert_norm(&self.attention_norm)?,
             projection: self.projection.convert(to)?,
-            query_norm: self.query_norm.as_ref().map(|norm| to.norm(norm)).transpose()?,
-            key_norm: self.key_norm.as_ref().map(|norm| to.norm(norm)).transpose()?,
+            query_norm: self.query_norm.as_ref().map(|norm| to.convert_norm(norm)).transpose()?,
+            key_norm: self.key_norm.as_ref().map(|norm| to.convert_norm(norm)).transpose()?,
             score_scale: self.score_scale,
             window: self.window,
-            attention_output: to.linear(&self.attention_output)?,
-            feed_forward_norm: to.norm(&self.feed_forward_norm)?,
+            attention_output: to.convert_linear(&self.attention_output)?,
+            feed_forward_norm: to.convert_norm(&self.feed_forward_norm)?,
             feed_forward: FeedForward {
                 dense: dense.as_ref().map(|mlp| mlp.convert(to)).transpose()?,
                 routed: match routed {
-                    Some((router, routing, experts)) => {
-                        Some((to.linear(router)?, to.routing(routing)?, experts.convert(to)?))
-                    }
+                    Some((router, routing, experts)) => Some((
+                        to.convert_linear(router)?,
+                        to.convert_routing(routing)?,
+                        experts.convert(to)?,
+                    )),
                     None => None,
                 },
             },
@@ -206,17 +208,19 @@ impl Layer {
 impl Projection {
     fn convert<C: Convert>(&self, to: &mut C) -> Result<Projection<C::Linear, C::Norm>> {
         Ok(match self {
-            Self::Fused(qkv) => Projection::Fused(to.linear(qkv)?),
+            Self::Fused(qkv) => Projection::Fused(to.convert_linear(qkv)?),
             Self::Latent { query_compression, query, query_to_latent, key, latent_to_value } => {
                 Projection::Latent {
                     query_compression: match query_compression {
-                        Some((compress, norm)) => Some((to.linear(compress)?, to.norm(norm)?)),
+                        Some((compress, norm)) => {
+                            Some((to.convert_linear(compress)?, to.convert_norm(norm)?))
+                        }
                         None => None,
                     },
-                    query: to.linear(query)?,
-                    query_to_latent: to.linear(query_to_latent)?,
-                    key: to.linear(key)?,
-                    latent_to_value: to.linear(latent_to_value)?,
+                    query: to.convert_linear(query)?,
+                    query_to_latent: to.convert_linear(query_to_latent)?,
+                    key: to.convert_linear(key)?,
+                    latent_to_value: to.convert_linear(latent_to_value)?,
                 }
             }
         })
@@ -225,6 +229,6 @@ impl Projection {
 
 impl Mlp {
     fn convert<C: Convert>(&self, to: &mut C) -> Result<Mlp<C::Linear>> {
-        Ok(Mlp { up: to.linear(&self.up)?, down: to.linear(&self.down)? })
+        Ok(Mlp { up: to.convert_linear(&self.up)?, down: to.convert_linear(&self.down)? })
     }
 }

@@ -1,0 +1,190 @@
+//! Checks a device against the plain reference, and for one answer, by scoring random sequences.
+
+use anyhow::{Context, Result, ensure};
+
+use super::{
+    Capacity, Outcome, PageCopy, Pick, Report, Runner, Sample, Segment, Step, Token, reference,
+};
+use crate::model::Model;
+
+/// A position's log-probability of the token that follows, and its likeliest tokens.
+type Score = (f32, Vec<(u32, f32)>);
+
+pub fn random_tokens(model: &Model, count: usize, seed: u64) -> Vec<u32> {
+    let mut random = fastrand::Rng::with_seed(seed);
+    (0..count).map(|_| random.u32(..model.spec.vocab_size as u32)).collect()
+}
+
+/// How far the log-probabilities of `tokens` are from the reference's.
+#[derive(Clone, Copy, Debug)]
+pub struct Distance {
+    pub mean: f32,
+    pub max: f32,
+}
+
+pub fn distance_from_reference(
+    model: &Model,
+    runner: &mut dyn Runner,
+    tokens: &[u32],
+) -> Result<Distance> {
+    let capacity = Capacity {
+        page_tokens: 16,
+        pages: tokens.len(),
+        max_rows: 64,
+        cheap_rows: 1,
+        asynchronous: false,
+    };
+    let expected = score_alone(reference::open(model, capacity)?.as_mut(), tokens)?;
+    let got = score_alone(runner, tokens)?;
+    let errors: Vec<f32> =
+        got.iter().zip(&expected).map(|(got, expected)| (got.0 - expected.0).abs()).collect();
+    let mean = errors.iter().sum::<f32>() / errors.len() as f32;
+    Ok(Distance { mean, max: errors.into_iter().fold(0.0, f32::max) })
+}
+
+/// Scores `tokens` alone, then in random chunks beside another sequence, moving to new pages as
+/// it goes. Every bit must agree.
+pub fn one_answer(runner: &mut dyn Runner, tokens: &[u32], seed: u64) -> Result<()> {
+    let alone = score_alone(runner, tokens)?;
+    let capacity = runner.capacity();
+    let mut random = fastrand::Rng::with_seed(seed);
+    let reversed: Vec<u32> = tokens.iter().rev().copied().collect();
+    let mut pages = Pages::new(capacity, 3, tokens.len())?;
+    random.shuffle(&mut pages.0);
+    let mut sequences =
+        [&reversed[..], tokens].map(|tokens| Scoring::new(tokens, capacity, &mut pages));
+    while sequences[1].rows_left() > 0 {
+        let mut step = Step::default();
+        sequences[1].move_last_page(&mut step, &mut pages);
+        let most = [2, 8, capacity.max_rows][random.usize(..3)].min(capacity.max_rows);
+        let beside = random.usize(..most).min(sequences[0].rows_left());
+        let rows = random.usize(1..=most - beside).min(sequences[1].rows_left());
+        sequences[0].schedule(&mut step, beside);
+        sequences[1].schedule(&mut step, rows);
+        let mut scores = run(runner, &step)?;
+        sequences[1].scores.extend(scores.drain(beside..));
+        sequences[0].scores.extend(scores);
+    }
+    let differs =
+        alone.iter().zip(&sequences[1].scores).position(|(alone, crowded)| alone != crowded);
+    ensure!(differs.is_none(), "position {differs:?} scores differently in another batch");
+    Ok(())
+}
+
+fn score_alone(runner: &mut dyn Runner, tokens: &[u32]) -> Result<Vec<Score>> {
+    let capacity = runner.capacity();
+    let mut scoring = Scoring::new(tokens, capacity, &mut Pages::new(capacity, 1, tokens.len())?);
+    while scoring.rows_left() > 0 {
+        let mut step = Step::default();
+        scoring.schedule(&mut step, scoring.rows_left().min(capacity.max_rows));
+        scoring.scores.extend(run(runner, &step)?);
+    }
+    Ok(scoring.scores)
+}
+
+fn run(runner: &mut dyn Runner, step: &Step) -> Result<Vec<Score>> {
+    let mut outcome = Outcome::default();
+    runner.launch(step)?;
+    runner.collect(&mut outcome)?;
+    ensure!(
+        outcome.picks.len() == step.samples.len(),
+        "the device answered a wrong number of samples"
+    );
+    let scores = outcome.picks.iter().map(|pick| {
+        pick.token.context("a logit was not finite")?;
+        Ok((pick.logprob, outcome.top[pick.top.clone()].to_vec()))
+    });
+    scores.collect()
+}
+
+struct Pages(Vec<u32>);
+
+impl Pages {
+    fn new(capacity: Capacity, sequences: usize, tokens: usize) -> Result<Self> {
+        let needed = sequences * tokens.div_ceil(capacity.page_tokens);
+        ensure!(needed <= capacity.pages, "the check needs a cache of {needed} pages");
+        Ok(Self((0..needed as u32).collect()))
+    }
+}
+
+struct Scoring<'a> {
+    tokens: &'a [u32],
+    page_tokens: usize,
+    pages: Vec<u32>,
+    scores: Vec<Score>,
+}
+
+impl<'a> Scoring<'a> {
+    fn new(tokens: &'a [u32], Capacity { page_tokens, .. }: Capacity, free: &mut Pages) -> Self {
+        let pages = free.0.drain(..tokens.len().div_ceil(page_tokens)).collect();
+        Self { tokens, page_tokens, pages, scores: Vec::new() }
+    }
+
+    fn rows_left(&self) -> usize {
+        self.tokens.len() - 1 - self.scores.len()
+    }
+
+    fn move_last_page(&mut self, step: &mut Step, free: &mut Pages) {
+        let (page, tokens) =
+            (self.scores.len() / self.page_tokens, self.scores.len() % self.page_tokens);
+        if tokens > 0 {
+            step.copies.push(PageCopy { from: self.pages[page], to: free.0[0], tokens });
+            std::mem::swap(&mut self.pages[page], &mut free.0[0]);
+        }
+    }
+
+    fn schedule(&self, step: &mut Step, rows: usize) {
+        if rows == 0 {
+            return;
+        }
+        let (position, first_row, first_page) =
+            (self.scores.len(), step.rows(), step.page_table.len());
+        step.page_table.extend(&self.pages[..(position + rows).div_ceil(self.page_tokens)]);
+        step.segments.push(Segment {
+            rows: first_row..first_row + rows,
+            position,
+            pages: first_page..step.page_table.len(),
+        });
+        for pair in self.tokens[position..=position + rows].windows(2) {
+            step.samples.push(Sample {
+                row: step.rows(),
+                pick: Pick::Given(pair[1]),
+                repetition_penalty: 1.0,
+                adjustments: 0..0,
+                allowed: 0..0,
+                report: Some(Report { top: 2, adjusted_at: None }),
+            });
+            step.tokens.push(Token::Known(pair[0]));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::synthetic::{self, Shape, Style};
+
+    const CAPACITY: Capacity =
+        Capacity { page_tokens: 5, pages: 99, max_rows: 33, cheap_rows: 1, asynchronous: false };
+
+    #[test]
+    fn the_reference_has_one_answer() {
+        for style in Style::ALL {
+            let model = synthetic::model(style, Shape::TINY, 1);
+            let mut runner = reference::open(&model, CAPACITY).unwrap();
+            one_answer(runner.as_mut(), &random_tokens(&model, 90, 2), 3).unwrap();
+        }
+    }
+
+    #[test]
+    fn a_slightly_wrong_model_is_far_from_the_reference() {
+        let model = synthetic::model(Style::Llama, Shape::TINY, 1);
+        let mut wrong = model.clone();
+        wrong.layers[1].window = Some(30);
+        let mut runner = reference::open(&wrong, CAPACITY).unwrap();
+        let distance =
+            distance_from_reference(&model, runner.as_mut(), &random_tokens(&model, 90, 2))
+                .unwrap();
+        assert!(distance.mean > 0.1, "{distance:?}");
+    }
+}
