@@ -1,61 +1,63 @@
 //! A checkpoint becomes a [`Model`]: a [`Spec`] and weights that are read when a device asks.
 
+mod card;
+mod config;
+mod families;
+mod files;
+mod hub;
+mod progress;
+mod rotary;
 mod spec;
+mod store;
 pub mod synthetic;
 mod tensor;
+mod views;
 mod weights;
 
 use std::path::PathBuf;
 
+use anyhow::Result;
+
+pub use card::{Card, SamplingDefaults};
 pub use spec::{Attention, Pairing, Rotary, Routing, Scoring, Spec};
 pub use tensor::{Dtype, Tensor};
 pub use weights::{
     Activation, Convert, FeedForward, Layer, Linear, Mlp, Model, Norm, NormKind, Projection,
 };
 
+use config::Config;
+use families::Family;
+use files::Files;
+use store::Store;
+
 /// A model's files: a folder, or a hub repository from which each is fetched when first needed.
-pub struct Checkpoint {}
-
-/// What a checkpoint says about generating with it. Reading this needs no weights.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Card {
-    /// The hub id, or the folder's name.
-    pub name: String,
-    pub vocab_size: usize,
-    pub context_length: usize,
-    pub start_token: Option<u32>,
-    /// Every end id that any of the checkpoint's config files names, the main one first.
-    pub end_tokens: Vec<u32>,
-    pub sampling: SamplingDefaults,
-}
-
-/// The sampling settings of `generation_config.json`.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct SamplingDefaults {
-    pub temperature: Option<f32>,
-    pub top_k: Option<u32>,
-    pub top_p: Option<f32>,
-    pub min_p: Option<f32>,
-    pub repetition_penalty: Option<f32>,
+pub struct Checkpoint {
+    files: Files,
 }
 
 impl Checkpoint {
     /// `name` is a folder or a hub id.
-    pub fn locate(_name: &str) -> anyhow::Result<Self> {
-        todo!()
+    pub fn locate(name: &str) -> Result<Self> {
+        Ok(Self { files: Files::locate(name)? })
     }
 
     /// The local path of one of the checkpoint's files, if it has that file.
-    pub fn file(&self, _name: &str) -> anyhow::Result<Option<PathBuf>> {
-        todo!()
+    pub fn file(&self, name: &str) -> Result<Option<PathBuf>> {
+        self.files.get(name)
     }
 
-    pub fn card(&self) -> anyhow::Result<Card> {
-        todo!()
+    pub fn card(&self) -> Result<Card> {
+        let (_, config) = self.family()?;
+        Card::read(&self.files.name(), &config, &self.files)
     }
 
     /// Checks every weight's name and shape, and reads only the small ones.
-    pub fn model(&self) -> anyhow::Result<Model> {
-        todo!()
+    pub fn model(&self) -> Result<Model> {
+        let (family, config) = self.family()?;
+        family.build(&config, &Store::open(&self.files, &config)?)
+    }
+
+    fn family(&self) -> Result<(&'static Family, Config)> {
+        Family::of(Config::read(&self.files.require("config.json")?)?)
     }
 }

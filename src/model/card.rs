@@ -1,0 +1,144 @@
+//! What the config files say about generating: the context, the special tokens, the sampling.
+
+use std::collections::HashMap;
+
+use anyhow::{Context, Result};
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::config::{Config, read_json};
+use super::files::Files;
+
+/// What a checkpoint says about generating with it. Reading this needs no weights.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Card {
+    /// The hub id, or the folder's name.
+    pub name: String,
+    pub vocab_size: usize,
+    pub context_length: usize,
+    pub start_token: Option<u32>,
+    /// Every end id that any of the checkpoint's config files names, the main one first.
+    pub end_tokens: Vec<u32>,
+    pub sampling: SamplingDefaults,
+}
+
+/// The sampling settings of `generation_config.json`.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct SamplingDefaults {
+    pub temperature: Option<f32>,
+    pub top_k: Option<u32>,
+    pub top_p: Option<f32>,
+    pub min_p: Option<f32>,
+    pub repetition_penalty: Option<f32>,
+}
+
+impl Card {
+    pub(super) fn read(name: &str, config: &Config, files: &Files) -> Result<Self> {
+        let generation = Config::optional(files, "generation_config.json")?;
+        let tokenizer = Config::optional(files, "tokenizer_config.json")?;
+        let vocab_size = config.size("vocab_size")?;
+        let tokens = |role: &str| -> Result<Vec<u32>> {
+            let key = format!("{role}_token_id");
+            let mut ids = Vec::new();
+            for file in [config, &generation, &tokenizer] {
+                if file.states(&key) {
+                    ids.extend(token_ids(file, &key)?);
+                }
+            }
+            ids.extend(named_token(files, &tokenizer, &format!("{role}_token"))?);
+            // A family's default is only a guess, so it counts only where every file is silent.
+            if ids.is_empty() {
+                ids = token_ids(config, &key)?;
+            }
+            let mut seen = std::collections::HashSet::new();
+            let in_vocabulary = ids.into_iter().filter_map(|id| u32::try_from(id).ok());
+            Ok(in_vocabulary.filter(|&id| (id as usize) < vocab_size && seen.insert(id)).collect())
+        };
+        Ok(Self {
+            name: name.into(),
+            vocab_size,
+            context_length: super::rotary::context_length(config)?,
+            start_token: tokens("bos")?.first().copied(),
+            end_tokens: tokens("eos")?,
+            sampling: SamplingDefaults::read(&generation)?,
+        })
+    }
+}
+
+impl SamplingDefaults {
+    fn read(generation: &Config) -> Result<Self> {
+        let greedy = generation.get("do_sample")? == Some(false);
+        let top_k = generation.get::<i64>("top_k")?;
+        Ok(Self {
+            temperature: if greedy {
+                Some(0.0)
+            } else {
+                generation.within("temperature", 0.0..=1e4)?
+            },
+            // -1 is a common way to write "off".
+            top_k: top_k.map(|k| u32::try_from(k).unwrap_or(0)),
+            top_p: generation.within("top_p", 0.0..=1.0)?,
+            min_p: generation.within("min_p", 0.0..=1.0)?,
+            repetition_penalty: generation.within("repetition_penalty", 1e-4..=1e4)?,
+        })
+    }
+}
+
+fn token_ids(file: &Config, key: &str) -> Result<Vec<i64>> {
+    #[derive(Deserialize)]
+    #[serde(untagged, expecting = "expected a token id or a list of them")]
+    enum Ids {
+        One(i64),
+        Several(Vec<i64>),
+    }
+    Ok(match file.get(key)? {
+        None => Vec::new(),
+        Some(Ids::One(id)) => vec![id],
+        Some(Ids::Several(ids)) => ids,
+    })
+}
+
+#[derive(Deserialize)]
+struct AddedToken {
+    id: Option<i64>,
+    content: String,
+}
+
+/// The id of a token that the tokenizer's config gives as text.
+fn named_token(files: &Files, tokenizer: &Config, key: &str) -> Result<Option<i64>> {
+    #[derive(Deserialize)]
+    #[serde(untagged, expecting = "expected a token's text")]
+    enum Named {
+        Text(String),
+        Added(AddedToken),
+    }
+    let named = match tokenizer.get(key)? {
+        None => Config::optional(files, "special_tokens_map.json")?.get(key)?,
+        named => named,
+    };
+    let Some(Named::Text(text) | Named::Added(AddedToken { content: text, .. })) = named else {
+        return Ok(None);
+    };
+    let added: HashMap<String, AddedToken> =
+        tokenizer.get("added_tokens_decoder")?.unwrap_or_default();
+    let ids = added.iter().filter(|(_, token)| token.content == text);
+    match ids.filter_map(|(id, _)| id.parse().ok()).min() {
+        Some(id) => Ok(Some(id)),
+        None => find_in_tokenizer(files, &text).with_context(|| format!("cannot find the {key}")),
+    }
+}
+
+fn find_in_tokenizer(files: &Files, text: &str) -> Result<Option<i64>> {
+    #[derive(Deserialize)]
+    struct Added {
+        #[serde(default)]
+        added_tokens: Vec<AddedToken>,
+    }
+    let Some(path) = files.get("tokenizer.json")? else { return Ok(None) };
+    let Added { added_tokens } = read_json(&path)?;
+    // Nearly always an added token, which spares building the whole vocabulary.
+    match added_tokens.iter().find(|token| token.content == text) {
+        Some(token) => Ok(token.id),
+        None => Ok(read_json::<Value>(&path)?["model"]["vocab"][text].as_i64()),
+    }
+}

@@ -1,0 +1,100 @@
+//! One file per family maps its config and weight names to a [`Model`].
+
+mod llama;
+mod parts;
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail};
+
+use super::config::Config;
+use super::progress::Progress;
+use super::store::Store;
+use super::{Convert, Linear, Model, Norm, Routing, Tensor};
+use parts::Parts;
+
+const FAMILIES: &[Family] = &[llama::FAMILY];
+
+/// Tables that older checkpoints carry, and that follow from the config.
+const DERIVED_WEIGHTS: [&str; 6] = [
+    "rotary_emb.inv_freq",
+    ".attn.bias",
+    ".attn.masked_bias",
+    ".attn.causal_mask",
+    ".attention.bias",
+    ".attention.masked_bias",
+];
+
+pub struct Family {
+    model_type: &'static str,
+    /// What the names of all weights but the output layer's may start with.
+    prefix: &'static str,
+    /// The values of absent fields, as in the family's `transformers` config class.
+    defaults: &'static str,
+    /// A field's name in Llama's config, and its name in this family's.
+    renamed: &'static [(&'static str, &'static str)],
+    build: fn(&Parts) -> Result<Model>,
+}
+
+impl Family {
+    /// Also gives the config the family's defaults.
+    pub fn of(config: Config) -> Result<(&'static Self, Config)> {
+        let model_type = config.get::<String>("model_type")?.unwrap_or_default();
+        let Some(family) = FAMILIES.iter().find(|family| family.model_type == model_type) else {
+            let known: Vec<_> = FAMILIES.iter().map(|family| family.model_type).collect();
+            let advice = format!("pick a model of one of these types: {}", known.join(", "));
+            return Err(config.fault("model_type", advice));
+        };
+        let defaults = serde_json::from_str(family.defaults).context("a family's defaults")?;
+        Ok((family, config.with_defaults(defaults, family.renamed)))
+    }
+
+    pub fn build(&self, config: &Config, store: &Store) -> Result<Model> {
+        let model = (self.build)(&Parts::new(config, store, self.prefix)?)?;
+        let derived = |name: &str| DERIVED_WEIGHTS.iter().any(|end| name.ends_with(end));
+        let unexpected: Vec<_> = store.unused().filter(|name| !derived(name)).collect();
+        if let Some(first) = unexpected.first() {
+            bail!(
+                "the weight {first} is unexpected ({} in all) in the {} model that config.json \
+                 describes; check that the two are of the same model",
+                unexpected.len(),
+                self.model_type
+            );
+        }
+        let bytes = model.parameters() * model.spec.stored.bytes();
+        let progress = Arc::new(Progress::new("reading the weights".into(), bytes as u64));
+        model.convert(&mut Counted { progress, element_bytes: model.spec.stored.bytes() })
+    }
+}
+
+/// Makes each matrix report to `progress` as it is read.
+struct Counted {
+    progress: Arc<Progress>,
+    element_bytes: usize,
+}
+
+impl Convert for Counted {
+    type Linear = Linear;
+    type Norm = Norm;
+    type Routing = Routing;
+
+    fn convert_linear(&mut self, linear: &Linear) -> Result<Linear> {
+        let counted = |block: &Tensor| {
+            let (block, progress, bytes) =
+                (block.clone(), self.progress.clone(), self.element_bytes);
+            Tensor::new(block.rows, block.columns, move |rows, out| {
+                progress.advance((out.len() * bytes) as u64);
+                block.read(rows, out)
+            })
+        };
+        Ok(Linear { blocks: linear.blocks.iter().map(counted).collect(), ..linear.clone() })
+    }
+
+    fn convert_norm(&mut self, norm: &Norm) -> Result<Norm> {
+        Ok(norm.clone())
+    }
+
+    fn convert_routing(&mut self, routing: &Routing) -> Result<Routing> {
+        Ok(routing.clone())
+    }
+}

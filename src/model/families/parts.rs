@@ -1,0 +1,194 @@
+//! The pieces that families have in common. Config fields go by the names that Llama gives them.
+
+use anyhow::{Result, ensure};
+
+use crate::model::config::Config;
+use crate::model::store::{Scope, Store};
+use crate::model::{
+    Activation, Attention, Dtype, FeedForward, Layer, Linear, Mlp, Model, Norm, NormKind,
+    Projection, Spec, Tensor, rotary,
+};
+
+pub struct Parts<'a> {
+    pub config: &'a Config,
+    /// Where the output layer is.
+    pub root: Scope<'a>,
+    /// Where everything else is.
+    pub body: Scope<'a>,
+    pub hidden: usize,
+    pub vocab: usize,
+    stored: Dtype,
+}
+
+/// The names of a model's weights outside its layers.
+pub struct Names {
+    pub embedding: &'static str,
+    pub final_norm: &'static str,
+    pub head: &'static str,
+}
+
+impl<'a> Parts<'a> {
+    pub fn new(config: &'a Config, store: &'a Store, prefix: &str) -> Result<Self> {
+        let root = store.root();
+        let body = Some(root.at(prefix)).filter(|body| !body.is_empty()).unwrap_or(root.clone());
+        let (hidden, vocab) = (config.size("hidden_size")?, config.size("vocab_size")?);
+        Ok(Self { config, root, body, hidden, vocab, stored: store.dtype() })
+    }
+
+    /// Heads that divide the hidden state between them, with no rotary embedding.
+    pub fn even_heads(&self) -> Result<Attention> {
+        let heads = self.config.size("num_attention_heads")?;
+        ensure!(
+            self.hidden.is_multiple_of(heads),
+            self.config.fault("num_attention_heads", format!("it must divide {}", self.hidden))
+        );
+        let size = self.hidden / heads;
+        Ok(Attention {
+            heads,
+            kv_heads: heads,
+            key_size: size,
+            value_size: size,
+            values_in_keys: false,
+            rotary: None,
+        })
+    }
+
+    pub fn norm(&self, at: &Scope, kind: NormKind, size: usize) -> Result<Norm> {
+        let key = "rms_norm_eps";
+        let epsilon = self.config.within(key, 0.0..=1.0)?;
+        Ok(Norm {
+            kind,
+            epsilon: epsilon.map_or_else(|| self.config.require(key), Ok)?,
+            weight: at.vector("weight", size)?,
+            bias: at.bias(size, kind == NormKind::Layer)?,
+        })
+    }
+
+    pub fn activation(&self) -> Result<Activation> {
+        match self.config.require::<String>("hidden_act")?.as_str() {
+            "silu" | "swish" => Ok(Activation::Silu),
+            "gelu" | "gelu_python" => Ok(Activation::Gelu),
+            "gelu_new" | "gelu_fast" | "gelu_accurate" | "gelu_pytorch_tanh"
+            | "gelu_python_tanh" => Ok(Activation::GeluTanh),
+            _ => Err(self.config.fault("hidden_act", "only SiLU and GELU are supported")),
+        }
+    }
+
+    pub fn inner_size(&self) -> Result<usize> {
+        Ok(self.config.optional_size("intermediate_size")?.unwrap_or(4 * self.hidden))
+    }
+
+    pub fn gated_mlp(&self, at: &Scope, inner: usize, bias: bool) -> Result<Mlp> {
+        let half = |name| at.at(name).linear(inner, self.hidden, bias);
+        let up = fuse([half("gate_proj")?, half("up_proj")?]);
+        Ok(Mlp {
+            up: Linear { activation: Some(self.activation()?), gated: true, ..up },
+            down: at.at("down_proj").linear(self.hidden, inner, bias)?,
+        })
+    }
+
+    pub fn plain_mlp(&self, at: &Scope, [up, down]: [&str; 2], bias: bool) -> Result<Mlp> {
+        let inner = self.inner_size()?;
+        let up = at.at(up).linear(inner, self.hidden, bias)?;
+        Ok(Mlp {
+            up: Linear { activation: Some(self.activation()?), ..up },
+            down: at.at(down).linear(self.hidden, inner, bias)?,
+        })
+    }
+
+    /// From separate query, key and value matrices.
+    pub fn projection(&self, at: &Scope, attention: &Attention, bias: bool) -> Result<Projection> {
+        let part = |name, outputs| at.at(name).linear(outputs, self.hidden, bias);
+        let (queries, keys) = (attention.query_width(), attention.key_width());
+        let parts = [part("q_proj", queries)?, part("k_proj", keys)?, part("v_proj", keys)?];
+        Ok(Projection::Fused(fuse(parts)))
+    }
+
+    pub fn layers(
+        &self,
+        name: &str,
+        layer: impl Fn(usize, &Scope) -> Result<Layer>,
+    ) -> Result<Vec<Layer>> {
+        let count = self.config.size("num_hidden_layers")?;
+        (0..count).map(|index| layer(index, &self.body.at(name).at(index))).collect()
+    }
+
+    pub fn model(&self, names: &Names, attention: Attention, layers: Vec<Layer>) -> Result<Model> {
+        let (embedding, head) = self.embedding_and_head(names)?;
+        let kind = layers[0].attention_norm.kind;
+        Ok(Model {
+            spec: Spec {
+                vocab_size: self.vocab,
+                hidden_size: self.hidden,
+                context_length: rotary::context_length(self.config)?,
+                attention,
+                parallel_residual: false,
+                stored: self.stored,
+            },
+            embedding: Linear::plain(embedding, None),
+            positions: None,
+            final_norm: self.norm(&self.body.at(names.final_norm), kind, self.hidden)?,
+            head: head.map(|head| Linear::plain(head, None)),
+            layers,
+        })
+    }
+
+    /// A tied checkpoint may hold the matrix under either name, or both. If the two differ, it was
+    /// trained untied whatever its config says.
+    fn embedding_and_head(&self, names: &Names) -> Result<(Tensor, Option<Tensor>)> {
+        let (embedding, head) = (self.body.at(names.embedding), self.root.at(names.head));
+        let matrix = |at: &Scope| at.weight(self.vocab, self.hidden);
+        let tied = self.config.flag("tie_word_embeddings")?;
+        match (embedding.has("weight"), head.has("weight")) {
+            (_, false) if tied => Ok((matrix(&embedding)?, None)),
+            (false, true) if tied => Ok((matrix(&head)?, None)),
+            _ => {
+                let (embedding, head) = (matrix(&embedding)?, matrix(&head)?);
+                let same = tied && equal(&embedding, &head)?;
+                Ok((embedding, (!same).then_some(head)))
+            }
+        }
+    }
+}
+
+/// A layer with full attention at the usual scale.
+pub fn layer(
+    attention: &Attention,
+    [attention_norm, feed_forward_norm]: [Norm; 2],
+    projection: Projection,
+    attention_output: Linear,
+    feed_forward: FeedForward,
+) -> Layer {
+    Layer {
+        attention_norm,
+        projection,
+        query_norm: None,
+        key_norm: None,
+        score_scale: (attention.key_size as f32).sqrt().recip(),
+        window: None,
+        attention_output,
+        feed_forward_norm,
+        feed_forward,
+    }
+}
+
+pub fn dense(mlp: Mlp) -> FeedForward {
+    FeedForward { dense: Some(mlp), routed: None }
+}
+
+/// One map that gives the outputs of all these, in order.
+fn fuse<const N: usize>(parts: [Linear; N]) -> Linear {
+    let biases: Option<Vec<_>> = parts.iter().map(|part| part.bias.as_deref()).collect();
+    let weight = Tensor::stack(parts.iter().map(|part| part.blocks[0].clone()).collect());
+    Linear::plain(weight, biases.map(|biases| biases.concat()))
+}
+
+fn equal(a: &Tensor, b: &Tensor) -> Result<bool> {
+    for start in (0..a.rows).step_by(32) {
+        let rows = start..a.rows.min(start + 32);
+        if a.slice(rows.clone()).to_vec()? != b.slice(rows).to_vec()? {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}

@@ -1,0 +1,83 @@
+//! Where a checkpoint's files are: in a folder, or on the hub.
+
+use std::path::{Component, Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+
+use super::hub::{self, Repository};
+
+pub enum Files {
+    Folder(PathBuf),
+    Hub(Box<Repository>),
+}
+
+impl Files {
+    pub fn locate(name: &str) -> Result<Self> {
+        // No shell has expanded a `~` that comes from a config file or an environment file.
+        let path = match (name.strip_prefix("~/"), std::env::home_dir()) {
+            (Some(rest), Some(home)) => home.join(rest),
+            _ => PathBuf::from(name),
+        };
+        if path.is_dir() {
+            return Ok(Self::Folder(path));
+        }
+        ensure!(
+            !path.exists(),
+            "{name} is a file; give the folder that holds config.json and the weights"
+        );
+        ensure!(hub::is_id(name), "{name:?} is neither a folder nor a hub id such as owner/model");
+        Ok(Self::Hub(Box::new(Repository::new(name, hub::Settings::from_environment()?)?)))
+    }
+
+    /// The hub id, or the folder's name.
+    pub fn name(&self) -> String {
+        match self {
+            Self::Hub(repository) => repository.id().into(),
+            Self::Folder(path) => {
+                let path = std::path::absolute(path).unwrap_or_else(|_| path.clone());
+                path.file_name().unwrap_or(path.as_os_str()).to_string_lossy().into()
+            }
+        }
+    }
+
+    pub fn get(&self, name: &str) -> Result<Option<PathBuf>> {
+        // A shard's name comes from the checkpoint's own index.
+        let inside = Path::new(name).components().all(|part| matches!(part, Component::Normal(_)));
+        ensure!(inside && !name.is_empty(), "{name:?} is not a file inside the checkpoint");
+        let path = match self {
+            // A dangling link counts, so that it is reported and not taken for an absent file.
+            Self::Folder(folder) => {
+                Some(folder.join(name)).filter(|p| p.symlink_metadata().is_ok())
+            }
+            Self::Hub(repository) => repository.get(name)?,
+        };
+        path.map(|path| file_size(&path).map(|_| path)).transpose()
+    }
+
+    pub fn require(&self, name: &str) -> Result<PathBuf> {
+        self.get(name)?.ok_or_else(|| self.lacks(name))
+    }
+
+    pub fn lacks(&self, what: &str) -> anyhow::Error {
+        match self {
+            Self::Folder(folder) => anyhow::anyhow!("{} has no {what}", folder.display()),
+            Self::Hub(repository) => repository.lacks(what),
+        }
+    }
+}
+
+/// Refuses a Git LFS pointer, which a clone leaves in place of each large file.
+pub fn file_size(path: &Path) -> Result<u64> {
+    let unreadable = || format!("cannot read {}", path.display());
+    let metadata = path.metadata().with_context(unreadable)?;
+    ensure!(metadata.is_file(), "{} is not a regular file", path.display());
+    if metadata.len() < 1024
+        && std::fs::read(path).with_context(unreadable)?.starts_with(b"version https://git-lfs")
+    {
+        bail!(
+            "{} is a Git LFS pointer, not the file itself; run `git lfs pull` in its folder",
+            path.display()
+        );
+    }
+    Ok(metadata.len())
+}

@@ -1,0 +1,218 @@
+//! A Hugging Face repository, through the cache that the other hub clients use.
+//!
+//! All files come from one commit, the one that the cache's `refs/main` names. The cache also
+//! records which files that commit lacks, so a second start never asks the network.
+
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use hf_hub::api::RepoInfo;
+use hf_hub::api::sync::{Api, ApiBuilder, ApiError};
+use hf_hub::{Cache, Repo, RepoType};
+
+use super::progress::Progress;
+
+pub struct Settings {
+    pub cache: PathBuf,
+    pub endpoint: String,
+    pub token: Option<String>,
+    pub offline: bool,
+}
+
+impl Settings {
+    pub fn from_environment() -> Result<Self> {
+        Self::from_variables(|name| std::env::var(name).ok())
+    }
+
+    pub fn from_variables(lookup: impl Fn(&str) -> Option<String>) -> Result<Self> {
+        let variable = |name| lookup(name).filter(|value| !value.trim().is_empty());
+        let folder = |name| variable(name).map(PathBuf::from);
+        let home = folder("HF_HOME").or_else(|| {
+            let cache = folder("XDG_CACHE_HOME").or(std::env::home_dir().map(|h| h.join(".cache")));
+            cache.map(|cache| cache.join("huggingface"))
+        });
+        let cache = folder("HF_HUB_CACHE").or(home.as_ref().map(|home| home.join("hub")));
+        let token_file = folder("HF_TOKEN_PATH").or(home.map(|home| home.join("token")));
+        let token = variable("HF_TOKEN").or_else(|| fs::read_to_string(token_file?).ok());
+        let endpoint = variable("HF_ENDPOINT").unwrap_or("https://huggingface.co".into());
+        let offline = variable("HF_HUB_OFFLINE").unwrap_or_default().to_ascii_lowercase();
+        Ok(Self {
+            cache: std::path::absolute(cache.context("set HF_HOME to a folder for downloads")?)?,
+            endpoint: endpoint.trim().trim_end_matches('/').into(),
+            token: token.map(|token| token.trim().to_owned()).filter(|token| !token.is_empty()),
+            offline: ["1", "true", "yes", "on"].contains(&offline.trim()),
+        })
+    }
+}
+
+pub fn is_id(name: &str) -> bool {
+    let is_part = |part: &str| {
+        part.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_')
+            && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+    };
+    name.split('/').count() <= 2 && name.split('/').all(is_part)
+}
+
+pub struct Repository {
+    id: String,
+    folder: PathBuf,
+    commit: String,
+    api: Api,
+    /// Why only the cache is in use.
+    offline: OnceLock<String>,
+}
+
+impl Repository {
+    pub fn new(id: &str, settings: Settings) -> Result<Self> {
+        // The HTTP client would quote a malformed header, token and all, in its error.
+        let printable = |token: &String| token.bytes().all(|byte| byte.is_ascii_graphic());
+        ensure!(settings.token.iter().all(printable), "the hub token holds a stray character");
+        let folder = settings.cache.join(Repo::model(id.into()).folder_name());
+        let api = ApiBuilder::from_cache(Cache::new(settings.cache))
+            .with_endpoint(settings.endpoint)
+            .with_token(settings.token)
+            .build()?;
+        let reference = folder.join("refs/main");
+        let commit = match fs::read_to_string(&reference) {
+            Ok(commit) if is_commit(commit.trim()) => commit.trim().to_owned(),
+            _ => {
+                ensure!(
+                    !settings.offline,
+                    "{id} is neither a folder nor in the hub cache, and HF_HUB_OFFLINE is set"
+                );
+                let commit = newest_commit(&api, id).with_context(|| {
+                    format!("{id} is not a folder, and cannot be fetched from the hub")
+                })?;
+                write(&reference, &commit)?;
+                commit
+            }
+        };
+        let offline = if settings.offline {
+            "HF_HUB_OFFLINE is set".to_owned().into()
+        } else {
+            OnceLock::new()
+        };
+        Ok(Self { id: id.into(), folder, commit, api, offline })
+    }
+
+    pub fn id(&self) -> &str {
+        &self.id
+    }
+
+    pub fn get(&self, name: &str) -> Result<Option<PathBuf>> {
+        let path = self.folder.join("snapshots").join(&self.commit).join(name);
+        let absent = self.folder.join(".no_exist").join(&self.commit).join(name);
+        if !path.exists() && !absent.exists() && self.offline.get().is_none() {
+            self.download(name, &path, &absent)
+                .with_context(|| format!("cannot download {name} of {}", self.id))?;
+        }
+        Ok(path.exists().then_some(path))
+    }
+
+    pub fn lacks(&self, what: &str) -> anyhow::Error {
+        match self.offline.get() {
+            Some(why) => anyhow!("the hub cache has no {what} of {}, and {why}", self.id),
+            None => anyhow!("{} has no {what}", self.id),
+        }
+    }
+
+    fn download(&self, name: &str, path: &Path, absent: &Path) -> Result<()> {
+        // Replicas that start together take turns; the client's own lock gives up within seconds.
+        let turn = File::create(self.folder.join(".wingbeat.lock"));
+        match &turn {
+            Ok(lock) => lock.lock()?,
+            Err(why) => return self.go_offline(format!("the cache is not writable ({why})")),
+        }
+        if path.exists() {
+            return Ok(());
+        }
+        let repo = Repo::with_revision(self.id.clone(), RepoType::Model, self.commit.clone());
+        let mut download = Download { id: &self.id, progress: None };
+        match self.api.repo(repo).download_with_progress(name, &mut download) {
+            Ok(_) => download.verify(path),
+            Err(ApiError::RequestError(error)) => match *error {
+                ureq::Error::Status(404, _) => write(absent, ""),
+                // A cache that another client filled may not say which optional files are absent.
+                ureq::Error::Transport(why) if download.progress.is_none() => {
+                    self.go_offline(format!("the hub cannot be reached ({why})"))
+                }
+                other => Err(explain(other)),
+            },
+            Err(other) => Err(anyhow!("{other}; start again to resume")),
+        }
+    }
+
+    fn go_offline(&self, why: String) -> Result<()> {
+        log::warn!("using only the cached files of {}: {why}", self.id);
+        self.offline.get_or_init(|| why);
+        Ok(())
+    }
+}
+
+fn is_commit(text: &str) -> bool {
+    text.len() == 40 && text.bytes().all(|byte| byte.is_ascii_hexdigit())
+}
+
+fn newest_commit(api: &Api, id: &str) -> Result<String> {
+    let request = api.model(id.into()).info_request().timeout(Duration::from_secs(30));
+    let RepoInfo { sha, .. } = request.call().map_err(explain)?.into_json()?;
+    ensure!(is_commit(&sha), "the hub named the commit {sha:?}");
+    Ok(sha)
+}
+
+fn explain(error: ureq::Error) -> anyhow::Error {
+    match error {
+        ureq::Error::Status(status @ (401 | 403 | 404), _) => anyhow!(
+            "the hub answered {status}; check the name, and for a gated or private model accept \
+             its terms and set HF_TOKEN"
+        ),
+        other => anyhow!("{other}"),
+    }
+}
+
+/// All at once, since other processes read the cache without a lock.
+fn write(path: &Path, text: &str) -> Result<()> {
+    let draft = path.with_extension(format!("{:x}", fastrand::u64(..)));
+    fs::create_dir_all(path.parent().unwrap_or(path))
+        .and_then(|()| fs::write(&draft, text))
+        .and_then(|()| fs::rename(&draft, path))
+        .with_context(|| format!("cannot write {}", path.display()))
+}
+
+struct Download<'a> {
+    id: &'a str,
+    progress: Option<Progress>,
+}
+
+impl Download<'_> {
+    /// The client trusts a server to honour its range, and to close only at the end.
+    fn verify(&self, path: &Path) -> Result<()> {
+        let expected = self.progress.as_ref().map_or(0, Progress::total);
+        let size = path.metadata()?.len();
+        if size != expected {
+            fs::remove_file(path.canonicalize()?)?;
+            fs::remove_file(path)?;
+        }
+        ensure!(size == expected, "received {size} bytes of {expected}; start again");
+        Ok(())
+    }
+}
+
+impl hf_hub::api::Progress for &mut Download<'_> {
+    fn init(&mut self, size: usize, name: &str) {
+        let label = format!("downloading {name} of {}", self.id);
+        if self.progress.is_none() && size > 10 << 20 {
+            log::info!("{label} ({})", indicatif::HumanBytes(size as u64));
+        }
+        self.progress = Some(Progress::new(label, size as u64));
+    }
+
+    fn update(&mut self, size: usize) {
+        self.progress.iter().for_each(|progress| progress.advance(size as u64));
+    }
+
+    fn finish(&mut self) {}
+}

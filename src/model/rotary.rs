@@ -1,0 +1,168 @@
+//! A config's rotary settings become frequencies.
+
+use std::f32::consts::TAU;
+
+use anyhow::{Result, ensure};
+
+use super::config::Config;
+use super::{Pairing, Rotary};
+
+/// Above the longest context that any model claims.
+const MAX_CONTEXT: usize = 1 << 24;
+
+pub fn context_length(config: &Config) -> Result<usize> {
+    let settings = Settings::read(config)?;
+    let stated = settings.stated_context()?;
+    // Qwen's recipe for a long context adds YaRN and leaves the stated length as it was.
+    let stretched = match settings.kind()?.as_str() {
+        "yarn" => (settings.original_context()? * settings.factor()?) as usize,
+        _ => 0,
+    };
+    Ok(stated.max(stretched.min(MAX_CONTEXT)))
+}
+
+/// The rotary embedding of the first `size` dimensions of a head.
+pub fn read(config: &Config, size: usize, pairing: Pairing) -> Result<Rotary> {
+    let settings = Settings::read(config)?;
+    let mut rotary = plain(settings.base()?, size, pairing)?;
+    match settings.kind()?.as_str() {
+        // Dynamic scaling only begins past the stated context, where we stop.
+        "default" | "dynamic" => {}
+        "linear" => settings.slow_down(&mut rotary, |_, _| 1.0)?,
+        "llama3" => settings.llama3(&mut rotary)?,
+        "yarn" => settings.yarn(&mut rotary)?,
+        _ => {
+            let known = "the rotary types here are default, linear, dynamic, llama3 and yarn";
+            return Err(settings.scaling.fault(settings.kind_key(), known));
+        }
+    }
+    Ok(rotary)
+}
+
+pub fn plain(base: f32, size: usize, pairing: Pairing) -> Result<Rotary> {
+    ensure!(size > 0 && size.is_multiple_of(2), "{size} rotary dimensions do not make pairs");
+    let frequency = |pair: usize| 1.0 / base.powf((2 * pair) as f32 / size as f32);
+    Ok(Rotary {
+        offset: 0,
+        pairing,
+        frequencies: (0..size / 2).map(frequency).collect(),
+        scale: 1.0,
+    })
+}
+
+/// The share of each head that turns, in the families that read it.
+pub fn share(config: &Config) -> Result<f64> {
+    let key = "partial_rotary_factor";
+    let inner = Settings::read(config)?.scaling.within(key, 0.0..=1.0)?;
+    Ok(inner.or(config.within(key, 0.0..=1.0)?).unwrap_or(1.0))
+}
+
+/// What DeepSeek multiplies its attention scores by, to make up for a stretched context.
+pub fn score_correction(config: &Config) -> Result<f32> {
+    let settings = Settings::read(config)?;
+    Ok(match settings.weight("mscale_all_dim")? {
+        Some(weight) if settings.kind()? != "default" => settings.magnitude(weight)?.powi(2),
+        _ => 1.0,
+    })
+}
+
+/// `transformers` 4 writes `rope_scaling` beside the other fields; 5 puts all in `rope_parameters`.
+struct Settings<'a> {
+    config: &'a Config,
+    scaling: Config,
+}
+
+impl<'a> Settings<'a> {
+    fn read(config: &'a Config) -> Result<Self> {
+        let scaling = config.section("rope_scaling")?.or(config.section("rope_parameters")?);
+        let scaling = scaling.unwrap_or_default();
+        ensure!(
+            !scaling.states("full_attention") && !scaling.states("sliding_attention"),
+            config.fault("rope_parameters", "settings for each type of layer are not supported")
+        );
+        Ok(Self { config, scaling })
+    }
+
+    fn kind_key(&self) -> &'static str {
+        if self.scaling.states("rope_type") { "rope_type" } else { "type" }
+    }
+
+    fn kind(&self) -> Result<String> {
+        Ok(self.scaling.get(self.kind_key())?.unwrap_or("default".into()))
+    }
+
+    fn base(&self) -> Result<f32> {
+        let base = |config: &Config| config.within("rope_theta", 1.001..=1e30);
+        Ok(base(&self.scaling)?.or(base(self.config)?).unwrap_or(10_000.0))
+    }
+
+    fn stated_context(&self) -> Result<usize> {
+        let key = "max_position_embeddings";
+        self.config.within(key, 1..=MAX_CONTEXT)?.map_or_else(|| self.config.require(key), Ok)
+    }
+
+    fn original_context(&self) -> Result<f32> {
+        let key = "original_max_position_embeddings";
+        let original = self.config.positive(key)?.or(self.scaling.positive(key)?);
+        Ok(original.unwrap_or(self.stated_context()? as f32))
+    }
+
+    fn factor(&self) -> Result<f32> {
+        match self.scaling.positive("factor")? {
+            Some(factor) => Ok(factor),
+            None if self.kind()? == "yarn" => {
+                Ok(self.stated_context()? as f32 / self.original_context()?)
+            }
+            None => self.scaling.require("factor"),
+        }
+    }
+
+    /// Zero means absent.
+    fn weight(&self, key: &str) -> Result<Option<f32>> {
+        Ok(self.scaling.within(key, 0.0..=1e6)?.filter(|&weight| weight > 0.0))
+    }
+
+    fn magnitude(&self, weight: f32) -> Result<f32> {
+        Ok(1.0 + 0.1 * weight * self.factor()?.max(1.0).ln())
+    }
+
+    /// Moves each frequency toward itself over the factor, by `share(pair, frequency)` of the way.
+    fn slow_down(&self, rotary: &mut Rotary, share: impl Fn(f32, f32) -> f32) -> Result<()> {
+        let factor = self.factor()?;
+        for (pair, frequency) in rotary.frequencies.iter_mut().enumerate() {
+            let share = share(pair as f32, *frequency).clamp(0.0, 1.0);
+            *frequency = *frequency / factor * share + *frequency * (1.0 - share);
+        }
+        Ok(())
+    }
+
+    fn llama3(&self, rotary: &mut Rotary) -> Result<()> {
+        let bound = |key| self.scaling.positive(key)?.map_or_else(|| self.scaling.require(key), Ok);
+        let (low, high): (f32, f32) = (bound("low_freq_factor")?, bound("high_freq_factor")?);
+        let context = self.original_context()?;
+        let span = (high - low).max(f32::EPSILON);
+        self.slow_down(rotary, |_, frequency| (high - context * frequency / TAU) / span)
+    }
+
+    fn yarn(&self, rotary: &mut Rotary) -> Result<()> {
+        let size = 2.0 * rotary.frequencies.len() as f32;
+        let (context, base) = (self.original_context()?, self.base()?);
+        let pair_that_turns =
+            |turns: f32| size * (context / (turns * TAU)).ln() / (2.0 * base.ln());
+        let mut low = pair_that_turns(self.weight("beta_fast")?.unwrap_or(32.0));
+        let mut high = pair_that_turns(self.weight("beta_slow")?.unwrap_or(1.0));
+        if self.scaling.get("truncate")? != Some(false) {
+            (low, high) = (low.floor(), high.ceil());
+        }
+        let (low, high) = (low.clamp(0.0, 1e9), high.min(size - 1.0));
+        let span = if high == low { 0.001 } else { high - low };
+        self.slow_down(rotary, |pair, _| (pair - low) / span)?;
+        let weights = (self.weight("mscale")?, self.weight("mscale_all_dim")?);
+        rotary.scale = match (self.scaling.positive("attention_factor")?, weights) {
+            (Some(scale), _) => scale,
+            (None, (Some(own), Some(all))) => self.magnitude(own)? / self.magnitude(all)?,
+            (None, _) => self.magnitude(1.0)?,
+        };
+        Ok(())
+    }
+}

@@ -1,0 +1,72 @@
+//! A place in the tree of weight names, so that a family reads like its checkpoint.
+
+use anyhow::{Result, ensure};
+
+use super::Store;
+use crate::model::{Linear, Tensor};
+
+#[derive(Clone)]
+pub struct Scope<'a> {
+    store: &'a Store,
+    /// Empty, or ends in a dot.
+    prefix: String,
+}
+
+impl<'a> Scope<'a> {
+    pub(super) fn new(store: &'a Store) -> Self {
+        Self { store, prefix: String::new() }
+    }
+
+    pub fn at(&self, name: impl std::fmt::Display) -> Self {
+        Self { store: self.store, prefix: format!("{}{name}.", self.prefix) }
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.store.entries.contains_key(&self.name(name))
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.entries().next().is_none()
+    }
+
+    /// Lets the weights here go unread.
+    pub fn ignore(&self) {
+        self.entries().for_each(|entry| entry.used.set(true));
+    }
+
+    /// With all but the last axis as rows.
+    pub fn tensor(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
+        self.store.take(&self.name(name), shape)
+    }
+
+    pub fn vector(&self, name: &str, size: usize) -> Result<Vec<f32>> {
+        let values = self.tensor(name, &[size])?.to_vec()?;
+        ensure!(
+            values.iter().all(|value| value.is_finite()),
+            "the weight {} holds a value that is not finite; the checkpoint is damaged",
+            self.name(name)
+        );
+        Ok(values)
+    }
+
+    pub fn weight(&self, rows: usize, columns: usize) -> Result<Tensor> {
+        self.tensor("weight", &[rows, columns])
+    }
+
+    pub fn bias(&self, size: usize, present: bool) -> Result<Option<Vec<f32>>> {
+        present.then(|| self.vector("bias", size)).transpose()
+    }
+
+    pub fn linear(&self, outputs: usize, inputs: usize, bias: bool) -> Result<Linear> {
+        Ok(Linear::plain(self.weight(outputs, inputs)?, self.bias(outputs, bias)?))
+    }
+
+    fn name(&self, name: &str) -> String {
+        format!("{}{name}", self.prefix)
+    }
+
+    fn entries(&self) -> impl Iterator<Item = &super::Entry> {
+        let from_here = self.store.entries.range(self.prefix.clone()..);
+        from_here.take_while(|(name, _)| name.starts_with(&self.prefix)).map(|(_, entry)| entry)
+    }
+}
