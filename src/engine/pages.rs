@@ -1,0 +1,317 @@
+//! The pool of KV pages, which is also the prefix cache.
+//!
+//! Pages whose keys and values have been written form a tree, and a path from a root spells the
+//! start of a sequence. Full pages are shared. A partly matching page is copied, so nothing ever
+//! writes to a slot that another sequence reads. A device runs steps in order, so a page can be
+//! handed out again while an earlier step still uses it.
+
+use super::recency::Recency;
+use crate::device::PageCopy;
+use crate::generation::Logprobs;
+
+pub struct Pool {
+    page_tokens: usize,
+    pages: Vec<Page>,
+    /// The first pages of sequences, sorted like any page's children.
+    roots: Vec<u32>,
+    /// Taken from the end, so that a device touches no more memory than it must.
+    free: Vec<u32>,
+    /// The pages in the tree that no table holds. A page never comes before its children.
+    cached: Recency,
+}
+
+#[derive(Default)]
+struct Page {
+    holders: usize,
+    /// Of the slots that are written. The page is in the tree if there are any.
+    tokens: Vec<u32>,
+    /// Empty unless the page is a root.
+    salt: Vec<u8>,
+    parent: Option<u32>,
+    /// Sorted by [`Page::key`], so the longest match is beside where a search lands.
+    children: Vec<u32>,
+    /// The log-probabilities of the first so many of `tokens`.
+    scores: Vec<Logprobs>,
+}
+
+impl Page {
+    fn key(&self) -> (&[u8], &[u32]) {
+        (&self.salt, &self.tokens)
+    }
+}
+
+/// One sequence's pages, from position 0. It must go back through [`Pool::release`].
+#[derive(Default)]
+pub struct Table {
+    pages: Vec<u32>,
+    /// How many tokens the tree knows to be in them.
+    published: usize,
+}
+
+impl Table {
+    pub fn pages(&self) -> &[u32] {
+        &self.pages
+    }
+}
+
+/// Tokens from position 0, and the salt under which they are cached.
+#[derive(Clone, Copy)]
+pub struct Prefix<'a> {
+    pub salt: &'a [u8],
+    pub tokens: &'a [u32],
+}
+
+pub fn common_length(a: &[u32], b: &[u32]) -> usize {
+    a.iter().zip(b).take_while(|(a, b)| a == b).count()
+}
+
+impl Pool {
+    pub fn new(pages: usize, page_tokens: usize) -> Self {
+        Self {
+            page_tokens,
+            pages: (0..pages).map(|_| Page::default()).collect(),
+            roots: Vec::new(),
+            free: (0..pages as u32).rev().collect(),
+            cached: Recency::new(pages),
+        }
+    }
+
+    pub fn held_pages(&self) -> usize {
+        self.pages.len() - self.available()
+    }
+
+    pub fn cached_pages(&self) -> usize {
+        self.cached.len()
+    }
+
+    /// How many of the tokens are cached.
+    pub fn matched(&self, prefix: Prefix) -> usize {
+        self.path(prefix).map(|(_, common)| common).sum()
+    }
+
+    /// The log-probabilities of as many of the first tokens as have them, with a blank for the
+    /// very first.
+    pub fn scores<'a>(&'a self, prefix: Prefix<'a>) -> impl Iterator<Item = &'a Logprobs> {
+        let slots = self.path(prefix).flat_map(move |(id, common)| {
+            (0..common).map(move |slot| self.pages[id as usize].scores.get(slot))
+        });
+        slots.map_while(|score| score)
+    }
+
+    /// A table for `length` tokens that starts with `prefix`, all of which is cached, provided
+    /// that `spare` pages would be left. A copy that this needs belongs in the very next step.
+    pub fn acquire(
+        &mut self,
+        prefix: Prefix,
+        length: usize,
+        spare: usize,
+        copies: &mut Vec<PageCopy>,
+    ) -> Option<Table> {
+        let mut pages: Vec<u32> = self.path(prefix).map(|(id, _)| id).collect();
+        let slots = prefix.tokens.len() % self.page_tokens;
+        // A page that nobody holds, and that ends where the prefix does, is simply continued.
+        let source = pages.pop_if(|id| {
+            let page = &self.pages[*id as usize];
+            slots > 0 && (page.holders > 0 || page.tokens.len() > slots)
+        });
+        let unheld = pages.iter().filter(|&&id| self.pages[id as usize].holders == 0).count();
+        let fresh = length.div_ceil(self.page_tokens) - pages.len();
+        if unheld + fresh + spare > self.available() {
+            return None;
+        }
+        pages.iter().for_each(|&id| self.hold(id));
+        let mut table = Table { pages, published: prefix.tokens.len() };
+        if let Some(from) = source {
+            // Evicted last; and if it is evicted even so, it already holds what it should.
+            self.hold(from);
+            self.let_go(from, true);
+            let to = self.allocate();
+            copies.extend((from != to).then_some(PageCopy { from, to, tokens: slots }));
+            table.pages.push(to);
+            table.published -= slots;
+        }
+        assert!(self.grow(&mut table, length));
+        Some(table)
+    }
+
+    /// Makes room for `length` tokens, or returns false and changes nothing.
+    pub fn grow(&mut self, table: &mut Table, length: usize) -> bool {
+        let fresh = length.div_ceil(self.page_tokens).saturating_sub(table.pages.len());
+        let fits = fresh <= self.available();
+        if fits {
+            table.pages.extend((0..fresh).map(|_| self.allocate()));
+        }
+        fits
+    }
+
+    /// Offers `written`, whose keys and values the device has finished, to other sequences.
+    /// `scores` are the log-probabilities of as many tokens after the first as have them.
+    pub fn publish(&mut self, table: &mut Table, written: Prefix, scores: &[Logprobs]) {
+        while table.published < written.tokens.len() {
+            let index = table.published / self.page_tokens;
+            let start = index * self.page_tokens;
+            let end = written.tokens.len().min(start + self.page_tokens);
+            let parent = index.checked_sub(1).map(|before| table.pages[before]);
+            let salt = if parent.is_none() { written.salt } else { &[] };
+            let id = self.link(table.pages[index], parent, (salt, &written.tokens[start..end]));
+            table.pages[index] = id;
+            table.published = end;
+            if !scores.is_empty() {
+                let blank = Logprobs::default();
+                let positions = start..end.min(scores.len() + 1);
+                let scores = positions.map(|at| at.checked_sub(1).map_or(&blank, |i| &scores[i]));
+                self.pages[id as usize].keep_best(scores);
+            }
+        }
+    }
+
+    /// Empties the table. With `keep`, what it has published stays cached.
+    pub fn release(&mut self, table: &mut Table, keep: bool) {
+        while let Some(id) = table.pages.pop() {
+            self.let_go(id, keep);
+        }
+        table.published = 0;
+    }
+
+    fn available(&self) -> usize {
+        self.free.len() + self.cached.len()
+    }
+
+    /// The pages that hold the longest cached start of `prefix`, and how many tokens of it each has.
+    fn path<'a>(&'a self, prefix: Prefix<'a>) -> impl Iterator<Item = (u32, usize)> {
+        let mut level = Some((&self.roots, prefix.salt));
+        prefix.tokens.chunks(self.page_tokens).map_while(move |tokens| {
+            let (siblings, salt) = level.take()?;
+            let at = self.place(siblings, (salt, tokens));
+            let beside = &siblings[at.saturating_sub(1)..siblings.len().min(at + 1)];
+            let (id, page, common) = beside
+                .iter()
+                .map(|&id| (id, &self.pages[id as usize]))
+                .filter(|(_, page)| page.salt == salt)
+                .map(|(id, page)| (id, page, common_length(&page.tokens, tokens)))
+                .max_by_key(|&(_, _, common)| common)?;
+            level = (common == self.page_tokens).then_some((&page.children, &[]));
+            (common > 0).then_some((id, common))
+        })
+    }
+
+    /// The index of the first sibling that is not below `key`.
+    fn place(&self, siblings: &[u32], key: (&[u8], &[u32])) -> usize {
+        siblings.partition_point(|&id| self.pages[id as usize].key() < key)
+    }
+
+    fn children(&self, parent: Option<u32>) -> &[u32] {
+        parent.map_or(&self.roots, |id| &self.pages[id as usize].children)
+    }
+
+    fn children_mut(&mut self, parent: Option<u32>) -> &mut Vec<u32> {
+        parent.map_or(&mut self.roots, |id| &mut self.pages[id as usize].children)
+    }
+
+    /// Puts a held page into the tree with these contents, and returns the page to hold from now
+    /// on. Equal tokens give equal bits, so a full page gives way to a twin that is there already.
+    fn link(&mut self, id: u32, parent: Option<u32>, key: (&[u8], &[u32])) -> u32 {
+        self.unlink(id);
+        let at = self.place(self.children(parent), key);
+        let (salt, tokens) = key;
+        if let Some(&twin) = self.children(parent).get(at)
+            && tokens.len() == self.page_tokens
+            && self.pages[twin as usize].key() == key
+        {
+            self.hold(twin);
+            self.let_go(id, false);
+            return twin;
+        }
+        let page = &mut self.pages[id as usize];
+        page.parent = parent;
+        page.salt.extend_from_slice(salt);
+        page.tokens.reserve_exact(self.page_tokens);
+        page.tokens.extend_from_slice(tokens);
+        self.children_mut(parent).insert(at, id);
+        id
+    }
+
+    /// Takes a page out of the tree, if it is there.
+    fn unlink(&mut self, id: u32) {
+        let page = &self.pages[id as usize];
+        if page.tokens.is_empty() {
+            return;
+        }
+        assert!(page.children.is_empty(), "page {id} leaves the tree before its children");
+        let (parent, siblings) = (page.parent, self.children(page.parent));
+        let equals = self.place(siblings, page.key());
+        let offset = siblings[equals..].iter().position(|&sibling| sibling == id);
+        self.children_mut(parent).remove(equals + offset.expect("a page is under its parent"));
+        let page = &mut self.pages[id as usize];
+        page.tokens.clear();
+        page.salt.clear();
+    }
+
+    fn allocate(&mut self) -> u32 {
+        let id = self.free.pop().or_else(|| self.cached.pop_oldest()).expect("a page is available");
+        self.unlink(id);
+        let page = &mut self.pages[id as usize];
+        page.scores.clear();
+        page.holders = 1;
+        id
+    }
+
+    fn hold(&mut self, id: u32) {
+        let page = &mut self.pages[id as usize];
+        if page.holders == 0 {
+            self.cached.remove(id);
+        }
+        page.holders += 1;
+    }
+
+    fn let_go(&mut self, id: u32, keep: bool) {
+        let page = &mut self.pages[id as usize];
+        page.holders -= 1;
+        if page.holders > 0 {
+            return;
+        }
+        if !page.children.is_empty() || (keep && !page.tokens.is_empty()) {
+            self.cached.push_newest(id);
+        } else {
+            self.unlink(id);
+            self.free.push(id);
+        }
+    }
+
+    /// Panics unless every page is exactly one of free, cached, or held by just these tables.
+    #[cfg(test)]
+    pub fn check<'a>(&self, tables: impl Iterator<Item = &'a Table>) {
+        let mut holders = vec![0; self.pages.len()];
+        tables.flat_map(Table::pages).for_each(|&id| holders[id as usize] += 1);
+        let mut places: Vec<usize> = holders.iter().map(|&count| count.min(1)).collect();
+        for &id in &self.free {
+            assert!(self.pages[id as usize].tokens.is_empty(), "free page {id} is in the tree");
+            places[id as usize] += 1;
+        }
+        for id in self.cached.oldest_first() {
+            let page = &self.pages[id as usize];
+            let gone = |&child: &u32| places[child as usize] > holders[child as usize];
+            assert!(page.children.iter().all(gone), "page {id} would go before its children");
+            assert!(!page.tokens.is_empty(), "cached page {id} is empty");
+            places[id as usize] += 1;
+        }
+        for (id, page) in self.pages.iter().enumerate() {
+            assert_eq!((page.holders, places[id]), (holders[id], 1), "page {id}");
+            assert!(page.children.is_sorted_by_key(|&child| self.pages[child as usize].key()));
+            assert!(page.tokens.is_empty() || self.children(page.parent).contains(&(id as u32)));
+        }
+    }
+}
+
+impl Page {
+    /// Of each slot's log-probabilities, keeps those with the most alternatives.
+    fn keep_best<'a>(&mut self, scores: impl Iterator<Item = &'a Logprobs>) {
+        for (slot, score) in scores.enumerate() {
+            match self.scores.get_mut(slot) {
+                Some(kept) if kept.top.len() < score.top.len() => kept.clone_from(score),
+                Some(_) => {}
+                None => self.scores.push(score.clone()),
+            }
+        }
+    }
+}

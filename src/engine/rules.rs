@@ -1,0 +1,244 @@
+//! What a request's settings make of the tokens so far: how to pick the next, and when to stop.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use crate::device::{Adjustment, Draw, Pick, Report, Sample, Step};
+use crate::generation::{Error, Finish, Transition, ValidRequest, random_bits};
+
+/// Kept up to date token by token, so that no step rereads the context.
+#[derive(Clone)]
+pub struct Rules {
+    request: Arc<ValidRequest>,
+    vocab_size: usize,
+    /// One for each token that is penalised or biased or may be banned, with no ban applied.
+    adjustments: Vec<Adjustment>,
+    /// Beside `adjustments`.
+    uses: Vec<Uses>,
+    /// Each token's index in both.
+    entries: HashMap<u32, usize>,
+    /// Sorted by state, then token.
+    opening: Arc<[Transition]>,
+    state: State,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Uses {
+    bias: f32,
+    in_prompt: bool,
+    in_output: u32,
+}
+
+#[derive(Clone, Copy)]
+pub struct State {
+    /// `None` once the output is free.
+    opening: Option<u32>,
+    top_p: f32,
+}
+
+impl Rules {
+    pub fn new(request: Arc<ValidRequest>, vocab_size: usize) -> Self {
+        let mut opening = request.opening.clone();
+        opening.sort_by_key(|edge| (edge.from, edge.token));
+        opening.dedup_by_key(|edge| (edge.from, edge.token));
+        let mut rules = Self {
+            request: request.clone(),
+            vocab_size,
+            adjustments: Vec::new(),
+            uses: Vec::new(),
+            entries: HashMap::new(),
+            opening: opening.into(),
+            state: State { opening: None, top_p: request.sampling.top_p },
+        };
+        rules.enter(0);
+        let sampling = &request.sampling;
+        for &(token, bias) in &sampling.logit_bias {
+            rules.update(token, |uses| uses.bias += bias);
+        }
+        if sampling.repetition_penalty != 1.0
+            || (sampling.presence_counts_prompt && sampling.presence_penalty != 0.0)
+        {
+            for &token in &request.prompt {
+                rules.update(token, |uses| uses.in_prompt = true);
+            }
+        }
+        let ends = request.end_tokens.iter().filter(|_| request.min_tokens > 0);
+        for &token in ends.chain(request.bad_words.iter().filter_map(|word| word.last())) {
+            if (token as usize) < vocab_size {
+                rules.update(token, |_| {});
+            }
+        }
+        rules
+    }
+
+    /// Whether the next sample cannot be described until the token before it is known.
+    pub fn need_last_token(&self) -> bool {
+        self.is_penalised()
+            || self.is_opening()
+            || self.request.sampling.top_p_decay.is_some()
+            || self.request.bad_words.iter().any(|word| word.len() > 1)
+    }
+
+    pub fn is_opening(&self) -> bool {
+        self.state.opening.is_some()
+    }
+
+    /// Takes note of one more token of output.
+    pub fn push(&mut self, token: u32) {
+        let sampling = &self.request.sampling;
+        if let Some(decay) = &sampling.top_p_decay {
+            self.state.top_p = match decay.reset_token == Some(token) {
+                true => sampling.top_p,
+                false => (self.state.top_p * decay.factor).max(decay.floor),
+            };
+        }
+        if self.is_penalised() {
+            self.update(token, |uses| uses.in_output += 1);
+        }
+        if let Some(edge) = self.edges().iter().find(|edge| edge.token == token) {
+            self.enter(edge.to);
+        }
+    }
+
+    pub fn state(&self) -> State {
+        self.state
+    }
+
+    /// Takes back the `tokens` that were pushed since `state`.
+    pub fn rewind(&mut self, state: State, tokens: &[u32]) {
+        self.state = state;
+        if self.is_penalised() {
+            tokens.iter().for_each(|&token| self.update(token, |uses| uses.in_output -= 1));
+        }
+    }
+
+    /// Adds the sample that picks the token at `position` from `row`. Unless
+    /// [`Self::need_last_token`], `tokens` may lack the one just before it.
+    pub fn sample(&self, tokens: &[u32], position: usize, row: usize, step: &mut Step) {
+        let (first_adjustment, first_allowed) = (step.adjustments.len(), step.allowed.len());
+        step.adjustments.extend_from_slice(&self.adjustments);
+        let adjustments = &mut step.adjustments[first_adjustment..];
+        for entry in self.bans(tokens, position) {
+            adjustments[entry].add = f32::NEG_INFINITY;
+        }
+        let allowed = self.edges().iter().map(|edge| edge.token);
+        let banned = |token| {
+            self.entries.get(&token).is_some_and(|&entry| adjustments[entry].add.is_infinite())
+        };
+        if self.is_opening() && allowed.clone().all(banned) {
+            adjustments.copy_from_slice(&self.adjustments);
+        }
+        step.allowed.extend(allowed);
+        let (pick, report) = self.pick(position);
+        step.samples.push(Sample {
+            row,
+            pick,
+            repetition_penalty: self.request.sampling.repetition_penalty,
+            adjustments: first_adjustment..step.adjustments.len(),
+            allowed: first_allowed..step.allowed.len(),
+            report,
+        });
+    }
+
+    /// Why the output ends with the last of `tokens`, if it does.
+    pub fn finish(&self, tokens: &[u32]) -> Option<Finish> {
+        let request = &self.request;
+        if tokens.last().is_some_and(|token| request.end_tokens.contains(token)) {
+            Some(Finish::EndToken)
+        } else if request.stop_words.iter().any(|word| tokens.ends_with(word)) {
+            Some(Finish::StopWord)
+        } else {
+            (tokens.len() == request.prompt.len() + request.max_tokens).then_some(Finish::Length)
+        }
+    }
+
+    /// Why the device had no token to put after `tokens`.
+    pub fn explain_no_token(&self, tokens: &[u32]) -> Error {
+        let mut banned: Vec<usize> = self.bans(tokens, tokens.len()).collect();
+        banned.sort_unstable();
+        banned.dedup();
+        if banned.len() == self.vocab_size && !self.is_opening() {
+            let position = tokens.len();
+            return Error::invalid("bad_words", format!("every token is banned at {position}"));
+        }
+        not_finite(tokens.len())
+    }
+
+    fn pick(&self, position: usize) -> (Pick, Option<Report>) {
+        let sampling = &self.request.sampling;
+        if let Some(search) = &self.request.beam_search {
+            let temperature = if sampling.temperature > 0.0 { sampling.temperature } else { 1.0 };
+            let report = Report { top: 2 * search.width, adjusted_at: Some(temperature) };
+            return (Pick::Best, Some(report));
+        }
+        let report = self.request.logprobs.map(|top| Report { top, adjusted_at: None });
+        if sampling.temperature == 0.0 || sampling.top_k == 1 || self.state.top_p == 0.0 {
+            return (Pick::Best, report);
+        }
+        let draw = Draw {
+            temperature: sampling.temperature,
+            top_k: sampling.top_k,
+            top_p: self.state.top_p,
+            min_p: sampling.min_p,
+            random_bits: random_bits(sampling.seed, position),
+        };
+        (Pick::Draw(draw), report)
+    }
+
+    /// The entries of the tokens that may not stand at `position`.
+    fn bans(&self, tokens: &[u32], position: usize) -> impl Iterator<Item = usize> {
+        let request = &self.request;
+        let too_short = position - request.prompt.len() < request.min_tokens;
+        let ends = if too_short { &request.end_tokens[..] } else { &[] };
+        let words = request.bad_words.iter().filter_map(|word| word.split_last());
+        let completing = words.filter(|(_, start)| tokens.ends_with(start)).map(|(last, _)| last);
+        ends.iter().chain(completing).filter_map(|token| self.entries.get(token).copied())
+    }
+
+    fn is_penalised(&self) -> bool {
+        let sampling = &self.request.sampling;
+        sampling.repetition_penalty != 1.0
+            || sampling.presence_penalty != 0.0
+            || sampling.frequency_penalty != 0.0
+    }
+
+    /// An adjustment is always worked out afresh, so that rewinding restores it to the bit.
+    fn update(&mut self, token: u32, change: impl FnOnce(&mut Uses)) {
+        let entry = *self.entries.entry(token).or_insert_with(|| {
+            self.adjustments.push(Adjustment { token, repeated: false, add: 0.0 });
+            self.uses.push(Uses::default());
+            self.uses.len() - 1
+        });
+        change(&mut self.uses[entry]);
+        let Uses { bias, in_prompt, in_output } = self.uses[entry];
+        let sampling = &self.request.sampling;
+        let present = in_output > 0 || (in_prompt && sampling.presence_counts_prompt);
+        let presence = if present { sampling.presence_penalty } else { 0.0 };
+        self.adjustments[entry] = Adjustment {
+            token,
+            repeated: in_prompt || in_output > 0,
+            add: bias - presence - sampling.frequency_penalty * in_output as f32,
+        };
+    }
+
+    fn enter(&mut self, state: u32) {
+        self.state.opening = Some(state);
+        if self.edges().is_empty() {
+            self.state.opening = None;
+        }
+    }
+
+    /// The transitions that leave the opening's present state.
+    fn edges(&self) -> &[Transition] {
+        let Some(state) = self.state.opening else { return &[] };
+        let rest = &self.opening[self.opening.partition_point(|edge| edge.from < state)..];
+        &rest[..rest.partition_point(|edge| edge.from == state)]
+    }
+}
+
+pub fn not_finite(position: usize) -> Error {
+    Error::Internal(format!(
+        "the model's logits for position {position} are not finite; \
+         if it runs in f16, its values may overflow: try dtype bf16 or f32"
+    ))
+}

@@ -1,0 +1,156 @@
+//! The engine's thread: schedule, run, commit.
+
+use std::any::Any;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use crossbeam_channel::{Receiver, TryRecvError};
+
+use super::scheduler::Scheduler;
+use super::sequence::Sequence;
+use super::stats::Meter;
+use crate::device::{Outcome, Runner, Step};
+use crate::generation::Error;
+
+const LOG_INTERVAL: Duration = Duration::from_secs(5);
+
+pub struct Worker {
+    pub scheduler: Scheduler,
+    runner: Box<dyn Runner>,
+    asynchronous: bool,
+    /// Steps that the runner has started and not handed back.
+    launched: usize,
+    step: Step,
+    outcome: Outcome,
+    /// Set once the device is lost.
+    fault: Arc<OnceLock<Error>>,
+    meter: Meter,
+}
+
+impl Worker {
+    pub fn new(
+        runner: Box<dyn Runner>,
+        prefix_cache: bool,
+        fault: Arc<OnceLock<Error>>,
+        meter: Meter,
+    ) -> Self {
+        let capacity = runner.capacity();
+        Self {
+            scheduler: Scheduler::new(capacity, prefix_cache, meter.clone()),
+            runner,
+            asynchronous: capacity.asynchronous,
+            launched: 0,
+            step: Step::default(),
+            outcome: Outcome::default(),
+            fault,
+            meter,
+        }
+    }
+
+    /// Serves until the other end of `inbox` is dropped. It sleeps while there is nothing to do.
+    pub fn run(mut self, inbox: &Receiver<Vec<Sequence>>) {
+        let mut logged = (Instant::now(), self.meter.lock().clone());
+        loop {
+            let first = match self.is_idle() {
+                true => inbox.recv().map_err(|_| TryRecvError::Disconnected),
+                false => inbox.try_recv(),
+            };
+            if matches!(first, Err(TryRecvError::Disconnected)) {
+                return self.drain();
+            }
+            // A line covers busy time and short pauses, never a night without requests.
+            if self.is_idle() && logged.0.elapsed() > 2 * LOG_INTERVAL {
+                logged = (Instant::now(), self.meter.lock().clone());
+            }
+            self.turn(first.into_iter().chain(inbox.try_iter()).flatten());
+            if logged.0.elapsed() > LOG_INTERVAL {
+                let stats = self.meter.lock().clone();
+                log::info!("{}", stats.summary(&logged.1, logged.0.elapsed()));
+                logged = (Instant::now(), stats);
+            }
+        }
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.scheduler.is_empty() && self.launched == 0
+    }
+
+    /// Takes in `arrivals`, then launches a step, collects one, or both.
+    pub fn turn(&mut self, arrivals: impl Iterator<Item = Sequence>) {
+        let turn = catch_unwind(AssertUnwindSafe(|| {
+            arrivals.for_each(|sequence| self.scheduler.add(sequence));
+            if self.fault.get().is_none() {
+                self.advance();
+            }
+        }));
+        if let Err(panic) = turn {
+            self.drain();
+            self.scheduler.start_over(&panicked("scheduler", &*panic));
+        }
+        if let Some(fault) = self.fault.get() {
+            self.launched = 0;
+            self.scheduler.start_over(fault);
+        }
+    }
+
+    fn advance(&mut self) {
+        self.scheduler.drop_cancelled();
+        let started = (self.launched == 0 || self.scheduler.can_run_ahead()) && self.launch();
+        // With one step under way and the device busy, the host's time goes to the next.
+        let run_ahead = started && self.asynchronous && self.launched == 1;
+        if self.launched > 0 && !run_ahead && self.fault.get().is_none() {
+            self.collect();
+        }
+    }
+
+    fn launch(&mut self) -> bool {
+        self.scheduler.schedule(&mut self.step);
+        if self.step.rows() == 0 {
+            assert!(self.launched > 0 || self.scheduler.is_empty(), "no request can go on");
+            return false;
+        }
+        let result = guard(&self.fault, || self.runner.launch(&self.step));
+        match &result {
+            Ok(()) => self.launched += 1,
+            Err(error) => self.scheduler.fail_newest_step(error),
+        }
+        result.is_ok()
+    }
+
+    fn collect(&mut self) {
+        self.launched -= 1;
+        self.outcome.clear();
+        match guard(&self.fault, || self.runner.collect(&mut self.outcome)) {
+            Ok(()) => self.scheduler.commit(&self.outcome),
+            Err(error) => self.scheduler.fail_oldest_step(&error),
+        }
+    }
+
+    /// Waits for the steps under way and discards them. `guard` logs whatever goes wrong.
+    fn drain(&mut self) {
+        for _ in 0..std::mem::take(&mut self.launched) {
+            if self.fault.get().is_none() {
+                guard(&self.fault, || self.runner.collect(&mut self.outcome)).ok();
+            }
+        }
+    }
+}
+
+/// Calls the runner. A panic costs one step; an error means that the device is lost.
+fn guard(fault: &OnceLock<Error>, call: impl FnOnce() -> anyhow::Result<()>) -> Result<(), Error> {
+    let result = catch_unwind(AssertUnwindSafe(call)).map_err(|panic| panicked("step", &*panic))?;
+    result.map_err(|error| {
+        let message = format!("the device has failed, and the server must be restarted: {error:#}");
+        log::error!("{message}");
+        fault.get_or_init(|| Error::Unavailable(message)).clone()
+    })
+}
+
+fn panicked(place: &str, panic: &(dyn Any + Send)) -> Error {
+    let text = panic.downcast_ref::<String>().map(String::as_str);
+    let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message");
+    let message = format!("an internal error in the {place} ended the request: {text}");
+    log::error!("{message}");
+    Error::Internal(message)
+}
