@@ -6,6 +6,7 @@
 mod cli;
 mod device;
 mod engine;
+mod figures;
 mod generation;
 mod model;
 mod options;

@@ -1,6 +1,8 @@
 //! The `wingbeat` program: one file per subcommand.
 
+mod complete;
 mod serve;
+mod source;
 
 use std::process::ExitCode;
 
@@ -19,6 +21,8 @@ struct Program {
 enum Command {
     /// Serve completions to editors over HTTP
     Serve(serve::Arguments),
+    /// Print one suggestion for a place in a file
+    Complete(complete::Arguments),
 }
 
 /// Runs the `wingbeat` program with the process's arguments.
@@ -27,6 +31,7 @@ pub fn run() -> ExitCode {
     start_logging();
     let outcome = match program.command {
         Command::Serve(arguments) => serve::run(arguments),
+        Command::Complete(arguments) => complete::run(arguments),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

@@ -6,7 +6,7 @@ use futures_util::future::BoxFuture;
 use futures_util::stream::{self, BoxStream};
 use tokio::sync::mpsc;
 
-use crate::engine::Engine;
+use crate::engine::{Engine, Stats};
 use crate::generation::{Bounds, Error, Event, Sink, ValidRequest};
 
 /// One request's events, up to the one that has `end`. Dropping it cancels the request. A stream
@@ -23,6 +23,11 @@ pub trait Generator: Send + Sync {
 
     /// Whether a request would be served.
     fn health(&self) -> BoxFuture<'_, Result<(), Error>>;
+
+    /// The engine's figures, unless another server exports them.
+    fn stats(&self) -> Option<Stats> {
+        None
+    }
 }
 
 impl Generator for Engine {
@@ -46,6 +51,10 @@ impl Generator for Engine {
 
     fn health(&self) -> BoxFuture<'_, Result<(), Error>> {
         Box::pin(ready(Engine::health(self)))
+    }
+
+    fn stats(&self) -> Option<Stats> {
+        Some(Engine::stats(self))
     }
 }
 

@@ -1,5 +1,46 @@
 //! The HTTP routes and their wire formats.
+//!
+//! A dialect reads a body into [`Job`]s. They become a plan of engine requests, and that a [`Run`]
+//! which yields text. The dialect writes the text back in its own form.
 
+mod access;
+mod answer;
+mod body;
+mod choice;
+mod completer;
+mod dialects;
+mod error;
+mod fields;
 mod generator;
+mod job;
+mod limits;
+mod listener;
+mod metrics;
+mod plan;
+mod routes;
+mod run;
 
+use std::time::Duration;
+
+pub use access::{Access, parse_key, parse_origin};
+pub use completer::Completer;
 pub use generator::Generator;
+pub use job::{Job, Prompt, Settings};
+pub use listener::{bind, serve};
+
+/// What every request shares.
+pub struct Proxy {
+    completer: Completer,
+    access: Access,
+    /// How long a client may take to send a request, or leave an answer unread.
+    client_timeout: Duration,
+    intake: body::Intake,
+    metrics: metrics::Metrics,
+}
+
+impl Proxy {
+    pub fn new(completer: Completer, access: Access, client_timeout: Duration) -> Self {
+        let metrics = metrics::Metrics::new(completer.generator.clone());
+        Self { completer, access, client_timeout, intake: body::Intake::default(), metrics }
+    }
+}

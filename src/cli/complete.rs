@@ -1,0 +1,139 @@
+//! `wingbeat complete`.
+
+use std::io::{self, IsTerminal, Read, Write};
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use clap::Args;
+
+use super::source::Source;
+use crate::proxy::{Job, Prompt, Settings};
+use crate::text::{BlockRule, Cursor};
+
+#[derive(Args)]
+#[command(after_help = "Examples:
+  wingbeat complete app.py           at the end of the file
+  wingbeat complete app.py:12        at the end of line 12
+  wingbeat complete app.py:12:5      before the fifth character of line 12")]
+pub struct Arguments {
+    /// Where the cursor is; lines and columns count from 1, and the file - is standard input
+    #[arg(value_name = "FILE[:LINE[:COLUMN]]")]
+    place: String,
+    /// The most tokens to suggest; a suggestion also ends with its block
+    #[arg(long, env = "WINGBEAT_MAX_TOKENS", value_name = "N", default_value = "128")]
+    max_tokens: u32,
+    /// 0 gives the likeliest suggestion; more gives variety
+    #[arg(long, env = "WINGBEAT_TEMPERATURE", value_name = "T", default_value = "0")]
+    temperature: f32,
+    /// Makes a suggestion with a temperature repeatable
+    #[arg(long, env = "WINGBEAT_SEED", value_name = "N")]
+    seed: Option<u64>,
+    #[command(flatten)]
+    source: Source,
+}
+
+pub fn run(arguments: Arguments) -> Result<()> {
+    let (path, numbers) = split_place(&arguments.place);
+    let text = read(path).with_context(|| format!("cannot read {path}"))?;
+    let text = text.trim_start_matches('\u{feff}');
+    let (before, after) = text.split_at(offset(text, &numbers).context(path.to_owned())?);
+    let next_line = after.lines().skip(1).find(|line| !line.trim().is_empty()).unwrap_or_default();
+    let next_indent = next_line.len() - next_line.trim_start_matches([' ', '\t']).len();
+    let cursor = Cursor { before: before.into(), after: Some(after.into()), snippets: Vec::new() };
+    let settings = Settings {
+        max_tokens: Some(arguments.max_tokens as usize),
+        temperature: Some(arguments.temperature),
+        seed: arguments.seed,
+        block: Some(BlockRule::AtCursor { next_indent }),
+        ..Settings::default()
+    };
+    let job = Job { prompt: Prompt::Cursor(cursor), settings };
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    runtime.block_on(print(&arguments.source, job))
+}
+
+/// A pipe gets the suggestion alone, ready to insert. A terminal also gets a line end.
+async fn print(source: &Source, job: Job) -> Result<()> {
+    let completer = source.open()?;
+    let plan = completer.planner().await?.plan(vec![job])?;
+    let mut run = completer.start(plan).await?;
+    let mut out = io::stdout();
+    while let Some(part) = run.next().await? {
+        match out.write_all(part.text.as_bytes()).and_then(|()| out.flush()) {
+            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => return Ok(()),
+            written => written?,
+        }
+    }
+    if out.is_terminal() {
+        writeln!(out)?;
+    }
+    Ok(())
+}
+
+fn read(path: &str) -> Result<String> {
+    let mut bytes = Vec::new();
+    match path {
+        "-" => io::stdin().read_to_end(&mut bytes)?,
+        _ => std::fs::File::open(path)?.read_to_end(&mut bytes)?,
+    };
+    String::from_utf8(bytes).context("it is not UTF-8 text")
+}
+
+/// The file, and up to two numbers after it. A compiler's trailing colon is allowed.
+fn split_place(place: &str) -> (&str, Vec<usize>) {
+    let (mut path, mut numbers) = (place.strip_suffix(':').unwrap_or(place), Vec::new());
+    while numbers.len() < 2 && !Path::new(path).exists() {
+        let split = path.rsplit_once(':');
+        let Some((rest, Ok(number))) = split.map(|(rest, last)| (rest, last.parse())) else {
+            break;
+        };
+        numbers.insert(0, number);
+        path = rest;
+    }
+    (path, numbers)
+}
+
+/// The byte at which the cursor stands, given its line and column if any.
+fn offset(text: &str, numbers: &[usize]) -> Result<usize> {
+    let Some(&number) = numbers.first() else { return Ok(text.len()) };
+    ensure!(!numbers.contains(&0), "lines and columns count from 1");
+    let mut starts = [0].into_iter().chain(text.match_indices('\n').map(|(at, _)| at + 1));
+    let start = starts.nth(number - 1).with_context(|| {
+        format!("there is no line {number}; the file has {}", text.lines().count())
+    })?;
+    let line = text[start..].lines().next().unwrap_or_default();
+    let Some(&column) = numbers.get(1) else { return Ok(start + line.len()) };
+    let mut places = line.char_indices().map(|(at, _)| at).chain([line.len()]);
+    let within = places.nth(column - 1).with_context(|| {
+        let length = line.chars().count();
+        format!("there is no column {column}; line {number} has {length} characters")
+    })?;
+    Ok(start + within)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_place_is_a_file_and_up_to_two_numbers() {
+        assert_eq!(split_place("a.py"), ("a.py", vec![]));
+        assert_eq!(split_place("a.py:3"), ("a.py", vec![3]));
+        assert_eq!(split_place("a:1:3:14:"), ("a:1", vec![3, 14]));
+        assert_eq!(split_place("a:b"), ("a:b", vec![]));
+    }
+
+    #[test]
+    fn columns_count_characters_and_a_line_ends_before_its_line_end() {
+        let text = "é = 1\r\nb\r\n";
+        let before = |numbers: &[usize]| offset(text, numbers).map(|at| &text[..at]);
+        assert_eq!(before(&[]).unwrap(), text);
+        assert_eq!(before(&[1]).unwrap(), "é = 1");
+        assert_eq!(before(&[1, 2]).unwrap(), "é");
+        assert_eq!(before(&[2, 2]).unwrap(), "é = 1\r\nb");
+        assert_eq!(before(&[3, 1]).unwrap(), text);
+        for (numbers, cause) in [(&[4][..], "line 4"), (&[2, 3], "column 3"), (&[0], "from 1")] {
+            assert!(before(numbers).unwrap_err().to_string().contains(cause));
+        }
+    }
+}

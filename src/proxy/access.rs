@@ -1,0 +1,145 @@
+//! Who may ask: the API key, and which web pages.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use axum::extract::{Request, State};
+use axum::http::header::{self, AsHeaderName};
+use axum::http::uri::Authority;
+use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, Uri};
+use axum::middleware::Next;
+use axum::response::{IntoResponse, Response};
+use percent_encoding::percent_decode_str;
+use subtle::ConstantTimeEq;
+
+use super::error::{ApiError, Result};
+use super::{Proxy, body, routes};
+
+pub struct Access {
+    pub key: Option<String>,
+    /// The web pages that may call the server, or `*`.
+    pub origins: Vec<String>,
+    pub loopback_only: bool,
+}
+
+/// A key read from a file often ends in a line end.
+pub fn parse_key(text: &str) -> std::result::Result<String, &'static str> {
+    match text.trim() {
+        key if key.bytes().all(|byte| byte.is_ascii_graphic()) => Ok(key.into()),
+        _ => Err("the API key must be printable ASCII with no spaces, to fit in a header"),
+    }
+}
+
+pub fn parse_origin(text: &str) -> std::result::Result<String, &'static str> {
+    let origin = text.trim().trim_end_matches('/').to_ascii_lowercase();
+    let bare = origin.split_once("://").is_some_and(|(_, host)| host.parse::<Authority>().is_ok());
+    if bare || origin == "*" || origin.is_empty() {
+        return Ok(origin);
+    }
+    Err("use a scheme and a host, such as https://ide.example.com:8443, or *")
+}
+
+pub async fn guard(State(proxy): State<Arc<Proxy>>, mut request: Request, next: Next) -> Response {
+    let access = &proxy.access;
+    let path_key = take_path_key(&mut request);
+    let headers = request.headers();
+    let invited = headers.get(header::ORIGIN).filter(|origin| access.invites(origin)).cloned();
+    let admitted = match invited {
+        Some(_) => Ok(()),
+        None => access.check_origin(headers),
+    };
+    let mut response = if invited.is_some() && request.method() == Method::OPTIONS {
+        preflight(headers)
+    } else if let Err(error) = admitted.and_then(|()| access.check_key(&request, path_key)) {
+        body::discard(request.into_body().into_data_stream()).await;
+        let response = error.into_response();
+        proxy.metrics.answered("refused", response.status());
+        response
+    } else {
+        next.run(request).await
+    };
+    if let Some(origin) = invited {
+        response.headers_mut().insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, origin);
+        response.headers_mut().insert(header::VARY, header::ORIGIN.into());
+    }
+    response
+}
+
+impl Access {
+    fn invites(&self, origin: &HeaderValue) -> bool {
+        self.origins.iter().any(|allowed| allowed == "*" || allowed == origin)
+    }
+
+    /// A browser sends a plain POST from any page without asking first, so it is refused here.
+    fn check_origin(&self, headers: &HeaderMap) -> Result<()> {
+        let Some(origin) = text(headers, header::ORIGIN) else { return Ok(()) };
+        let own = match origin.split_once("://") {
+            Some(("http" | "https", host)) => {
+                let same = text(headers, header::HOST) == Some(host)
+                    || text(headers, "sec-fetch-site") == Some("same-origin");
+                // Anyone can point a name of theirs at loopback, and so seem to be this server.
+                same && (!self.loopback_only || self.key.is_some() || is_local(host))
+            }
+            // An editor built on a browser, such as `vscode-file://vscode-app`.
+            Some(_) => true,
+            None => false,
+        };
+        let problem = "this web page may not call the server; allow its origin with --allow-origin";
+        own.then_some(()).ok_or_else(|| ApiError::new(StatusCode::FORBIDDEN, "origin", problem))
+    }
+
+    fn check_key(&self, request: &Request, path_key: Option<Vec<u8>>) -> Result<()> {
+        let Some(key) = &self.key else { return Ok(()) };
+        let headers = request.headers();
+        let bearer = text(headers, header::AUTHORIZATION)
+            .and_then(|value| value.split_once(' '))
+            .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"))
+            .map(|(_, token)| token.trim());
+        let in_headers = bearer.into_iter().chain(text(headers, "x-api-key")).map(str::as_bytes);
+        let mut offered = in_headers.chain(path_key.as_deref());
+        if routes::PUBLIC.contains(&request.uri().path())
+            || offered.any(|offer| offer.ct_eq(key.as_bytes()).into())
+        {
+            return Ok(());
+        }
+        let problem = "the API key is missing or wrong; send `Authorization: Bearer KEY`, \
+                       or put /key/KEY before the route";
+        Err(ApiError::new(StatusCode::UNAUTHORIZED, "invalid_api_key", problem))
+    }
+}
+
+/// Removes `/key/KEY`, the way in for clients that cannot choose their headers, and the stray
+/// slashes that joining a configured address to a route leaves.
+fn take_path_key(request: &mut Request) -> Option<Vec<u8>> {
+    let segments: Vec<&str> = request.uri().path().split('/').filter(|s| !s.is_empty()).collect();
+    let (key, route) = match &segments[..] {
+        ["key", key, route @ ..] => (Some(percent_decode_str(key).collect()), route),
+        route => (None, route),
+    };
+    *request.uri_mut() = Uri::try_from(format!("/{}", route.join("/"))).ok()?;
+    key
+}
+
+fn is_local(host: &str) -> bool {
+    host.parse::<Authority>().is_ok_and(|authority| {
+        let name = authority.host().trim_matches(['[', ']']);
+        name == "localhost" || name.ends_with(".localhost") || name.parse::<IpAddr>().is_ok()
+    })
+}
+
+fn preflight(headers: &HeaderMap) -> Response {
+    let allowed = [
+        (header::ACCESS_CONTROL_ALLOW_METHODS, "GET, POST"),
+        (
+            header::ACCESS_CONTROL_ALLOW_HEADERS,
+            text(headers, header::ACCESS_CONTROL_REQUEST_HEADERS).unwrap_or("content-type"),
+        ),
+        (header::ACCESS_CONTROL_MAX_AGE, "600"),
+    ];
+    (StatusCode::NO_CONTENT, allowed).into_response()
+}
+
+/// Empty if the header is there but is not text.
+fn text(headers: &HeaderMap, name: impl AsHeaderName) -> Option<&str> {
+    headers.get(name).map(|value| value.to_str().unwrap_or_default())
+}

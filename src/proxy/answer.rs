@@ -1,0 +1,125 @@
+//! The way of every request that generates, whatever its dialect.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Instant;
+
+use axum::body::Body;
+use axum::extract::State;
+use axum::http::header::{CACHE_CONTROL, CONTENT_TYPE};
+use axum::response::{IntoResponse, Response};
+use futures_util::stream;
+use serde_json::Value;
+use tokio::task::block_in_place;
+
+use super::Proxy;
+use super::choice::Part;
+use super::dialects::{Dialect, Reading};
+use super::error::{ApiError, Result};
+use super::fields::{Fields, rename};
+use super::run::Run;
+use crate::generation::Error;
+
+/// Writing out more tokens than this is moved out of the other streams' way.
+const MANY_TOKENS: usize = 1024;
+
+pub async fn answer<D: Dialect>(State(proxy): State<Arc<Proxy>>, body: Body) -> Result<Response> {
+    let body = proxy.intake.receive(body, proxy.client_timeout).await?;
+    let received = Instant::now();
+    let planner = proxy.completer.planner().await?;
+    let read = proxy.intake.read(body, move |map| {
+        let mut fields = Fields::new(map, D::NAMES);
+        let streamed = fields.is_set("stream")?;
+        let Reading { dialect, jobs } = D::read(fields, streamed)?;
+        Ok((dialect, streamed, planner.plan(jobs).map_err(refusal::<D>)?))
+    });
+    let (dialect, streamed, plan) = read.await?;
+    let run = proxy.completer.start(plan).await.map_err(refusal::<D>)?;
+
+    // Triton's refusals come as a first event, and must still get their status.
+    let mut answer = Answer { proxy, dialect, run };
+    let first = answer.next().await?;
+    answer.proxy.metrics.first_token(received.elapsed());
+    let mut response = if streamed { answer.stream(first) } else { answer.whole(first).await? };
+    let milliseconds = received.elapsed().as_millis() as u64;
+    response.headers_mut().insert("openai-processing-ms", milliseconds.into());
+    Ok(response)
+}
+
+fn refusal<D: Dialect>(error: Error) -> ApiError {
+    match error {
+        Error::Invalid { field: "end_tokens", problem } => {
+            ApiError::invalid("stop_token_ids", &problem)
+        }
+        Error::Invalid { field, problem } => ApiError::invalid(rename(D::NAMES, field), &problem),
+        other => other.into(),
+    }
+}
+
+struct Answer<D> {
+    proxy: Arc<Proxy>,
+    dialect: D,
+    run: Run,
+}
+
+impl<D: Dialect> Answer<D> {
+    async fn next(&mut self) -> Result<Option<Part>> {
+        let part = self.run.next().await.map_err(refusal::<D>)?;
+        if let Some(end) = part.as_ref().and_then(|part| part.end.as_ref()) {
+            self.proxy.metrics.choice_ended(end);
+        }
+        Ok(part)
+    }
+
+    async fn whole(mut self, mut next: Option<Part>) -> Result<Response> {
+        let mut choices = self.run.blank_choices();
+        while let Some(part) = next {
+            choices[part.index].append(part);
+            next = self.next().await?;
+        }
+        let choices = self.run.keep_best(choices);
+        let tokens = choices.iter().map(size).sum();
+        let json = write(tokens, || self.dialect.whole(&self.run, choices).to_string());
+        Ok(([(CONTENT_TYPE, "application/json")], json).into_response())
+    }
+
+    fn stream(self, first: Option<Part>) -> Response {
+        let events = stream::unfold(Some((self, first)), |state| async {
+            let (mut answer, first) = state?;
+            let (text, more) = match answer.events(first).await {
+                Ok(text) => (text, !answer.run.is_done()),
+                Err(error) => (event(&error.body()), false),
+            };
+            Some((Ok::<_, Infallible>(text), more.then_some((answer, None))))
+        });
+        let headers = [(CONTENT_TYPE, "text/event-stream"), (CACHE_CONTROL, "no-cache")];
+        // nginx would otherwise hold the stream back.
+        (headers, [("x-accel-buffering", "no")], Body::from_stream(events)).into_response()
+    }
+
+    /// The next chunk that says something, and with the last, all that closes the stream.
+    async fn events(&mut self, first: Option<Part>) -> Result<String> {
+        let mut part = first.unwrap_or_default();
+        while part.is_empty() && !self.run.is_done() {
+            part = self.next().await?.unwrap_or_default();
+        }
+        let mut text = write(size(&part), || event(&self.dialect.chunk(&self.run, part)));
+        if self.run.is_done() {
+            text.extend(self.dialect.last_chunk(&self.run).as_ref().map(event));
+            text += D::END_OF_STREAM;
+        }
+        Ok(text)
+    }
+}
+
+fn event(json: &Value) -> String {
+    format!("data: {json}\n\n")
+}
+
+fn size(part: &Part) -> usize {
+    part.prompt.len() + part.tokens.len()
+}
+
+fn write(tokens: usize, work: impl FnOnce() -> String) -> String {
+    if tokens > MANY_TOKENS { block_in_place(work) } else { work() }
+}

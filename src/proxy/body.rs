@@ -1,0 +1,139 @@
+//! Receives a request's body and parses it, in bounded time and memory.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::body::{Body, BodyDataStream};
+use axum::http::StatusCode;
+use futures_util::StreamExt;
+use serde_json::{Map, Value};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::task::spawn_blocking;
+use tokio::time::timeout;
+
+use super::error::{ApiError, Result};
+use super::limits;
+use crate::generation::Error;
+
+/// An editor's request is smaller than this, and so never waits behind a large one.
+const SMALL_BYTES: usize = 128 << 10;
+/// How many small bodies, and how many large ones, are read and tokenised at a time.
+const READERS: [usize; 2] = [8, 1];
+/// How long the rest of a refused body is taken in. Most clients read no answer until it is sent.
+const LINGER: Duration = Duration::from_secs(1);
+
+pub struct Intake {
+    pending_bytes: Arc<Semaphore>,
+    readers: [Arc<Semaphore>; 2],
+}
+
+pub struct Received {
+    bytes: Vec<u8>,
+    /// The share of `pending_bytes` that this body holds.
+    share: Vec<OwnedSemaphorePermit>,
+}
+
+impl Default for Intake {
+    fn default() -> Self {
+        let semaphore = |permits| Arc::new(Semaphore::new(permits));
+        Self {
+            pending_bytes: semaphore(limits::PENDING_BODY_BYTES),
+            readers: READERS.map(semaphore),
+        }
+    }
+}
+
+impl Intake {
+    pub async fn receive(&self, body: Body, patience: Duration) -> Result<Received> {
+        let mut chunks = body.into_data_stream();
+        let received = timeout(patience, self.collect(&mut chunks)).await.map_err(|_| {
+            let problem = format!("the body did not arrive within {} s", patience.as_secs());
+            ApiError::new(StatusCode::REQUEST_TIMEOUT, "timeout", problem)
+        })?;
+        if received.is_err() {
+            discard(chunks).await;
+        }
+        received
+    }
+
+    /// Does `work` on another thread, so that no stream waits for it.
+    pub async fn read<T: Send + 'static>(
+        &self,
+        body: Received,
+        work: impl FnOnce(Map<String, Value>) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let readers = &self.readers[usize::from(body.bytes.len() > SMALL_BYTES)];
+        let turn = readers.clone().acquire_owned().await;
+        let outcome = spawn_blocking(move || {
+            let _held = (turn, body.share);
+            work(parse(&body.bytes)?)
+        });
+        outcome.await.map_err(|_| Error::Internal("reading the request failed".into()))?
+    }
+
+    async fn collect(&self, chunks: &mut BodyDataStream) -> Result<Received> {
+        let mut body = Received { bytes: Vec::new(), share: Vec::new() };
+        while let Some(chunk) = chunks.next().await {
+            let chunk = chunk.map_err(|_| malformed("the body was cut short".into()))?;
+            let size = body.bytes.len() + chunk.len();
+            if size > limits::BODY_BYTES {
+                let problem = format!("the body exceeds the limit of {} bytes", limits::BODY_BYTES);
+                return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, "too_large", problem));
+            }
+            while size > (body.share.len() + 1) * SMALL_BYTES {
+                let share = self.pending_bytes.clone().try_acquire_many_owned(SMALL_BYTES as u32);
+                body.share.push(share.map_err(|_| {
+                    Error::Unavailable("too many large requests at once; try again shortly".into())
+                })?);
+            }
+            body.bytes.extend_from_slice(&chunk);
+        }
+        Ok(body)
+    }
+}
+
+pub async fn discard(mut chunks: BodyDataStream) {
+    let _ = timeout(LINGER, async { while let Some(Ok(_)) = chunks.next().await {} }).await;
+}
+
+pub fn parse(bytes: &[u8]) -> Result<Map<String, Value>> {
+    let text = str::from_utf8(bytes)
+        .map_err(|error| malformed(format!("the body is not UTF-8: {error}")))?;
+    check_shape(bytes)?;
+    match serde_json::from_str(text.trim_start_matches('\u{feff}')) {
+        Ok(Value::Object(fields)) => Ok(fields),
+        Ok(_) => Err(malformed("the body must be a JSON object".into())),
+        Err(error) => Err(malformed(format!("the body is not valid JSON: {error}"))),
+    }
+}
+
+/// Counts depth and values before any memory is spent on them.
+fn check_shape(json: &[u8]) -> Result<()> {
+    let (mut depth, mut values, mut in_string) = (0usize, 0, false);
+    let mut bytes = json.iter();
+    while let Some(byte) = bytes.next() {
+        match (in_string, byte) {
+            (_, b'"') => in_string = !in_string,
+            (true, b'\\') => _ = bytes.next(),
+            (false, b',') => values += 1,
+            (false, b'[' | b'{') => (depth, values) = (depth + 1, values + 1),
+            (false, b']' | b'}') => depth = depth.saturating_sub(1),
+            _ => {}
+        }
+        if depth > limits::NESTING {
+            return Err(malformed(format!(
+                "the body's nesting exceeds {} levels",
+                limits::NESTING
+            )));
+        }
+    }
+    if values > limits::JSON_VALUES {
+        let limit = limits::JSON_VALUES;
+        return Err(malformed(format!("the body's {values} values exceed the limit of {limit}")));
+    }
+    Ok(())
+}
+
+fn malformed(problem: String) -> ApiError {
+    ApiError::new(StatusCode::BAD_REQUEST, "invalid_json", problem)
+}

@@ -1,0 +1,113 @@
+//! OpenAI's chat completions, text only, and Mistral's infilling, which answers in the same form.
+
+use std::collections::HashSet;
+
+use serde_json::{Value, json};
+
+use super::openai::{self, Envelope, label};
+use super::{Dialect, Reading, completions};
+use crate::proxy::choice::{Part, Token};
+use crate::proxy::error::Result;
+use crate::proxy::fields::{Fields, Names};
+use crate::proxy::job::{Job, Prompt, Settings};
+use crate::proxy::run::Run;
+use crate::text::{Message, Vocabulary};
+
+const CHUNK: &str = "chat.completion.chunk";
+
+pub struct Chat<const AT_CURSOR: bool = false> {
+    envelope: Envelope,
+    with_logprobs: bool,
+    /// The choices whose role has been sent.
+    begun: HashSet<usize>,
+}
+
+pub type Fim = Chat<true>;
+
+impl<const AT_CURSOR: bool> Dialect for Chat<AT_CURSOR> {
+    const NAMES: Names = if AT_CURSOR { &[] } else { &[("prompt", "messages")] };
+
+    fn read(mut fields: Fields, _streamed: bool) -> Result<Reading<Self>> {
+        fields.refuse(&["tools", "functions"])?;
+        let mut format = fields.object("response_format")?;
+        if format.text("type")?.is_some_and(|kind| kind != "text") {
+            return Err(format.invalid("type", "only text is supported"));
+        }
+        let mut settings = Settings::read(&mut fields)?;
+        settings.max_tokens = fields.count("max_completion_tokens")?.or(settings.max_tokens);
+        let top = fields.count("top_logprobs")?;
+        settings.logprobs = fields.is_set("logprobs")?.then_some(top.unwrap_or(0));
+        let dialect = Self {
+            envelope: Envelope::read(&mut fields, "chatcmpl")?,
+            with_logprobs: settings.logprobs.is_some(),
+            begun: HashSet::new(),
+        };
+        let jobs = match AT_CURSOR {
+            true => completions::jobs(&mut fields, &settings, Vec::new(), true)?,
+            false => vec![Job { prompt: Prompt::Chat(messages(&mut fields)?), settings }],
+        };
+        Ok(Reading { dialect, jobs })
+    }
+
+    fn whole(&self, run: &Run, choices: Vec<Part>) -> Value {
+        let choice = |part: &Part| {
+            self.choice(run, part, "message", json!({"role": "assistant", "content": part.text}))
+        };
+        self.envelope.whole(run, "chat.completion", choices.iter().map(choice).collect())
+    }
+
+    fn chunk(&mut self, run: &Run, part: Part) -> Value {
+        let delta = match self.begun.insert(part.index) {
+            true => json!({"role": "assistant", "content": part.text}),
+            false => json!({"content": part.text}),
+        };
+        self.envelope.chunk(run, CHUNK, self.choice(run, &part, "delta", delta))
+    }
+
+    fn last_chunk(&self, run: &Run) -> Option<Value> {
+        self.envelope.last_chunk(run, CHUNK)
+    }
+}
+
+impl<const AT_CURSOR: bool> Chat<AT_CURSOR> {
+    fn choice(&self, run: &Run, part: &Part, key: &str, content: Value) -> Value {
+        let tokens = part.tokens.iter().map(|token| logprobs(token, run.text.vocabulary()));
+        let logprobs =
+            self.with_logprobs.then(|| Value::from_iter([("content", Value::from_iter(tokens))]));
+        openai::choice(part, key, content, logprobs)
+    }
+}
+
+fn messages(fields: &mut Fields) -> Result<Vec<Message>> {
+    let messages = fields.objects("messages")?;
+    if messages.is_empty() {
+        return Err(fields.invalid("messages", "must hold at least one message"));
+    }
+    messages.into_iter().map(message).collect()
+}
+
+fn message(mut fields: Fields) -> Result<Message> {
+    let role = match fields.text("role")?.unwrap_or_default().to_ascii_lowercase().as_str() {
+        "system" | "developer" => "system",
+        "user" => "user",
+        "assistant" => "assistant",
+        _ => return Err(fields.invalid("role", "must be system, developer, user or assistant")),
+    };
+    if !fields.peek("content").is_array() {
+        return Ok(Message { role, content: fields.text("content")?.unwrap_or_default() });
+    }
+    let text = |mut part: Fields| {
+        part.text("text")?.ok_or_else(|| part.invalid("type", "only text is supported"))
+    };
+    let parts: Result<Vec<_>> = fields.objects("content")?.into_iter().map(text).collect();
+    Ok(Message { role, content: parts?.join("\n") })
+}
+
+fn logprobs(token: &Token, vocabulary: &Vocabulary) -> Value {
+    let entry =
+        |bytes: &[u8], score| json!({"token": label(bytes), "logprob": score, "bytes": bytes});
+    let mut chosen = entry(token.bytes(vocabulary), token.logprob());
+    let top = token.alternatives(vocabulary).map(|(_, bytes, score)| entry(bytes, Some(score)));
+    chosen["top_logprobs"] = top.collect();
+    chosen
+}

@@ -1,0 +1,119 @@
+//! OpenAI's completions, and Copilot's additions to them.
+
+use serde_json::{Map, Value};
+
+use super::openai::{self, Envelope, label};
+use super::{Dialect, Reading};
+use crate::proxy::choice::{Part, Token};
+use crate::proxy::error::Result;
+use crate::proxy::fields::Fields;
+use crate::proxy::job::{Job, Prompt, Settings};
+use crate::proxy::limits;
+use crate::proxy::run::Run;
+use crate::text::{BlockRule, Cursor, Snippet, Vocabulary};
+
+const OBJECT: &str = "text_completion";
+const DEFAULT_MAX_TOKENS: usize = 16;
+
+/// On an engine's route every request is an editor's. Elsewhere only those with a `suffix` are.
+pub struct Completions<const ENGINE_ROUTE: bool = false> {
+    envelope: Envelope,
+    with_logprobs: bool,
+}
+
+pub type Copilot = Completions<true>;
+
+impl<const ENGINE_ROUTE: bool> Dialect for Completions<ENGINE_ROUTE> {
+    fn read(mut fields: Fields, streamed: bool) -> Result<Reading<Self>> {
+        let mut settings = Settings::read(&mut fields)?;
+        settings.max_tokens.get_or_insert(DEFAULT_MAX_TOKENS);
+        settings.best_of = fields.count("best_of")?;
+        if streamed && settings.best_of > settings.n.or(Some(1)) {
+            return Err(fields.invalid("best_of", "must equal n in a stream"));
+        }
+        settings.logprobs = fields.count("logprobs")?;
+        settings.echo = fields.is_set("echo")?;
+        settings.scores_prompt = settings.echo && settings.logprobs.is_some();
+
+        let mut extra = fields.object("extra")?;
+        let next_indent = extra.count_or_default("next_indent")?.unwrap_or(0);
+        settings.block =
+            extra.is_set("trim_by_indentation")?.then_some(BlockRule::AtCursor { next_indent });
+        let context = extra.texts("context")?;
+        limits::check("extra.context", context.len(), limits::PARTS, "entries")?;
+
+        let dialect = Self {
+            envelope: Envelope::read(&mut fields, "cmpl")?,
+            with_logprobs: settings.logprobs.is_some(),
+        };
+        Ok(Reading { dialect, jobs: jobs(&mut fields, &settings, context, ENGINE_ROUTE)? })
+    }
+
+    fn whole(&self, run: &Run, choices: Vec<Part>) -> Value {
+        let choices = choices.iter().map(|part| self.choice(run, part));
+        self.envelope.whole(run, OBJECT, choices.collect())
+    }
+
+    fn chunk(&mut self, run: &Run, part: Part) -> Value {
+        self.envelope.chunk(run, OBJECT, self.choice(run, &part))
+    }
+
+    fn last_chunk(&self, run: &Run) -> Option<Value> {
+        self.envelope.last_chunk(run, OBJECT)
+    }
+}
+
+impl<const ENGINE_ROUTE: bool> Completions<ENGINE_ROUTE> {
+    fn choice(&self, run: &Run, part: &Part) -> Value {
+        let logprobs = self.with_logprobs.then(|| logprobs(part, run.text.vocabulary()));
+        openai::choice(part, "text", part.text.as_str().into(), logprobs)
+    }
+}
+
+/// Reads `prompt` and `suffix`. `context` is text from other files.
+pub fn jobs(
+    fields: &mut Fields,
+    settings: &Settings,
+    context: Vec<String>,
+    from_editor: bool,
+) -> Result<Vec<Job>> {
+    let (prompts, _) =
+        Prompt::read(fields, "prompt")?.ok_or_else(|| fields.invalid("prompt", "is required"))?;
+    let suffix = fields.text("suffix")?;
+    let shared: usize = context.iter().chain(&suffix).map(|text| text.len() + 1).sum();
+    limits::check("suffix", shared * prompts.len(), limits::BODY_BYTES, "bytes over all prompts")?;
+    let snippets: Vec<_> = context.into_iter().map(|text| Snippet { path: None, text }).collect();
+    let job = |prompt| {
+        let prompt = match prompt {
+            Prompt::Text(before) if from_editor || suffix.is_some() => {
+                Prompt::Cursor(Cursor { before, after: suffix.clone(), snippets: snippets.clone() })
+            }
+            Prompt::Tokens(_) if suffix.as_ref().is_some_and(|suffix| !suffix.is_empty()) => {
+                return Err(fields.invalid("suffix", "needs a prompt of text, not of token ids"));
+            }
+            other => other,
+        };
+        Ok(Job { prompt, settings: settings.clone() })
+    };
+    prompts.into_iter().map(job).collect()
+}
+
+fn logprobs(part: &Part, vocabulary: &Vocabulary) -> Value {
+    let column = |cell: &dyn Fn(&Token) -> Value| -> Value {
+        part.prompt.iter().chain(&part.tokens).map(cell).collect()
+    };
+    let top = |token: &Token| {
+        let mut top = Map::new();
+        let others = token.alternatives(vocabulary).map(|(_, bytes, score)| (bytes, score));
+        for (bytes, score) in others.chain([(token.bytes(vocabulary), token.logprob()?)]) {
+            top.entry(label(bytes)).or_insert(score.into());
+        }
+        Some(top)
+    };
+    Value::from_iter([
+        ("tokens", column(&|token| label(token.bytes(vocabulary)).into())),
+        ("token_logprobs", column(&|token| token.logprob().into())),
+        ("top_logprobs", column(&|token| top(token).into())),
+        ("text_offset", column(&|token| token.offset.into())),
+    ])
+}

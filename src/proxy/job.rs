@@ -1,0 +1,127 @@
+//! The one kind of request that every dialect is translated into.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde_json::Value;
+
+use super::error::Result;
+use super::fields::{Fields, list, string, whole};
+use super::limits;
+use crate::text::{BlockRule, Cursor, Message};
+
+/// One prompt, and the choices wanted for it.
+pub struct Job {
+    pub prompt: Prompt,
+    pub settings: Settings,
+}
+
+pub enum Prompt {
+    /// Laid out by its client, markers and all.
+    Text(String),
+    Tokens(Vec<u32>),
+    /// An editor's request, which the proxy lays out, trims and heals.
+    Cursor(Cursor),
+    Chat(Vec<Message>),
+}
+
+/// `None` leaves a setting to its default, which may depend on the model and the prompt.
+#[derive(Clone, Default)]
+pub struct Settings {
+    pub n: Option<usize>,
+    pub best_of: Option<usize>,
+    /// By default, all that the context has room for.
+    pub max_tokens: Option<usize>,
+    pub min_tokens: usize,
+    pub temperature: Option<f32>,
+    pub top_k: Option<u32>,
+    pub top_p: Option<f32>,
+    pub min_p: Option<f32>,
+    pub repetition_penalty: Option<f32>,
+    pub presence_penalty: f32,
+    pub frequency_penalty: f32,
+    pub logit_bias: Vec<(u32, f32)>,
+    pub seed: Option<u64>,
+    pub stops: Arc<[String]>,
+    pub stop_tokens: Vec<u32>,
+    pub ignore_eos: bool,
+    pub block: Option<BlockRule>,
+    /// End with the first line that ends this long after the first token.
+    pub time_limit: Option<Duration>,
+    pub logprobs: Option<usize>,
+    /// Whether `logprobs` covers the prompt too.
+    pub scores_prompt: bool,
+    pub echo: bool,
+    pub no_healing: bool,
+    pub cache_salt: Vec<u8>,
+}
+
+impl Settings {
+    /// The fields that all dialects have in common, if by other names.
+    pub(super) fn read(fields: &mut Fields) -> Result<Self> {
+        let stops = fields.texts("stop")?;
+        limits::check("stop", stops.len(), limits::STOP_STRINGS, "strings")?;
+        let longest = stops.iter().map(String::len).max().unwrap_or(0);
+        limits::check("stop", longest, limits::STOP_BYTES, "bytes in one string")?;
+        let biases = "an object of token ids and numbers";
+        let seed = |value: Value| value.as_u64().or(value.as_i64().map(|seed| seed as u64));
+        let unseeded = *fields.peek("seed") == -1;
+        Ok(Self {
+            n: fields.count("n")?,
+            max_tokens: fields.count("max_tokens")?,
+            min_tokens: fields.count("min_tokens")?.unwrap_or(0),
+            temperature: fields.number("temperature")?,
+            top_k: match *fields.peek("top_k") == -1 {
+                true => Some(0),
+                false => fields.count("top_k")?.map(|k| k as u32),
+            },
+            top_p: fields.number("top_p")?,
+            min_p: fields.number("min_p")?,
+            repetition_penalty: fields.number("repetition_penalty")?,
+            presence_penalty: fields.number("presence_penalty")?.unwrap_or(0.0),
+            frequency_penalty: fields.number("frequency_penalty")?.unwrap_or(0.0),
+            logit_bias: fields.read("logit_bias", biases, logit_bias)?.unwrap_or_default(),
+            seed: fields.read("seed", "a 64-bit whole number", seed)?.filter(|_| !unseeded),
+            stops: stops.into(),
+            stop_tokens: fields
+                .read("stop_token_ids", "a list of token ids", |value| list(value, whole))?
+                .unwrap_or_default(),
+            ignore_eos: fields.is_set("ignore_eos")?,
+            no_healing: fields.flag("token_healing")? == Some(false),
+            cache_salt: fields.text("cache_salt")?.unwrap_or_default().into(),
+            ..Self::default()
+        })
+    }
+}
+
+/// OpenAI's `{"id": bias}`, or llama.cpp's `[[id, bias]]`.
+fn logit_bias(value: Value) -> Option<Vec<(u32, f32)>> {
+    let bias = |value: &Value| Some(value.as_f64()? as f32);
+    match value {
+        Value::Object(map) => {
+            map.iter().map(|(id, value)| Some((id.parse().ok()?, bias(value)?))).collect()
+        }
+        pairs => list(pairs, |pair| Some((whole(pair.get(0)?.clone())?, bias(pair.get(1)?)?))),
+    }
+}
+
+impl Prompt {
+    /// A string, a list of ids, or a list of either. Also says whether it was such a list.
+    pub(super) fn read(
+        fields: &mut Fields,
+        name: &'static str,
+    ) -> Result<Option<(Vec<Self>, bool)>> {
+        let one = |value: Value| match value.is_string() {
+            true => string(value).map(Self::Text),
+            false => list(value, whole).map(Self::Tokens),
+        };
+        let expected = "a string, a list of token ids (whole numbers from 0), or a list of either";
+        let prompts = fields.read(name, expected, |value| match value.get(0) {
+            Some(Value::String(_) | Value::Array(_)) => Some((list(value, one)?, true)),
+            _ => Some((vec![one(value)?], false)),
+        })?;
+        let count = prompts.as_ref().map_or(0, |(prompts, _)| prompts.len());
+        limits::check(name, count, limits::SEQUENCES, "prompts")?;
+        Ok(prompts)
+    }
+}

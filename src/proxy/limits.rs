@@ -1,0 +1,31 @@
+//! What one HTTP request may ask for. `docs/limits.md` states these beside the engine's own.
+
+use crate::generation::Error;
+
+pub const BODY_BYTES: usize = 8 << 20;
+/// Of all the large bodies that are being received or read at one time.
+pub const PENDING_BODY_BYTES: usize = 256 << 20;
+pub const HEAD_BYTES: usize = 64 << 10;
+pub const NESTING: usize = 64;
+/// A parsed value takes some 40 times the two bytes that can spell it.
+pub const JSON_VALUES: usize = 1 << 19;
+/// Prompts times `n` or `best_of`.
+pub const SEQUENCES: usize = 256;
+pub const STOP_STRINGS: usize = 128;
+pub const STOP_BYTES: usize = 1024;
+/// Chosen tokens and their alternatives, over all sequences.
+pub const LOGPROBS: usize = 1 << 20;
+/// Chat messages, or pieces of other files.
+pub const PARTS: usize = 4096;
+
+/// A longer prompt is refused without being tokenised. Code takes about 4 bytes a token.
+pub fn prompt_bytes(context_length: usize) -> usize {
+    (context_length * 16).max(256 << 10)
+}
+
+pub fn check(field: &'static str, size: usize, limit: usize, unit: &str) -> Result<(), Error> {
+    match size <= limit {
+        true => Ok(()),
+        false => Err(Error::invalid(field, format!("{size} {unit} exceed the limit of {limit}"))),
+    }
+}

@@ -1,0 +1,135 @@
+//! Connections: accepting them, dropping those that stall, and draining them at the end.
+
+use std::io;
+use std::net::SocketAddr;
+use std::pin::{Pin, pin};
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use axum::Router;
+use hyper::server::conn::http1;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::service::TowerToHyperService;
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::sync::watch;
+use tokio::time::{Sleep, sleep, timeout};
+
+use super::{Proxy, limits, routes};
+
+/// How long abandoned streams get to send their error.
+const LAST_WORDS: Duration = Duration::from_secs(1);
+/// The wait after a failed accept, which is nearly always for want of file descriptors.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(250);
+
+/// Claims the address without listening yet, so that a taken port fails before the model loads.
+pub fn bind(address: SocketAddr) -> io::Result<TcpSocket> {
+    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    socket.set_reuseaddr(true)?;
+    socket.bind(address)?;
+    Ok(socket)
+}
+
+/// Serves until `stop` is ready, then gives the requests in progress `drain_timeout` to finish.
+pub async fn serve(
+    proxy: Proxy,
+    listener: TcpListener,
+    stop: impl Future<Output = ()>,
+    drain_timeout: Duration,
+) {
+    let proxy = Arc::new(proxy);
+    let router = routes::router(proxy.clone());
+    let draining = watch::Sender::new(());
+    let accept = async {
+        loop {
+            match listener.accept().await {
+                Ok((stream, _)) => {
+                    let draining = draining.subscribe();
+                    tokio::spawn(converse(stream, router.clone(), proxy.client_timeout, draining));
+                }
+                Err(error) => {
+                    log::warn!("cannot accept a connection: {error}");
+                    sleep(ACCEPT_PAUSE).await;
+                }
+            }
+        }
+    };
+    tokio::select! {
+        () = stop => {}
+        () = accept => {}
+    }
+    drop(listener);
+    log::info!("stopping once the requests in progress have finished");
+    draining.send_replace(());
+    if timeout(drain_timeout, draining.closed()).await.is_err() {
+        log::warn!("ending the requests that outlasted --drain-timeout");
+        proxy.completer.abandon();
+        let _ = timeout(LAST_WORDS, draining.closed()).await;
+    }
+}
+
+/// A connection's errors are its client's affair, so none is reported.
+async fn converse(
+    stream: TcpStream,
+    router: Router,
+    patience: Duration,
+    mut draining: watch::Receiver<()>,
+) {
+    let _ = stream.set_nodelay(true);
+    let stream = TokioIo::new(Impatient { stream, patience, stalled: None });
+    let connection = http1::Builder::new()
+        .timer(TokioTimer::new())
+        .header_read_timeout(patience)
+        .max_buf_size(limits::HEAD_BYTES)
+        .serve_connection(stream, TowerToHyperService::new(router));
+    let mut connection = pin!(connection);
+    tokio::select! {
+        biased;
+        _ = &mut connection => return,
+        _ = draining.changed() => connection.as_mut().graceful_shutdown(),
+    }
+    let _ = connection.await;
+}
+
+/// A socket whose writes fail once its peer has taken nothing for too long.
+struct Impatient {
+    stream: TcpStream,
+    patience: Duration,
+    stalled: Option<Pin<Box<Sleep>>>,
+}
+
+impl AsyncRead for Impatient {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context,
+        buffer: &mut ReadBuf,
+    ) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_read(cx, buffer)
+    }
+}
+
+impl AsyncWrite for Impatient {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        if let Poll::Ready(written) = Pin::new(&mut self.stream).poll_write(cx, bytes) {
+            self.stalled = None;
+            return Poll::Ready(written);
+        }
+        let patience = self.patience;
+        ready!(self.stalled.get_or_insert_with(|| Box::pin(sleep(patience))).as_mut().poll(cx));
+        log::debug!("dropped a client that had stopped reading");
+        Poll::Ready(Err(io::ErrorKind::TimedOut.into()))
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_flush(cx)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_shutdown(cx)
+    }
+}

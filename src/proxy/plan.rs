@@ -1,0 +1,187 @@
+//! Jobs become the engine's requests, each with the reader of its events.
+
+use std::sync::Arc;
+
+use super::choice::{Choice, Echo};
+use super::job::{Job, Prompt, Settings};
+use super::limits;
+use crate::generation::{Bounds, Error, Request, Sampling, ValidRequest, random_bits};
+use crate::text::{Block, Healing, LineEnds, Output, TextModel};
+
+/// For a suggestion at a cursor, when its client names no temperature.
+const EDITOR_TEMPERATURE: f32 = 0.2;
+
+#[derive(Default)]
+pub struct Plan {
+    pub requests: Vec<ValidRequest>,
+    /// Beside `requests`.
+    pub choices: Vec<Choice>,
+    /// One for each job.
+    pub groups: Vec<Group>,
+    logprobs: usize,
+}
+
+/// A job's consecutive choices, of which the likeliest are kept.
+#[derive(Clone, Copy)]
+pub struct Group {
+    pub drawn: usize,
+    pub kept: usize,
+}
+
+#[derive(Clone)]
+pub struct Planner {
+    pub text: Arc<TextModel>,
+    pub bounds: Bounds,
+    /// The most tokens in a prompt that the proxy lays out.
+    pub editor_context: usize,
+}
+
+impl Planner {
+    /// Tokenises, and so may take long.
+    pub fn plan(&self, jobs: Vec<Job>) -> Result<Plan, Error> {
+        let groups = jobs.iter().map(|job| group(&job.settings)).collect::<Result<Vec<_>, _>>()?;
+        let sequences = groups.iter().map(|group| group.drawn).sum();
+        let field =
+            if groups.iter().any(|group| group.drawn > group.kept) { "best_of" } else { "n" };
+        limits::check(field, sequences, limits::SEQUENCES, "sequences")?;
+        let mut plan = Plan::default();
+        for (job, group) in jobs.into_iter().zip(groups) {
+            self.add(&mut plan, job, group)?;
+        }
+        Ok(plan)
+    }
+
+    fn add(&self, plan: &mut Plan, job: Job, group: Group) -> Result<(), Error> {
+        let settings = &job.settings;
+        let (prompt, healing) = self.encode(&job)?;
+        let room = self.bounds.context_length.saturating_sub(prompt.len());
+        let at_cursor = matches!(job.prompt, Prompt::Cursor(_));
+        let max_tokens = match settings.max_tokens {
+            Some(asked) if !at_cursor => asked,
+            asked => asked.unwrap_or(room).min(room),
+        };
+        let middle_ends = self.text.middle_ends(&prompt);
+        let mut end_tokens = settings.stop_tokens.clone();
+        if !settings.ignore_eos {
+            end_tokens.extend(&self.text.card.end_tokens);
+            let markers = self.text.vocabulary().markers();
+            end_tokens.extend(if at_cursor { markers } else { middle_ends.unwrap_or_default() });
+        }
+
+        let reported = max_tokens + if settings.scores_prompt { prompt.len() } else { 0 };
+        let output = self.output(&job, &healing);
+        let echo = self.echo(&job, &prompt);
+        let respelling = if max_tokens == 0 { 0 } else { healing.spelling_tokens };
+        let request = Request {
+            max_tokens: (max_tokens + respelling).min(room.max(max_tokens)),
+            min_tokens: settings.min_tokens,
+            sampling: self.sampling(settings, at_cursor || middle_ends.is_some()),
+            end_tokens,
+            logprobs: settings.logprobs.or((group.drawn > group.kept).then_some(0)),
+            prompt_logprobs: settings.logprobs.filter(|_| settings.scores_prompt),
+            opening: healing.opening,
+            cache_salt: settings.cache_salt.clone(),
+            prompt,
+            ..Request::default()
+        };
+
+        let seed = settings.seed.unwrap_or_else(|| fastrand::u64(..));
+        for draw in 0..group.drawn {
+            let mut request = request.clone();
+            request.sampling.seed = if draw == 0 { seed } else { random_bits(seed, draw) };
+            let request = request.validate(self.bounds)?;
+            let mut choice = Choice::new(plan.choices.len(), &request, output.clone(), max_tokens);
+            choice.echo = echo.clone();
+            choice.time_limit = settings.time_limit;
+            choice.drops_space =
+                matches!(job.prompt, Prompt::Chat(_)) && self.text.tokenizer.adds_space();
+            plan.choices.push(choice);
+            plan.requests.push(request);
+        }
+        plan.groups.push(group);
+        plan.logprobs += settings.logprobs.map_or(0, |top| group.drawn * reported * (top + 1));
+        limits::check("logprobs", plan.logprobs, limits::LOGPROBS, "log-probabilities in all")
+    }
+
+    fn encode(&self, Job { prompt, settings }: &Job) -> Result<(Vec<u32>, Healing), Error> {
+        let (text, salt) = (&self.text, &settings.cache_salt[..]);
+        let context = self.bounds.context_length;
+        let unit = format!("bytes of text, for a context of {context} tokens,");
+        let check = |bytes| limits::check("prompt", bytes, limits::prompt_bytes(context), &unit);
+        let tokens = match prompt {
+            Prompt::Tokens(tokens) => tokens.clone(),
+            Prompt::Text(written) => {
+                check(written.len())?;
+                text.written_prompt(written, salt)?
+            }
+            Prompt::Chat(messages) => {
+                check(messages.iter().map(|message| message.content.len()).sum())?;
+                text.chat.prompt(&text.tokenizer, messages, salt)?
+            }
+            Prompt::Cursor(cursor) => {
+                let reserved = settings.max_tokens.unwrap_or(context).min(context / 2);
+                let room = (context - reserved).min(self.editor_context);
+                let healed = !(settings.no_healing || settings.echo);
+                return text.cursor_prompt(cursor, room, healed, salt);
+            }
+        };
+        Ok((tokens, Healing::default()))
+    }
+
+    fn sampling(&self, asked: &Settings, at_cursor: bool) -> Sampling {
+        let model = &self.text.card.sampling;
+        // OpenAI's clients expect a sample unless they ask otherwise, whatever the model prefers.
+        let usual = model.temperature.filter(|&temperature| temperature > 0.0).unwrap_or(1.0);
+        Sampling {
+            temperature: asked.temperature.unwrap_or(if at_cursor {
+                EDITOR_TEMPERATURE
+            } else {
+                usual
+            }),
+            top_k: asked.top_k.or(model.top_k).unwrap_or(0),
+            top_p: asked.top_p.or(model.top_p).unwrap_or(1.0),
+            min_p: asked.min_p.or(model.min_p).unwrap_or(0.0),
+            repetition_penalty: asked
+                .repetition_penalty
+                .or(model.repetition_penalty)
+                .unwrap_or(1.0),
+            presence_penalty: asked.presence_penalty,
+            frequency_penalty: asked.frequency_penalty,
+            logit_bias: asked.logit_bias.clone(),
+            ..Sampling::default()
+        }
+    }
+
+    fn output(&self, Job { prompt, settings }: &Job, healing: &Healing) -> Output {
+        let Prompt::Cursor(cursor) = prompt else {
+            return Output::new(0, LineEnds::AsGenerated, &settings.stops, None);
+        };
+        let after = cursor.after.as_deref().unwrap_or_default();
+        let block = settings.block.map(|rule| Block::new(rule, cursor.line(), after));
+        Output::new(healing.removed_bytes, cursor.line_ends(), &settings.stops, block)
+    }
+
+    fn echo(&self, Job { prompt, settings }: &Job, tokens: &[u32]) -> Option<Arc<Echo>> {
+        let text = match prompt {
+            _ if !(settings.echo || settings.scores_prompt) => return None,
+            _ if !settings.echo => String::new(),
+            Prompt::Text(text) => text.clone(),
+            Prompt::Cursor(cursor) => cursor.before.clone(),
+            Prompt::Tokens(_) | Prompt::Chat(_) => self.text.tokenizer.decode(tokens),
+        };
+        let tokens = if settings.scores_prompt { tokens.to_vec() } else { Vec::new() };
+        Some(Arc::new(Echo { text, tokens }))
+    }
+}
+
+fn group(settings: &Settings) -> Result<Group, Error> {
+    let kept = settings.n.unwrap_or(1);
+    let drawn = settings.best_of.unwrap_or(kept);
+    if kept == 0 {
+        return Err(Error::invalid("n", "must be at least 1"));
+    }
+    if drawn < kept {
+        return Err(Error::invalid("best_of", format!("must be at least n, which is {kept}")));
+    }
+    Ok(Group { drawn, kept })
+}

@@ -1,0 +1,130 @@
+//! Every route, and the answers of those that do not generate.
+
+use std::sync::Arc;
+
+use axum::extract::{Request, State};
+use axum::http::{Method, StatusCode, header};
+use axum::middleware::{Next, from_fn_with_state};
+use axum::response::{Html, IntoResponse, Response};
+use axum::routing::{get, post};
+use axum::{Json, Router};
+use serde_json::{Value, json};
+
+use super::answer::answer;
+use super::dialects::{Chat, Completions, Copilot, Fim, Generate, Infill};
+use super::error::{ApiError, Result};
+use super::run::unix_time;
+use super::{Proxy, access};
+
+/// The routes that need no key: they neither generate nor describe the model.
+pub const PUBLIC: [&str; 3] = ["/", "/health", "/copilot_internal/v2/token"];
+
+type Shared = State<Arc<Proxy>>;
+
+pub fn router(proxy: Arc<Proxy>) -> Router {
+    let routes = Router::new()
+        .route("/v1/completions", post(answer::<Completions>))
+        .route("/v1/engines/{*engine}", post(engine))
+        .route("/v1/chat/completions", post(answer::<Chat>))
+        .route("/v1/fim/completions", post(answer::<Fim>))
+        .route("/infill", post(answer::<Infill>))
+        .route("/generate", post(answer::<Generate>))
+        .route("/v1/models", get(models))
+        .route("/v1/models/{*model}", get(model))
+        .route("/get_model_info", get(model_info))
+        .route("/model_info", get(model_info))
+        .route("/copilot_internal/v2/token", get(copilot_token))
+        .route("/health", get(health))
+        .route("/metrics", get(metrics))
+        .route("/", get(playground))
+        .method_not_allowed_fallback(wrong_method)
+        .fallback(async || not_found())
+        .layer(from_fn_with_state(proxy.clone(), count))
+        .with_state(proxy.clone());
+    // Outside the routes, since it takes the key out of the path.
+    Router::new().fallback_service(routes).layer(from_fn_with_state(proxy, access::guard))
+}
+
+/// Only a known route is recorded: nothing that a client made up.
+async fn count(State(proxy): Shared, request: Request, next: Next) -> Response {
+    let uri = request.uri().clone();
+    let response = next.run(request).await;
+    let named = ["/v1/engines", "/v1/models"].into_iter().find(|&s| uri.path().starts_with(s));
+    let route = match response.status() {
+        StatusCode::NOT_FOUND => "unknown",
+        _ => named.unwrap_or(uri.path()),
+    };
+    proxy.metrics.answered(route, response.status());
+    response
+}
+
+/// An engine may be named by a hub id, which has a slash in it.
+async fn engine(proxy: Shared, request: Request) -> Result<Response> {
+    match request.uri().path().ends_with("/completions") {
+        true => answer::<Copilot>(proxy, request.into_body()).await,
+        false => Err(not_found()),
+    }
+}
+
+async fn models(proxy: Shared) -> Result<Json<Value>> {
+    Ok(Json(json!({"object": "list", "data": [model(proxy).await?.0]})))
+}
+
+/// Any name is this model's.
+async fn model(State(proxy): Shared) -> Result<Json<Value>> {
+    let planner = proxy.completer.planner().await?;
+    Ok(Json(json!({
+        "id": planner.text.card.name,
+        "object": "model",
+        "created": unix_time(),
+        "owned_by": "wingbeat",
+        "max_model_len": planner.bounds.context_length,
+        "fill_in_the_middle": planner.text.fim_family(),
+    })))
+}
+
+async fn model_info(State(proxy): Shared) -> Json<Value> {
+    let name = &proxy.completer.text.card.name;
+    Json(json!({
+        "model_path": name,
+        "tokenizer_path": name,
+        "is_generation": true,
+        "preferred_sampling_params": null,
+    }))
+}
+
+/// For set-ups that redirect Copilot's sign-in. The token opens nothing.
+async fn copilot_token() -> Json<Value> {
+    const LIFETIME_SECONDS: u64 = 24 * 3600;
+    Json(json!({"token": "1", "expires_at": unix_time() + LIFETIME_SECONDS, "refresh_in": 900}))
+}
+
+async fn health(State(proxy): Shared) -> Result<Json<Value>> {
+    proxy.completer.health().await?;
+    Ok(Json(json!({"status": "ok"})))
+}
+
+async fn metrics(State(proxy): Shared) -> impl IntoResponse {
+    let kind = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+    ([(header::CONTENT_TYPE, kind)], proxy.metrics.text())
+}
+
+async fn playground() -> impl IntoResponse {
+    let policy = "default-src 'none'; connect-src 'self'; img-src data:; frame-ancestors 'none'; \
+                  script-src 'unsafe-inline'; style-src 'unsafe-inline'";
+    let headers =
+        [(header::CONTENT_SECURITY_POLICY, policy), (header::REFERRER_POLICY, "no-referrer")];
+    (headers, Html(include_str!("playground.html")))
+}
+
+async fn wrong_method(method: Method) -> ApiError {
+    let right = if method == Method::POST { "GET" } else { "POST, with a JSON body" };
+    let problem = format!("this route does not take {method}; use {right}");
+    ApiError::new(StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed", problem)
+}
+
+fn not_found() -> ApiError {
+    let problem = "there is no such route; completions are at /v1/completions, \
+                   /v1/engines/NAME/completions, /v1/chat/completions, /infill and /generate";
+    ApiError::new(StatusCode::NOT_FOUND, "not_found", problem)
+}

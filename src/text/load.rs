@@ -1,0 +1,118 @@
+//! Finds and reads a checkpoint's tokenizer and chat template.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, bail};
+use serde_json::Value;
+use tokenizers::AddedToken;
+
+use super::{ChatTemplate, TextModel, Tokenizer};
+use crate::model::{Card, Checkpoint};
+
+/// CodeGen's tokenizer is this one, and runs of spaces and tabs.
+const CODEGEN_BASE: &str = "openai-community/gpt2";
+/// From the size of CodeGen's tokenizer to that of its padded checkpoints.
+const CODEGEN_SIZES: std::ops::RangeInclusive<usize> = 50_295..=51_200;
+
+struct Files {
+    tokenizer: Option<PathBuf>,
+    config: Option<PathBuf>,
+    template: Option<PathBuf>,
+}
+
+impl Files {
+    fn find(file: impl Fn(&str) -> Result<Option<PathBuf>>) -> Result<Self> {
+        Ok(Self {
+            tokenizer: file("tokenizer.json")?,
+            config: file("tokenizer_config.json")?,
+            template: file("chat_template.jinja")?,
+        })
+    }
+
+    /// `name` is a `tokenizer.json`, a folder or a hub id.
+    fn named(name: &str) -> Result<Self> {
+        let path = Path::new(name);
+        let within = |folder: &Path| {
+            Self::find(|file| Ok(Some(folder.join(file)).filter(|path| path.is_file())))
+        };
+        match path.parent() {
+            Some(folder) if path.is_file() => {
+                Ok(Self { tokenizer: Some(path.into()), ..within(folder)? })
+            }
+            _ if path.is_dir() => within(path),
+            _ => {
+                let checkpoint = Checkpoint::locate(name)?;
+                Self::find(|file| checkpoint.file(file))
+            }
+        }
+    }
+}
+
+impl TextModel {
+    /// Takes the checkpoint's own tokenizer unless `tokenizer` names another.
+    pub fn load(checkpoint: &Checkpoint, tokenizer: Option<&str>) -> Result<Self> {
+        let card = checkpoint.card()?;
+        let files = match tokenizer {
+            Some(name) => Files::named(name).with_context(|| format!("--tokenizer {name}"))?,
+            None => Files::find(|file| checkpoint.file(file))?,
+        };
+        let inner = match &files.tokenizer {
+            Some(path) => read_tokenizer(path)?,
+            None if tokenizer.is_none() && CODEGEN_SIZES.contains(&card.vocab_size) => codegen()?,
+            None => bail!(
+                "{} has no tokenizer.json; name one with --tokenizer",
+                tokenizer.unwrap_or(&card.name)
+            ),
+        };
+        let config = match &files.config {
+            Some(path) => serde_json::from_str(&read_text(path)?)
+                .with_context(|| format!("cannot read {}", path.display()))?,
+            None => Value::Null,
+        };
+        let template = files.template.as_deref().map(read_text).transpose()?;
+        let start = start_tokens(&inner, &config, &card)?;
+        let tokenizer = Tokenizer::new(inner, start, card.vocab_size)?;
+        Ok(Self::new(card, tokenizer, ChatTemplate::new(template, &config)))
+    }
+}
+
+fn read_text(path: &Path) -> Result<String> {
+    let text =
+        fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
+    Ok(text.strip_prefix('\u{feff}').map(str::to_owned).unwrap_or(text))
+}
+
+fn read_tokenizer(path: &Path) -> Result<tokenizers::Tokenizer> {
+    read_text(path)?.parse().map_err(|error| anyhow!("cannot read {}: {error}", path.display()))
+}
+
+/// FauxPilot's model folders hold no tokenizer.
+fn codegen() -> Result<tokenizers::Tokenizer> {
+    log::info!("the model has no tokenizer.json, so CodeGen's is used; --tokenizer names another");
+    let path = Files::named(CODEGEN_BASE)?.tokenizer.context("cannot fetch GPT-2's tokenizer")?;
+    let mut tokenizer = read_tokenizer(&path)?;
+    let spaces = (2..=31).rev().map(|count| " ".repeat(count));
+    let tabs = (2..=9).rev().map(|count| "\t".repeat(count));
+    let runs = spaces.chain(tabs).map(|run| AddedToken::from(run, false));
+    tokenizer.add_tokens(runs).map_err(|error| anyhow!(error))?;
+    Ok(tokenizer)
+}
+
+/// The text of a token that `tokenizer_config.json` names, in either of its two forms.
+pub(super) fn configured_token<'a>(config: &'a Value, name: &str) -> Option<&'a str> {
+    config[name].as_str().or(config[name]["content"].as_str())
+}
+
+/// What the tokenizer puts before a text. DeepSeek's asks for it only in the config.
+fn start_tokens(inner: &tokenizers::Tokenizer, config: &Value, card: &Card) -> Result<Vec<u32>> {
+    if config["add_bos_token"] == true {
+        let named = configured_token(config, "bos_token").and_then(|name| inner.token_to_id(name));
+        return Ok(named.or(card.start_token).into_iter().collect());
+    }
+    let sample = inner.encode_fast("a", true).map_err(|error| anyhow!(error))?;
+    let marked = sample.get_ids().iter().zip(sample.get_special_tokens_mask());
+    let padding = inner.get_padding().map(|padding| padding.pad_id);
+    let added = marked.take_while(|&(_, &added)| added == 1).map(|(&id, _)| id);
+    Ok(added.filter(|&id| Some(id) != padding).collect())
+}

@@ -1,0 +1,100 @@
+//! Encodes a text in remembered pieces, so that a keystroke re-encodes only the last of them.
+//!
+//! Pieces meet at seams: after an ASCII letter and before a space. Tokenizers split words there
+//! whatever surrounds them, and [`seams_hold`] confirms that of each before it is relied on.
+
+use std::collections::HashMap;
+use std::mem;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use super::vocabulary::Vocabulary;
+use crate::generation::Error;
+
+/// A piece ends at the first seam this far into it.
+const PIECE_BYTES: usize = 256;
+/// The size of each of the cache's two generations.
+const GENERATION_BYTES: usize = 16 << 20;
+
+const PROBE: &str = "def it's x  y\tz \n\n  a 12 b 3456c (d) e\r\n f 'g h\u{301} i é j 字 k  \nl ";
+
+/// Encodes one text, which may be the continuation of another.
+pub trait Encode: Fn(&str, bool) -> Result<Vec<u32>, Error> {}
+impl<F: Fn(&str, bool) -> Result<Vec<u32>, Error>> Encode for F {}
+
+fn seams(bytes: &[u8]) -> impl Iterator<Item = usize> {
+    let is_seam = |pair: &[u8]| pair[0].is_ascii_alphabetic() && pair[1] == b' ';
+    bytes.windows(2).enumerate().filter(move |(_, pair)| is_seam(pair)).map(|(at, _)| at + 1)
+}
+
+/// Whether no token spans a seam, and cutting at one changes nothing in an awkward text.
+pub fn seams_hold(vocabulary: &Vocabulary, encode: impl Encode) -> Result<bool, Error> {
+    let whole = encode(PROBE, false)?;
+    for seam in seams(PROBE.as_bytes()) {
+        if [encode(&PROBE[..seam], false)?, encode(&PROBE[seam..], true)?].concat() != whole {
+            return Ok(false);
+        }
+    }
+    Ok(vocabulary.spellings().all(|bytes| seams(bytes).next().is_none()))
+}
+
+#[derive(Default)]
+pub struct PieceCache(Mutex<Generations>);
+
+/// When `young` is full it replaces `old`, so what has gone unused for a generation is forgotten.
+#[derive(Default)]
+struct Generations {
+    young: HashMap<Key, Vec<u32>>,
+    old: HashMap<Key, Vec<u32>>,
+    young_bytes: usize,
+}
+
+#[derive(PartialEq, Eq, Hash)]
+struct Key {
+    salt: Vec<u8>,
+    continues: bool,
+    text: String,
+}
+
+impl PieceCache {
+    pub fn encode(
+        &self,
+        mut text: &str,
+        mut continues: bool,
+        salt: &[u8],
+        encode: impl Encode,
+    ) -> Result<Vec<u32>, Error> {
+        let mut tokens = Vec::new();
+        while let Some(seam) = text.as_bytes().get(PIECE_BYTES..).and_then(|t| seams(t).next()) {
+            let (piece, rest) = text.split_at(PIECE_BYTES + seam);
+            let key = Key { salt: salt.to_vec(), continues, text: piece.to_owned() };
+            let known = self.lock().take(&key);
+            let encoded = known.map_or_else(|| encode(piece, continues), Ok)?;
+            tokens.extend(&encoded);
+            self.lock().put(key, encoded);
+            (text, continues) = (rest, true);
+        }
+        tokens.extend(encode(text, continues)?);
+        Ok(tokens)
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Generations> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Generations {
+    fn take(&mut self, key: &Key) -> Option<Vec<u32>> {
+        self.young.get(key).cloned().or_else(|| self.old.remove(key))
+    }
+
+    fn put(&mut self, key: Key, tokens: Vec<u32>) {
+        let bytes = key.salt.len() + key.text.len() + size_of_val(&tokens[..]);
+        if self.young.insert(key, tokens).is_none() {
+            self.young_bytes += bytes;
+        }
+        if self.young_bytes > GENERATION_BYTES {
+            self.old = mem::take(&mut self.young);
+            self.young_bytes = 0;
+        }
+    }
+}
