@@ -6,7 +6,7 @@ mod decoder;
 mod operations;
 pub mod reference;
 mod routing;
-mod sampling;
+pub mod sampling;
 mod step;
 
 use anyhow::Result;

@@ -9,6 +9,8 @@ mod rules;
 mod scheduler;
 mod sequence;
 mod stats;
+#[cfg(test)]
+mod tests;
 mod worker;
 
 use std::sync::{Arc, OnceLock};
