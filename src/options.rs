@@ -2,7 +2,7 @@
 
 use clap::Args;
 
-use crate::device::{Kind, Quantization};
+use crate::device::{self, Kind, Quantization};
 use crate::model::Dtype;
 
 /// `None` stands for `auto`. The alias keeps clap from reading it as an absent flag.
@@ -45,6 +45,16 @@ pub struct EngineOptions {
 impl EngineOptions {
     pub fn device(&self) -> Kind {
         self.device.unwrap_or_else(Kind::best)
+    }
+
+    pub fn device_settings(&self) -> device::Settings {
+        device::Settings {
+            dtype: self.dtype,
+            quantization: self.quantize,
+            threads: self.threads,
+            cache_bytes: self.kv_cache_size,
+            max_rows: self.max_batch_tokens,
+        }
     }
 
     pub fn model_name(&self) -> &str {

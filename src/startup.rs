@@ -13,15 +13,8 @@ use crate::options::EngineOptions;
 pub fn start_engine(options: &EngineOptions, checkpoint: &Checkpoint) -> Result<Engine> {
     let started = Instant::now();
     let name = options.model_name();
-    let settings = device::Settings {
-        dtype: options.dtype,
-        quantization: options.quantize,
-        threads: options.threads,
-        cache_bytes: options.kv_cache_size,
-        max_rows: options.max_batch_tokens,
-    };
     let model = checkpoint.model().with_context(|| format!("cannot load {name}"))?;
-    let runner = device::open(options.device(), &model, &settings)
+    let runner = device::open(options.device(), &model, &options.device_settings())
         .with_context(|| format!("cannot load {name}"))?;
     let capacity = runner.capacity();
     log::info!(

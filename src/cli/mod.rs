@@ -1,5 +1,6 @@
 //! The `wingbeat` program: one file per subcommand.
 
+mod bench;
 mod complete;
 mod serve;
 mod source;
@@ -23,6 +24,9 @@ enum Command {
     Serve(serve::Arguments),
     /// Print one suggestion for a place in a file
     Complete(complete::Arguments),
+    /// Measure speed and accuracy
+    #[command(subcommand)]
+    Bench(bench::Benchmark),
 }
 
 /// Runs the `wingbeat` program with the process's arguments.
@@ -32,6 +36,7 @@ pub fn run() -> ExitCode {
     let outcome = match program.command {
         Command::Serve(arguments) => serve::run(arguments),
         Command::Complete(arguments) => complete::run(arguments),
+        Command::Bench(benchmark) => bench::run(benchmark),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

@@ -71,7 +71,7 @@ pub fn one_answer(runner: &mut dyn Runner, tokens: &[u32], seed: u64) -> Result<
     Ok(())
 }
 
-fn score_alone(runner: &mut dyn Runner, tokens: &[u32]) -> Result<Vec<Score>> {
+pub fn score_alone(runner: &mut dyn Runner, tokens: &[u32]) -> Result<Vec<Score>> {
     let capacity = runner.capacity();
     let mut scoring = Scoring::new(tokens, capacity, &mut Pages::new(capacity, 1, tokens.len())?);
     while scoring.rows_left() > 0 {

@@ -36,6 +36,10 @@ impl<D: Device> Decoder<D> {
         let capacity = device.allocate_cache()?;
         Ok(Self { weights, buffers, capacity, device })
     }
+
+    pub fn device(&mut self) -> &mut D {
+        &mut self.device
+    }
 }
 
 impl<D: Device> Runner for Decoder<D> {

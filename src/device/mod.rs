@@ -2,6 +2,7 @@
 //! plain reference implement; the engine sees only a [`Runner`].
 
 pub mod check;
+pub mod cpu;
 mod decoder;
 mod operations;
 pub mod reference;
@@ -69,6 +70,9 @@ impl Kind {
     }
 }
 
-pub fn open(_kind: Kind, _model: &Model, _settings: &Settings) -> Result<Box<dyn Runner>> {
-    todo!()
+pub fn open(kind: Kind, model: &Model, settings: &Settings) -> Result<Box<dyn Runner>> {
+    match kind {
+        Kind::Cpu => cpu::open(model, settings),
+        Kind::Cuda(_) => anyhow::bail!("this build has no CUDA kernels"),
+    }
 }

@@ -127,6 +127,10 @@ pub trait Convert {
     type Routing;
 
     fn convert_linear(&mut self, linear: &Linear) -> Result<Self::Linear>;
+    /// The embeddings, the output layer and routers, which suffer most from coarse rounding.
+    fn convert_sensitive(&mut self, linear: &Linear) -> Result<Self::Linear> {
+        self.convert_linear(linear)
+    }
     fn convert_norm(&mut self, norm: &Norm) -> Result<Self::Norm>;
     fn convert_routing(&mut self, routing: &Routing) -> Result<Self::Routing>;
 }
@@ -135,11 +139,15 @@ impl Model {
     pub fn convert<C: Convert>(&self, to: &mut C) -> Result<Model<C::Linear, C::Norm, C::Routing>> {
         Ok(Model {
             spec: self.spec.clone(),
-            embedding: to.convert_linear(&self.embedding)?,
-            positions: self.positions.as_ref().map(|table| to.convert_linear(table)).transpose()?,
+            embedding: to.convert_sensitive(&self.embedding)?,
+            positions: self
+                .positions
+                .as_ref()
+                .map(|table| to.convert_sensitive(table))
+                .transpose()?,
             layers: self.layers.iter().map(|layer| layer.convert(to)).collect::<Result<_>>()?,
             final_norm: to.convert_norm(&self.final_norm)?,
-            head: self.head.as_ref().map(|head| to.convert_linear(head)).transpose()?,
+            head: self.head.as_ref().map(|head| to.convert_sensitive(head)).transpose()?,
         })
     }
 
@@ -194,7 +202,7 @@ impl Layer {
                 dense: dense.as_ref().map(|mlp| mlp.convert(to)).transpose()?,
                 routed: match routed {
                     Some((router, routing, experts)) => Some((
-                        to.convert_linear(router)?,
+                        to.convert_sensitive(router)?,
                         to.convert_routing(routing)?,
                         experts.convert(to)?,
                     )),

@@ -1,0 +1,62 @@
+//! `wingbeat bench kernels`.
+
+use std::fmt::Display;
+
+use anyhow::{Result, ensure};
+use clap::Args;
+
+use crate::device::Kind;
+use crate::device::cpu::{Cost, Limits, profile};
+use crate::model::Checkpoint;
+use crate::options::EngineOptions;
+
+#[derive(Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    engine: EngineOptions,
+    /// The length of each sequence
+    #[arg(long, value_name = "TOKENS", default_value = "1000")]
+    context: usize,
+    /// An instruction set to use in place of the best, such as AVX2
+    #[arg(long, value_name = "NAME")]
+    isa: Option<String>,
+}
+
+pub fn run(Arguments { engine, context, isa }: &Arguments) -> Result<()> {
+    ensure!(
+        engine.device() == Kind::Cpu,
+        "this benchmark is for --device cpu; docs/gpu.md says how to time a GPU's kernels"
+    );
+    let model = Checkpoint::locate(engine.model_name())?.model()?;
+    let profile = profile(&model, &engine.device_settings(), isa.as_deref(), *context)?;
+    let limits = profile.limits;
+    println!("{} on {}", engine.model_name(), profile.device);
+    println!(
+        "Limits: {:.0} GFLOP/s, {:.1} GB/s read",
+        limits.operations_per_second / 1e9,
+        limits.bytes_per_second / 1e9
+    );
+    for (name, costs) in profile.steps {
+        println!("\n{name:<26}       ms   GFLOP/s  of limit      GB/s  of limit");
+        let mut total = Cost::default();
+        for (operation, cost) in costs {
+            print_row(operation, cost, limits);
+            total += cost;
+        }
+        print_row("whole step", total, limits);
+    }
+    Ok(())
+}
+
+fn print_row(name: impl Display, cost: Cost, limits: Limits) {
+    let rate = |amount: usize, limit: f64| match amount as f64 / cost.seconds {
+        0.0 => String::new(),
+        rate => format!("{:10.1}{:9.0}%", rate / 1e9, 100.0 * rate / limit),
+    };
+    println!(
+        "  {name:<24}{:9.3}{}{}",
+        cost.seconds * 1e3,
+        rate(cost.operations, limits.operations_per_second),
+        rate(cost.bytes, limits.bytes_per_second)
+    );
+}

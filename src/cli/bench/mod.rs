@@ -1,0 +1,22 @@
+//! `wingbeat bench`: one file per benchmark.
+
+mod kernels;
+mod perplexity;
+
+use anyhow::Result;
+use clap::Subcommand;
+
+#[derive(Subcommand)]
+pub enum Benchmark {
+    /// Time each CPU operation at a model's shapes, beside this machine's limits
+    Kernels(kernels::Arguments),
+    /// Score a text file, to see what --quantize or --dtype costs in accuracy
+    Perplexity(perplexity::Arguments),
+}
+
+pub fn run(benchmark: Benchmark) -> Result<()> {
+    match benchmark {
+        Benchmark::Kernels(arguments) => kernels::run(&arguments),
+        Benchmark::Perplexity(arguments) => perplexity::run(&arguments),
+    }
+}

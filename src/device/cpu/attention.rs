@@ -1,0 +1,384 @@
+//! Attention over the paged cache.
+//!
+//! The context is cut into splits at fixed positions. A query gets a partial result for each, and
+//! these are merged in order. One thread may do all of a query's splits, or many may share them:
+//! the arithmetic is the same, for a prompt's row as for a decoded one. The query heads that share
+//! a KV head go through the kernel together, so that they read each page once.
+
+use std::ops::Range;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use super::cache::{Cache, Head, PAGE_TOKENS};
+use super::kernels::Isa;
+use super::layout::Tiling;
+use super::math::SPAN;
+use super::memory::{Buffer, Shared, at_least};
+use super::pool::{PerThread, Pool};
+use super::tile::{CACHE_LINE, Product};
+use super::{Cpu, LayerAttention};
+use crate::device::{Segment, Step};
+use crate::model::Attention;
+
+const SPLIT: usize = 4 * PAGE_TOKENS;
+/// The tiles of queries that take each split in turn, while it is in the cache.
+const BUNDLE_TILES: usize = 4;
+/// With fewer bundles than this for each thread, each split is a task.
+const BUNDLES_PER_THREAD: usize = 12;
+
+/// Some of the queries that one segment puts to one KV head, numbered by row and then by head.
+struct Bundle {
+    segment: usize,
+    kv_head: usize,
+    queries: Range<usize>,
+    splits: Range<usize>,
+    /// Where its splits' partial results lie, if they are separate tasks.
+    partials: usize,
+    splits_left: AtomicUsize,
+}
+
+#[derive(Default)]
+struct Scratch {
+    queries: Vec<u32>,
+    scores: Vec<f32>,
+    weights: Vec<u32>,
+}
+
+pub struct Attend {
+    isa: Isa,
+    bundles: Vec<Bundle>,
+    /// Bundle and split.
+    tasks: Vec<(usize, usize)>,
+    partials: Vec<f32>,
+    scratch: PerThread<(Scratch, Vec<f32>)>,
+}
+
+pub struct Operands<'a> {
+    pub step: &'a Step,
+    pub spec: &'a Attention,
+    pub layer: &'a LayerAttention<'a, Cpu>,
+    pub cache: &'a Cache,
+    pub qkv: &'a Buffer,
+}
+
+impl Attend {
+    pub fn new(isa: Isa, pool: &Pool) -> Self {
+        Self {
+            isa,
+            bundles: Vec::new(),
+            tasks: Vec::new(),
+            partials: Vec::new(),
+            scratch: PerThread::new(pool),
+        }
+    }
+
+    pub fn run(&mut self, pool: &mut Pool, operands: &Operands, out: &mut Buffer) {
+        let partial_len = self.plan(operands);
+        let (out_stride, out) = (out.stride, out.shared());
+        let Self { isa, bundles, tasks, partials, scratch } = self;
+        let work = |bundle: usize| Work { isa: *isa, operands, bundle: &bundles[bundle] };
+
+        if pool.threads() == 1 || bundles.len() >= BUNDLES_PER_THREAD * pool.threads() {
+            return pool.run(bundles.len(), &|thread, bundle| {
+                let (work, (scratch, results)) = (work(bundle), &mut *scratch.get(thread));
+                let (merged, partial) =
+                    at_least(results, 2 * work.result_len()).split_at_mut(work.result_len());
+                work.pack_queries(scratch);
+                work.split(work.bundle.splits.start, scratch, merged);
+                for split in work.bundle.splits.clone().skip(1) {
+                    work.split(split, scratch, partial);
+                    work.merge(merged, partial);
+                }
+                work.store(merged, &out, out_stride);
+            });
+        }
+
+        tasks.clear();
+        tasks.extend(
+            bundles
+                .iter()
+                .enumerate()
+                .flat_map(|(index, bundle)| bundle.splits.clone().map(move |split| (index, split))),
+        );
+        let partials = Shared::new(at_least(partials, partial_len));
+        pool.run(tasks.len(), &|thread, task| {
+            let (bundle, split) = tasks[task];
+            let (work, (scratch, _)) = (work(bundle), &mut *scratch.get(thread));
+            let (Bundle { splits, partials: start, splits_left, .. }, len) =
+                (work.bundle, work.result_len());
+            work.pack_queries(scratch);
+            // SAFETY: each split of each bundle has its own part.
+            work.split(split, scratch, unsafe {
+                partials.part(start + (split - splits.start) * len, len)
+            });
+            if splits_left.fetch_sub(1, Ordering::AcqRel) == 1 {
+                // SAFETY: the bundle's other tasks have finished with their parts.
+                let (merged, others) =
+                    unsafe { partials.part(*start, splits.len() * len) }.split_at_mut(len);
+                others.chunks_exact(len).for_each(|partial| work.merge(merged, partial));
+                work.store(merged, &out, out_stride);
+            }
+        });
+    }
+
+    /// Returns the room that all partial results would take.
+    fn plan(&mut self, operands: &Operands) -> usize {
+        self.bundles.clear();
+        let mut partials = 0;
+        for (index, segment) in operands.step.segments.iter().enumerate() {
+            let tiling =
+                Tiling::new(segment.rows.len() * operands.spec.group_size(), self.isa.tile_rows());
+            let bundling = Tiling::new(tiling.count, BUNDLE_TILES);
+            for kv_head in 0..operands.spec.kv_heads {
+                for tiles in (0..bundling.count).map(|bundle| bundling.rows(bundle)) {
+                    let queries = tiling.rows(tiles.start).start..tiling.rows(tiles.end - 1).end;
+                    let seen = operands.seen_by_any(segment, &queries);
+                    let splits = seen.start / SPLIT..seen.end.div_ceil(SPLIT);
+                    let (room, splits_left) = (
+                        splits.len() * queries.len() * operands.result_stride(),
+                        splits.len().into(),
+                    );
+                    self.bundles.push(Bundle {
+                        segment: index,
+                        kv_head,
+                        queries,
+                        splits,
+                        partials,
+                        splits_left,
+                    });
+                    partials += room;
+                }
+            }
+        }
+        partials
+    }
+}
+
+impl Operands<'_> {
+    /// Operations, and bytes of pages.
+    pub fn cost(&self) -> (usize, usize) {
+        let Attention { heads, kv_heads, key_size, value_size, .. } = *self.spec;
+        let (mut products, mut positions) = (0, 0);
+        for segment in &self.step.segments {
+            let queries = 0..segment.rows.len() * self.spec.group_size();
+            positions += self.seen_by_any(segment, &queries).len();
+            let rows = queries.step_by(self.spec.group_size());
+            products += rows.map(|query| self.seen(segment, query).len()).sum::<usize>();
+        }
+        let (size, bits) = (key_size + value_size, self.cache.layout.keys.format.bits());
+        (2 * products * heads * size, positions * kv_heads * size * bits / 8)
+    }
+
+    /// The positions that a query sees.
+    fn seen(&self, segment: &Segment, query: usize) -> Range<usize> {
+        let end = segment.position + query / self.spec.group_size() + 1;
+        self.layer.window.map_or(0, |window| end.saturating_sub(window))..end
+    }
+
+    fn seen_by_any(&self, segment: &Segment, queries: &Range<usize>) -> Range<usize> {
+        self.seen(segment, queries.start).start..self.seen(segment, queries.end - 1).end
+    }
+
+    /// A query's result is its weighted sum of values, its highest score, and its sum of weights.
+    fn result_stride(&self) -> usize {
+        self.padded_values() + SPAN
+    }
+
+    fn padded_values(&self) -> usize {
+        self.cache.layout.value_panels * self.cache.layout.values.width
+    }
+}
+
+struct Work<'a> {
+    isa: Isa,
+    operands: &'a Operands<'a>,
+    bundle: &'a Bundle,
+}
+
+impl Work<'_> {
+    fn segment(&self) -> &Segment {
+        &self.operands.step.segments[self.bundle.segment]
+    }
+
+    fn result_len(&self) -> usize {
+        self.bundle.queries.len() * self.operands.result_stride()
+    }
+
+    /// Each tile's queries, counted from the bundle's first.
+    fn tiles(&self) -> impl Iterator<Item = Range<usize>> {
+        let tiling = Tiling::new(self.bundle.queries.len(), self.isa.tile_rows());
+        (0..tiling.count).map(move |tile| tiling.rows(tile))
+    }
+
+    fn row_and_head(&self, query: usize) -> (usize, usize) {
+        let (query, group) = (self.bundle.queries.start + query, self.operands.spec.group_size());
+        (self.segment().rows.start + query / group, self.bundle.kv_head * group + query % group)
+    }
+
+    fn pack_queries(&self, scratch: &mut Scratch) {
+        let (format, size) = (self.operands.cache.layout.keys.format, self.operands.spec.key_size);
+        let packed =
+            at_least(&mut scratch.queries, self.bundle.queries.len() * format.row_words(size));
+        for tile in self.tiles() {
+            let packed = &mut packed[tile.start * format.row_words(size)..];
+            for (index, (row, head)) in
+                tile.clone().map(|query| self.row_and_head(query)).enumerate()
+            {
+                self.isa.pack_row(
+                    format,
+                    &self.operands.qkv.row(row)[head * size..][..size],
+                    packed,
+                    index,
+                    tile.len(),
+                );
+            }
+        }
+    }
+
+    fn split(&self, split: usize, scratch: &mut Scratch, results: &mut [f32]) {
+        let Operands { cache, spec, .. } = self.operands;
+        let (format, stride) = (cache.layout.keys.format, self.operands.result_stride());
+        let first = self.bundle.queries.start;
+        for tile in self.tiles() {
+            let results = &mut results[tile.start * stride..tile.end * stride];
+            let seen =
+                self.operands.seen_by_any(self.segment(), &(first + tile.start..first + tile.end));
+            // Whole pages at the start and whole spans at the end; what is added weighs nothing.
+            let start = (seen.start / PAGE_TOKENS * PAGE_TOKENS).max(split * SPLIT);
+            let span = start..seen.end.next_multiple_of(SPAN).min((split + 1) * SPLIT);
+            if span.is_empty() {
+                results.fill(0.0);
+                continue;
+            }
+
+            let scores = at_least(&mut scratch.scores, tile.len() * SPLIT);
+            self.score(
+                &scratch.queries[tile.start * format.row_words(spec.key_size)..],
+                tile.len(),
+                &span,
+                scores,
+            );
+            let weights = at_least(&mut scratch.weights, tile.len() * format.row_words(span.len()));
+            for (index, (scores, result)) in
+                scores.chunks_exact_mut(SPLIT).zip(results.chunks_exact_mut(stride)).enumerate()
+            {
+                let scores = &mut scores[..span.len()];
+                let seen = self.operands.seen(self.segment(), first + tile.start + index);
+                let within = |position: usize| position.clamp(span.start, span.end) - span.start;
+                scores[..within(seen.start)].fill(f32::NEG_INFINITY);
+                scores[within(seen.end)..].fill(f32::NEG_INFINITY);
+                (result[stride - 2], result[stride - 1]) = self.isa.softmax(scores);
+                self.isa.pack_row(format, scores, weights, index, tile.len());
+            }
+            self.mix(weights, tile.len(), &span, results);
+        }
+    }
+
+    fn head(&self) -> Head {
+        Head { layer: self.operands.layer.index, index: self.bundle.kv_head }
+    }
+
+    /// The page that holds `position`, or the last one.
+    fn page(&self, position: usize) -> u32 {
+        let pages = self.operands.step.pages(self.segment());
+        pages[(position / PAGE_TOKENS).min(pages.len() - 1)]
+    }
+
+    /// Fills `rows` rows of `SPLIT` scores.
+    fn score(&self, queries: &[u32], rows: usize, span: &Range<usize>, scores: &mut [f32]) {
+        let (cache, head) = (self.operands.cache, self.head());
+        let keys = cache.layout.keys;
+        assert!(
+            queries.len() >= rows * keys.format.row_words(keys.depth)
+                && scores.len() == rows * SPLIT
+        );
+        for start in span.clone().step_by(PAGE_TOKENS) {
+            let next = start + PAGE_TOKENS;
+            let product = Product {
+                format: keys.format,
+                rows,
+                tile: queries.as_ptr(),
+                depth: keys.format.padded(keys.depth),
+                panels: cache.keys(self.page(start), head),
+                panel_count: (next.min(span.end) - start).div_ceil(keys.width),
+                panel_bytes: keys.bytes,
+                out: scores[start - span.start..].as_mut_ptr(),
+                out_stride: SPLIT,
+                resume: false,
+                prefetch: if next < span.end {
+                    cache.keys(self.page(next), head)
+                } else {
+                    cache.values(self.page(span.start), head)
+                },
+                prefetch_step: CACHE_LINE,
+            };
+            // SAFETY: the sizes are checked above, and a span is whole pages of one split at most.
+            unsafe { self.isa.multiply(&product) };
+        }
+    }
+
+    /// Sums the span's values by `weights` into the start of each of `rows` results.
+    fn mix(&self, weights: &[u32], rows: usize, span: &Range<usize>, results: &mut [f32]) {
+        let (cache, head, stride) =
+            (self.operands.cache, self.head(), self.operands.result_stride());
+        let values = cache.layout.values;
+        assert!(
+            weights.len() == rows * values.format.row_words(span.len())
+                && results.len() == rows * stride
+        );
+        for start in span.clone().step_by(PAGE_TOKENS) {
+            let next = start + PAGE_TOKENS;
+            let product = Product {
+                format: values.format,
+                rows,
+                tile: weights[rows * values.format.row_words(start - span.start)..].as_ptr(),
+                depth: next.min(span.end) - start,
+                panels: cache.values(self.page(start), head),
+                panel_count: cache.layout.value_panels,
+                panel_bytes: values.bytes,
+                out: results.as_mut_ptr(),
+                out_stride: stride,
+                resume: start > span.start,
+                prefetch: if next < span.end {
+                    cache.values(self.page(next), head)
+                } else {
+                    cache.keys(self.page(next), head)
+                },
+                prefetch_step: CACHE_LINE,
+            };
+            // SAFETY: the sizes are checked above, and a whole span is a whole number of groups.
+            unsafe { self.isa.multiply(&product) };
+        }
+    }
+
+    /// A split that a query does not see, whose sum of weights is 0, changes nothing.
+    fn merge(&self, merged: &mut [f32], partial: &[f32]) {
+        let (stride, values) = (self.operands.result_stride(), self.operands.padded_values());
+        for (merged, partial) in merged.chunks_exact_mut(stride).zip(partial.chunks_exact(stride)) {
+            let ([old_max, old_sum], [new_max, new_sum]) = (totals(merged), totals(partial));
+            if old_sum == 0.0 {
+                merged.copy_from_slice(partial);
+            } else if new_sum != 0.0 {
+                let lesser = self.isa.exp(-(old_max - new_max).abs());
+                let (keep, take) = if old_max > new_max { (1.0, lesser) } else { (lesser, 1.0) };
+                self.isa.blend(&mut merged[..values], keep, partial, take);
+                (merged[stride - 2], merged[stride - 1]) =
+                    (old_max.max(new_max), keep * old_sum + take * new_sum);
+            }
+        }
+    }
+
+    fn store(&self, merged: &[f32], out: &Shared<f32>, out_stride: usize) {
+        let size = self.operands.spec.value_size;
+        for (query, result) in merged.chunks_exact(self.operands.result_stride()).enumerate() {
+            let ((row, head), [_, sum]) = (self.row_and_head(query), totals(result));
+            // SAFETY: each head of each row is in one bundle.
+            let out = unsafe { out.part(row * out_stride + head * size, size) };
+            let scale = sum.recip();
+            out.iter_mut().zip(result).for_each(|(out, value)| *out = value * scale);
+        }
+    }
+}
+
+fn totals(result: &[f32]) -> [f32; 2] {
+    *result.last_chunk().expect("a result ends with its totals")
+}

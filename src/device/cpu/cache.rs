@@ -1,0 +1,91 @@
+//! The paged KV cache, held as panels so that attention multiplies straight from it.
+//!
+//! A page is contiguous and holds, for each layer and head, the keys (a column for each token)
+//! and then the values (a row for each token).
+
+use anyhow::Result;
+
+use super::layout::{Format, Panels};
+use super::memory::Region;
+use crate::device::PageCopy;
+use crate::model::Attention;
+
+pub const PAGE_TOKENS: usize = 64;
+
+#[derive(Clone, Copy)]
+pub struct PageLayout {
+    pub keys: Panels,
+    pub values: Panels,
+    pub value_panels: usize,
+    key_bytes: usize,
+    head_bytes: usize,
+    kv_heads: usize,
+    pub bytes: usize,
+}
+
+impl PageLayout {
+    pub fn new(attention: &Attention, layers: usize, format: Format, panel_width: usize) -> Self {
+        let keys = Panels::new(format, panel_width, attention.key_size);
+        let values = Panels::new(format, panel_width, PAGE_TOKENS);
+        let value_panels = attention.value_size.div_ceil(panel_width);
+        let key_bytes = PAGE_TOKENS / panel_width * keys.bytes;
+        let head_bytes = key_bytes + value_panels * values.bytes;
+        let kv_heads = attention.kv_heads;
+        Self {
+            keys,
+            values,
+            value_panels,
+            key_bytes,
+            head_bytes,
+            kv_heads,
+            bytes: layers * kv_heads * head_bytes,
+        }
+    }
+}
+
+/// Every slot is finite, written or not: attention multiplies those that it does not see by zero.
+pub struct Cache {
+    pub layout: PageLayout,
+    memory: Region,
+}
+
+/// One head of one layer.
+#[derive(Clone, Copy)]
+pub struct Head {
+    pub layer: usize,
+    pub index: usize,
+}
+
+impl Cache {
+    pub fn new(layout: PageLayout, pages: usize) -> Result<Self> {
+        Ok(Self { layout, memory: Region::new(pages * layout.bytes)? })
+    }
+
+    pub fn keys(&self, page: u32, head: Head) -> *const u8 {
+        let PageLayout { bytes, kv_heads, head_bytes, .. } = self.layout;
+        let start = page as usize * bytes + (head.layer * kv_heads + head.index) * head_bytes;
+        self.memory.pointer(start..start + head_bytes)
+    }
+
+    pub fn values(&self, page: u32, head: Head) -> *const u8 {
+        self.keys(page, head).wrapping_add(self.layout.key_bytes)
+    }
+
+    /// # Safety
+    ///
+    /// `key` and `value` must be of the model's sizes, and no other thread may be using this slot.
+    pub unsafe fn write(&self, page: u32, slot: usize, head: Head, key: &[f32], value: &[f32]) {
+        assert!(slot < PAGE_TOKENS);
+        // SAFETY: a head's panels hold a key and a value for each slot; the rest is the caller's.
+        unsafe {
+            self.layout.keys.write_column(self.keys(page, head).cast_mut(), slot, key);
+            self.layout.values.write_row(self.values(page, head).cast_mut(), slot, value);
+        }
+    }
+
+    pub fn copy(&mut self, copy: &PageCopy) {
+        let start = |page: u32| page as usize * self.layout.bytes;
+        let (from, to) = (start(copy.from), start(copy.to));
+        self.memory.as_mut_slice::<u8>().copy_within(from..from + self.layout.bytes, to);
+    }
+}

@@ -1,0 +1,132 @@
+//! The kernels of one instruction set behind one object, so that nothing above them is generic.
+
+use std::marker::PhantomData;
+
+use super::layout::Format;
+use super::matrix::Finish;
+use super::simd::{Simd, portable::Portable};
+use super::tile::{self, Product};
+use super::{limits, math};
+use crate::model::Norm;
+
+/// Only a supported instruction set has one.
+pub type Isa = &'static dyn Kernels;
+
+struct For<S>(PhantomData<S>);
+
+fn if_supported<S: Simd>() -> Option<Isa> {
+    S::is_supported().then_some(&For::<S>(PhantomData))
+}
+
+/// Those that this CPU can run, the fastest first.
+pub fn supported() -> Vec<Isa> {
+    let all = [
+        #[cfg(target_arch = "x86_64")]
+        if_supported::<super::simd::avx512::Avx512<true>>(),
+        #[cfg(target_arch = "x86_64")]
+        if_supported::<super::simd::avx512::Avx512<false>>(),
+        #[cfg(target_arch = "x86_64")]
+        if_supported::<super::simd::avx2::Avx2>(),
+        #[cfg(target_arch = "aarch64")]
+        if_supported::<super::simd::neon::Neon>(),
+        if_supported::<Portable>(),
+    ];
+    all.into_iter().flatten().collect()
+}
+
+/// The tilings of AVX-512 with bf16, of AVX-512 and of AVX2, for any machine.
+#[cfg(test)]
+pub fn twins() -> Vec<Isa> {
+    let all = [
+        if_supported::<Portable<16, 12, true>>(),
+        if_supported::<Portable<16, 12>>(),
+        if_supported::<Portable<8, 6>>(),
+    ];
+    all.into_iter().flatten().collect()
+}
+
+/// Declares each method, and defines it as its body compiled for the instruction set `S`.
+macro_rules! kernels {
+    ($($(#[$doc:meta])* fn $name:ident($($argument:ident: $type:ty),*) $(-> $result:ty)? $body:block)*) => {
+        pub trait Kernels: Sync {
+            fn name(&self) -> &'static str;
+            fn panel_width(&self) -> usize;
+            fn tile_rows(&self) -> usize;
+            fn bf16(&self) -> Format;
+            /// # Safety
+            ///
+            /// The product's pointers must be valid for the sizes that it gives.
+            unsafe fn multiply(&self, product: &Product);
+            $($(#[$doc])* fn $name(&self, $($argument: $type),*) $(-> $result)?;)*
+        }
+
+        impl<S: Simd> Kernels for For<S> {
+            fn name(&self) -> &'static str {
+                S::NAME
+            }
+
+            fn panel_width(&self) -> usize {
+                2 * S::LANES
+            }
+
+            fn tile_rows(&self) -> usize {
+                S::TILE_ROWS
+            }
+
+            fn bf16(&self) -> Format {
+                if S::BF16_DOT { Format::Bf16Pairs } else { Format::Bf16 }
+            }
+
+            unsafe fn multiply(&self, product: &Product) {
+                // SAFETY: `if_supported` made `self`, and the caller vouches for the pointers.
+                unsafe { tile::multiply::<S>(product) }
+            }
+
+            $(fn $name(&self, $($argument: $type),*) $(-> $result)? {
+                // SAFETY: `if_supported` made `self`.
+                unsafe { S::enter(#[inline(always)] move || $body) }
+            })*
+        }
+    };
+}
+
+kernels! {
+    fn read(bytes: &[u8], streams: usize, ahead: usize) {
+        limits::read::<S>(bytes, streams, ahead)
+    }
+    fn multiply_registers(format: Format) {
+        limits::multiply_registers::<S>(format)
+    }
+    fn pack_row(format: Format, values: &[f32], tile: &mut [u32], row: usize, rows: usize) {
+        math::pack_row::<S>(format, values, tile, row, rows)
+    }
+    fn normalise(norm: &Norm, row: &mut [f32]) {
+        math::normalise::<S>(norm, row)
+    }
+    fn finish(finish: Finish) {
+        finish.run::<S>()
+    }
+    fn max(values: &[f32]) -> f32 {
+        math::max(values)
+    }
+    fn all_finite(values: &[f32]) -> bool {
+        math::max_magnitude(values).is_finite()
+    }
+    fn exp(x: f32) -> f32 {
+        math::exp::<S>(x)
+    }
+    fn exponentiate(values: &mut [f32], max: f32, scale: f32) -> f32 {
+        math::exponentiate::<S>(values, max, scale)
+    }
+    /// Leaves each value as `exp(value - max)`; returns the maximum and the sum.
+    fn softmax(values: &mut [f32]) -> (f32, f32) {
+        let max = math::max(values);
+        (max, math::exponentiate::<S>(values, max, 1.0))
+    }
+    fn blend(sums: &mut [f32], keep: f32, values: &[f32], take: f32) {
+        math::blend::<S>(sums, keep, values, take)
+    }
+    fn weigh(logits: &[f32], max: f32, scale: f32, bar: f32, weights: &mut [u32]) {
+        math::weigh::<S>(logits, max, scale, bar, weights)
+    }
+}

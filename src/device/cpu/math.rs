@@ -1,0 +1,216 @@
+//! Loops over one row, free of branches so that they compile to the instruction set's vectors.
+//! Element `i` always joins partial sum `i % 16`, whatever the vector's width or the row's length.
+
+use super::layout::{BLOCK_WORDS, Format, to_bf16};
+use super::simd::Simd;
+use crate::device::sampling::FULL_WEIGHT;
+use crate::model::{Activation, Norm, NormKind};
+
+pub const SPAN: usize = 16;
+
+/// Adding this leaves the nearest integer in a float's low bits.
+pub const ROUNDER: f32 = 12_582_912.0;
+
+#[inline(always)]
+fn mul_add<S: Simd>(a: f32, b: f32, c: f32) -> f32 {
+    if S::FUSED { a.mul_add(b, c) } else { a * b + c }
+}
+
+/// Unlike `f32::max`, one instruction.
+#[inline(always)]
+fn larger(a: f32, b: f32) -> f32 {
+    if a > b { a } else { b }
+}
+
+#[inline(always)]
+fn polynomial<S: Simd, const N: usize>(x: f32, highest_first: [f32; N]) -> f32 {
+    let mut sum = highest_first[0];
+    for &coefficient in &highest_first[1..] {
+        sum = mul_add::<S>(sum, x, coefficient);
+    }
+    sum
+}
+
+/// For `x` up to 88. Exactly 1 at 0, and 0 below -60, which keeps products from going subnormal.
+#[inline(always)]
+pub fn exp<S: Simd>(x: f32) -> f32 {
+    let shifted = mul_add::<S>(x, std::f32::consts::LOG2_E, ROUNDER);
+    let rest = mul_add::<S>(shifted - ROUNDER, -std::f32::consts::LN_2, x);
+    let near_one = polynomial::<S, 6>(
+        rest,
+        [0.008_290_314, 0.041_897_93, 0.166_676_36, 0.499_991_5, 0.999_999_7, 1.0],
+    );
+    let scaled = f32::from_bits(near_one.to_bits().wrapping_add(shifted.to_bits() << 23));
+    if x > -60.0 { scaled } else { 0.0 }
+}
+
+#[inline(always)]
+fn sigmoid_times<S: Simd>(x: f32, of: f32) -> f32 {
+    x / (1.0 + exp::<S>(-larger(of, -80.0)))
+}
+
+#[inline(always)]
+pub fn activate<S: Simd>(activation: Activation, values: &mut [f32]) {
+    match activation {
+        Activation::Silu => {
+            for x in values {
+                *x = sigmoid_times::<S>(*x, *x);
+            }
+        }
+        Activation::GeluTanh => {
+            for x in values {
+                *x = sigmoid_times::<S>(*x, *x * mul_add::<S>(*x * *x, 0.071_354_814, 1.595_769_2));
+            }
+        }
+        Activation::Gelu => {
+            for x in values {
+                // The normal distribution's tail, by Abramowitz and Stegun's formula 7.1.26.
+                let t = 1.0 / mul_add::<S>(x.abs(), 0.231_641_9, 1.0);
+                let series = polynomial::<S, 6>(
+                    t,
+                    [0.530_702_7, -0.726_576, 0.710_706_9, -0.142_248_37, 0.127_414_8, 0.0],
+                );
+                let tail = series * exp::<S>(-0.5 * *x * *x);
+                *x *= if *x > 0.0 { 1.0 - tail } else { tail };
+            }
+        }
+    }
+}
+
+/// Folds `values` into 16 partial results, then those into one.
+macro_rules! reduce {
+    ($values:expr, $start:expr, |$partial:ident, $x:ident| $fold:expr, $join:expr) => {{
+        let mut partials = [$start; SPAN];
+        let (spans, rest) = $values.as_chunks::<SPAN>();
+        for span in spans {
+            for i in 0..SPAN {
+                let ($partial, $x) = (partials[i], span[i]);
+                partials[i] = $fold;
+            }
+        }
+        // Out of the optimiser's sight, or it splits the loop above to suit what follows.
+        let mut partials = std::hint::black_box(partials);
+        for (slot, &$x) in partials.iter_mut().zip(rest) {
+            let $partial = *slot;
+            *slot = $fold;
+        }
+        for half in [8, 4, 2, 1] {
+            for i in 0..half {
+                partials[i] = $join(partials[i], partials[i + half]);
+            }
+        }
+        partials[0]
+    }};
+}
+
+#[inline(always)]
+pub fn max(values: &[f32]) -> f32 {
+    reduce!(values, f32::NEG_INFINITY, |max, x| larger(max, x), larger)
+}
+
+#[inline(always)]
+fn sum(values: &[f32]) -> f32 {
+    reduce!(values, 0.0f32, |sum, x| sum + x, std::ops::Add::add)
+}
+
+/// Infinite or NaN if any value is.
+#[inline(always)]
+pub fn max_magnitude(values: &[f32]) -> f32 {
+    f32::from_bits(values.iter().fold(0, |max, x| max.max(x.abs().to_bits())))
+}
+
+/// Replaces each value by `exp((value - max) * scale)` and returns their sum.
+#[inline(always)]
+pub fn exponentiate<S: Simd>(values: &mut [f32], max: f32, scale: f32) -> f32 {
+    for x in values.iter_mut() {
+        *x = exp::<S>((*x - max) * scale);
+    }
+    sum(values)
+}
+
+/// The sampling rule's weights: 0 for logits below `bar`.
+#[inline(always)]
+pub fn weigh<S: Simd>(logits: &[f32], max: f32, scale: f32, bar: f32, weights: &mut [u32]) {
+    for (weight, &logit) in weights.iter_mut().zip(logits) {
+        let share = if logit >= bar { exp::<S>((logit - max) * scale) } else { 0.0 };
+        // SAFETY: `exp` of a number up to 0, or of NaN, is from 0 to 1.
+        *weight = unsafe { (share * FULL_WEIGHT).to_int_unchecked() };
+    }
+}
+
+#[inline(always)]
+pub fn normalise<S: Simd>(norm: &Norm, row: &mut [f32]) {
+    let row = &mut row[..norm.weight.len()];
+    if norm.kind == NormKind::Layer {
+        let mean = sum(row) / row.len() as f32;
+        row.iter_mut().for_each(|x| *x -= mean);
+    }
+    let squares = reduce!(row, 0.0f32, |sum, x| mul_add::<S>(x, x, sum), std::ops::Add::add);
+    let scale = (squares / row.len() as f32 + norm.epsilon).sqrt().recip();
+    for (x, weight) in row.iter_mut().zip(&norm.weight) {
+        *x = *x * scale * weight;
+    }
+    if let Some(bias) = &norm.bias {
+        add(row, bias);
+    }
+}
+
+#[inline(always)]
+pub fn add(sums: &mut [f32], values: &[f32]) {
+    for (sum, value) in sums.iter_mut().zip(values) {
+        *sum += value;
+    }
+}
+
+/// `sums = keep * sums + take * values`.
+#[inline(always)]
+pub fn blend<S: Simd>(sums: &mut [f32], keep: f32, values: &[f32], take: f32) {
+    for (sum, &value) in sums.iter_mut().zip(values) {
+        *sum = mul_add::<S>(take, value, keep * *sum);
+    }
+}
+
+/// Makes `values`, padded with zeros, row `row` of a tile of `rows` rows.
+#[inline(always)]
+pub fn pack_row<S: Simd>(
+    format: Format,
+    values: &[f32],
+    tile: &mut [u32],
+    row: usize,
+    rows: usize,
+) {
+    let tile = &mut tile[..rows * format.row_words(values.len())];
+    let mut blocks = tile.as_chunks_mut::<BLOCK_WORDS>().0[row..].iter_mut().step_by(rows);
+    macro_rules! pack {
+        ($count:expr, $narrow:ty, |$x:ident| $round:expr) => {{
+            let (whole, rest) = values.as_chunks::<$count>();
+            let mut put = |values: &[f32; $count]| {
+                let mut narrow = [0 as $narrow; $count];
+                for i in 0..$count {
+                    let $x = values[i];
+                    narrow[i] = $round;
+                }
+                *blocks.next().expect("the tile holds the row") = bytemuck::cast(narrow);
+            };
+            for values in whole {
+                put(values);
+            }
+            if !rest.is_empty() {
+                let mut last = [0.0; $count];
+                last[..rest.len()].copy_from_slice(rest);
+                put(&last);
+            }
+        }};
+    }
+    match format {
+        Format::F32 | Format::F16 | Format::Bf16 => pack!(8, f32, |x| x),
+        Format::Bf16Pairs => pack!(16, u16, |x| to_bf16(x)),
+        Format::Int8 | Format::Int4 => {
+            let scale = larger(f32::MIN_POSITIVE, max_magnitude(values) / f32::from(i16::MAX));
+            let inverse = scale.recip();
+            pack!(16, u16, |x| (x * inverse + ROUNDER).to_bits() as u16);
+            *blocks.next_back().expect("the tile holds the scale") = [scale.to_bits(); BLOCK_WORDS];
+            blocks.for_each(|padding| *padding = [0; BLOCK_WORDS]);
+        }
+    }
+}

@@ -1,0 +1,212 @@
+//! A linear layer's weights as panels, and what happens to its sums on their way out.
+
+use std::ops::Range;
+use std::sync::{Arc, Mutex};
+
+use anyhow::Result;
+
+use super::layout::{Format, Panels};
+use super::memory::{Region, Shared, at_least};
+use super::pool::{PerThread, Pool, lock};
+use super::simd::Simd;
+use super::{math, quantize};
+use crate::model::{Activation, Linear, Tensor};
+
+/// The columns that a task takes at least: a whole number of panels on every instruction set.
+/// In a gated matrix, the first half of a strip is gates and the second their partners.
+pub const STRIP: usize = 32;
+
+pub struct Matrix {
+    pub panels: Panels,
+    pub blocks: usize,
+    /// Of one block.
+    pub outputs: usize,
+    /// Of one block.
+    pub strips: usize,
+    pub strip_bytes: usize,
+    gated: bool,
+    activation: Option<Activation>,
+    /// In the strips' order.
+    bias: Option<Vec<f32>>,
+    memory: Arc<Region>,
+    start: usize,
+}
+
+fn strips(linear: &Linear) -> usize {
+    linear.outputs().div_ceil(if linear.gated { STRIP / 2 } else { STRIP })
+}
+
+/// The runs of a block's rows that make up a strip, each with its first column.
+fn sources(linear: &Linear, strip: usize) -> impl Iterator<Item = (usize, Range<usize>)> {
+    let (parts, outputs) = (if linear.gated { 2 } else { 1 }, linear.outputs());
+    let run = STRIP / parts;
+    (0..parts).map(move |part| {
+        (part * run, part * outputs + strip * run..part * outputs + outputs.min((strip + 1) * run))
+    })
+}
+
+/// All of a model's matrices end to end, so that even small ones lie on huge pages.
+pub struct Store {
+    memory: Arc<Region>,
+    used: usize,
+    panel_width: usize,
+}
+
+impl Store {
+    pub fn bytes_for(linear: &Linear, format: Format) -> usize {
+        linear.blocks.len() * strips(linear) * format.bytes(linear.inputs(), STRIP)
+    }
+
+    pub fn new(bytes: usize, panel_width: usize) -> Result<Self> {
+        Ok(Self { memory: Arc::new(Region::new(bytes)?), used: 0, panel_width })
+    }
+
+    pub fn load(&mut self, linear: &Linear, format: Format, pool: &mut Pool) -> Result<Matrix> {
+        let strips = strips(linear);
+        let matrix = Matrix {
+            panels: Panels::new(format, self.panel_width, linear.inputs()),
+            blocks: linear.blocks.len(),
+            outputs: linear.outputs(),
+            strips,
+            strip_bytes: format.bytes(linear.inputs(), STRIP),
+            gated: linear.gated,
+            activation: linear.activation,
+            bias: linear.bias.as_ref().map(|bias| {
+                let mut ordered = vec![0.0; strips * STRIP];
+                for (strip, ordered) in ordered.chunks_mut(STRIP).enumerate() {
+                    for (column, rows) in sources(linear, strip) {
+                        ordered[column..][..rows.len()].copy_from_slice(&bias[rows]);
+                    }
+                }
+                ordered
+            }),
+            memory: self.memory.clone(),
+            start: self.used,
+        };
+        self.used += Self::bytes_for(linear, format);
+
+        let (scratch, result) = (PerThread::<Vec<f32>>::new(pool), Mutex::new(Ok(())));
+        pool.run(matrix.blocks * strips, &|thread, task| {
+            let (block, strip) = (task / strips, task % strips);
+            let start = matrix.strips_at(block, strip..strip + 1).cast_mut();
+            // SAFETY: no other task has this strip, and nothing reads the matrix before it is returned.
+            let bytes = unsafe { std::slice::from_raw_parts_mut(start, matrix.strip_bytes) };
+            for (column, rows) in sources(linear, strip) {
+                if let Err(error) = matrix.fill(
+                    bytes,
+                    column,
+                    &linear.blocks[block],
+                    rows,
+                    &mut scratch.get(thread),
+                ) {
+                    *lock(&result) = Err(error);
+                }
+            }
+        });
+        std::mem::replace(&mut *lock(&result), Ok(())).map(|()| matrix)
+    }
+}
+
+impl Matrix {
+    /// The operations and bytes that it takes to put `rows` rows, in all, through `blocks` blocks.
+    pub fn cost(&self, rows: usize, blocks: usize) -> (usize, usize) {
+        let columns = self.outputs * if self.gated { 2 } else { 1 };
+        (2 * rows * self.panels.depth * columns, blocks * self.strips * self.strip_bytes)
+    }
+
+    pub fn strips_at(&self, block: usize, strips: Range<usize>) -> *const u8 {
+        assert!(block < self.blocks && strips.end <= self.strips);
+        let offset = |strip| self.start + (block * self.strips + strip) * self.strip_bytes;
+        self.memory.pointer(offset(strips.start)..offset(strips.end))
+    }
+
+    fn fill(
+        &self,
+        strip: &mut [u8],
+        first: usize,
+        from: &Tensor,
+        rows: Range<usize>,
+        scratch: &mut Vec<f32>,
+    ) -> Result<()> {
+        let Panels { format, depth, .. } = self.panels;
+        let values = at_least(scratch, rows.len() * depth);
+        from.read(rows, values)?;
+        for (column, values) in (first..STRIP).zip(values.chunks(depth)) {
+            if format.is_integer() {
+                for (group, values) in values.chunks(format.group()).enumerate() {
+                    let levels = &mut [0; Format::Int8.group()][..values.len()];
+                    let scale = quantize::round_group(format, values, levels);
+                    self.panels.write_group(strip, group, column, scale, levels);
+                }
+            } else {
+                // SAFETY: a strip holds `STRIP` columns of this depth.
+                unsafe { self.panels.write_column(strip.as_mut_ptr(), column, values) };
+            }
+        }
+        Ok(())
+    }
+
+    /// Adds one row of the original matrix to `sums`: an embedding needs no copy of its own.
+    pub fn add_row(&self, row: usize, sums: &mut [f32]) {
+        let strip = row / STRIP;
+        // SAFETY: `strips_at` checks the range, and a loaded matrix is never written.
+        let bytes = unsafe {
+            std::slice::from_raw_parts(self.strips_at(0, strip..strip + 1), self.strip_bytes)
+        };
+        for (k, sum) in sums.iter_mut().enumerate() {
+            *sum += self.panels.read(bytes, k, row % STRIP);
+        }
+    }
+}
+
+/// Takes a tile's sums for some strips through bias, activation and gate to the output.
+pub struct Finish<'a> {
+    pub matrix: &'a Matrix,
+    pub strips: Range<usize>,
+    /// For each row, `STRIP` sums for each strip.
+    pub sums: &'a mut [[f32; STRIP]],
+    pub out: &'a Shared<'a, f32>,
+    /// Where the first row's output 0 belongs. Nothing else may be using these rows' outputs of
+    /// these strips.
+    pub out_start: usize,
+    pub out_stride: usize,
+    pub add: bool,
+}
+
+impl Finish<'_> {
+    #[inline(always)]
+    pub fn run<S: Simd>(self) {
+        let Self { matrix, strips, sums, out, out_start, out_stride, add } = self;
+        for (row, sums) in sums.chunks_exact_mut(strips.len()).enumerate() {
+            for (strip, sums) in strips.clone().zip(sums) {
+                if let Some(bias) = &matrix.bias {
+                    math::add(sums, &bias[strip * STRIP..][..STRIP]);
+                }
+                let (first, second) = sums.split_at_mut(STRIP / 2);
+                if let Some(activation) = matrix.activation {
+                    math::activate::<S>(activation, first);
+                    if matrix.gated {
+                        first.iter_mut().zip(&*second).for_each(|(gate, up)| *gate *= up);
+                    } else {
+                        math::activate::<S>(activation, second);
+                    }
+                }
+                let halves = if matrix.gated { 1 } else { 2 };
+                for (half, values) in
+                    sums.as_chunks::<{ STRIP / 2 }>().0[..halves].iter().enumerate()
+                {
+                    let output = matrix.outputs.min((strip * halves + half) * STRIP / 2);
+                    let count = values.len().min(matrix.outputs - output);
+                    // SAFETY: each tile of rows meets each strip in one task only.
+                    let out = unsafe { out.part(out_start + row * out_stride + output, count) };
+                    match (<&mut [f32; STRIP / 2]>::try_from(&mut *out), add) {
+                        (Ok(whole), false) => *whole = *values,
+                        (Ok(whole), true) => math::add(whole, values),
+                        (Err(_), false) => out.copy_from_slice(&values[..count]),
+                        (Err(_), true) => math::add(out, values),
+                    }
+                }
+            }
+        }
+    }
+}

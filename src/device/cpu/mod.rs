@@ -1,0 +1,312 @@
+//! The CPU device. `tile` is its one multiplication kernel, written over `simd`; `matmul` and
+//! `attention` spread that across the `pool`.
+
+mod attention;
+mod cache;
+mod experts;
+mod host;
+mod kernels;
+mod layout;
+mod limits;
+mod math;
+mod matmul;
+mod matrix;
+mod memory;
+mod plan;
+mod pool;
+mod profile;
+mod quantize;
+mod rotate;
+mod sampler;
+mod simd;
+#[cfg(test)]
+mod tests;
+mod tile;
+
+use std::collections::VecDeque;
+use std::ops::Range;
+
+use anyhow::{Context, Result};
+
+pub use self::limits::Limits;
+pub use self::profile::{Cost, profile};
+
+use self::attention::{Attend, Operands};
+use self::cache::{Cache, PAGE_TOKENS};
+use self::experts::Mixer;
+use self::kernels::Isa;
+use self::layout::Format;
+use self::matmul::{Matmul, Source, Target};
+use self::matrix::{Matrix, Store};
+use self::memory::{Buffer, Shared, at_least};
+use self::plan::Plan;
+use self::pool::{PerThread, Pool};
+use self::profile::{Operation, Stopwatch};
+use self::rotate::Placement;
+use self::sampler::{Answer, Sampler};
+use super::decoder::Decoder;
+use super::operations::{Device, Experts, Input, LayerAttention, Output, Precision};
+use super::{Capacity, Outcome, Picked, Runner, Settings, Step, Token};
+use crate::model::{Attention, Convert, Linear, Model, Norm, Routing};
+
+/// In tiles. Enough to hide the reading of the weights; more would only make streams wait longer.
+const USUAL_STEP_TILES: usize = 16;
+const SAMPLES_AT_ONCE: usize = 48;
+
+pub fn open(model: &Model, settings: &Settings) -> Result<Box<dyn Runner>> {
+    open_with(kernels::supported()[0], model, settings)
+}
+
+fn open_with(isa: Isa, model: &Model, settings: &Settings) -> Result<Box<dyn Runner>> {
+    Ok(Box::new(Decoder::load(model, Cpu::new(isa, model, settings)?)?))
+}
+
+struct Cpu {
+    isa: Isa,
+    plan: Plan,
+    max_rows: usize,
+    attention: Attention,
+    pool: Pool,
+    store: Store,
+    cache: Cache,
+    matmul: Matmul,
+    placement: Placement,
+    attend: Attend,
+    mixer: Mixer,
+    samplers: PerThread<Sampler>,
+    answers: Vec<Answer>,
+    last_picks: Vec<u32>,
+    running: Outcome,
+    finished: VecDeque<Outcome>,
+    stopwatch: Option<Stopwatch>,
+}
+
+impl Cpu {
+    fn new(isa: Isa, model: &Model, settings: &Settings) -> Result<Self> {
+        let plan = Plan::new(isa, model, settings, host::available_memory())?;
+        let pool = Pool::new(settings.threads.unwrap_or_else(host::physical_cores))?;
+        let max_rows = settings.max_rows.unwrap_or(USUAL_STEP_TILES * isa.tile_rows());
+        Ok(Self {
+            isa,
+            max_rows,
+            attention: model.spec.attention.clone(),
+            store: Store::new(plan.weight_bytes, isa.panel_width())?,
+            cache: Cache::new(plan.page, plan.pages)?,
+            matmul: Matmul::new(isa, &pool),
+            placement: Placement::default(),
+            attend: Attend::new(isa, &pool),
+            mixer: Mixer::new(model, max_rows)?,
+            samplers: PerThread::new(&pool),
+            answers: Vec::new(),
+            last_picks: Vec::new(),
+            running: Outcome::default(),
+            finished: VecDeque::new(),
+            stopwatch: None,
+            plan,
+            pool,
+        })
+    }
+
+    fn lap(&mut self, operation: Operation, operations: usize, bytes: usize) {
+        if let Some(stopwatch) = &mut self.stopwatch {
+            stopwatch.lap(operation, operations, bytes);
+        }
+    }
+}
+
+impl Convert for Cpu {
+    type Linear = Matrix;
+    type Norm = Norm;
+    type Routing = Routing;
+
+    fn convert_linear(&mut self, linear: &Linear) -> Result<Matrix> {
+        self.store.load(linear, self.plan.format, &mut self.pool)
+    }
+
+    fn convert_sensitive(&mut self, linear: &Linear) -> Result<Matrix> {
+        self.store.load(linear, self.plan.sensitive_format, &mut self.pool)
+    }
+
+    fn convert_norm(&mut self, norm: &Norm) -> Result<Norm> {
+        Ok(norm.clone())
+    }
+
+    fn convert_routing(&mut self, routing: &Routing) -> Result<Routing> {
+        Ok(routing.clone())
+    }
+}
+
+impl Device for Cpu {
+    type Buffer = Buffer;
+
+    fn describe(&self) -> String {
+        let weights = match self.plan.format {
+            Format::Int8 => "int8",
+            Format::Int4 => "int4",
+            _ => self.plan.dtype.name(),
+        };
+        format!(
+            "the CPU ({}, {}, {} threads, {weights})",
+            host::cpu_name(),
+            self.isa.name(),
+            self.pool.threads()
+        )
+    }
+
+    fn row_limits(&self) -> (usize, usize) {
+        (self.max_rows, SAMPLES_AT_ONCE)
+    }
+
+    fn buffer(&mut self, rows: usize, width: usize, _: Precision) -> Result<Buffer> {
+        Buffer::new(rows, width)
+    }
+
+    fn allocate_cache(&mut self) -> Result<Capacity> {
+        // Measured on AVX2, and scaled by the multiplications in an instruction and the bytes in a weight.
+        let format = self.plan.format;
+        let cheap_rows =
+            (self.isa.panel_width() * format.values_per_word() * format.bits() / 64).max(2);
+        Ok(Capacity {
+            page_tokens: PAGE_TOKENS,
+            pages: self.plan.pages,
+            max_rows: self.max_rows,
+            cheap_rows,
+            asynchronous: false,
+        })
+    }
+
+    fn run(&mut self, step: &Step, forward: impl FnOnce(&mut Self)) -> Result<()> {
+        step.copies.iter().for_each(|copy| self.cache.copy(copy));
+        self.running.clear();
+        if step.rows() > 0 {
+            self.placement.update(step, &self.attention);
+            forward(self);
+        }
+        self.last_picks.clear();
+        self.last_picks.extend(self.running.picks.iter().map(|pick| pick.token.unwrap_or(0)));
+        self.finished.push_back(std::mem::take(&mut self.running));
+        Ok(())
+    }
+
+    fn collect(&mut self, outcome: &mut Outcome) -> Result<()> {
+        // The caller's old lists serve the next step.
+        self.running =
+            std::mem::replace(outcome, self.finished.pop_front().context("no step was launched")?);
+        Ok(())
+    }
+
+    fn embed(
+        &mut self,
+        step: &Step,
+        tokens: &Matrix,
+        positions: Option<&Matrix>,
+        out: &mut Buffer,
+    ) {
+        for (row, (&token, (_, position))) in step.tokens.iter().zip(step.placed_rows()).enumerate()
+        {
+            let id = match token {
+                Token::Known(id) => id,
+                Token::Sampled(index) => self.last_picks[index as usize],
+            };
+            let out = out.row_mut(row);
+            out.fill(0.0);
+            tokens.add_row(id as usize, out);
+            if let Some(positions) = positions {
+                positions.add_row(position, out);
+            }
+        }
+        self.lap(Operation::Named("embedding"), 0, 0);
+    }
+
+    fn linear(&mut self, rows: usize, input: Input<Self>, weights: &Matrix, out: Output<Self>) {
+        let (buffer, column, add) = match out {
+            Output::Store(buffer, column) => (buffer, column, false),
+            Output::Add(buffer) => (buffer, 0, true),
+        };
+        for block in 0..weights.blocks {
+            let source = Source {
+                buffer: input.buffer,
+                column: block * weights.panels.depth,
+                norm: input.norm,
+            };
+            let target = Target { buffer, column: column + block * weights.outputs, add };
+            self.matmul.run(&mut self.pool, rows, source, weights, block, target);
+        }
+        let (operations, bytes) = weights.cost(rows * weights.blocks, weights.blocks);
+        let (inputs, outputs) = (weights.panels.depth, weights.outputs);
+        self.lap(Operation::Linear { inputs, outputs }, operations, bytes);
+    }
+
+    fn attend(
+        &mut self,
+        step: &Step,
+        layer: LayerAttention<Self>,
+        qkv: &mut Buffer,
+        out: &mut Buffer,
+    ) {
+        let spec = &self.attention;
+        self.placement.rotate_and_cache(
+            self.isa,
+            &mut self.pool,
+            spec,
+            &layer,
+            qkv,
+            &mut self.cache,
+        );
+        self.lap(Operation::Named("rotary and cache"), 0, 0);
+        let (spec, cache) = (&self.attention, &self.cache);
+        let operands = Operands { step, spec, layer: &layer, cache, qkv };
+        self.attend.run(&mut self.pool, &operands, out);
+        if let Some(stopwatch) = &mut self.stopwatch {
+            let (operations, bytes) = operands.cost();
+            stopwatch.lap(Operation::Named("attention"), operations, bytes);
+        }
+    }
+
+    fn mix_experts(
+        &mut self,
+        rows: usize,
+        experts: Experts<Self>,
+        scores: &Buffer,
+        hidden: &mut Buffer,
+    ) {
+        self.mixer.route(self.isa, rows, &experts, scores, hidden);
+        let used = self.mixer.mix(self.isa, &mut self.pool, &mut self.matmul, &experts, hidden);
+        for matrix in [&experts.weights.up, &experts.weights.down] {
+            let (operations, bytes) = matrix.cost(rows * experts.routing.chosen, used);
+            self.lap(Operation::Named("experts"), operations, bytes);
+        }
+    }
+
+    fn gather(&mut self, step: &Step, samples: Range<usize>, from: &Buffer, out: &mut Buffer) {
+        for (index, sample) in step.samples[samples].iter().enumerate() {
+            out.row_mut(index).copy_from_slice(from.row(sample.row));
+        }
+    }
+
+    fn sample(&mut self, step: &Step, samples: Range<usize>, logits: &mut Buffer) {
+        let samples = &step.samples[samples];
+        let answers = Shared::new(at_least(&mut self.answers, samples.len()));
+        self.pool.run(samples.len(), &|thread, index| {
+            // SAFETY: each sample is one task.
+            let answer = unsafe { &mut answers.part(index, 1)[0] };
+            self.samplers.get(thread).sample(
+                self.isa,
+                step,
+                &samples[index],
+                logits.row(index),
+                answer,
+            );
+        });
+        for Answer { token, logprob, top } in &self.answers[..samples.len()] {
+            let start = self.running.top.len();
+            self.running.top.extend(top);
+            self.running.picks.push(Picked {
+                token: *token,
+                logprob: *logprob,
+                top: start..self.running.top.len(),
+            });
+        }
+        self.lap(Operation::Named("sampling"), 0, 0);
+    }
+}

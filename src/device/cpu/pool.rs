@@ -1,0 +1,202 @@
+//! A persistent pool for the hundreds of short parallel loops in a step.
+//!
+//! Each thread starts with a contiguous share of the tasks, so that it reads one stream of
+//! weights, and then takes from the far end of the others'. A loop waits for its tasks, not for
+//! its threads: one that the system has put aside between tasks holds nothing up.
+
+use std::any::Any;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use crossbeam_utils::CachePadded;
+
+/// Longer than the gap between two steps; after it an idle thread sleeps.
+const SPIN: Duration = Duration::from_micros(300);
+
+/// Takes the thread's index and the task's.
+type Body<'a> = &'a (dyn Fn(usize, usize) + Sync);
+
+pub struct Pool {
+    state: Arc<State>,
+    workers: Vec<JoinHandle<()>>,
+}
+
+struct State {
+    /// For each thread, the tasks left: the first in the low half, the end in the high half.
+    shares: Vec<CachePadded<AtomicU64>>,
+    /// Valid while any task is unfinished.
+    body: AtomicPtr<Body<'static>>,
+    loops_started: CachePadded<AtomicUsize>,
+    unfinished: CachePadded<AtomicUsize>,
+    panic: Mutex<Option<Box<dyn Any + Send>>>,
+    closed: AtomicBool,
+}
+
+impl Pool {
+    /// The calling thread counts as one of `threads`.
+    pub fn new(threads: usize) -> Result<Self> {
+        let state = Arc::new(State {
+            shares: (0..threads).map(|_| CachePadded::default()).collect(),
+            body: AtomicPtr::default(),
+            loops_started: CachePadded::default(),
+            unfinished: CachePadded::default(),
+            panic: Mutex::default(),
+            closed: AtomicBool::default(),
+        });
+        let mut pool = Self { state, workers: Vec::new() };
+        for index in 1..threads {
+            let state = pool.state.clone();
+            pool.workers.push(
+                thread::Builder::new()
+                    .name(format!("compute-{index}"))
+                    .spawn(move || state.serve(index))?,
+            );
+        }
+        Ok(pool)
+    }
+
+    pub fn threads(&self) -> usize {
+        self.state.shares.len()
+    }
+
+    /// Calls `body(thread, task)` once for each task. A task's panic goes on in the caller.
+    pub fn run(&mut self, tasks: usize, body: Body) {
+        if tasks <= 1 || self.workers.is_empty() {
+            return (0..tasks).for_each(|task| body(0, task));
+        }
+        let state = &self.state;
+        state.body.store((&raw const body).cast_mut().cast(), Relaxed);
+        state.unfinished.store(tasks, Relaxed);
+        let border = |thread: usize| (thread * tasks).div_ceil(self.threads()) as u64;
+        for (thread, share) in state.shares.iter().enumerate() {
+            share.store(border(thread) | border(thread + 1) << 32, Release);
+        }
+        state.loops_started.fetch_add(1, Release);
+        self.workers.iter().for_each(|worker| worker.thread().unpark());
+
+        state.work(0);
+        while !spin_until(|| state.unfinished.load(Acquire) == 0) {
+            // The last task's thread has likely lost its core; leaving ours idle lets it move here.
+            thread::sleep(Duration::from_micros(50));
+        }
+        if let Some(panic) = lock(&state.panic).take() {
+            resume_unwind(panic);
+        }
+    }
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        self.state.closed.store(true, Release);
+        for worker in self.workers.drain(..) {
+            worker.thread().unpark();
+            let _ = worker.join();
+        }
+    }
+}
+
+impl State {
+    fn serve(&self, thread: usize) {
+        let mut seen = 0;
+        while !self.closed.load(Acquire) {
+            if spin_until(|| self.loops_started.load(Relaxed) != seen) {
+                seen = self.loops_started.load(Acquire);
+                self.work(thread);
+            } else {
+                thread::park();
+            }
+        }
+    }
+
+    fn work(&self, thread: usize) {
+        let mut done = 0;
+        for owner in (thread..self.shares.len()).chain(0..thread) {
+            while let Some(task) = self.claim(owner, owner == thread) {
+                // SAFETY: a claimed task counts as unfinished until the subtraction below, and
+                // `run` keeps the body alive until none is.
+                let body = unsafe { *self.body.load(Relaxed) };
+                if let Err(panic) = catch_unwind(AssertUnwindSafe(|| body(thread, task))) {
+                    *lock(&self.panic) = Some(panic);
+                }
+                done += 1;
+            }
+        }
+        if done > 0 {
+            self.unfinished.fetch_sub(done, Release);
+        }
+    }
+
+    fn claim(&self, owner: usize, from_front: bool) -> Option<usize> {
+        let ends = |share: u64| (share as u32 as usize, (share >> 32) as usize);
+        let shrink = |share| {
+            let (first, end) = ends(share);
+            (first < end).then(|| if from_front { share + 1 } else { share - (1 << 32) })
+        };
+        let (first, end) = ends(self.shares[owner].fetch_update(AcqRel, Acquire, shrink).ok()?);
+        Some(if from_front { first } else { end - 1 })
+    }
+}
+
+/// Gives up after [`SPIN`]. Offers its core to other threads as it waits.
+fn spin_until(ready: impl Fn() -> bool) -> bool {
+    let mut started = None;
+    loop {
+        for _ in 0..512 {
+            if ready() {
+                return true;
+            }
+            std::hint::spin_loop();
+        }
+        if started.get_or_insert_with(Instant::now).elapsed() > SPIN {
+            return ready();
+        }
+        thread::yield_now();
+    }
+}
+
+/// Scratch space stays usable after a panic.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// One value for each of a pool's threads.
+pub struct PerThread<T>(Vec<CachePadded<Mutex<T>>>);
+
+impl<T: Default> PerThread<T> {
+    pub fn new(pool: &Pool) -> Self {
+        Self((0..pool.threads()).map(|_| CachePadded::default()).collect())
+    }
+
+    pub fn get(&self, thread: usize) -> MutexGuard<'_, T> {
+        lock(&self.0[thread])
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_task_runs_once_even_after_a_panic_or_a_sleep() {
+        let mut pool = Pool::new(5).unwrap();
+        for round in 0..3000 {
+            let runs: Vec<AtomicUsize> = (0..round % 37).map(|_| AtomicUsize::new(0)).collect();
+            let result = catch_unwind(AssertUnwindSafe(|| {
+                pool.run(runs.len(), &|_, task| {
+                    runs[task].fetch_add(1, Relaxed);
+                    assert!(round != 100 || task != 9, "planted");
+                });
+            }));
+            assert_eq!(result.is_err(), round == 100);
+            assert!(runs.iter().all(|count| count.load(Relaxed) == 1), "round {round}");
+            if round % 500 == 0 {
+                thread::sleep(3 * SPIN);
+            }
+        }
+    }
+}

@@ -1,0 +1,162 @@
+//! Times each operation inside whole steps, where its weights and pages come from memory as they
+//! do when serving.
+
+use std::fmt;
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
+
+use super::cache::PAGE_TOKENS;
+use super::limits::Limits;
+use super::{Cpu, kernels};
+use crate::device::decoder::Decoder;
+use crate::device::{Outcome, PageCopy, Pick, Runner, Sample, Segment, Settings, Step, Token};
+use crate::model::Model;
+
+const SEQUENCES: usize = 6;
+/// Each kind of step is repeated for about this long, and the median of each operation is kept.
+const SECONDS_PER_STEP: f64 = 1.0;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Operation {
+    Linear { inputs: usize, outputs: usize },
+    Named(&'static str),
+}
+
+impl fmt::Display for Operation {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Linear { inputs, outputs } => f.pad(&format!("linear {inputs} to {outputs}")),
+            Self::Named(name) => f.pad(name),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Cost {
+    pub seconds: f64,
+    /// A multiply-add is two.
+    pub operations: usize,
+    /// Of weights and pages, each counted once.
+    pub bytes: usize,
+}
+
+impl std::ops::AddAssign for Cost {
+    fn add_assign(&mut self, other: Self) {
+        self.seconds += other.seconds;
+        self.operations += other.operations;
+        self.bytes += other.bytes;
+    }
+}
+
+/// Charges each operation with the time since the one before.
+pub struct Stopwatch {
+    last: Instant,
+    costs: Vec<(Operation, Cost)>,
+}
+
+impl Stopwatch {
+    pub fn lap(&mut self, operation: Operation, operations: usize, bytes: usize) {
+        let before = std::mem::replace(&mut self.last, Instant::now());
+        let cost = Cost { seconds: (self.last - before).as_secs_f64(), operations, bytes };
+        match self.costs.iter_mut().find(|(known, _)| *known == operation) {
+            Some((_, total)) => *total += cost,
+            None => self.costs.push((operation, cost)),
+        }
+    }
+}
+
+pub struct Profile {
+    pub device: String,
+    pub limits: Limits,
+    /// Each kind of step by name, with its operations in order.
+    pub steps: Vec<(String, Vec<(Operation, Cost)>)>,
+}
+
+/// Profiles steps that end `context` tokens into their sequences, on the instruction set named.
+pub fn profile(
+    model: &Model,
+    settings: &Settings,
+    isa: Option<&str>,
+    context: usize,
+) -> Result<Profile> {
+    let supported = kernels::supported();
+    let isa = supported
+        .iter()
+        .find(|each| isa.is_none_or(|name| name.eq_ignore_ascii_case(each.name())))
+        .with_context(|| {
+            let names: Vec<_> = supported.iter().map(|each| each.name()).collect();
+            format!("--isa must be one of those that this CPU runs: {names:?}")
+        })?;
+    let longest = model.spec.context_length;
+    ensure!((1..=longest).contains(&context), "--context must be from 1 to {longest}");
+    let mut decoder = Decoder::load(model, Cpu::new(*isa, model, settings)?)?;
+    let (capacity, pages) = (decoder.capacity(), context.div_ceil(PAGE_TOKENS));
+    ensure!(
+        SEQUENCES * pages <= capacity.pages,
+        "the KV cache cannot hold {SEQUENCES} sequences of {context} tokens; lower --context"
+    );
+
+    // Pages that were never written are all one page of zeros to the system, and never leave the cache.
+    let first = PAGE_TOKENS.min(capacity.max_rows).min(longest);
+    time(&mut decoder, &step(model, 1, first, first))?;
+    let copies =
+        (1..SEQUENCES * pages).map(|to| PageCopy { from: 0, to: to as u32, tokens: first });
+    time(&mut decoder, &Step { copies: copies.collect(), ..Step::default() })?;
+
+    let (sequences, chunk) = (SEQUENCES.min(capacity.max_rows), capacity.max_rows.min(context));
+    let kinds = [
+        ("one sequence decoding".to_owned(), 1, 1),
+        (format!("{sequences} sequences decoding"), sequences, 1),
+        (format!("{chunk} tokens of a prompt"), 1, chunk),
+    ];
+    let mut steps = Vec::new();
+    for (name, sequences, rows) in kinds {
+        steps.push((name, median(&mut decoder, &step(model, sequences, rows, context))?));
+    }
+    let cpu = decoder.device();
+    let limits = Limits::measure(cpu.isa, cpu.plan.format, &mut cpu.pool)?;
+    Ok(Profile { device: decoder.describe(), limits, steps })
+}
+
+fn step(model: &Model, sequences: usize, rows: usize, context: usize) -> Step {
+    let (mut step, pages) = (Step::default(), context.div_ceil(PAGE_TOKENS));
+    let tokens = crate::device::check::random_tokens(model, sequences * rows, 1);
+    step.tokens.extend(tokens.into_iter().map(Token::Known));
+    step.page_table.extend(0..(sequences * pages) as u32);
+    for index in 0..sequences {
+        step.segments.push(Segment {
+            rows: index * rows..(index + 1) * rows,
+            position: context - rows,
+            pages: index * pages..(index + 1) * pages,
+        });
+        step.samples.push(Sample {
+            row: (index + 1) * rows - 1,
+            pick: Pick::Best,
+            repetition_penalty: 1.0,
+            adjustments: 0..0,
+            allowed: 0..0,
+            report: None,
+        });
+    }
+    step
+}
+
+fn time(decoder: &mut Decoder<Cpu>, step: &Step) -> Result<Vec<(Operation, Cost)>> {
+    decoder.device().stopwatch = Some(Stopwatch { last: Instant::now(), costs: Vec::new() });
+    decoder.launch(step)?;
+    decoder.collect(&mut Outcome::default())?;
+    Ok(decoder.device().stopwatch.take().expect("it was set above").costs)
+}
+
+fn median(decoder: &mut Decoder<Cpu>, step: &Step) -> Result<Vec<(Operation, Cost)>> {
+    let (started, mut runs) = (Instant::now(), Vec::new());
+    while runs.len() < 5 || started.elapsed().as_secs_f64() < SECONDS_PER_STEP {
+        runs.push(time(decoder, step)?);
+    }
+    let middle = (0..runs[0].len()).map(|index| {
+        runs.sort_by(|a, b| a[index].1.seconds.total_cmp(&b[index].1.seconds));
+        runs[runs.len() / 2][index]
+    });
+    Ok(middle.collect())
+}

@@ -1,0 +1,108 @@
+//! Readies a step's queries and keys for attention, and puts its keys and values in the cache.
+
+use super::cache::{Cache, Head, PAGE_TOKENS};
+use super::kernels::Isa;
+use super::memory::Buffer;
+use super::pool::Pool;
+use super::{Cpu, LayerAttention};
+use crate::device::Step;
+use crate::model::{Attention, Pairing, Rotary};
+
+/// Neighbouring tokens' keys share cache lines, so one task takes many.
+const TASK_ROWS: usize = 16;
+
+/// What every layer needs to know of a step's rows.
+#[derive(Default)]
+pub struct Placement {
+    /// Page and slot.
+    slots: Vec<(u32, usize)>,
+    /// For each row, the cosine of each pair and then the sine of each.
+    angles: Vec<f32>,
+}
+
+impl Placement {
+    pub fn update(&mut self, step: &Step, spec: &Attention) {
+        self.slots.clear();
+        self.angles.clear();
+        for (segment, position) in step.placed_rows() {
+            self.slots.push((step.pages(segment)[position / PAGE_TOKENS], position % PAGE_TOKENS));
+            let Some(rotary) = &spec.rotary else { continue };
+            let (start, pairs) = (self.angles.len(), rotary.frequencies.len());
+            self.angles.resize(start + 2 * pairs, 0.0);
+            for pair in 0..pairs {
+                (self.angles[start + pair], self.angles[start + pairs + pair]) =
+                    rotary.cos_sin(position, pair);
+            }
+        }
+    }
+
+    pub fn rotate_and_cache(
+        &self,
+        isa: Isa,
+        pool: &mut Pool,
+        spec: &Attention,
+        layer: &LayerAttention<Cpu>,
+        qkv: &mut Buffer,
+        cache: &mut Cache,
+    ) {
+        let (rows, stride, qkv) = (self.slots.len(), qkv.stride, qkv.shared());
+        let angles_per_row = self.angles.len() / rows;
+        pool.run(rows.div_ceil(TASK_ROWS), &|_, task| {
+            for row in task * TASK_ROWS..rows.min((task + 1) * TASK_ROWS) {
+                // SAFETY: each row is in one task.
+                let all = unsafe { qkv.part(row * stride, spec.input_width()) };
+                let (heads, values) = all.split_at_mut(spec.query_width() + spec.key_width());
+                for (index, head) in heads.chunks_exact_mut(spec.key_size).enumerate() {
+                    if let Some(norm) =
+                        if index < spec.heads { layer.query_norm } else { layer.key_norm }
+                    {
+                        isa.normalise(norm, head);
+                    }
+                    if let Some(rotary) = &spec.rotary {
+                        rotate(
+                            rotary,
+                            &self.angles[row * angles_per_row..][..angles_per_row],
+                            head,
+                        );
+                    }
+                }
+                let (queries, keys) = heads.split_at_mut(spec.query_width());
+                queries.iter_mut().for_each(|x| *x *= layer.score_scale);
+                // What overflowed here must not reach the page's next owner. Its own row still
+                // fails, since its queries overflowed with it.
+                for part in [&mut *keys, &mut *values] {
+                    part.iter_mut().for_each(|x| *x = if x.abs() < 1e30 { *x } else { 0.0 });
+                }
+                let (page, slot) = self.slots[row];
+                for (index, key) in keys.chunks_exact(spec.key_size).enumerate() {
+                    let value =
+                        if spec.values_in_keys { key } else { &values[index * spec.value_size..] };
+                    let head = Head { layer: layer.index, index };
+                    // SAFETY: the sizes are the model's, and the engine gives each row its own slot.
+                    unsafe { cache.write(page, slot, head, key, &value[..spec.value_size]) };
+                }
+            }
+        });
+    }
+}
+
+fn rotate(rotary: &Rotary, angles: &[f32], head: &mut [f32]) {
+    let (cosines, sines) = angles.split_at(angles.len() / 2);
+    let angles = cosines.iter().zip(sines);
+    let head = &mut head[rotary.offset..];
+    let turn = |a: &mut f32, b: &mut f32, (cos, sin): (&f32, &f32)| {
+        (*a, *b) = (*a * cos - *b * sin, *b * cos + *a * sin)
+    };
+    match rotary.pairing {
+        Pairing::Halves => {
+            let (first, second) = head.split_at_mut(cosines.len());
+            first.iter_mut().zip(second).zip(angles).for_each(|((a, b), angle)| turn(a, b, angle));
+        }
+        Pairing::Adjacent => head
+            .as_chunks_mut()
+            .0
+            .iter_mut()
+            .zip(angles)
+            .for_each(|([a, b], angle)| turn(a, b, angle)),
+    }
+}

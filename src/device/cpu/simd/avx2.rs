@@ -1,0 +1,84 @@
+use std::arch::x86_64::*;
+
+use super::Simd;
+
+pub struct Avx2;
+
+impl Simd for Avx2 {
+    const NAME: &str = "AVX2";
+    const LANES: usize = 8;
+    const TILE_ROWS: usize = 6;
+
+    type Vector = __m256;
+
+    fn is_supported() -> bool {
+        is_x86_feature_detected!("avx2")
+            && is_x86_feature_detected!("fma")
+            && is_x86_feature_detected!("f16c")
+    }
+
+    #[target_feature(enable = "avx2,fma,f16c")]
+    unsafe fn enter<R>(body: impl FnOnce() -> R) -> R {
+        body()
+    }
+
+    #[inline(always)]
+    unsafe fn splat(word: u32) -> __m256 {
+        _mm256_set1_ps(f32::from_bits(word))
+    }
+
+    #[inline(always)]
+    unsafe fn load(from: *const u8) -> __m256 {
+        _mm256_loadu_ps(from.cast())
+    }
+
+    #[inline(always)]
+    unsafe fn store(to: *mut f32, value: __m256) {
+        _mm256_storeu_ps(to, value);
+    }
+
+    #[inline(always)]
+    unsafe fn load_f16(from: *const u8) -> __m256 {
+        _mm256_cvtph_ps(_mm_loadu_si128(from.cast()))
+    }
+
+    #[inline(always)]
+    unsafe fn load_bf16(from: *const u8) -> [__m256; 2] {
+        let pairs = _mm256_loadu_si256(from.cast());
+        let second = _mm256_and_si256(pairs, _mm256_set1_epi32(!0xffff));
+        [_mm256_castsi256_ps(_mm256_slli_epi32::<16>(pairs)), _mm256_castsi256_ps(second)]
+    }
+
+    #[inline(always)]
+    unsafe fn load_i8(from: *const u8) -> __m256 {
+        _mm256_castsi256_ps(_mm256_cvtepi8_epi16(_mm_loadu_si128(from.cast())))
+    }
+
+    #[inline(always)]
+    unsafe fn load_i4(from: *const u8) -> [__m256; 2] {
+        let bytes = _mm256_castps_si256(Self::load_i8(from));
+        let low = _mm256_srai_epi16::<12>(_mm256_slli_epi16::<12>(bytes));
+        [_mm256_castsi256_ps(low), _mm256_castsi256_ps(_mm256_srai_epi16::<4>(bytes))]
+    }
+
+    #[inline(always)]
+    unsafe fn mul(a: __m256, b: __m256) -> __m256 {
+        _mm256_mul_ps(a, b)
+    }
+
+    #[inline(always)]
+    unsafe fn dot_f32(sum: __m256, a: __m256, b: __m256) -> __m256 {
+        _mm256_fmadd_ps(a, b, sum)
+    }
+
+    #[inline(always)]
+    unsafe fn dot_i16(sum: __m256, a: __m256, b: __m256) -> __m256 {
+        let products = _mm256_madd_epi16(_mm256_castps_si256(a), _mm256_castps_si256(b));
+        _mm256_castsi256_ps(_mm256_add_epi32(_mm256_castps_si256(sum), products))
+    }
+
+    #[inline(always)]
+    unsafe fn i32_to_f32(value: __m256) -> __m256 {
+        _mm256_cvtepi32_ps(_mm256_castps_si256(value))
+    }
+}

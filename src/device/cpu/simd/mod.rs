@@ -1,0 +1,66 @@
+//! The vector operations that the kernels are written over, one file per instruction set.
+
+// Each method is a few intrinsics whose only requirements are the ones that `Simd` states.
+#![allow(unsafe_op_in_unsafe_fn)]
+
+#[cfg(target_arch = "x86_64")]
+pub mod avx2;
+#[cfg(target_arch = "x86_64")]
+pub mod avx512;
+#[cfg(target_arch = "aarch64")]
+pub mod neon;
+pub mod portable;
+
+/// A vector is `LANES` words of 32 bits. A word is an `f32`, an `i32`, or a pair of 16-bit values.
+///
+/// # Safety
+///
+/// Every unsafe method needs [`Simd::is_supported`] to hold, and its pointer to be valid for the
+/// bytes that it names. No alignment is needed.
+pub trait Simd: Sync + 'static {
+    const NAME: &str;
+    const LANES: usize;
+    /// How many rows of two accumulators fit in the registers beside their operands.
+    const TILE_ROWS: usize;
+    /// Whether [`Simd::dot_bf16`] is an instruction.
+    const BF16_DOT: bool = false;
+    /// Whether `f32::mul_add` is an instruction.
+    const FUSED: bool = true;
+
+    type Vector: Copy;
+
+    fn is_supported() -> bool;
+
+    /// Runs `body`, which must be `#[inline(always)]`, compiled for this instruction set.
+    unsafe fn enter<R>(body: impl FnOnce() -> R) -> R;
+
+    unsafe fn splat(word: u32) -> Self::Vector;
+    unsafe fn load(from: *const u8) -> Self::Vector;
+    unsafe fn store(to: *mut f32, value: Self::Vector);
+    /// `LANES` values of `f16`.
+    unsafe fn load_f16(from: *const u8) -> Self::Vector;
+    /// `LANES` pairs of `bf16`, as a vector of the first of each and a vector of the second.
+    unsafe fn load_bf16(from: *const u8) -> [Self::Vector; 2];
+    /// `2 * LANES` signed bytes, as pairs of `i16`.
+    unsafe fn load_i8(from: *const u8) -> Self::Vector;
+    /// `2 * LANES` bytes, as pairs of `i16`: their signed low halves, and their signed high halves.
+    unsafe fn load_i4(from: *const u8) -> [Self::Vector; 2];
+
+    unsafe fn mul(a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// `sum + a * b`.
+    unsafe fn dot_f32(sum: Self::Vector, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// Adds both products of each pair of `i16` to an `i32`.
+    unsafe fn dot_i16(sum: Self::Vector, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// Adds both products of each pair of `bf16` to an `f32`. Also needs `BF16_DOT`.
+    unsafe fn dot_bf16(_sum: Self::Vector, _a: Self::Vector, _b: Self::Vector) -> Self::Vector {
+        unreachable!("{} has no bf16 dot product", Self::NAME)
+    }
+    unsafe fn i32_to_f32(value: Self::Vector) -> Self::Vector;
+
+    /// Any address will do.
+    #[inline(always)]
+    unsafe fn prefetch(_address: *const u8) {
+        #[cfg(target_arch = "x86_64")]
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(_address.cast());
+    }
+}

@@ -1,0 +1,218 @@
+use super::*;
+use crate::device::{
+    Adjustment, Draw, Pick, Quantization, Report, Sample, check, reference, sampling,
+};
+use crate::model::synthetic::{self, Shape, Style};
+use crate::model::{Activation, Dtype, Tensor};
+
+fn every_isa() -> Vec<Isa> {
+    kernels::supported().into_iter().chain(kernels::twins()).collect()
+}
+
+fn settings(dtype: Dtype, quantization: Option<Quantization>, threads: usize) -> Settings {
+    Settings {
+        dtype: Some(dtype),
+        quantization,
+        threads: Some(threads),
+        cache_bytes: Some(8 << 20),
+        max_rows: Some(130),
+    }
+}
+
+/// Each with the mean error in a log-probability that its rounding explains.
+const NUMBERS: [(Dtype, Option<Quantization>, f32); 5] = [
+    (Dtype::F32, None, 2e-5),
+    (Dtype::F16, None, 5e-3),
+    (Dtype::Bf16, None, 5e-2),
+    (Dtype::F32, Some(Quantization::Int8), 8e-2),
+    (Dtype::F32, Some(Quantization::Int4), 9e-1),
+];
+
+#[test]
+fn every_style_agrees_with_the_reference() {
+    for style in Style::ALL {
+        let model = synthetic::model(style, Shape::TINY, 1);
+        let tokens = check::random_tokens(&model, 300, 2);
+        for (isa, (dtype, quantization, tolerance)) in
+            every_isa().into_iter().flat_map(|isa| NUMBERS.map(|numbers| (isa, numbers)))
+        {
+            let mut runner = open_with(isa, &model, &settings(dtype, quantization, 1)).unwrap();
+            let distance =
+                check::distance_from_reference(&model, runner.as_mut(), &tokens).unwrap();
+            assert!(distance.mean < tolerance, "{style:?} on {}: {distance:?}", runner.describe());
+        }
+    }
+}
+
+#[test]
+fn every_style_has_one_answer() {
+    for (seed, style) in (0..).zip(Style::ALL) {
+        let model = synthetic::model(style, Shape::TINY, seed);
+        let tokens = check::random_tokens(&model, 600, seed);
+        for isa in every_isa() {
+            // Five styles and five number formats, in a different pairing for each panel width.
+            let (dtype, quantization, _) =
+                NUMBERS[(seed as usize + isa.panel_width()) % NUMBERS.len()];
+            for (dtype, quantization) in [(dtype, quantization), (Dtype::Bf16, None)] {
+                let mut runner = open_with(isa, &model, &settings(dtype, quantization, 3)).unwrap();
+                let result = check::one_answer(runner.as_mut(), &tokens, seed);
+                assert!(result.is_ok(), "{style:?} on {}: {result:?}", runner.describe());
+            }
+        }
+    }
+}
+
+/// Against the weights as they were stored, so that even int4 is held to rounding error.
+#[test]
+fn every_tile_size_multiplies_the_stored_weights() {
+    let (outputs, depth) = (45, 150);
+    let mut random = fastrand::Rng::with_seed(4);
+    let weights: Vec<f32> = (0..outputs * depth).map(|_| random.f32() - 0.5).collect();
+    let linear = Linear::plain(Tensor::from_values(depth, weights.clone()), None);
+    let (mut input, mut out) = (Buffer::new(25, depth).unwrap(), Buffer::new(25, outputs).unwrap());
+    for row in 0..25 {
+        input.row_mut(row).fill_with(|| f32::from(random.i8(..)) / 128.0);
+    }
+    let mut pool = Pool::new(2).unwrap();
+    for isa in every_isa() {
+        let steps = [
+            (Format::F32, 0.0),
+            (Format::F16, 2e-4),
+            (isa.bf16(), 1e-3),
+            (Format::Int8, 4e-3),
+            (Format::Int4, 0.11),
+        ];
+        for (format, rounding) in steps {
+            let mut store =
+                Store::new(Store::bytes_for(&linear, format), isa.panel_width()).unwrap();
+            let matrix = store.load(&linear, format, &mut pool).unwrap();
+            let mut stored = vec![0.0; weights.len()];
+            stored
+                .chunks_mut(depth)
+                .enumerate()
+                .for_each(|(row, values)| matrix.add_row(row, values));
+            assert!(
+                stored.iter().zip(&weights).all(|(a, b)| (a - b).abs() <= rounding),
+                "{format:?}"
+            );
+
+            for rows in 1..=25 {
+                let (source, target) = (
+                    Source { buffer: &input, column: 0, norm: None },
+                    Target { buffer: &mut out, column: 0, add: false },
+                );
+                Matmul::new(isa, &pool).run(&mut pool, rows, source, &matrix, 0, target);
+                for row in 0..rows {
+                    for (got, weights) in out.row(row).iter().zip(stored.chunks(depth)) {
+                        let expected: f32 =
+                            weights.iter().zip(input.row(row)).map(|(w, x)| w * x).sum();
+                        assert!(
+                            (got - expected).abs() < 2e-4,
+                            "{format:?}, {rows} rows, {}",
+                            isa.name()
+                        );
+                    }
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn exp_and_the_activations_are_accurate() {
+    type Plain = simd::portable::Portable;
+    for x in (-3000..3000).map(|i| i as f32 / 51.0) {
+        for isa in every_isa() {
+            assert!((isa.exp(x) / x.exp() - 1.0).abs() < 4e-6, "exp({x}) on {}", isa.name());
+        }
+        for activation in [Activation::Silu, Activation::Gelu, Activation::GeluTanh] {
+            let mut got = [x, 100.0 * x];
+            math::activate::<Plain>(activation, &mut got);
+            for (got, x) in got.into_iter().zip([x, 100.0 * x]) {
+                let expected = reference::activate(activation, x.into()) as f32;
+                assert!((got - expected).abs() < 1e-6 * (1.0 + x.abs()), "{activation:?}({x})");
+            }
+        }
+    }
+    assert_eq!([0.0, f32::NEG_INFINITY, f32::NAN].map(math::exp::<Plain>), [1.0, 0.0, 0.0]);
+}
+
+fn random_sample(random: &mut fastrand::Rng, step: &mut Step, vocab: u32) -> Sample {
+    let (share, allow) =
+        (random.choice([0.0, 0.02, 1.0]).unwrap(), random.choice([0.0, 0.0, 0.05]).unwrap());
+    for token in 0..vocab {
+        if random.f32() < share {
+            let add = random.choice([0.0, -1.5, 4.0, f32::NEG_INFINITY]).unwrap();
+            step.adjustments.push(Adjustment { token, repeated: random.bool(), add });
+        }
+        if random.f32() < allow {
+            step.allowed.push(token);
+        }
+    }
+    let draw = Draw {
+        temperature: random.choice([1e-38, 0.2, 1.0, 1.0, 30.0, f32::MAX]).unwrap(),
+        top_k: random.choice([0, 0, 1, 7, 200, u32::MAX]).unwrap(),
+        top_p: random.choice([0.0, 0.5, 0.95, 0.999_999, 1.0]).unwrap(),
+        min_p: random.choice([0.0, 0.0, 0.05, 1.0]).unwrap(),
+        random_bits: [0, u64::MAX, random.u64(..), random.u64(..)][random.usize(..4)],
+    };
+    Sample {
+        row: 0,
+        pick: [Pick::Best, Pick::Given(random.u32(..vocab)), Pick::Draw(draw), Pick::Draw(draw)]
+            [random.usize(..4)],
+        repetition_penalty: 1.3,
+        adjustments: 0..step.adjustments.len(),
+        allowed: 0..step.allowed.len(),
+        report: random
+            .bool()
+            .then(|| Report { top: random.usize(..30), adjusted_at: random.bool().then_some(0.7) }),
+    }
+}
+
+#[test]
+fn the_sampler_follows_the_plain_rule() {
+    let mut random = fastrand::Rng::with_seed(5);
+    let (mut sampler, mut answer, mut failures) = (Sampler::default(), Answer::default(), 0);
+    for case in 0..3000 {
+        let (vocab, levels) = (random.u32(1..900), random.choice([5, 100, 1 << 20]).unwrap());
+        let mut logits: Vec<f32> =
+            (0..vocab).map(|_| random.i32(-levels..levels) as f32 * 12.0 / levels as f32).collect();
+        if case % 100 == 0 {
+            logits[random.usize(..vocab as usize)] =
+                random.choice([f32::NAN, f32::INFINITY, f32::NEG_INFINITY]).unwrap();
+        }
+        let (mut step, mut plain) = (Step::default(), Outcome::default());
+        let sample = random_sample(&mut random, &mut step, vocab);
+        sampling::sample(&step, &sample, &logits, |x| kernels::supported()[0].exp(x), &mut plain);
+        sampler.sample(kernels::supported()[0], &step, &sample, &logits, &mut answer);
+
+        let close = |a: f32, b: f32| (a - b).abs() <= 1e-5 * (1.0 + a.abs());
+        assert_eq!(answer.token, plain.picks[0].token, "{sample:?}");
+        assert!(close(answer.logprob, plain.picks[0].logprob), "{sample:?}");
+        assert_eq!(answer.top.len(), plain.top.len(), "{sample:?}");
+        assert!(
+            answer.top.iter().zip(&plain.top).all(|(a, b)| a.0 == b.0 && close(a.1, b.1)),
+            "{sample:?}"
+        );
+        failures += usize::from(answer.token.is_none());
+    }
+    assert!((30..100).contains(&failures), "{failures}");
+}
+
+#[test]
+fn what_cannot_fit_is_refused_before_any_weight_is_read() {
+    let mut model = synthetic::model(Style::Llama, Shape::TINY, 1);
+    model.embedding.blocks[0] = Tensor::new(1 << 20, 64, |_, _| panic!("a weight was read"));
+    let refusal = |settings: &Settings, mebibytes: usize| {
+        let plan = Plan::new(kernels::supported()[0], &model, settings, Some(mebibytes << 20));
+        plan.err().map(|error| error.to_string()).unwrap_or_default()
+    };
+    let cache = |bytes| Settings { cache_bytes: Some(bytes), ..Settings::default() };
+    assert!(refusal(&Settings::default(), 100).contains("need 129 MiB and 100 MiB"));
+    assert_eq!(
+        refusal(&Settings { quantization: Some(Quantization::Int8), ..Settings::default() }, 100),
+        ""
+    );
+    assert!(refusal(&cache(100 << 20), 200).contains("asks for 100 MiB"));
+    assert!(refusal(&cache(100), 200).contains("--kv-cache-size must be at least"));
+}

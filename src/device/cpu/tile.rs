@@ -1,0 +1,181 @@
+//! The one multiplication kernel: a tile of rows times a run of panels. It serves the linear
+//! layers and both halves of attention.
+//!
+//! Each output is one lane of one accumulator, which takes the products in order of depth. So the
+//! number of rows in the tile cannot change a bit of it.
+
+use super::layout::{BLOCK_WORDS, Format};
+use super::simd::Simd;
+
+pub struct Product {
+    pub format: Format,
+    pub rows: usize,
+    pub tile: *const u32,
+    /// A whole number of the format's groups.
+    pub depth: usize,
+    pub panels: *const u8,
+    pub panel_count: usize,
+    pub panel_bytes: usize,
+    pub out: *mut f32,
+    pub out_stride: usize,
+    /// Go on from the sums in `out`. Not for the integer formats.
+    pub resume: bool,
+    /// Memory to fetch meanwhile, moving on by `prefetch_step` for each cache line multiplied.
+    pub prefetch: *const u8,
+    pub prefetch_step: usize,
+}
+
+pub const CACHE_LINE: usize = 64;
+
+/// # Safety
+///
+/// `S` must be supported, and the product's pointers valid for the sizes that it gives.
+pub unsafe fn multiply<S: Simd>(product: &Product) {
+    macro_rules! by_rows {
+        ($format:ident) => {
+            by_rows!($format: 1 2 3 4 5 6 7 8 9 10 11 12)
+        };
+        ($format:ident: $($rows:literal)*) => {
+            match product.rows {
+                // SAFETY: the caller's promise is this function's.
+                $($rows if const { $rows <= S::TILE_ROWS } => unsafe {
+                    S::enter(#[inline(always)] || run::<S, $format, $rows>(product))
+                },)*
+                rows => unreachable!("a tile of {rows} rows"),
+            }
+        };
+    }
+    match product.format {
+        Format::F32 => by_rows!(F32),
+        Format::F16 => by_rows!(F16),
+        Format::Bf16 if const { !S::BF16_DOT } => by_rows!(Bf16),
+        Format::Bf16Pairs if const { S::BF16_DOT } => by_rows!(Bf16Pairs),
+        Format::Int8 => by_rows!(Int8),
+        Format::Int4 => by_rows!(Int4),
+        format => unreachable!("{format:?} on {}", S::NAME),
+    }
+}
+
+/// A [`Format`] as a type, so that each gets a loop of its own.
+trait Fixed {
+    const FORMAT: Format;
+}
+
+macro_rules! fixed {
+    ($($format:ident)*) => {$(
+        struct $format;
+        impl Fixed for $format {
+            const FORMAT: Format = Format::$format;
+        }
+    )*};
+}
+fixed!(F32 F16 Bf16 Bf16Pairs Int8 Int4);
+
+type Sums<S, const ROWS: usize> = [[<S as Simd>::Vector; 2]; ROWS];
+
+struct Cursor {
+    tile: *const u32,
+    panel: *const u8,
+    prefetch: *const u8,
+    prefetch_step: usize,
+}
+
+#[inline(always)]
+#[allow(
+    clippy::needless_range_loop,
+    reason = "an iterator's closure would be compiled without the instruction set"
+)]
+unsafe fn run<S: Simd, F: Fixed, const ROWS: usize>(product: &Product) {
+    let Product { tile, panels, prefetch, prefetch_step, out_stride, .. } = *product;
+    let groups = product.depth / F::FORMAT.group();
+    let mut at = Cursor { tile, panel: panels, prefetch, prefetch_step };
+    for panel in 0..product.panel_count {
+        // SAFETY: the cursor moves over `depth` of the tile and of this panel, and `out` is used
+        // for `ROWS` rows of this panel's columns. The caller vouches for all three.
+        unsafe {
+            (at.tile, at.panel) = (tile, panels.add(panel * product.panel_bytes));
+            let first = product.out.add(panel * 2 * S::LANES);
+            let out = |row: usize, half: usize| first.add(row * out_stride + half * S::LANES);
+            let mut sums = [[S::splat(0); 2]; ROWS];
+            if product.resume {
+                for row in 0..ROWS {
+                    sums[row] = [S::load(out(row, 0).cast()), S::load(out(row, 1).cast())];
+                }
+            }
+            for _ in 0..groups {
+                if F::FORMAT.is_integer() {
+                    integer_group::<S, F, ROWS>(&mut at, &mut sums);
+                } else {
+                    block::<S, F, ROWS>(&mut at, &mut sums);
+                }
+            }
+            for row in 0..ROWS {
+                for half in 0..2 {
+                    if F::FORMAT.is_integer() {
+                        sums[row][half] =
+                            S::mul(sums[row][half], S::splat(*at.tile.add(row * BLOCK_WORDS)));
+                    }
+                    S::store(out(row, half), sums[row][half]);
+                }
+            }
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn integer_group<S: Simd, F: Fixed, const ROWS: usize>(
+    at: &mut Cursor,
+    sums: &mut Sums<S, ROWS>,
+) {
+    // SAFETY: the cursor is at the start of a group, which ends with a scale for each column.
+    unsafe {
+        let mut exact = [[S::splat(0); 2]; ROWS];
+        for _ in 0..F::FORMAT.group() / (2 * BLOCK_WORDS) {
+            block::<S, F, ROWS>(at, &mut exact);
+        }
+        for half in 0..2 {
+            let scales = S::load_f16(at.panel);
+            at.panel = at.panel.add(2 * S::LANES);
+            for row in 0..ROWS {
+                sums[row][half] =
+                    S::dot_f32(sums[row][half], S::i32_to_f32(exact[row][half]), scales);
+            }
+        }
+        at.prefetch = at.prefetch.wrapping_add(at.prefetch_step * 4 * S::LANES / CACHE_LINE);
+    }
+}
+
+#[inline(always)]
+unsafe fn block<S: Simd, F: Fixed, const ROWS: usize>(at: &mut Cursor, sums: &mut Sums<S, ROWS>) {
+    let word_bytes = const { 2 * S::LANES * F::FORMAT.values_per_word() * F::FORMAT.bits() / 8 };
+    for _ in 0..BLOCK_WORDS * word_bytes / CACHE_LINE {
+        // SAFETY: a prefetch takes any address.
+        unsafe { S::prefetch(at.prefetch) };
+        at.prefetch = at.prefetch.wrapping_add(at.prefetch_step);
+    }
+    // SAFETY: the cursor is at the start of a block of the tile and of the panel.
+    unsafe {
+        for word in 0..BLOCK_WORDS {
+            let (from, half_bytes) = (at.panel.add(word * word_bytes), word_bytes / 2);
+            let columns = match F::FORMAT {
+                Format::F32 | Format::Bf16Pairs => [S::load(from), S::load(from.add(half_bytes))],
+                Format::F16 => [S::load_f16(from), S::load_f16(from.add(half_bytes))],
+                Format::Bf16 => S::load_bf16(from),
+                Format::Int8 => [S::load_i8(from), S::load_i8(from.add(half_bytes))],
+                Format::Int4 => S::load_i4(from),
+            };
+            for (row, sums) in sums.iter_mut().enumerate() {
+                let x = S::splat(*at.tile.add(row * BLOCK_WORDS + word));
+                for (sum, columns) in sums.iter_mut().zip(columns) {
+                    *sum = match F::FORMAT {
+                        Format::F32 | Format::F16 | Format::Bf16 => S::dot_f32(*sum, x, columns),
+                        Format::Bf16Pairs => S::dot_bf16(*sum, x, columns),
+                        Format::Int8 | Format::Int4 => S::dot_i16(*sum, x, columns),
+                    };
+                }
+            }
+        }
+        at.tile = at.tile.add(ROWS * BLOCK_WORDS);
+        at.panel = at.panel.add(BLOCK_WORDS * word_bytes);
+    }
+}
