@@ -1,7 +1,8 @@
 //! A Hugging Face repository, through the cache that the other hub clients use.
 //!
-//! All files come from one commit, the one that the cache's `refs/main` names. The cache also
-//! records which files that commit lacks, so a second start never asks the network.
+//! All files come from one commit, the one that the cache's `refs/main` names. The list of that
+//! commit's files is kept too. So a second start never asks the network, and a file that an
+//! interrupted download left out is never taken for one that the model does not have.
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
@@ -10,9 +11,10 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use hf_hub::api::RepoInfo;
-use hf_hub::api::sync::{Api, ApiBuilder, ApiError};
+use hf_hub::api::sync::{Api, ApiBuilder, ApiError, ApiRepo};
 use hf_hub::{Cache, Repo, RepoType};
 
+use super::config::read_json;
 use super::progress::Progress;
 
 pub struct Settings {
@@ -61,8 +63,9 @@ pub struct Repository {
     folder: PathBuf,
     commit: String,
     api: Api,
-    /// Why only the cache is in use.
-    offline: OnceLock<String>,
+    offline: bool,
+    /// The commit's files, or why they are not known. Another client's cache does not list them.
+    listing: OnceLock<Result<Vec<String>, String>>,
 }
 
 impl Repository {
@@ -70,32 +73,21 @@ impl Repository {
         // The HTTP client would quote a malformed header, token and all, in its error.
         let printable = |token: &String| token.bytes().all(|byte| byte.is_ascii_graphic());
         ensure!(settings.token.iter().all(printable), "the hub token holds a stray character");
-        let folder = settings.cache.join(Repo::model(id.into()).folder_name());
-        let api = ApiBuilder::from_cache(Cache::new(settings.cache))
-            .with_endpoint(settings.endpoint)
-            .with_token(settings.token)
-            .build()?;
-        let reference = folder.join("refs/main");
-        let commit = match fs::read_to_string(&reference) {
-            Ok(commit) if is_commit(commit.trim()) => commit.trim().to_owned(),
-            _ => {
-                ensure!(
-                    !settings.offline,
-                    "{id} is neither a folder nor in the hub cache, and HF_HUB_OFFLINE is set"
-                );
-                let commit = newest_commit(&api, id).with_context(|| {
-                    format!("{id} is not a folder, and cannot be fetched from the hub")
-                })?;
-                write(&reference, &commit)?;
-                commit
-            }
+        let mut repository = Self {
+            id: id.into(),
+            folder: settings.cache.join(Repo::model(id.into()).folder_name()),
+            commit: String::new(),
+            api: ApiBuilder::from_cache(Cache::new(settings.cache))
+                .with_endpoint(settings.endpoint)
+                .with_token(settings.token)
+                .build()?,
+            offline: settings.offline,
+            listing: OnceLock::new(),
         };
-        let offline = if settings.offline {
-            "HF_HUB_OFFLINE is set".to_owned().into()
-        } else {
-            OnceLock::new()
-        };
-        Ok(Self { id: id.into(), folder, commit, api, offline })
+        repository.commit = repository.main_commit().with_context(|| {
+            format!("{id} is neither a folder nor in the hub cache, and cannot be downloaded")
+        })?;
+        Ok(repository)
     }
 
     pub fn id(&self) -> &str {
@@ -104,63 +96,107 @@ impl Repository {
 
     pub fn get(&self, name: &str) -> Result<Option<PathBuf>> {
         let path = self.folder.join("snapshots").join(&self.commit).join(name);
+        // Python's client notes each file that it asked for in vain.
         let absent = self.folder.join(".no_exist").join(&self.commit).join(name);
-        if !path.exists() && !absent.exists() && self.offline.get().is_none() {
-            self.download(name, &path, &absent)
+        let is_listed = || self.listing().is_ok_and(|names| names.iter().any(|each| each == name));
+        if !path.exists() && !absent.exists() && is_listed() {
+            self.download(name, &path)
                 .with_context(|| format!("cannot download {name} of {}", self.id))?;
         }
         Ok(path.exists().then_some(path))
     }
 
     pub fn lacks(&self, what: &str) -> anyhow::Error {
-        match self.offline.get() {
-            Some(why) => anyhow!("the hub cache has no {what} of {}, and {why}", self.id),
-            None => anyhow!("{} has no {what}", self.id),
+        match self.listing() {
+            Ok(_) => anyhow!("{} has no {what}", self.id),
+            Err(why) => anyhow!("the hub cache has no {what} of {}, and {why}", self.id),
         }
     }
 
-    fn download(&self, name: &str, path: &Path, absent: &Path) -> Result<()> {
-        // Replicas that start together take turns; the client's own lock gives up within seconds.
-        let turn = File::create(self.folder.join(".wingbeat.lock"));
-        match &turn {
-            Ok(lock) => lock.lock()?,
-            Err(why) => return self.go_offline(format!("the cache is not writable ({why})")),
+    fn main_commit(&self) -> Result<String> {
+        let reference = self.folder.join("refs/main");
+        match fs::read_to_string(&reference) {
+            Ok(commit) if is_commit(commit.trim()) => Ok(commit.trim().into()),
+            _ => {
+                let (commit, _) = self.describe("main")?;
+                write(&reference, &commit)?;
+                Ok(commit)
+            }
         }
+    }
+
+    fn listing(&self) -> Result<&Vec<String>, &String> {
+        let find = || {
+            let kept = read_json(&self.listing_path(&self.commit));
+            kept.or_else(|_| self.describe(&self.commit).map(|(_, names)| names)).map_err(|why| {
+                log::warn!("using only the cached files of {}: {why:#}", self.id);
+                format!("{why:#}")
+            })
+        };
+        self.listing.get_or_init(find).as_ref()
+    }
+
+    fn listing_path(&self, commit: &str) -> PathBuf {
+        self.folder.join(".wingbeat").join(format!("{commit}.json"))
+    }
+
+    /// Asks for a revision's commit and files, and keeps the list.
+    fn describe(&self, revision: &str) -> Result<(String, Vec<String>)> {
+        let request = self.at(revision)?.info_request().timeout(Duration::from_secs(15));
+        let RepoInfo { sha, siblings } = request.call().map_err(explain)?.into_json()?;
+        ensure!(is_commit(&sha), "the hub named the commit {sha:?}");
+        let names: Vec<_> = siblings.into_iter().map(|file| file.rfilename).collect();
+        write(&self.listing_path(&sha), &serde_json::to_string(&names)?)?;
+        Ok((sha, names))
+    }
+
+    fn at(&self, revision: &str) -> Result<ApiRepo> {
+        ensure!(!self.offline, "HF_HUB_OFFLINE is set");
+        Ok(self.api.repo(Repo::with_revision(self.id.clone(), RepoType::Model, revision.into())))
+    }
+
+    fn download(&self, name: &str, path: &Path) -> Result<()> {
+        let repo = self.at(&self.commit)?;
+        // Replicas that start together take turns; the client's own lock gives up within seconds.
+        let turn = File::create(self.folder.join(".wingbeat/lock"))?;
+        turn.lock()?;
         if path.exists() {
             return Ok(());
         }
-        let repo = Repo::with_revision(self.id.clone(), RepoType::Model, self.commit.clone());
         let mut download = Download { id: &self.id, progress: None };
-        match self.api.repo(repo).download_with_progress(name, &mut download) {
+        let mut result = repo.download_with_progress(name, &mut download);
+        if result.as_ref().is_err_and(is_stuck) {
+            self.discard_unfinished()?;
+            result = repo.download_with_progress(name, &mut download);
+        }
+        match result {
             Ok(_) => download.verify(path),
-            Err(ApiError::RequestError(error)) => match *error {
-                ureq::Error::Status(404, _) => write(absent, ""),
-                // A cache that another client filled may not say which optional files are absent.
-                ureq::Error::Transport(why) if download.progress.is_none() => {
-                    self.go_offline(format!("the hub cannot be reached ({why})"))
-                }
-                other => Err(explain(other)),
-            },
+            Err(ApiError::RequestError(error)) => Err(explain(*error)),
             Err(other) => Err(anyhow!("{other}; start again to resume")),
         }
     }
 
-    fn go_offline(&self, why: String) -> Result<()> {
-        log::warn!("using only the cached files of {}: {why}", self.id);
-        self.offline.get_or_init(|| why);
+    fn discard_unfinished(&self) -> Result<()> {
+        for entry in fs::read_dir(self.folder.join("blobs"))? {
+            let path = entry?.path();
+            if path.extension().is_some_and(|extension| extension == "part") {
+                fs::remove_file(path)?;
+            }
+        }
         Ok(())
+    }
+}
+
+/// The client cannot resume a file that was stopped after its last byte, or has too many.
+fn is_stuck(error: &ApiError) -> bool {
+    match error {
+        ApiError::RequestError(error) => matches!(**error, ureq::Error::Status(416, _)),
+        other => matches!(other, ApiError::InvalidResume),
     }
 }
 
 fn is_commit(text: &str) -> bool {
     text.len() == 40 && text.bytes().all(|byte| byte.is_ascii_hexdigit())
-}
-
-fn newest_commit(api: &Api, id: &str) -> Result<String> {
-    let request = api.model(id.into()).info_request().timeout(Duration::from_secs(30));
-    let RepoInfo { sha, .. } = request.call().map_err(explain)?.into_json()?;
-    ensure!(is_commit(&sha), "the hub named the commit {sha:?}");
-    Ok(sha)
 }
 
 fn explain(error: ureq::Error) -> anyhow::Error {
@@ -169,6 +205,7 @@ fn explain(error: ureq::Error) -> anyhow::Error {
             "the hub answered {status}; check the name, and for a gated or private model accept \
              its terms and set HF_TOKEN"
         ),
+        ureq::Error::Transport(why) => anyhow!("the hub cannot be reached ({why})"),
         other => anyhow!("{other}"),
     }
 }
