@@ -3,6 +3,7 @@
 mod card;
 mod config;
 mod families;
+mod fauxpilot;
 mod files;
 mod hub;
 mod progress;
@@ -33,12 +34,26 @@ use store::Store;
 /// A model's files: a folder, or a hub repository from which each is fetched when first needed.
 pub struct Checkpoint {
     files: Files,
+    fauxpilot: Option<fauxpilot::Folder>,
 }
 
 impl Checkpoint {
-    /// `name` is a folder or a hub id.
+    /// `name` is a hub id, a Hugging Face folder, or a FauxPilot repository or model folder.
     pub fn locate(name: &str) -> Result<Self> {
-        Ok(Self { files: Files::locate(name)? })
+        Self::of(Files::locate(name)?)
+    }
+
+    fn of(files: Files) -> Result<Self> {
+        let fauxpilot = match &files {
+            Files::Folder(path) => fauxpilot::Folder::find(path)?,
+            Files::Hub(_) => None,
+        };
+        Ok(Self { files, fauxpilot })
+    }
+
+    /// Such a folder holds no tokenizer.
+    pub fn is_fauxpilot(&self) -> bool {
+        self.fauxpilot.is_some()
     }
 
     /// The local path of one of the checkpoint's files, if it has that file.
@@ -48,16 +63,24 @@ impl Checkpoint {
 
     pub fn card(&self) -> Result<Card> {
         let (_, config) = self.family()?;
-        Card::read(&self.files.name(), &config, &self.files)
+        let name = self.fauxpilot.as_ref().and_then(fauxpilot::Folder::name);
+        Card::read(&name.unwrap_or_else(|| self.files.name()), &config, &self.files)
     }
 
     /// Checks every weight's name and shape, and reads only the small ones.
     pub fn model(&self) -> Result<Model> {
         let (family, config) = self.family()?;
-        family.build(&config, &Store::open(&self.files, &config)?)
+        let store = match &self.fauxpilot {
+            Some(folder) => folder.store(&config)?,
+            None => Store::open(&self.files, &config)?,
+        };
+        family.build(&config, &store)
     }
 
     fn family(&self) -> Result<(&'static Family, Config)> {
-        Family::of(Config::read(&self.files.require("config.json")?)?)
+        Family::of(match &self.fauxpilot {
+            Some(folder) => folder.config()?,
+            None => Config::read(&self.files.require("config.json")?)?,
+        })
     }
 }

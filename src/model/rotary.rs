@@ -3,6 +3,7 @@
 use std::f32::consts::TAU;
 
 use anyhow::{Result, ensure};
+use serde::Deserialize;
 
 use super::config::Config;
 use super::{Pairing, Rotary};
@@ -10,12 +11,23 @@ use super::{Pairing, Rotary};
 /// Above the longest context that any model claims.
 const MAX_CONTEXT: usize = 1 << 24;
 
+#[derive(Clone, Copy, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Kind {
+    Default,
+    Linear,
+    /// Only begins past the stated context, where we stop.
+    Dynamic,
+    Llama3,
+    Yarn,
+}
+
 pub fn context_length(config: &Config) -> Result<usize> {
     let settings = Settings::read(config)?;
     let stated = settings.stated_context()?;
     // Qwen's recipe for a long context adds YaRN and leaves the stated length as it was.
-    let stretched = match settings.kind()?.as_str() {
-        "yarn" => (settings.original_context()? * settings.factor()?) as usize,
+    let stretched = match settings.kind()? {
+        Kind::Yarn => (settings.original_context()? * settings.factor()?) as usize,
         _ => 0,
     };
     Ok(stated.max(stretched.min(MAX_CONTEXT)))
@@ -25,16 +37,11 @@ pub fn context_length(config: &Config) -> Result<usize> {
 pub fn read(config: &Config, size: usize, pairing: Pairing) -> Result<Rotary> {
     let settings = Settings::read(config)?;
     let mut rotary = plain(settings.base()?, size, pairing)?;
-    match settings.kind()?.as_str() {
-        // Dynamic scaling only begins past the stated context, where we stop.
-        "default" | "dynamic" => {}
-        "linear" => settings.slow_down(&mut rotary, |_, _| 1.0)?,
-        "llama3" => settings.llama3(&mut rotary)?,
-        "yarn" => settings.yarn(&mut rotary)?,
-        _ => {
-            let known = "the rotary types here are default, linear, dynamic, llama3 and yarn";
-            return Err(settings.scaling.fault(settings.kind_key(), known));
-        }
+    match settings.kind()? {
+        Kind::Default | Kind::Dynamic => {}
+        Kind::Linear => settings.slow_down(&mut rotary, |_, _| 1.0)?,
+        Kind::Llama3 => settings.llama3(&mut rotary)?,
+        Kind::Yarn => settings.yarn(&mut rotary)?,
     }
     Ok(rotary)
 }
@@ -61,7 +68,7 @@ pub fn share(config: &Config) -> Result<f64> {
 pub fn score_correction(config: &Config) -> Result<f32> {
     let settings = Settings::read(config)?;
     Ok(match settings.weight("mscale_all_dim")? {
-        Some(weight) if settings.kind()? != "default" => settings.magnitude(weight)?.powi(2),
+        Some(weight) if settings.kind()? != Kind::Default => settings.magnitude(weight)?.powi(2),
         _ => 1.0,
     })
 }
@@ -83,12 +90,9 @@ impl<'a> Settings<'a> {
         Ok(Self { config, scaling })
     }
 
-    fn kind_key(&self) -> &'static str {
-        if self.scaling.states("rope_type") { "rope_type" } else { "type" }
-    }
-
-    fn kind(&self) -> Result<String> {
-        Ok(self.scaling.get(self.kind_key())?.unwrap_or("default".into()))
+    fn kind(&self) -> Result<Kind> {
+        let key = if self.scaling.states("rope_type") { "rope_type" } else { "type" };
+        Ok(self.scaling.get(key)?.unwrap_or(Kind::Default))
     }
 
     fn base(&self) -> Result<f32> {
@@ -110,7 +114,7 @@ impl<'a> Settings<'a> {
     fn factor(&self) -> Result<f32> {
         match self.scaling.positive("factor")? {
             Some(factor) => Ok(factor),
-            None if self.kind()? == "yarn" => {
+            None if self.kind()? == Kind::Yarn => {
                 Ok(self.stated_context()? as f32 / self.original_context()?)
             }
             None => self.scaling.require("factor"),

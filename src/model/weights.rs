@@ -79,7 +79,11 @@ pub struct Linear {
 
 impl Linear {
     pub fn plain(weight: Tensor, bias: Option<Vec<f32>>) -> Self {
-        Self { blocks: vec![weight], bias, activation: None, gated: false }
+        Self { bias, ..Self::of_blocks(vec![weight]) }
+    }
+
+    pub fn of_blocks(blocks: Vec<Tensor>) -> Self {
+        Self { blocks, bias: None, activation: None, gated: false }
     }
 
     /// Of one block.

@@ -4,6 +4,7 @@ use anyhow::{Result, ensure};
 
 use super::Family;
 use super::parts::{self, Names, Parts};
+use crate::model::config::Config;
 use crate::model::store::Scope;
 use crate::model::{Attention, FeedForward, Layer, Model, Norm, NormKind, Pairing, rotary};
 
@@ -48,6 +49,10 @@ pub fn attention(parts: &Parts) -> Result<Attention> {
         heads.is_multiple_of(kv_heads),
         config.fault("num_key_value_heads", format!("it must divide the {heads} query heads"))
     );
+    ensure!(
+        rotary::share(config)? == 1.0,
+        config.fault("partial_rotary_factor", "this family turns all of each head")
+    );
     let size = config.optional_size("head_dim")?.unwrap_or(parts.hidden / heads);
     Ok(Attention {
         heads,
@@ -57,6 +62,16 @@ pub fn attention(parts: &Parts) -> Result<Attention> {
         values_in_keys: false,
         rotary: Some(rotary::read(config, size, Pairing::Halves)?),
     })
+}
+
+/// Whether the config's list of layer types, if it has one, gives this layer a window.
+pub fn slides(config: &Config, layer: usize) -> Result<Option<bool>> {
+    let Some(types) = config.get::<Vec<String>>("layer_types")? else { return Ok(None) };
+    match types.get(layer).map(String::as_str) {
+        Some("sliding_attention") => Ok(Some(true)),
+        Some("full_attention") => Ok(Some(false)),
+        _ => Err(config.fault("layer_types", format!("layer {layer} is neither full nor sliding"))),
+    }
 }
 
 pub fn mlp(parts: &Parts, layer: &Scope, bias: bool) -> Result<FeedForward> {

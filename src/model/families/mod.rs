@@ -1,7 +1,20 @@
 //! One file per family maps its config and weight names to a [`Model`].
 
+mod codegen;
+mod deepseek_v2;
+mod deepseek_v3;
+mod experts;
+mod gpt2;
+mod gpt_bigcode;
+mod gpt_neox;
+mod gptj;
 mod llama;
+mod mistral;
 mod parts;
+mod qwen2;
+mod qwen3;
+mod qwen3_moe;
+mod starcoder2;
 
 use std::sync::Arc;
 
@@ -13,7 +26,21 @@ use super::store::Store;
 use super::{Convert, Linear, Model, Norm, Routing, Tensor};
 use parts::Parts;
 
-const FAMILIES: &[Family] = &[llama::FAMILY];
+pub const FAMILIES: &[Family] = &[
+    llama::FAMILY,
+    qwen2::FAMILY,
+    qwen3::FAMILY,
+    qwen3_moe::FAMILY,
+    mistral::FAMILY,
+    starcoder2::FAMILY,
+    gpt_bigcode::FAMILY,
+    gpt2::FAMILY,
+    gpt_neox::FAMILY,
+    gptj::FAMILY,
+    codegen::FAMILY,
+    deepseek_v2::FAMILY,
+    deepseek_v3::FAMILY,
+];
 
 /// Tables that older checkpoints carry, and that follow from the config.
 const DERIVED_WEIGHTS: [&str; 6] = [
@@ -26,13 +53,13 @@ const DERIVED_WEIGHTS: [&str; 6] = [
 ];
 
 pub struct Family {
-    model_type: &'static str,
+    pub model_type: &'static str,
     /// What the names of all weights but the output layer's may start with.
     prefix: &'static str,
     /// The values of absent fields, as in the family's `transformers` config class.
-    defaults: &'static str,
+    pub defaults: &'static str,
     /// A field's name in Llama's config, and its name in this family's.
-    renamed: &'static [(&'static str, &'static str)],
+    pub renamed: &'static [(&'static str, &'static str)],
     build: fn(&Parts) -> Result<Model>,
 }
 

@@ -176,6 +176,13 @@ pub fn dense(mlp: Mlp) -> FeedForward {
     FeedForward { dense: Some(mlp), routed: None }
 }
 
+/// From each head's query, key and value in turn, to all queries, then keys, then values.
+pub fn regroup_heads(packed: Linear, heads: usize) -> Result<Linear> {
+    let regroup = |tensor: &Tensor| Tensor::stack(tensor.deal_three(heads).into());
+    let bias = packed.bias.map(|bias| regroup(&Tensor::from_values(1, bias)).to_vec());
+    Ok(Linear::plain(regroup(&packed.blocks[0]), bias.transpose()?))
+}
+
 /// One map that gives the outputs of all these, in order.
 fn fuse<const N: usize>(parts: [Linear; N]) -> Linear {
     let biases: Option<Vec<_>> = parts.iter().map(|part| part.bias.as_deref()).collect();

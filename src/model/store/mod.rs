@@ -1,8 +1,10 @@
 //! A checkpoint's weights by name, whatever files they lie in.
 
+mod pickle;
 mod raw;
 mod safetensors;
 mod scope;
+mod torch;
 
 use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet};
@@ -12,7 +14,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::Deserialize;
 
-pub use raw::Element;
+pub use raw::{Element, tensor as raw_tensor};
 pub use scope::Scope;
 
 use super::config::{Config, MAX_SIZE, read_json};
@@ -22,7 +24,8 @@ use super::{Dtype, Tensor};
 type ReadEntries = fn(&Arc<Path>) -> Result<Vec<(String, Entry)>>;
 
 /// In order of preference. Each may instead be an index of shards.
-const FORMATS: [(&str, ReadEntries); 1] = [("model.safetensors", safetensors::entries)];
+const FORMATS: [(&str, ReadEntries); 2] =
+    [("model.safetensors", safetensors::entries), ("pytorch_model.bin", torch::entries)];
 
 pub struct Store {
     entries: BTreeMap<String, Entry>,
@@ -52,6 +55,11 @@ impl Entry {
         let rows = outer.iter().fold(1usize, |rows, &size| rows.saturating_mul(size));
         let tensor = |element| (element, raw::tensor(path.clone(), start, element, rows, columns));
         Self { values: element.map(tensor), shape, used: Cell::new(false) }
+    }
+
+    fn transposed(mut self) -> Self {
+        self.shape.reverse();
+        Self { values: self.values.map(|(element, tensor)| (element, tensor.transposed())), ..self }
     }
 }
 
