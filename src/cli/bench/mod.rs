@@ -2,12 +2,15 @@
 
 mod kernels;
 mod perplexity;
+mod serving;
 
 use anyhow::Result;
 use clap::Subcommand;
 
 #[derive(Subcommand)]
 pub enum Benchmark {
+    /// Time code-completion workloads against any OpenAI-style server
+    Serving(serving::Arguments),
     /// Time each CPU operation at a model's shapes, beside this machine's limits
     Kernels(kernels::Arguments),
     /// Score a text file, to see what --quantize or --dtype costs in accuracy
@@ -16,6 +19,7 @@ pub enum Benchmark {
 
 pub fn run(benchmark: Benchmark) -> Result<()> {
     match benchmark {
+        Benchmark::Serving(arguments) => serving::run(&arguments),
         Benchmark::Kernels(arguments) => kernels::run(&arguments),
         Benchmark::Perplexity(arguments) => perplexity::run(&arguments),
     }

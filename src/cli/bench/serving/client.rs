@@ -1,0 +1,179 @@
+//! Makes one streamed completion and notes when each part of it came.
+
+use std::io::{BufRead, BufReader};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use serde_json::{Value, json};
+
+use super::workloads::Job;
+
+/// An overloaded server may keep a request queued for minutes.
+const PATIENCE: Duration = Duration::from_secs(1800);
+
+pub struct Client {
+    agent: ureq::Agent,
+    base: String,
+    api_key: Option<String>,
+    model: String,
+}
+
+/// Times are in seconds since the request was sent.
+#[derive(Debug, Default, PartialEq)]
+pub struct Timing {
+    /// When each piece of text came. Never empty.
+    pub pieces: Vec<f64>,
+    pub done: f64,
+    pub text: String,
+    pub prompt_tokens: u64,
+    pub cached_tokens: u64,
+    pub output_tokens: u64,
+}
+
+impl Client {
+    pub fn new(url: &str, api_key: Option<String>, model: Option<String>) -> Result<Self> {
+        let base = url.trim_end_matches('/').trim_end_matches("/completions");
+        let scheme = if base.contains("://") { "" } else { "http://" };
+        let mut client = Self {
+            agent: ureq::builder().timeout_read(PATIENCE).max_idle_connections_per_host(64).build(),
+            base: format!("{scheme}{}/v1", base.trim_end_matches("/v1")),
+            api_key,
+            model: String::new(),
+        };
+        client.model = model.map_or_else(|| client.first_model(), Ok)?;
+        Ok(client)
+    }
+
+    pub fn model(&self) -> &str {
+        &self.model
+    }
+
+    pub fn complete(&self, job: &Job) -> Result<Timing> {
+        let mut body = job.settings.clone();
+        body["model"] = json!(self.model);
+        body["prompt"] = json!(job.prompt);
+        body["max_tokens"] = json!(job.new_tokens);
+        // So that every server does the same work.
+        body["ignore_eos"] = json!(true);
+        body["stream"] = json!(true);
+        body["stream_options"] = json!({"include_usage": true});
+        let request = self.request("POST", "completions").set("Content-Type", "application/json");
+        let body = body.to_string();
+
+        let sent = Instant::now();
+        let response = request.send_string(&body).map_err(explain)?;
+        let timing = read(BufReader::new(response.into_reader()), || sent.elapsed().as_secs_f64())?;
+        ensure!(
+            timing.output_tokens == job.new_tokens as u64,
+            "the server made {} tokens of {}; it must honour ignore_eos and include_usage",
+            timing.output_tokens,
+            job.new_tokens
+        );
+        Ok(timing)
+    }
+
+    fn first_model(&self) -> Result<String> {
+        let list = self.request("GET", "models").call().map_err(explain)?.into_string()?;
+        let list: Value = serde_json::from_str(&list).unwrap_or_default();
+        let id = list["data"][0]["id"].as_str();
+        Ok(id.context("the server lists no model; name one with --model")?.to_owned())
+    }
+
+    fn request(&self, method: &str, route: &str) -> ureq::Request {
+        let request = self.agent.request(method, &format!("{}/{route}", self.base));
+        // Compression would hold pieces back.
+        let request = request.set("Accept-Encoding", "identity");
+        match &self.api_key {
+            Some(key) => request.set("Authorization", &format!("Bearer {key}")),
+            None => request,
+        }
+    }
+}
+
+fn explain(error: ureq::Error) -> anyhow::Error {
+    match error {
+        ureq::Error::Status(status, response) => {
+            anyhow!("the server answered {status}: {}", response.into_string().unwrap_or_default())
+        }
+        ureq::Error::Transport(error) => anyhow!("cannot reach the server: {error}"),
+    }
+}
+
+/// Reads server-sent events to their end.
+fn read(stream: impl BufRead, mut clock: impl FnMut() -> f64) -> Result<Timing> {
+    let mut timing = Timing::default();
+    let mut finished = false;
+    for line in stream.lines() {
+        let line = line.context("the stream broke off")?;
+        let data = line.strip_prefix("data:").map(str::trim);
+        let Some(data) = data.filter(|&data| data != "[DONE]") else { continue };
+        timing.done = clock();
+        let event: Value = serde_json::from_str(data).context("an event is not JSON")?;
+        if !event["error"].is_null() {
+            bail!("the server failed the request: {}", event["error"]);
+        }
+        let (choice, usage) = (&event["choices"][0], &event["usage"]);
+        let text = choice["text"].as_str().unwrap_or_default();
+        finished |= choice["finish_reason"].is_string();
+        if !text.is_empty() || (finished && timing.pieces.is_empty()) {
+            timing.pieces.push(timing.done);
+            timing.text.push_str(text);
+        }
+        if usage.is_object() {
+            let count = |value: &Value| value.as_u64().unwrap_or(0);
+            timing.prompt_tokens = count(&usage["prompt_tokens"]);
+            timing.cached_tokens = count(&usage["prompt_tokens_details"]["cached_tokens"]);
+            timing.output_tokens = count(&usage["completion_tokens"]);
+        }
+    }
+    ensure!(finished, "the stream ended without a finish_reason");
+    Ok(timing)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The clock advances by a second for each event.
+    fn read_events(events: &[Value]) -> Result<Timing> {
+        let lines: Vec<_> = events.iter().map(|event| format!("data: {event}\r\n\r\n")).collect();
+        let mut seconds = (1..).map(f64::from);
+        let stream = format!(": ping\n\n{}data: [DONE]\n\n", lines.concat());
+        read(stream.as_bytes(), || seconds.next().unwrap())
+    }
+
+    fn piece(text: &str, finish_reason: Option<&str>) -> Value {
+        json!({"choices": [{"text": text, "finish_reason": finish_reason}], "usage": null})
+    }
+
+    #[test]
+    fn only_events_with_text_count_as_pieces() {
+        let usage = json!({"choices": [], "usage": {
+            "prompt_tokens": 9, "completion_tokens": 3, "prompt_tokens_details": {"cached_tokens": 4},
+        }});
+        let events = [
+            piece("", None),
+            piece("a", None),
+            piece("bc", None),
+            piece("", Some("length")),
+            usage,
+        ];
+        let expected = Timing {
+            pieces: vec![2.0, 3.0],
+            done: 5.0,
+            text: "abc".into(),
+            prompt_tokens: 9,
+            cached_tokens: 4,
+            output_tokens: 3,
+        };
+        assert_eq!(read_events(&events).unwrap(), expected);
+        assert_eq!(read_events(&[piece("", Some("length"))]).unwrap().pieces, [1.0]);
+    }
+
+    #[test]
+    fn a_failed_or_cut_stream_is_not_a_result() {
+        let failed = [piece("a", None), json!({"error": {"message": "out of luck"}})];
+        assert!(read_events(&failed).unwrap_err().to_string().contains("out of luck"));
+        assert!(read_events(&failed[..1]).unwrap_err().to_string().contains("finish_reason"));
+    }
+}

@@ -1,0 +1,90 @@
+//! `wingbeat bench serving`: times any server that has OpenAI's `/v1/completions`.
+
+mod client;
+mod corpus;
+mod report;
+mod workloads;
+
+use std::path::PathBuf;
+use std::thread;
+use std::time::Instant;
+
+use anyhow::{Context, Result};
+use clap::Args;
+
+use client::{Client, Timing};
+use corpus::Corpus;
+use report::{Report, Summary};
+use workloads::{Job, Plan, Sweep, Workload};
+
+#[derive(Args)]
+pub struct Arguments {
+    /// The server's address, with or without /v1
+    #[arg(long, default_value = "http://127.0.0.1:5000")]
+    url: String,
+    /// Sent as the bearer token
+    #[arg(long, env = "WINGBEAT_API_KEY", value_name = "KEY", hide_env_values = true)]
+    api_key: Option<String>,
+    /// The model's name in requests [default: the first that the server lists]
+    #[arg(long, value_name = "NAME")]
+    model: Option<String>,
+    /// The model's tokenizer, which cuts prompts to length [default: the model's name as a hub id]
+    #[arg(long, value_name = "HUB_ID|PATH")]
+    tokenizer: Option<String>,
+    /// What to run, in this order
+    #[arg(long, value_name = "NAME,...", value_delimiter = ',', ignore_case = true)]
+    #[arg(default_value = "burst,single,prefill,typing")]
+    workloads: Vec<Workload>,
+    #[command(flatten)]
+    sweep: Sweep,
+    /// A folder of source files to cut prompts from [default: python3's standard library]
+    #[arg(long, value_name = "DIR")]
+    code: Option<PathBuf>,
+    /// Chooses the prompts. Used twice on one server, it times the prefix cache [default: random]
+    #[arg(long, value_name = "N")]
+    seed: Option<u32>,
+    /// Also write the results to this file as JSON
+    #[arg(long, value_name = "FILE")]
+    json: Option<PathBuf>,
+}
+
+pub fn run(arguments: &Arguments) -> Result<()> {
+    let client = Client::new(&arguments.url, arguments.api_key.clone(), arguments.model.clone())?;
+    let tokenizer = arguments.tokenizer.as_deref().unwrap_or(client.model());
+    let corpus = Corpus::load(arguments.code.as_deref(), tokenizer)?;
+    let seed = arguments.seed.unwrap_or_else(|| fastrand::u32(..));
+    let mut report = Report::start(&arguments.url, client.model(), seed);
+    client.complete(&Job::greedy("import os\n", 8))?;
+    for workload in &arguments.workloads {
+        for (name, plan) in workload.plans(&corpus, seed, &arguments.sweep)? {
+            let (timings, seconds) = time(&client, &plan).with_context(|| format!("in {name}"))?;
+            report.add(Summary::new(name, &timings, seconds));
+        }
+    }
+    report.finish(arguments.json.as_deref())
+}
+
+/// Each timed request's course, and the seconds that they took in all.
+fn time(client: &Client, plan: &Plan) -> Result<(Vec<Timing>, f64)> {
+    match plan {
+        Plan::InTurn(jobs) => {
+            let mut timings = Vec::new();
+            for job in jobs {
+                let timing = client.complete(job)?;
+                timings.extend(job.timed.then_some(timing));
+            }
+            let seconds = timings.iter().map(|timing| timing.done).sum();
+            Ok((timings, seconds))
+        }
+        Plan::Arrivals(jobs) => thread::scope(|scope| {
+            let start = Instant::now();
+            let mut calls = Vec::new();
+            for (arrival, job) in jobs {
+                thread::sleep(arrival.saturating_sub(start.elapsed()));
+                calls.push(thread::Builder::new().spawn_scoped(scope, || client.complete(job))?);
+            }
+            let timings = calls.into_iter().map(|call| call.join().expect("a call does not panic"));
+            Ok((timings.collect::<Result<_>>()?, start.elapsed().as_secs_f64()))
+        }),
+    }
+}
