@@ -34,3 +34,32 @@ debian_packages() {
     [[ $EUID == 0 ]] || sudo=(sudo)
     "${sudo[@]}" apt-get update -qq && "${sudo[@]}" apt-get install -y -qq "$@" >&2
 }
+
+# unpack_wheel NAME REQUIREMENT: puts one wheel's files, without its dependencies, in $tools/NAME.
+unpack_wheel() {
+    once "$1" "$2" python3 -m pip install --quiet --no-compile --no-deps --upgrade --target "$tools/$1" "$2"
+}
+
+# NVIDIA's PyTriton wheel holds a real Triton 2.51 that runs with no Docker and no GPU.
+install_triton() {
+    unpack_wheel triton nvidia-pytriton==0.7.0
+}
+
+# build_release DIR: builds Wingbeat, and lays it out in DIR as a release archive holds it.
+build_release() {
+    local built=${CARGO_TARGET_DIR:-$root/target}/release
+    cargo build --release --locked --manifest-path "$root/Cargo.toml"
+    install -D "$built/wingbeat" "$1/bin/wingbeat"
+    install "$root/scripts/launch" "$1/bin/wingbeat-launch"
+    install -D "$built/libwingbeat.so" "$1/backends/wingbeat/libtriton_wingbeat.so"
+    # A link, not a copy: models share an engine only within one loaded library.
+    mkdir "$1/backends/fastertransformer"
+    ln -s ../wingbeat/libtriton_wingbeat.so "$1/backends/fastertransformer/libtriton_fastertransformer.so"
+    cp -r "$root/model_repository" "$1"
+}
+
+# Docker's own compose, which checks the compose files with no Docker engine.
+install_compose() {
+    local package=docker-compose=5.5.1
+    once compose "$package" micromamba create --quiet --yes --prefix "$tools/compose" --channel conda-forge "$package"
+}

@@ -2,6 +2,7 @@
 
 mod bench;
 mod complete;
+mod init;
 mod serve;
 mod source;
 
@@ -27,6 +28,8 @@ enum Command {
     /// Measure speed and accuracy
     #[command(subcommand)]
     Bench(bench::Benchmark),
+    /// Write a Triton model repository
+    Init(init::Arguments),
 }
 
 /// Runs the `wingbeat` program with the process's arguments.
@@ -37,6 +40,7 @@ pub fn run() -> ExitCode {
         Command::Serve(arguments) => serve::run(arguments),
         Command::Complete(arguments) => complete::run(arguments),
         Command::Bench(benchmark) => bench::run(benchmark),
+        Command::Init(arguments) => init::run(arguments),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

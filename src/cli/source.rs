@@ -9,7 +9,7 @@ use clap::builder::RangedU64ValueParser;
 
 use crate::model::Checkpoint;
 use crate::options::EngineOptions;
-use crate::proxy::{Completer, Generator};
+use crate::proxy::{Completer, Generator, Triton};
 use crate::startup::start_engine;
 use crate::text::TextModel;
 
@@ -49,7 +49,7 @@ impl Source {
 
     fn generator(&self, checkpoint: &Checkpoint) -> Result<Arc<dyn Generator>> {
         Ok(match &self.triton {
-            Some(_address) => anyhow::bail!("this build cannot reach Triton"),
+            Some(address) => Arc::new(Triton::new(address)?),
             None => Arc::new(start_engine(&self.engine, checkpoint)?),
         })
     }

@@ -19,6 +19,7 @@ mod metrics;
 mod plan;
 mod routes;
 mod run;
+mod triton;
 
 use std::time::Duration;
 
@@ -27,6 +28,7 @@ pub use completer::Completer;
 pub use generator::Generator;
 pub use job::{Job, Prompt, Settings};
 pub use listener::{bind, serve};
+pub use triton::Triton;
 
 /// What every request shares.
 pub struct Proxy {

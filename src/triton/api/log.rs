@@ -1,0 +1,49 @@
+//! Sends this crate's log to Triton's.
+
+use log::{Level, LevelFilter, Log, Metadata, Record};
+
+use super::{c_string, check};
+use crate::triton::sys::{self, TRITON};
+
+pub fn start_logging() {
+    // The library may serve under two backend names, and so start twice.
+    if log::set_logger(&TritonLog).is_ok() {
+        log::set_max_level(LevelFilter::Debug);
+    }
+}
+
+struct TritonLog;
+
+fn triton_level(level: Level) -> sys::TRITONSERVER_LogLevel {
+    match level {
+        Level::Error => sys::TRITONSERVER_LOG_ERROR,
+        Level::Warn => sys::TRITONSERVER_LOG_WARN,
+        Level::Info => sys::TRITONSERVER_LOG_INFO,
+        Level::Debug | Level::Trace => sys::TRITONSERVER_LOG_VERBOSE,
+    }
+}
+
+impl Log for TritonLog {
+    /// Libraries are left out: at their finer levels they write out headers, tokens included.
+    fn enabled(&self, metadata: &Metadata) -> bool {
+        metadata.target().starts_with(env!("CARGO_CRATE_NAME"))
+            // SAFETY: the call takes a plain value.
+            && unsafe { TRITON.TRITONSERVER_LogIsEnabled(triton_level(metadata.level())) }
+    }
+
+    fn log(&self, record: &Record) {
+        if !self.enabled(record.metadata()) {
+            return;
+        }
+        let file = c_string(record.file().unwrap_or_default());
+        let line = record.line().unwrap_or(0) as i32;
+        let text = c_string(&record.args().to_string());
+        let level = triton_level(record.level());
+        // SAFETY: Triton copies both strings. A failure to log has nowhere to be reported.
+        let _ = unsafe {
+            check(TRITON.TRITONSERVER_LogMessage(level, file.as_ptr(), line, text.as_ptr()))
+        };
+    }
+
+    fn flush(&self) {}
+}

@@ -1,0 +1,190 @@
+//! A model's config: writing one, completing a short one, and reading its parameters.
+
+use std::collections::BTreeMap;
+use std::fmt::Write;
+use std::path::Path;
+
+use anyhow::{Context, Result, bail};
+use clap::{ArgAction, Args, Command, FromArgMatches};
+use serde_json::{Value, json};
+
+use super::protocol::schema::{INPUTS, MAX_ROWS, OUTPUTS, Port};
+use super::protocol::{DataType, STREAMING_MODEL};
+use crate::options::EngineOptions;
+
+/// The engine's flags as parameters: the flag's name without its dashes, and its value.
+pub fn engine_parameters() -> Command {
+    EngineOptions::augment_args(Command::new("parameters")).no_binary_name(true)
+}
+
+/// The text of `config.pbtxt` for the model called `name`.
+pub fn render(name: &str, parameters: &[(String, String)]) -> String {
+    let mut text = format!("name: \"{name}\"\nbackend: \"wingbeat\"\nmax_batch_size: {MAX_ROWS}\n");
+    text += "instance_group [ { count: 1 kind: KIND_CPU } ]  # also on a GPU: see the device parameter\n";
+    if name == STREAMING_MODEL {
+        text += "model_transaction_policy { decoupled: true }\n";
+    }
+    for (key, value) in parameters {
+        let value = value.as_bytes().escape_ascii();
+        writeln!(text, "parameters {{ key: \"{key}\" value {{ string_value: \"{value}\" }} }}")
+            .ok();
+    }
+    for (list, ports) in [("input", INPUTS), ("output", OUTPUTS)] {
+        let line = |port: &&Port| {
+            let (name, data_type, dims) = (port.name, config_type(port), port.dims);
+            let optional = if port.is_optional_input() { " optional: true" } else { "" };
+            format!("  {{ name: \"{name}\" data_type: {data_type} dims: {dims:?}{optional} }}")
+        };
+        let lines: Vec<_> = ports.iter().map(line).collect();
+        write!(text, "\n{list} [\n{}\n]\n", lines.join(",\n")).ok();
+    }
+    text
+}
+
+/// Fills in what a config leaves out. Returns whether there was any.
+pub fn complete(config: &mut Value) -> bool {
+    let is_empty = |list: &Value| list.as_array().is_none_or(Vec::is_empty);
+    let (no_inputs, no_outputs) = (is_empty(&config["input"]), is_empty(&config["output"]));
+    let declare = |port: &&Port| json!({"name": port.name, "data_type": config_type(port), "dims": port.dims});
+    if no_outputs {
+        config["output"] = OUTPUTS.iter().map(declare).collect();
+    }
+    if no_inputs {
+        config["input"] = INPUTS.iter().map(declare).collect();
+        for (index, port) in INPUTS.iter().enumerate() {
+            config["input"][index]["optional"] = port.is_optional_input().into();
+        }
+        if config["max_batch_size"].as_u64().unwrap_or(0) == 0 {
+            config["max_batch_size"] = MAX_ROWS.into();
+        }
+        if config["name"] == STREAMING_MODEL && config["model_transaction_policy"].is_null() {
+            config["model_transaction_policy"] = json!({"decoupled": true});
+        }
+    }
+    no_inputs || no_outputs
+}
+
+fn config_type(port: &Port) -> String {
+    match port.data_type {
+        DataType::Bytes => "TYPE_STRING".into(),
+        other => format!("TYPE_{}", other.name()),
+    }
+}
+
+/// What the backend takes from a config.
+#[derive(Debug, PartialEq)]
+pub struct Settings {
+    pub engine: EngineOptions,
+    pub streams: bool,
+    pub start_token: Option<u32>,
+    pub end_token: Option<u32>,
+}
+
+/// Either marks a config as FasterTransformer's.
+const FASTERTRANSFORMER_PARAMETERS: [&str; 2] = ["model_checkpoint_path", "tensor_para_size"];
+
+impl Settings {
+    /// `folder` holds the config.
+    pub fn read(config: &Value, folder: &Path) -> Result<Self> {
+        let listed = config["parameters"].as_object().into_iter().flatten();
+        let mut parameters: BTreeMap<&str, &str> = listed
+            .map(|(key, value)| (key.as_str(), value["string_value"].as_str().unwrap_or("").trim()))
+            .collect();
+        let mut token = |key| {
+            let text = parameters.remove(key);
+            let id = text.map(str::parse).transpose();
+            id.with_context(|| format!("the parameter {key} must be a token id"))
+        };
+        let (start_token, end_token) = (token("start_id")?, token("end_id")?);
+        // Its other parameters describe the weights beside it, and are read with them.
+        let is_checkpoint = FASTERTRANSFORMER_PARAMETERS.iter().any(|k| parameters.contains_key(k));
+        let mut flags: BTreeMap<_, _> =
+            parameters.into_iter().map(|(key, value)| (key.replace('_', "-"), value)).collect();
+        if is_checkpoint {
+            let known = engine_parameters();
+            flags.retain(|key, _| known.get_arguments().any(|flag| flag.get_long() == Some(key)));
+            flags
+                .entry("model".into())
+                .or_insert(folder.to_str().context("the path is not UTF-8")?);
+        }
+        let streams = config["model_transaction_policy"]["decoupled"] == true;
+        Ok(Self { engine: parse(&flags)?, streams, start_token, end_token })
+    }
+}
+
+fn parse(flags: &BTreeMap<String, &str>) -> Result<EngineOptions> {
+    // A parameter always has a value, also where its flag has none.
+    let command = engine_parameters().mut_args(|flag| match flag.get_action() {
+        ArgAction::SetTrue => flag.action(ArgAction::Set).default_value("false"),
+        _ => flag,
+    });
+    let arguments = flags.iter().map(|(key, value)| format!("--{key}={value}"));
+    let matches = command.disable_help_flag(true).try_get_matches_from(arguments);
+    match matches.and_then(|matches| EngineOptions::from_arg_matches(&matches)) {
+        Ok(options) => Ok(options),
+        Err(error) => {
+            let text = error.to_string();
+            let lines = text.lines().take_while(|line| !line.starts_with("Usage"));
+            let lines: Vec<_> = lines.map(str::trim).filter(|line| !line.is_empty()).collect();
+            let problem = lines.join("; ").replace("'--", "'").replace("argument", "parameter");
+            bail!("in the parameters: {}", problem.trim_start_matches("error: "))
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::triton::protocol::UNARY_MODEL;
+
+    fn read(parameters: &[(&str, &str)]) -> Result<Settings> {
+        let entry = |&(key, value): &(&str, &str)| (key.into(), json!({"string_value": value}));
+        let parameters: serde_json::Map<_, _> = parameters.iter().map(entry).collect();
+        Settings::read(&json!({"parameters": parameters}), Path::new("/models/fastertransformer"))
+    }
+
+    #[test]
+    fn parameters_are_the_engine_flags() {
+        let options = read(&[
+            ("model", "a/b"),
+            ("kv_cache_size", " 1MiB "),
+            ("max-batch-tokens", "61"),
+            ("no-speculation", "True"),
+            ("no_prefix_cache", "false"),
+        ]);
+        let flags = "--model a/b --kv-cache-size 1MiB --max-batch-tokens 61 --no-speculation";
+        let matches = engine_parameters().get_matches_from(flags.split(' '));
+        assert_eq!(options.unwrap().engine, EngineOptions::from_arg_matches(&matches).unwrap());
+    }
+
+    #[test]
+    fn a_bad_parameter_is_named() {
+        for (parameter, expected) in [
+            (("dtyp", "f32"), "'dtyp' found; tip: a similar parameter exists: 'dtype'"),
+            (("dtype", "f64"), "use auto, bf16, f16 or f32"),
+            (("no-speculation", "perhaps"), "'no-speculation"),
+            (("end_id", "-1"), "end_id must be a token id"),
+        ] {
+            let error = read(&[parameter]).unwrap_err().to_string();
+            assert!(error.contains(expected), "{error}");
+        }
+    }
+
+    #[test]
+    fn a_fastertransformer_config_serves_its_own_folder() {
+        let parameters =
+            [("tensor_para_size", "2"), ("head_num", "16"), ("end_id", "50256"), ("threads", "3")];
+        let settings = read(&parameters).unwrap();
+        assert_eq!(settings.engine.model.as_deref(), Some("/models/fastertransformer"));
+        assert_eq!((settings.engine.threads, settings.end_token), (Some(3), Some(50256)));
+    }
+
+    #[test]
+    fn the_shipped_configs_are_what_init_writes() {
+        for name in [UNARY_MODEL, STREAMING_MODEL] {
+            let root = Path::new(env!("CARGO_MANIFEST_DIR"));
+            let path = root.join("model_repository").join(name).join("config.pbtxt");
+            assert_eq!(std::fs::read_to_string(path).unwrap(), render(name, &[]));
+        }
+    }
+}

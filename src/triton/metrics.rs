@@ -1,0 +1,89 @@
+//! Copies an engine's figures to Triton's metrics port. Triton does not say when it is scraped, so
+//! a thread does this on a timer.
+
+use std::sync::{Arc, LazyLock};
+use std::time::Duration;
+
+use anyhow::Result;
+use crossbeam_channel::{Receiver, RecvTimeoutError};
+
+use super::api::{Family, Metric, MetricKind};
+use super::worker::Worker;
+use crate::engine::{Engine, Finished, Histogram, Stats};
+use crate::figures::{FIGURES, Figure, Value};
+
+const INTERVAL: Duration = Duration::from_millis(500);
+
+/// The figures that this Triton can show.
+static FAMILIES: LazyLock<Vec<(Value, Family)>> = LazyLock::new(|| {
+    let family = |&Figure { name, help, value }| {
+        let (kind, suffix) = match value {
+            Value::Gauge(_) => (MetricKind::Gauge, ""),
+            Value::Counter(_) | Value::ByReason(_) => (MetricKind::Counter, "_total"),
+            Value::Seconds(_) => (MetricKind::Histogram, ""),
+        };
+        let family = Family::new(kind, &format!("{name}{suffix}"), help);
+        Some((value, family.inspect_err(|error| log::warn!("no metric {name}: {error}")).ok()?))
+    };
+    FIGURES.iter().filter_map(family).collect()
+});
+
+/// Publishes under the label `model` until the result is dropped.
+pub fn publish(engine: Arc<Engine>, model: String) -> Result<Worker<()>> {
+    Worker::start("wingbeat-metrics", move |stop| {
+        if let Err(error) = keep_publishing(&engine, &model, &stop) {
+            log::error!("cannot publish metrics: {error}");
+        }
+    })
+}
+
+fn keep_publishing(engine: &Engine, model: &str, stop: &Receiver<()>) -> Result<()> {
+    let series = FAMILIES.iter().map(|(value, family)| Series::new(*value, family, model));
+    let series = series.collect::<Result<Vec<_>>>()?;
+    let mut published = Stats::default();
+    loop {
+        let stats = engine.stats();
+        series.iter().try_for_each(|series| series.advance(&published, &stats))?;
+        published = stats;
+        if stop.recv_timeout(INTERVAL) != Err(RecvTimeoutError::Timeout) {
+            return Ok(());
+        }
+    }
+}
+
+/// One figure of one engine.
+struct Series {
+    value: Value,
+    /// One, or one for each reason.
+    metrics: Vec<Metric>,
+}
+
+impl Series {
+    fn new(value: Value, family: &Family, model: &str) -> Result<Self> {
+        let model = ("model", model);
+        let metrics = match value {
+            Value::Gauge(_) | Value::Counter(_) => vec![family.series(&[model])?],
+            Value::ByReason(_) => (Finished::REASONS.into_iter())
+                .map(|reason| family.series(&[model, ("reason", reason)]))
+                .collect::<Result<_>>()?,
+            Value::Seconds(_) => vec![family.buckets(&[model], &Histogram::BOUNDS)?],
+        };
+        Ok(Self { value, metrics })
+    }
+
+    fn advance(&self, from: &Stats, to: &Stats) -> Result<()> {
+        let only = &self.metrics[0];
+        match self.value {
+            Value::Gauge(read) => only.add(read(to) as f64 - read(from) as f64),
+            Value::Counter(read) => only.add((read(to) - read(from)) as f64),
+            Value::ByReason(read) => (read(to).by_reason().zip(read(from).by_reason()))
+                .zip(&self.metrics)
+                .try_for_each(|(((_, to), (_, from)), metric)| metric.add((to - from) as f64)),
+            Value::Seconds(read) => {
+                (read(to).since(read(from))).try_for_each(|(seconds, times)| {
+                    (0..times).try_for_each(|_| only.observe(seconds))
+                })
+            }
+        }
+    }
+}

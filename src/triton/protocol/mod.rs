@@ -1,0 +1,19 @@
+//! The tensor interface, for the backend and for the proxy's client. It calls nothing in Triton.
+
+mod call;
+mod completions;
+pub mod event;
+pub mod request;
+pub mod schema;
+mod tensor;
+#[cfg(test)]
+mod tests;
+mod words;
+
+pub use call::{Answer, Call, Failure, MAX_INPUT_BYTES, Response, ending_in, probe};
+pub use tensor::{DataType, Tensor};
+
+/// The model that answers each request once, under the name that FauxPilot asks for.
+pub const UNARY_MODEL: &str = "fastertransformer";
+/// The model that streams, which the proxy uses.
+pub const STREAMING_MODEL: &str = "fastertransformer_stream";

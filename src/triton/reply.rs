@@ -1,0 +1,200 @@
+//! Carries events from the engine's thread, which must not wait, to Triton's clients.
+
+use std::iter::once;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use anyhow::Result;
+use crossbeam_channel::{Receiver, Sender};
+
+use super::api::{Code, Request, Responses, TritonError};
+use super::entry::contain;
+use super::protocol::{Answer, Failure, Response, Tensor, schema};
+use super::worker::Worker;
+use crate::generation::{Error, Event, Sink};
+
+/// The way back to one request's client. It is answered exactly once, if only by being dropped.
+pub struct Reply {
+    responses: Responses,
+    wanted: Vec<String>,
+    streams: bool,
+    /// Set with the last response. Any rows that are still running then count as cancelled.
+    answered: AtomicBool,
+    /// `None` once answered, which releases the request.
+    open: Mutex<Option<Open>>,
+}
+
+struct Open {
+    request: Request,
+    rows: usize,
+    answer: Option<Answer>,
+}
+
+impl Reply {
+    pub fn new(request: Request, streams: bool) -> Result<Self> {
+        Ok(Self {
+            responses: request.responses()?,
+            wanted: request.wanted_outputs()?,
+            streams,
+            answered: AtomicBool::new(false),
+            open: Mutex::new(Some(Open { request, rows: 0, answer: None })),
+        })
+    }
+
+    pub fn inputs(&self) -> Result<Vec<Tensor>, Error> {
+        let inputs = self.lock().as_ref().expect("read before answering").request.inputs();
+        inputs.unwrap_or_else(|error| Err(Error::Internal(error.to_string())))
+    }
+
+    /// Sets what the events of `rows` rows are gathered in.
+    pub fn expect(&self, rows: usize, answer: Answer) {
+        if let Some(open) = self.lock().as_mut() {
+            (open.rows, open.answer) = (rows, Some(answer));
+        }
+    }
+
+    /// Answers with `outputs` and leaves Triton's statistics alone.
+    pub fn answer_uncounted(&self, outputs: &[Tensor]) {
+        let _request = self.lock().take();
+        self.send(outputs, true);
+    }
+
+    pub fn absorb(&self, row: usize, event: Event) {
+        if let Some(Open { answer: Some(answer), .. }) = self.lock().as_mut() {
+            answer.absorb(row, event);
+        }
+    }
+
+    /// Sends every response that is ready.
+    pub fn flush(&self) {
+        let mut slot = self.lock();
+        while let Some(open) = slot.as_mut()
+            && let Some(response) = open.answer.as_mut().and_then(|a| a.next_response(self.streams))
+        {
+            // Each is counted first, so that a client that has its answer finds it counted.
+            match response {
+                Response::Partial(outputs) if self.send(&outputs, false) => continue,
+                Response::Partial(_) => report(open, false),
+                Response::Last { outputs, succeeded } => {
+                    report(open, succeeded);
+                    self.send(&outputs, true);
+                }
+                Response::Failed(failure) => {
+                    report(open, false);
+                    self.fail(&failure);
+                }
+            }
+            *slot = None;
+        }
+    }
+
+    /// Returns whether the outputs went out. If not, the request has ended with the reason.
+    fn send(&self, outputs: &[Tensor], last: bool) -> bool {
+        let sent = self.responses.start().and_then(|mut response| {
+            let filled = (outputs.iter())
+                .filter(|tensor| self.wanted.iter().any(|name| name == tensor.port.name))
+                .try_for_each(|tensor| response.add(tensor));
+            let error = filled.err().map(|e| TritonError::new(Code::Internal, &e.to_string()));
+            let whole = error.is_none();
+            response.send(last, error).map(|()| whole)
+        });
+        let sent = sent.inspect_err(|error| log::error!("cannot send a response: {error}"));
+        let sent = sent.unwrap_or(false);
+        self.answered.fetch_or(last || !sent, Ordering::Relaxed);
+        sent
+    }
+
+    fn fail(&self, failure: &Failure) {
+        self.answered.store(true, Ordering::Relaxed);
+        let error = match failure {
+            Failure::Cancelled => TritonError::new(Code::Cancelled, "the request was cancelled"),
+            Failure::Error(error) => {
+                let code = match error {
+                    Error::Invalid { .. } => Code::InvalidArgument,
+                    Error::QueueFull { .. } | Error::Unavailable(_) => Code::Unavailable,
+                    Error::Internal(_) => Code::Internal,
+                };
+                TritonError::new(code, &schema::describe(error))
+            }
+        };
+        if let Err(error) = self.responses.start().and_then(|last| last.send(true, Some(error))) {
+            log::error!("cannot send a response: {error}");
+        }
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Option<Open>> {
+        self.open.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+fn report(open: &Open, succeeded: bool) {
+    if let Err(error) = open.request.report(succeeded, open.rows) {
+        log::error!("cannot report a request's statistics: {error}");
+    }
+}
+
+impl Drop for Reply {
+    fn drop(&mut self) {
+        if let Some(open) = self.lock().take() {
+            report(&open, false);
+            self.fail(&Failure::Error(Error::Internal("the request ended with no answer".into())));
+        }
+    }
+}
+
+type Delivery = (Arc<Reply>, usize, Event);
+
+/// The thread that sends one instance's responses. Dropping it waits for the last of them.
+pub struct Responder(Worker<Delivery>);
+
+impl Responder {
+    pub fn start() -> Result<Self> {
+        Worker::start("wingbeat-replies", respond).map(Self)
+    }
+
+    pub fn sink(&self, reply: &Arc<Reply>, row: usize) -> Box<dyn Sink> {
+        Box::new(RowSink { reply: Arc::clone(reply), row, deliveries: self.0.sender() })
+    }
+}
+
+/// Takes in all that is waiting before it sends, so that a backlog becomes fewer responses.
+fn respond(deliveries: Receiver<Delivery>) {
+    while let Ok(first) = deliveries.recv() {
+        let waiting = deliveries.try_iter().take(deliveries.len());
+        let mut replies = Vec::new();
+        for (reply, row, event) in once(first).chain(waiting) {
+            guard(&reply, || reply.absorb(row, event));
+            replies.push(reply);
+        }
+        replies.dedup_by(|next, last| Arc::ptr_eq(next, last));
+        for reply in replies {
+            guard(&reply, || reply.flush());
+        }
+    }
+}
+
+/// A panic over one reply fails that request alone.
+fn guard(reply: &Reply, work: impl FnOnce()) {
+    if let Err(panic) = contain(work) {
+        reply.expect(0, Answer::failed(Error::Internal(panic.to_string())));
+        reply.flush();
+    }
+}
+
+/// Fields drop in order, so the responder, and with it the instance, outlives the reply.
+struct RowSink {
+    reply: Arc<Reply>,
+    row: usize,
+    deliveries: Sender<Delivery>,
+}
+
+impl Sink for RowSink {
+    fn send(&mut self, event: Event) {
+        // The responder runs for as long as any sender is left.
+        let _ = self.deliveries.send((Arc::clone(&self.reply), self.row, event));
+    }
+
+    fn is_cancelled(&self) -> bool {
+        self.reply.answered.load(Ordering::Relaxed) || self.reply.responses.is_cancelled()
+    }
+}

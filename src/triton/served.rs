@@ -1,0 +1,65 @@
+//! A loaded Triton model: its settings, and the way of its requests into the engine.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+
+use super::api::{Model, Request};
+use super::config::{self, Settings};
+use super::engines::{SharedEngine, engine_for};
+use super::protocol::request::Defaults;
+use super::protocol::{Answer, Call, ending_in, event};
+use super::reply::{Reply, Responder};
+
+pub struct Served {
+    shared: Arc<SharedEngine>,
+    defaults: Defaults,
+    streams: bool,
+}
+
+impl Served {
+    pub fn load(model: &Model) -> Result<Self> {
+        let mut config = model.config()?;
+        if model.may_complete_config()? && config::complete(&mut config) {
+            model.set_config(&config)?;
+            // Triton keeps only the changes that its release allows.
+            config = model.config()?;
+        }
+        let settings = Settings::read(&config, &model.folder()?)?;
+        let shared = engine_for(&settings.engine)?;
+        let card = &shared.card;
+        let defaults = Defaults {
+            start_token: settings.start_token.or(card.start_token),
+            end_tokens: settings.end_token.map_or_else(|| card.end_tokens.clone(), |id| vec![id]),
+        };
+        Ok(Self { shared, defaults, streams: settings.streams })
+    }
+
+    pub fn execute(&self, request: Request, responder: &Responder) -> Result<()> {
+        let engine = &self.shared.engine;
+        let reply = Arc::new(Reply::new(request, self.streams)?);
+        let call = match reply.inputs() {
+            Ok(inputs) => Call::read(&inputs, &self.defaults, engine.bounds()),
+            Err(error) => Call::Refused(Answer::failed(error)),
+        };
+        match call {
+            Call::Probe => {
+                let health = engine.health().map(|()| engine.bounds());
+                reply.answer_uncounted(&event::encode_health(health));
+            }
+            Call::Refused(answer) => {
+                reply.expect(0, answer);
+                reply.flush();
+            }
+            Call::Generate(requests, answer) => {
+                reply.expect(requests.len(), answer);
+                let sinks = (0..).map(|row| responder.sink(&reply, row));
+                if let Err(error) = engine.submit(requests.into_iter().zip(sinks).collect()) {
+                    reply.absorb(0, ending_in(error));
+                    reply.flush();
+                }
+            }
+        }
+        Ok(())
+    }
+}
