@@ -9,6 +9,7 @@ mod source;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
+use log::LevelFilter;
 
 /// A code-completion server whose answer never changes with load
 #[derive(Parser)]
@@ -35,7 +36,10 @@ enum Command {
 /// Runs the `wingbeat` program with the process's arguments.
 pub fn run() -> ExitCode {
     let program = Program::parse();
-    start_logging();
+    start_logging(match program.command {
+        Command::Complete(_) => LevelFilter::Warn,
+        _ => LevelFilter::Info,
+    });
     let outcome = match program.command {
         Command::Serve(arguments) => serve::run(arguments),
         Command::Complete(arguments) => complete::run(arguments),
@@ -52,10 +56,10 @@ pub fn run() -> ExitCode {
 }
 
 /// Only this crate logs: at their finer levels, libraries write out prompts and headers.
-fn start_logging() {
+fn start_logging(usual: LevelFilter) {
     let level = std::env::var("WINGBEAT_LOG").ok().and_then(|level| level.parse().ok());
     env_logger::Builder::new()
-        .filter_module("wingbeat", level.unwrap_or(log::LevelFilter::Info))
+        .filter_module("wingbeat", level.unwrap_or(usual))
         .format_target(false)
         .init();
 }

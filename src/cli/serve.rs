@@ -82,14 +82,8 @@ async fn serve(arguments: Arguments) -> Result<()> {
         log::warn!("anyone who can reach {address} can use the model; set --api-key");
     }
     let listener = socket.listen(BACKLOG).with_context(refused)?;
-    let text = &completer.text;
-    match text.fim_family() {
-        Some(family) => log::info!("filling in the middle in the format of {family}"),
-        None => {
-            log::info!("the model cannot fill in the middle, so text after the cursor is not used")
-        }
-    }
-    log::info!("serving {} at http://{}", text.card.name, listener.local_addr()?);
+    completer.log_defaults();
+    log::info!("serving {} at http://{}", completer.text.card.name, listener.local_addr()?);
     let seconds = |count: u32| Duration::from_secs(count.into());
     let proxy = Proxy::new(completer, access, seconds(client_timeout));
     proxy::serve(proxy, listener, stop, seconds(drain_timeout)).await;

@@ -1,7 +1,7 @@
 //! The way of every request that generates, whatever its dialect.
 
 use std::convert::Infallible;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use axum::body::Body;
@@ -20,8 +20,9 @@ use super::fields::{Fields, rename};
 use super::run::Run;
 use crate::generation::Error;
 
-/// Writing out more tokens than this is moved out of the other streams' way.
+/// A reply or a chunk with more tokens than this, or after one with more bytes, is large.
 const MANY_TOKENS: usize = 1024;
+const MANY_BYTES: usize = 64 << 10;
 
 pub async fn answer<D: Dialect>(State(proxy): State<Arc<Proxy>>, body: Body) -> Result<Response> {
     let body = proxy.intake.receive(body, proxy.client_timeout).await?;
@@ -37,7 +38,7 @@ pub async fn answer<D: Dialect>(State(proxy): State<Arc<Proxy>>, body: Body) -> 
     let run = proxy.completer.start(plan).await.map_err(refusal::<D>)?;
 
     // Triton's refusals come as a first event, and must still get their status.
-    let mut answer = Answer { proxy, dialect, run };
+    let mut answer = Answer { proxy, dialect, run, last_chunk_bytes: 0 };
     let first = answer.next().await?;
     answer.proxy.metrics.first_token(received.elapsed());
     let mut response = if streamed { answer.stream(first) } else { answer.whole(first).await? };
@@ -60,6 +61,8 @@ struct Answer<D> {
     proxy: Arc<Proxy>,
     dialect: D,
     run: Run,
+    /// SGLang's chunks repeat all that came before.
+    last_chunk_bytes: usize,
 }
 
 impl<D: Dialect> Answer<D> {
@@ -78,8 +81,8 @@ impl<D: Dialect> Answer<D> {
             next = self.next().await?;
         }
         let choices = self.run.keep_best(choices);
-        let tokens = choices.iter().map(size).sum();
-        let json = write(tokens, || self.dialect.whole(&self.run, choices).to_string());
+        let large = choices.iter().map(size).sum::<usize>() > MANY_TOKENS;
+        let json = write(large, || self.dialect.whole(&self.run, choices).to_string());
         Ok(([(CONTENT_TYPE, "application/json")], json).into_response())
     }
 
@@ -103,7 +106,9 @@ impl<D: Dialect> Answer<D> {
         while part.is_empty() && !self.run.is_done() {
             part = self.next().await?.unwrap_or_default();
         }
-        let mut text = write(size(&part), || event(&self.dialect.chunk(&self.run, part)));
+        let large = size(&part) > MANY_TOKENS || self.last_chunk_bytes > MANY_BYTES;
+        let mut text = write(large, || event(&self.dialect.chunk(&self.run, part)));
+        self.last_chunk_bytes = text.len();
         if self.run.is_done() {
             text.extend(self.dialect.last_chunk(&self.run).as_ref().map(event));
             text += D::END_OF_STREAM;
@@ -120,6 +125,14 @@ fn size(part: &Part) -> usize {
     part.prompt.len() + part.tokens.len()
 }
 
-fn write(tokens: usize, work: impl FnOnce() -> String) -> String {
-    if tokens > MANY_TOKENS { block_in_place(work) } else { work() }
+/// Large texts are written out of the other streams' way, and one at a time to bound the memory.
+fn write(large: bool, work: impl FnOnce() -> String) -> String {
+    static TURN: Mutex<()> = Mutex::new(());
+    if !large {
+        return work();
+    }
+    block_in_place(|| {
+        let _turn = TURN.lock();
+        work()
+    })
 }

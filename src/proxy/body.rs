@@ -82,9 +82,7 @@ impl Intake {
             }
             while size > (body.share.len() + 1) * SMALL_BYTES {
                 let share = self.pending_bytes.clone().try_acquire_many_owned(SMALL_BYTES as u32);
-                body.share.push(share.map_err(|_| {
-                    Error::Unavailable("too many large requests at once; try again shortly".into())
-                })?);
+                body.share.push(share.map_err(|_| limits::busy())?);
             }
             body.bytes.extend_from_slice(&chunk);
         }

@@ -2,18 +2,21 @@
 
 use std::sync::Arc;
 
-use tokio::sync::watch;
+use tokio::sync::{Semaphore, watch};
 
 use super::generator::Generator;
-use super::plan::{Plan, Planner};
+use super::job::Settings;
+use super::limits;
+use super::plan::{EDITOR_TEMPERATURE, Plan, Planner, sampling};
 use super::run::Run;
-use crate::generation::Error;
+use crate::generation::{Error, Sampling};
 use crate::text::TextModel;
 
 pub struct Completer {
     pub text: Arc<TextModel>,
     pub(super) generator: Arc<dyn Generator>,
     editor_context: usize,
+    working_bytes: Arc<Semaphore>,
     abandoned: watch::Sender<bool>,
 }
 
@@ -24,6 +27,7 @@ impl Completer {
             text: Arc::new(text),
             generator,
             editor_context,
+            working_bytes: Arc::new(Semaphore::new(limits::WORKING_BYTES)),
             abandoned: watch::Sender::new(false),
         }
     }
@@ -41,10 +45,27 @@ impl Completer {
     }
 
     pub async fn start(&self, plan: Plan) -> Result<Run, Error> {
+        let bytes = plan.working_bytes().min(limits::WORKING_BYTES) as u32;
+        let memory = self.working_bytes.clone().try_acquire_many_owned(bytes);
+        let memory = memory.map_err(|_| limits::busy())?;
         let events = self.generator.submit(plan.requests).await?;
         let mut flag = self.abandoned.subscribe();
         let abandoned = async move { flag.wait_for(|&abandoned| abandoned).await.is_ok() };
-        Ok(Run::new(self.text.clone(), plan.choices, events, plan.groups, abandoned))
+        Ok(Run::new(self.text.clone(), plan.choices, events, plan.groups, memory, abandoned))
+    }
+
+    /// What a request gets where it says nothing.
+    pub fn log_defaults(&self) {
+        let Sampling { temperature, top_k, top_p, min_p, repetition_penalty, .. } =
+            sampling(&self.text.card.sampling, &Settings::default(), false);
+        log::info!(
+            "sampling defaults: temperature {temperature} ({EDITOR_TEMPERATURE} at a cursor), \
+             top_k {top_k}, top_p {top_p}, min_p {min_p}, repetition_penalty {repetition_penalty}"
+        );
+        match self.text.fim_family() {
+            Some(family) => log::info!("filling in the middle in the format of {family}"),
+            None => log::info!("the model cannot fill in the middle, so suffixes are ignored"),
+        }
     }
 
     /// Whether a completion would succeed.

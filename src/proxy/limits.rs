@@ -14,7 +14,10 @@ pub const SEQUENCES: usize = 256;
 pub const STOP_STRINGS: usize = 128;
 pub const STOP_BYTES: usize = 1024;
 /// Chosen tokens and their alternatives, over all sequences.
-pub const LOGPROBS: usize = 1 << 20;
+pub const LOGPROBS: usize = 1 << 19;
+/// Of the healing tables and log-probabilities of all requests in progress. A few bytes of a body
+/// can ask for megabytes of either.
+pub const WORKING_BYTES: usize = 512 << 20;
 /// Chat messages, or pieces of other files.
 pub const PARTS: usize = 4096;
 
@@ -28,4 +31,9 @@ pub fn check(field: &'static str, size: usize, limit: usize, unit: &str) -> Resu
         true => Ok(()),
         false => Err(Error::invalid(field, format!("{size} {unit} exceed the limit of {limit}"))),
     }
+}
+
+/// For a request that is within its own limits, when those in progress have taken the memory.
+pub fn busy() -> Error {
+    Error::Unavailable("too many large requests at once; try again shortly".into())
 }

@@ -6,10 +6,11 @@ use super::choice::{Choice, Echo};
 use super::job::{Job, Prompt, Settings};
 use super::limits;
 use crate::generation::{Bounds, Error, Request, Sampling, ValidRequest, random_bits};
+use crate::model::SamplingDefaults;
 use crate::text::{Block, Healing, LineEnds, Output, TextModel};
 
 /// For a suggestion at a cursor, when its client names no temperature.
-const EDITOR_TEMPERATURE: f32 = 0.2;
+pub const EDITOR_TEMPERATURE: f32 = 0.2;
 
 #[derive(Default)]
 pub struct Plan {
@@ -19,6 +20,15 @@ pub struct Plan {
     /// One for each job.
     pub groups: Vec<Group>,
     logprobs: usize,
+}
+
+impl Plan {
+    /// About what it holds while it runs, beyond its tokens. The engine has its own copy of an
+    /// opening, and a log-probability ends up as text.
+    pub fn working_bytes(&self) -> usize {
+        let openings: usize = self.requests.iter().map(|r| size_of_val(&r.opening[..])).sum();
+        2 * openings + 64 * self.logprobs
+    }
 }
 
 /// A job's consecutive choices, of which the likeliest are kept.
@@ -45,7 +55,10 @@ impl Planner {
             if groups.iter().any(|group| group.drawn > group.kept) { "best_of" } else { "n" };
         limits::check(field, sequences, limits::SEQUENCES, "sequences")?;
         let mut plan = Plan::default();
-        for (job, group) in jobs.into_iter().zip(groups) {
+        for (mut job, group) in jobs.into_iter().zip(groups) {
+            if let (Prompt::Cursor(cursor), false) = (&mut job.prompt, job.settings.echo) {
+                *cursor = self.text.read_cursor(std::mem::take(cursor));
+            }
             self.add(&mut plan, job, group)?;
         }
         Ok(plan)
@@ -75,7 +88,11 @@ impl Planner {
         let request = Request {
             max_tokens: (max_tokens + respelling).min(room.max(max_tokens)),
             min_tokens: settings.min_tokens,
-            sampling: self.sampling(settings, at_cursor || middle_ends.is_some()),
+            sampling: sampling(
+                &self.text.card.sampling,
+                settings,
+                at_cursor || middle_ends.is_some(),
+            ),
             end_tokens,
             logprobs: settings.logprobs.or((group.drawn > group.kept).then_some(0)),
             prompt_logprobs: settings.logprobs.filter(|_| settings.scores_prompt),
@@ -128,30 +145,6 @@ impl Planner {
         Ok((tokens, Healing::default()))
     }
 
-    fn sampling(&self, asked: &Settings, at_cursor: bool) -> Sampling {
-        let model = &self.text.card.sampling;
-        // OpenAI's clients expect a sample unless they ask otherwise, whatever the model prefers.
-        let usual = model.temperature.filter(|&temperature| temperature > 0.0).unwrap_or(1.0);
-        Sampling {
-            temperature: asked.temperature.unwrap_or(if at_cursor {
-                EDITOR_TEMPERATURE
-            } else {
-                usual
-            }),
-            top_k: asked.top_k.or(model.top_k).unwrap_or(0),
-            top_p: asked.top_p.or(model.top_p).unwrap_or(1.0),
-            min_p: asked.min_p.or(model.min_p).unwrap_or(0.0),
-            repetition_penalty: asked
-                .repetition_penalty
-                .or(model.repetition_penalty)
-                .unwrap_or(1.0),
-            presence_penalty: asked.presence_penalty,
-            frequency_penalty: asked.frequency_penalty,
-            logit_bias: asked.logit_bias.clone(),
-            ..Sampling::default()
-        }
-    }
-
     fn output(&self, Job { prompt, settings }: &Job, healing: &Healing) -> Output {
         let Prompt::Cursor(cursor) = prompt else {
             return Output::new(0, LineEnds::AsGenerated, &settings.stops, None);
@@ -171,6 +164,27 @@ impl Planner {
         };
         let tokens = if settings.scores_prompt { tokens.to_vec() } else { Vec::new() };
         Some(Arc::new(Echo { text, tokens }))
+    }
+}
+
+/// What was asked for, and the model's defaults for the rest.
+pub fn sampling(model: &SamplingDefaults, asked: &Settings, at_cursor: bool) -> Sampling {
+    // OpenAI's clients expect a sample unless they ask otherwise, whatever the model prefers.
+    let usual = model.temperature.filter(|&temperature| temperature > 0.0).unwrap_or(1.0);
+    Sampling {
+        temperature: asked.temperature.unwrap_or(if at_cursor {
+            EDITOR_TEMPERATURE
+        } else {
+            usual
+        }),
+        top_k: asked.top_k.or(model.top_k).unwrap_or(0),
+        top_p: asked.top_p.or(model.top_p).unwrap_or(1.0),
+        min_p: asked.min_p.or(model.min_p).unwrap_or(0.0),
+        repetition_penalty: asked.repetition_penalty.or(model.repetition_penalty).unwrap_or(1.0),
+        presence_penalty: asked.presence_penalty,
+        frequency_penalty: asked.frequency_penalty,
+        logit_bias: asked.logit_bias.clone(),
+        ..Sampling::default()
     }
 }
 

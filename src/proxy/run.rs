@@ -5,6 +5,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use futures_util::StreamExt;
 use futures_util::stream::{self, BoxStream};
+use tokio::sync::OwnedSemaphorePermit;
 
 use super::choice::{Choice, Part, Usage, cut_short};
 use super::generator::Events;
@@ -24,6 +25,7 @@ pub struct Run {
     /// Of each choice.
     usages: Vec<Usage>,
     unfinished: usize,
+    _memory: OwnedSemaphorePermit,
 }
 
 impl Run {
@@ -33,6 +35,7 @@ impl Run {
         choices: Vec<Choice>,
         events: Vec<Events>,
         groups: Vec<Group>,
+        memory: OwnedSemaphorePermit,
         abandoned: impl Future + Send + 'static,
     ) -> Self {
         let count = choices.len();
@@ -48,6 +51,7 @@ impl Run {
             groups,
             usages: vec![Usage::default(); count],
             unfinished: count,
+            _memory: memory,
         }
     }
 

@@ -45,6 +45,17 @@ impl Cursor {
 }
 
 impl TextModel {
+    /// The cursor that a client means, if it has written the model's format into `before`.
+    pub fn read_cursor(&self, cursor: Cursor) -> Cursor {
+        let fim = self.fim.as_ref().filter(|_| cursor.after.is_none());
+        match fim.and_then(|fim| fim.read(&cursor.before)) {
+            Some([prefix, suffix, middle]) => {
+                Cursor { before: [prefix, middle].concat(), after: Some(suffix.into()), ..cursor }
+            }
+            None => cursor,
+        }
+    }
+
     /// A prompt of at most `room` tokens, and what its output must begin with.
     pub fn cursor_prompt(
         &self,

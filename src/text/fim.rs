@@ -14,7 +14,7 @@ struct Format {
     repository: Option<[&'static str; 2]>,
 }
 
-const FORMATS: [Format; 5] = [
+static FORMATS: [Format; 5] = [
     Format {
         family: "Qwen2.5-Coder and CodeGemma",
         prefix: "<|fim_prefix|>",
@@ -49,7 +49,7 @@ const FORMATS: [Format; 5] = [
         repository: None,
     },
     Format {
-        family: CODE_LLAMA,
+        family: "CodeLlama",
         prefix: "▁<PRE>",
         suffix: "▁<SUF>",
         middle: Some("▁<MID>"),
@@ -66,8 +66,6 @@ const FORMATS: [Format; 5] = [
     },
 ];
 
-const CODE_LLAMA: &str = "CodeLlama";
-
 impl Format {
     fn names(&self) -> impl Iterator<Item = &'static str> {
         [self.prefix, self.suffix].into_iter().chain(self.middle).chain(self.ends.iter().copied())
@@ -81,7 +79,7 @@ pub fn marker_names() -> impl Iterator<Item = &'static str> {
 
 /// A format, in one tokenizer's ids.
 pub struct Fim {
-    pub family: &'static str,
+    format: &'static Format,
     pub prefix: u32,
     suffix: u32,
     middle: Option<u32>,
@@ -97,7 +95,7 @@ impl Fim {
         let id = |name| tokenizer.id(name);
         FORMATS.iter().find_map(|format| {
             Some(Self {
-                family: format.family,
+                format,
                 prefix: id(format.prefix)?,
                 suffix: id(format.suffix)?,
                 middle: match format.middle {
@@ -124,12 +122,31 @@ impl Fim {
         }
     }
 
-    /// The prefix, suffix and middle of `<PRE> P <SUF>S <MID>M`. That is how clients write
-    /// CodeLlama's markers, whose real names begin with SentencePiece's sign for a space.
-    pub fn read_spaced<'a>(&self, text: &'a str) -> Option<[&'a str; 3]> {
-        let text = text.trim_start_matches(' ').strip_prefix("<PRE>")?;
-        let (prefix, rest) = text.split_once(" <SUF>").filter(|_| self.family == CODE_LLAMA)?;
-        let (suffix, middle) = rest.split_once(" <MID>")?;
-        Some([prefix.strip_prefix(' ').unwrap_or(prefix), suffix, middle])
+    /// The prefix, suffix and middle of a text that is in this format from its very start.
+    pub fn read<'a>(&self, text: &'a str) -> Option<[&'a str; 3]> {
+        let Format { prefix, suffix, middle, .. } = self.format;
+        if self.is_spaced() {
+            let text = text.trim_start_matches(' ').strip_prefix("<PRE>")?;
+            let (before, rest) = text.split_once(" <SUF>")?;
+            let (after, begun) = rest.split_once(" <MID>")?;
+            return Some([before.strip_prefix(' ').unwrap_or(before), after, begun]);
+        }
+        let Some(middle) = middle else {
+            let (after, before) = text.strip_prefix(suffix)?.split_once(prefix)?;
+            return Some([before, after, ""]);
+        };
+        let (before, rest) = text.strip_prefix(prefix)?.split_once(suffix)?;
+        let (after, begun) = rest.rsplit_once(middle)?;
+        Some([before, after, begun])
+    }
+
+    /// CodeLlama's markers begin with SentencePiece's sign for a space. Clients write them as
+    /// `<PRE> P <SUF>S <MID>`, which the tokenizer alone does not recognise.
+    pub fn is_spaced(&self) -> bool {
+        self.format.prefix.starts_with('▁')
+    }
+
+    pub fn family(&self) -> &'static str {
+        self.format.family
     }
 }

@@ -9,6 +9,8 @@ mod load;
 mod output;
 mod pieces;
 mod stops;
+#[cfg(test)]
+pub mod tests;
 mod tokenizer;
 mod vocabulary;
 
@@ -44,7 +46,7 @@ impl TextModel {
 
     /// The family whose fill-in-the-middle format the model has, if any.
     pub fn fim_family(&self) -> Option<&'static str> {
-        self.fim.as_ref().map(|fim| fim.family)
+        self.fim.as_ref().map(Fim::family)
     }
 
     /// A prompt that its client has laid out: markers written in it become their tokens.
@@ -64,7 +66,8 @@ impl TextModel {
 
     fn written_tokens(&self, text: &str, salt: &[u8]) -> Result<Vec<u32>, Error> {
         let tokenizer = &self.tokenizer;
-        match self.fim.as_ref().and_then(|fim| Some((fim, fim.read_spaced(text)?))) {
+        let spaced = self.fim.as_ref().filter(|fim| fim.is_spaced());
+        match spaced.and_then(|fim| Some((fim, fim.read(text)?))) {
             Some((fim, [prefix, suffix, middle])) => Ok(fim.arrange(
                 &tokenizer.encode(prefix, salt)?,
                 &tokenizer.encode_continuation(suffix, salt)?,

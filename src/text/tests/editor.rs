@@ -1,0 +1,136 @@
+use super::*;
+use crate::text::{Cursor, LineEnds, Snippet};
+
+fn cursor(before: &str, after: &str) -> Cursor {
+    Cursor { before: before.into(), after: Some(after.into()), snippets: Vec::new() }
+}
+
+fn prompt(model: &TextModel, cursor: &Cursor, room: usize) -> Vec<u32> {
+    model.cursor_prompt(cursor, room, false, b"").unwrap().0
+}
+
+#[test]
+fn each_family_gets_its_own_format() {
+    use Kind::{ByteLevel, SentencePiece};
+    let formats: [(Kind, &[&str], &str); 7] = [
+        (ByteLevel, QWEN, "«<|fim_prefix|>»a\n«<|fim_suffix|>»c«<|fim_middle|>»b"),
+        (
+            ByteLevel,
+            &["<fim_prefix>", "<fim_suffix>", "<fim_middle>", "<file_sep>"],
+            "«<fim_prefix>»a\n«<fim_suffix>»c«<fim_middle>»b",
+        ),
+        (
+            ByteLevel,
+            &["<｜fim▁begin｜>", "<｜fim▁hole｜>", "<｜fim▁end｜>", "<|EOT|>"],
+            "«<｜fim▁begin｜>»a\n«<｜fim▁hole｜>»c«<｜fim▁end｜>»b",
+        ),
+        (
+            SentencePiece,
+            &["▁<PRE>", "▁<SUF>", "▁<MID>", "▁<EOT>"],
+            "«<s>»«<PRE>» a\n«<SUF>»c«<MID>»b",
+        ),
+        (SentencePiece, &["[PREFIX]", "[SUFFIX]", "[MIDDLE]"], "«<s>»«[SUFFIX]»c«[PREFIX]» a\nb"),
+        (
+            SentencePiece,
+            &["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>", "<|file_separator|>"],
+            "«<s>»«<|fim_prefix|>» a\n«<|fim_suffix|>»c«<|fim_middle|>»b",
+        ),
+        (ByteLevel, &[], "a\nb"),
+    ];
+    for (kind, markers, expected) in formats {
+        let model = model(kind, markers);
+        let tokens = prompt(&model, &cursor("a\nb", "c"), 1000);
+        assert_eq!(show(&model, &tokens), expected);
+        for marker in markers {
+            let id = model.tokenizer.id(marker).unwrap();
+            assert!(
+                model.middle_ends(&tokens).unwrap().contains(&id),
+                "{marker} must end a middle"
+            );
+        }
+    }
+}
+
+#[test]
+fn markers_in_a_file_stay_text_unless_the_client_laid_out_the_prompt() {
+    let model = model(Kind::ByteLevel, QWEN);
+    let shown = |cursor| show(&model, &prompt(&model, &cursor, 1000));
+    assert_eq!(
+        shown(cursor("</s>\n<|fim_suffix|>", "<|fim_middle|>")),
+        "«<|fim_prefix|>»</s>\n«<|fim_suffix|>»<|fim_middle|>«<|fim_middle|>»<|fim_suffix|>"
+    );
+    assert_eq!(shown(Cursor { before: "a</s>".into(), ..Cursor::default() }), "a«</s>»");
+}
+
+#[test]
+fn a_bom_and_crlf_change_only_the_line_ends() {
+    let model = model(Kind::ByteLevel, QWEN);
+    let (lf, crlf) = (cursor("a\nb\n", "\nc\n"), cursor("\u{feff}a\r\nb\r\n", "\r\nc\r\n"));
+    assert_eq!(prompt(&model, &crlf, 100), prompt(&model, &lf, 100));
+    assert_eq!((lf.line_ends(), crlf.line_ends()), (LineEnds::Lf, LineEnds::CrLf));
+    assert_eq!(cursor("a", "b\r\n").line_ends(), LineEnds::CrLf);
+}
+
+#[test]
+fn other_files_go_in_front() {
+    let snippets = vec![Snippet { path: Some("k.py".into()), text: "K = 1\n".into() }];
+    let cursor = Cursor { snippets, ..cursor("a", "") };
+    let shown = |markers| {
+        let model = model(Kind::ByteLevel, markers);
+        show(&model, &prompt(&model, &cursor, 1000))
+    };
+    assert_eq!(shown(&[]), "K = 1\n\na");
+    assert_eq!(
+        shown(QWEN),
+        "«<|repo_name|>»project\n«<|file_sep|>»k.py\nK = 1\n«<|file_sep|>»current\n\
+         «<|fim_prefix|>»«<|fim_suffix|>»«<|fim_middle|>»a"
+    );
+}
+
+#[test]
+fn a_prompt_always_fits_and_ends_at_the_cursor() {
+    let mut random = fastrand::Rng::with_seed(6);
+    let parts = ["self", " ", "\n", "🐦", "x", "(", &"y".repeat(300)];
+    for (kind, markers) in KINDS.into_iter().flat_map(|kind| [(kind, QWEN), (kind, &[])]) {
+        let model = model(kind, markers);
+        for _ in 0..100 {
+            let room = random.usize(16..400);
+            let mut text = || {
+                let most = 1 << random.usize(..8);
+                random_text(&mut random, &parts, most)
+            };
+            let snippets = vec![Snippet { path: Some("a".into()), text: text() }];
+            let cursor = Cursor { snippets, ..cursor(&(text() + "="), &text()) };
+            let tokens = prompt(&model, &cursor, room);
+            assert!(tokens.len() <= room, "{} tokens in {room}", tokens.len());
+            assert!(show(&model, &tokens).ends_with('='));
+        }
+    }
+}
+
+#[test]
+fn a_client_s_own_markers_survive_trimming() {
+    let model = model(Kind::ByteLevel, QWEN);
+    let long = SAMPLE.repeat(3);
+    let before = format!("<|fim_prefix|>{long}ab<|fim_suffix|>cd{long}<|fim_middle|>");
+    let tokens = prompt(&model, &model.read_cursor(Cursor { before, ..Cursor::default() }), 200);
+    let shown = show(&model, &tokens);
+    assert!(tokens.len() <= 200 && shown.starts_with("«<|fim_prefix|>»"), "{shown}");
+    assert!(shown.contains("«<|fim_suffix|>»cd") && shown.ends_with("ab"), "{shown}");
+}
+
+#[test]
+fn typing_in_a_long_file_changes_only_the_end_of_the_prompt() {
+    let long = SAMPLE.repeat(4);
+    for markers in [QWEN, &[]] {
+        let model = model(Kind::ByteLevel, markers);
+        let typed = "        return sum(loan.fee for loan in self.open_loans() if loan.is_late)";
+        let at = |end| prompt(&model, &cursor(&format!("{long}{}", &typed[..end]), &long), 1024);
+        let prompts: Vec<_> = (0..typed.len()).map(at).collect();
+        assert!(prompts.iter().all(|prompt| (600..=1024).contains(&prompt.len())));
+        let recomputed = prompts.windows(2).map(|pair| {
+            pair[1].len() - pair[0].iter().zip(&pair[1]).take_while(|(a, b)| a == b).count()
+        });
+        assert!(recomputed.filter(|&tokens| tokens > 8).count() <= 1);
+    }
+}
