@@ -1,7 +1,12 @@
 """Servers that tests share. A test that stops a server, or needs other flags, starts its own."""
 
+import subprocess
+from pathlib import Path
+
 import pytest
-from servers import MODEL, serve, triton
+from servers import MODEL, ROOT, serve, triton
+
+pytest.register_assert_rewrite("wire")
 
 FLAGS = ("--model", MODEL, "--device", "cpu", "--kv-cache-size", "512MiB")
 
@@ -22,3 +27,28 @@ def through_triton():
 def server(request):
     """The proxy over the real model, once with each generator."""
     return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(scope="session")
+def tiny_model():
+    """A random Llama with fill-in-the-middle and chat tokens, which costs next to nothing."""
+    return Path(subprocess.check_output([ROOT / "scripts/oracle", "tiny-llama"], text=True).strip())
+
+
+@pytest.fixture(scope="session")
+def tiny_flags(tiny_model):
+    return (
+        "--model",
+        tiny_model,
+        "--device=cpu",
+        "--dtype=f32",
+        "--threads=1",
+        "--kv-cache-size=64MiB",
+    )
+
+
+@pytest.fixture(scope="session", params=[serve, triton])
+def tiny(request, tiny_flags):
+    """The proxy over the tiny model, once with each generator."""
+    with request.param(*tiny_flags) as server:
+        yield server

@@ -37,6 +37,11 @@ class Server:
         return self.log_path.read_text(errors="replace")
 
 
+def install(script: str) -> None:
+    """Runs a shell script that may use the functions of scripts/lib.sh."""
+    subprocess.run(["bash", "-ec", f'source "{ROOT}/scripts/lib.sh"\n{script}'], check=True)
+
+
 def free_ports(count: int) -> list[int]:
     with contextlib.ExitStack() as stack:
         sockets = [stack.enter_context(socket.socket()) for _ in range(count)]
