@@ -56,7 +56,11 @@ impl<D: Device> Runner for Decoder<D> {
         device.run(step, |device| {
             device.embed(step, &weights.embedding, weights.positions.as_ref(), &mut buffers.hidden);
             for (index, layer) in weights.layers.iter().enumerate() {
-                buffers.layer(device, step, &weights.spec, index, layer);
+                buffers.attend(device, step, &weights.spec, index, layer);
+                // Within a prompt, nothing reads the last layer's output.
+                if index + 1 < weights.layers.len() || !step.samples.is_empty() {
+                    buffers.update_hidden(device, step.rows(), &weights.spec, layer);
+                }
             }
             buffers.sample(device, step, weights);
         })
@@ -97,16 +101,8 @@ impl<D: Device> Buffers<D> {
         })
     }
 
-    fn layer(
-        &mut self,
-        device: &mut D,
-        step: &Step,
-        spec: &Spec,
-        index: usize,
-        layer: &LayerWeights<D>,
-    ) {
-        let rows = step.rows();
-        self.attend(device, step, spec, index, layer);
+    /// The rest of a layer, after its attention.
+    fn update_hidden(&mut self, device: &mut D, rows: usize, spec: &Spec, layer: &LayerWeights<D>) {
         if spec.parallel_residual {
             self.expand(device, rows, layer);
         }

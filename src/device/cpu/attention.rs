@@ -14,12 +14,14 @@ use super::layout::Tiling;
 use super::math::SPAN;
 use super::memory::{Buffer, Shared, at_least};
 use super::pool::{PerThread, Pool};
-use super::tile::{CACHE_LINE, Product};
+use super::prefetch::{Ahead, Part};
+use super::tile::Product;
 use super::{Cpu, LayerAttention};
 use crate::device::{Segment, Step};
 use crate::model::Attention;
 
-const SPLIT: usize = 4 * PAGE_TOKENS;
+const SPLIT_PAGES: usize = 4;
+pub const SPLIT: usize = SPLIT_PAGES * PAGE_TOKENS;
 /// The tiles of queries that take each split in turn, while it is in the cache.
 const BUNDLE_TILES: usize = 4;
 /// With fewer bundles than this for each thread, each split is a task.
@@ -41,6 +43,7 @@ struct Scratch {
     queries: Vec<u32>,
     scores: Vec<f32>,
     weights: Vec<u32>,
+    totals: Vec<[f32; 2]>,
 }
 
 pub struct Attend {
@@ -76,6 +79,12 @@ impl Attend {
         let (out_stride, out) = (out.stride, out.shared());
         let Self { isa, bundles, tasks, partials, scratch } = self;
         let work = |bundle: usize| Work { isa: *isa, operands, bundle: &bundles[bundle] };
+        let after = |bundle: usize, split: usize| match bundles.get(bundle + 1) {
+            Some(next) if split + 1 == bundles[bundle].splits.end => {
+                work(bundle + 1).pages(next.splits.start)
+            }
+            _ => work(bundle).pages(split + 1),
+        };
 
         if pool.threads() == 1 || bundles.len() >= BUNDLES_PER_THREAD * pool.threads() {
             return pool.run(bundles.len(), &|thread, bundle| {
@@ -83,9 +92,10 @@ impl Attend {
                 let (merged, partial) =
                     at_least(results, 2 * work.result_len()).split_at_mut(work.result_len());
                 work.pack_queries(scratch);
-                work.split(work.bundle.splits.start, scratch, merged);
+                let first = work.bundle.splits.start;
+                work.split(first, after(bundle, first), scratch, merged);
                 for split in work.bundle.splits.clone().skip(1) {
-                    work.split(split, scratch, partial);
+                    work.split(split, after(bundle, split), scratch, partial);
                     work.merge(merged, partial);
                 }
                 work.store(merged, &out, out_stride);
@@ -107,7 +117,7 @@ impl Attend {
                 (work.bundle, work.result_len());
             work.pack_queries(scratch);
             // SAFETY: each split of each bundle has its own part.
-            work.split(split, scratch, unsafe {
+            work.split(split, after(bundle, split), scratch, unsafe {
                 partials.part(start + (split - splits.start) * len, len)
             });
             if splits_left.fetch_sub(1, Ordering::AcqRel) == 1 {
@@ -204,7 +214,7 @@ impl Work<'_> {
     }
 
     /// Each tile's queries, counted from the bundle's first.
-    fn tiles(&self) -> impl Iterator<Item = Range<usize>> {
+    fn tiles(&self) -> impl ExactSizeIterator<Item = Range<usize>> {
         let tiling = Tiling::new(self.bundle.queries.len(), self.isa.tile_rows());
         (0..tiling.count).map(move |tile| tiling.rows(tile))
     }
@@ -234,11 +244,27 @@ impl Work<'_> {
         }
     }
 
-    fn split(&self, split: usize, scratch: &mut Scratch, results: &mut [f32]) {
+    fn pages(&self, split: usize) -> [Ahead; SPLIT_PAGES] {
+        std::array::from_fn(|index| {
+            let page = self.page(split * SPLIT + index * PAGE_TOKENS);
+            self.operands.cache.keys_and_values(page, self.head())
+        })
+    }
+
+    /// Fetches the pages `next` meanwhile.
+    fn split(
+        &self,
+        split: usize,
+        next: [Ahead; SPLIT_PAGES],
+        scratch: &mut Scratch,
+        results: &mut [f32],
+    ) {
         let Operands { cache, spec, .. } = self.operands;
         let (format, stride) = (cache.layout.keys.format, self.operands.result_stride());
         let first = self.bundle.queries.start;
-        for tile in self.tiles() {
+        let tiles = self.tiles().len();
+        for (turn, tile) in self.tiles().enumerate() {
+            let ahead = |half: usize| next.map(|page| page.part(2 * turn + half, 2 * tiles));
             let results = &mut results[tile.start * stride..tile.end * stride];
             let seen =
                 self.operands.seen_by_any(self.segment(), &(first + tile.start..first + tile.end));
@@ -255,21 +281,23 @@ impl Work<'_> {
                 &scratch.queries[tile.start * format.row_words(spec.key_size)..],
                 tile.len(),
                 &span,
+                &ahead(0),
                 scores,
             );
             let weights = at_least(&mut scratch.weights, tile.len() * format.row_words(span.len()));
-            for (index, (scores, result)) in
-                scores.chunks_exact_mut(SPLIT).zip(results.chunks_exact_mut(stride)).enumerate()
-            {
-                let scores = &mut scores[..span.len()];
-                let seen = self.operands.seen(self.segment(), first + tile.start + index);
+            let scores = scores.as_chunks_mut::<SPLIT>().0;
+            for (query, scores) in (first + tile.start..).zip(&mut *scores) {
+                let seen = self.operands.seen(self.segment(), query);
                 let within = |position: usize| position.clamp(span.start, span.end) - span.start;
                 scores[..within(seen.start)].fill(f32::NEG_INFINITY);
-                scores[within(seen.end)..].fill(f32::NEG_INFINITY);
-                (result[stride - 2], result[stride - 1]) = self.isa.softmax(scores);
-                self.isa.pack_row(format, scores, weights, index, tile.len());
+                scores[within(seen.end)..span.len()].fill(f32::NEG_INFINITY);
             }
-            self.mix(weights, tile.len(), &span, results);
+            let totals = at_least(&mut scratch.totals, tile.len());
+            self.isa.softmax(format, scores, span.len(), weights, totals);
+            for (result, totals) in results.chunks_exact_mut(stride).zip(totals) {
+                result[stride - 2..].copy_from_slice(totals);
+            }
+            self.mix(weights, tile.len(), &span, &ahead(1), results);
         }
     }
 
@@ -284,7 +312,14 @@ impl Work<'_> {
     }
 
     /// Fills `rows` rows of `SPLIT` scores.
-    fn score(&self, queries: &[u32], rows: usize, span: &Range<usize>, scores: &mut [f32]) {
+    fn score(
+        &self,
+        queries: &[u32],
+        rows: usize,
+        span: &Range<usize>,
+        ahead: &[Part],
+        scores: &mut [f32],
+    ) {
         let (cache, head) = (self.operands.cache, self.head());
         let keys = cache.layout.keys;
         assert!(
@@ -304,12 +339,7 @@ impl Work<'_> {
                 out: scores[start - span.start..].as_mut_ptr(),
                 out_stride: SPLIT,
                 resume: false,
-                prefetch: if next < span.end {
-                    cache.keys(self.page(next), head)
-                } else {
-                    cache.values(self.page(span.start), head)
-                },
-                prefetch_step: CACHE_LINE,
+                ahead: ahead[start % SPLIT / PAGE_TOKENS],
             };
             // SAFETY: the sizes are checked above, and a span is whole pages of one split at most.
             unsafe { self.isa.multiply(&product) };
@@ -317,7 +347,14 @@ impl Work<'_> {
     }
 
     /// Sums the span's values by `weights` into the start of each of `rows` results.
-    fn mix(&self, weights: &[u32], rows: usize, span: &Range<usize>, results: &mut [f32]) {
+    fn mix(
+        &self,
+        weights: &[u32],
+        rows: usize,
+        span: &Range<usize>,
+        ahead: &[Part],
+        results: &mut [f32],
+    ) {
         let (cache, head, stride) =
             (self.operands.cache, self.head(), self.operands.result_stride());
         let values = cache.layout.values;
@@ -338,12 +375,7 @@ impl Work<'_> {
                 out: results.as_mut_ptr(),
                 out_stride: stride,
                 resume: start > span.start,
-                prefetch: if next < span.end {
-                    cache.values(self.page(next), head)
-                } else {
-                    cache.keys(self.page(next), head)
-                },
-                prefetch_step: CACHE_LINE,
+                ahead: ahead[start % SPLIT / PAGE_TOKENS],
             };
             // SAFETY: the sizes are checked above, and a whole span is a whole number of groups.
             unsafe { self.isa.multiply(&product) };

@@ -7,6 +7,7 @@ use anyhow::Result;
 
 use super::layout::{Format, Panels};
 use super::memory::Region;
+use super::prefetch::Ahead;
 use crate::device::PageCopy;
 use crate::model::Attention;
 
@@ -65,6 +66,10 @@ impl Cache {
         let PageLayout { bytes, kv_heads, head_bytes, .. } = self.layout;
         let start = page as usize * bytes + (head.layer * kv_heads + head.index) * head_bytes;
         self.memory.pointer(start..start + head_bytes)
+    }
+
+    pub fn keys_and_values(&self, page: u32, head: Head) -> Ahead {
+        Ahead::new(self.keys(page, head), self.layout.head_bytes)
     }
 
     pub fn values(&self, page: u32, head: Head) -> *const u8 {

@@ -13,6 +13,10 @@ pub fn cpu_name() -> String {
     field(&info, "model name").unwrap_or(std::env::consts::ARCH).to_owned()
 }
 
+pub fn is_intel() -> bool {
+    field(&read_to_string("/proc/cpuinfo").unwrap_or_default(), "vendor_id") == Some("GenuineIntel")
+}
+
 /// A core's second hardware thread adds no arithmetic units, only waiting.
 pub fn physical_cores() -> usize {
     let allowed = std::thread::available_parallelism().map_or(1, usize::from);

@@ -2,8 +2,10 @@
 
 use std::marker::PhantomData;
 
+use super::attention::SPLIT;
+use super::finish::Finish;
 use super::layout::Format;
-use super::matrix::Finish;
+use super::matrix::STRIP;
 use super::simd::{Simd, portable::Portable};
 use super::tile::{self, Product};
 use super::{limits, math};
@@ -103,8 +105,8 @@ kernels! {
     fn normalise(norm: &Norm, row: &mut [f32]) {
         math::normalise::<S>(norm, row)
     }
-    fn finish(finish: Finish) {
-        finish.run::<S>()
+    fn finish(finish: &Finish, sums: &mut [[f32; STRIP]]) {
+        finish.run::<S>(sums)
     }
     fn max(values: &[f32]) -> f32 {
         math::max(values)
@@ -118,10 +120,18 @@ kernels! {
     fn exponentiate(values: &mut [f32], max: f32, scale: f32) -> f32 {
         math::exponentiate::<S>(values, max, scale)
     }
-    /// Leaves each value as `exp(value - max)`; returns the maximum and the sum.
-    fn softmax(values: &mut [f32]) -> (f32, f32) {
-        let max = math::max(values);
-        (max, math::exponentiate::<S>(values, max, 1.0))
+    /// Packs `exp(score - max)` for each of a tile's rows of scores, of which `len` count, and
+    /// gives each row's maximum and sum.
+    fn softmax(format: Format, scores: &mut [[f32; SPLIT]], len: usize, tile: &mut [u32], totals: &mut [[f32; 2]]) {
+        // The maxima first, so that no row's exponentials wait for its own.
+        for (scores, [max, _]) in scores.iter().zip(&mut *totals) {
+            *max = math::max(&scores[..len]);
+        }
+        let rows = scores.len();
+        for (row, (scores, [max, sum])) in scores.iter_mut().zip(totals).enumerate() {
+            *sum = math::exponentiate::<S>(&mut scores[..len], *max, 1.0);
+            math::pack_row::<S>(format, &scores[..len], tile, row, rows);
+        }
     }
     fn blend(sums: &mut [f32], keep: f32, values: &[f32], take: f32) {
         math::blend::<S>(sums, keep, values, take)

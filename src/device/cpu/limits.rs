@@ -9,8 +9,8 @@ use super::kernels::Isa;
 use super::layout::Format;
 use super::memory::Region;
 use super::pool::Pool;
+use super::prefetch::CACHE_LINE;
 use super::simd::Simd;
-use super::tile::CACHE_LINE;
 
 /// Well beyond any cache.
 const READ_BYTES: usize = 1 << 30;
@@ -32,14 +32,14 @@ impl Limits {
         memory.as_mut_slice::<u8>().fill(1);
         let parts: Vec<&[u8]> = memory.as_slice().chunks(READ_TASK_BYTES).collect();
         // CPUs differ in how many streams their prefetchers need, and in whether hints help.
-        let patterns = [1, 2, 4, 8].into_iter().flat_map(|n| [(n, 0), (n, 4096)]);
+        let patterns = [1, 4, 8].into_iter().flat_map(|n| [(n, 0), (n, 2048)]);
         let read = patterns.map(|(streams, ahead)| {
-            fastest(|| pool.run(parts.len(), &|_, part| isa.read(parts[part], streams, ahead)))
+            median(|| pool.run(parts.len(), &|_, part| isa.read(parts[part], streams, ahead)))
         });
         let read = read.fold(f64::INFINITY, f64::min);
 
-        let tasks = 16 * pool.threads();
-        let multiply = fastest(|| pool.run(tasks, &|_, _| isa.multiply_registers(format)));
+        let tasks = 64 * pool.threads();
+        let multiply = median(|| pool.run(tasks, &|_, _| isa.multiply_registers(format)));
         let per_round = CHAINS * isa.panel_width() * format.values_per_word();
         Ok(Self {
             bytes_per_second: READ_BYTES as f64 / read,
@@ -48,14 +48,15 @@ impl Limits {
     }
 }
 
-/// In seconds.
-fn fastest(mut work: impl FnMut()) -> f64 {
-    let time = |_| {
+/// In seconds. A median, like the times that it is set against.
+fn median(mut work: impl FnMut()) -> f64 {
+    let mut times = [0.0; 5].map(|_| {
         let started = Instant::now();
         work();
         started.elapsed().as_secs_f64()
-    };
-    (0..3).map(time).fold(f64::INFINITY, f64::min)
+    });
+    times.sort_by(f64::total_cmp);
+    times[2]
 }
 
 /// Brings in every cache line of `bytes`, as so many interleaved streams.
@@ -66,8 +67,7 @@ pub fn read<S: Simd>(bytes: &[u8], streams: usize, ahead: usize) {
         for stream in 0..streams {
             let byte = &bytes[stream * length + offset];
             if ahead > 0 {
-                // SAFETY: a prefetch takes any address.
-                unsafe { S::prefetch(std::ptr::from_ref(byte).wrapping_add(ahead)) };
+                S::prefetch(std::ptr::from_ref(byte).wrapping_add(ahead));
             }
             sum ^= *byte;
         }

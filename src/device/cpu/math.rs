@@ -79,38 +79,39 @@ pub fn activate<S: Simd>(activation: Activation, values: &mut [f32]) {
 
 /// Folds `values` into 16 partial results, then those into one.
 macro_rules! reduce {
-    ($values:expr, $start:expr, |$partial:ident, $x:ident| $fold:expr, $join:expr) => {{
+    ($spans_and_rest:expr, $start:expr, |$partial:ident, $x:pat_param| $fold:expr, $join:expr) => {{
         let mut partials = [$start; SPAN];
-        let (spans, rest) = $values.as_chunks::<SPAN>();
+        let (spans, rest) = $spans_and_rest;
         for span in spans {
-            for i in 0..SPAN {
-                let ($partial, $x) = (partials[i], span[i]);
-                partials[i] = $fold;
+            for (slot, $x) in partials.iter_mut().zip(span) {
+                let $partial = *slot;
+                *slot = $fold;
             }
         }
         // Out of the optimiser's sight, or it splits the loop above to suit what follows.
         let mut partials = std::hint::black_box(partials);
-        for (slot, &$x) in partials.iter_mut().zip(rest) {
+        for (slot, $x) in partials.iter_mut().zip(rest) {
             let $partial = *slot;
             *slot = $fold;
         }
-        for half in [8, 4, 2, 1] {
-            for i in 0..half {
-                partials[i] = $join(partials[i], partials[i + half]);
-            }
+        let quarters: [[f32; 4]; 4] = bytemuck::cast(partials);
+        let mut four = [0.0; 4];
+        for (i, one) in four.iter_mut().enumerate() {
+            *one =
+                $join($join(quarters[0][i], quarters[2][i]), $join(quarters[1][i], quarters[3][i]));
         }
-        partials[0]
+        $join($join(four[0], four[2]), $join(four[1], four[3]))
     }};
 }
 
 #[inline(always)]
 pub fn max(values: &[f32]) -> f32 {
-    reduce!(values, f32::NEG_INFINITY, |max, x| larger(max, x), larger)
+    reduce!(values.as_chunks::<SPAN>(), f32::NEG_INFINITY, |max, &x| larger(max, x), larger)
 }
 
 #[inline(always)]
 fn sum(values: &[f32]) -> f32 {
-    reduce!(values, 0.0f32, |sum, x| sum + x, std::ops::Add::add)
+    reduce!(values.as_chunks::<SPAN>(), 0.0f32, |sum, &x| sum + x, std::ops::Add::add)
 }
 
 /// Infinite or NaN if any value is.
@@ -122,10 +123,15 @@ pub fn max_magnitude(values: &[f32]) -> f32 {
 /// Replaces each value by `exp((value - max) * scale)` and returns their sum.
 #[inline(always)]
 pub fn exponentiate<S: Simd>(values: &mut [f32], max: f32, scale: f32) -> f32 {
-    for x in values.iter_mut() {
-        *x = exp::<S>((*x - max) * scale);
-    }
-    sum(values)
+    reduce!(
+        values.as_chunks_mut::<SPAN>(),
+        0.0f32,
+        |sum, x| {
+            *x = exp::<S>((*x - max) * scale);
+            sum + *x
+        },
+        std::ops::Add::add
+    )
 }
 
 /// The sampling rule's weights: 0 for logits below `bar`.
@@ -145,7 +151,12 @@ pub fn normalise<S: Simd>(norm: &Norm, row: &mut [f32]) {
         let mean = sum(row) / row.len() as f32;
         row.iter_mut().for_each(|x| *x -= mean);
     }
-    let squares = reduce!(row, 0.0f32, |sum, x| mul_add::<S>(x, x, sum), std::ops::Add::add);
+    let squares = reduce!(
+        row.as_chunks::<SPAN>(),
+        0.0f32,
+        |sum, &x| mul_add::<S>(x, x, sum),
+        std::ops::Add::add
+    );
     let scale = (squares / row.len() as f32 + norm.epsilon).sqrt().recip();
     for (x, weight) in row.iter_mut().zip(&norm.weight) {
         *x = *x * scale * weight;
@@ -179,26 +190,25 @@ pub fn pack_row<S: Simd>(
     row: usize,
     rows: usize,
 ) {
-    let tile = &mut tile[..rows * format.row_words(values.len())];
-    let mut blocks = tile.as_chunks_mut::<BLOCK_WORDS>().0[row..].iter_mut().step_by(rows);
+    let blocks = tile.as_chunks_mut::<BLOCK_WORDS>().0;
     macro_rules! pack {
         ($count:expr, $narrow:ty, |$x:ident| $round:expr) => {{
             let (whole, rest) = values.as_chunks::<$count>();
-            let mut put = |values: &[f32; $count]| {
+            let mut put = |block: usize, values: &[f32; $count]| {
                 let mut narrow = [0 as $narrow; $count];
                 for i in 0..$count {
                     let $x = values[i];
                     narrow[i] = $round;
                 }
-                *blocks.next().expect("the tile holds the row") = bytemuck::cast(narrow);
+                blocks[block * rows + row] = bytemuck::cast(narrow);
             };
-            for values in whole {
-                put(values);
+            for (block, values) in whole.iter().enumerate() {
+                put(block, values);
             }
             if !rest.is_empty() {
                 let mut last = [0.0; $count];
                 last[..rest.len()].copy_from_slice(rest);
-                put(&last);
+                put(whole.len(), &last);
             }
         }};
     }
@@ -209,8 +219,11 @@ pub fn pack_row<S: Simd>(
             let scale = larger(f32::MIN_POSITIVE, max_magnitude(values) / f32::from(i16::MAX));
             let inverse = scale.recip();
             pack!(16, u16, |x| (x * inverse + ROUNDER).to_bits() as u16);
-            *blocks.next_back().expect("the tile holds the scale") = [scale.to_bits(); BLOCK_WORDS];
-            blocks.for_each(|padding| *padding = [0; BLOCK_WORDS]);
+            let last = format.row_words(values.len()) / BLOCK_WORDS - 1;
+            for padding in values.len().div_ceil(16)..last {
+                blocks[padding * rows + row] = [0; BLOCK_WORDS];
+            }
+            blocks[last * rows + row] = [scale.to_bits(); BLOCK_WORDS];
         }
     }
 }

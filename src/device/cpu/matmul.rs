@@ -1,19 +1,20 @@
 //! A linear layer across the pool: pack the rows into tiles, then stream the weights past them.
 
+use super::finish::Finish;
 use super::kernels::Isa;
 use super::layout::Tiling;
-use super::matrix::{Finish, Matrix, STRIP};
+use super::matrix::{Matrix, STRIP};
 use super::memory::{Buffer, Shared, at_least};
-use super::pool::{PerThread, Pool};
-use super::tile::{CACHE_LINE, Product};
+use super::pool::{PerThread, Pool, share_of};
+use super::tile::Product;
 use crate::model::Norm;
 
-/// How far ahead a single tile fetches weights, in bytes: about memory's latency times its rate.
-const PREFETCH_DISTANCE: usize = 2048;
 /// Packing fewer values than this is quicker than sharing the work.
 const PARALLEL_PACKING: usize = 16_384;
-/// The tiles in a task. Its strips come from memory once and then from the cache.
-const TASK_TILES: usize = 16;
+/// A task takes a band of tiles past one strip. The band should stay in the core's own cache from
+/// strip to strip, and be long enough to hide the reading of the strip.
+const BAND_BYTES: usize = 600 << 10;
+const BAND_TILES: (usize, usize) = (4, 8);
 
 pub struct Source<'a> {
     pub buffer: &'a Buffer,
@@ -53,20 +54,23 @@ impl Matmul {
         let Self { isa, tiles, scratch } = &*self;
         let panels = matrix.panels;
         let row_words = panels.format.row_words(panels.depth);
-        let bands = Tiling::new(tiling.count, TASK_TILES);
+        let fitting = BAND_BYTES / (isa.tile_rows() * row_words * 4);
+        let bands = Tiling::new(tiling.count, fitting.clamp(BAND_TILES.0, BAND_TILES.1));
         let (out_stride, out) = (target.buffer.stride, target.buffer.shared());
-        pool.run(matrix.strips * bands.count, &|thread, task| {
+        let (tasks, threads) = (matrix.strips * bands.count, pool.threads());
+        pool.run(tasks, &|thread, task| {
             let (strip, band) = (task % matrix.strips, bands.rows(task / matrix.strips));
-            let weights = matrix.strips_at(block, strip..strip + 1);
+            let weights = matrix.strip_at(block, strip);
+            let share = share_of(tasks, thread, threads);
+            let ahead = if share.contains(&task) && task + 1 < share.end {
+                matrix.strip(block, (strip + 1) % matrix.strips)
+            } else {
+                matrix.strip_after(thread, threads)
+            };
             let mut scratch = scratch.get(thread);
             for (index, tile) in band.clone().enumerate() {
                 let rows = tiling.rows(tile);
                 let sums = at_least(&mut scratch, rows.len() * STRIP);
-                // Several tiles fetch the next strip between them, each a part.
-                let ahead = match band.len() {
-                    1 => PREFETCH_DISTANCE,
-                    tiles => matrix.strip_bytes + index * matrix.strip_bytes / tiles,
-                };
                 let product = Product {
                     format: panels.format,
                     rows: rows.len(),
@@ -78,20 +82,14 @@ impl Matmul {
                     out: sums.as_mut_ptr(),
                     out_stride: STRIP,
                     resume: false,
-                    prefetch: weights.wrapping_add(ahead),
-                    prefetch_step: CACHE_LINE.div_ceil(band.len()),
+                    ahead: ahead.part(index, band.len()),
                 };
                 // SAFETY: the tile, the strip and the sums were each just cut to these sizes.
                 unsafe { isa.multiply(&product) };
-                isa.finish(Finish {
-                    matrix,
-                    strips: strip..strip + 1,
-                    sums: sums.as_chunks_mut().0,
-                    out: &out,
-                    out_start: rows.start * out_stride + target.column,
-                    out_stride,
-                    add: target.add,
-                });
+                let out_start = rows.start * out_stride + target.column;
+                let finish =
+                    Finish { matrix, strip, out: &out, out_start, out_stride, add: target.add };
+                isa.finish(&finish, sums.as_chunks_mut().0);
             }
         });
     }

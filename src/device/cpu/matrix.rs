@@ -1,18 +1,18 @@
-//! A linear layer's weights as panels, and what happens to its sums on their way out.
+//! A linear layer's weights as panels.
 
 use std::ops::Range;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use anyhow::Result;
 
 use super::layout::{Format, Panels};
-use super::memory::{Region, Shared, at_least};
-use super::pool::{PerThread, Pool, lock};
-use super::simd::Simd;
-use super::{math, quantize};
+use super::memory::{Region, at_least};
+use super::pool::{PerThread, Pool, lock, share_of};
+use super::prefetch::Ahead;
+use super::quantize;
 use crate::model::{Activation, Linear, Tensor};
 
-/// The columns that a task takes at least: a whole number of panels on every instruction set.
+/// The columns that a task takes: a whole number of panels on every instruction set.
 /// In a gated matrix, the first half of a strip is gates and the second their partners.
 pub const STRIP: usize = 32;
 
@@ -24,13 +24,17 @@ pub struct Matrix {
     /// Of one block.
     pub strips: usize,
     pub strip_bytes: usize,
-    gated: bool,
-    activation: Option<Activation>,
+    pub gated: bool,
+    pub activation: Option<Activation>,
     /// In the strips' order.
-    bias: Option<Vec<f32>>,
+    pub bias: Option<Vec<f32>>,
     memory: Arc<Region>,
     start: usize,
+    /// The first strip of the matrix loaded next, which as a rule runs next, and its number of them.
+    successor: Successor,
 }
+
+type Successor = Arc<OnceLock<(Ahead, usize)>>;
 
 fn strips(linear: &Linear) -> usize {
     linear.outputs().div_ceil(if linear.gated { STRIP / 2 } else { STRIP })
@@ -50,6 +54,7 @@ pub struct Store {
     memory: Arc<Region>,
     used: usize,
     panel_width: usize,
+    last: Successor,
 }
 
 impl Store {
@@ -58,7 +63,12 @@ impl Store {
     }
 
     pub fn new(bytes: usize, panel_width: usize) -> Result<Self> {
-        Ok(Self { memory: Arc::new(Region::new(bytes)?), used: 0, panel_width })
+        Ok(Self {
+            memory: Arc::new(Region::new(bytes)?),
+            used: 0,
+            panel_width,
+            last: Arc::default(),
+        })
     }
 
     pub fn load(&mut self, linear: &Linear, format: Format, pool: &mut Pool) -> Result<Matrix> {
@@ -82,13 +92,16 @@ impl Store {
             }),
             memory: self.memory.clone(),
             start: self.used,
+            successor: Arc::default(),
         };
+        let last = std::mem::replace(&mut self.last, matrix.successor.clone());
+        last.get_or_init(|| (matrix.strip(0, 0), strips));
         self.used += Self::bytes_for(linear, format);
 
         let (scratch, result) = (PerThread::<Vec<f32>>::new(pool), Mutex::new(Ok(())));
         pool.run(matrix.blocks * strips, &|thread, task| {
             let (block, strip) = (task / strips, task % strips);
-            let start = matrix.strips_at(block, strip..strip + 1).cast_mut();
+            let start = matrix.strip_at(block, strip).cast_mut();
             // SAFETY: no other task has this strip, and nothing reads the matrix before it is returned.
             let bytes = unsafe { std::slice::from_raw_parts_mut(start, matrix.strip_bytes) };
             for (column, rows) in sources(linear, strip) {
@@ -114,10 +127,21 @@ impl Matrix {
         (2 * rows * self.panels.depth * columns, blocks * self.strips * self.strip_bytes)
     }
 
-    pub fn strips_at(&self, block: usize, strips: Range<usize>) -> *const u8 {
-        assert!(block < self.blocks && strips.end <= self.strips);
-        let offset = |strip| self.start + (block * self.strips + strip) * self.strip_bytes;
-        self.memory.pointer(offset(strips.start)..offset(strips.end))
+    pub fn strip_at(&self, block: usize, strip: usize) -> *const u8 {
+        assert!(block < self.blocks && strip < self.strips);
+        let start = self.start + (block * self.strips + strip) * self.strip_bytes;
+        self.memory.pointer(start..start + self.strip_bytes)
+    }
+
+    pub fn strip(&self, block: usize, strip: usize) -> Ahead {
+        Ahead::new(self.strip_at(block, strip), self.strip_bytes)
+    }
+
+    /// Where a thread will likely start on the next matrix.
+    pub fn strip_after(&self, thread: usize, threads: usize) -> Ahead {
+        let (first, strips) = self.successor.get().copied().unwrap_or((self.strip(0, 0), 0));
+        let start = first.start + share_of(strips, thread, threads).start * first.bytes;
+        Ahead { start, bytes: first.bytes.min(self.strip_bytes) }
     }
 
     fn fill(
@@ -149,64 +173,11 @@ impl Matrix {
     /// Adds one row of the original matrix to `sums`: an embedding needs no copy of its own.
     pub fn add_row(&self, row: usize, sums: &mut [f32]) {
         let strip = row / STRIP;
-        // SAFETY: `strips_at` checks the range, and a loaded matrix is never written.
-        let bytes = unsafe {
-            std::slice::from_raw_parts(self.strips_at(0, strip..strip + 1), self.strip_bytes)
-        };
+        // SAFETY: `strip_at` checks the strip, and a loaded matrix is never written.
+        let bytes =
+            unsafe { std::slice::from_raw_parts(self.strip_at(0, strip), self.strip_bytes) };
         for (k, sum) in sums.iter_mut().enumerate() {
             *sum += self.panels.read(bytes, k, row % STRIP);
-        }
-    }
-}
-
-/// Takes a tile's sums for some strips through bias, activation and gate to the output.
-pub struct Finish<'a> {
-    pub matrix: &'a Matrix,
-    pub strips: Range<usize>,
-    /// For each row, `STRIP` sums for each strip.
-    pub sums: &'a mut [[f32; STRIP]],
-    pub out: &'a Shared<'a, f32>,
-    /// Where the first row's output 0 belongs. Nothing else may be using these rows' outputs of
-    /// these strips.
-    pub out_start: usize,
-    pub out_stride: usize,
-    pub add: bool,
-}
-
-impl Finish<'_> {
-    #[inline(always)]
-    pub fn run<S: Simd>(self) {
-        let Self { matrix, strips, sums, out, out_start, out_stride, add } = self;
-        for (row, sums) in sums.chunks_exact_mut(strips.len()).enumerate() {
-            for (strip, sums) in strips.clone().zip(sums) {
-                if let Some(bias) = &matrix.bias {
-                    math::add(sums, &bias[strip * STRIP..][..STRIP]);
-                }
-                let (first, second) = sums.split_at_mut(STRIP / 2);
-                if let Some(activation) = matrix.activation {
-                    math::activate::<S>(activation, first);
-                    if matrix.gated {
-                        first.iter_mut().zip(&*second).for_each(|(gate, up)| *gate *= up);
-                    } else {
-                        math::activate::<S>(activation, second);
-                    }
-                }
-                let halves = if matrix.gated { 1 } else { 2 };
-                for (half, values) in
-                    sums.as_chunks::<{ STRIP / 2 }>().0[..halves].iter().enumerate()
-                {
-                    let output = matrix.outputs.min((strip * halves + half) * STRIP / 2);
-                    let count = values.len().min(matrix.outputs - output);
-                    // SAFETY: each tile of rows meets each strip in one task only.
-                    let out = unsafe { out.part(out_start + row * out_stride + output, count) };
-                    match (<&mut [f32; STRIP / 2]>::try_from(&mut *out), add) {
-                        (Ok(whole), false) => *whole = *values,
-                        (Ok(whole), true) => math::add(whole, values),
-                        (Err(_), false) => out.copy_from_slice(&values[..count]),
-                        (Err(_), true) => math::add(out, values),
-                    }
-                }
-            }
         }
     }
 }

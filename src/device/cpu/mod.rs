@@ -4,6 +4,7 @@
 mod attention;
 mod cache;
 mod experts;
+mod finish;
 mod host;
 mod kernels;
 mod layout;
@@ -14,6 +15,7 @@ mod matrix;
 mod memory;
 mod plan;
 mod pool;
+mod prefetch;
 mod profile;
 mod quantize;
 mod rotate;
@@ -202,19 +204,20 @@ impl Device for Cpu {
         positions: Option<&Matrix>,
         out: &mut Buffer,
     ) {
-        for (row, (&token, (_, position))) in step.tokens.iter().zip(step.placed_rows()).enumerate()
-        {
-            let id = match token {
+        let (width, stride, out) = (tokens.panels.depth, out.stride, out.shared());
+        self.pool.run(step.rows(), &|_, row| {
+            let id = match step.tokens[row] {
                 Token::Known(id) => id,
                 Token::Sampled(index) => self.last_picks[index as usize],
             };
-            let out = out.row_mut(row);
+            // SAFETY: each row is one task.
+            let out = unsafe { out.part(row * stride, width) };
             out.fill(0.0);
             tokens.add_row(id as usize, out);
             if let Some(positions) = positions {
-                positions.add_row(position, out);
+                positions.add_row(self.placement.position(row), out);
             }
-        }
+        });
         self.lap(Operation::Named("embedding"), 0, 0);
     }
 

@@ -5,6 +5,7 @@
 //! its threads: one that the system has put aside between tasks holds nothing up.
 
 use std::any::Any;
+use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
@@ -72,9 +73,9 @@ impl Pool {
         let state = &self.state;
         state.body.store((&raw const body).cast_mut().cast(), Relaxed);
         state.unfinished.store(tasks, Relaxed);
-        let border = |thread: usize| (thread * tasks).div_ceil(self.threads()) as u64;
         for (thread, share) in state.shares.iter().enumerate() {
-            share.store(border(thread) | border(thread + 1) << 32, Release);
+            let Range { start, end } = share_of(tasks, thread, self.threads());
+            share.store(start as u64 | (end as u64) << 32, Release);
         }
         state.loops_started.fetch_add(1, Release);
         self.workers.iter().for_each(|worker| worker.thread().unpark());
@@ -140,6 +141,11 @@ impl State {
         let (first, end) = ends(self.shares[owner].fetch_update(AcqRel, Acquire, shrink).ok()?);
         Some(if from_front { first } else { end - 1 })
     }
+}
+
+/// The tasks that a thread does in order, unless another takes some from the end.
+pub fn share_of(tasks: usize, thread: usize, threads: usize) -> Range<usize> {
+    (thread * tasks).div_ceil(threads)..((thread + 1) * tasks).div_ceil(threads)
 }
 
 /// Gives up after [`SPIN`]. Offers its core to other threads as it waits.

@@ -2,6 +2,7 @@
 
 use super::cache::{Cache, Head, PAGE_TOKENS};
 use super::kernels::Isa;
+use super::layout::Tiling;
 use super::memory::Buffer;
 use super::pool::Pool;
 use super::{Cpu, LayerAttention};
@@ -14,7 +15,7 @@ const TASK_ROWS: usize = 16;
 /// What every layer needs to know of a step's rows.
 #[derive(Default)]
 pub struct Placement {
-    /// Page and slot.
+    /// Page and position.
     slots: Vec<(u32, usize)>,
     /// For each row, the cosine of each pair and then the sine of each.
     angles: Vec<f32>,
@@ -25,7 +26,7 @@ impl Placement {
         self.slots.clear();
         self.angles.clear();
         for (segment, position) in step.placed_rows() {
-            self.slots.push((step.pages(segment)[position / PAGE_TOKENS], position % PAGE_TOKENS));
+            self.slots.push((step.pages(segment)[position / PAGE_TOKENS], position));
             let Some(rotary) = &spec.rotary else { continue };
             let (start, pairs) = (self.angles.len(), rotary.frequencies.len());
             self.angles.resize(start + 2 * pairs, 0.0);
@@ -34,6 +35,10 @@ impl Placement {
                     rotary.cos_sin(position, pair);
             }
         }
+    }
+
+    pub fn position(&self, row: usize) -> usize {
+        self.slots[row].1
     }
 
     pub fn rotate_and_cache(
@@ -47,8 +52,9 @@ impl Placement {
     ) {
         let (rows, stride, qkv) = (self.slots.len(), qkv.stride, qkv.shared());
         let angles_per_row = self.angles.len() / rows;
-        pool.run(rows.div_ceil(TASK_ROWS), &|_, task| {
-            for row in task * TASK_ROWS..rows.min((task + 1) * TASK_ROWS) {
+        let tasks = Tiling::new(rows, TASK_ROWS.min(rows.div_ceil(pool.threads())));
+        pool.run(tasks.count, &|_, task| {
+            for row in tasks.rows(task) {
                 // SAFETY: each row is in one task.
                 let all = unsafe { qkv.part(row * stride, spec.input_width()) };
                 let (heads, values) = all.split_at_mut(spec.query_width() + spec.key_width());
@@ -73,7 +79,7 @@ impl Placement {
                 for part in [&mut *keys, &mut *values] {
                     part.iter_mut().for_each(|x| *x = if x.abs() < 1e30 { *x } else { 0.0 });
                 }
-                let (page, slot) = self.slots[row];
+                let (page, slot) = (self.slots[row].0, self.position(row) % PAGE_TOKENS);
                 for (index, key) in keys.chunks_exact(spec.key_size).enumerate() {
                     let value =
                         if spec.values_in_keys { key } else { &values[index * spec.value_size..] };

@@ -5,6 +5,7 @@
 //! number of rows in the tile cannot change a bit of it.
 
 use super::layout::{BLOCK_WORDS, Format};
+use super::prefetch::{CACHE_LINE, Part, Prefetcher};
 use super::simd::Simd;
 
 pub struct Product {
@@ -20,12 +21,8 @@ pub struct Product {
     pub out_stride: usize,
     /// Go on from the sums in `out`. Not for the integer formats.
     pub resume: bool,
-    /// Memory to fetch meanwhile, moving on by `prefetch_step` for each cache line multiplied.
-    pub prefetch: *const u8,
-    pub prefetch_step: usize,
+    pub ahead: Part,
 }
-
-pub const CACHE_LINE: usize = 64;
 
 /// # Safety
 ///
@@ -76,8 +73,12 @@ type Sums<S, const ROWS: usize> = [[<S as Simd>::Vector; 2]; ROWS];
 struct Cursor {
     tile: *const u32,
     panel: *const u8,
-    prefetch: *const u8,
-    prefetch_step: usize,
+    prefetcher: Prefetcher,
+}
+
+/// Of one word of depth across a panel.
+const fn word_bytes<S: Simd, F: Fixed>() -> usize {
+    2 * S::LANES * F::FORMAT.values_per_word() * F::FORMAT.bits() / 8
 }
 
 #[inline(always)]
@@ -86,9 +87,12 @@ struct Cursor {
     reason = "an iterator's closure would be compiled without the instruction set"
 )]
 unsafe fn run<S: Simd, F: Fixed, const ROWS: usize>(product: &Product) {
-    let Product { tile, panels, prefetch, prefetch_step, out_stride, .. } = *product;
+    let Product { tile, panels, out_stride, .. } = *product;
     let groups = product.depth / F::FORMAT.group();
-    let mut at = Cursor { tile, panel: panels, prefetch, prefetch_step };
+    let blocks = product.panel_count * product.depth / (BLOCK_WORDS * F::FORMAT.values_per_word());
+    let lines = BLOCK_WORDS * word_bytes::<S, F>() / CACHE_LINE;
+    let prefetcher = Prefetcher::new(product.ahead, blocks, lines);
+    let mut at = Cursor { tile, panel: panels, prefetcher };
     for panel in 0..product.panel_count {
         // SAFETY: the cursor moves over `depth` of the tile and of this panel, and `out` is used
         // for `ROWS` rows of this panel's columns. The caller vouches for all three.
@@ -141,18 +145,13 @@ unsafe fn integer_group<S: Simd, F: Fixed, const ROWS: usize>(
                     S::dot_f32(sums[row][half], S::i32_to_f32(exact[row][half]), scales);
             }
         }
-        at.prefetch = at.prefetch.wrapping_add(at.prefetch_step * 4 * S::LANES / CACHE_LINE);
     }
 }
 
 #[inline(always)]
 unsafe fn block<S: Simd, F: Fixed, const ROWS: usize>(at: &mut Cursor, sums: &mut Sums<S, ROWS>) {
-    let word_bytes = const { 2 * S::LANES * F::FORMAT.values_per_word() * F::FORMAT.bits() / 8 };
-    for _ in 0..BLOCK_WORDS * word_bytes / CACHE_LINE {
-        // SAFETY: a prefetch takes any address.
-        unsafe { S::prefetch(at.prefetch) };
-        at.prefetch = at.prefetch.wrapping_add(at.prefetch_step);
-    }
+    let word_bytes = word_bytes::<S, F>();
+    at.prefetcher.round::<S>();
     // SAFETY: the cursor is at the start of a block of the tile and of the panel.
     unsafe {
         for word in 0..BLOCK_WORDS {

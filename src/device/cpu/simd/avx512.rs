@@ -86,8 +86,20 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
 
     #[inline(always)]
     unsafe fn dot_i16(sum: __m512, a: __m512, b: __m512) -> __m512 {
-        let (a, b) = (_mm512_castps_si512(a), _mm512_castps_si512(b));
-        _mm512_castsi512_ps(_mm512_dpwssd_epi32(_mm512_castps_si512(sum), a, b))
+        // The compiler would split the intrinsic into two instructions, at half the rate.
+        #[inline]
+        #[target_feature(enable = "avx512f,avx512vnni")]
+        unsafe fn fused(mut sum: __m512, a: __m512, b: __m512) -> __m512 {
+            std::arch::asm!(
+                "vpdpwssd {}, {}, {}",
+                inout(zmm_reg) sum,
+                in(zmm_reg) a,
+                in(zmm_reg) b,
+                options(pure, nomem, nostack, preserves_flags),
+            );
+            sum
+        }
+        fused(sum, a, b)
     }
 
     #[inline(always)]

@@ -59,8 +59,11 @@ pub trait Simd: Sync + 'static {
 
     /// Any address will do.
     #[inline(always)]
-    unsafe fn prefetch(_address: *const u8) {
+    fn prefetch(_address: *const u8) {
         #[cfg(target_arch = "x86_64")]
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(_address.cast());
+        // SAFETY: every x86-64 CPU has the instruction, and it cannot fault.
+        unsafe {
+            std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(_address.cast());
+        }
     }
 }

@@ -93,7 +93,8 @@ impl Simd for Neon {
     }
 
     #[inline(always)]
-    unsafe fn prefetch(address: *const u8) {
-        asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+    fn prefetch(address: *const u8) {
+        // SAFETY: the instruction cannot fault, and changes no register.
+        unsafe { asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, preserves_flags)) }
     }
 }
