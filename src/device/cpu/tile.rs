@@ -150,31 +150,51 @@ unsafe fn integer_group<S: Simd, F: Fixed, const ROWS: usize>(
 
 #[inline(always)]
 unsafe fn block<S: Simd, F: Fixed, const ROWS: usize>(at: &mut Cursor, sums: &mut Sums<S, ROWS>) {
-    let word_bytes = word_bytes::<S, F>();
     at.prefetcher.round::<S>();
     // SAFETY: the cursor is at the start of a block of the tile and of the panel.
     unsafe {
-        for word in 0..BLOCK_WORDS {
-            let (from, half_bytes) = (at.panel.add(word * word_bytes), word_bytes / 2);
-            let columns = match F::FORMAT {
-                Format::F32 | Format::Bf16Pairs => [S::load(from), S::load(from.add(half_bytes))],
-                Format::F16 => [S::load_f16(from), S::load_f16(from.add(half_bytes))],
-                Format::Bf16 => S::load_bf16(from),
-                Format::Int8 => [S::load_i8(from), S::load_i8(from.add(half_bytes))],
-                Format::Int4 => S::load_i4(from),
-            };
-            for (row, sums) in sums.iter_mut().enumerate() {
-                let x = S::splat(*at.tile.add(row * BLOCK_WORDS + word));
-                for (sum, columns) in sums.iter_mut().zip(columns) {
-                    *sum = match F::FORMAT {
-                        Format::F32 | Format::F16 | Format::Bf16 => S::dot_f32(*sum, x, columns),
-                        Format::Bf16Pairs => S::dot_bf16(*sum, x, columns),
-                        Format::Int8 | Format::Int4 => S::dot_i16(*sum, x, columns),
-                    };
-                }
+        if const { ROWS == S::TILE_ROWS } {
+            // Long prompts spend their time here, and the compiler finds this too large to unroll.
+            macro_rules! each {
+                ($($index:literal)*) => { $(word::<S, F, ROWS>(at, $index, sums);)* };
+            }
+            each!(0 1 2 3 4 5 6 7);
+        } else {
+            for index in 0..BLOCK_WORDS {
+                word::<S, F, ROWS>(at, index, sums);
             }
         }
         at.tile = at.tile.add(ROWS * BLOCK_WORDS);
-        at.panel = at.panel.add(BLOCK_WORDS * word_bytes);
+        at.panel = at.panel.add(BLOCK_WORDS * word_bytes::<S, F>());
+    }
+}
+
+#[inline(always)]
+unsafe fn word<S: Simd, F: Fixed, const ROWS: usize>(
+    at: &Cursor,
+    index: usize,
+    sums: &mut Sums<S, ROWS>,
+) {
+    let half_bytes = word_bytes::<S, F>() / 2;
+    // SAFETY: the word is within the cursor's block.
+    unsafe {
+        let from = at.panel.add(index * 2 * half_bytes);
+        let columns = match F::FORMAT {
+            Format::F32 | Format::Bf16Pairs => [S::load(from), S::load(from.add(half_bytes))],
+            Format::F16 => [S::load_f16(from), S::load_f16(from.add(half_bytes))],
+            Format::Bf16 => S::load_bf16(from),
+            Format::Int8 => [S::load_i8(from), S::load_i8(from.add(half_bytes))],
+            Format::Int4 => S::load_i4(from),
+        };
+        for (row, sums) in sums.iter_mut().enumerate() {
+            let x = S::splat(*at.tile.add(row * BLOCK_WORDS + index));
+            for (sum, columns) in sums.iter_mut().zip(columns) {
+                *sum = match F::FORMAT {
+                    Format::F32 | Format::F16 | Format::Bf16 => S::dot_f32(*sum, x, columns),
+                    Format::Bf16Pairs => S::dot_bf16(*sum, x, columns),
+                    Format::Int8 | Format::Int4 => S::dot_i16(*sum, x, columns),
+                };
+            }
+        }
     }
 }

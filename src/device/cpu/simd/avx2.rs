@@ -68,13 +68,12 @@ impl Simd for Avx2 {
 
     #[inline(always)]
     unsafe fn dot_f32(sum: __m256, a: __m256, b: __m256) -> __m256 {
-        _mm256_fmadd_ps(a, b, sum)
+        in_order!("avx2,fma", ymm_reg: __m256, sum, a, b, "vfmadd231ps {sum}, {a}, {b}")
     }
 
     #[inline(always)]
     unsafe fn dot_i16(sum: __m256, a: __m256, b: __m256) -> __m256 {
-        let products = _mm256_madd_epi16(_mm256_castps_si256(a), _mm256_castps_si256(b));
-        _mm256_castsi256_ps(_mm256_add_epi32(_mm256_castps_si256(sum), products))
+        in_order!("avx2", ymm_reg: __m256, sum, a, b, "vpmaddwd {t}, {a}, {b}; vpaddd {sum}, {sum}, {t}", t)
     }
 
     #[inline(always)]

@@ -1,5 +1,4 @@
 use std::arch::x86_64::*;
-use std::mem::transmute;
 
 use super::Simd;
 
@@ -81,31 +80,17 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
 
     #[inline(always)]
     unsafe fn dot_f32(sum: __m512, a: __m512, b: __m512) -> __m512 {
-        _mm512_fmadd_ps(a, b, sum)
+        in_order!("avx512f", zmm_reg: __m512, sum, a, b, "vfmadd231ps {sum}, {a}, {b}")
     }
 
     #[inline(always)]
     unsafe fn dot_i16(sum: __m512, a: __m512, b: __m512) -> __m512 {
-        // The compiler would split the intrinsic into two instructions, at half the rate.
-        #[inline]
-        #[target_feature(enable = "avx512f,avx512vnni")]
-        unsafe fn fused(mut sum: __m512, a: __m512, b: __m512) -> __m512 {
-            std::arch::asm!(
-                "vpdpwssd {}, {}, {}",
-                inout(zmm_reg) sum,
-                in(zmm_reg) a,
-                in(zmm_reg) b,
-                options(pure, nomem, nostack, preserves_flags),
-            );
-            sum
-        }
-        fused(sum, a, b)
+        in_order!("avx512f,avx512vnni", zmm_reg: __m512, sum, a, b, "vpdpwssd {sum}, {a}, {b}")
     }
 
     #[inline(always)]
     unsafe fn dot_bf16(sum: __m512, a: __m512, b: __m512) -> __m512 {
-        assert!(BF16);
-        _mm512_dpbf16_ps(sum, transmute::<__m512, __m512bh>(a), transmute::<__m512, __m512bh>(b))
+        in_order!("avx512f", zmm_reg: __m512, sum, a, b, "vdpbf16ps {sum}, {a}, {b}")
     }
 
     #[inline(always)]

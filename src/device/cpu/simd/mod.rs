@@ -3,6 +3,28 @@
 // Each method is a few intrinsics whose only requirements are the ones that `Simd` states.
 #![allow(unsafe_op_in_unsafe_fn)]
 
+/// Adds to `$sum` with exactly these instructions, in their place in the source. Given intrinsics,
+/// the compiler splits, regroups and delays them until the sums no longer fit in registers.
+#[cfg(target_arch = "x86_64")]
+macro_rules! in_order {
+    ($features:literal, $class:ident: $vector:ty, $sum:ident, $a:ident, $b:ident, $code:literal $(, $spare:ident)?) => {{
+        #[inline]
+        #[target_feature(enable = $features)]
+        unsafe fn add(mut sum: $vector, a: $vector, b: $vector) -> $vector {
+            std::arch::asm!(
+                $code,
+                sum = inout($class) sum,
+                a = in($class) a,
+                b = in($class) b,
+                $($spare = out($class) _,)?
+                options(nomem, nostack, preserves_flags),
+            );
+            sum
+        }
+        add($sum, $a, $b)
+    }};
+}
+
 #[cfg(target_arch = "x86_64")]
 pub mod avx2;
 #[cfg(target_arch = "x86_64")]
