@@ -164,7 +164,8 @@ impl Device for Cpu {
     }
 
     fn allocate_cache(&mut self) -> Result<Capacity> {
-        // Measured on AVX2, and scaled by the multiplications in an instruction and the bytes in a weight.
+        // About 4 on AVX2 with 16-bit weights. It grows with the multiplications in an instruction
+        // and with the bytes in a weight.
         let format = self.plan.format;
         let cheap_rows =
             (self.isa.panel_width() * format.values_per_word() * format.bits() / 64).max(2);
