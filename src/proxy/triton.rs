@@ -1,16 +1,20 @@
 //! Generates on a Triton server, over gRPC.
 //!
-//! Each request has a call of its own, half-closed at once. So it is cancelled alone, a balancer
-//! can place it alone, and an idle proxy holds no call that would keep Triton from exiting.
+//! Each request has a call of its own. So a balancer can place it alone, and an idle proxy holds no
+//! call that would keep Triton from exiting.
+//!
+//! A request is cancelled by a second message on its call, not by resetting the call: when a reset
+//! races a response, Triton leaks the request, and can then neither unload the model nor exit.
 
 use std::future::ready;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
 use futures_util::future::BoxFuture;
-use futures_util::stream;
+use futures_util::{Stream, StreamExt, stream};
 use tokio::sync::mpsc::{self, UnboundedSender};
+use tokio::sync::oneshot;
 use tonic::transport::{Channel, Endpoint};
 use tonic::{Status, Streaming};
 
@@ -24,9 +28,11 @@ mod wire {
     tonic::include_proto!("inference");
 }
 
-/// How long a connection or a probe may take.
-const PATIENCE: Duration = Duration::from_millis(1500);
-/// How long the bounds are trusted: Triton may come back with other settings.
+const CONNECT_TIMEOUT: Duration = Duration::from_millis(1500);
+const PROBE_TIMEOUT: Duration = Duration::from_secs(4);
+/// How long a call may go on with no reader before it is reset after all.
+const CANCEL_TIMEOUT: Duration = Duration::from_secs(20);
+/// Older bounds are read again, since Triton may come back with other settings.
 const BOUNDS_LIFETIME: Duration = Duration::from_secs(2);
 /// Prompt log-probabilities can be far larger than gRPC's usual 4 MiB.
 const MAX_RESPONSE_BYTES: usize = 256 << 20;
@@ -35,10 +41,15 @@ const AFFINITY_HEADER: &str = "x-wingbeat-affinity";
 /// Prompts that differ within this many tokens have no cached prefix worth keeping together.
 const AFFINITY_TOKENS: usize = 64;
 
+#[derive(Clone)]
 pub struct Triton {
-    link: Link,
-    bounds: Mutex<Option<(Instant, Bounds)>>,
+    client: GrpcInferenceServiceClient<Channel>,
+    address: Arc<str>,
+    /// The last probe's answer, and its time.
+    bounds: Arc<Mutex<Option<(Instant, Bounds)>>>,
 }
+
+type Responses = Streaming<ModelStreamInferResponse>;
 
 impl Triton {
     /// Connects when first used, and again after a fault. Must be called within the runtime.
@@ -49,103 +60,84 @@ impl Triton {
         ensure!(endpoint.uri().port().is_some() && endpoint.uri().path() == "/", usage());
         // Triton hangs up on clients that send HTTP/2 pings, so TCP watches for a dead host.
         let endpoint = endpoint
-            .connect_timeout(PATIENCE)
+            .connect_timeout(CONNECT_TIMEOUT)
             .tcp_keepalive(Some(Duration::from_secs(10)))
             .tcp_keepalive_interval(Some(Duration::from_secs(2)));
         let client = GrpcInferenceServiceClient::new(endpoint.connect_lazy())
             .max_decoding_message_size(MAX_RESPONSE_BYTES);
-        Ok(Self { link: Link { client, address: address.into() }, bounds: Mutex::new(None) })
+        Ok(Self { client, address: address.into(), bounds: Arc::default() })
     }
 
-    async fn probe(&self) -> Result<Bounds, Error> {
+    async fn probe(self) -> Result<Bounds, Error> {
         let ask = async {
-            let mut responses = self.link.call(protocol::probe(), fastrand::u64(..)).await?;
-            let outputs = self.link.next(&mut responses).await;
+            let messages = stream::iter([protocol::probe()]);
+            let mut responses = self.call(messages, fastrand::u64(..)).await?;
+            let outputs = self.next(&mut responses).await;
             finish(responses).await;
             event::decode_health(&outputs?).map_err(|error| match error {
-                Error::Invalid { .. } => self.link.unreadable(&error),
+                Error::Invalid { .. } => self.unreadable(&error),
                 other => other,
             })
         };
-        let bounds = tokio::time::timeout(PATIENCE, ask).await;
-        let bounds = bounds.unwrap_or_else(|_| Err(self.link.unavailable("it does not answer")));
+        let bounds = tokio::time::timeout(PROBE_TIMEOUT, ask).await;
+        let bounds = bounds.unwrap_or_else(|_| Err(self.unavailable("it does not answer")));
         *self.bounds.lock().unwrap() = bounds.as_ref().ok().map(|&bounds| (Instant::now(), bounds));
         bounds
     }
-}
 
-impl Generator for Triton {
-    fn bounds(&self) -> BoxFuture<'_, Result<Bounds, Error>> {
-        match *self.bounds.lock().unwrap() {
-            Some((read, bounds)) if read.elapsed() < BOUNDS_LIFETIME => Box::pin(ready(Ok(bounds))),
-            _ => Box::pin(self.probe()),
-        }
-    }
-
-    fn submit(&self, requests: Vec<ValidRequest>) -> BoxFuture<'_, Result<Vec<Events>, Error>> {
-        let start = |request: ValidRequest| -> Events {
-            // Never holds more than the request's `max_tokens` events.
-            let (sender, mut receiver) = mpsc::unbounded_channel();
-            tokio::spawn(self.link.clone().generate(request, sender));
-            Box::pin(stream::poll_fn(move |cx| receiver.poll_recv(cx)))
-        };
-        Box::pin(ready(Ok(requests.into_iter().map(start).collect())))
-    }
-
-    fn health(&self) -> BoxFuture<'_, Result<(), Error>> {
-        Box::pin(async { self.probe().await.map(drop) })
-    }
-}
-
-type Responses = Streaming<ModelStreamInferResponse>;
-
-#[derive(Clone)]
-struct Link {
-    client: GrpcInferenceServiceClient<Channel>,
-    address: String,
-}
-
-impl Link {
-    /// Relays events until the last, or until their reader has gone. Dropping a call cancels it.
+    /// Relays events until the last, and cancels the request if their reader goes first.
     async fn generate(self, request: ValidRequest, events: UnboundedSender<Event>) {
-        let relay = async {
-            let inputs = protocol::request::encode(&request);
-            let mut responses = self.call(inputs, affinity(&request)).await?;
-            loop {
-                let outputs = self.next(&mut responses).await?;
-                let event = event::decode(&outputs).map_err(|error| self.unreadable(&error))?;
-                let is_last = event.end.is_some();
-                let _ = events.send(event);
-                if is_last {
-                    return Ok(responses);
-                }
+        let ticket = fastrand::u64(..);
+        let mut inputs = protocol::request::encode(&request);
+        inputs.push(Tensor::scalar(schema::TICKET, ticket));
+        let (running, ended) = oneshot::channel::<()>();
+        let reader = events.clone();
+        let cancellation = stream::once(async move {
+            tokio::select! {
+                biased;
+                _ = ended => None,
+                () = reader.closed() => Some(protocol::cancellation(ticket)),
             }
+        });
+        let messages = stream::iter([inputs]).chain(cancellation.filter_map(ready));
+        let relay = async {
+            let mut responses = match self.call(messages, affinity(&request)).await {
+                Ok(responses) => responses,
+                Err(error) => return drop(events.send(ending_in(error))),
+            };
+            let last = loop {
+                match self.next_event(&mut responses).await.unwrap_or_else(ending_in) {
+                    event if event.end.is_some() => break event,
+                    event => drop(events.send(event)),
+                }
+            };
+            drop(running);
+            drop(events.send(last));
+            finish(responses).await;
+        };
+        let abandoned = async {
+            events.closed().await;
+            tokio::time::sleep(CANCEL_TIMEOUT).await;
         };
         tokio::select! {
-            biased;
-            outcome = relay => match outcome {
-                Ok(responses) => finish(responses).await,
-                Err(error) => drop(events.send(ending_in(error))),
-            },
-            () = events.closed() => {}
+            () = relay => {}
+            () = abandoned => {}
         }
     }
 
-    async fn call(&self, inputs: Vec<Tensor>, affinity: u64) -> Result<Responses, Error> {
-        let header = |tensor: &Tensor| TensorHeader {
-            name: tensor.port.name.into(),
-            datatype: tensor.data_type.name().into(),
-            shape: tensor.shape.clone(),
-        };
-        let message = ModelInferRequest {
-            model_name: STREAMING_MODEL.into(),
-            inputs: inputs.iter().map(header).collect(),
-            raw_input_contents: inputs.iter().map(|tensor| tensor.bytes().to_vec()).collect(),
-        };
-        let mut call = tonic::Request::new(stream::iter([message]));
+    async fn call(
+        &self,
+        messages: impl Stream<Item = Vec<Tensor>> + Send + 'static,
+        affinity: u64,
+    ) -> Result<Responses, Error> {
+        let mut call = tonic::Request::new(messages.map(message));
         call.metadata_mut().insert(AFFINITY_HEADER, affinity.into());
         let responses = self.client.clone().model_stream_infer(call).await;
         Ok(responses.map_err(|status| self.broken(&status))?.into_inner())
+    }
+
+    async fn next_event(&self, responses: &mut Responses) -> Result<Event, Error> {
+        event::decode(&self.next(responses).await?).map_err(|error| self.unreadable(&error))
     }
 
     async fn next(&self, responses: &mut Responses) -> Result<Vec<Tensor>, Error> {
@@ -180,7 +172,47 @@ impl Link {
     }
 }
 
-/// Reads a call to its end after its last response, so that Triton does not see a cancellation.
+impl Generator for Triton {
+    /// Once they are known no request waits for them. The backend checks every request itself.
+    fn bounds(&self) -> BoxFuture<'_, Result<Bounds, Error>> {
+        let mut known = self.bounds.lock().unwrap();
+        let Some((read, bounds)) = known.as_mut() else { return Box::pin(self.clone().probe()) };
+        if read.elapsed() > BOUNDS_LIFETIME {
+            *read = Instant::now();
+            tokio::spawn(self.clone().probe());
+        }
+        Box::pin(ready(Ok(*bounds)))
+    }
+
+    fn submit(&self, requests: Vec<ValidRequest>) -> BoxFuture<'_, Result<Vec<Events>, Error>> {
+        let start = |request: ValidRequest| -> Events {
+            // Never holds more than the request's `max_tokens` events.
+            let (sender, mut receiver) = mpsc::unbounded_channel();
+            tokio::spawn(self.clone().generate(request, sender));
+            Box::pin(stream::poll_fn(move |cx| receiver.poll_recv(cx)))
+        };
+        Box::pin(ready(Ok(requests.into_iter().map(start).collect())))
+    }
+
+    fn health(&self) -> BoxFuture<'_, Result<(), Error>> {
+        Box::pin(async { self.clone().probe().await.map(drop) })
+    }
+}
+
+fn message(inputs: Vec<Tensor>) -> ModelInferRequest {
+    let header = |tensor: &Tensor| TensorHeader {
+        name: tensor.port.name.into(),
+        datatype: tensor.data_type.name().into(),
+        shape: tensor.shape.clone(),
+    };
+    ModelInferRequest {
+        model_name: STREAMING_MODEL.into(),
+        inputs: inputs.iter().map(header).collect(),
+        raw_input_contents: inputs.iter().map(|tensor| tensor.bytes().to_vec()).collect(),
+    }
+}
+
+/// Reads a call to its end after its last response, since dropping it sooner would reset it.
 async fn finish(mut responses: Responses) {
     let _ = responses.trailers().await;
 }

@@ -18,8 +18,8 @@ pub struct Reply {
     responses: Responses,
     wanted: Vec<String>,
     streams: bool,
-    /// Set with the last response. Any rows that are still running then count as cancelled.
-    answered: AtomicBool,
+    /// Cancels any rows that are still running. Set by a ticket, or with the last response.
+    unwanted: AtomicBool,
     /// `None` once answered, which releases the request.
     open: Mutex<Option<Open>>,
 }
@@ -36,7 +36,7 @@ impl Reply {
             responses: request.responses()?,
             wanted: request.wanted_outputs()?,
             streams,
-            answered: AtomicBool::new(false),
+            unwanted: AtomicBool::new(false),
             open: Mutex::new(Some(Open { request, rows: 0, answer: None })),
         })
     }
@@ -57,6 +57,10 @@ impl Reply {
     pub fn answer_uncounted(&self, outputs: &[Tensor]) {
         let _request = self.lock().take();
         self.send(outputs, true);
+    }
+
+    pub fn cancel(&self) {
+        self.unwanted.store(true, Ordering::Relaxed);
     }
 
     pub fn absorb(&self, row: usize, event: Event) {
@@ -100,12 +104,12 @@ impl Reply {
         });
         let sent = sent.inspect_err(|error| log::error!("cannot send a response: {error}"));
         let sent = sent.unwrap_or(false);
-        self.answered.fetch_or(last || !sent, Ordering::Relaxed);
+        self.unwanted.fetch_or(last || !sent, Ordering::Relaxed);
         sent
     }
 
     fn fail(&self, failure: &Failure) {
-        self.answered.store(true, Ordering::Relaxed);
+        self.cancel();
         let error = match failure {
             Failure::Cancelled => TritonError::new(Code::Cancelled, "the request was cancelled"),
             Failure::Error(error) => {
@@ -195,6 +199,6 @@ impl Sink for RowSink {
     }
 
     fn is_cancelled(&self) -> bool {
-        self.reply.answered.load(Ordering::Relaxed) || self.reply.responses.is_cancelled()
+        self.reply.unwanted.load(Ordering::Relaxed) || self.reply.responses.is_cancelled()
     }
 }

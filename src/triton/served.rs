@@ -1,6 +1,6 @@
 //! A loaded Triton model: its settings, and the way of its requests into the engine.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use anyhow::Result;
 
@@ -10,11 +10,14 @@ use super::engines::{SharedEngine, engine_for};
 use super::protocol::request::Defaults;
 use super::protocol::{Answer, Call, ending_in, event};
 use super::reply::{Reply, Responder};
+use crate::generation::Event;
 
 pub struct Served {
     shared: Arc<SharedEngine>,
     defaults: Defaults,
     streams: bool,
+    /// The requests that can be cancelled by ticket, and some that have ended.
+    tickets: Mutex<Vec<(u64, Weak<Reply>)>>,
 }
 
 impl Served {
@@ -32,7 +35,7 @@ impl Served {
             start_token: settings.start_token.or(card.start_token),
             end_tokens: settings.end_token.map_or_else(|| card.end_tokens.clone(), |id| vec![id]),
         };
-        Ok(Self { shared, defaults, streams: settings.streams })
+        Ok(Self { shared, defaults, streams: settings.streams, tickets: Mutex::default() })
     }
 
     pub fn execute(&self, request: Request, responder: &Responder) -> Result<()> {
@@ -51,7 +54,14 @@ impl Served {
                 reply.expect(0, answer);
                 reply.flush();
             }
-            Call::Generate(requests, answer) => {
+            Call::Cancel(ticket) => {
+                let tickets = self.tickets();
+                let holders = tickets.iter().filter(|(held, _)| *held == ticket);
+                holders.filter_map(|(_, reply)| reply.upgrade()).for_each(|reply| reply.cancel());
+                reply.answer_uncounted(&event::encode(Event::default()));
+            }
+            Call::Generate { requests, answer, ticket } => {
+                self.tickets().extend(ticket.map(|ticket| (ticket, Arc::downgrade(&reply))));
                 reply.expect(requests.len(), answer);
                 let sinks = (0..).map(|row| responder.sink(&reply, row));
                 if let Err(error) = engine.submit(requests.into_iter().zip(sinks).collect()) {
@@ -61,5 +71,11 @@ impl Served {
             }
         }
         Ok(())
+    }
+
+    fn tickets(&self) -> MutexGuard<'_, Vec<(u64, Weak<Reply>)>> {
+        let mut tickets = self.tickets.lock().unwrap_or_else(PoisonError::into_inner);
+        tickets.retain(|(_, reply)| reply.strong_count() > 0);
+        tickets
     }
 }

@@ -13,17 +13,28 @@ pub const MAX_INPUT_BYTES: u64 = 64 << 20;
 pub enum Call {
     /// Asks for the engine's health and bounds, and generates nothing.
     Probe,
-    Generate(Vec<ValidRequest>, Answer),
+    /// Stops the running call that has this ticket, if there is one.
+    Cancel(u64),
+    Generate {
+        requests: Vec<ValidRequest>,
+        answer: Answer,
+        ticket: Option<u64>,
+    },
     Refused(Answer),
 }
 
-/// The inputs of a probe. Triton insists on the first three.
 pub fn probe() -> Vec<Tensor> {
-    let mut inputs: Vec<_> = [INPUT_IDS, INPUT_LENGTHS, REQUEST_OUTPUT_LEN]
-        .map(|port| Tensor::scalar(port, 0u32))
-        .into();
-    inputs.push(Tensor::scalar(IS_PROBE, true));
-    inputs
+    generating_nothing(Tensor::scalar(IS_PROBE, true))
+}
+
+pub fn cancellation(ticket: u64) -> Vec<Tensor> {
+    generating_nothing(Tensor::scalar(CANCEL_TICKET, ticket))
+}
+
+/// `input`, with the three that Triton insists on.
+fn generating_nothing(input: Tensor) -> Vec<Tensor> {
+    let required = [INPUT_IDS, INPUT_LENGTHS, REQUEST_OUTPUT_LEN];
+    required.into_iter().map(|port| Tensor::scalar(port, 0u32)).chain([input]).collect()
 }
 
 impl Call {
@@ -43,12 +54,18 @@ impl Call {
         if in_any_row(IS_PROBE)? {
             return Ok(Self::Probe);
         }
+        if let Some(ticket) = rows[0].scalar(CANCEL_TICKET)? {
+            return Ok(Self::Cancel(ticket));
+        }
+        let ticket = rows[0].scalar(TICKET)?;
         if in_any_row(IS_RETURN_EVENTS)? {
             let [row] = rows[..] else {
                 return Err(IS_RETURN_EVENTS.invalid("takes one row only"));
             };
             return Ok(match request::decode(row, defaults).and_then(|r| r.validate(bounds)) {
-                Ok(request) => Self::Generate(vec![request], Answer::Events(None)),
+                Ok(request) => {
+                    Self::Generate { requests: vec![request], answer: Answer::Events(None), ticket }
+                }
                 Err(error) => Self::Refused(Answer::Events(Some(ending_in(error)))),
             });
         }
@@ -65,7 +82,7 @@ impl Call {
             requests.push(request.validate(bounds)?);
         }
         let completions = Completions::new(&rows, &requests)?;
-        Ok(Self::Generate(requests, Answer::Completions(completions)))
+        Ok(Self::Generate { requests, answer: Answer::Completions(completions), ticket })
     }
 }
 

@@ -10,7 +10,7 @@ mod tensor;
 mod tests;
 mod words;
 
-pub use call::{Answer, Call, Failure, MAX_INPUT_BYTES, Response, ending_in, probe};
+pub use call::{Answer, Call, Failure, MAX_INPUT_BYTES, Response, cancellation, ending_in, probe};
 pub use tensor::{DataType, Tensor};
 
 /// The model that answers each request once, under the name that FauxPilot asks for.

@@ -74,6 +74,8 @@ ports!(INPUTS {
     NUM_TOP_LOG_PROBS = "num_top_log_probs" U32 [1];
     NUM_PROMPT_TOP_LOG_PROBS = "num_prompt_top_log_probs" U32 [1];
     IS_PROBE = "is_probe" Bool [1];
+    TICKET = "ticket" U64 [1];
+    CANCEL_TICKET = "cancel_ticket" U64 [1];
 });
 
 ports!(OUTPUTS {

@@ -153,7 +153,7 @@ fn one_row(more: Vec<Tensor>) -> Result<ValidRequest, String> {
     inputs.retain(|tensor| more.iter().all(|other| other.port != tensor.port));
     inputs.extend(more);
     match Call::read(&inputs, &defaults(), MODEL) {
-        Call::Generate(mut requests, _) => Ok(requests.remove(0)),
+        Call::Generate { mut requests, .. } => Ok(requests.remove(0)),
         Call::Refused(Answer::Failed(Failure::Error(error))) => Err(describe(&error)),
         _ => panic!("neither requests nor an error"),
     }
@@ -217,7 +217,7 @@ fn a_stream_of_ragged_rows_grows_by_one_token_however_its_events_arrive() {
         Tensor::new(INPUT_LENGTHS, &[2, 1], [2u32, 1]),
         Tensor::new(REQUEST_OUTPUT_LEN, &[2, 1], [3u32, 1]),
     ];
-    let Call::Generate(_, mut answer) = Call::read(&inputs, &defaults(), MODEL) else {
+    let Call::Generate { mut answer, .. } = Call::read(&inputs, &defaults(), MODEL) else {
         panic!("refused")
     };
     let last = |tokens| Event { tokens, end: Some(Ok(Finish::Length)), ..Event::default() };
