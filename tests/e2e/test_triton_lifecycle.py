@@ -1,0 +1,186 @@
+"""Repositories, loading and unloading, faults and shutdown, in real Triton."""
+
+import json
+import re
+import subprocess
+import urllib.error
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from servers import MODEL, WINGBEAT, free_ports, serve, triton, wait_until_ready
+from tensors import (
+    STREAMING,
+    UNARY,
+    bare_triton,
+    client,
+    complete,
+    events,
+    eventually,
+    expected,
+    generate,
+    metric,
+    new_tokens,
+    oracle_folder,
+    post,
+    request,
+    stream,
+)
+
+PROMPT = [11, 12, 13, 14]
+
+
+@pytest.fixture(scope="module")
+def tiny():
+    return oracle_folder("tiny-llama")
+
+
+def init(*arguments, cwd=None):
+    return subprocess.run([WINGBEAT, "init", *arguments], cwd=cwd, capture_output=True, text=True)
+
+
+def check_both_models(server):
+    run = expected("tiny-llama")["greedy"][0]
+    tensors = request([run["prompt"]], 40, end_id=600)
+    assert generate(server, tensors) == [run["tokens"]]
+    with stream(server, tensors) as responses:
+        answers = [new_tokens(tensors, answer) for answer in responses]
+    assert len(answers) == 40 and answers[-1] == [run["tokens"]]
+
+
+def test_init_writes_a_repository_that_triton_loads_as_it_is(tiny, tmp_path):
+    (tmp_path / "l'été").symlink_to(tiny)
+    flags = ["--model", "l'été", "--dtype", "f32", "--device", "cpu", "--no-speculation"]
+    assert init("models", *flags, "--kv-cache-size=16MiB", cwd=tmp_path).returncode == 0
+    with triton(
+        "--repository", tmp_path / "models", "--", "--disable-auto-complete-config"
+    ) as server:
+        check_both_models(server)
+        assert complete(server, "x = ", 3)["usage"]["completion_tokens"] == 3
+        assert metric(server, "wingbeat_drafted_tokens_total") == 0
+
+
+def test_init_replaces_a_config_only_when_forced_and_checks_the_model(tiny, tmp_path):
+    assert init(tmp_path, "--model", tiny).returncode == 0
+    assert "--force" in init(tmp_path, "--model", tiny, "--threads=1").stderr
+    assert init(tmp_path, "--model", tiny, "--threads=1", "--force").returncode == 0
+    assert "config.json" in init(tmp_path / "other", "--model", tmp_path / UNARY / "1").stderr
+    assert not (tmp_path / "other").exists()
+
+
+def short_configs(repository, model, more=""):
+    for name in (UNARY, STREAMING):
+        (repository / name / "1").mkdir(parents=True)
+        parameter = f'parameters {{ key: "model" value {{ string_value: "{model}" }} }}'
+        (repository / name / "config.pbtxt").write_text(f'backend: "wingbeat"\n{parameter}\n{more}')
+    return repository
+
+
+def test_a_config_with_only_the_backend_and_the_model_is_completed(tiny, tmp_path):
+    with bare_triton(repository=short_configs(tmp_path, tiny), dtype="f32") as server:
+        check_both_models(server)
+
+
+def test_a_misspelt_parameter_stops_the_load_with_a_suggestion(tiny, tmp_path):
+    short_configs(tmp_path, tiny, 'parameters { key: "dtyp" value { string_value: "f32" } }')
+    with pytest.raises(RuntimeError, match="similar.*'dtype'"), bare_triton(repository=tmp_path):
+        pass
+
+
+def test_unloading_frees_the_memory_and_loading_again_works():
+    def resident_mib():
+        status = Path(f"/proc/{server.process.pid}/status").read_text()
+        return int(re.search(r"VmRSS:\s+(\d+)", status)[1]) >> 10
+
+    options = ["--model-control-mode=explicit"]
+    with bare_triton(*options, model=MODEL) as server, client(server) as triton_client:
+        empty, answers = resident_mib(), []
+        for _ in range(2):
+            triton_client.load_model(UNARY)
+            answers.append(generate(server, request([PROMPT], 4)))
+            assert resident_mib() > empty + 200
+            triton_client.unload_model(UNARY)
+            eventually(lambda: resident_mib() < empty + 50)
+        assert answers[0] == answers[1]
+
+
+def refusal(call):
+    with pytest.raises(urllib.error.HTTPError) as failure:
+        call()
+    return failure.value.code, failure.value.read().decode()
+
+
+def test_the_proxy_reports_a_triton_that_is_down_and_recovers_by_itself(tiny):
+    [port] = free_ports(1)
+    address = f"127.0.0.1:{port}"
+
+    def check_down():
+        status, body = refusal(lambda: complete(proxy, PROMPT, 8))
+        assert status == 503
+        assert f"Triton at {address} is unavailable" in json.loads(body)["error"]["message"]
+        assert refusal(lambda: urllib.request.urlopen(proxy.url + "/health"))[0] == 503
+
+    with serve("--triton", address, "--model", tiny, ready="/metrics") as proxy:
+        texts = []
+        for _ in range(2):
+            check_down()
+            with bare_triton(model=tiny, grpc_port=port) as server:
+                wait_until_ready(proxy)
+                texts.append(complete(proxy, PROMPT, 8)["choices"][0]["text"])
+                server.process.kill()
+        assert texts[0] == texts[1]
+
+
+def long_stream(server, count):
+    return post(server, {"prompt": PROMPT, "max_tokens": count, "ignore_eos": True, "stream": True})
+
+
+def test_a_stream_that_loses_triton_ends_with_an_error():
+    with (
+        bare_triton(model=MODEL) as server,
+        serve("--triton", server.grpc, "--model", MODEL) as proxy,
+        long_stream(proxy, 1000) as response,
+    ):
+        next(events(response))
+        server.process.kill()
+        *pieces, last = events(response)
+    assert "Triton" in last["error"]["message"]
+    assert not any(piece["choices"][0]["finish_reason"] for piece in pieces)
+
+
+@pytest.mark.parametrize("stopped", ["the script", "Triton alone"])
+def test_sigterm_drains_and_exits_0(stopped):
+    def check(process, proxy):
+        with long_stream(proxy, 60) as response:
+            next(events(response))
+            process.terminate()
+            *_, last = events(response)
+        assert last["choices"][0]["finish_reason"] == "length"
+        assert process.wait(60) == 0
+
+    if stopped == "the script":
+        with triton("--model", MODEL, "--device", "cpu", "--kv-cache-size", "64MiB") as server:
+            check(server.process, server)
+    else:
+        with (
+            bare_triton(model=MODEL) as server,
+            serve("--triton", server.grpc, "--model", MODEL) as proxy,
+        ):
+            check(server.process, proxy)
+
+
+def test_cancellations_that_race_completion_leave_triton_able_to_exit(tiny):
+    def glance(count):
+        with long_stream(proxy, 1 + count % 20) as response:
+            next(events(response))
+
+    with (
+        bare_triton(model=tiny) as server,
+        serve("--triton", server.grpc, "--model", tiny) as proxy,
+    ):
+        with ThreadPoolExecutor(16) as pool:
+            list(pool.map(glance, range(1500)))
+        eventually(lambda: metric(server, "wingbeat_requests_finished_total") == 1500)
+        server.process.terminate()
+        assert server.process.wait(60) == 0
