@@ -6,16 +6,15 @@ import json
 import queue
 import subprocess
 import tempfile
-import time
 import urllib.request
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tritonclient.grpc as grpc
 from prometheus_client.parser import text_string_to_metric_families
-from servers import ROOT, TOOLS, Server, free_ports, running
+from servers import ROOT, TOOLS, Server, free_ports, install, running
 from tritonclient.utils import np_to_triton_dtype
 
 UNARY, STREAMING = "fastertransformer", "fastertransformer_stream"
@@ -50,33 +49,30 @@ def expected(part: str, file: str = "expected.json") -> Any:
 def release() -> tempfile.TemporaryDirectory[str]:
     """The build, laid out as a release, with Triton installed."""
     folder = tempfile.TemporaryDirectory()
-    steps = 'source scripts/lib.sh && install_triton && build_release "$0"'
-    subprocess.run(["bash", "-ec", steps, folder.name], cwd=ROOT, check=True)
+    install(f'install_triton && build_release "{folder.name}"')
     return folder
 
 
 @contextlib.contextmanager
 def bare_triton(
     *options: object,
-    grpc_port: int | None = None,
-    ready: str = "/v2/health/ready",
+    ports: Sequence[int] = (),
     home: Path | None = None,
     under: Sequence[object] = (),
     **settings: object,
 ) -> Iterator[Server]:
     """Triton with no proxy. Each of the `settings` becomes its WINGBEAT_* variable."""
-    ports = dict(zip(["grpc", "http", "metrics"], free_ports(3), strict=True))
-    ports["grpc"] = grpc_port or ports["grpc"]
+    ports = ports or free_ports(3)
     launch = (home or Path(release().name)) / "bin/wingbeat-launch"
     command: list[object] = [*under, launch, "triton", *options]
-    for name, port in ports.items():
+    for name, port in zip(["grpc", "http", "metrics"], ports, strict=True):
         command += [f"--{name}-address=127.0.0.1", f"--{name}-port={port}"]
     settings = {"device": "cpu", "kv_cache_size": "64MiB"} | settings
     env = {f"WINGBEAT_{name.upper()}": str(value) for name, value in settings.items()}
     with tempfile.TemporaryDirectory() as scratch:
         env |= {"PATH": f"{TRITON_BIN}:/usr/bin:/bin", "TMPDIR": scratch}
-        with running(command, ports["http"], env, ready) as server:
-            server.grpc, server.http, server.metrics = (f"127.0.0.1:{p}" for p in ports.values())
+        with running(command, ports[1], env, "/v2/health/ready") as server:
+            server.grpc, server.http, server.metrics = (f"127.0.0.1:{p}" for p in ports)
             yield server
 
 
@@ -195,28 +191,8 @@ def metric(server: Server, name: str, **labels: str) -> float:
     return float(sum(found))
 
 
-def eventually(holds: Callable[[], object]) -> None:
-    deadline = time.monotonic() + PATIENCE
-    while not holds():
-        assert time.monotonic() < deadline, "the condition never came to hold"
-        time.sleep(0.05)
-
-
-def post(server: Server, body: Mapping[str, object]) -> Any:
-    """A completion request to the proxy; the open response."""
-    data, headers = json.dumps(body).encode(), {"Content-Type": "application/json"}
-    call = urllib.request.Request(f"{server.url}/v1/completions", data, headers)
-    return urllib.request.urlopen(call, timeout=PATIENCE)
-
-
-def complete(server: Server, prompt: object, count: int, **fields: object) -> Any:
-    """The proxy's greedy completion of exactly `count` tokens."""
-    body = {"prompt": prompt, "max_tokens": count, "temperature": 0, "ignore_eos": True}
-    with post(server, body | fields) as response:
-        return json.load(response)
-
-
 def events(response: Any) -> Iterator[Any]:
+    """The chunks of one of the proxy's streams, as they come."""
     for line in response:
         if line.startswith(b"data: {"):
             yield json.loads(line[6:])

@@ -1,7 +1,6 @@
 """FauxPilot's model folders and upstream's configs, unchanged, in real Triton."""
 
 import csv
-import json
 import os
 import shutil
 import subprocess
@@ -17,7 +16,6 @@ from tensors import (
     as_fauxpilot,
     bare_triton,
     client,
-    complete,
     expected,
     generate,
     infer,
@@ -29,6 +27,7 @@ from tensors import (
 )
 from tokenizers import Tokenizer
 from tritonclient.utils import InferenceServerException
+from wire import complete
 
 GPT2 = "openai-community/gpt2"
 END = 50256
@@ -82,7 +81,9 @@ def codegen():
 
 def test_our_proxy_serves_a_fauxpilot_repository(codegen):
     run = answers("codegen-64")["greedy"][0]
-    [choice] = complete(codegen, run["prompt"], 24, logprobs=0)["choices"]
+    [choice] = complete(codegen, run["prompt"], max_tokens=24, ignore_eos=True, logprobs=0)[
+        "choices"
+    ]
     np.testing.assert_allclose(choice["logprobs"]["token_logprobs"], run["logprobs"], atol=1e-3)
 
 
@@ -165,7 +166,6 @@ def test_perf_analyzer_runs_with_the_documented_input(codegen, tmp_path, model):
     for name, pattern in [("libb64.so.0d", "libb64-*"), ("libcudart.so.12", "libcudart-*")]:
         (tmp_path / name).symlink_to(next((TOOLS / "triton/nvidia_pytriton.libs").glob(pattern)))
     data = ROOT / "docs/perf_analyzer.json"
-    assert json.loads(data.read_text())["data"]
     command = [Path(sys.executable).with_name("perf_analyzer"), "-i", "grpc", "-u", codegen.grpc]
     command += ["-m", model, "--input-data", data, "-f", tmp_path / "report.csv"]
     command += ["--concurrency-range", "2", "--request-count", "6"]

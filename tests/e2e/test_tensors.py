@@ -13,7 +13,6 @@ from tensors import (
     as_fauxpilot,
     bare_triton,
     client,
-    eventually,
     expected,
     generate,
     infer,
@@ -26,6 +25,7 @@ from tensors import (
     word_list,
 )
 from tritonclient.utils import InferenceServerException
+from wire import eventually
 
 # An id that the model cannot produce.
 NEVER = 600

@@ -11,17 +11,16 @@ from tensors import (
     as_fauxpilot,
     client,
     events,
-    eventually,
     expected,
     generate,
     infer,
     inputs,
     metric,
-    post,
     request,
     stream,
     word_list,
 )
+from wire import COMPLETIONS, begin, eventually
 
 END = 2
 SHORT, SHORT_PENALISED, LONG, LONG_PENALISED = range(4)
@@ -58,7 +57,7 @@ def test_fauxpilots_tensors_give_the_greedy_tokens_of_transformers(server, runs,
 @pytest.mark.parametrize("case", [SHORT, LONG])
 def test_the_proxy_streams_those_tokens_decoded(server, runs, case):
     body = {"prompt": runs[case]["prompt"], "max_tokens": 40, "temperature": 0, "stream": True}
-    with post(server, body) as response:
+    with begin(server, COMPLETIONS, body) as response:
         pieces = [event["choices"][0]["text"] for event in events(response)]
     assert "".join(pieces) == runs[case]["text"]
     assert len(pieces) > 2
@@ -109,7 +108,7 @@ def cancel_stream(server, runs):
 
 def leave_the_proxy(server, runs):
     body = {"prompt": runs[SHORT]["prompt"], "max_tokens": 4000, "ignore_eos": True}
-    with post(server, body | {"stream": True}) as response:
+    with begin(server, COMPLETIONS, body | {"stream": True}) as response:
         next(events(response))
 
 

@@ -1,10 +1,7 @@
 """Repositories, loading and unloading, faults and shutdown, in real Triton."""
 
-import json
 import re
 import subprocess
-import urllib.error
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -15,25 +12,17 @@ from tensors import (
     UNARY,
     bare_triton,
     client,
-    complete,
     events,
-    eventually,
     expected,
     generate,
     metric,
     new_tokens,
-    oracle_folder,
-    post,
     request,
     stream,
 )
+from wire import COMPLETIONS, begin, call, complete, eventually
 
 PROMPT = [11, 12, 13, 14]
-
-
-@pytest.fixture(scope="module")
-def tiny():
-    return oracle_folder("tiny-llama")
 
 
 def init(*arguments, cwd=None):
@@ -49,22 +38,25 @@ def check_both_models(server):
     assert len(answers) == 40 and answers[-1] == [run["tokens"]]
 
 
-def test_init_writes_a_repository_that_triton_loads_as_it_is(tiny, tmp_path):
-    (tmp_path / "l'été").symlink_to(tiny)
+def test_init_writes_a_repository_that_triton_loads_as_it_is(tiny_model, tmp_path):
+    (tmp_path / "l'été").symlink_to(tiny_model)
     flags = ["--model", "l'été", "--dtype", "f32", "--device", "cpu", "--no-speculation"]
     assert init("models", *flags, "--kv-cache-size=16MiB", cwd=tmp_path).returncode == 0
     with triton(
         "--repository", tmp_path / "models", "--", "--disable-auto-complete-config"
     ) as server:
         check_both_models(server)
-        assert complete(server, "x = ", 3)["usage"]["completion_tokens"] == 3
+        assert (
+            complete(server, "x = ", max_tokens=3, ignore_eos=True)["usage"]["completion_tokens"]
+            == 3
+        )
         assert metric(server, "wingbeat_drafted_tokens_total") == 0
 
 
-def test_init_replaces_a_config_only_when_forced_and_checks_the_model(tiny, tmp_path):
-    assert init(tmp_path, "--model", tiny).returncode == 0
-    assert "--force" in init(tmp_path, "--model", tiny, "--threads=1").stderr
-    assert init(tmp_path, "--model", tiny, "--threads=1", "--force").returncode == 0
+def test_init_replaces_a_config_only_when_forced_and_checks_the_model(tiny_model, tmp_path):
+    assert init(tmp_path, "--model", tiny_model).returncode == 0
+    assert "--force" in init(tmp_path, "--model", tiny_model, "--threads=1").stderr
+    assert init(tmp_path, "--model", tiny_model, "--threads=1", "--force").returncode == 0
     assert "config.json" in init(tmp_path / "other", "--model", tmp_path / UNARY / "1").stderr
     assert not (tmp_path / "other").exists()
 
@@ -77,13 +69,13 @@ def short_configs(repository, model, more=""):
     return repository
 
 
-def test_a_config_with_only_the_backend_and_the_model_is_completed(tiny, tmp_path):
-    with bare_triton(repository=short_configs(tmp_path, tiny), dtype="f32") as server:
+def test_a_config_with_only_the_backend_and_the_model_is_completed(tiny_model, tmp_path):
+    with bare_triton(repository=short_configs(tmp_path, tiny_model), dtype="f32") as server:
         check_both_models(server)
 
 
-def test_a_misspelt_parameter_stops_the_load_with_a_suggestion(tiny, tmp_path):
-    short_configs(tmp_path, tiny, 'parameters { key: "dtyp" value { string_value: "f32" } }')
+def test_a_misspelt_parameter_stops_the_load_with_a_suggestion(tiny_model, tmp_path):
+    short_configs(tmp_path, tiny_model, 'parameters { key: "dtyp" value { string_value: "f32" } }')
     with pytest.raises(RuntimeError, match="similar.*'dtype'"), bare_triton(repository=tmp_path):
         pass
 
@@ -105,35 +97,34 @@ def test_unloading_frees_the_memory_and_loading_again_works():
         assert answers[0] == answers[1]
 
 
-def refusal(call):
-    with pytest.raises(urllib.error.HTTPError) as failure:
-        call()
-    return failure.value.code, failure.value.read().decode()
-
-
-def test_the_proxy_reports_a_triton_that_is_down_and_recovers_by_itself(tiny):
-    [port] = free_ports(1)
-    address = f"127.0.0.1:{port}"
+def test_the_proxy_reports_a_triton_that_is_down_and_recovers_by_itself(tiny_model):
+    ports = free_ports(3)
+    address = f"127.0.0.1:{ports[0]}"
 
     def check_down():
-        status, body = refusal(lambda: complete(proxy, PROMPT, 8))
-        assert status == 503
-        assert f"Triton at {address} is unavailable" in json.loads(body)["error"]["message"]
-        assert refusal(lambda: urllib.request.urlopen(proxy.url + "/health"))[0] == 503
+        bodies = [{"prompt": PROMPT}, {"prompt": PROMPT, "stream": True}]
+        for reply in [*(call(proxy, COMPLETIONS, body) for body in bodies), call(proxy, "/health")]:
+            assert f"Triton at {address} is unavailable" in reply.error(503)["message"]
 
-    with serve("--triton", address, "--model", tiny, ready="/metrics") as proxy:
+    with serve("--triton", address, "--model", tiny_model, ready="/metrics") as proxy:
         texts = []
         for _ in range(2):
             check_down()
-            with bare_triton(model=tiny, grpc_port=port) as server:
+            with bare_triton(model=tiny_model, ports=ports) as server:
                 wait_until_ready(proxy)
-                texts.append(complete(proxy, PROMPT, 8)["choices"][0]["text"])
+                texts.append(
+                    complete(proxy, PROMPT, max_tokens=8, ignore_eos=True)["choices"][0]["text"]
+                )
                 server.process.kill()
         assert texts[0] == texts[1]
 
 
 def long_stream(server, count):
-    return post(server, {"prompt": PROMPT, "max_tokens": count, "ignore_eos": True, "stream": True})
+    return begin(
+        server,
+        COMPLETIONS,
+        {"prompt": PROMPT, "max_tokens": count, "ignore_eos": True, "stream": True},
+    )
 
 
 def test_a_stream_that_loses_triton_ends_with_an_error():
@@ -170,14 +161,14 @@ def test_sigterm_drains_and_exits_0(stopped):
             check(server.process, proxy)
 
 
-def test_cancellations_that_race_completion_leave_triton_able_to_exit(tiny):
+def test_cancellations_that_race_completion_leave_triton_able_to_exit(tiny_model):
     def glance(count):
         with long_stream(proxy, 1 + count % 20) as response:
             next(events(response))
 
     with (
-        bare_triton(model=tiny) as server,
-        serve("--triton", server.grpc, "--model", tiny) as proxy,
+        bare_triton(model=tiny_model) as server,
+        serve("--triton", server.grpc, "--model", tiny_model) as proxy,
     ):
         with ThreadPoolExecutor(16) as pool:
             list(pool.map(glance, range(1500)))

@@ -1,0 +1,205 @@
+"""The release archive, the compose files, and replicas behind the shipped HAProxy config."""
+
+import contextlib
+import json
+import os
+import re
+import shutil
+import socket
+import subprocess
+
+import pytest
+from servers import ROOT, TOOLS, WINGBEAT, free_ports, install, running, serve, wait_until_ready
+from tensors import TRITON_BIN, bare_triton, metric
+from wire import call, complete, eventually
+
+# Ubuntu 22.04's, in NVIDIA's 24.10 image.
+IMAGE_GLIBC = (2, 35)
+
+
+def output(*command, **options):
+    return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True, **options).stdout
+
+
+@pytest.fixture(scope="module")
+def unpacked(tmp_path_factory):
+    """What the Dockerfile's build stage leaves in /opt/wingbeat."""
+    folder = tmp_path_factory.mktemp("release")
+    # Changing compilers would rebuild the program under the other tests.
+    flags = [] if "NVCC" in os.environ else ["--cpu"]
+    archive = output(ROOT / "scripts/package", *flags, tmp_path_factory.mktemp("dist")).strip()
+    output("tar", "-xf", archive, "--strip-components=1", "-C", folder)
+    return folder
+
+
+def compose(file, tmp_path, **settings):
+    """The services of docker/FILE, with `settings` as the user's .env."""
+    install("install_compose")
+    env_file = tmp_path / ".env"
+    env_file.write_text("".join(f"{name}={value}\n" for name, value in settings.items()))
+    command = [TOOLS / "compose/bin/docker-compose", "--env-file", env_file]
+    command += ["--file", ROOT / "docker" / file, "config", "--format=json"]
+    return json.loads(output(*command, env={}))["services"]
+
+
+def test_the_library_needs_only_what_the_image_has(unpacked):
+    for file in ["bin/wingbeat", "backends/fastertransformer/libtriton_fastertransformer.so"]:
+        headers = output("readelf", "--dynamic", "--version-info", unpacked / file)
+        needed = set(re.findall(r"NEEDED.*\[(.*?)\.so", headers))
+        assert "libc" in needed
+        assert {name for name in needed if not name.startswith("ld-")} <= {
+            "libc",
+            "libm",
+            "libgcc_s",
+        }
+        versions = re.findall(r"GLIBC_(\d+)\.(\d+)", headers)
+        assert max((int(major), int(minor)) for major, minor in versions) <= IMAGE_GLIBC
+
+
+@pytest.mark.parametrize("file", ["compose.yaml", "compose.cpu.yaml", "compose.replicas.yaml"])
+def test_ports_bind_to_loopback_unless_the_user_says_otherwise(file, tmp_path):
+    def hosts(**settings):
+        services = compose(file, tmp_path, **settings).items()
+        return {
+            (name, p["host_ip"]) for name, service in services for p in service.get("ports", [])
+        }
+
+    assert {host for _, host in hosts()} == {"127.0.0.1"}
+    assert hosts(API_BIND="0.0.0.0") - hosts() == {("proxy", "0.0.0.0")}
+
+
+def test_fauxpilots_env_file_is_understood(tmp_path):
+    settings = {"MODEL": "codegen-2B-multi", "NUM_GPUS": 2, "GPUS": "2,3", "TRITON_HOST": "triton"}
+    settings |= {"API_EXTERNAL_PORT": 5123, "TRITON_PORT": 8123}
+    settings |= {"MODEL_DIR": "/models/codegen-2B-multi-2gpu", "HF_CACHE_DIR": "/models/cache"}
+    services = compose("compose.yaml", tmp_path, **settings)
+    assert services["triton"]["environment"]["CUDA_VISIBLE_DEVICES"] == "2,3"
+    assert "--grpc-port=8123" in services["triton"]["command"]
+    assert services["proxy"]["environment"]["WINGBEAT_TRITON"] == "triton:8123"
+    assert [port["published"] for port in services["proxy"]["ports"]] == ["5123"]
+    for service in services.values():
+        mounts = {volume["target"]: volume["source"] for volume in service["volumes"]}
+        assert mounts[service["environment"]["WINGBEAT_REPOSITORY"]] == settings["MODEL_DIR"]
+        assert mounts["/root/.cache/huggingface"] == settings["HF_CACHE_DIR"]
+
+
+def test_every_setting_reaches_a_container(tmp_path):
+    flags = set(re.findall(r"env: (WINGBEAT_\w+)", output(WINGBEAT, "serve", "--help")))
+    services = compose("compose.cpu.yaml", tmp_path, **dict.fromkeys(flags, "x")).values()
+    passed = {name for service in services for name in service["environment"]}
+    assert flags - passed == {"WINGBEAT_HOST", "WINGBEAT_PORT"}
+
+
+def test_each_replica_has_its_own_gpu_and_its_line_in_the_balancer(tmp_path):
+    services = compose("compose.replicas.yaml", tmp_path)
+    listed = re.findall(
+        r"^ +server \S+ (\S+):8001", (ROOT / "docker/haproxy.cfg").read_text(), re.M
+    )
+    assert set(services) == {*listed, "balancer", "proxy"}
+    assert [services[name]["environment"]["CUDA_VISIBLE_DEVICES"] for name in listed] == ["0", "1"]
+    assert services["proxy"]["environment"]["WINGBEAT_TRITON"] == "balancer:8001"
+
+
+def test_the_compose_files_commands_serve_from_the_archive(unpacked, tiny_model, tmp_path):
+    """Only the addresses differ from a container's: free ports, on loopback."""
+    install("install_triton")
+    api, grpc, http, metrics = free_ports(4)
+    settings = {"TRITON_HOST": "127.0.0.1", "TRITON_PORT": grpc, "WINGBEAT_KV_CACHE_SIZE": "16MiB"}
+    services = compose("compose.cpu.yaml", tmp_path, WINGBEAT_MODEL=tiny_model, **settings)
+
+    def start(name, port, options):
+        service = services[name]
+        command = [word for word in service["command"] if not re.match("--(host|port)=", word)]
+        env = {key: value for key, value in service["environment"].items() if value is not None}
+        env["PATH"] = f"{unpacked}/bin:{TRITON_BIN}:/usr/bin:/bin"
+        health = re.sub(r"http://[^/]*", "", service["healthcheck"]["test"][-1])
+        return running(["env", "-C", tmp_path, *command, *options], port, env, health)
+
+    addresses = [f"--{name}-address=127.0.0.1" for name in ("grpc", "http", "metrics")]
+    with (
+        start("triton", http, [*addresses, f"--http-port={http}", f"--metrics-port={metrics}"]),
+        start("proxy", api, [f"--port={api}"]) as proxy,
+    ):
+        assert (
+            complete(proxy, "def main(", max_tokens=5, ignore_eos=True)["usage"][
+                "completion_tokens"
+            ]
+            == 5
+        )
+
+
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+@contextlib.contextmanager
+def balancer(replicas, tmp_path):
+    """HAProxy with the shipped config, in which only the addresses are changed."""
+    install("debian_packages haproxy")
+    [port] = free_ports(1)
+    changes = {"bind :8001": f"bind 127.0.0.1:{port}"}
+    for index, replica in enumerate(replicas):
+        http_port = replica.http.rpartition(":")[2]
+        changes[f"triton-{index}:8001 proto h2 port 8000"] = (
+            f"{replica.grpc} proto h2 port {http_port}"
+        )
+    config = (ROOT / "docker/haproxy.cfg").read_text()
+    for old, new in changes.items():
+        assert old in config
+        config = config.replace(old, new)
+    (tmp_path / "haproxy.cfg").write_text(config)
+    program = shutil.which("haproxy") or "/usr/sbin/haproxy"
+    command = [program, "-db", "-f", tmp_path / "haproxy.cfg"]
+    with (
+        open(tmp_path / "haproxy.log", "w") as log,
+        subprocess.Popen(command, stdout=log) as process,
+    ):
+        try:
+            eventually(lambda: is_listening(port))
+            yield f"127.0.0.1:{port}"
+        finally:
+            process.terminate()
+
+
+def test_replicas_keep_each_files_cache_and_outlive_the_loss_of_one(tiny_model, tmp_path):
+    files = [[10 + file, *range(100, 400)] for file in range(16)]
+
+    def keystroke(file, typed):
+        answer = complete(proxy, file + [50] * typed, max_tokens=12, ignore_eos=True)
+        return answer["choices"][0]["text"], answer["usage"]["prompt_tokens_details"][
+            "cached_tokens"
+        ]
+
+    ports = free_ports(3)
+    with (
+        bare_triton(model=tiny_model, ports=ports) as first,
+        bare_triton(model=tiny_model) as second,
+        balancer([first, second], tmp_path) as address,
+        serve("--triton", address, "--model", tiny_model) as proxy,
+    ):
+        texts, cached = zip(*(keystroke(file, 0) for file in files), strict=True)
+        assert set(cached) == {0}
+        for file in files:
+            assert all(keystroke(file, typed)[1] >= 256 for typed in range(1, 6))
+
+        def served():
+            return [metric(each, "wingbeat_requests_finished_total") for each in (first, second)]
+
+        eventually(lambda: sum(served()) == 6 * len(files))
+        assert min(served()) > 0
+        kept = served()[1] / 6
+
+        first.process.kill()
+        first.process.wait()
+        again, cached = zip(*(keystroke(file, 0) for file in files), strict=True)
+        assert again == texts
+        assert sum(tokens > 0 for tokens in cached) == kept
+
+        second.process.kill()
+        eventually(lambda: b"no replica is ready" in call(proxy, "/health").body)
+        # Both are now marked down, so only a health check that passes can bring one back.
+        eventually(lambda: (tmp_path / "haproxy.log").read_text().count("no server available"))
+        with bare_triton(model=tiny_model, ports=ports):
+            wait_until_ready(proxy)
+            assert keystroke(files[0], 0)[0] == texts[0]
