@@ -217,13 +217,26 @@ BAD = [
         "stop_words_list: 16385 tokens exceed",
         request([PROMPT], 4, stop_words_list=word_list([[[1] * 16385]])),
     ),
-    ("exceed the limit of 64 MiB", request([[1]], 4) | {"input_ids": np.ones((1, 17 << 20), "u4")}),
     # Triton refuses these itself.
     ("batch-size must be <= 1024", request([[1]] * 1025, 1)),
     ("batch size does not match", request([PROMPT], 4, end_id=np.ones((2, 1), np.uint32))),
     ("'temperature' data-type", request([PROMPT], 4, temperature=np.ones((1, 1), np.int32))),
     ("request_prompt_type", request([PROMPT], 4, request_prompt_type=np.ones((1, 1), np.uint32))),
 ]
+
+
+def check_an_oversized_request(server):
+    """Timed by Triton, since the upload alone can take seconds on a busy machine."""
+
+    def failing_seconds():
+        with client(server) as triton:
+            [model] = triton.get_inference_statistics(UNARY).model_stats
+        return model.inference_stats.fail.ns / 1e9
+
+    before = failing_seconds()
+    with pytest.raises(InferenceServerException, match="INVALID_ARGUMENT.*limit of 64 MiB"):
+        infer(server, request([[1]], 4) | {"input_ids": np.ones((1, 17 << 20), np.uint32)})
+    assert 0 < failing_seconds() - before < 2
 
 
 def test_bad_tensors_are_named_at_once_and_harm_no_other_request():
@@ -246,6 +259,7 @@ def test_bad_tensors_are_named_at_once_and_harm_no_other_request():
                         infer(server, tensors)
                     assert time.monotonic() - started < 2, message
                     assert "INVALID_ARGUMENT" in refusal.value.status(), message
+                check_an_oversized_request(server)
             finally:
                 refusing = False
         assert all(answer == usual for answer in beside.result())
