@@ -1,0 +1,341 @@
+// Flash attention over pages, for prompt rows and decode rows alike.
+//
+// The order of summation: positions are cut into splits of four pages. A split is an online
+// softmax over its pages from nothing, and the splits are folded in order. Either one block does
+// all of a tile's splits, or each has a block and the last to finish folds them: the same bits.
+//
+// A tile's queries are consecutive (row, head of the group) pairs, so one read of a KV head serves
+// its whole group. A warp takes 16 queries and up to 128 dimensions of the values.
+#include "cache.cuh"
+
+constexpr int ATTENTION_WARPS = 4;
+constexpr int SPLIT_PAGES = 4;
+constexpr int WARP_VALUES = 128;
+// Below any real score, yet finite, so that a split with nothing to see folds as nothing.
+constexpr float NO_SCORE = -1e30f;
+
+struct Tile {
+    // The segment's first row, and that row's position.
+    int row;
+    int position;
+    // Counted from the segment's first.
+    int first_query;
+    int queries;
+    // The segment's pages, in words from the start of the plan.
+    int pages;
+    // The one split to do, or -1 for all.
+    int split;
+    // Where the splits meet: the first of their partial results, and their counters.
+    int partials;
+    int counter;
+};
+
+struct Attention {
+    Heads heads;
+    // Its first word is the number of tiles.
+    const int* plan;
+    const Tile* tiles;
+    // [split][KV head][query] of: best score, sum of weights, two unused, then the padded values.
+    float* partials;
+    // Zero between launches.
+    u32* counters;
+    Half* output;
+    int output_stride;
+    int window;
+    int value_warps;
+    int stages;
+    // Includes log2(e).
+    float score_scale;
+};
+
+// The softmax's running state for one query, and how to blend in a later part.
+struct Running {
+    float best = NO_SCORE;
+    float sum = 0.0f;
+
+    // Returns the factors for the values so far and for the part's.
+    DEVICE float2 fold(float part_best, float part_sum) {
+        float joint = fmaxf(best, part_best);
+        float2 factors = {fast_exp2(best - joint), fast_exp2(part_best - joint)};
+        best = joint;
+        sum = blend(sum, part_sum, factors);
+        return factors;
+    }
+
+    static DEVICE float blend(float total, float part, float2 factors) {
+        return fmaf(total, factors.x, part * factors.y);
+    }
+};
+
+// One tile against one KV head.
+struct TileWork {
+    const Attention& a;
+    Tile tile;
+    int kv_head;
+    int group;
+
+    DEVICE int row_offset(int query) const { return (tile.first_query + query) / group; }
+    DEVICE int position(int query) const { return tile.position + row_offset(query); }
+    DEVICE int head(int query) const { return kv_head * group + (tile.first_query + query) % group; }
+    DEVICE int last_position() const { return position(tile.queries - 1); }
+    DEVICE int first_page() const { return max(position(0) - a.window + 1, 0) / PAGE_TOKENS; }
+    DEVICE int last_page() const { return last_position() / PAGE_TOKENS; }
+    DEVICE int value_pitch() const { return divide_up(a.heads.value_size, 16) * 16; }
+
+    DEVICE float* partial(int split, int query) const {
+        int index = tile.partials + (split * a.heads.kv_heads + kv_head) * tile.queries + query;
+        return a.partials + u64(index) * (4 + value_pitch());
+    }
+
+    DEVICE Half* output(int query) const {
+        return a.output + u64(tile.row + row_offset(query)) * a.output_stride +
+               head(query) * a.heads.value_size;
+    }
+
+    // Writes two neighbouring dimensions.
+    DEVICE void write(Half* out, int dimension, float first, float second, float sum) const {
+        float scale = fast_divide(1.0f, sum);
+        u32 pair = narrow_pair(first * scale, second * scale);
+        if (dimension >= a.heads.value_size) return;
+        if (a.heads.value_size % 2 == 0) return store(out + dimension, pair);
+        out[dimension] = Half(pair);
+        if (dimension + 1 < a.heads.value_size) out[dimension + 1] = Half(pair >> 16);
+    }
+};
+
+// Shared memory holds a flag, the queries, then a ring of pages. A row is an odd number of 16-byte
+// chunks long, which spreads the rows of a matrix over all banks.
+struct AttentionMemory {
+    int query_bytes;
+    int slot_bytes;
+    char* queries;
+    char* ring;
+
+    DEVICE AttentionMemory(const Attention& a)
+        : query_bytes(2 * a.heads.key_pitch + 16), slot_bytes(2 * a.heads.slot_pitch + 16),
+          queries(shared_memory() + 128),
+          ring(queries + 16 * ATTENTION_WARPS / a.value_warps * query_bytes) {}
+
+    DEVICE char* page(int stage) const { return ring + stage * PAGE_TOKENS * slot_bytes; }
+};
+
+// Starts to copy rows of `width` values, eight threads to a row. Rows from `present` on are zeros.
+template <class Source>
+DEVICE void fetch_rows(char* to, int to_pitch, int rows, int present, int width, Source source) {
+    for (int row = threadIdx.x / 8; row < rows; row += 4 * ATTENTION_WARPS) {
+        const Half* from = source(min(row, present - 1));
+        for (int column = threadIdx.x % 8 * 8; column < width; column += 64) {
+            copy_async_or_zero(to + row * to_pitch + 2 * column, from + column, row < present);
+        }
+    }
+}
+
+DEVICE void wait_for_page(int stages) {
+    if (stages == 4) wait_for_copies<2>();
+    else if (stages == 3) wait_for_copies<1>();
+    else wait_for_copies<0>();
+    sync_block();
+}
+
+// A warp's 16 queries. Each lane has a share of two of them: g and g + 8.
+struct WarpState {
+    static constexpr int VALUE_TILES = WARP_VALUES / 8;
+    Running whole[2];
+    Running split[2];
+    float totals[VALUE_TILES][4] = {};
+    float values[VALUE_TILES][4] = {};
+
+    // Turns the scores into weights, relative to the best so far.
+    DEVICE void weigh(float (&scores)[4][4], int i) {
+        float best = split[i].best;
+        UNROLL for (int k = 0; k < 4; k++) best = fmaxf(best, fmaxf(scores[k][2 * i], scores[k][2 * i + 1]));
+        best = reduce_warp<4>(best, Max());
+        float keep = fast_exp2(split[i].best - best), sum = 0.0f;
+        UNROLL for (int k = 0; k < 8; k++) {
+            float& score = scores[k / 2][2 * i + k % 2];
+            score = fast_exp2(score - best);
+            sum += score;
+        }
+        split[i].best = best;
+        split[i].sum = fmaf(split[i].sum, keep, sum);
+        UNROLL for (int v = 0; v < VALUE_TILES; v++) values[v][2 * i] *= keep, values[v][2 * i + 1] *= keep;
+    }
+
+    DEVICE void end_split() {
+        UNROLL for (int i = 0; i < 2; i++) {
+            float2 factors = whole[i].fold(split[i].best, reduce_warp<4>(split[i].sum, Sum()));
+            split[i] = Running();
+            UNROLL for (int v = 0; v < VALUE_TILES; v++) {
+                UNROLL for (int j = 2 * i; j < 2 * i + 2; j++) {
+                    totals[v][j] = Running::blend(totals[v][j], values[v][j], factors);
+                    values[v][j] = 0.0f;
+                }
+            }
+        }
+    }
+
+    // `queries` is this lane's row for `ldmatrix`, and `ahead` is how far each of its two queries
+    // is past the page's first position.
+    DEVICE void attend(const Attention& a, const char* queries, const char* page, int slot_bytes,
+                       int first_value, int value_count, const int (&ahead)[2]) {
+        int lane = lane_index();
+        float scores[4][4] = {};
+        const char* keys = page + (lane % 8 + lane / 16 * 8) * slot_bytes + lane / 8 % 2 * 16;
+        UNROLL_4 for (int at = 0; at < 2 * a.heads.key_pitch; at += 32) {
+            u32 q[4], k[4];
+            load_matrices(q, queries + at);
+            UNROLL for (int half = 0; half < 2; half++) {
+                load_matrices(k, keys + 16 * half * slot_bytes + at);
+                mma(scores[2 * half], q, k[0], k[1]);
+                mma(scores[2 * half + 1], q, k[2], k[3]);
+            }
+        }
+        UNROLL for (int k = 0; k < 4; k++) {
+            UNROLL for (int j = 0; j < 4; j++) {
+                u32 distance = ahead[j / 2] - (8 * k + lane % 4 * 2 + j % 2);
+                scores[k][j] = distance < u32(a.window) ? scores[k][j] * a.score_scale : -infinity();
+            }
+        }
+        weigh(scores, 0);
+        weigh(scores, 1);
+
+        const char* rows = page + lane % 16 * slot_bytes + 2 * (a.heads.value_start + first_value) + lane / 16 * 16;
+        UNROLL for (int half = 0; half < 2; half++) {
+            uint2 low = narrow_4(scores[2 * half]), high = narrow_4(scores[2 * half + 1]);
+            u32 weights[4] = {low.x, low.y, high.x, high.y};
+            UNROLL for (int v = 0; v < VALUE_TILES; v += 2) {
+                if (8 * v >= value_count) break;
+                u32 b[4];
+                load_matrices_transposed(b, rows + 16 * half * slot_bytes + 16 * v);
+                mma(values[v], weights, b[0], b[1]);
+                mma(values[v + 1], weights, b[2], b[3]);
+            }
+        }
+    }
+
+    DEVICE void write(const TileWork& work, int first_query, int first_value, int value_count) const {
+        UNROLL for (int i = 0; i < 2; i++) {
+            int query = first_query + lane_index() / 4 + 8 * i;
+            if (query >= work.tile.queries) continue;
+            Half* out = work.output(query);
+            float* partial = work.tile.split < 0 ? nullptr : work.partial(work.tile.split, query);
+            int first = first_value + lane_index() % 4 * 2;
+            if (partial && first == 0) store(partial, float2{whole[i].best, whole[i].sum});
+            UNROLL for (int v = 0; v < VALUE_TILES; v++) {
+                if (8 * v >= value_count) break;
+                float x = totals[v][2 * i], y = totals[v][2 * i + 1];
+                if (partial) store(partial + 4 + first + 8 * v, float2{x, y});
+                else work.write(out, first + 8 * v, x, y, whole[i].sum);
+            }
+        }
+    }
+};
+
+DEVICE void attend_pages(const TileWork& work, int first_page, int last_page) {
+    const Attention& a = work.a;
+    const Tile& tile = work.tile;
+    AttentionMemory memory(a);
+    int lane = lane_index(), last_position = work.last_position();
+    fetch_rows(memory.queries, memory.query_bytes, divide_up(tile.queries, 16) * 16, tile.queries,
+               a.heads.key_pitch, [&](int query) {
+                   return query_address(a.heads, tile.row + work.row_offset(query), work.head(query));
+               });
+    // Slots past the tile's last position may hold anything, and zero times NaN is NaN.
+    auto fetch = [&](int page, int stage) {
+        if (page <= last_page) {
+            const Half* from = page_address(a.heads, a.plan[tile.pages + page], work.kv_head);
+            fetch_rows(memory.page(stage), memory.slot_bytes, PAGE_TOKENS,
+                       last_position + 1 - page * PAGE_TOKENS, a.heads.slot_pitch,
+                       [&](int slot) { return from + slot * a.heads.slot_pitch; });
+        }
+        commit_copies();
+    };
+    NO_UNROLL for (int stage = 0; stage < a.stages - 1; stage++) fetch(first_page + stage, stage);
+
+    int first_query = warp_index() / a.value_warps * 16;
+    int first_value = warp_index() % a.value_warps * WARP_VALUES;
+    int value_count = work.value_pitch() - first_value;
+    bool active = first_query < tile.queries && value_count > 0;
+    const char* queries = memory.queries + (first_query + lane % 16) * memory.query_bytes + lane / 16 * 16;
+    int ahead[2];
+    UNROLL for (int i = 0; i < 2; i++) {
+        ahead[i] = work.position(first_query + lane / 4 + 8 * i) - first_page * PAGE_TOKENS;
+    }
+    WarpState state;
+    int stage = 0;
+    NO_UNROLL for (int page = first_page; page <= last_page; page++) {
+        wait_for_page(a.stages);
+        fetch(page + a.stages - 1, (stage ? stage : a.stages) - 1);
+        if (active) {
+            state.attend(a, queries, memory.page(stage), memory.slot_bytes, first_value, value_count, ahead);
+            if (page % SPLIT_PAGES == SPLIT_PAGES - 1 || page == last_page) state.end_split();
+        }
+        stage = stage + 1 == a.stages ? 0 : stage + 1;
+        ahead[0] -= PAGE_TOKENS, ahead[1] -= PAGE_TOKENS;
+    }
+    if (active) state.write(work, first_query, first_value, value_count);
+}
+
+// Whether this block is the last of `blocks` to get here. If so it sees what the others wrote.
+DEVICE bool arrives_last(u32* counter, u32 blocks) {
+    u32* flag = reinterpret_cast<u32*>(shared_memory());
+    fence();
+    sync_block();
+    if (threadIdx.x == 0) {
+        *flag = atomic_add(counter, 1) == blocks - 1;
+        if (*flag) *counter = 0;
+        fence();
+    }
+    sync_block();
+    return *flag;
+}
+
+DEVICE void fold_splits(const TileWork& work, int first_split, int last_split) {
+    constexpr int AT_ONCE = 8;
+    int fours = work.value_pitch() / 4;
+    NO_UNROLL for (int i = threadIdx.x; i < work.tile.queries * fours; i += 32 * ATTENTION_WARPS) {
+        int query = i / fours, first = i % fours * 4;
+        Running whole;
+        float totals[4] = {};
+        NO_UNROLL for (int start = first_split; start <= last_split; start += AT_ONCE) {
+            float2 states[AT_ONCE];
+            float parts[AT_ONCE][4];
+            UNROLL for (int s = 0; s < AT_ONCE; s++) {
+                const float* partial = work.partial(min(start + s, last_split), query);
+                states[s] = load_fresh<float2>(partial);
+                spread(load_fresh<float4>(partial + 4 + first), parts[s]);
+            }
+            UNROLL for (int s = 0; s < AT_ONCE; s++) {
+                if (start + s > last_split) break;
+                float2 factors = whole.fold(states[s].x, states[s].y);
+                UNROLL for (int j = 0; j < 4; j++) totals[j] = Running::blend(totals[j], parts[s][j], factors);
+            }
+        }
+        work.write(work.output(query), first, totals[0], totals[1], whole.sum);
+        work.write(work.output(query), first + 2, totals[2], totals[3], whole.sum);
+    }
+}
+
+// The grid is fixed and the plan says how much work there is, so a graph can replay the launch.
+DEVICE void attend_tiles(const Attention& a) {
+    begin_kernel();
+    int kv_heads = a.heads.kv_heads, count = a.plan[0] * kv_heads;
+    NO_UNROLL for (int i = blockIdx.x; i < count; i += gridDim.x) {
+        TileWork work = {a, a.tiles[i / kv_heads], i % kv_heads, a.heads.heads / kv_heads};
+        int split = work.tile.split, first_page = work.first_page(), last_page = work.last_page();
+        int first_split = first_page / SPLIT_PAGES, last_split = last_page / SPLIT_PAGES;
+        if (split >= 0) {
+            if (split < first_split) continue;
+            first_page = max(first_page, split * SPLIT_PAGES);
+            last_page = min(last_page, split * SPLIT_PAGES + SPLIT_PAGES - 1);
+        }
+        attend_pages(work, first_page, last_page);
+        u32* counter = a.counters + work.tile.counter + work.kv_head;
+        if (split >= 0 && arrives_last(counter, last_split - first_split + 1)) {
+            fold_splits(work, first_split, last_split);
+        }
+        sync_block();
+    }
+}
+
+KERNEL(attention, Attention, 32 * ATTENTION_WARPS, 2, attend_tiles)

@@ -1,0 +1,69 @@
+// Where attention's inputs live, and the rotary embedding on their way there.
+//
+// A layer's cache is [page][KV head][slot][key | value] and the queries are [row][head][query].
+// Each part is padded to a multiple of 16 with zeros that nothing overwrites.
+#pragma once
+#include "common.cuh"
+
+constexpr int PAGE_TOKENS = 32;
+
+struct Heads {
+    Half* cache;
+    Half* queries;
+    int heads;
+    int kv_heads;
+    int key_size;
+    int value_size;
+    int key_pitch;
+    int slot_pitch;
+    // In a slot: `key_pitch`, or 0 where a value is the start of its key.
+    int value_start;
+};
+
+struct Rotary {
+    const float* frequencies;
+    int offset;
+    int pairs;
+    int adjacent;
+    float scale;
+};
+
+struct RowPlace {
+    int position;
+    // The page times PAGE_TOKENS, plus the place in it.
+    int slot;
+};
+
+struct Placement {
+    Heads heads;
+    Rotary rotary;
+    const RowPlace* rows;
+};
+
+DEVICE Half* query_address(const Heads& h, int row, int head) {
+    return h.queries + (u64(row) * h.heads + head) * h.key_pitch;
+}
+
+DEVICE Half* page_address(const Heads& h, int page, int kv_head) {
+    return h.cache + (u64(page) * h.kv_heads + kv_head) * PAGE_TOKENS * h.slot_pitch;
+}
+
+// `head` counts through the queries, the keys and then the values.
+DEVICE Half* head_address(const Heads& h, int row, int slot, int head) {
+    if (head < h.heads) return query_address(h, row, head);
+    bool is_value = head >= h.heads + h.kv_heads;
+    int kv_head = head - h.heads - (is_value ? h.kv_heads : 0);
+    return page_address(h, slot / PAGE_TOKENS, kv_head) + slot % PAGE_TOKENS * h.slot_pitch +
+           (is_value ? h.value_start : 0);
+}
+
+DEVICE void rotate(const Rotary& rotary, int position, int pair, float& x, float& y) {
+    float angle = float(position) * rotary.frequencies[pair];
+    // 2 pi in two parts keeps the remainder exact to 1e-6 for a million positions.
+    float turns = rintf(angle * 0.15915494f);
+    angle = fmaf(turns, 1.7484555e-7f, fmaf(turns, -6.2831855f, angle));
+    float cosine = fast_cos(angle) * rotary.scale, sine = fast_sin(angle) * rotary.scale;
+    float turned = x * cosine - y * sine;
+    y = y * cosine + x * sine;
+    x = turned;
+}

@@ -1,0 +1,103 @@
+// The matmul for few rows, bound by the speed at which weights can be read.
+//
+// Each warp streams one split of one tile through a ring of its own in shared memory, so the loop
+// has no block barrier. The ring is filled before the previous kernel has finished.
+#include "matmul.cuh"
+
+constexpr int STREAM_WARPS = NORM_WARPS;
+constexpr int STREAM_RING_BYTES = 8704;
+// Puts neighbouring normed rows in different banks.
+constexpr int NORMED_ROW_PADDING = 32;
+
+// Norms the group's rows into shared memory.
+DEVICE const Half* normalise_group(const Matmul& m, const Group& group, char* memory, int pitch) {
+    Half* normed = reinterpret_cast<Half*>(memory + 128);
+    NO_UNROLL for (int i = 0; i < group.count; i++) {
+        const float* row = static_cast<const float*>(m.input) + input_offset(m, group, i);
+        normalise_row(m.norm, row, normed + i * pitch, memory);
+    }
+    sync_block();
+    return normed;
+}
+
+template <class Format, int RowTiles> DEVICE void stream_weights(const Matmul& m) {
+    constexpr int STAGES = Format::LANE_PRIVATE ? 4 : 8;
+    constexpr int STAGED = STREAM_WARPS * TILE_OUTPUTS;
+    static_assert(STAGES * Format::BYTES <= STREAM_RING_BYTES);
+    let_next_start();
+    if (m.groups) wait_for_inputs();
+    Group group = find_group(m, 8 * RowTiles);
+    if (group.count == 0) return;
+
+    int lane = lane_index(), block_tiles = STREAM_WARPS / m.splits;
+    int split = warp_index() / block_tiles;
+    int tile = blockIdx.y * block_tiles + warp_index() % block_tiles;
+    int run = divide_up(m.weights.steps, m.splits), first_step = split * run;
+    int steps = tile < m.weights.tiles ? min(run, m.weights.steps - first_step) : 0;
+    const char* records =
+        first_record<Format>(m.weights, group.block, tile) + first_step * Format::BYTES;
+    char* ring = shared_memory() + warp_index() * STREAM_RING_BYTES;
+    auto fetch = [&](int step) {
+        if (step < steps) {
+            fetch_record<Format>(ring + step % STAGES * Format::BYTES, records + step * Format::BYTES);
+        }
+        commit_copies();
+    };
+    UNROLL for (int step = 0; step < STAGES; step++) fetch(step);
+    wait_for_inputs();
+
+    const Half* input = static_cast<const Half*>(m.input);
+    int normed_pitch = m.weights.steps * STEP_INPUTS + NORMED_ROW_PADDING;
+    bool normed = RowTiles == 1 && m.norm.weight;
+    if (normed) {
+        char* after_rings = shared_memory() + STREAM_WARPS * STREAM_RING_BYTES;
+        input = normalise_group(m, group, after_rings, normed_pitch);
+    }
+    u32 offsets[RowTiles];
+    UNROLL for (int r = 0; r < RowTiles; r++) {
+        int i = min(8 * r + lane / 4, group.count - 1);
+        offsets[r] = normed ? i * normed_pitch : input_offset(m, group, i);
+    }
+    // Each half's activations are loaded a whole step before their use.
+    uint4 x[2][RowTiles];
+    auto load_inputs = [&](int step, int half) {
+        int column = (first_step + step) * STEP_INPUTS + 32 * half + lane % 4 * 8;
+        UNROLL for (int r = 0; r < RowTiles; r++) {
+            bool present = step < steps && column < m.inputs && 8 * r + lane / 4 < group.count;
+            x[half][r] = present ? load<uint4>(input + offsets[r] + column) : uint4{};
+        }
+    };
+    load_inputs(0, 0);
+    load_inputs(0, 1);
+
+    float sums[RowTiles][4] = {};
+    NO_UNROLL for (int step = 0; step < steps; step++) {
+        wait_for_copies<STAGES - 1>();
+        if (!Format::LANE_PRIVATE) sync_warp();
+        UNROLL for (int half = 0; half < 2; half++) {
+            u32 a[2][4];
+            Format::unpack(ring + step % STAGES * Format::BYTES, half, lane, a);
+            UNROLL for (int r = 0; r < RowTiles; r++) {
+                if (r == 0 || 8 * r < group.count) multiply_half(sums[r], a, x[half][r]);
+            }
+            load_inputs(step + 1, half);
+        }
+        if (!Format::LANE_PRIVATE) sync_warp();
+        fetch(step + STAGES);
+    }
+
+    sync_block();
+    float* staged = reinterpret_cast<float*>(shared_memory());
+    UNROLL for (int r = 0; r < RowTiles; r++) {
+        stage_sums<STAGED>(staged + 8 * r * STAGING_PITCH<STAGED> + warp_index() * TILE_OUTPUTS, sums[r]);
+    }
+    sync_block();
+    finish_staged<STAGED>(m, group, staged, block_tiles * TILE_OUTPUTS, m.splits);
+}
+
+KERNEL(stream8_plain, Matmul, 32 * STREAM_WARPS, 3, stream_weights<Plain, 1>)
+KERNEL(stream8_int8, Matmul, 32 * STREAM_WARPS, 3, stream_weights<Int8, 1>)
+KERNEL(stream8_int4, Matmul, 32 * STREAM_WARPS, 3, stream_weights<Int4, 1>)
+KERNEL(stream32_plain, Matmul, 32 * STREAM_WARPS, 2, stream_weights<Plain, 4>)
+KERNEL(stream32_int8, Matmul, 32 * STREAM_WARPS, 2, stream_weights<Int8, 4>)
+KERNEL(stream32_int4, Matmul, 32 * STREAM_WARPS, 2, stream_weights<Int4, 4>)

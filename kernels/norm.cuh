@@ -1,0 +1,52 @@
+// RMSNorm and LayerNorm of one row by a block of 256 threads.
+#pragma once
+#include "common.cuh"
+
+constexpr int NORM_WARPS = 8;
+
+struct Norm {
+    // Both are padded with zeros to a multiple of 8. No norm if `weight` is null.
+    const float* weight;
+    const float* bias;
+    int size;
+    int centred;
+    float epsilon;
+};
+
+DEVICE void load_4(const float* from, float (&to)[4]) { spread(load<float4>(from), to); }
+
+DEVICE void load_4(const Half* from, float (&to)[4]) {
+    uint2 pairs = load<uint2>(from);
+    to[0] = widen(Half(pairs.x)), to[1] = widen(Half(pairs.x >> 16));
+    to[2] = widen(Half(pairs.y)), to[3] = widen(Half(pairs.y >> 16));
+}
+
+// The mean of term(x) over a row: each thread takes every 256th group of four.
+template <class T, class Term>
+DEVICE float row_mean(const T* row, int size, void* scratch, Term term) {
+    float sum = 0.0f;
+    UNROLL_4 for (int column = 4 * threadIdx.x; column < size; column += 128 * NORM_WARPS) {
+        float x[4];
+        load_4(row + column, x);
+        UNROLL for (int i = 0; i < 4; i++) sum += column + i < size ? term(x[i]) : 0.0f;
+    }
+    return fast_divide(reduce_block<NORM_WARPS>(sum, Sum(), scratch), float(size));
+}
+
+// Pads `out` with zeros to a multiple of 8.
+template <class T> DEVICE void normalise_row(const Norm& norm, const T* row, Half* out, void* scratch) {
+    float mean = norm.centred ? row_mean(row, norm.size, scratch, [](float x) { return x; }) : 0.0f;
+    auto square = [mean](float x) { return (x - mean) * (x - mean); };
+    float scale = fast_inverse_root(row_mean(row, norm.size, scratch, square) + norm.epsilon);
+    int padded = divide_up(norm.size, 8) * 8;
+    UNROLL_4 for (int column = 4 * threadIdx.x; column < padded; column += 128 * NORM_WARPS) {
+        float x[4], weight[4], bias[4] = {};
+        load_4(row + column, x);
+        load_4(norm.weight + column, weight);
+        if (norm.bias) load_4(norm.bias + column, bias);
+        UNROLL for (int i = 0; i < 4; i++) {
+            x[i] = column + i < norm.size ? fmaf((x[i] - mean) * scale, weight[i], bias[i]) : 0.0f;
+        }
+        store(out + column, narrow_4(x));
+    }
+}

@@ -1,0 +1,63 @@
+// Norms and rotates queries and keys, and puts them and the values where attention reads them.
+// One warp for each head of each row. Models that need no norm here do this in the matmul.
+#include "cache.cuh"
+#include "norm.cuh"
+
+constexpr int PLACE_WARPS = 4;
+
+struct Place {
+    Placement to;
+    const Half* input;
+    Norm query_norm;
+    Norm key_norm;
+    int input_stride;
+};
+
+DEVICE void place_head(const Place& p) {
+    begin_kernel();
+    const Heads& h = p.to.heads;
+    const Rotary& rotary = p.to.rotary;
+    int row = blockIdx.x, head = blockIdx.y * PLACE_WARPS + warp_index(), lane = lane_index();
+    int turned_heads = h.heads + h.kv_heads;
+    if (head >= turned_heads + (h.value_start ? h.kv_heads : 0)) return;
+    RowPlace place = p.to.rows[row];
+    Half* out = head_address(h, row, place.slot, head);
+    const Half* in = p.input + u64(row) * p.input_stride + min(head, turned_heads) * h.key_size;
+    if (head >= turned_heads) {
+        in += (head - turned_heads) * h.value_size;
+        for (int i = lane; i < h.value_size; i += 32) out[i] = in[i];
+        return;
+    }
+
+    const Norm& norm = head < h.heads ? p.query_norm : p.key_norm;
+    int normed = norm.weight ? norm.size : 0;
+    auto mean_of = [&](auto term) {
+        float sum = 0.0f;
+        for (int i = lane; i < normed; i += 32) sum += term(widen(in[i]));
+        return fast_divide(reduce_warp(sum, Sum()), float(normed));
+    };
+    float mean = 0.0f, scale = 1.0f;
+    if (normed) {
+        if (norm.centred) mean = mean_of([](float x) { return x; });
+        float variance = mean_of([mean](float x) { return (x - mean) * (x - mean); });
+        scale = fast_inverse_root(variance + norm.epsilon);
+    }
+    auto value = [&](int i) {
+        float x = widen(in[i]);
+        if (i >= normed) return x;
+        return fmaf((x - mean) * scale, norm.weight[i], norm.bias ? norm.bias[i] : 0.0f);
+    };
+
+    for (int i = lane; i < h.key_size; i += 32) {
+        if (i < rotary.offset || i >= rotary.offset + 2 * rotary.pairs) out[i] = narrow(value(i));
+    }
+    for (int pair = lane; pair < rotary.pairs; pair += 32) {
+        int first = rotary.offset + (rotary.adjacent ? 2 * pair : pair);
+        int second = first + (rotary.adjacent ? 1 : rotary.pairs);
+        float x = value(first), y = value(second);
+        rotate(rotary, place.position, pair, x, y);
+        out[first] = narrow(x), out[second] = narrow(y);
+    }
+}
+
+KERNEL(place, Place, 32 * PLACE_WARPS, 4, place_head)

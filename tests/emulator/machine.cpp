@@ -1,0 +1,163 @@
+#include "machine.h"
+
+#include <algorithm>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <numeric>
+#include <random>
+#include <string>
+
+#include "counts.h"
+#include "memory.h"
+
+// Saves the System V x86-64 callee-saved registers on this stack, and resumes another.
+extern "C" void switch_stack(void** save, void* resume);
+asm(R"(
+    .text
+    .hidden switch_stack
+    .globl switch_stack
+switch_stack:
+    push %rbp; push %rbx; push %r12; push %r13; push %r14; push %r15
+    mov %rsp, (%rdi)
+    mov %rsi, %rsp
+    pop %r15; pop %r14; pop %r13; pop %r12; pop %rbx; pop %rbp
+    ret
+)");
+
+namespace emulator {
+
+__thread Thread* current;
+
+namespace {
+
+constexpr size_t STACK_BYTES = 128 << 10;
+constexpr size_t MOST_THREADS = 1024;
+constexpr size_t MOST_SHARED_BYTES = 256 << 10;
+
+__thread void* scheduler __attribute__((tls_model("initial-exec")));
+
+// The order of blocks, of warps and of lanes.
+std::vector<unsigned> in_order(unsigned count) {
+    static const char* setting = getenv("WINGBEAT_EMULATED_ORDER");
+    static const std::string order = setting ? setting : "forward";
+    thread_local std::minstd_rand random;
+    std::vector<unsigned> indices(count);
+    std::iota(indices.begin(), indices.end(), 0);
+    if (order == "reverse") {
+        std::reverse(indices.begin(), indices.end());
+    } else if (order == "shuffled") {
+        std::shuffle(indices.begin(), indices.end(), random);
+    } else if (order != "forward") {
+        fail("WINGBEAT_EMULATED_ORDER must be forward, reverse or shuffled");
+    }
+    return indices;
+}
+
+void pause(Thread::State state) {
+    Thread* self = current;
+    self->state = state;
+    if (self->next) current = self->next;
+    switch_stack(&self->stack_pointer, self->next ? self->next->stack_pointer : scheduler);
+}
+
+void start_thread() {
+    const Launch& launch = *current->block->launch;
+    launch.kernel->body(launch.arguments.data());
+    if (!current->copies.empty()) fail("a thread ended with a copy in flight");
+    if (!current->inputs_ready) fail("a thread ended without wait_for_inputs()");
+    pause(Thread::DONE);
+}
+
+// Until every lane is at a barrier or done.
+void run_warp(Thread* lanes) {
+    std::vector<unsigned> order = in_order(32);
+    while (true) {
+        Thread* first = nullptr;
+        for (int i = 31; i >= 0; i--) {
+            Thread& lane = lanes[order[i]];
+            if (lane.state != Thread::DONE) lane.next = first, first = &lane;
+        }
+        if (!first) return;
+        current = first;
+        switch_stack(&scheduler, first->stack_pointer);
+
+        void* operands[32];
+        int arrived = 0;
+        for (int i = 0; i < 32; i++) {
+            if (lanes[i].state != Thread::AT_WARP_OPERATION) continue;
+            operands[arrived++] = lanes[i].operands;
+            if (lanes[i].operation != lanes[0].operation) fail("a warp is at different operations");
+        }
+        if (counting) counting->settle_warp();
+        if (arrived == 0) return;
+        if (arrived < 32) fail("lanes are missing from a warp operation");
+        lanes[0].operation(operands);
+    }
+}
+
+struct Machine {
+    GuardedMemory stacks{MOST_THREADS * STACK_BYTES};
+    GuardedMemory shared{MOST_SHARED_BYTES};
+    std::vector<Thread> threads{MOST_THREADS};
+
+    void run_block(const Launch& launch, Index index) {
+        Block block = {&launch, index, {launch.threads, 1, 1},
+                       shared.end() - (launch.shared_bytes + 127) / 128 * 128};
+        memset(block.shared, 0xff, launch.shared_bytes);
+        for (unsigned i = 0; i < launch.threads; i++) {
+            Thread& thread = threads[i];
+            thread.index = {i, 0, 0};
+            thread.block = &block;
+            thread.state = Thread::RUNNING;
+            thread.inputs_ready = false;
+            // Staggered, or the tops of all stacks would compete for the same cache sets.
+            auto top = reinterpret_cast<void**>(stacks.end() - i * STACK_BYTES - i % 32 * 1088);
+            top[-2] = reinterpret_cast<void*>(start_thread);
+            thread.stack_pointer = top - 8;
+        }
+        for (unsigned done = 0; done < launch.threads;) {
+            for (unsigned warp : in_order(launch.threads / 32)) run_warp(&threads[32 * warp]);
+            done = std::count_if(threads.begin(), threads.begin() + launch.threads,
+                                 [](const Thread& thread) { return thread.state == Thread::DONE; });
+            if (done != 0 && done != launch.threads) fail("threads are missing from a barrier");
+        }
+        current = nullptr;
+    }
+};
+
+}  // namespace
+
+std::vector<const Kernel*>& kernels() {
+    static std::vector<const Kernel*> all;
+    return all;
+}
+
+void run(const Launch& launch) {
+    thread_local Machine machine;
+    if (counting) counting->begin_launch(launch.kernel->name);
+    Index grid = launch.grid;
+    for (unsigned i : in_order(grid.x * grid.y * grid.z)) {
+        machine.run_block(launch, {i % grid.x, i / grid.x % grid.y, i / grid.x / grid.y});
+    }
+}
+
+void join_warp(WarpOperation operation, void* operands) {
+    current->operation = operation;
+    current->operands = operands;
+    pause(Thread::AT_WARP_OPERATION);
+}
+
+void join_block() { pause(Thread::AT_BARRIER); }
+
+void fail(const char* problem) {
+    fprintf(stderr, "emulated GPU: %s\n", problem);
+    if (current) {
+        Index block = current->block->index;
+        fprintf(stderr, "  in %s, block (%u, %u, %u), thread %u\n", current->block->launch->kernel->name,
+                block.x, block.y, block.z, current->index.x);
+    }
+    abort();
+}
+
+}  // namespace emulator
