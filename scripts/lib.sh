@@ -63,3 +63,10 @@ install_compose() {
     local package=docker-compose=5.5.1
     once compose "$package" micromamba create --quiet --yes --prefix "$tools/compose" --channel conda-forge "$package"
 }
+
+# cuda_compiler: installs NVIDIA's compiler into the folder $cuda, and has cargo build the kernels with it.
+cuda_compiler() {
+    python_env cuda
+    cuda=$(echo "$tools"/cuda/lib/python*/site-packages/nvidia/cu13)
+    export NVCC=${NVCC:-$cuda/bin/nvcc}
+}
