@@ -1,4 +1,8 @@
-//! Generates the Triton gRPC client and, under a feature, the bindings to Triton's C API.
+//! Compiles the CUDA kernels, and generates the Triton gRPC client and, under a feature, the
+//! bindings to Triton's C API.
+
+#[path = "build/cuda.rs"]
+mod cuda;
 
 type Result = std::result::Result<(), Box<dyn std::error::Error>>;
 
@@ -7,7 +11,7 @@ fn main() -> Result {
     generate_grpc_client()?;
     #[cfg(feature = "regenerate-bindings")]
     generate_triton_bindings()?;
-    Ok(())
+    cuda::compile_kernels()
 }
 
 fn generate_grpc_client() -> Result {

@@ -11,6 +11,7 @@
 constexpr int ATTENTION_WARPS = 4;
 constexpr int SPLIT_PAGES = 4;
 constexpr int WARP_VALUES = 128;
+constexpr int MOST_STAGES = 4;
 // Below any real score, yet finite, so that a split with nothing to see folds as nothing.
 constexpr float NO_SCORE = -1e30f;
 
@@ -236,6 +237,11 @@ DEVICE void attend_pages(const TileWork& work, int first_page, int last_page) {
     const Tile& tile = work.tile;
     AttentionMemory memory(a);
     int lane = lane_index(), last_position = work.last_position();
+    // Pages are looked up well before their turn, the first ones while the last kernel still runs.
+    auto look_up = [&](int page) { return a.plan[tile.pages + min(page, last_page)]; };
+    int coming[MOST_STAGES];
+    UNROLL for (int i = 0; i < MOST_STAGES; i++) coming[i] = look_up(first_page + i);
+    wait_for_inputs();
     fetch_rows(memory.queries, memory.query_bytes, divide_up(tile.queries, 16) * 16, tile.queries,
                a.heads.key_pitch, [&](int query) {
                    return query_address(a.heads, tile.row + work.row_offset(query), work.head(query));
@@ -243,10 +249,12 @@ DEVICE void attend_pages(const TileWork& work, int first_page, int last_page) {
     // Slots past the tile's last position may hold anything, and zero times NaN is NaN.
     auto fetch = [&](int page, int stage) {
         if (page <= last_page) {
-            const Half* from = page_address(a.heads, a.plan[tile.pages + page], work.kv_head);
+            const Half* from = page_address(a.heads, coming[0], work.kv_head);
             fetch_rows(memory.page(stage), memory.slot_bytes, PAGE_TOKENS,
                        last_position + 1 - page * PAGE_TOKENS, a.heads.slot_pitch,
                        [&](int slot) { return from + slot * a.heads.slot_pitch; });
+            UNROLL for (int i = 1; i < MOST_STAGES; i++) coming[i - 1] = coming[i];
+            coming[MOST_STAGES - 1] = look_up(page + MOST_STAGES);
         }
         commit_copies();
     };
@@ -317,8 +325,9 @@ DEVICE void fold_splits(const TileWork& work, int first_split, int last_split) {
 }
 
 // The grid is fixed and the plan says how much work there is, so a graph can replay the launch.
+// A block with no work leaves at once, which makes room for the next kernel.
 DEVICE void attend_tiles(const Attention& a) {
-    begin_kernel();
+    let_next_start();
     int kv_heads = a.heads.kv_heads, count = a.plan[0] * kv_heads;
     NO_UNROLL for (int i = blockIdx.x; i < count; i += gridDim.x) {
         TileWork work = {a, a.tiles[i / kv_heads], i % kv_heads, a.heads.heads / kv_heads};
@@ -336,6 +345,7 @@ DEVICE void attend_tiles(const Attention& a) {
         }
         sync_block();
     }
+    if (blockIdx.x == 0) wait_for_inputs();
 }
 
 KERNEL(attention, Attention, 32 * ATTENTION_WARPS, 2, attend_tiles)

@@ -147,14 +147,14 @@ DEVICE void finish_8(const Matmul& m, int row, int first, float (&v)[8]) {
     write_outputs<4>(m, row, first / 2, v);
 }
 
-// Finishes a block's staged sums: `splits` runs of `outputs` in each row. Neighbouring threads
-// take alternate rows, which lie in different banks.
+// Finishes a block's staged sums: `splits` runs of `outputs` in each row. Eight neighbouring
+// threads take eight rows, which lie in different banks.
 template <int Staged>
 DEVICE void finish_staged(const Matmul& m, const Group& group, const float* staged, int outputs,
                           int splits) {
     int eights = outputs / 8;
-    NO_UNROLL for (int i = threadIdx.x; i < (group.count + 1) / 2 * 2 * eights; i += blockDim.x) {
-        int row = i / (2 * eights) * 2 + i % 2, first = i / 2 % eights * 8;
+    NO_UNROLL for (int i = threadIdx.x; i < divide_up(group.count, 8) * 8 * eights; i += blockDim.x) {
+        int row = i / (8 * eights) * 8 + i % 8, first = i / 8 % eights * 8;
         if (row >= group.count) continue;
         const float* from = staged + row * STAGING_PITCH<Staged> + first;
         float v[8] = {};

@@ -22,6 +22,7 @@ DEVICE const Half* normalise_group(const Matmul& m, const Group& group, char* me
 
 template <class Format, int RowTiles> DEVICE void stream_weights(const Matmul& m) {
     constexpr int STAGES = Format::LANE_PRIVATE ? 4 : 8;
+    constexpr int AHEAD = RowTiles == 1 ? 3 : 1;
     constexpr int STAGED = STREAM_WARPS * TILE_OUTPUTS;
     static_assert(STAGES * Format::BYTES <= STREAM_RING_BYTES);
     let_next_start();
@@ -44,6 +45,8 @@ template <class Format, int RowTiles> DEVICE void stream_weights(const Matmul& m
         commit_copies();
     };
     UNROLL for (int step = 0; step < STAGES; step++) fetch(step);
+    prefetch_norm(m.norm);
+    if (m.bias && steps > 0 && lane == 0) prefetch(m.bias + tile * TILE_OUTPUTS);
     wait_for_inputs();
 
     const Half* input = static_cast<const Half*>(m.input);
@@ -58,32 +61,35 @@ template <class Format, int RowTiles> DEVICE void stream_weights(const Matmul& m
         int i = min(8 * r + lane / 4, group.count - 1);
         offsets[r] = normed ? i * normed_pitch : input_offset(m, group, i);
     }
-    // Each half's activations are loaded a whole step before their use.
-    uint4 x[2][RowTiles];
-    auto load_inputs = [&](int step, int half) {
+    // Activations are loaded AHEAD steps before their use, or each step would wait for L2.
+    uint4 x[AHEAD][2][RowTiles];
+    auto load_inputs = [&](int step, int half, uint4 (&to)[RowTiles]) {
         int column = (first_step + step) * STEP_INPUTS + 32 * half + lane % 4 * 8;
         UNROLL for (int r = 0; r < RowTiles; r++) {
             bool present = step < steps && column < m.inputs && 8 * r + lane / 4 < group.count;
-            x[half][r] = present ? load<uint4>(input + offsets[r] + column) : uint4{};
+            to[r] = present ? load<uint4>(input + offsets[r] + column) : uint4{};
         }
     };
-    load_inputs(0, 0);
-    load_inputs(0, 1);
+    UNROLL for (int i = 0; i < 2 * AHEAD; i++) load_inputs(i / 2, i % 2, x[i / 2][i % 2]);
 
     float sums[RowTiles][4] = {};
-    NO_UNROLL for (int step = 0; step < steps; step++) {
-        wait_for_copies<STAGES - 1>();
-        if (!Format::LANE_PRIVATE) sync_warp();
-        UNROLL for (int half = 0; half < 2; half++) {
-            u32 a[2][4];
-            Format::unpack(ring + step % STAGES * Format::BYTES, half, lane, a);
-            UNROLL for (int r = 0; r < RowTiles; r++) {
-                if (r == 0 || 8 * r < group.count) multiply_half(sums[r], a, x[half][r]);
+    NO_UNROLL for (int start = 0; start < steps; start += AHEAD) {
+        UNROLL for (int i = 0; i < AHEAD; i++) {
+            int step = start + i;
+            if (step >= steps) break;
+            wait_for_copies<STAGES - 1>();
+            if (!Format::LANE_PRIVATE) sync_warp();
+            UNROLL for (int half = 0; half < 2; half++) {
+                u32 a[2][4];
+                Format::unpack(ring + step % STAGES * Format::BYTES, half, lane, a);
+                UNROLL for (int r = 0; r < RowTiles; r++) {
+                    if (r == 0 || 8 * r < group.count) multiply_half(sums[r], a, x[i][half][r]);
+                }
+                load_inputs(step + AHEAD, half, x[i][half]);
             }
-            load_inputs(step + 1, half);
+            if (!Format::LANE_PRIVATE) sync_warp();
+            fetch(step + STAGES);
         }
-        if (!Format::LANE_PRIVATE) sync_warp();
-        fetch(step + STAGES);
     }
 
     sync_block();

@@ -21,6 +21,14 @@ DEVICE void load_4(const Half* from, float (&to)[4]) {
     to[2] = widen(Half(pairs.y)), to[3] = widen(Half(pairs.y >> 16));
 }
 
+// Its weights were last used a whole step ago, so they have left the cache.
+DEVICE void prefetch_norm(const Norm& norm) {
+    NO_UNROLL for (int column = 32 * threadIdx.x; column < norm.size; column += 32 * blockDim.x) {
+        prefetch(norm.weight + column);
+        if (norm.bias) prefetch(norm.bias + column);
+    }
+}
+
 // The mean of term(x) over a row: each thread takes every 256th group of four.
 template <class T, class Term>
 DEVICE float row_mean(const T* row, int size, void* scratch, Term term) {

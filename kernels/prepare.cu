@@ -30,6 +30,7 @@ template <class T> DEVICE void prepare_from(const Prepare& p, const T* input) {
 }
 
 DEVICE void prepare_row(const Prepare& p) {
+    prefetch_norm(p.norm);
     begin_kernel();
     if (p.input_is_full) {
         prepare_from(p, static_cast<const float*>(p.input));

@@ -74,8 +74,11 @@ DEVICE void copy_async_or_zero(void* to, const void* from, bool valid) {
                  :: "r"(shared_address(to)), "l"(from), "r"(valid ? 16 : 0) : "memory");
 }
 
-// The one access that may come before wait_for_inputs().
+// It may come before wait_for_inputs().
 DEVICE void copy_weights_async(void* to, const void* from) { copy_async(to, from); }
+
+// Asks for a line of weights in L2. It too may come before wait_for_inputs().
+DEVICE void prefetch(const void* line) { asm volatile("prefetch.global.L2 [%0];" :: "l"(line)); }
 
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 

@@ -40,7 +40,7 @@ struct Picked {
     int token;
     float logprob;
     int top_count;
-    int unused;
+    int top_at;
 };
 
 struct Alternative {
@@ -64,6 +64,7 @@ struct SampleMemory {
     Selector selector;
     u64 top[MAX_TOP];
 };
+static_assert(sizeof(SampleMemory) <= 20 << 10, "the host launches with this much");
 
 // Orders tokens by logit, and equals by the lower id.
 DEVICE u64 rank_key(int id, float x) { return u64(order_of(x)) << 32 | ~u32(id); }
@@ -180,7 +181,7 @@ DEVICE void sample_row(const Sample& s) {
         adjust(s, r, raw.logits, out);
         adjusted = scan(memory.selector, {out, s.vocabulary});
     }
-    Picked picked = {-1, 0.0f, 0, 0};
+    Picked picked = {-1, 0.0f, 0, r.top_at};
     if (raw.finite && adjusted.best_token >= 0) {
         picked.token = r.pick == DRAW ? draw(memory.selector, r, adjusted)
                        : r.pick == BEST ? adjusted.best_token : r.given;

@@ -6,7 +6,7 @@ use crate::device::{self, Kind, Quantization};
 use crate::model::Dtype;
 
 /// `None` stands for `auto`. The alias keeps clap from reading it as an absent flag.
-type Auto<T> = Option<T>;
+pub type Auto<T> = Option<T>;
 
 #[derive(Args, Clone, Debug, PartialEq)]
 pub struct EngineOptions {
@@ -44,7 +44,9 @@ pub struct EngineOptions {
 
 impl EngineOptions {
     pub fn device(&self) -> Kind {
-        self.device.unwrap_or_else(Kind::best)
+        // Only the CPU computes in f32.
+        let best = || if self.dtype == Some(Dtype::F32) { Kind::Cpu } else { Kind::best() };
+        self.device.unwrap_or_else(best)
     }
 
     pub fn device_settings(&self) -> device::Settings {
@@ -69,7 +71,7 @@ fn count(low: u64, high: u64) -> clap::builder::RangedU64ValueParser<usize> {
     (low..=high).into()
 }
 
-fn parse_device(text: &str) -> Result<Auto<Kind>, String> {
+pub fn parse_device(text: &str) -> Result<Auto<Kind>, String> {
     match text.to_ascii_lowercase().as_str() {
         "auto" => Ok(None),
         "cpu" => Ok(Some(Kind::Cpu)),

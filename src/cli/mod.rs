@@ -1,6 +1,7 @@
 //! The `wingbeat` program: one file per subcommand.
 
 mod bench;
+mod check;
 mod complete;
 mod init;
 mod serve;
@@ -31,6 +32,8 @@ enum Command {
     Bench(bench::Benchmark),
     /// Write a Triton model repository
     Init(init::Arguments),
+    /// Test every operation of a device against the plain reference
+    Check(check::Arguments),
 }
 
 /// Runs the `wingbeat` program with the process's arguments.
@@ -45,6 +48,7 @@ pub fn run() -> ExitCode {
         Command::Complete(arguments) => complete::run(arguments),
         Command::Bench(benchmark) => bench::run(benchmark),
         Command::Init(arguments) => init::run(arguments),
+        Command::Check(arguments) => check::run(arguments),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

@@ -2,13 +2,17 @@
 //! plain reference implement; the engine sees only a [`Runner`].
 
 pub mod check;
+pub mod conformance;
 pub mod cpu;
+pub mod cuda;
 mod decoder;
 mod operations;
 pub mod reference;
 mod routing;
 pub mod sampling;
 mod step;
+
+use std::sync::OnceLock;
 
 use anyhow::Result;
 
@@ -66,13 +70,14 @@ pub struct Settings {
 impl Kind {
     /// A GPU if there is one that this build can use.
     pub fn best() -> Self {
-        Self::Cpu
+        static BEST: OnceLock<Kind> = OnceLock::new();
+        *BEST.get_or_init(|| cuda::first_usable().map_or(Self::Cpu, Self::Cuda))
     }
 }
 
 pub fn open(kind: Kind, model: &Model, settings: &Settings) -> Result<Box<dyn Runner>> {
     match kind {
         Kind::Cpu => cpu::open(model, settings),
-        Kind::Cuda(_) => anyhow::bail!("this build has no CUDA kernels"),
+        Kind::Cuda(index) => cuda::open(index, model, settings),
     }
 }

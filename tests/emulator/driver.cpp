@@ -39,8 +39,21 @@ namespace {
 // The least of any supported GPU.
 constexpr int MOST_SHARED_BYTES = 99 << 10;
 
+long setting(const char* name, long otherwise) {
+    const char* text = getenv(name);
+    return text ? atol(text) : otherwise;
+}
+
 thread_local CUcontext context;
-thread_local long next_stream_launches = -1;
+
+// After so many kernels, or never if that is negative, a stream has this status for good.
+struct Fault {
+    long launches = setting("WINGBEAT_EMULATED_FAULT", -1);
+    CUresult status = CUDA_ERROR_ILLEGAL_ADDRESS;
+};
+
+// For the next stream of this thread.
+thread_local Fault planted;
 
 void count(const char* name, uint64_t amount = 1) {
     if (counting) counting->add(name, amount);
@@ -52,19 +65,18 @@ struct CUstream_st {
     std::deque<std::function<void()>> queue;
     uint64_t finished = 0;
     CUgraph capture = nullptr;
-    // Before a planted fault, or negative for none.
-    long launches_left = std::exchange(next_stream_launches, -1);
+    Fault fault = std::exchange(planted, {});
     CUresult status = CUDA_SUCCESS;
 
     CUresult add(std::function<void()> work) {
         if (!context) return CUDA_ERROR_INVALID_CONTEXT;
         if (capture) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
         queue.push_back(std::move(work));
-        return status;
+        return status == CUDA_ERROR_NOT_READY ? CUDA_SUCCESS : status;
     }
 
     void execute(const Launch& launch) {
-        if (launches_left-- == 0) status = CUDA_ERROR_ILLEGAL_ADDRESS;
+        if (fault.launches-- == 0) status = fault.status;
         if (status == CUDA_SUCCESS) run(launch);
     }
 
@@ -127,10 +139,7 @@ struct Heap {
 Heap& device = *new Heap;
 Heap& pinned = *new Heap;
 
-size_t total_memory() {
-    const char* mebibytes = getenv("WINGBEAT_EMULATED_MIB");
-    return size_t(mebibytes ? atol(mebibytes) : 2048) << 20;
-}
+size_t total_memory() { return setting("WINGBEAT_EMULATED_MIB", 1024) << 20; }
 
 char* pointer(CUdeviceptr address) { return reinterpret_cast<char*>(address); }
 
@@ -146,11 +155,13 @@ template <class T> CUresult destroy(T* object) {
 
 }  // namespace
 
-// For tests: the next stream that this thread creates faults after so many kernels.
-extern "C" void emulator_plant_fault(long launches) { next_stream_launches = launches; }
+// For tests: the next stream that this thread creates faults, or hangs, after so many kernels.
+extern "C" void emulator_plant_fault(long launches, bool hang) {
+    planted = {launches, hang ? CUDA_ERROR_NOT_READY : CUDA_ERROR_ILLEGAL_ADDRESS};
+}
 
 CUresult cuInit(unsigned) { return CUDA_SUCCESS; }
-CUresult cuDriverGetVersion(int* version) { return answer(version, CUDA_VERSION); }
+CUresult cuDriverGetVersion(int* version) { return answer(version, setting("WINGBEAT_EMULATED_DRIVER", CUDA_VERSION)); }
 CUresult cuDeviceGetCount(int* devices) { return answer(devices, 1); }
 CUresult cuDeviceGet(CUdevice* out, int index) { return index ? CUDA_ERROR_INVALID_DEVICE : answer(out, 0); }
 CUresult cuDevicePrimaryCtxRetain(CUcontext* out, CUdevice) { return answer(out, reinterpret_cast<CUcontext>(&device)); }
@@ -164,9 +175,10 @@ CUresult cuDeviceGetName(char* name, int size, CUdevice) {
 }
 
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice) {
+    long architecture = setting("WINGBEAT_EMULATED_ARCH", 90);
     switch (attribute) {
-        case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: return answer(value, 9);
-        case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: return answer(value, 0);
+        case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: return answer(value, architecture / 10);
+        case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: return answer(value, architecture % 10);
         case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: return answer(value, 4);
         case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: return answer(value, MOST_SHARED_BYTES);
         default: fail("an attribute is not emulated");
@@ -211,15 +223,12 @@ CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstr
 
 CUresult cuStreamCreate(CUstream* out, unsigned) { return context ? answer(out, new CUstream_st) : CUDA_ERROR_INVALID_CONTEXT; }
 
-CUresult cuStreamSynchronize(CUstream stream) {
+CUresult cuStreamQuery(CUstream stream) {
     count("stream_waits");
     return stream->finish(stream->finished + stream->queue.size());
 }
 
-CUresult cuStreamDestroy(CUstream stream) {
-    cuStreamSynchronize(stream);
-    return destroy(stream);
-}
+CUresult cuStreamDestroy(CUstream stream) { return destroy(stream); }
 
 CUresult cuEventCreate(CUevent* out, unsigned) { return answer(out, new CUevent_st); }
 CUresult cuEventDestroy(CUevent event) { return destroy(event); }
@@ -256,6 +265,11 @@ CUresult cuFuncGetParamInfo(CUfunction function, size_t index, size_t* offset, s
     return index ? CUDA_ERROR_INVALID_VALUE : answer(bytes, function->kernel->argument_bytes);
 }
 
+CUresult cuFuncGetAttribute(int* value, CUfunction_attribute attribute, CUfunction) {
+    if (attribute != CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES) fail("an attribute is not emulated");
+    return answer(value, 0);
+}
+
 CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute, int value) {
     if (attribute == CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT) return CUDA_SUCCESS;
     if (attribute != CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES) fail("an attribute is not emulated");
@@ -273,6 +287,7 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
                      std::vector<uint64_t>((kernel->argument_bytes + 7) / 8)};
     memcpy(launch.arguments.data(), arguments[0], kernel->argument_bytes);
     CUstream stream = config->hStream;
+    if (config->numAttrs) count("overlapped_launches");
     if (stream->capture) {
         stream->capture->launches.push_back(launch);
         return CUDA_SUCCESS;

@@ -120,6 +120,8 @@ DEVICE void copy_weights_async(void* to, const void* from, Site site = Site::her
     start_copy(to, from, emulator::READ_WEIGHTS, site);
 }
 
+DEVICE void prefetch(const void* line) { *static_cast<const volatile char*>(line); }
+
 DEVICE void commit_copies() { emulator::current->committed_groups++; }
 
 template <int Pending> DEVICE void wait_for_copies() {

@@ -1,5 +1,6 @@
 //! `wingbeat bench`: one file per benchmark.
 
+mod gpu;
 mod kernels;
 mod perplexity;
 mod serving;
@@ -11,6 +12,8 @@ use clap::Subcommand;
 pub enum Benchmark {
     /// Time code-completion workloads against any OpenAI-style server
     Serving(serving::Arguments),
+    /// Time a GPU on models with random weights, beside its limits and cuBLAS
+    Gpu(gpu::Arguments),
     /// Time each CPU operation at a model's shapes, beside this machine's limits
     Kernels(kernels::Arguments),
     /// Score a text file, to see what --quantize or --dtype costs in accuracy
@@ -20,6 +23,7 @@ pub enum Benchmark {
 pub fn run(benchmark: Benchmark) -> Result<()> {
     match benchmark {
         Benchmark::Serving(arguments) => serving::run(&arguments),
+        Benchmark::Gpu(arguments) => gpu::run(&arguments),
         Benchmark::Kernels(arguments) => kernels::run(&arguments),
         Benchmark::Perplexity(arguments) => perplexity::run(&arguments),
     }

@@ -1,0 +1,109 @@
+//! Compiles `kernels/` into one fatbin for each 16-bit type. Without `nvcc` both are empty.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, fs};
+
+use super::Result;
+
+const TYPES: [&str; 2] = ["bf16", "f16"];
+const ARCHITECTURES: &str = "80,89,90";
+const OLDEST_NVCC: u32 = 12;
+
+pub fn compile_kernels() -> Result {
+    println!("cargo::rerun-if-changed=kernels");
+    println!("cargo::rerun-if-env-changed=NVCC");
+    println!("cargo::rerun-if-env-changed=WINGBEAT_CUDA_ARCHS");
+    let out = PathBuf::from(env::var("OUT_DIR")?);
+    let Some(nvcc) = Nvcc::find()? else {
+        println!("cargo::rustc-env=WINGBEAT_NVCC_MAJOR=0");
+        return TYPES.iter().try_for_each(|name| Ok(fs::write(out.join(fatbin(name)), [])?));
+    };
+    println!("cargo::rustc-env=WINGBEAT_NVCC_MAJOR={}", nvcc.major);
+
+    // Above `OUT_DIR`, so that clippy, the tests and every set of features share it.
+    let flags = flags()?;
+    let cache = out.join("../../../kernels").join(fingerprint(&nvcc, &flags)?);
+    if !cache.exists() {
+        nvcc.compile(&flags, &cache)?;
+    }
+    for name in TYPES {
+        fs::copy(cache.join(fatbin(name)), out.join(fatbin(name)))?;
+    }
+    Ok(())
+}
+
+struct Nvcc {
+    program: String,
+    version: String,
+    major: u32,
+}
+
+impl Nvcc {
+    /// `$NVCC`, which may be empty for none, or else the one on the path.
+    fn find() -> std::result::Result<Option<Self>, String> {
+        let named = env::var("NVCC").ok();
+        let program = named.clone().unwrap_or_else(|| "nvcc".into());
+        let version = match Command::new(&program).arg("--version").output() {
+            Ok(output) => String::from_utf8_lossy(&output.stdout).into_owned(),
+            Err(_) if named.is_none() || program.is_empty() => return Ok(None),
+            Err(error) => return Err(format!("cannot run NVCC={program}: {error}")),
+        };
+        let release = version.split_once("release ").and_then(|(_, rest)| rest.split_once('.'));
+        let major = release.and_then(|(major, _)| major.parse().ok()).unwrap_or(0);
+        if major < OLDEST_NVCC {
+            println!("cargo::warning={program} is older than CUDA {OLDEST_NVCC}: no GPU support");
+            return Ok(None);
+        }
+        Ok(Some(Self { program, version, major }))
+    }
+
+    fn compile(&self, flags: &[String], folder: &Path) -> Result {
+        let draft = folder.with_extension("draft");
+        fs::create_dir_all(&draft)?;
+        let mut running = Vec::new();
+        for name in TYPES {
+            let mut command = Command::new(&self.program);
+            command.args(flags).arg(format!("-DWINGBEAT_F16={}", u8::from(name == "f16")));
+            running.push(command.arg("-o").arg(draft.join(fatbin(name))).spawn()?);
+        }
+        for mut compiler in running {
+            if !compiler.wait()?.success() {
+                return Err("nvcc failed; to build for the CPU alone, set NVCC to nothing".into());
+            }
+        }
+        Ok(fs::rename(draft, folder)?)
+    }
+}
+
+fn fatbin(name: &str) -> String {
+    format!("{name}.fatbin")
+}
+
+/// Machine code for each architecture, and PTX of the last for GPUs that are newer still.
+fn flags() -> std::result::Result<Vec<String>, String> {
+    let list = env::var("WINGBEAT_CUDA_ARCHS").unwrap_or_else(|_| ARCHITECTURES.into());
+    let mut flags: Vec<String> =
+        ["kernels/module.cu", "--fatbin", "--std=c++17", "--fmad=false"].map(Into::into).into();
+    let mut ptx = 0;
+    for name in list.split(',') {
+        let number = name.trim().parse::<u32>().ok().filter(|&number| number >= 80);
+        let number = number.ok_or("WINGBEAT_CUDA_ARCHS must be a list such as 80,89,120")?;
+        // The source has only two variants, and each costs a run of the front end.
+        let variant = if number < 90 { 80 } else { 90 };
+        flags.push(format!("--generate-code=arch=compute_{variant},code=sm_{number}"));
+        ptx = ptx.max(variant);
+    }
+    flags.push(format!("--generate-code=arch=compute_{ptx},code=compute_{ptx}"));
+    Ok(flags)
+}
+
+fn fingerprint(nvcc: &Nvcc, flags: &[String]) -> std::io::Result<String> {
+    let sources = fs::read_dir("kernels")?.map(|entry| fs::read(entry?.path()));
+    let mut sources = sources.collect::<std::io::Result<Vec<_>>>()?;
+    sources.sort();
+    let mut hasher = DefaultHasher::new();
+    (&nvcc.version, flags, sources).hash(&mut hasher);
+    Ok(format!("{:016x}", hasher.finish()))
+}

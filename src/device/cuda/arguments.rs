@@ -1,0 +1,149 @@
+//! The kernels' parameters, field for field as `kernels/` declares and explains them.
+
+use super::driver::Address;
+
+macro_rules! structs {
+    ($($name:ident { $($field:ident: $type:ty),* $(,)? })*) => {$(
+        #[repr(C)]
+        #[derive(Clone, Copy, Debug, Default)]
+        pub struct $name { $(pub $field: $type),* }
+    )*};
+}
+
+structs! {
+    Weights { records: Address, tiles: i32, steps: i32 }
+    Table { weights: Weights, format: i32 }
+    Norm { weight: Address, bias: Address, size: i32, centred: i32, epsilon: f32 }
+    Heads {
+        cache: Address,
+        queries: Address,
+        heads: i32,
+        kv_heads: i32,
+        key_size: i32,
+        value_size: i32,
+        key_pitch: i32,
+        slot_pitch: i32,
+        value_start: i32,
+    }
+    Rotary { frequencies: Address, offset: i32, pairs: i32, adjacent: i32, scale: f32 }
+    Placement { heads: Heads, rotary: Rotary, rows: Address }
+
+    Attention {
+        heads: Heads,
+        plan: Address,
+        tiles: Address,
+        partials: Address,
+        counters: Address,
+        output: Address,
+        output_stride: i32,
+        window: i32,
+        value_warps: i32,
+        stages: i32,
+        score_scale: f32,
+    }
+    CombineExperts {
+        results: Address,
+        weights: Address,
+        hidden: Address,
+        stride: i32,
+        width: i32,
+        chosen: i32,
+    }
+    CopyPages { heads: Heads, copies: Address, count: i32, layer_pages: i32 }
+    Embed {
+        tokens: Table,
+        positions: Table,
+        ids: Address,
+        rows: Address,
+        picks: Address,
+        output: Address,
+        output_stride: i32,
+    }
+    Gather { input: Address, output: Address, rows: Address, stride: i32 }
+    GroupExperts {
+        choices: Address,
+        members: Address,
+        groups: Address,
+        count: i32,
+        experts: i32,
+        group_rows: i32,
+        most_groups: i32,
+    }
+    Matmul {
+        weights: Weights,
+        bias: Address,
+        input: Address,
+        output: Address,
+        groups: Address,
+        members: Address,
+        norm: Norm,
+        placement: Placement,
+        fan_out: i32,
+        rows: i32,
+        inputs: i32,
+        outputs: i32,
+        splits: i32,
+        input_stride: i32,
+        output_stride: i32,
+        output_column: i32,
+        activation: Activation,
+        gated: i32,
+        destination: Destination,
+    }
+    Place { to: Placement, input: Address, query_norm: Norm, key_norm: Norm, input_stride: i32 }
+    Prepare {
+        input: Address,
+        output: Address,
+        norm: Norm,
+        input_is_full: i32,
+        input_stride: i32,
+        output_stride: i32,
+        blocks: i32,
+        block_size: i32,
+    }
+    Route {
+        logits: Address,
+        choice_bias: Address,
+        choices: Address,
+        weights: Address,
+        logits_stride: i32,
+        experts: i32,
+        chosen: i32,
+        use_sigmoid: i32,
+        groups: i32,
+        groups_kept: i32,
+        group_best: i32,
+        normalise: i32,
+        scale: f32,
+    }
+    Sample {
+        plan: Address,
+        requests: Address,
+        logits: Address,
+        adjusted: Address,
+        picks: Address,
+        results: Address,
+        stride: i32,
+        vocabulary: i32,
+    }
+}
+
+#[repr(i32)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Activation {
+    #[default]
+    Identity,
+    Silu,
+    Gelu,
+    GeluTanh,
+}
+
+#[repr(i32)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Destination {
+    #[default]
+    StoreHalf,
+    StoreFull,
+    AddFull,
+    PlaceHeads,
+}

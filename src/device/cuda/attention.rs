@@ -1,0 +1,236 @@
+//! The KV cache, and the launches that write it and attend over it.
+
+use std::f32::consts::LOG2_E;
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+
+use super::Cuda;
+use super::arguments::{self, Destination, Heads, Placement};
+use super::driver::{Address, Gpu, Memory};
+use super::matmul::SCRATCH_BYTES;
+use super::plan::Addresses;
+use super::queue::{Call, Queue};
+use super::tiles::Tiler;
+use super::weights::{Buffer, Norm, Vector};
+use crate::device::operations::LayerAttention;
+use crate::model::{Attention, Model, Pairing, Projection, Tensor};
+
+pub const PAGE_TOKENS: usize = 32;
+const WARPS: usize = 4;
+const WARP_QUERIES: usize = 16;
+const WARP_VALUES: usize = 128;
+const PLACE_WARPS: usize = 4;
+const BLOCKS_PER_MULTIPROCESSOR: usize = 2;
+/// For each block of the grid: room for the partial results of split contexts.
+const PARTIAL_BYTES: usize = 128 << 10;
+
+pub struct Attender {
+    spec: Attention,
+    layers: usize,
+    value_warps: usize,
+    stages: usize,
+    blocks: usize,
+    frequencies: Vector,
+    queries: Memory,
+    partials: Memory,
+    counters: Memory,
+    /// With its number of pages.
+    cache: Option<(Memory, usize)>,
+}
+
+fn key_pitch(spec: &Attention) -> usize {
+    spec.key_size.next_multiple_of(16)
+}
+
+fn value_pitch(spec: &Attention) -> usize {
+    spec.value_size.next_multiple_of(16)
+}
+
+fn slot_pitch(spec: &Attention) -> usize {
+    key_pitch(spec) + if spec.values_in_keys { 0 } else { value_pitch(spec) }
+}
+
+fn shared_bytes(spec: &Attention, value_warps: usize, stages: usize) -> usize {
+    let queries = WARP_QUERIES * WARPS / value_warps * (2 * key_pitch(spec) + 16);
+    SCRATCH_BYTES + queries + stages * PAGE_TOKENS * (2 * slot_pitch(spec) + 16)
+}
+
+impl Attender {
+    pub fn new(gpu: &Arc<Gpu>, model: &Model, rows: usize) -> Result<Self> {
+        let (spec, properties) = (&model.spec.attention, &gpu.properties);
+        let value_warps = spec.value_size.div_ceil(WARP_VALUES).next_power_of_two();
+        let fits = |stages, blocks| {
+            blocks * shared_bytes(spec, value_warps, stages) <= properties.shared_bytes
+        };
+        ensure!(
+            value_warps <= WARPS && fits(2, 1),
+            "attention heads of size {} are too large for {}; use --device cpu",
+            spec.key_size,
+            properties.name,
+        );
+        let blocks = BLOCKS_PER_MULTIPROCESSOR * properties.multiprocessors;
+        let frequencies = spec.rotary.as_ref().map_or(&[][..], |rotary| &rotary.frequencies);
+        Ok(Self {
+            spec: spec.clone(),
+            layers: model.layers.len(),
+            value_warps,
+            stages: [4, 3].into_iter().find(|&n| fits(n, BLOCKS_PER_MULTIPROCESSOR)).unwrap_or(2),
+            blocks,
+            frequencies: Vector::load(gpu, frequencies)?,
+            queries: Memory::zeroed(gpu, 2 * rows * spec.heads * key_pitch(spec))?,
+            partials: Memory::new(gpu, blocks * PARTIAL_BYTES)?,
+            counters: Memory::zeroed(gpu, 4 * Self::partial_results(spec, blocks))?,
+            cache: None,
+        })
+    }
+
+    fn partial_results(spec: &Attention, blocks: usize) -> usize {
+        blocks * PARTIAL_BYTES / (4 * (4 + value_pitch(spec)))
+    }
+
+    pub fn tiler(&self, split_percent: usize) -> Tiler {
+        Tiler {
+            group_size: self.spec.group_size(),
+            kv_heads: self.spec.kv_heads,
+            tile_queries: WARP_QUERIES * WARPS / self.value_warps,
+            blocks: self.blocks,
+            partial_results: Self::partial_results(&self.spec, self.blocks),
+            split_percent,
+        }
+    }
+
+    /// Of all layers.
+    pub fn page_bytes(&self) -> usize {
+        2 * self.layers * self.spec.kv_heads * PAGE_TOKENS * slot_pitch(&self.spec)
+    }
+
+    pub fn allocate_cache(&mut self, gpu: &Arc<Gpu>, pages: usize) -> Result<()> {
+        let padded = [self.spec.key_size, self.spec.value_size].iter().any(|size| size % 16 != 0);
+        let allocate = if padded { Memory::zeroed } else { Memory::new };
+        self.cache = Some((allocate(gpu, pages * self.page_bytes())?, pages));
+        Ok(())
+    }
+
+    fn heads(&self, layer: usize) -> (Heads, usize) {
+        let (spec, (cache, pages)) = (&self.spec, self.cache.as_ref().expect("it is allocated"));
+        let heads = Heads {
+            cache: cache.address() + (layer * pages * self.page_bytes() / self.layers) as u64,
+            queries: self.queries.address(),
+            heads: spec.heads as i32,
+            kv_heads: spec.kv_heads as i32,
+            key_size: spec.key_size as i32,
+            value_size: spec.value_size as i32,
+            key_pitch: key_pitch(spec) as i32,
+            slot_pitch: slot_pitch(spec) as i32,
+            value_start: if spec.values_in_keys { 0 } else { key_pitch(spec) as i32 },
+        };
+        (heads, *pages)
+    }
+
+    pub fn copy_pages(&self, queue: &mut Queue, copies: Address, count: usize) {
+        let (heads, pages) = self.heads(0);
+        let arguments =
+            arguments::CopyPages { heads, copies, count: count as i32, layer_pages: pages as i32 };
+        queue.push([self.layers, self.spec.kv_heads, 1], 0, Call::CopyPages(arguments));
+    }
+
+    /// Puts the rows of `qkv` where `attend` reads them. If it can, the matmul that was about to
+    /// fill `qkv` does that instead.
+    pub fn place(
+        &self,
+        queue: &mut Queue,
+        plan: &Addresses,
+        layer: &LayerAttention<Cuda>,
+        rows: usize,
+        qkv: &Buffer,
+    ) {
+        let spec = &self.spec;
+        let rotary =
+            spec.rotary.as_ref().map_or_else(Default::default, |rotary| arguments::Rotary {
+                frequencies: self.frequencies.address(),
+                offset: rotary.offset as i32,
+                pairs: rotary.frequencies.len() as i32,
+                adjacent: (rotary.pairing == Pairing::Adjacent).into(),
+                scale: rotary.scale,
+            });
+        let to = Placement { heads: self.heads(layer.index).0, rotary, rows: plan.places };
+        let simple = layer.query_norm.is_none()
+            && layer.key_norm.is_none()
+            && spec.key_size.is_multiple_of(8)
+            && spec.value_size.is_multiple_of(8)
+            && (rotary.pairs == 0 || rotary.adjacent != 0 && rotary.offset % 2 == 0);
+        if let Some(Call::Matmul(.., matmul)) = queue.last_call()
+            && simple
+            && (matmul.output, matmul.outputs as usize) == (qkv.address(), qkv.width)
+        {
+            (matmul.destination, matmul.placement) = (Destination::PlaceHeads, to);
+            return;
+        }
+        let arguments = arguments::Place {
+            to,
+            input: qkv.address(),
+            query_norm: Norm::argument(layer.query_norm),
+            key_norm: Norm::argument(layer.key_norm),
+            input_stride: qkv.stride as i32,
+        };
+        let heads = spec.heads + 2 * spec.kv_heads;
+        queue.push([rows, heads.div_ceil(PLACE_WARPS), 1], 0, Call::Place(arguments));
+    }
+
+    pub fn attend(
+        &self,
+        queue: &mut Queue,
+        plan: &Addresses,
+        layer: &LayerAttention<Cuda>,
+        out: &Buffer,
+    ) {
+        let arguments = arguments::Attention {
+            heads: self.heads(layer.index).0,
+            plan: plan.start,
+            tiles: plan.tiles,
+            partials: self.partials.address(),
+            counters: self.counters.address(),
+            output: out.address(),
+            output_stride: out.stride as i32,
+            window: layer.window.and_then(|window| window.try_into().ok()).unwrap_or(i32::MAX),
+            value_warps: self.value_warps as i32,
+            stages: self.stages as i32,
+            score_scale: layer.score_scale * LOG2_E,
+        };
+        let shared_bytes = shared_bytes(&self.spec, self.value_warps, self.stages);
+        queue.push([self.blocks, 1, 1], shared_bytes, Call::Attention(arguments));
+    }
+}
+
+/// The same model with each rotary pair's dimensions side by side, where one thread of the matmul
+/// has both. Queries and keys are reordered alike, so their products stay the same.
+pub fn with_adjacent_pairs(model: &Model) -> Option<Model> {
+    let spec = &model.spec.attention;
+    let rotary = spec.rotary.as_ref().filter(|rotary| rotary.pairing == Pairing::Halves)?;
+    let mut sources: Vec<usize> = (0..spec.input_width()).collect();
+    for head in (0..spec.heads + spec.kv_heads).map(|head| head * spec.key_size) {
+        for pair in 0..rotary.frequencies.len() {
+            let (at, (first, second)) = (head + rotary.offset + 2 * pair, rotary.dimensions(pair));
+            (sources[at], sources[at + 1]) = (head + first, head + second);
+        }
+    }
+    let sources: Arc<[usize]> = sources.into();
+
+    let mut model = model.clone();
+    model.spec.attention.rotary.as_mut()?.pairing = Pairing::Adjacent;
+    for layer in &mut model.layers {
+        let (Projection::Fused(qkv), None, None) =
+            (&mut layer.projection, &layer.query_norm, &layer.key_norm)
+        else {
+            return None;
+        };
+        qkv.bias = qkv.bias.take().map(|bias| sources.iter().map(|&row| bias[row]).collect());
+        let (original, sources) = (qkv.blocks[0].clone(), sources.clone());
+        qkv.blocks[0] = Tensor::new(original.rows, original.columns, move |rows, out| {
+            let mut rows = sources[rows].iter().zip(out.chunks_mut(original.columns));
+            rows.try_for_each(|(&row, out)| original.read(row..row + 1, out))
+        });
+    }
+    Some(model)
+}

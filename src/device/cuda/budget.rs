@@ -1,0 +1,145 @@
+//! The number formats, and how the GPU's memory is shared between the weights and the cache.
+
+use anyhow::{Result, ensure};
+
+use super::attention::PAGE_TOKENS;
+use super::packing::{Format, Packing};
+use crate::device::{Quantization, Settings};
+use crate::model::{Convert, Dtype, Linear, Model, Norm, Routing};
+
+/// For graphs, and for whatever else runs on the GPU: this, or a twentieth of it if that is more.
+const LEAST_SPARE_BYTES: usize = 512 << 20;
+/// A cache that sizes itself stops at this many whole contexts.
+const MOST_CONTEXTS: usize = 256;
+
+#[derive(Clone, Copy)]
+pub struct Numbers {
+    pub dtype: Dtype,
+    pub format: Format,
+}
+
+impl Numbers {
+    pub fn choose(model: &Model, settings: &Settings) -> Result<Self> {
+        ensure!(
+            settings.dtype != Some(Dtype::F32),
+            "a GPU computes in bf16 or f16; for --dtype f32 use --device cpu"
+        );
+        let own = if model.spec.stored == Dtype::F16 { Dtype::F16 } else { Dtype::Bf16 };
+        let format = match settings.quantization {
+            None => Format::Plain,
+            Some(Quantization::Int8) => Format::Int8,
+            Some(Quantization::Int4) => Format::Int4,
+        };
+        Ok(Self { dtype: settings.dtype.unwrap_or(own), format })
+    }
+
+    pub fn packing(self, linear: &Linear, sensitive: bool) -> Packing<'_> {
+        let coarse = sensitive && self.format == Format::Int4;
+        Packing {
+            linear,
+            format: if coarse { Format::Int8 } else { self.format },
+            dtype: self.dtype,
+        }
+    }
+
+    pub fn weight_bytes(self, model: &Model) -> Result<usize> {
+        let mut total = Total { numbers: self, bytes: 0 };
+        model.convert(&mut total)?;
+        Ok(total.bytes)
+    }
+
+    pub fn check_room(self, model: &Model, free: usize) -> Result<()> {
+        let bytes = self.weight_bytes(model)?;
+        ensure!(
+            bytes < free,
+            "its weights need {} MiB and the GPU has {} MiB free; use --quantize int8 or int4, a smaller model, or --device cpu",
+            mebibytes(bytes),
+            mebibytes(free),
+        );
+        Ok(())
+    }
+}
+
+struct Total {
+    numbers: Numbers,
+    bytes: usize,
+}
+
+impl Convert for Total {
+    type Linear = ();
+    type Norm = ();
+    type Routing = ();
+
+    fn convert_linear(&mut self, linear: &Linear) -> Result<()> {
+        self.bytes += self.numbers.packing(linear, false).bytes();
+        Ok(())
+    }
+
+    fn convert_sensitive(&mut self, linear: &Linear) -> Result<()> {
+        self.bytes += self.numbers.packing(linear, true).bytes();
+        Ok(())
+    }
+
+    fn convert_norm(&mut self, _: &Norm) -> Result<()> {
+        Ok(())
+    }
+
+    fn convert_routing(&mut self, _: &Routing) -> Result<()> {
+        Ok(())
+    }
+}
+
+pub fn cache_pages(
+    asked: Option<usize>,
+    (free, total): (usize, usize),
+    page_bytes: usize,
+    context_length: usize,
+) -> Result<usize> {
+    // The kernels count slots in an `int`.
+    let most = i32::MAX as usize / PAGE_TOKENS;
+    let Some(asked) = asked else {
+        let spare = LEAST_SPARE_BYTES.max(total / 20).min(free / 2);
+        let pages = (free - spare) / page_bytes;
+        ensure!(pages > 0, "the weights leave no GPU memory for a KV cache; use --quantize");
+        let useful = context_length.div_ceil(PAGE_TOKENS).saturating_mul(MOST_CONTEXTS);
+        return Ok(pages.min(useful).min(most));
+    };
+    ensure!(
+        asked <= free,
+        "--kv-cache-size asks for {} MiB, and the weights leave {} MiB of GPU memory",
+        mebibytes(asked),
+        mebibytes(free),
+    );
+    ensure!(
+        asked >= page_bytes,
+        "a KV cache of {asked} bytes cannot hold one page of {PAGE_TOKENS} tokens; --kv-cache-size must be at least {} KiB",
+        page_bytes.div_ceil(1 << 10),
+    );
+    Ok((asked / page_bytes).min(most))
+}
+
+fn mebibytes(bytes: usize) -> usize {
+    bytes.div_ceil(1 << 20)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_cache_takes_what_is_free_but_for_a_margin() {
+        const MIB: usize = 1 << 20;
+        let pages = |asked, free, total| cache_pages(asked, (free * MIB, total * MIB), MIB, 32_768);
+        assert_eq!(pages(None, 3000, 8000).unwrap(), 3000 - 512);
+        assert_eq!(pages(None, 70_000, 80_000).unwrap(), 70_000 - 4000);
+        assert_eq!(pages(None, 600, 80_000).unwrap(), 300);
+        assert_eq!(pages(Some(100 * MIB), 3000, 8000).unwrap(), 100);
+        for (asked, free, cause) in [
+            (None, 1, "no GPU memory"),
+            (Some(200 * MIB), 100, "asks for 200 MiB"),
+            (Some(100), 100, "at least 1024 KiB"),
+        ] {
+            assert!(pages(asked, free, 8000).unwrap_err().to_string().contains(cause));
+        }
+    }
+}

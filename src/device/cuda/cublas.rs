@@ -1,0 +1,89 @@
+//! cuBLAS, where it is installed, as the yardstick in benchmarks. No answer depends on it.
+
+use std::ffi::c_void;
+use std::ptr::{from_ref, null_mut, without_provenance_mut};
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+use cudarc::cublas::sys::{self, cublasOperation_t, cublasStatus_t};
+
+use super::driver::{Address, Gpu, Memory};
+use super::weights::{Buffer, Matrix};
+
+/// What NVIDIA advises for Hopper. With its own workspace, a call can be captured.
+const WORKSPACE_BYTES: usize = 32 << 20;
+
+pub struct Cublas {
+    handle: sys::cublasHandle_t,
+    workspace: Memory,
+}
+
+fn checked(status: cublasStatus_t) -> Result<()> {
+    ensure!(status == cublasStatus_t::CUBLAS_STATUS_SUCCESS, "cuBLAS failed: {status:?}");
+    Ok(())
+}
+
+fn pointer(address: Address) -> *mut c_void {
+    without_provenance_mut(address as usize)
+}
+
+impl Cublas {
+    pub fn open(gpu: &Arc<Gpu>) -> Result<Self> {
+        // SAFETY: loading NVIDIA's library has no precondition.
+        ensure!(unsafe { sys::is_culib_present() }, "cuBLAS is not on the library path");
+        let (workspace, mut handle) = (Memory::new(gpu, WORKSPACE_BYTES)?, null_mut());
+        // SAFETY: the context is current, and it writes one handle, which `drop` releases.
+        checked(unsafe { sys::cublasCreate_v2(&mut handle) })?;
+        let cublas = Self { handle, workspace };
+        let workspace = pointer(cublas.workspace.address());
+        // SAFETY: the workspace outlives the handle, and it keeps the stream alive.
+        unsafe {
+            checked(sys::cublasSetStream_v2(handle, gpu.stream().cast()))?;
+            checked(sys::cublasSetWorkspace_v2(handle, workspace, WORKSPACE_BYTES))?;
+        }
+        Ok(cublas)
+    }
+
+    /// Reads a plain bf16 matrix as if it were not packed, which changes the product but not the
+    /// time that it takes.
+    pub fn multiply(
+        &self,
+        rows: usize,
+        input: &Buffer,
+        matrix: &Matrix,
+        out: &Buffer,
+    ) -> Result<()> {
+        let (one, zero, bf16) = (1.0f32, 0.0f32, sys::cudaDataType::CUDA_R_16BF);
+        // SAFETY: the two scalars are on the host, and a wrong address is an error on the GPU.
+        checked(unsafe {
+            sys::cublasGemmEx(
+                self.handle,
+                cublasOperation_t::CUBLAS_OP_T,
+                cublasOperation_t::CUBLAS_OP_N,
+                matrix.outputs as i32,
+                rows as i32,
+                matrix.inputs as i32,
+                from_ref(&one).cast(),
+                pointer(matrix.weights().records),
+                bf16,
+                matrix.inputs as i32,
+                pointer(input.address()),
+                bf16,
+                input.stride as i32,
+                from_ref(&zero).cast(),
+                pointer(out.address()),
+                bf16,
+                out.stride as i32,
+                sys::cublasComputeType_t::CUBLAS_COMPUTE_32F,
+                sys::cublasGemmAlgo_t::CUBLAS_GEMM_DEFAULT,
+            )
+        })
+    }
+}
+
+impl Drop for Cublas {
+    fn drop(&mut self) {
+        // SAFETY: it is this value's own handle.
+        unsafe { sys::cublasDestroy_v2(self.handle) };
+    }
+}

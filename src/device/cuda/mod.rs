@@ -1,0 +1,306 @@
+//! The CUDA device. An operation only lists its launches in the `queue`; a step then sends its
+//! `plan`, starts the launches or replays their graph, and asks for the results, without waiting.
+
+mod arguments;
+mod attention;
+mod budget;
+mod cublas;
+mod driver;
+mod exchange;
+mod experts;
+mod matmul;
+mod packing;
+mod plan;
+mod profile;
+mod queue;
+#[cfg(test)]
+mod tests;
+mod tiles;
+mod tuning;
+mod weights;
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+
+pub use self::profile::{Profiler, Work};
+pub use self::tuning::Tuning;
+
+use self::attention::{Attender, PAGE_TOKENS};
+use self::budget::Numbers;
+use self::driver::{Gpu, Properties};
+use self::exchange::Exchange;
+use self::experts::{Mixer, Router};
+use self::matmul::{Source, Target};
+use self::packing::Format;
+use self::plan::{Addresses, PICKED_WORDS, Plan, REQUEST_WORDS};
+use self::queue::{Call, Queue};
+use self::tiles::Tiler;
+use self::weights::{Buffer, Matrix, Norm};
+use super::decoder::Decoder;
+use super::operations::{Device, Experts, Input, LayerAttention, Output, Precision};
+use super::{Capacity, Outcome, Runner, Settings, Step};
+use crate::model::{self, Convert, Linear, Model, Routing};
+
+const OLDEST_ARCHITECTURE: usize = 80;
+const USUAL_ROWS: usize = 2048;
+const SAMPLES_AT_ONCE: usize = 128;
+/// At least `SampleMemory` of `kernels/sample.cu`.
+const SAMPLE_SHARED_BYTES: usize = 20 << 10;
+
+/// The first GPU that this build can use. If there are only others, the log says why not.
+pub fn first_usable() -> Option<usize> {
+    let explain = |error: &anyhow::Error| log::warn!("not using the GPU: {error:#}");
+    let count = driver::count().inspect_err(explain).ok()?;
+    (0..count).find(|&index| usable(index).inspect_err(explain).is_ok())
+}
+
+fn usable(index: usize) -> Result<Properties> {
+    let properties = Properties::of(index)?;
+    let Properties { name, architecture, .. } = &properties;
+    let nvcc: i32 = env!("WINGBEAT_NVCC_MAJOR").parse()?;
+    ensure!(
+        *architecture >= OLDEST_ARCHITECTURE,
+        "{name} is sm_{architecture}, and the kernels need sm_{OLDEST_ARCHITECTURE} or newer"
+    );
+    ensure!(nvcc > 0, "this build has no CUDA kernels for {name}; build with scripts/build-cuda");
+    properties.check_driver(nvcc)?;
+    Ok(properties)
+}
+
+pub fn open(index: usize, model: &Model, settings: &Settings) -> Result<Box<dyn Runner>> {
+    let gpu = Arc::new(Gpu::open(usable(index)?)?);
+    open_with(&gpu, Tuning::from_environment()?, model, settings)
+}
+
+fn open_with(
+    gpu: &Arc<Gpu>,
+    tuning: Tuning,
+    model: &Model,
+    settings: &Settings,
+) -> Result<Box<dyn Runner>> {
+    let reordered = attention::with_adjacent_pairs(model);
+    let model = reordered.as_ref().unwrap_or(model);
+    Ok(Box::new(Decoder::load(model, Cuda::new(gpu, tuning, model, settings)?)?))
+}
+
+struct Cuda {
+    gpu: Arc<Gpu>,
+    numbers: Numbers,
+    settings: Settings,
+    max_rows: usize,
+    context_length: usize,
+    staging: Vec<u8>,
+    queue: Queue,
+    attender: Attender,
+    mixer: Mixer,
+    /// A matmul's input, once it is normed or padded.
+    prepared: Buffer,
+    /// Logits after their penalties.
+    adjusted: Buffer,
+    tiler: Tiler,
+    plan: Plan,
+    /// Of the step that is being listed.
+    addresses: Addresses,
+    exchange: Exchange,
+}
+
+impl Cuda {
+    fn new(gpu: &Arc<Gpu>, tuning: Tuning, model: &Model, settings: &Settings) -> Result<Self> {
+        let numbers = Numbers::choose(model, settings)?;
+        numbers.check_room(model, gpu.memory()?.0)?;
+        let max_rows = settings.max_rows.unwrap_or(USUAL_ROWS);
+        let attender = Attender::new(gpu, model, max_rows)?;
+        // A row of input feeds all of the blocks if they are heads, and one if they are experts.
+        let heads = model.spec.attention.heads;
+        let inputs = model.linears().into_iter().map(|linear| {
+            linear.inputs().next_multiple_of(8)
+                * if linear.blocks.len() == heads { heads } else { 1 }
+        });
+        let (samples, vocabulary) = (max_rows.min(SAMPLES_AT_ONCE), model.spec.vocab_size);
+        Ok(Self {
+            gpu: gpu.clone(),
+            numbers,
+            settings: settings.clone(),
+            max_rows,
+            context_length: model.spec.context_length,
+            staging: Vec::new(),
+            queue: Queue::new(gpu, numbers.dtype, tuning)?,
+            mixer: Mixer::new(gpu, model, max_rows)?,
+            prepared: Buffer::new(gpu, max_rows, inputs.max().unwrap_or(0), Precision::Working)?,
+            adjusted: Buffer::new(gpu, samples, vocabulary, Precision::Full)?,
+            tiler: attender.tiler(tuning.attention_split),
+            attender,
+            plan: Plan::default(),
+            addresses: Addresses::default(),
+            exchange: Exchange::new(gpu, max_rows)?,
+        })
+    }
+
+    fn load(&mut self, linear: &Linear, sensitive: bool) -> Result<Matrix> {
+        let cores = || std::thread::available_parallelism().map_or(1, usize::from);
+        let threads = *self.settings.threads.get_or_insert_with(cores);
+        Matrix::load(&self.gpu, self.numbers.packing(linear, sensitive), threads, &mut self.staging)
+    }
+}
+
+impl Convert for Cuda {
+    type Linear = Matrix;
+    type Norm = Norm;
+    type Routing = Router;
+
+    fn convert_linear(&mut self, linear: &Linear) -> Result<Matrix> {
+        self.load(linear, false)
+    }
+
+    fn convert_sensitive(&mut self, linear: &Linear) -> Result<Matrix> {
+        self.load(linear, true)
+    }
+
+    fn convert_norm(&mut self, norm: &model::Norm) -> Result<Norm> {
+        Norm::load(&self.gpu, norm)
+    }
+
+    fn convert_routing(&mut self, routing: &Routing) -> Result<Router> {
+        Router::load(&self.gpu, routing)
+    }
+}
+
+impl Device for Cuda {
+    type Buffer = Buffer;
+
+    fn describe(&self) -> String {
+        let Properties { name, architecture, .. } = &self.gpu.properties;
+        let weights = match self.numbers.format {
+            Format::Plain => "",
+            Format::Int8 => " with int8 weights",
+            Format::Int4 => " with int4 weights",
+        };
+        format!("{name} (CUDA, sm_{architecture}, {}{weights})", self.numbers.dtype.name())
+    }
+
+    fn row_limits(&self) -> (usize, usize) {
+        (self.max_rows, self.max_rows.min(SAMPLES_AT_ONCE))
+    }
+
+    fn buffer(&mut self, rows: usize, width: usize, precision: Precision) -> Result<Buffer> {
+        Buffer::new(&self.gpu, rows, width, precision)
+    }
+
+    fn allocate_cache(&mut self) -> Result<Capacity> {
+        self.staging = Vec::new();
+        let (asked, page_bytes) = (self.settings.cache_bytes, self.attender.page_bytes());
+        let pages =
+            budget::cache_pages(asked, self.gpu.memory()?, page_bytes, self.context_length)?;
+        self.attender.allocate_cache(&self.gpu, pages)?;
+        self.gpu.finish()?;
+        Ok(Capacity {
+            page_tokens: PAGE_TOKENS,
+            pages,
+            max_rows: self.max_rows,
+            cheap_rows: if self.numbers.format == Format::Plain { 64 } else { 32 },
+            asynchronous: true,
+        })
+    }
+
+    fn run(&mut self, step: &Step, forward: impl FnOnce(&mut Self)) -> Result<()> {
+        assert!((1..=self.max_rows).contains(&step.rows()));
+        self.gpu.enter()?;
+        self.plan.write(step, &self.tiler);
+        self.addresses = self.exchange.upload(&self.plan)?;
+        if !step.copies.is_empty() {
+            self.queue.clear();
+            self.attender.copy_pages(&mut self.queue, self.addresses.copies, step.copies.len());
+            self.queue.start()?;
+        }
+        if let Some(graph) = self.exchange.graph(step) {
+            graph.launch()?;
+        } else {
+            self.queue.clear();
+            forward(self);
+            self.exchange.start(step, &self.queue)?;
+        }
+        self.exchange.download(step, &self.plan)
+    }
+
+    fn collect(&mut self, outcome: &mut Outcome) -> Result<()> {
+        self.exchange.collect(outcome)
+    }
+
+    fn embed(
+        &mut self,
+        step: &Step,
+        tokens: &Matrix,
+        positions: Option<&Matrix>,
+        out: &mut Buffer,
+    ) {
+        let arguments = arguments::Embed {
+            tokens: tokens.table(),
+            positions: positions.map(Matrix::table).unwrap_or_default(),
+            ids: self.addresses.ids,
+            rows: self.addresses.places,
+            picks: self.exchange.results(),
+            output: out.address(),
+            output_stride: out.stride as i32,
+        };
+        self.queue.push([step.rows(), 1, 1], 0, Call::Embed(arguments));
+    }
+
+    fn linear(&mut self, rows: usize, input: Input<Self>, weights: &Matrix, out: Output<Self>) {
+        let source =
+            Source { buffer: input.buffer, norm: input.norm, rows, scratch: &self.prepared };
+        let target = match out {
+            Output::Store(buffer, column) => Target { buffer, column, add: false },
+            Output::Add(buffer) => Target { buffer, column: 0, add: true },
+        };
+        matmul::multiply(&mut self.queue, source, weights, None, target);
+    }
+
+    fn attend(
+        &mut self,
+        step: &Step,
+        layer: LayerAttention<Self>,
+        qkv: &mut Buffer,
+        out: &mut Buffer,
+    ) {
+        self.attender.place(&mut self.queue, &self.addresses, &layer, step.rows(), qkv);
+        self.attender.attend(&mut self.queue, &self.addresses, &layer, out);
+    }
+
+    fn mix_experts(
+        &mut self,
+        rows: usize,
+        experts: Experts<Self>,
+        scores: &Buffer,
+        hidden: &mut Buffer,
+    ) {
+        let source =
+            Source { buffer: hidden, norm: Some(experts.norm), rows, scratch: &self.prepared };
+        self.mixer.mix(&mut self.queue, source, experts.routing, scores, experts.weights);
+    }
+
+    fn gather(&mut self, _: &Step, samples: Range<usize>, from: &Buffer, out: &mut Buffer) {
+        let arguments = arguments::Gather {
+            input: from.address(),
+            output: out.address(),
+            rows: self.addresses.sample_rows + 4 * samples.start as u64,
+            stride: from.stride as i32,
+        };
+        self.queue.push([samples.len(), 1, 1], 0, Call::Gather(arguments));
+    }
+
+    fn sample(&mut self, _: &Step, samples: Range<usize>, logits: &mut Buffer) {
+        let arguments = arguments::Sample {
+            plan: self.addresses.start,
+            requests: self.addresses.requests + (4 * REQUEST_WORDS * samples.start) as u64,
+            logits: logits.address(),
+            adjusted: self.adjusted.address(),
+            picks: self.exchange.results() + (4 * PICKED_WORDS * samples.start) as u64,
+            results: self.exchange.results(),
+            stride: logits.stride as i32,
+            vocabulary: logits.width as i32,
+        };
+        self.queue.push([samples.len(), 1, 1], SAMPLE_SHARED_BYTES, Call::Sample(arguments));
+    }
+}

@@ -1,0 +1,152 @@
+//! A step as the kernels read it, and its results as they write them: one list of words each way.
+//!
+//! The plan holds the number of tiles, each row's token, each row's place, each sample's row, each
+//! sample's request, and then lists of any length. So whatever a launch points at has an address
+//! that the numbers of rows and samples decide, and a graph can be replayed.
+
+use super::attention::PAGE_TOKENS;
+use super::driver::Address;
+use super::tiles::{Tile, Tiler};
+use crate::device::sampling::inverse_temperature;
+use crate::device::{Draw, Outcome, Pick, Picked, Report, Sample, Step, Token};
+
+pub const REQUEST_WORDS: usize = 17;
+pub const PICKED_WORDS: usize = 4;
+const ADJUSTMENT_WORDS: usize = 3;
+/// The most that one sample adds to the results.
+pub const RESULT_WORDS: usize = PICKED_WORDS + 2 * Report::MAX_TOP;
+
+/// Where the parts of a plan are on the GPU.
+#[derive(Clone, Copy, Default)]
+pub struct Addresses {
+    pub start: Address,
+    pub ids: Address,
+    pub places: Address,
+    pub sample_rows: Address,
+    pub requests: Address,
+    pub tiles: Address,
+    pub copies: Address,
+}
+
+#[derive(Default)]
+pub struct Plan {
+    pub words: Vec<u32>,
+    pub result_words: usize,
+    /// In words.
+    offsets: Addresses,
+    tiles: Vec<Tile>,
+}
+
+impl Plan {
+    pub fn write(&mut self, step: &Step, tiler: &Tiler) {
+        let Self { words, offsets, tiles, .. } = self;
+        tiler.cut(step, tiles);
+        words.clear();
+        words.push(tiles.len() as u32);
+
+        offsets.ids = words.len() as u64;
+        words.extend(step.tokens.iter().map(|token| match *token {
+            Token::Known(id) => id,
+            Token::Sampled(index) => !index,
+        }));
+        offsets.places = words.len() as u64;
+        for (segment, position) in step.placed_rows() {
+            let page = step.pages(segment)[position / PAGE_TOKENS] as usize;
+            words.extend([position, page * PAGE_TOKENS + position % PAGE_TOKENS].map(|n| n as u32));
+        }
+        offsets.sample_rows = words.len() as u64;
+        words.extend(step.samples.iter().map(|sample| sample.row as u32));
+
+        offsets.requests = words.len() as u64;
+        let page_table =
+            words.len() + REQUEST_WORDS * step.samples.len() + Tile::WORDS * tiles.len();
+        let adjustments = page_table + step.page_table.len();
+        let allowed = adjustments + ADJUSTMENT_WORDS * step.adjustments.len();
+        self.result_words = PICKED_WORDS * step.samples.len();
+        for sample in &step.samples {
+            words.extend(request(sample, adjustments, allowed, self.result_words));
+            self.result_words += 2 * top(sample);
+        }
+        offsets.tiles = words.len() as u64;
+        words.extend(tiles.iter().flat_map(|tile| tile.words(page_table)));
+        words.extend(&step.page_table);
+        for adjustment in &step.adjustments {
+            words.extend([adjustment.token, adjustment.repeated.into(), adjustment.add.to_bits()]);
+        }
+        words.extend(&step.allowed);
+        offsets.copies = words.len() as u64;
+        words.extend(step.copies.iter().flat_map(|copy| [copy.from, copy.to, copy.tokens as u32]));
+    }
+
+    pub fn addresses(&self, start: Address) -> Addresses {
+        let (offsets, at) = (&self.offsets, |words| start + 4 * words);
+        Addresses {
+            start,
+            ids: at(offsets.ids),
+            places: at(offsets.places),
+            sample_rows: at(offsets.sample_rows),
+            requests: at(offsets.requests),
+            tiles: at(offsets.tiles),
+            copies: at(offsets.copies),
+        }
+    }
+}
+
+fn top(sample: &Sample) -> usize {
+    sample.report.map_or(0, |report| report.top.min(Report::MAX_TOP))
+}
+
+/// `Request` of `kernels/sample.cu`. The last three parameters are places, in words.
+fn request(
+    sample: &Sample,
+    adjustments: usize,
+    allowed: usize,
+    top_at: usize,
+) -> [u32; REQUEST_WORDS] {
+    let unused = Draw { temperature: 1.0, top_k: 0, top_p: 1.0, min_p: 0.0, random_bits: 0 };
+    let (pick, given, draw) = match sample.pick {
+        Pick::Given(token) => (0, token, unused),
+        Pick::Best => (1, 0, unused),
+        Pick::Draw(draw) => (2, 0, draw),
+    };
+    let (report, report_scale) = match sample.report {
+        None => (0, 1.0),
+        Some(Report { adjusted_at: None, .. }) => (1, 1.0),
+        Some(Report { adjusted_at: Some(temperature), .. }) => {
+            (2, inverse_temperature(temperature))
+        }
+    };
+    [
+        draw.random_bits as u32,
+        (draw.random_bits >> 32) as u32,
+        pick,
+        given,
+        inverse_temperature(draw.temperature).to_bits(),
+        draw.top_k,
+        draw.top_p.to_bits(),
+        draw.least_weight(),
+        sample.repetition_penalty.to_bits(),
+        (adjustments + ADJUSTMENT_WORDS * sample.adjustments.start) as u32,
+        sample.adjustments.len() as u32,
+        (allowed + sample.allowed.start) as u32,
+        sample.allowed.len() as u32,
+        report,
+        f32::to_bits(report_scale),
+        top(sample) as u32,
+        top_at as u32,
+    ]
+}
+
+pub fn read_results(words: &[u32], samples: usize, outcome: &mut Outcome) {
+    outcome.clear();
+    for &[token, logprob, top_count, top_at] in &words.as_chunks::<PICKED_WORDS>().0[..samples] {
+        let start = outcome.top.len();
+        let top = &words[top_at as usize..].as_chunks().0[..top_count as usize];
+        outcome.top.extend(top.iter().map(|&[token, logprob]| (token, f32::from_bits(logprob))));
+        outcome.picks.push(Picked {
+            token: (token != u32::MAX).then_some(token),
+            logprob: f32::from_bits(logprob),
+            top: start..outcome.top.len(),
+        });
+    }
+}

@@ -1,0 +1,129 @@
+//! The kernels, and the launches that a step lists before it starts or captures them.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+
+use super::arguments::{
+    Attention, CombineExperts, CopyPages, Embed, Gather, GroupExperts, Matmul, Place, Prepare,
+    Route, Sample,
+};
+use super::driver::{Function, Gpu, Module};
+use super::matmul::Tiling;
+use super::packing::Format;
+use super::tuning::Tuning;
+use crate::model::Dtype;
+
+/// The driver reads a fatbin's header as 64-bit words.
+#[repr(C, align(16))]
+struct Aligned<T: ?Sized>(T);
+
+/// Empty in a build without `nvcc`.
+pub fn fatbin(dtype: Dtype) -> &'static [u8] {
+    static BF16: &Aligned<[u8]> =
+        &Aligned(*include_bytes!(concat!(env!("OUT_DIR"), "/bf16.fatbin")));
+    static F16: &Aligned<[u8]> = &Aligned(*include_bytes!(concat!(env!("OUT_DIR"), "/f16.fatbin")));
+    if dtype == Dtype::F16 { &F16.0 } else { &BF16.0 }
+}
+
+/// Lists every kernel but the matmuls: its parameter, its name and the threads in its blocks.
+macro_rules! kernels {
+    ($($arguments:ident: $name:ident, $threads:literal;)*) => {
+        pub enum Call {
+            Matmul(Tiling, Format, Matmul),
+            $($arguments($arguments)),*
+        }
+
+        struct Functions {
+            /// By tiling, then by format.
+            matmuls: Vec<Function>,
+            $($name: Function),*
+        }
+
+        impl Functions {
+            fn find(find: impl Fn(&str, usize, usize) -> Result<Function>) -> Result<Self> {
+                let matmuls = Tiling::ALL.iter().flat_map(|tiling| {
+                    Format::ALL.map(|format| {
+                        let name = format!("{tiling:?}_{format:?}").to_lowercase();
+                        find(&name, tiling.threads(), size_of::<Matmul>())
+                    })
+                });
+                Ok(Self {
+                    matmuls: matmuls.collect::<Result<_>>()?,
+                    $($name: find(stringify!($name), $threads, size_of::<$arguments>())?),*
+                })
+            }
+
+            fn launch(&self, module: &Module, launch: &Launch, overlap: bool) -> Result<()> {
+                let Launch { grid, shared_bytes, ref call } = *launch;
+                match call {
+                    Call::Matmul(tiling, format, arguments) => {
+                        let index = *tiling as usize * Format::ALL.len() + *format as usize;
+                        module.launch(self.matmuls[index], grid, shared_bytes, arguments, overlap)
+                    }
+                    $(Call::$arguments(arguments) => {
+                        module.launch(self.$name, grid, shared_bytes, arguments, overlap)
+                    })*
+                }
+            }
+        }
+    };
+}
+
+kernels! {
+    Attention: attention, 128;
+    CombineExperts: combine_experts, 256;
+    CopyPages: copy_pages, 256;
+    Embed: embed, 256;
+    Gather: gather, 256;
+    GroupExperts: group_experts, 256;
+    Place: place, 128;
+    Prepare: prepare, 256;
+    Route: route, 128;
+    Sample: sample, 512;
+}
+
+struct Launch {
+    grid: [usize; 3],
+    shared_bytes: usize,
+    call: Call,
+}
+
+pub struct Queue {
+    pub gpu: Arc<Gpu>,
+    pub tuning: Tuning,
+    module: Module,
+    functions: Functions,
+    launches: Vec<Launch>,
+}
+
+impl Queue {
+    pub fn new(gpu: &Arc<Gpu>, dtype: Dtype, tuning: Tuning) -> Result<Self> {
+        let module = Module::load(gpu, fatbin(dtype)).context("cannot load the CUDA kernels")?;
+        let functions = Functions::find(|name, threads, argument_bytes| {
+            let name = format!("{name}_{}", dtype.name());
+            module.function(&name, threads, argument_bytes).context(name)
+        })?;
+        Ok(Self { gpu: gpu.clone(), tuning, module, functions, launches: Vec::new() })
+    }
+
+    pub fn clear(&mut self) {
+        self.launches.clear();
+    }
+
+    pub fn push(&mut self, grid: [usize; 3], shared_bytes: usize, call: Call) {
+        self.launches.push(Launch { grid, shared_bytes, call });
+    }
+
+    pub fn last_call(&mut self) -> Option<&mut Call> {
+        self.launches.last_mut().map(|launch| &mut launch.call)
+    }
+
+    /// The first launch overlaps nothing, so that all of them may read the plan at any time.
+    pub fn start(&self) -> Result<()> {
+        let overlap = self.tuning.overlap != 0 && self.gpu.properties.architecture >= 90;
+        self.launches.iter().enumerate().try_for_each(|(index, launch)| {
+            self.functions.launch(&self.module, launch, overlap && index > 0)
+        })
+    }
+}

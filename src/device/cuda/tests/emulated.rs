@@ -1,0 +1,157 @@
+//! What only the emulated driver can show: the cost of a step, and faults on demand.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::{CStr, c_char, c_long};
+use std::time::Duration;
+
+use super::*;
+
+/// By kernel, or `host` for the driver's calls, and then by what is counted.
+#[derive(Debug, serde::Deserialize)]
+struct Counts(BTreeMap<String, BTreeMap<String, usize>>);
+
+impl Counts {
+    fn of(work: impl FnOnce()) -> Self {
+        // SAFETY: `tests/emulator/counts.cpp` defines them so.
+        let (start, stop) = unsafe {
+            (
+                hook::<extern "C" fn()>("emulator_start_counting"),
+                hook::<extern "C" fn() -> *const c_char>("emulator_stop_counting"),
+            )
+        };
+        start();
+        work();
+        // SAFETY: the text lasts until this thread's next call.
+        serde_json::from_slice(unsafe { CStr::from_ptr(stop()) }.to_bytes()).unwrap()
+    }
+
+    /// Over the kernels whose names start with `prefix`.
+    fn sum(&self, prefix: &str, what: &str) -> usize {
+        let named = self.0.iter().filter(|(name, _)| name.starts_with(prefix));
+        named.filter_map(|(_, counts)| counts.get(what)).sum()
+    }
+}
+
+/// # Safety
+/// `F` must be the function's type.
+unsafe fn hook<F: Copy>(name: &str) -> F {
+    // SAFETY: the caller names the right type, and the library is never unloaded.
+    *unsafe { cudarc::driver::sys::culib().get(name.as_bytes()) }.expect("the driver is emulated")
+}
+
+fn faulty_runner(launches: c_long, hang: bool) -> Box<dyn Runner> {
+    // SAFETY: `tests/emulator/driver.cpp` defines it so.
+    let plant = unsafe { hook::<extern "C" fn(c_long, bool)>("emulator_plant_fault") };
+    plant(launches, hang);
+    let mut gpu = Gpu::open(usable(0).unwrap()).unwrap();
+    gpu.patience = Duration::from_millis(50);
+    let model = synthetic::model(Style::Llama, Shape::TINY, 1);
+    open_with(&Arc::new(gpu), Tuning::USUAL, &model, &settings(Dtype::Bf16, None, 8)).unwrap()
+}
+
+/// Whole tiles, as real models have.
+const ROUND: Shape = Shape {
+    vocab: 512,
+    hidden: 256,
+    inner: 512,
+    layers: 3,
+    heads: 4,
+    kv_heads: 2,
+    head_size: 128,
+    context: 2048,
+};
+
+#[test]
+#[ignore = "needs the emulated GPU"]
+fn a_decode_step_is_one_graph_that_reads_the_weights_once() {
+    let model = synthetic::model(Style::Llama, ROUND, 1);
+    let prompt = 140;
+    for quantization in QUANTIZATIONS {
+        let settings = settings(Dtype::Bf16, quantization, prompt);
+        let weights = Numbers::choose(&model, &settings).unwrap().weight_bytes(&model).unwrap();
+        let mut runner = open(0, &model, &settings).unwrap();
+        let step = lone_step(runner.capacity(), 0, vec![Token::Known(1); prompt]);
+        run(runner.as_mut(), &step).unwrap();
+        for (rows, per_layer) in [(1, 5), (6, 7)] {
+            let mut step = lone_step(runner.capacity(), prompt, vec![Token::Known(2); rows]);
+            step.samples.extend((0..rows).map(|row| plain_sample(row, Pick::Best)));
+            let mut once = || assert_eq!(run(runner.as_mut(), &step).unwrap().picks.len(), rows);
+            (0..2).for_each(|_| once());
+            let counts = Counts::of(once);
+            let mut host = counts.0["host"].clone();
+            assert!(host.remove("uploaded_bytes").unwrap() < 1024);
+            let expected = [
+                ("downloaded_bytes", 16 * rows),
+                ("downloads", 1),
+                ("graph_launches", 1),
+                ("uploads", 1),
+            ];
+            assert_eq!(host, expected.map(|(name, count)| (name.to_owned(), count)).into());
+            let outside = if rows == 1 { 4 } else { 5 };
+            assert_eq!(counts.sum("", "launches"), per_layer * ROUND.layers + outside);
+            assert_eq!(counts.sum("", "weight_bytes"), weights);
+            if rows == 1 {
+                // Each cached key and value once, and a little more to merge the two splits.
+                let heads = 2 * ROUND.kv_heads * (prompt + 1);
+                let least = ROUND.layers * heads * 2 * ROUND.head_size;
+                let read = counts.sum("attention", "other_bytes");
+                assert!((least..least + least / 5).contains(&read), "{read} for {least}");
+            }
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs the emulated GPU"]
+fn the_hot_kernels_have_no_bank_conflicts_and_read_whole_sectors() {
+    let shape = Shape { layers: 1, hidden: 512, inner: 64, heads: 2, kv_heads: 1, ..ROUND };
+    let model = synthetic::model(Style::Llama, shape, 1);
+    let mut seen = BTreeSet::new();
+    for quantization in QUANTIZATIONS {
+        for (tuning, rows) in forced(1 << 20).into_iter().take(4).chain([forced(0)[3]]) {
+            let rows = rows.min(66);
+            let settings = settings(Dtype::Bf16, quantization, rows);
+            let mut runner = open_with(&gpu(), tuning, &model, &settings).unwrap();
+            let mut step = lone_step(runner.capacity(), 0, vec![Token::Known(1); rows]);
+            step.samples.push(plain_sample(0, Pick::Best));
+            let mut counts = Counts::of(|| drop(run(runner.as_mut(), &step).unwrap()));
+            counts.0.retain(|name, _| name.starts_with("attention") || matmul_of(name).is_some());
+            assert!(counts.sum("", "shared_passes") > 0);
+            assert_eq!(counts.sum("", "bank_conflicts"), 0, "{counts:?}");
+            // The one exception: a thread reads its sector of the residual in two halves.
+            let residual_sectors = 2 * rows * shape.hidden / 8;
+            assert_eq!(counts.sum("", "wasted_sectors"), residual_sectors, "{counts:?}");
+            seen.extend(counts.0.into_keys());
+        }
+    }
+    assert_eq!(seen.len(), HOT_KERNELS, "{seen:?}");
+}
+
+#[test]
+#[ignore = "needs the emulated GPU"]
+fn a_fault_or_a_hang_is_an_error_from_then_on() {
+    for (hang, cause) in [(false, "ILLEGAL_ADDRESS"), (true, "has not answered")] {
+        // In a first step's launches, and in a graph's.
+        for (launches, good_steps) in [(3, 0), (60, 3)] {
+            let mut runner = faulty_runner(launches, hang);
+            let step = decoding(runner.as_ref(), 0);
+            (0..good_steps).for_each(|_| drop(run(runner.as_mut(), &step).unwrap()));
+            for _ in 0..2 {
+                let error = run(runner.as_mut(), &step).unwrap_err().to_string();
+                assert!(error.contains(cause), "{error}");
+            }
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs the emulated GPU"]
+fn closing_a_model_frees_all_that_it_took() {
+    let model = synthetic::model(Style::Latent, Shape::TINY, 1);
+    let counts = Counts::of(|| {
+        let mut runner = open(0, &model, &settings(Dtype::F16, None, 8)).unwrap();
+        runner.launch(&decoding(runner.as_ref(), 0)).unwrap();
+    });
+    assert!(counts.sum("host", "allocations") > 20);
+    assert_eq!(counts.sum("host", "allocations"), counts.sum("host", "frees"));
+}

@@ -1,0 +1,127 @@
+//! These run on a GPU or on the emulated one, except that `emulated` needs the latter.
+
+mod emulated;
+mod machine_code;
+
+use super::matmul::Tiling;
+use super::*;
+use crate::device::conformance::{self, lone_step, plain_sample};
+use crate::device::{Adjustment, Kind, Pick, Quantization, Sample, Token, check};
+use crate::model::Dtype;
+use crate::model::synthetic::{self, Shape, Style};
+
+/// The matmuls and attention.
+const HOT_KERNELS: usize = Tiling::ALL.len() * Format::ALL.len() + 1;
+
+fn matmul_of(kernel: &str) -> Option<Tiling> {
+    Tiling::ALL
+        .into_iter()
+        .find(|tiling| kernel.starts_with(&format!("{tiling:?}_").to_lowercase()))
+}
+
+fn gpu() -> Arc<Gpu> {
+    Arc::new(Gpu::open(usable(0).unwrap()).unwrap())
+}
+
+fn settings(dtype: Dtype, quantization: Option<Quantization>, max_rows: usize) -> Settings {
+    let (cache_bytes, max_rows) = (Some(4 << 20), Some(max_rows));
+    Settings { dtype: Some(dtype), quantization, threads: None, cache_bytes, max_rows }
+}
+
+fn run(runner: &mut dyn Runner, step: &Step) -> Result<Outcome> {
+    let mut outcome = Outcome::default();
+    runner.launch(step)?;
+    runner.collect(&mut outcome)?;
+    Ok(outcome)
+}
+
+/// One greedy row.
+fn decoding(runner: &dyn Runner, position: usize) -> Step {
+    let step = lone_step(runner.capacity(), position, vec![Token::Known(7)]);
+    Step { samples: vec![plain_sample(0, Pick::Best)], ..step }
+}
+
+const QUANTIZATIONS: [Option<Quantization>; 3] =
+    [None, Some(Quantization::Int8), Some(Quantization::Int4)];
+
+/// Tunings and row limits that force each matmul kernel, and each way through attention.
+fn forced(split_warps: usize) -> [(Tuning, usize); 5] {
+    let usual = Tuning { split_warps, ..Tuning::USUAL };
+    let tiles = Tuning { stream_rows: 0, small_tiles: 0, ..usual };
+    [
+        (Tuning { fused_norm_rows: 8, attention_split: 0, ..usual }, 7),
+        (Tuning { stream_rows: usize::MAX, graph_rows: 0, ..usual }, 45),
+        (Tuning { large_tiles: 1 << 20, attention_split: 0, ..tiles }, 140),
+        (Tuning { large_tiles: 0, attention_split: 1 << 20, ..tiles }, 140),
+        (Tuning { fused_norm_rows: 0, overlap: 0, ..usual }, 8),
+    ]
+}
+
+#[test]
+#[ignore = "needs CUDA"]
+fn the_kernels_pass_every_check() {
+    for case in conformance::cases(Kind::Cuda(0)) {
+        let result = case.run(&|model, settings| open(0, model, settings));
+        assert!(result.is_ok(), "{}: {result:?}", case.name);
+    }
+}
+
+#[test]
+#[ignore = "needs CUDA"]
+fn the_kernels_all_give_the_same_bits() {
+    let shape = Shape { hidden: 136, inner: 300, layers: 1, head_size: 24, ..Shape::TINY };
+    let types = [Dtype::Bf16, Dtype::F16].into_iter().cycle();
+    let styles = [Style::Llama, Style::Experts, Style::Latent, Style::GptJ].into_iter().cycle();
+    let cases = [0, 1 << 20].map(|split_warps| QUANTIZATIONS.map(|format| (split_warps, format)));
+    for ((&(split_warps, quantization), dtype), style) in
+        cases.as_flattened().iter().zip(types).zip(styles)
+    {
+        let model = synthetic::model(style, shape, 1);
+        let tokens = check::random_tokens(&model, 142, 2);
+        let scores = forced(split_warps).map(|(tuning, rows)| {
+            let runner = open_with(&gpu(), tuning, &model, &settings(dtype, quantization, rows));
+            check::score_alone(runner.unwrap().as_mut(), &tokens).unwrap()
+        });
+        for (other, way) in scores.iter().zip(forced(split_warps)) {
+            assert!(*other == scores[0], "{style:?} in {dtype:?} and {quantization:?}, {way:?}");
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs CUDA"]
+fn a_plan_may_outgrow_its_buffer_between_replays() {
+    let model = synthetic::model(Style::Llama, Shape::TINY, 1);
+    let mut runner = open(0, &model, &settings(Dtype::Bf16, None, 1)).unwrap();
+    let short = decoding(runner.as_ref(), 0);
+    let expected = [(); 3].map(|()| run(runner.as_mut(), &short).unwrap());
+
+    let ban = |token| Adjustment { token, repeated: false, add: f32::NEG_INFINITY };
+    let adjustments: Vec<_> = (0..211).filter(|&token| token != 99).map(ban).collect();
+    let sample = Sample { adjustments: 0..adjustments.len(), ..short.samples[0].clone() };
+    let long = Step { adjustments, samples: vec![sample], ..short.clone() };
+    runner.launch(&short).unwrap();
+    assert_eq!(run(runner.as_mut(), &long).unwrap(), expected[0]);
+    assert_eq!(run(runner.as_mut(), &short).unwrap().picks[0].token, Some(99));
+    assert_eq!(run(runner.as_mut(), &short).unwrap(), expected[2]);
+}
+
+#[test]
+#[ignore = "needs CUDA"]
+fn what_a_gpu_cannot_do_is_refused_with_its_cause() {
+    let tiny = || synthetic::model(Style::Llama, Shape::TINY, 1);
+    let usual = settings(Dtype::Bf16, None, 8);
+    let mut huge = tiny();
+    huge.embedding.blocks[0] = model::Tensor::new(1 << 24, 1 << 16, |_, _| panic!("it was read"));
+    let wide = synthetic::model(Style::Llama, Shape { head_size: 1024, ..Shape::TINY }, 1);
+    for (index, model, settings, cause) in [
+        (99, tiny(), usual.clone(), "there is no cuda:99"),
+        (0, tiny(), settings(Dtype::F32, None, 8), "use --device cpu"),
+        (0, tiny(), Settings { cache_bytes: Some(1 << 50), ..usual.clone() }, "--kv-cache-size"),
+        (0, huge, usual.clone(), "use --quantize"),
+        (0, wide, usual.clone(), "heads of size 1024"),
+    ] {
+        let error = format!("{:#}", open(index, &model, &settings).err().expect(cause));
+        assert!(error.contains(cause), "{error}");
+    }
+}
