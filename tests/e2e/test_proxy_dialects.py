@@ -65,7 +65,8 @@ def test_generate(tiny):
     chunks = call(tiny, "/generate", body | {"stream": True}).events()
     assert all(expected.startswith(chunk["text"]) for chunk in chunks)
     assert chunks[-1]["output_ids"] == reply["output_ids"] and chunks[-1]["text"] == expected
-    assert chunks[0]["meta_info"]["finish_reason"] is None
+    reasons = [chunk["meta_info"]["finish_reason"] for chunk in chunks]
+    assert reasons == [None] * (len(chunks) - 1) + [reply["meta_info"]["finish_reason"]]
 
     stop = expected[5:8]
     batch = {"text": [PROMPT] * 2, "sampling_params": [parameters, parameters | {"stop": stop}]}
