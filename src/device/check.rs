@@ -22,11 +22,23 @@ pub struct Distance {
     pub max: f32,
 }
 
+impl Distance {
+    pub fn between(got: &[Score], expected: &[Score]) -> Self {
+        let errors = got.iter().zip(expected).map(|(got, expected)| (got.0 - expected.0).abs());
+        let mean = errors.clone().sum::<f32>() / got.len() as f32;
+        Self { mean, max: errors.fold(0.0, f32::max) }
+    }
+}
+
 pub fn distance_from_reference(
     model: &Model,
     runner: &mut dyn Runner,
     tokens: &[u32],
 ) -> Result<Distance> {
+    Ok(Distance::between(&score_alone(runner, tokens)?, &reference_scores(model, tokens)?))
+}
+
+pub fn reference_scores(model: &Model, tokens: &[u32]) -> Result<Vec<Score>> {
     let capacity = Capacity {
         page_tokens: 16,
         pages: tokens.len(),
@@ -34,12 +46,7 @@ pub fn distance_from_reference(
         cheap_rows: 1,
         asynchronous: false,
     };
-    let expected = score_alone(reference::open(model, capacity)?.as_mut(), tokens)?;
-    let got = score_alone(runner, tokens)?;
-    let errors: Vec<f32> =
-        got.iter().zip(&expected).map(|(got, expected)| (got.0 - expected.0).abs()).collect();
-    let mean = errors.iter().sum::<f32>() / errors.len() as f32;
-    Ok(Distance { mean, max: errors.into_iter().fold(0.0, f32::max) })
+    score_alone(reference::open(model, capacity)?.as_mut(), tokens)
 }
 
 /// Scores `tokens` alone, then in random chunks beside another sequence, moving to new pages as

@@ -24,8 +24,10 @@ const SPLIT_PAGES: usize = 4;
 pub const SPLIT: usize = SPLIT_PAGES * PAGE_TOKENS;
 /// The tiles of queries that take each split in turn, while it is in the cache.
 const BUNDLE_TILES: usize = 4;
-/// With fewer bundles than this for each thread, each split is a task.
+/// With fewer bundles than this for each thread, each split is a task,
 const BUNDLES_PER_THREAD: usize = 12;
+/// unless every thread has a bundle and their partial results would be more numbers than this.
+const MOST_PARTIALS: usize = 1 << 21;
 
 /// Some of the queries that one segment puts to one KV head, numbered by row and then by head.
 struct Bundle {
@@ -86,7 +88,8 @@ impl Attend {
             _ => work(bundle).pages(split + 1),
         };
 
-        if pool.threads() == 1 || bundles.len() >= BUNDLES_PER_THREAD * pool.threads() {
+        let enough = if partial_len > MOST_PARTIALS { 1 } else { BUNDLES_PER_THREAD };
+        if pool.threads() == 1 || bundles.len() >= enough * pool.threads() {
             return pool.run(bundles.len(), &|thread, bundle| {
                 let (work, (scratch, results)) = (work(bundle), &mut *scratch.get(thread));
                 let (merged, partial) =

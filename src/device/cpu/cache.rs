@@ -18,6 +18,7 @@ pub struct PageLayout {
     pub keys: Panels,
     pub values: Panels,
     pub value_panels: usize,
+    value_size: usize,
     key_bytes: usize,
     head_bytes: usize,
     kv_heads: usize,
@@ -36,6 +37,7 @@ impl PageLayout {
             keys,
             values,
             value_panels,
+            value_size: attention.value_size,
             key_bytes,
             head_bytes,
             kv_heads,
@@ -44,7 +46,7 @@ impl PageLayout {
     }
 }
 
-/// Every slot is finite, written or not: attention multiplies those that it does not see by zero.
+/// Every value is finite, written or not: attention multiplies those that it does not see by zero.
 pub struct Cache {
     pub layout: PageLayout,
     memory: Region,
@@ -76,16 +78,35 @@ impl Cache {
         self.keys(page, head).wrapping_add(self.layout.key_bytes)
     }
 
+    /// With no `value`, it is the start of the key. If either has overflowed, the key becomes NaN,
+    /// which fails every row that sees it, and the value 0, which harms no other.
+    ///
     /// # Safety
     ///
     /// `key` and `value` must be of the model's sizes, and no other thread may be using this slot.
-    pub unsafe fn write(&self, page: u32, slot: usize, head: Head, key: &[f32], value: &[f32]) {
+    pub unsafe fn write(
+        &self,
+        page: u32,
+        slot: usize,
+        head: Head,
+        key: &mut [f32],
+        value: Option<&mut [f32]>,
+    ) {
         assert!(slot < PAGE_TOKENS);
-        // SAFETY: a head's panels hold a key and a value for each slot; the rest is the caller's.
-        unsafe {
-            self.layout.keys.write_column(self.keys(page, head).cast_mut(), slot, key);
-            self.layout.values.write_row(self.values(page, head).cast_mut(), slot, value);
+        let is_sound = |part: &[f32]| part.iter().fold(true, |sound, x| sound & (x.abs() < 1e30));
+        let overflowed = !(is_sound(key) && value.as_deref().is_none_or(is_sound));
+        let PageLayout { keys, values, value_size, .. } = self.layout;
+        let value = value.unwrap_or(&mut key[..value_size]);
+        if overflowed {
+            value.fill(0.0);
         }
+        // SAFETY: a head's panels hold a value for each slot; the rest is the caller's promise.
+        unsafe { values.write_row(self.values(page, head).cast_mut(), slot, value) };
+        if overflowed {
+            key.fill(f32::NAN);
+        }
+        // SAFETY: they hold a key for each slot too.
+        unsafe { keys.write_column(self.keys(page, head).cast_mut(), slot, key) };
     }
 
     pub fn copy(&mut self, copy: &PageCopy) {

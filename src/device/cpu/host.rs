@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 use std::fs::read_to_string;
+use std::path::Path;
 
 fn field<'a>(text: &'a str, name: &str) -> Option<&'a str> {
     let mut fields = text.lines().filter_map(|line| line.split_once(':'));
@@ -20,20 +21,42 @@ pub fn is_intel() -> bool {
 /// A core's second hardware thread adds no arithmetic units, only waiting.
 pub fn physical_cores() -> usize {
     let allowed = std::thread::available_parallelism().map_or(1, usize::from);
-    let siblings = |cpu| {
-        read_to_string(format!("/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"))
-            .ok()
-    };
-    let cores: HashSet<String> = (0..).map_while(siblings).collect();
+    let status = read_to_string("/proc/self/status").unwrap_or_default();
+    let cores: HashSet<String> = cpus_in(field(&status, "Cpus_allowed").unwrap_or_default())
+        .map(|cpu| format!("/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"))
+        .filter_map(|path| read_to_string(path).ok())
+        .collect();
     if cores.is_empty() { allowed } else { allowed.min(cores.len()) }
+}
+
+fn cpus_in(mask: &str) -> impl Iterator<Item = usize> {
+    let digits = mask.chars().rev().filter_map(|digit| digit.to_digit(16));
+    let bits = digits.flat_map(|digit| (0..4).map(move |bit| digit >> bit & 1));
+    bits.enumerate().filter(|&(_, bit)| bit == 1).map(|(cpu, _)| cpu)
 }
 
 /// In bytes, within the container's limit if there is one.
 pub fn available_memory() -> Option<usize> {
     let info = read_to_string("/proc/meminfo").ok()?;
     let free = field(&info, "MemAvailable")?.strip_suffix(" kB")?.parse::<usize>().ok()? << 10;
-    let limit = read_to_string("/sys/fs/cgroup/memory.max")
-        .ok()
-        .and_then(|limit| limit.trim().parse().ok());
-    Some(free.min(limit.unwrap_or(usize::MAX)))
+    let groups = read_to_string("/proc/self/cgroup").unwrap_or_default();
+    let group = groups.lines().find_map(|line| line.strip_prefix("0::/")).unwrap_or_default();
+    Some(Path::new(group).ancestors().filter_map(room_in_cgroup).fold(free, usize::min))
+}
+
+/// Cached files do not count as used: they give way.
+fn room_in_cgroup(group: &Path) -> Option<usize> {
+    let read = |name| read_to_string(Path::new("/sys/fs/cgroup").join(group).join(name)).ok();
+    let limit: usize = read("memory.max")?.trim().parse().ok()?;
+    let used =
+        read("memory.stat")?.lines().find_map(|line| line.strip_prefix("anon ")?.parse().ok());
+    Some(limit.saturating_sub(used?))
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_mask_of_cpus_is_read_from_its_end() {
+        assert_eq!(super::cpus_in("1,00000025").collect::<Vec<_>>(), [0, 2, 5, 32]);
+    }
 }

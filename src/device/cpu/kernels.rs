@@ -36,13 +36,14 @@ pub fn supported() -> Vec<Isa> {
     all.into_iter().flatten().collect()
 }
 
-/// The tilings of AVX-512 with bf16, of AVX-512 and of AVX2, for any machine.
+/// The tilings of AVX-512 with bf16, of AVX-512, of AVX2 and of NEON, for any machine.
 #[cfg(test)]
 pub fn twins() -> Vec<Isa> {
     let all = [
         if_supported::<Portable<16, 12, true>>(),
         if_supported::<Portable<16, 12>>(),
         if_supported::<Portable<8, 6>>(),
+        if_supported::<Portable<4, 12>>(),
     ];
     all.into_iter().flatten().collect()
 }
@@ -125,7 +126,8 @@ kernels! {
     fn softmax(format: Format, scores: &mut [[f32; SPLIT]], len: usize, tile: &mut [u32], totals: &mut [[f32; 2]]) {
         // The maxima first, so that no row's exponentials wait for its own.
         for (scores, [max, _]) in scores.iter().zip(&mut *totals) {
-            *max = math::max(&scores[..len]);
+            // Finite even for a row that sees nothing here, whose weights must be 0 and not NaN.
+            *max = math::max(&scores[..len]).max(f32::MIN);
         }
         let rows = scores.len();
         for (row, (scores, [max, sum])) in scores.iter_mut().zip(totals).enumerate() {

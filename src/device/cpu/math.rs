@@ -32,6 +32,7 @@ fn polynomial<S: Simd, const N: usize>(x: f32, highest_first: [f32; N]) -> f32 {
 }
 
 /// For `x` up to 88. Exactly 1 at 0, and 0 below -60, which keeps products from going subnormal.
+/// The NaN that arithmetic makes stays NaN.
 #[inline(always)]
 pub fn exp<S: Simd>(x: f32) -> f32 {
     let shifted = mul_add::<S>(x, std::f32::consts::LOG2_E, ROUNDER);
@@ -41,7 +42,7 @@ pub fn exp<S: Simd>(x: f32) -> f32 {
         [0.008_290_314, 0.041_897_93, 0.166_676_36, 0.499_991_5, 0.999_999_7, 1.0],
     );
     let scaled = f32::from_bits(near_one.to_bits().wrapping_add(shifted.to_bits() << 23));
-    if x > -60.0 { scaled } else { 0.0 }
+    if x <= -60.0 { 0.0 } else { scaled }
 }
 
 #[inline(always)]
@@ -139,7 +140,8 @@ pub fn exponentiate<S: Simd>(values: &mut [f32], max: f32, scale: f32) -> f32 {
 pub fn weigh<S: Simd>(logits: &[f32], max: f32, scale: f32, bar: f32, weights: &mut [u32]) {
     for (weight, &logit) in weights.iter_mut().zip(logits) {
         let share = if logit >= bar { exp::<S>((logit - max) * scale) } else { 0.0 };
-        // SAFETY: `exp` of a number up to 0, or of NaN, is from 0 to 1.
+        let share = if (share >= 0.0) & (share < 2.0) { share } else { 0.0 };
+        // SAFETY: the product is from 0 to below 2^32.
         *weight = unsafe { (share * FULL_WEIGHT).to_int_unchecked() };
     }
 }

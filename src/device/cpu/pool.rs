@@ -2,7 +2,7 @@
 //!
 //! Each thread starts with a contiguous share of the tasks, so that it reads one stream of
 //! weights, and then takes from the far end of the others'. A loop waits for its tasks, not for
-//! its threads: one that the system has put aside between tasks holds nothing up.
+//! its threads, so it does without one that the system had put aside when it began.
 
 use std::any::Any;
 use std::ops::Range;

@@ -119,7 +119,8 @@ pub fn profile(
     Ok(Profile { device: decoder.describe(), limits, steps })
 }
 
-fn step(model: &Model, sequences: usize, rows: usize, context: usize) -> Step {
+/// Samples the last of each sequence's `rows`, which end its `context`.
+pub fn step(model: &Model, sequences: usize, rows: usize, context: usize) -> Step {
     let (mut step, pages) = (Step::default(), context.div_ceil(PAGE_TOKENS));
     let tokens = crate::device::check::random_tokens(model, sequences * rows, 1);
     step.tokens.extend(tokens.into_iter().map(Token::Known));

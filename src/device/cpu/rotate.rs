@@ -74,18 +74,13 @@ impl Placement {
                 }
                 let (queries, keys) = heads.split_at_mut(spec.query_width());
                 queries.iter_mut().for_each(|x| *x *= layer.score_scale);
-                // What overflowed here must not reach the page's next owner. Its own row still
-                // fails, since its queries overflowed with it.
-                for part in [&mut *keys, &mut *values] {
-                    part.iter_mut().for_each(|x| *x = if x.abs() < 1e30 { *x } else { 0.0 });
-                }
                 let (page, slot) = (self.slots[row].0, self.position(row) % PAGE_TOKENS);
-                for (index, key) in keys.chunks_exact(spec.key_size).enumerate() {
-                    let value =
-                        if spec.values_in_keys { key } else { &values[index * spec.value_size..] };
+                for (index, key) in keys.chunks_exact_mut(spec.key_size).enumerate() {
+                    let value = (!spec.values_in_keys)
+                        .then(|| &mut values[index * spec.value_size..][..spec.value_size]);
                     let head = Head { layer: layer.index, index };
                     // SAFETY: the sizes are the model's, and the engine gives each row its own slot.
-                    unsafe { cache.write(page, slot, head, key, &value[..spec.value_size]) };
+                    unsafe { cache.write(page, slot, head, key, value) };
                 }
             }
         });

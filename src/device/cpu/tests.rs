@@ -33,12 +33,15 @@ fn every_style_agrees_with_the_reference() {
     for style in Style::ALL {
         let model = synthetic::model(style, Shape::TINY, 1);
         let tokens = check::random_tokens(&model, 300, 2);
+        let expected = check::reference_scores(&model, &tokens).unwrap();
         for (isa, (dtype, quantization, tolerance)) in
             every_isa().into_iter().flat_map(|isa| NUMBERS.map(|numbers| (isa, numbers)))
         {
             let mut runner = open_with(isa, &model, &settings(dtype, quantization, 1)).unwrap();
-            let distance =
-                check::distance_from_reference(&model, runner.as_mut(), &tokens).unwrap();
+            let distance = check::Distance::between(
+                &check::score_alone(runner.as_mut(), &tokens).unwrap(),
+                &expected,
+            );
             assert!(distance.mean < tolerance, "{style:?} on {}: {distance:?}", runner.describe());
         }
     }
@@ -59,6 +62,28 @@ fn every_style_has_one_answer() {
                 assert!(result.is_ok(), "{style:?} on {}: {result:?}", runner.describe());
             }
         }
+    }
+}
+
+#[test]
+fn an_overflow_fails_the_rows_that_see_it_and_no_later_user_of_its_page() {
+    for (style, isa) in [Style::GptJ, Style::Latent]
+        .into_iter()
+        .flat_map(|style| every_isa().into_iter().map(move |isa| (style, isa)))
+    {
+        let mut model = synthetic::model(style, Shape::TINY, 1);
+        let mut embedding = model.embedding.blocks[0].to_vec().unwrap();
+        embedding[0] = f32::INFINITY;
+        model.embedding.blocks[0] = Tensor::from_values(Shape::TINY.hidden, embedding);
+        let mut runner = open_with(isa, &model, &settings(Dtype::Bf16, None, 1)).unwrap();
+        let clean = check::score_alone(runner.as_mut(), &[1, 2, 3]).unwrap();
+
+        let mut step = profile::step(&model, 1, 9, 9);
+        step.tokens[5] = Token::Known(0);
+        let mut outcome = Outcome::default();
+        runner.launch(&step).and_then(|()| runner.collect(&mut outcome)).unwrap();
+        assert_eq!(outcome.picks[0].token, None, "{style:?} on {}", isa.name());
+        assert_eq!(check::score_alone(runner.as_mut(), &[1, 2, 3]).unwrap(), clean);
     }
 }
 
@@ -134,7 +159,8 @@ fn exp_and_the_activations_are_accurate() {
             }
         }
     }
-    assert_eq!([0.0, f32::NEG_INFINITY, f32::NAN].map(math::exp::<Plain>), [1.0, 0.0, 0.0]);
+    assert_eq!([0.0, f32::NEG_INFINITY].map(math::exp::<Plain>), [1.0, 0.0]);
+    assert!(math::exp::<Plain>(f32::NAN).is_nan());
 }
 
 fn random_sample(random: &mut fastrand::Rng, step: &mut Step, vocab: u32) -> Sample {
