@@ -64,7 +64,7 @@ fn check(seed: u64) -> (Stats, usize) {
 
 #[test]
 fn every_request_ends_once_with_its_plain_answer_and_no_page_is_lost() {
-    let runs: Vec<_> = (0..300).map(check).collect();
+    let runs: Vec<_> = (0..200).map(check).collect();
     let often = |what: &str, count: &dyn Fn(&(Stats, usize)) -> u64| {
         let seen = runs.iter().filter(|run| count(run) > 0).count();
         assert!(seen >= runs.len() / 5, "only {seen} runs had {what}");

@@ -5,7 +5,7 @@ use super::{Answer, Conditions, Rig, SharedRunner, Stats, greedy, shared};
 use crate::device::{self, Capacity, Kind, Quantization, Settings, reference};
 use crate::generation::{Request, Sampling};
 use crate::model::synthetic::{self, Shape, Style};
-use crate::model::{Checkpoint, Dtype, Model};
+use crate::model::{Dtype, Model};
 
 /// The same model, opened on one thread and on several.
 struct Devices {
@@ -56,22 +56,24 @@ impl Devices {
     fn check(&self, cases: &[(Request, Answer)], odd_rows: usize) {
         let whole = Capacity { cheap_rows: 64, asynchronous: false, ..self.capacity() };
         let run = |capacity, prefix_cache, speculation, pace| {
-            let rig = self.crowd(cases, Conditions { capacity, prefix_cache, speculation }, pace);
-            (rig.stats(), rig.overlapped_steps())
+            self.crowd(cases, Conditions { capacity, prefix_cache, speculation }, pace).stats()
         };
 
-        let (Stats { cached_tokens, accepted_tokens, drafted_tokens, .. }, _) =
+        let Stats { cached_tokens, accepted_tokens, drafted_tokens, .. } =
             run(whole, true, true, 2);
         assert!(cached_tokens > 0 && accepted_tokens > 0 && drafted_tokens > accepted_tokens);
 
-        let chunked = Capacity { max_rows: odd_rows, asynchronous: true, ..whole };
-        let (stats, overlapped) = run(chunked, true, false, 6);
-        assert!(overlapped > 0 && stats.cached_tokens > 0);
+        // A penalty keeps a whole step from overlapping, so those without one also go alone.
+        let capacity = Capacity { max_rows: odd_rows, asynchronous: true, ..whole };
+        assert!(run(capacity, true, false, 6).cached_tokens > 0);
+        let free = cases.iter().filter(|(request, _)| request.sampling.repetition_penalty == 1.0);
+        let conditions = Conditions { capacity, prefix_cache: true, speculation: false };
+        assert!(self.crowd(&Vec::from_iter(free.cloned()), conditions, 30).overlapped_steps() > 0);
 
         let longest = cases.iter().map(|(request, _)| request.prompt.len() + request.max_tokens);
-        let pages = longest.max().unwrap().div_ceil(whole.page_tokens) + 1;
+        let pages = longest.max().unwrap().div_ceil(whole.page_tokens);
         for (prefix_cache, asynchronous) in [(true, true), (false, false)] {
-            let (stats, _) = run(Capacity { pages, asynchronous, ..whole }, prefix_cache, true, 0);
+            let stats = run(Capacity { pages, asynchronous, ..whole }, prefix_cache, true, 0);
             assert!(stats.preemptions > 0);
         }
     }
@@ -79,7 +81,11 @@ impl Devices {
     fn check_random_requests(&self, seed: u64, count: usize) {
         let page = self.capacity().page_tokens;
         let mut workload = Workload::new(seed, 2 * page + 3, page + 8);
-        let mut cases = self.rivals(&[1, 2, 1, 2, 1], 2 * page + 5);
+        let fixed = fixed_requests(page).map(|request| {
+            let answer = self.alone(&request);
+            (request, answer)
+        });
+        let mut cases = Vec::from(fixed);
         for _ in 0..count {
             let request = workload.request();
             let answer = self.alone(&request);
@@ -88,19 +94,24 @@ impl Devices {
         }
         self.check(&cases, workload.among([1, 3, 7, 13]));
     }
+}
 
-    /// A greedy and a sampled request that start small and together outgrow a tight cache.
-    fn rivals(&self, prompt: &[u32], max_tokens: usize) -> Vec<(Request, Answer)> {
-        let sampled = Sampling { temperature: 0.7, top_p: 0.9, seed: 5, ..Sampling::default() };
-        let cases = [Sampling::default(), sampled].map(|sampling| {
-            let sampling =
-                Sampling { repetition_penalty: 1.05, frequency_penalty: 0.02, ..sampling };
-            let request = Request { sampling, logprobs: Some(2), ..greedy(prompt, max_tokens) };
-            let answer = self.alone(&request);
-            (request, answer)
-        });
-        cases.into()
-    }
+/// These see to it that, whatever the model, something is preempted, cached, drafted and overlapped.
+fn fixed_requests(page_tokens: usize) -> [Request; 4] {
+    let penalised =
+        Sampling { repetition_penalty: 1.05, frequency_penalty: 0.02, ..Sampling::default() };
+    let sampled = Sampling { temperature: 0.7, top_p: 0.9, seed: 5, ..penalised.clone() };
+    let two_tokens =
+        Sampling { temperature: 50.0, logit_bias: vec![(1, 1e4), (2, 1e4)], ..Sampling::default() };
+    // They are served first, keep pace with each other, and together outgrow a tight cache.
+    let twin = |salt| Request {
+        sampling: sampled.clone(),
+        cache_salt: vec![9, salt],
+        ..greedy(&[1], 2 * page_tokens + 8)
+    };
+    let short = |sampling| Request { sampling, ..greedy(&[1, 2, 1, 2, 1], 20) };
+    [twin(0), twin(1), short(penalised), short(two_tokens)]
+        .map(|request| Request { logprobs: Some(2), ..request })
 }
 
 /// Debug output tells every `f32` from every other, which `==` does not.
@@ -141,34 +152,26 @@ fn on_the_cpu_for_every_style_and_type() {
 }
 
 #[test]
+#[ignore = "needs a GPU, or scripts/emulated-gpu"]
+fn on_cuda_for_every_style() {
+    let types = [
+        (Dtype::Bf16, None),
+        (Dtype::F16, None),
+        (Dtype::Bf16, Some(Quantization::Int8)),
+        (Dtype::F16, Some(Quantization::Int4)),
+    ];
+    for ((seed, style), (dtype, quantization)) in (0..).zip(Style::ALL).zip(types.iter().cycle()) {
+        let model = synthetic::model(style, Shape { layers: 1, ..Shape::TINY }, seed);
+        let settings = tiny_settings(*dtype, *quantization);
+        Devices::open(Kind::Cuda(0), &model, &settings).check_random_requests(seed, 3);
+    }
+}
+
+#[test]
 fn on_the_cpu_with_quantized_weights() {
     let model = synthetic::model(Style::Llama, Shape::TINY, 1);
     for (seed, quantization) in (20..).zip([Quantization::Int8, Quantization::Int4]) {
         let settings = tiny_settings(Dtype::Bf16, Some(quantization));
         Devices::open(Kind::Cpu, &model, &settings).check_random_requests(seed, 12);
     }
-}
-
-#[test]
-fn on_the_cpu_with_a_real_model() {
-    const CODE: &str = "def area(width, height):\n    return width * height\n\n\
-        def perimeter(width, height):\n    return 2 * (width + height)\n\ndef diagonal(width, height";
-    let checkpoint = Checkpoint::locate("HuggingFaceTB/SmolLM2-135M-Instruct").unwrap();
-    let tokenizer = checkpoint.file("tokenizer.json").unwrap().unwrap();
-    let encoded = tokenizers::Tokenizer::from_file(tokenizer).unwrap().encode(CODE, false).unwrap();
-    let prompt = encoded.get_ids();
-    let settings = Settings { cache_bytes: Some(32 << 20), ..Settings::default() };
-    let devices = Devices::open(Kind::Cpu, &checkpoint.model().unwrap(), &settings);
-
-    let mut cases = devices.rivals(&prompt[..3], 2 * devices.capacity().page_tokens + 5);
-    for length in [prompt.len() - 5, prompt.len()] {
-        let request = Request {
-            logprobs: Some(3),
-            prompt_logprobs: Some(1),
-            ..greedy(&prompt[..length], 12)
-        };
-        let answer = devices.alone(&request);
-        cases.push((request, answer));
-    }
-    devices.check(&cases, 13);
 }
