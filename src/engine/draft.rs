@@ -1,35 +1,47 @@
-//! Guesses a sequence's next tokens from what followed the same tokens earlier in it.
+//! Guesses a sequence's next tokens from what followed the same tokens before: earlier in the
+//! sequence, or in the answer to the keystroke before it.
 //!
 //! A guess is made, and marked, for every token whether or not it is drafted. Learning how good the
 //! guesses are therefore costs no rows, and rows are spent only on those likely to repay them.
 
+use super::pages::Sequel;
+
 /// The most tokens drafted for one sequence in one step.
 const MAX_DRAFT: usize = 15;
 /// Below this chance a row is not worth even its sampling.
-const MIN_CHANCE: f32 = 0.1;
-/// How many earlier places with the same last two tokens are compared.
+const MIN_CHANCE: f32 = 0.12;
+/// How many earlier places with the same last two tokens are compared, and how far back.
 const MAX_CANDIDATES: usize = 16;
+const MAX_COMPARED: usize = 40;
+/// Parts the passages that are searched. It is no model's token.
+const GAP: u32 = u32::MAX;
 
 /// Repeats are classed by length. For each class: its shortest, and the chance that such a repeat
-/// goes on for one more token, until the sequence's own record says otherwise.
-const CLASSES: [(usize, f32); 6] = [(2, 0.3), (3, 0.45), (4, 0.55), (6, 0.7), (10, 0.8), (20, 0.9)];
+/// goes on for one more token (as measured on Python), until the sequence's record says otherwise.
+const CLASSES: [(usize, f32); 7] =
+    [(1, 0.22), (2, 0.45), (3, 0.6), (4, 0.7), (6, 0.8), (10, 0.9), (20, 0.95)];
 /// How many guesses that first estimate counts for.
 const PRIOR_WEIGHT: f32 = 3.0;
-/// What is left of a class's record after each new guess.
-const MEMORY: f32 = 0.95;
+/// What is left of a class's record, that estimate included, after each new guess.
+const MEMORY: f32 = 0.97;
 
 #[derive(Default)]
 pub struct Drafter {
-    /// By the hash of two tokens: the latest position that follows them, or 0.
-    latest: Vec<u32>,
-    /// By position: the one before it with the same hash, or 0.
+    /// What followed the start of this prompt when it was last seen.
+    pub sequel: Sequel,
+    /// The prompt; then any sequel, and the prompt's end again; then the output.
+    text: Vec<u32>,
+    /// By the hash of one token, or of two: the latest position that follows them, or 0.
+    after_token: Vec<u32>,
+    after_pair: Vec<u32>,
+    /// By position: the one before it whose pair has the same hash, or 0.
     earlier: Vec<u32>,
     repeat: Option<Repeat>,
     /// By class: guesses right, and guesses made.
     records: [(f32, f32); CLASSES.len()],
 }
 
-/// The sequence ends with the same `length` tokens as come before position `next`.
+/// The text ends with the same `length` tokens as come before position `next`.
 #[derive(Clone, Copy)]
 struct Repeat {
     next: usize,
@@ -39,59 +51,85 @@ struct Repeat {
 impl Drafter {
     /// Called after each new token. The first call indexes the prompt.
     pub fn observe(&mut self, tokens: &[u32], longest: usize) {
-        if self.latest.is_empty() {
-            self.latest = vec![0; longest.next_power_of_two().min(1 << 16)];
-            self.earlier.reserve_exact(longest);
-            self.earlier.extend([0, 0]);
+        let Some((&token, before)) = tokens.split_last() else { return };
+        if self.text.is_empty() {
+            self.start(before, longest);
         }
-        for position in self.earlier.len()..tokens.len() {
-            let slot = self.slot(&tokens[..position]);
-            self.earlier.push(std::mem::replace(&mut self.latest[slot], position as u32));
+        self.text.push(token);
+        for position in self.earlier.len()..self.text.len() {
+            let (single, pair) = self.slots(position);
+            self.after_token[single] = position as u32;
+            self.earlier.push(std::mem::replace(&mut self.after_pair[pair], position as u32));
         }
         let continued = self.repeat.and_then(|Repeat { next, length }| {
-            let right = tokens.last() == Some(&tokens[next]);
+            let right = token == self.text[next];
             let (hits, tries) = &mut self.records[class(length)];
             *hits = *hits * MEMORY + f32::from(right);
             *tries = *tries * MEMORY + 1.0;
-            right.then_some(Repeat { next: next + 1, length: length + 1 })
+            let goes_on = right && self.text[next + 1] != GAP;
+            goes_on.then_some(Repeat { next: next + 1, length: length + 1 })
         });
-        self.repeat = continued.or_else(|| self.search(tokens));
+        self.repeat = continued.or_else(|| self.search());
     }
 
-    /// For each coming token: the position whose token is the guess, and the chance that it and
-    /// all guesses before it are right. A position may be that of an earlier guess.
-    pub fn guesses(&self) -> impl Iterator<Item = (usize, f32)> {
+    /// For each coming token: the guess, and the chance that it and all before it are right.
+    pub fn guesses(&self) -> impl Iterator<Item = (u32, f32)> {
         self.repeat.into_iter().flat_map(move |Repeat { next, length }| {
-            (0..MAX_DRAFT).scan(1.0, move |chance, ahead| {
-                let class = class(length + ahead);
-                let (hits, tries) = self.records[class];
-                *chance *= (hits + CLASSES[class].1 * PRIOR_WEIGHT) / (tries + PRIOR_WEIGHT);
-                Some((next + ahead, *chance))
+            // A repeat that catches up with the text's end is a loop.
+            let tokens = self.text[next..].iter().cycle().take_while(|&&token| token != GAP);
+            tokens.zip(length..).take(MAX_DRAFT).scan(1.0, move |chance, (&token, length)| {
+                let (hits, tries) = self.records[class(length)];
+                *chance *= hits / tries;
+                Some((token, *chance))
             })
         })
     }
 
+    fn start(&mut self, prompt: &[u32], longest: usize) {
+        let lead_in = |end: usize| &prompt[end.saturating_sub(MAX_COMPARED)..end];
+        let Sequel { after, tokens } = &self.sequel;
+        self.text = match tokens.is_empty() {
+            true => prompt.to_vec(),
+            false => {
+                [prompt, &[GAP], lead_in(*after), tokens, &[GAP], lead_in(prompt.len())].concat()
+            }
+        };
+        let new_tokens = longest - prompt.len();
+        self.text.reserve_exact(new_tokens);
+        self.earlier.reserve_exact(self.text.len() + new_tokens);
+        self.earlier.push(0);
+        let slots = self.earlier.capacity().next_power_of_two().min(1 << 16);
+        (self.after_token, self.after_pair) = (vec![0; slots], vec![0; slots]);
+        self.records = CLASSES.map(|(_, chance)| (chance * PRIOR_WEIGHT, PRIOR_WEIGHT));
+    }
+
     /// The longest repeat, and of equals the latest.
-    fn search(&self, tokens: &[u32]) -> Option<Repeat> {
-        let (longest_class, _) = CLASSES[CLASSES.len() - 1];
-        let latest = self.latest[self.slot(tokens)] as usize;
-        std::iter::successors(Some(latest), |&next| Some(self.earlier[next] as usize))
+    fn search(&self) -> Option<Repeat> {
+        let (single, pair) = self.slots(self.text.len());
+        let earlier = |&next: &u32| Some(self.earlier[next as usize]);
+        std::iter::successors(Some(self.after_pair[pair]), earlier)
             .take_while(|&next| next != 0)
             .take(MAX_CANDIDATES)
+            .chain([self.after_token[single]])
             .map(|next| {
-                let pairs = tokens[..next].iter().rev().zip(tokens.iter().rev());
-                let length = pairs.take(2 * longest_class).take_while(|(a, b)| a == b).count();
+                let next = next as usize;
+                let pairs = self.text[..next].iter().rev().zip(self.text.iter().rev());
+                let length = pairs.take(MAX_COMPARED).take_while(|(a, b)| a == b).count();
                 Repeat { next, length }
             })
-            .filter(|repeat| repeat.length >= CLASSES[0].0)
+            .filter(|repeat| repeat.length > 0 && self.text[repeat.next] != GAP)
             .max_by_key(|repeat| (repeat.length, repeat.next))
     }
 
-    /// `tokens` holds at least two.
-    fn slot(&self, tokens: &[u32]) -> usize {
-        let pair = u64::from(tokens[tokens.len() - 2]) << 32 | u64::from(tokens[tokens.len() - 1]);
-        let mixed = (pair ^ pair >> 15).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-        (mixed >> 48) as usize & (self.latest.len() - 1)
+    /// Of the token before `position`, and of the two.
+    fn slots(&self, position: usize) -> (usize, usize) {
+        let slot = |key: u64| {
+            let mixed = (key ^ key >> 15).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+            (mixed >> 48) as usize & (self.after_pair.len() - 1)
+        };
+        let last = u64::from(self.text[position - 1]);
+        let before = position.checked_sub(2).map_or(GAP, |at| self.text[at]);
+        (slot(last), slot(u64::from(before) << 32 | last))
     }
 }
 

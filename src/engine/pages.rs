@@ -9,8 +9,14 @@ use super::recency::Recency;
 use crate::device::PageCopy;
 use crate::generation::Logprobs;
 
+/// The most tokens in a sequel, and the most branches looked at for one of its pages.
+const SEQUEL_TOKENS: usize = 96;
+const SEQUEL_BRANCHES: usize = 256;
+
 pub struct Pool {
     page_tokens: usize,
+    /// Counts the writes to pages.
+    clock: u64,
     pages: Vec<Page>,
     /// The first pages of sequences, sorted like any page's children.
     roots: Vec<u32>,
@@ -25,6 +31,7 @@ struct Page {
     holders: usize,
     /// Of the slots that are written. The page is in the tree if there are any.
     tokens: Vec<u32>,
+    written_at: u64,
     /// Empty unless the page is a root.
     salt: Vec<u8>,
     parent: Option<u32>,
@@ -61,6 +68,13 @@ pub struct Prefix<'a> {
     pub tokens: &'a [u32],
 }
 
+/// The tokens that once came `after` so many tokens of a prefix.
+#[derive(Default)]
+pub struct Sequel {
+    pub after: usize,
+    pub tokens: Vec<u32>,
+}
+
 pub fn common_length(a: &[u32], b: &[u32]) -> usize {
     a.iter().zip(b).take_while(|(a, b)| a == b).count()
 }
@@ -69,6 +83,7 @@ impl Pool {
     pub fn new(pages: usize, page_tokens: usize) -> Self {
         Self {
             page_tokens,
+            clock: 0,
             pages: (0..pages).map(|_| Page::default()).collect(),
             roots: Vec::new(),
             free: (0..pages as u32).rev().collect(),
@@ -96,6 +111,27 @@ impl Pool {
             (0..common).map(move |slot| self.pages[id as usize].scores.get(slot))
         });
         slots.map_while(|score| score)
+    }
+
+    /// What last came after the longest cached start of `prefix`.
+    pub fn sequel(&self, prefix: Prefix) -> Sequel {
+        let Some((depth, (id, common))) = self.path(prefix).enumerate().last() else {
+            return Sequel::default();
+        };
+        let Page { salt, tokens, parent, .. } = &self.pages[id as usize];
+        let (siblings, shared) = (self.children(*parent), &tokens[..common]);
+        let rest = &siblings[self.place(siblings, (salt, shared))..];
+        let alike = rest.partition_point(|&id| {
+            let page = &self.pages[id as usize];
+            page.salt == *salt && page.tokens.starts_with(shared)
+        });
+        let newest = |ids: &[u32]| {
+            let pages = ids.iter().take(SEQUEL_BRANCHES).map(|&id| &self.pages[id as usize]);
+            pages.max_by_key(|page| page.written_at)
+        };
+        let pages = std::iter::successors(newest(&rest[..alike]), |page| newest(&page.children));
+        let tokens = pages.flat_map(|page| &page.tokens).skip(common).take(SEQUEL_TOKENS);
+        Sequel { after: depth * self.page_tokens + common, tokens: tokens.copied().collect() }
     }
 
     /// A table for `length` tokens that starts with `prefix`, all of which is cached, provided
@@ -156,6 +192,8 @@ impl Pool {
             let id = self.link(table.pages[index], parent, (salt, &written.tokens[start..end]));
             table.pages[index] = id;
             table.published = end;
+            self.clock += 1;
+            self.pages[id as usize].written_at = self.clock;
             if !scores.is_empty() {
                 let blank = Logprobs::default();
                 let positions = start..end.min(scores.len() + 1);

@@ -67,6 +67,7 @@ impl Scheduler {
             // Its own beams still share pages, and nothing else does.
             sequence.set_salt(&self.arrivals.to_le_bytes());
         }
+        sequence.recall(&self.pool);
         let rows = sequence.rows_wanted() - sequence.reusable(&self.pool);
         sequence.rank = (self.fair_clock + rows as u64 * TICKS_PER_ROW, self.arrivals);
         self.insert(sequence);

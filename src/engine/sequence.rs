@@ -198,6 +198,13 @@ impl Sequence {
         pool.matched(self.prefix(most))
     }
 
+    /// Gives its drafter what the cache has after its prompt: often the last keystroke's answer.
+    pub fn recall(&mut self, pool: &Pool) {
+        if let Some(drafter) = &mut self.drafter {
+            drafter.sequel = pool.sequel(Prefix { salt: &self.salt, tokens: &self.tokens });
+        }
+    }
+
     /// Whether `leader`'s rows in flight are the ones that this would compute from `position` on.
     pub fn follows(&self, leader: &Self, position: usize) -> bool {
         let last = self.tokens.len() - 1;
@@ -247,15 +254,14 @@ impl Sequence {
             return;
         }
         let known = self.tokens.len();
-        for (source, chance) in drafter.guesses().take(self.longest().saturating_sub(known + 1)) {
+        for (guess, chance) in drafter.guesses().take(self.longest().saturating_sub(known + 1)) {
             if !budget.would_pay(chance)
                 || !pool.grow(&mut self.table, known + self.draft.len() + 1)
             {
                 break;
             }
             budget.spend(chance);
-            let guess = self.tokens.get(source).unwrap_or_else(|| &self.draft[source - known]);
-            self.draft.push(*guess);
+            self.draft.push(guess);
         }
     }
 

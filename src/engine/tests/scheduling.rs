@@ -163,13 +163,36 @@ fn drafts_grow_when_they_are_accepted_and_stop_when_they_are_not() {
         let (wasted, _, steps) = rows_and_steps(COPIER, cheap_rows, 1);
         assert!(wasted == 0 && steps < 60, "{wasted} rows wasted in {steps} steps");
         let (wasted, _, steps) = rows_and_steps(NOISE, cheap_rows, 1);
+        // With so few tokens, nearly every one is a repeat that tempts a guess.
         let time = steps * (cheap_rows as u64 + 1);
-        assert!(wasted * 100 < time && wasted < 25, "{wasted} rows wasted in {steps} steps");
+        assert!(wasted * 100 < time && wasted < 40, "{wasted} rows wasted in {steps} steps");
     }
     let hesitant = Model { echo: 4.0 };
     let (_, idle, _) = rows_and_steps(hesitant, 4, 1);
     let (_, busy, _) = rows_and_steps(hesitant, 4, 20);
     assert!(busy / 20 < idle / 3, "{idle} drafted alone, {busy} by twenty");
+}
+
+#[test]
+fn the_latest_answer_to_a_prompt_is_drafted_under_its_salt_only() {
+    let mut rig = NOISE.rig(with(|c| c.speculation = true));
+    let mut steps = |request: &Request| {
+        let before = rig.stats().steps;
+        cost(&mut rig, request);
+        rig.stats().steps - before
+    };
+    let prompt = text(1, 40);
+    let drawn = |seed| Request {
+        sampling: Sampling { temperature: 9.0, seed, ..Sampling::default() },
+        ..greedy(&prompt, 60)
+    };
+    assert!((0..5).all(|seed| steps(&drawn(seed)) > 45));
+    assert!(steps(&drawn(4)) < 10);
+    assert!(steps(&Request { cache_salt: vec![1], ..drawn(4) }) > 45);
+
+    // Its user types the start of the suggestion.
+    let typed = [&prompt[..], &plain::answer(NOISE, &drawn(1)).tokens[..3]].concat();
+    assert!(steps(&Request { prompt: typed, max_tokens: 50, ..drawn(1) }) < 10);
 }
 
 #[test]
