@@ -67,6 +67,8 @@ async fn serve(arguments: Arguments) -> Result<()> {
     let refused = || format!("cannot listen on {address}; choose another --port or --host");
     let socket = proxy::bind(address).with_context(refused)?;
     raise_open_file_limit();
+    #[cfg(target_env = "gnu")]
+    std::thread::spawn(return_free_memory);
 
     let mut stop = Box::pin(stop_signal()?);
     let completer = tokio::select! {
@@ -108,6 +110,16 @@ fn stop_signal() -> Result<impl Future<Output = ()>> {
             _ = interrupt.recv() => {}
         }
     })
+}
+
+/// Requests leave glibc's heap full of holes, which it keeps unless it is asked to give them back.
+#[cfg(target_env = "gnu")]
+fn return_free_memory() {
+    loop {
+        std::thread::sleep(Duration::from_secs(5));
+        // SAFETY: it takes the allocator's own locks, and touches only memory that is free.
+        unsafe { libc::malloc_trim(0) };
+    }
 }
 
 /// The usual soft limit of 1,024 is fewer connections than the queue has places.
