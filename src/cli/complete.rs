@@ -39,7 +39,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
     let (before, after) = text.split_at(offset(text, &numbers).context(path.to_owned())?);
     let next_line = after.lines().skip(1).find(|line| !line.trim().is_empty()).unwrap_or_default();
     let next_indent = next_line.len() - next_line.trim_start_matches([' ', '\t']).len();
-    let cursor = Cursor { before: before.into(), after: Some(after.into()), snippets: Vec::new() };
+    let cursor = Cursor { before: before.into(), after: Some(after.into()), ..Cursor::default() };
     let settings = Settings {
         max_tokens: Some(arguments.max_tokens as usize),
         temperature: Some(arguments.temperature),

@@ -11,7 +11,7 @@ use crate::model::Checkpoint;
 use crate::options::EngineOptions;
 use crate::proxy::{Completer, Generator, Triton};
 use crate::startup::start_engine;
-use crate::text::TextModel;
+use crate::text::TextFiles;
 
 #[derive(Args)]
 #[command(next_help_heading = "Model")]
@@ -34,13 +34,11 @@ impl Source {
     pub fn open(&self) -> Result<Completer> {
         let name = self.engine.model_name();
         let checkpoint = Checkpoint::locate(name)?;
-        let load_text = || {
-            TextModel::load(&checkpoint, self.tokenizer.as_deref())
-                .with_context(|| format!("cannot load {name}"))
-        };
+        let failed = || format!("cannot load {name}");
+        let files = TextFiles::find(&checkpoint, self.tokenizer.as_deref()).with_context(failed)?;
         // The tokenizer takes about as long to load as the weights.
         let (generator, text) = thread::scope(|scope| {
-            let text = scope.spawn(load_text);
+            let text = scope.spawn(|| files.read().with_context(failed));
             (self.generator(&checkpoint), text.join())
         });
         let (generator, text) = (generator?, text.expect("loading the tokenizer does not panic")?);

@@ -4,12 +4,13 @@ use std::convert::Infallible;
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
-use axum::body::Body;
+use axum::body::{Body, Bytes};
 use axum::extract::State;
 use axum::http::header::{CACHE_CONTROL, CONTENT_TYPE};
 use axum::response::{IntoResponse, Response};
 use futures_util::stream;
 use serde_json::Value;
+use tokio::sync::OwnedSemaphorePermit;
 use tokio::task::block_in_place;
 
 use super::Proxy;
@@ -83,7 +84,7 @@ impl<D: Dialect> Answer<D> {
         let choices = self.run.keep_best(choices);
         let large = choices.iter().map(size).sum::<usize>() > MANY_TOKENS;
         let json = write(large, || self.dialect.whole(&self.run, choices).to_string());
-        Ok(([(CONTENT_TYPE, "application/json")], json).into_response())
+        Ok(([(CONTENT_TYPE, "application/json")], self.unsent(json)).into_response())
     }
 
     fn stream(self, first: Option<Part>) -> Response {
@@ -93,11 +94,15 @@ impl<D: Dialect> Answer<D> {
                 Ok(text) => (text, !answer.run.is_done()),
                 Err(error) => (event(&error.body()), false),
             };
-            Some((Ok::<_, Infallible>(text), more.then_some((answer, None))))
+            Some((Ok::<_, Infallible>(answer.unsent(text)), more.then_some((answer, None))))
         });
         let headers = [(CONTENT_TYPE, "text/event-stream"), (CACHE_CONTROL, "no-cache")];
         // nginx would otherwise hold the stream back.
         (headers, [("x-accel-buffering", "no")], Body::from_stream(events)).into_response()
+    }
+
+    fn unsent(&self, text: String) -> Bytes {
+        Bytes::from_owner(Unsent { text, _memory: self.run.memory.clone() })
     }
 
     /// The next chunk that says something, and with the last, all that closes the stream.
@@ -114,6 +119,18 @@ impl<D: Dialect> Answer<D> {
             text += D::END_OF_STREAM;
         }
         Ok(text)
+    }
+}
+
+/// Text that counts against the working memory until its client has taken it.
+struct Unsent {
+    text: String,
+    _memory: Arc<OwnedSemaphorePermit>,
+}
+
+impl AsRef<[u8]> for Unsent {
+    fn as_ref(&self) -> &[u8] {
+        self.text.as_bytes()
     }
 }
 

@@ -8,6 +8,7 @@ use serde_json::Value;
 use super::error::Result;
 use super::fields::{Fields, list, string, whole};
 use super::limits;
+use crate::generation::{MAX_BIAS_ENTRIES, MAX_SALT_BYTES, MAX_WORD_LIST_TOKENS};
 use crate::text::{BlockRule, Cursor, Message};
 
 /// One prompt, and the choices wanted for it.
@@ -64,9 +65,12 @@ impl Settings {
         let longest = stops.iter().map(String::len).max().unwrap_or(0);
         limits::check("stop", longest, limits::STOP_BYTES, "bytes in one string")?;
         let biases = "an object of token ids and numbers";
-        let seed = |value: Value| value.as_u64().or(value.as_i64().map(|seed| seed as u64));
+        let seed = |value: Value| {
+            let signed = value.as_i64().map(|seed| seed as u64);
+            value.as_u64().or(signed).or_else(|| whole(value).map(u64::from))
+        };
         let unseeded = *fields.peek("seed") == -1;
-        Ok(Self {
+        let settings = Self {
             n: fields.count("n")?,
             max_tokens: fields.count("max_tokens")?,
             min_tokens: fields.count("min_tokens")?.unwrap_or(0),
@@ -88,10 +92,20 @@ impl Settings {
                 .unwrap_or_default(),
             ignore_eos: fields.is_set("ignore_eos")?,
             no_healing: fields.flag("token_healing")? == Some(false),
-            cache_salt: fields.text("cache_salt")?.unwrap_or_default().into(),
+            cache_salt: cache_salt(fields)?.unwrap_or_default(),
             ..Self::default()
-        })
+        };
+        // Validation would catch these too, but only once they had been copied for each prompt.
+        limits::check("logit_bias", settings.logit_bias.len(), MAX_BIAS_ENTRIES, "entries")?;
+        limits::check("stop_token_ids", settings.stop_tokens.len(), MAX_WORD_LIST_TOKENS, "ids")?;
+        Ok(settings)
     }
+}
+
+pub(super) fn cache_salt(fields: &mut Fields) -> Result<Option<Vec<u8>>> {
+    let salt = fields.text("cache_salt")?;
+    limits::check("cache_salt", salt.as_ref().map_or(0, String::len), MAX_SALT_BYTES, "bytes")?;
+    Ok(salt.map(String::into_bytes))
 }
 
 /// OpenAI's `{"id": bias}`, or llama.cpp's `[[id, bias]]`.

@@ -15,8 +15,8 @@ pub const STOP_STRINGS: usize = 128;
 pub const STOP_BYTES: usize = 1024;
 /// Chosen tokens and their alternatives, over all sequences.
 pub const LOGPROBS: usize = 1 << 19;
-/// Of the healing tables and log-probabilities of all requests in progress. A few bytes of a body
-/// can ask for megabytes of either.
+/// Of the healing tables, log-probabilities and echoes of all requests in progress. A few bytes of
+/// a body can ask for megabytes of each.
 pub const WORKING_BYTES: usize = 512 << 20;
 /// Chat messages, or pieces of other files.
 pub const PARTS: usize = 4096;

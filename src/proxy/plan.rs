@@ -20,6 +20,8 @@ pub struct Plan {
     /// One for each job.
     pub groups: Vec<Group>,
     logprobs: usize,
+    /// Of stop strings, and of the prompts that each choice echoes.
+    text_bytes: usize,
 }
 
 impl Plan {
@@ -27,7 +29,7 @@ impl Plan {
     /// opening, and a log-probability ends up as text.
     pub fn working_bytes(&self) -> usize {
         let openings: usize = self.requests.iter().map(|r| size_of_val(&r.opening[..])).sum();
-        2 * openings + 64 * self.logprobs
+        2 * openings + 64 * self.logprobs + 2 * self.text_bytes
     }
 }
 
@@ -71,7 +73,10 @@ impl Planner {
         let at_cursor = matches!(job.prompt, Prompt::Cursor(_));
         let max_tokens = match settings.max_tokens {
             Some(asked) if !at_cursor => asked,
-            asked => asked.unwrap_or(room).min(room),
+            Some(asked) => asked.min(room),
+            None => room.min(
+                settings.logprobs.map_or(room, |top| limits::LOGPROBS / (group.drawn * (top + 1))),
+            ),
         };
         let middle_ends = self.text.middle_ends(&prompt);
         let mut end_tokens = settings.stop_tokens.clone();
@@ -116,6 +121,8 @@ impl Planner {
             plan.requests.push(request);
         }
         plan.groups.push(group);
+        plan.text_bytes += settings.stops.iter().map(String::len).sum::<usize>();
+        plan.text_bytes += echo.map_or(0, |echo| group.drawn * echo.text.len());
         plan.logprobs += settings.logprobs.map_or(0, |top| group.drawn * reported * (top + 1));
         limits::check("logprobs", plan.logprobs, limits::LOGPROBS, "log-probabilities in all")
     }
@@ -136,6 +143,9 @@ impl Planner {
                 text.chat.prompt(&text.tokenizer, messages, salt)?
             }
             Prompt::Cursor(cursor) => {
+                if settings.echo {
+                    check(cursor.before.len())?;
+                }
                 let reserved = settings.max_tokens.unwrap_or(context).min(context / 2);
                 let room = (context - reserved).min(self.editor_context);
                 let healed = !(settings.no_healing || settings.echo);

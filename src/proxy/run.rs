@@ -25,7 +25,8 @@ pub struct Run {
     /// Of each choice.
     usages: Vec<Usage>,
     unfinished: usize,
-    _memory: OwnedSemaphorePermit,
+    /// Its share of the working memory.
+    pub(super) memory: Arc<OwnedSemaphorePermit>,
 }
 
 impl Run {
@@ -51,7 +52,7 @@ impl Run {
             groups,
             usages: vec![Usage::default(); count],
             unfinished: count,
-            _memory: memory,
+            memory: Arc::new(memory),
         }
     }
 

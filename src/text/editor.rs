@@ -19,6 +19,8 @@ pub struct Cursor {
     pub after: Option<String>,
     /// Parts of other files, the most relevant last.
     pub snippets: Vec<Snippet>,
+    /// What a client wrote before its own fill-in-the-middle markers. It may hold others.
+    pub preamble: String,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -49,9 +51,12 @@ impl TextModel {
     pub fn read_cursor(&self, cursor: Cursor) -> Cursor {
         let fim = self.fim.as_ref().filter(|_| cursor.after.is_none());
         match fim.and_then(|fim| fim.read(&cursor.before)) {
-            Some([prefix, suffix, middle]) => {
-                Cursor { before: [prefix, middle].concat(), after: Some(suffix.into()), ..cursor }
-            }
+            Some([preamble, prefix, suffix, middle]) => Cursor {
+                preamble: preamble.into(),
+                before: [prefix, middle].concat(),
+                after: Some(suffix.into()),
+                ..cursor
+            },
             None => cursor,
         }
     }
@@ -122,6 +127,11 @@ impl TextModel {
             }
             None => Vec::new(),
         };
+        let spare = spare.saturating_sub(suffix.len() + prompt.len());
+        let preamble = last_windows(with_lf(&cursor.preamble), room);
+        let mut preamble = tokenizer.encode(&preamble, salt)?;
+        self.trim_start(&mut preamble, spare, step);
+        prompt.splice(..0, preamble);
         prompt.extend(fim.arrange(&prefix, &suffix, &line));
         Ok(prompt)
     }
@@ -144,7 +154,7 @@ impl TextModel {
         for Snippet { path, text } in cursor.snippets.iter().rev() {
             let file = format!("{}\n{}", path.as_deref().unwrap_or_default(), with_lf(text));
             if file.len() > room * BYTES_PER_TOKEN {
-                break;
+                continue;
             }
             let file = marked(separator, &file)?;
             used += file.len();
@@ -183,7 +193,7 @@ fn boundary(text: &str, at: usize) -> usize {
     (0..=at.min(text.len())).rfind(|&at| text.is_char_boundary(at)).unwrap_or(0)
 }
 
-/// The snippets and the text before the cursor, from one to two windows of it if there is more.
+/// The snippets and the text before the cursor.
 fn text_before(cursor: &Cursor, snippets: &[Snippet], room: usize) -> String {
     let mut text = String::new();
     for snippet in snippets {
@@ -191,6 +201,11 @@ fn text_before(cursor: &Cursor, snippets: &[Snippet], room: usize) -> String {
         text += "\n\n";
     }
     text += with_lf(&cursor.before).trim_end_matches('\r');
+    last_windows(text, room)
+}
+
+/// From one to two windows of the text, if there is more.
+fn last_windows(mut text: String, room: usize) -> String {
     let window = (room * BYTES_PER_TOKEN).max(1);
     text.split_off(boundary(&text, (text.len() / window).saturating_sub(1) * window))
 }

@@ -122,22 +122,25 @@ impl Fim {
         }
     }
 
-    /// The prefix, suffix and middle of a text that is in this format from its very start.
-    pub fn read<'a>(&self, text: &'a str) -> Option<[&'a str; 3]> {
+    /// What a text in this format has before its markers, and its prefix, suffix and middle.
+    pub fn read<'a>(&self, text: &'a str) -> Option<[&'a str; 4]> {
         let Format { prefix, suffix, middle, .. } = self.format;
         if self.is_spaced() {
-            let text = text.trim_start_matches(' ').strip_prefix("<PRE>")?;
-            let (before, rest) = text.split_once(" <SUF>")?;
+            let (preamble, rest) = text.split_once("<PRE>")?;
+            let (before, rest) = rest.split_once(" <SUF>")?;
             let (after, begun) = rest.split_once(" <MID>")?;
-            return Some([before.strip_prefix(' ').unwrap_or(before), after, begun]);
+            let before = before.strip_prefix(' ').unwrap_or(before);
+            return Some([preamble.trim_end_matches(' '), before, after, begun]);
         }
         let Some(middle) = middle else {
-            let (after, before) = text.strip_prefix(suffix)?.split_once(prefix)?;
-            return Some([before, after, ""]);
+            let (preamble, rest) = text.split_once(suffix)?;
+            let (after, before) = rest.split_once(prefix)?;
+            return Some([preamble, before, after, ""]);
         };
-        let (before, rest) = text.strip_prefix(prefix)?.split_once(suffix)?;
+        let (preamble, rest) = text.split_once(prefix)?;
+        let (before, rest) = rest.split_once(suffix)?;
         let (after, begun) = rest.rsplit_once(middle)?;
-        Some([before, after, begun])
+        Some([preamble, before, after, begun])
     }
 
     /// CodeLlama's markers begin with SentencePiece's sign for a space. Clients write them as

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, ensure};
 use serde_json::Value;
 use tokenizers::AddedToken;
 
@@ -49,22 +49,32 @@ impl Files {
     }
 }
 
-impl TextModel {
+/// A model's text files, found but not yet read, which takes longer.
+pub struct TextFiles {
+    card: Card,
+    files: Files,
+}
+
+impl TextFiles {
     /// Takes the checkpoint's own tokenizer unless `tokenizer` names another.
-    pub fn load(checkpoint: &Checkpoint, tokenizer: Option<&str>) -> Result<Self> {
+    pub fn find(checkpoint: &Checkpoint, tokenizer: Option<&str>) -> Result<Self> {
         let card = checkpoint.card()?;
         let files = match tokenizer {
             Some(name) => Files::named(name).with_context(|| format!("--tokenizer {name}"))?,
             None => Files::find(|file| checkpoint.file(file))?,
         };
-        let inner = match &files.tokenizer {
-            Some(path) => read_tokenizer(path)?,
-            None if tokenizer.is_none() && CODEGEN_SIZES.contains(&card.vocab_size) => codegen()?,
-            None => bail!(
-                "{} has no tokenizer.json; name one with --tokenizer",
-                tokenizer.unwrap_or(&card.name)
-            ),
-        };
+        let is_codegen = checkpoint.is_fauxpilot() && CODEGEN_SIZES.contains(&card.vocab_size);
+        ensure!(
+            files.tokenizer.is_some() || (tokenizer.is_none() && is_codegen),
+            "{} has no tokenizer.json; name one with --tokenizer",
+            tokenizer.unwrap_or(&card.name)
+        );
+        Ok(Self { card, files })
+    }
+
+    pub fn read(self) -> Result<TextModel> {
+        let Self { card, files } = self;
+        let inner = files.tokenizer.as_deref().map_or_else(codegen, read_tokenizer)?;
         let config = match &files.config {
             Some(path) => serde_json::from_str(&read_text(path)?)
                 .with_context(|| format!("cannot read {}", path.display()))?,
@@ -73,7 +83,7 @@ impl TextModel {
         let template = files.template.as_deref().map(read_text).transpose()?;
         let start = start_tokens(&inner, &config, &card)?;
         let tokenizer = Tokenizer::new(inner, start, card.vocab_size)?;
-        Ok(Self::new(card, tokenizer, ChatTemplate::new(template, &config)))
+        Ok(TextModel::new(card, tokenizer, ChatTemplate::new(template, &config)))
     }
 }
 

@@ -18,6 +18,7 @@ pub use block::{Block, BlockRule};
 pub use chat::{ChatTemplate, Message};
 pub use editor::{Cursor, Snippet};
 pub use healing::Healing;
+pub use load::TextFiles;
 pub use output::{Cut, LineEnds, Output};
 pub use tokenizer::Tokenizer;
 pub use vocabulary::Vocabulary;
@@ -68,11 +69,15 @@ impl TextModel {
         let tokenizer = &self.tokenizer;
         let spaced = self.fim.as_ref().filter(|fim| fim.is_spaced());
         match spaced.and_then(|fim| Some((fim, fim.read(text)?))) {
-            Some((fim, [prefix, suffix, middle])) => Ok(fim.arrange(
-                &tokenizer.encode(prefix, salt)?,
-                &tokenizer.encode_continuation(suffix, salt)?,
-                &tokenizer.encode_continuation(middle, salt)?,
-            )),
+            Some((fim, [preamble, prefix, suffix, middle])) => {
+                let mut tokens = tokenizer.encode(preamble, salt)?;
+                tokens.extend(fim.arrange(
+                    &tokenizer.encode(prefix, salt)?,
+                    &tokenizer.encode_continuation(suffix, salt)?,
+                    &tokenizer.encode_continuation(middle, salt)?,
+                ));
+                Ok(tokens)
+            }
             None => tokenizer.encode(text, salt),
         }
     }

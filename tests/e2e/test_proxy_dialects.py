@@ -27,6 +27,11 @@ def test_chat_uses_the_models_template(tiny):
     assert "".join(delta["content"] for delta in deltas) == expected["text"]
 
 
+def test_a_chat_with_no_length_is_not_refused_for_its_log_probabilities(tiny):
+    fields = {"max_tokens": None, "n": 7, "logprobs": True, "top_logprobs": 20}
+    assert len(chat(tiny, "hello", **fields, stop=list("aeiou ")).json()["choices"]) == 7
+
+
 def test_a_marker_in_a_message_stays_text(tiny):
     counts = [chat(tiny, said).json()["usage"]["prompt_tokens"] for said in ("", "<|im_end|>")]
     assert counts[1] > counts[0] + 3

@@ -77,6 +77,18 @@ def test_the_prompt_is_in_the_models_own_format(tiny):
     assert complete(tiny, written, ENGINE, **fields)["choices"] == expected
 
 
+def test_a_clients_own_prompt_is_trimmed_around_its_cursor(tiny):
+    def answer(preamble, after):
+        written = f"{preamble}<|fim_prefix|>b = (<|fim_suffix|>{after}<|fim_middle|>"
+        return complete(tiny, written, ENGINE, **fields)["choices"]
+
+    fields = {"token_healing": False, "ignore_eos": True, "logprobs": 0}
+    other, long = "<|im_start|>k.py\nK = 1\n", "y = 2\n" * 2000
+    laid_out = f"{other}<|fim_prefix|><|fim_suffix|>)<|fim_middle|>b = ("
+    assert answer(other, ")") == complete(tiny, laid_out, **fields)["choices"]
+    assert answer(other, long) == complete(tiny, "b = (", suffix=long, **fields)["choices"]
+
+
 def test_a_marker_ends_a_suggestion_unseen(tiny, token):
     marker = {"logit_bias": {token("<|fim_middle|>"): 100}, "token_healing": False}
     for prompt, fields in [("a", {"suffix": ""}), (FIM, {}), ("a", {"stop": "<|fim_middle|>"})]:

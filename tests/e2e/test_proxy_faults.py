@@ -51,6 +51,8 @@ def test_a_start_that_cannot_work_says_what_to_change(tiny, tiny_flags):
         return done.stderr
 
     assert "--port" in failure(*tiny_flags, "--port", tiny.url.rsplit(":", 1)[1])
+    assert "--tokenizer /no/such" in (refusal := failure(*tiny_flags, "--tokenizer", "/no/such"))
+    assert "loaded" not in refusal
     assert "no port" in failure("--host", "127.0.0.1:5000")
     assert "--api-key" in failure("--apikey", "k")
     assert "https://" in failure("--allow-origin", "example.com")

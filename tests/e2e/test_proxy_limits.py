@@ -64,6 +64,8 @@ BAD = {
     "no repetition penalty": ({"repetition_penalty": 0}, "repetition_penalty"),
     "huge seed": ({"seed": 1 << 70}, "seed"),
     "long salt": ({"cache_salt": "a" * 1025}, "cache_salt"),
+    "a salt for many prompts": ({"prompt": ["a"] * 256, "cache_salt": "a" * 7 * MEGABYTE}, "salt"),
+    "a long echo": ({"prompt": "a" * MEGABYTE, "suffix": "", "echo": True, "n": 256}, "prompt"),
     "a string for a flag": ({"stream": "yes"}, "stream"),
     "a bad nested field": ({"extra": {"next_indent": "a"}}, "extra.next_indent"),
 }
@@ -99,6 +101,11 @@ def test_a_bad_body_is_refused_with_its_cause(capped, name):
     assert cause in timed(capped, body).error(400)["message"]
 
 
+def test_a_salt_is_limited_before_a_batch_copies_it(capped):
+    body = {"text": "a", "cache_salt": "a" * 7 * MEGABYTE, "sampling_params": [{}] * 4096}
+    assert timed(capped, body, "/generate").error(400)["param"] == "cache_salt"
+
+
 def test_a_body_past_the_limit_is_refused(capped):
     assert "8388608 bytes" in timed(capped, b" " * 20 * MEGABYTE).error(413)["message"]
 
@@ -110,7 +117,7 @@ def test_a_wrong_route_or_method_says_what_is_right(capped):
 
 
 def test_what_editors_can_really_send_is_served(capped):
-    assert call(capped, COMPLETIONS, b'\xef\xbb\xbf{"prompt": "a\\u0000", "n": 2.0}\r\n').json()
+    assert call(capped, COMPLETIONS, b'\xef\xbb\xbf{"prompt": "a\\u0000", "seed": 2.0}\r\n').json()
     assert call(capped, "//v1/engines/owner/model/completions/", {"prompt": "[" * 100}).json()
     for file in ("a" * MEGABYTE, " " * MEGABYTE, "🐦" * 300_000, "<|fim_middle|>" * 80_000):
         assert complete(capped, file, suffix=file, max_tokens=2)["usage"]["prompt_tokens"] < 4096

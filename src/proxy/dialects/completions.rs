@@ -85,9 +85,12 @@ pub fn jobs(
     let snippets: Vec<_> = context.into_iter().map(|text| Snippet { path: None, text }).collect();
     let job = |prompt| {
         let prompt = match prompt {
-            Prompt::Text(before) if from_editor || suffix.is_some() => {
-                Prompt::Cursor(Cursor { before, after: suffix.clone(), snippets: snippets.clone() })
-            }
+            Prompt::Text(before) if from_editor || suffix.is_some() => Prompt::Cursor(Cursor {
+                before,
+                after: suffix.clone(),
+                snippets: snippets.clone(),
+                ..Cursor::default()
+            }),
             Prompt::Tokens(_) if suffix.as_ref().is_some_and(|suffix| !suffix.is_empty()) => {
                 return Err(fields.invalid("suffix", "needs a prompt of text, not of token ids"));
             }

@@ -50,6 +50,7 @@ impl Dialect for Infill {
                 .into_iter()
                 .map(snippet)
                 .collect::<Result<_>>()?,
+            ..Cursor::default()
         };
         let response_fields = fields.texts("response_fields")?;
         limits::check("response_fields", response_fields.len(), limits::PARTS, "entries")?;

@@ -9,7 +9,7 @@ use super::{Dialect, Reading};
 use crate::proxy::choice::{End, Part, Token};
 use crate::proxy::error::Result;
 use crate::proxy::fields::{Fields, Names};
-use crate::proxy::job::{Job, Prompt, Settings};
+use crate::proxy::job::{Job, Prompt, Settings, cache_salt};
 use crate::proxy::run::Run;
 use crate::text::{Cut, Vocabulary};
 
@@ -45,7 +45,7 @@ impl Dialect for Generate {
         let top = fields.count("logprobs")?.unwrap_or(0);
         let logprobs = fields.is_set("return_logprob")?.then_some(top);
         let scored_from = logprobs.and(fields.count_or_default("logprob_start_len")?);
-        let cache_salt = fields.text("cache_salt")?;
+        let cache_salt = cache_salt(&mut fields)?;
         let settings = |mut parameters: Fields| {
             parameters.refuse(&["json_schema", "regex", "ebnf", "structural_tag", "stop_regex"])?;
             let read = Settings::read(&mut parameters)?;
@@ -53,7 +53,7 @@ impl Dialect for Generate {
                 max_tokens: read.max_tokens.or(Some(DEFAULT_MAX_TOKENS)),
                 logprobs,
                 scores_prompt: scored_from.is_some(),
-                cache_salt: cache_salt.clone().map_or(read.cache_salt, String::into_bytes),
+                cache_salt: cache_salt.clone().unwrap_or(read.cache_salt),
                 ..read
             })
         };

@@ -2,7 +2,7 @@ use super::*;
 use crate::text::{Cursor, LineEnds, Snippet};
 
 fn cursor(before: &str, after: &str) -> Cursor {
-    Cursor { before: before.into(), after: Some(after.into()), snippets: Vec::new() }
+    Cursor { before: before.into(), after: Some(after.into()), ..Cursor::default() }
 }
 
 fn prompt(model: &TextModel, cursor: &Cursor, room: usize) -> Vec<u32> {
