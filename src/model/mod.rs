@@ -12,6 +12,8 @@ mod spec;
 mod store;
 pub mod synthetic;
 mod tensor;
+#[cfg(test)]
+pub mod tests;
 mod views;
 mod weights;
 

@@ -181,7 +181,8 @@ CASES: dict[str, tuple[Json, Save]] = {
 
 def defaults(model_type: str) -> Json:
     """Under both a field's own name and its alias, and with the rotary settings beside the rest."""
-    config = AutoConfig.for_model(model_type)
+    # Qwen's configs drop the size of a window that is switched off.
+    config = AutoConfig.for_model(model_type, use_sliding_window=True)
     aliases = {alias: getattr(config, alias) for alias in config.attribute_map}
     return dict(config.to_dict() | aliases | (getattr(config, "rope_parameters", None) or {}))
 
@@ -194,6 +195,8 @@ def write(folder: Path) -> None:
         save(random_model(name.partition("-")[0], seed, **fields), place)
         tokenizer.save_pretrained(place)
         source = place / "widened" if save is block_scaled else place
+        # PyTorch's grouped product cannot take experts of these widths.
+        edit_config(source, lambda config: config | {"experts_implementation": "eager"})
         scores = scored(source, {"long": random_tokens(200, VOCAB, seed)})
         write_json(place / "expected.json", {"scored": scores})
     types = {name.partition("-")[0] for name in CASES}

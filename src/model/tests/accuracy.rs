@@ -1,0 +1,223 @@
+//! Log-probabilities and greedy tokens, from a checkpoint through the engine, against those of
+//! `transformers`.
+
+use std::collections::HashMap;
+use std::path::Path;
+use std::sync::mpsc;
+
+use clap::Parser;
+use serde::Deserialize;
+
+use super::{family_folders, oracle};
+use crate::engine::Engine;
+use crate::generation::{Event, Request, Sampling, Sink};
+use crate::model::Checkpoint;
+use crate::model::config::read_json;
+use crate::options::EngineOptions;
+use crate::startup::start_engine;
+
+const F32_TOLERANCE: f32 = 2e-3;
+
+/// `tests/oracle/real.py` describes the fields.
+#[derive(Deserialize)]
+struct Expected {
+    #[serde(default)]
+    model: String,
+    scored: HashMap<String, Scored>,
+    #[serde(default)]
+    greedy: Vec<Greedy>,
+}
+
+#[derive(Deserialize)]
+struct Scored {
+    tokens: Vec<u32>,
+    f32: Vec<f32>,
+    bf16: Vec<f32>,
+}
+
+#[derive(Deserialize)]
+struct Greedy {
+    prompt: Vec<u32>,
+    repetition_penalty: f32,
+    tokens: Vec<u32>,
+}
+
+impl Expected {
+    fn real(name: &str) -> Self {
+        read_json(&oracle("real").join(format!("{name}.json"))).unwrap()
+    }
+
+    fn in_folder(folder: &Path) -> Self {
+        let expected = read_json(&folder.join("expected.json")).unwrap();
+        Self { model: folder.to_str().unwrap().into(), ..expected }
+    }
+
+    fn start(&self, flags: &str) -> Engine {
+        #[derive(Parser)]
+        struct Flags {
+            #[command(flatten)]
+            options: EngineOptions,
+        }
+        let first = ["wingbeat", "--model", &self.model, "--kv-cache-size", "128MiB"];
+        let Flags { options } = Flags::parse_from(first.into_iter().chain(flags.split(' ')));
+        start_engine(&options, &Checkpoint::locate(&self.model).unwrap()).unwrap()
+    }
+
+    /// Every log-probability is within the tolerance, and every greedy token the same.
+    fn check_f32(&self, tolerance: f32) {
+        let engine = self.start("--device cpu --dtype f32");
+        for scored in self.scored.values() {
+            let worst = errors(&score(&engine, &scored.tokens).0, &scored.f32).fold(0.0, f32::max);
+            println!("{}: f32 is off by at most {worst:.1e}", self.model);
+            assert!(worst < tolerance, "{}", self.model);
+        }
+        for Greedy { prompt, repetition_penalty, tokens } in &self.greedy {
+            let request = Request {
+                prompt: prompt.clone(),
+                max_tokens: tokens.len(),
+                sampling: Sampling {
+                    repetition_penalty: *repetition_penalty,
+                    ..Sampling::default()
+                },
+                ..Request::default()
+            };
+            let generated = run(&engine, request).into_iter().flat_map(|event| event.tokens);
+            assert_eq!(&generated.collect::<Vec<_>>(), tokens, "{}", self.model);
+        }
+    }
+
+    /// The mean error is at most `factor` times that of `transformers`' own bf16 run.
+    fn check_16_bits(&self, device: &str, dtype: &str, prompt: &str, factor: f32) {
+        let engine = self.start(&format!("--device {device} --dtype {dtype}"));
+        let scored = &self.scored[prompt];
+        let ours = mean_error(&score(&engine, &scored.tokens).0, &scored.f32);
+        let theirs = mean_error(&scored.bf16, &scored.f32);
+        println!("{}: {dtype} is off by {ours:.4}, and transformers by {theirs:.4}", self.model);
+        assert!(ours <= factor * theirs, "{}", self.model);
+    }
+}
+
+impl Sink for mpsc::SyncSender<Event> {
+    fn send(&mut self, event: Event) {
+        self.try_send(event).unwrap();
+    }
+
+    fn is_cancelled(&self) -> bool {
+        false
+    }
+}
+
+fn run(engine: &Engine, request: Request) -> Vec<Event> {
+    let (sink, events) = mpsc::sync_channel(request.max_tokens + 2);
+    engine.submit(vec![(request.validate(engine.bounds()).unwrap(), Box::new(sink))]).unwrap();
+    let mut all = Vec::<Event>::new();
+    while all.last().is_none_or(|event| event.end.is_none()) {
+        all.push(events.recv().unwrap());
+    }
+    all.last().unwrap().end.clone().unwrap().unwrap();
+    all
+}
+
+/// Also returns how many tokens came from the cache.
+fn score(engine: &Engine, tokens: &[u32]) -> (Vec<f32>, usize) {
+    let request = Request { prompt: tokens.into(), prompt_logprobs: Some(0), ..Request::default() };
+    let first = run(engine, request).swap_remove(0);
+    (first.prompt_logprobs.iter().map(|each| each.chosen).collect(), first.cached_tokens)
+}
+
+fn errors(found: &[f32], expected: &[f32]) -> impl Iterator<Item = f32> {
+    assert_eq!(found.len(), expected.len());
+    assert!(found.iter().all(|value| value.is_finite()));
+    found.iter().zip(expected).map(|(found, expected)| (found - expected).abs())
+}
+
+fn mean_error(found: &[f32], expected: &[f32]) -> f32 {
+    errors(found, expected).sum::<f32>() / found.len() as f32
+}
+
+fn families() -> impl Iterator<Item = Expected> {
+    family_folders().into_iter().map(|folder| Expected::in_folder(&folder))
+}
+
+/// Each tiny model as Hugging Face and as FauxPilot store it.
+fn fauxpilot(layouts: &[&str]) -> Vec<Expected> {
+    let data = oracle("fauxpilot");
+    let stored = |name: &str, layout: &str| Expected {
+        model: format!("{}/{name}{layout}", data.display()),
+        ..Expected::in_folder(&data.join(name))
+    };
+    let names = ["codegen-64", "gptj-80", "gptj-256"];
+    names.iter().flat_map(|name| layouts.iter().map(|layout| stored(name, layout))).collect()
+}
+
+#[test]
+fn every_family_in_f32() {
+    families().for_each(|expected| expected.check_f32(F32_TOLERANCE));
+}
+
+#[test]
+fn every_family_in_16_bits() {
+    for expected in families() {
+        expected.check_16_bits("cpu", "bf16", "long", 1.0);
+        expected.check_16_bits("cpu", "f16", "long", 1.0);
+    }
+}
+
+#[test]
+fn fauxpilot_folders_in_f32() {
+    let layouts = ["", "-fp32-1gpu", "-fp32-2gpu", "-fp16-1gpu/fastertransformer", "-fp16-2gpu"];
+    fauxpilot(&layouts).iter().for_each(|expected| expected.check_f32(F32_TOLERANCE));
+}
+
+#[test]
+fn real_gpt2_and_pythia() {
+    // Pythia's logits are over 1,000, and `transformers` in f32 is itself 0.004 from its f64 run.
+    for (name, tolerance) in [("gpt2", F32_TOLERANCE), ("pythia", 0.01)] {
+        let expected = Expected::real(name);
+        expected.check_f32(tolerance);
+        expected.check_16_bits("cpu", "bf16", "long", 1.5);
+    }
+}
+
+#[test]
+fn real_smollm2_in_bf16() {
+    Expected::real("smollm2").check_16_bits("cpu", "bf16", "long", 1.5);
+}
+
+#[test]
+fn a_long_prompt_in_odd_chunks_cold_and_cached() {
+    let expected = Expected::real("smollm2");
+    let engine = expected.start("--device cpu --dtype f32 --max-batch-tokens 61");
+    let long = &expected.scored["long"];
+    let (cold, none) = score(&engine, &long.tokens);
+    let (cached, many) = score(&engine, &long.tokens);
+    println!("off by {:.1e}; {many} tokens were cached", mean_error(&cold, &long.f32));
+    assert_eq!((long.tokens.len(), none), (700, 0));
+    assert!(many > 600);
+    assert!(mean_error(&cold, &long.f32) < F32_TOLERANCE);
+    assert_eq!(cached, cold);
+}
+
+mod cuda {
+    use super::{Expected, families, fauxpilot};
+
+    #[test]
+    #[ignore = "needs a GPU or scripts/emulated-gpu"]
+    fn every_family_in_bf16() {
+        families().for_each(|expected| expected.check_16_bits("cuda", "bf16", "long", 1.0));
+    }
+
+    #[test]
+    #[ignore = "needs a GPU or scripts/emulated-gpu"]
+    fn fauxpilot_folders_in_f16() {
+        for expected in fauxpilot(&["-fp32-2gpu"]) {
+            expected.check_16_bits("cuda", "f16", "short", 1.0);
+        }
+    }
+
+    #[test]
+    #[ignore = "needs a GPU or scripts/emulated-gpu"]
+    fn real_smollm2_in_bf16() {
+        Expected::real("smollm2").check_16_bits("cuda", "bf16", "short", 1.5);
+    }
+}

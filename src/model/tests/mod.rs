@@ -1,0 +1,95 @@
+//! Tests on whole checkpoints, most of which `scripts/oracle` writes with the real `transformers`.
+
+mod accuracy;
+mod cards;
+mod hub;
+mod refusals;
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::Result;
+use serde_json::Value;
+use tempfile::TempDir;
+
+use super::config::read_json;
+use super::{Checkpoint, Model};
+
+/// The folder of one part of the oracle's output, which is written first if need be.
+fn oracle(part: &str) -> PathBuf {
+    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/oracle");
+    let output = Command::new(script).arg(part).output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap().trim_end().into()
+}
+
+/// A tiny checkpoint of each family, and of each variant of one.
+pub fn family_folders() -> Vec<PathBuf> {
+    let entries = fs::read_dir(oracle("families")).unwrap().map(|entry| entry.unwrap().path());
+    let mut folders: Vec<_> = entries.filter(|path| path.is_dir()).collect();
+    folders.sort();
+    assert!(!folders.is_empty());
+    folders
+}
+
+fn locate(folder: &Path) -> Result<Checkpoint> {
+    Checkpoint::locate(folder.to_str().unwrap())
+}
+
+pub fn load(folder: &Path) -> Result<Model> {
+    locate(folder)?.model()
+}
+
+/// A copy of a checkpoint, for a test to change.
+struct Copied(TempDir);
+
+impl Copied {
+    fn of(folder: &Path) -> Self {
+        let copy = TempDir::new().unwrap();
+        let status = Command::new("cp").arg("-rT").args([folder, copy.path()]).status().unwrap();
+        assert!(status.success());
+        Self(copy)
+    }
+
+    fn of_family(name: &str) -> Self {
+        Self::of(&oracle("families").join(name))
+    }
+
+    fn folder(&self) -> &Path {
+        self.0.path()
+    }
+
+    fn path(&self, file: &str) -> PathBuf {
+        self.folder().join(file)
+    }
+
+    /// Sets some of a JSON file's fields.
+    fn set(self, file: &str, fields: Value) -> Self {
+        let mut all: serde_json::Map<_, _> = read_json(&self.path(file)).unwrap_or_default();
+        all.extend(fields.as_object().unwrap().clone());
+        self.write(file, Value::from(all).to_string())
+    }
+
+    fn write(self, file: &str, contents: impl AsRef<[u8]>) -> Self {
+        fs::write(self.path(file), contents).unwrap();
+        self
+    }
+
+    fn edit(self, file: &str, edit: impl FnOnce(Vec<u8>) -> Vec<u8>) -> Self {
+        let contents = edit(fs::read(self.path(file)).unwrap());
+        self.write(file, contents)
+    }
+
+    fn remove(self, file: &str) -> Self {
+        fs::remove_file(self.path(file)).unwrap();
+        self
+    }
+}
+
+#[track_caller]
+fn assert_fails<T>(result: Result<T>, phrases: &[&str]) {
+    let Err(error) = result else { panic!("no error, where one with {phrases:?} was due") };
+    let message = format!("{error:#}");
+    assert!(phrases.iter().all(|phrase| message.contains(phrase)), "{phrases:?} in {message}");
+}
