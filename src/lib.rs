@@ -7,6 +7,8 @@ mod cli;
 mod device;
 mod engine;
 mod figures;
+#[cfg(fuzzing)]
+pub mod fuzzing;
 mod generation;
 mod model;
 mod options;

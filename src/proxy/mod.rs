@@ -28,6 +28,8 @@ pub use completer::Completer;
 pub use generator::Generator;
 pub use job::{Job, Prompt, Settings};
 pub use listener::{bind, serve};
+#[cfg(fuzzing)]
+pub use routes::router;
 pub use triton::Triton;
 
 /// What every request shares.

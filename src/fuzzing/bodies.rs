@@ -1,0 +1,38 @@
+//! The input is a route and a body, which go through the whole proxy to a tiny model.
+
+use std::sync::{Arc, LazyLock};
+use std::time::Duration;
+
+use axum::Router;
+use axum::body::{Body, to_bytes};
+use axum::http::{Request, StatusCode};
+use tokio::runtime::{Builder, Runtime};
+use tonic::codegen::Service;
+
+use super::{CONTEXT, data, named, start};
+use crate::model::Checkpoint;
+use crate::proxy::{Access, Completer, Proxy, router};
+use crate::text::TextModel;
+
+static SERVER: LazyLock<(Runtime, Router)> = LazyLock::new(|| {
+    let checkpoint = Checkpoint::locate(data("tiny-llama").to_str().unwrap()).unwrap();
+    let engine = Arc::new(start(&checkpoint.model().unwrap()).unwrap());
+    let completer = Completer::new(TextModel::load(&checkpoint, None).unwrap(), engine, CONTEXT);
+    let access = Access { key: None, origins: Vec::new(), loopback_only: true };
+    let proxy = Proxy::new(completer, access, Duration::from_secs(60));
+    let runtime = Builder::new_multi_thread().worker_threads(1).enable_time().build().unwrap();
+    (runtime, router(Arc::new(proxy)))
+});
+
+pub fn run(input: &[u8]) {
+    let Some((route, body)) = named(input) else { return };
+    let Ok(request) = Request::post(route).body(Body::from(body.to_vec())) else { return };
+    let (runtime, router) = &*SERVER;
+    runtime.block_on(async {
+        let response = router.clone().call(request).await.unwrap();
+        let status = response.status();
+        let answer = to_bytes(response.into_body(), usize::MAX).await.unwrap();
+        let answer = str::from_utf8(&answer).unwrap();
+        assert_ne!(status, StatusCode::INTERNAL_SERVER_ERROR, "{answer}");
+    });
+}

@@ -1,0 +1,63 @@
+//! The harnesses behind `scripts/fuzz`. Any input may be refused, but none may panic or hang.
+
+pub mod bodies;
+pub mod checkpoints;
+pub mod tensors;
+
+use std::path::{Path, PathBuf};
+use std::sync::mpsc;
+
+use anyhow::Result;
+
+use crate::device::{self, Kind};
+use crate::engine::{self, Engine};
+use crate::generation::{Bounds, Event, Sink, ValidRequest};
+use crate::model::Model;
+
+/// Keeps whatever a request asks for quick.
+const CONTEXT: usize = 96;
+
+/// A path within the copies of the oracle's checkpoints.
+fn data(name: &str) -> PathBuf {
+    Path::new(&std::env::var("WINGBEAT_FUZZ_DATA").expect("run with scripts/fuzz")).join(name)
+}
+
+/// A name, a space, and the rest.
+fn named(input: &[u8]) -> Option<(&str, &[u8])> {
+    let space = input.iter().position(|&byte| byte == b' ')?;
+    Some((str::from_utf8(&input[..space]).ok()?, &input[space + 1..]))
+}
+
+fn start(model: &Model) -> Result<Engine> {
+    let settings = device::Settings {
+        threads: Some(1),
+        cache_bytes: Some(1 << 20),
+        max_rows: Some(16),
+        ..device::Settings::default()
+    };
+    let runner = device::open(Kind::Cpu, model, &settings)?;
+    let context_length = model.spec.context_length.min(CONTEXT);
+    let bounds = Bounds { vocab_size: model.spec.vocab_size, context_length };
+    let settings = engine::Settings { prefix_cache: true, speculation: true, max_requests: 16 };
+    Ok(Engine::start(runner, bounds, settings))
+}
+
+impl Sink for mpsc::Sender<Event> {
+    fn send(&mut self, event: Event) {
+        mpsc::Sender::send(self, event).unwrap();
+    }
+
+    fn is_cancelled(&self) -> bool {
+        false
+    }
+}
+
+fn generate(engine: &Engine, request: ValidRequest) -> Vec<Event> {
+    let (sink, receiver) = mpsc::channel();
+    engine.submit(vec![(request, Box::new(sink))]).unwrap();
+    let mut events = Vec::<Event>::new();
+    while events.last().is_none_or(|event| event.end.is_none()) {
+        events.push(receiver.recv().unwrap());
+    }
+    events
+}
