@@ -74,6 +74,23 @@ def test_a_config_with_only_the_backend_and_the_model_is_completed(tiny_model, t
         check_both_models(server)
 
 
+def test_comments_and_either_quote_are_read_as_triton_reads_them(tiny_model, tmp_path):
+    repository = tmp_path / "models"
+    (repository / UNARY / "1").mkdir(parents=True)
+    (tmp_path / "no. #1").symlink_to(tiny_model)
+    (repository / UNARY / "config.pbtxt").write_text(f"""backend: "wingbeat"
+        parameters {{
+          key: 'model'  # it's ours
+          value {{ string_value: "{tmp_path}/no. #1" }}
+        }}  # parameters {{ key: "model" value {{ string_value: "old/model" }} }}
+        parameters: [{{ key: "dtype", value: {{ string_value: 'f32' }} }}]
+    """)
+    with triton("--repository", repository, "--device=cpu", "--kv-cache-size=16MiB") as server:
+        check_both_models(server)
+        assert complete(server, "x = ", max_tokens=1)["model"] == "no. #1"
+        assert server.log().count("M parameters") == 1
+
+
 def test_a_misspelt_parameter_stops_the_load_with_a_suggestion(tiny_model, tmp_path):
     short_configs(tmp_path, tiny_model, 'parameters { key: "dtyp" value { string_value: "f32" } }')
     with pytest.raises(RuntimeError, match="similar.*'dtype'"), bare_triton(repository=tmp_path):
