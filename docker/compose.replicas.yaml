@@ -1,5 +1,5 @@
-# One Triton for each GPU, behind HAProxy. For another GPU, add a service here, name it under the
-# balancer's depends_on, and add its line to haproxy.cfg.
+# One Triton on each of GPUs 0 and 1, whatever GPUS says, behind HAProxy. For another GPU, add a
+# service here, name it under the balancer's depends_on, and add its line to haproxy.cfg.
 name: wingbeat
 
 x-replica: &replica

@@ -190,6 +190,12 @@ def test_replicas_keep_each_files_cache_and_outlive_the_loss_of_one(tiny_model, 
         assert min(served()) > 0
         kept = served()[1] / 6
 
+        # Calls that all begin alike must not all wait for one replica.
+        before = served()
+        complete(proxy, list(range(200, 300)), n=32, max_tokens=300, ignore_eos=True, temperature=1)
+        eventually(lambda: sum(served()) == sum(before) + 32)
+        assert all(now > then for now, then in zip(served(), before, strict=True))
+
         first.process.kill()
         first.process.wait()
         again, cached = zip(*(keystroke(file, 0) for file in files), strict=True)
