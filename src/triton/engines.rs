@@ -25,8 +25,9 @@ pub fn engine_for(options: &EngineOptions) -> Result<Arc<SharedEngine>> {
     let key = identity(options);
     let mut engines = ENGINES.lock().unwrap_or_else(PoisonError::into_inner);
     engines.retain(|(_, engine)| engine.strong_count() > 0);
-    let mut equal = engines.iter().filter(|(other, _)| *other == key);
-    if let Some(shared) = equal.find_map(|(_, engine)| engine.upgrade()) {
+    let equal = engines.iter().filter(|(other, _)| *other == key);
+    let mut equal = equal.filter_map(|(_, engine)| engine.upgrade());
+    if let Some(shared) = equal.find(|shared| shared.engine.health().is_ok()) {
         return Ok(shared);
     }
     let card = checkpoint.card()?;

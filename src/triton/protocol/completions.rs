@@ -8,7 +8,7 @@ use crate::generation::{Beam, Error, Event, ValidRequest};
 const MAX_OUTPUT_IDS: usize = 1 << 26;
 /// Each response of a stream repeats all that came before, and Triton keeps what a client has not
 /// read. A stream that would hold more ids than this in all advances several tokens at a time.
-const MAX_STREAMED_IDS: usize = 1 << 26;
+const MAX_STREAMED_IDS: usize = 1 << 23;
 
 /// The rows of one request, as far as they have been generated.
 pub struct Completions {
