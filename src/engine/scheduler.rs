@@ -3,6 +3,7 @@
 //! Every decoding sequence gets its row first, and prompts fill the rest of the step. Prompts go in
 //! the order in which they would finish if all shared the device equally (fair queueing): a short
 //! one passes a long one, yet no stream of short ones holds a long one back for ever.
+//! The same order decides who waits when rows or pages are too few for all.
 
 use super::draft::DraftBudget;
 use super::pages::Pool;
@@ -17,6 +18,8 @@ const TICKS_PER_ROW: u64 = 1 << 20;
 const MAX_FOLLOWERS: usize = 64;
 /// While prompts wait, guesses get only one in this many of the spare rows.
 const DRAFT_SHARE_BESIDE_PROMPTS: usize = 8;
+/// However many are decoding, a prompt that outranks them gets one in this many of a step's rows.
+const PROMPT_SHARE: usize = 8;
 
 pub struct Scheduler {
     capacity: Capacity,
@@ -30,6 +33,8 @@ pub struct Scheduler {
     /// Steps are numbered from 0: these are the next to schedule, and the next to commit.
     scheduled_steps: u64,
     committed_steps: u64,
+    /// Whether the last step left a decoding sequence without a page.
+    short_of_pages: bool,
     /// Scratch: the indices of the sequences with prompt rows in flight.
     leaders: Vec<usize>,
     meter: Meter,
@@ -46,6 +51,7 @@ impl Scheduler {
             arrivals: 0,
             scheduled_steps: 0,
             committed_steps: 0,
+            short_of_pages: false,
             leaders: Vec::new(),
             meter,
         };
@@ -61,16 +67,23 @@ impl Scheduler {
         (self.scheduled_steps - self.committed_steps) as usize
     }
 
-    pub fn add(&mut self, mut sequence: Sequence) {
-        self.arrivals += 1;
-        if !self.prefix_cache {
-            // Its own beams still share pages, and nothing else does.
-            sequence.set_salt(&self.arrivals.to_le_bytes());
+    /// Each of one submission's sequences ranks behind the output of those before it, so that a
+    /// wide request has no more claim on the device than its parts sent in turn.
+    pub fn add(&mut self, submission: Vec<Sequence>) {
+        let mut output_before = 0;
+        for mut sequence in submission {
+            self.arrivals += 1;
+            if !self.prefix_cache {
+                // Its own beams still share pages, and nothing else does.
+                sequence.set_salt(&self.arrivals.to_le_bytes());
+            }
+            sequence.recall(&self.pool);
+            let rows = output_before + sequence.rows_wanted() - sequence.reusable(&self.pool);
+            output_before += sequence.most_output();
+            let ticks = (rows as u64).saturating_mul(TICKS_PER_ROW);
+            sequence.rank = (self.fair_clock.saturating_add(ticks), self.arrivals);
+            self.insert(sequence);
         }
-        sequence.recall(&self.pool);
-        let rows = sequence.rows_wanted() - sequence.reusable(&self.pool);
-        sequence.rank = (self.fair_clock + rows as u64 * TICKS_PER_ROW, self.arrivals);
-        self.insert(sequence);
     }
 
     pub fn drop_cancelled(&mut self) {
@@ -82,13 +95,15 @@ impl Scheduler {
     /// because a sequence that sat out every other step would run at half speed.
     pub fn can_run_ahead(&self) -> bool {
         let budget = self.draft_budget();
-        !self.sequences.iter().any(|sequence| sequence.needs_outcome(&budget))
+        // Pages are only taken from a sequence while no step is in flight.
+        !self.short_of_pages && !self.sequences.iter().any(|each| each.needs_outcome(&budget))
     }
 
     /// Fills `step`. Unless it has no rows, it is then in flight until committed or failed.
     pub fn schedule(&mut self, step: &mut Step) {
         step.clear();
         let has_room = self.schedule_decoding(step);
+        self.short_of_pages = !has_room;
         self.schedule_prompts(step, has_room);
         if step.rows() > 0 {
             self.scheduled_steps += 1;
@@ -141,9 +156,13 @@ impl Scheduler {
     /// Gives each decoding sequence its row and its guesses. Returns false if pages ran out.
     fn schedule_decoding(&mut self, step: &mut Step) -> bool {
         let mut budget = self.draft_budget();
-        let mut has_room = true;
+        let (mut has_room, mut most_rows) = (true, self.capacity.max_rows);
         for index in 0..self.sequences.len() {
-            if !self.sequences[index].is_decoding() || step.rows() == self.capacity.max_rows {
+            let decoding = self.sequences[index].is_decoding();
+            if !decoding && self.sequences[index].rows_wanted() > 0 {
+                most_rows = self.capacity.max_rows - self.capacity.max_rows / PROMPT_SHARE;
+            }
+            if !decoding || step.rows() >= most_rows {
                 continue;
             }
             if !self.grow(index) {
@@ -196,7 +215,6 @@ impl Scheduler {
                 self.leaders.push(index);
             }
         }
-        let first_row = step.rows();
         for index in 0..self.sequences.len() {
             let rows_left = self.capacity.max_rows - step.rows();
             let sequence = &mut self.sequences[index];
@@ -232,7 +250,8 @@ impl Scheduler {
             let rows = sequence.rows_wanted().min(rows_left);
             sequence.schedule(rows, self.capacity.page_tokens, number, step);
         }
-        self.fair_clock += (step.rows() - first_row) as u64 * TICKS_PER_ROW / prompts.max(1);
+        // Decoding counts too, or cached keystrokes could pass a waiting prompt almost for ever.
+        self.fair_clock += step.rows() as u64 * TICKS_PER_ROW / prompts.max(1);
     }
 
     fn draft_budget(&self) -> DraftBudget {

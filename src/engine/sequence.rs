@@ -132,6 +132,11 @@ impl Sequence {
         matches!(self.client, Client::Beam(..))
     }
 
+    /// The most rows that its output can take.
+    pub fn most_output(&self) -> usize {
+        self.request.max_tokens * self.request.beam_search.as_ref().map_or(1, |search| search.width)
+    }
+
     pub fn has_pages(&self) -> bool {
         !self.table.pages().is_empty()
     }

@@ -63,7 +63,7 @@ impl Worker {
             if self.is_idle() && logged.0.elapsed() > 2 * LOG_INTERVAL {
                 logged = (Instant::now(), self.meter.lock().clone());
             }
-            self.turn(first.into_iter().chain(inbox.try_iter()).flatten());
+            self.turn(first.into_iter().chain(inbox.try_iter()));
             if logged.0.elapsed() > LOG_INTERVAL {
                 let stats = self.meter.lock().clone();
                 log::info!("{}", stats.summary(&logged.1, logged.0.elapsed()));
@@ -77,9 +77,9 @@ impl Worker {
     }
 
     /// Takes in `arrivals`, then launches a step, collects one, or both.
-    pub fn turn(&mut self, arrivals: impl Iterator<Item = Sequence>) {
+    pub fn turn(&mut self, arrivals: impl Iterator<Item = Vec<Sequence>>) {
         let turn = catch_unwind(AssertUnwindSafe(|| {
-            arrivals.for_each(|sequence| self.scheduler.add(sequence));
+            arrivals.for_each(|submission| self.scheduler.add(submission));
             if self.fault.get().is_none() {
                 self.advance();
             }

@@ -135,7 +135,7 @@ struct Rig {
     meter: Meter,
     bounds: Bounds,
     speculation: bool,
-    arrivals: Vec<Sequence>,
+    arrivals: Vec<Vec<Sequence>>,
     history: Arc<Mutex<Vec<(Step, bool)>>>,
 }
 
@@ -167,8 +167,18 @@ impl Rig {
         let request = request.clone().validate(self.bounds).unwrap();
         self.meter.lock().queued += 1;
         let reply = Reply::new(Box::new(client.clone()), self.meter.clone());
-        self.arrivals.push(Sequence::new(request, reply, self.bounds.vocab_size, self.speculation));
+        let sequence = Sequence::new(request, reply, self.bounds.vocab_size, self.speculation);
+        self.arrivals.push(vec![sequence]);
         client
+    }
+
+    /// As one submission.
+    fn submit_copies(&mut self, request: &Request, count: usize) -> Vec<Client> {
+        let first = self.arrivals.len();
+        let clients = (0..count).map(|_| self.submit(request)).collect();
+        let together = self.arrivals.drain(first..).flatten().collect();
+        self.arrivals.push(together);
+        clients
     }
 
     fn turn(&mut self) {

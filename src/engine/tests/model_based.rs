@@ -31,9 +31,8 @@ fn check(seed: u64) -> (Stats, usize) {
         let request = workload.request();
         let expected = plain::answer(model, &request);
         workload.remember(&request, &expected.tokens);
-        for _ in 0..workload.among([1, 1, 1, 3]) {
-            calls.push((rig.submit(&request), expected.clone()));
-        }
+        let clients = rig.submit_copies(&request, workload.among([1, 1, 1, 3]));
+        calls.extend(clients.into_iter().map(|client| (client, expected.clone())));
         (0..workload.random.usize(..=pace)).for_each(|_| rig.turn());
         if workload.random.usize(..3) == 0 {
             let recent = workload.random.usize(calls.len().saturating_sub(6)..calls.len());

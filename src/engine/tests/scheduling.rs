@@ -141,6 +141,44 @@ fn endless_short_prompts_starve_a_long_one_of_neither_rows_nor_pages() {
 }
 
 #[test]
+fn endless_cached_keystrokes_do_not_keep_a_long_prompt_from_its_pages() {
+    let mut rig = NOISE.rig(with(|c| c.capacity.pages = 33));
+    let keystroke = greedy(&text(1, 5), 10);
+    rig.submit(&keystroke);
+    rig.turn();
+    let long = rig.submit(&greedy(&text(0, 512), 1));
+    for _ in 0..200 {
+        rig.submit(&keystroke);
+        rig.turn();
+    }
+    assert_eq!(long.tokens(), 1);
+}
+
+#[test]
+fn wide_requests_that_fill_every_step_do_not_hold_up_a_keystroke() {
+    for (requests, turns) in [(1, 20), (4, 2), (4, 100)] {
+        let mut rig = NOISE.rig(with(|c| c.capacity.pages = 4096));
+        for seed in 0..requests {
+            rig.submit_copies(&greedy(&text(seed, 2), 300), ROOMY.capacity.max_rows);
+        }
+        (0..turns).for_each(|_| rig.turn());
+        let keystroke = rig.submit(&greedy(&text(9, 20), 10));
+        (0..12).for_each(|_| rig.turn());
+        assert_eq!(keystroke.tokens(), 10, "{requests} requests, after {turns} turns");
+    }
+}
+
+#[test]
+fn an_asynchronous_device_preempts_for_the_first_request_without_delay() {
+    let mut rig = NOISE.rig(with(|c| (c.capacity.pages, c.capacity.asynchronous) = (3, true)));
+    let first = rig.submit(&greedy(&text(1, 14), 30));
+    rig.turn();
+    rig.submit(&greedy(&text(2, 16), 30));
+    (0..28).for_each(|_| rig.turn());
+    assert!(rig.stats().preemptions > 0 && first.tokens() > 22, "{}", first.tokens());
+}
+
+#[test]
 fn a_request_as_large_as_the_cache_is_served_cold_and_cached() {
     let mut rig = NOISE.rig(with(|c| c.capacity.pages = 4));
     assert_eq!(cost(&mut rig, &greedy(&text(1, 60), 4)), (63, 0));
