@@ -142,7 +142,8 @@ def test_the_server_is_idle_half_a_second_after_24_clients_hang_up(server, strea
             lambda: figures(server)["prompt_tokens_total"] == before["prompt_tokens_total"] + 24
         )
     time.sleep(0.5)
-    # Triton's figures lag by as much, so the processes are watched.
+    assert server.metrics or figures(server)["requests_running"] == 0
+    # Triton's figures lag by as much, so the processes are watched too.
     used = cpu_seconds(server)
     time.sleep(0.5)
     assert cpu_seconds(server) - used < 0.05
