@@ -16,14 +16,16 @@ pub fn compile_kernels() -> Result {
     println!("cargo::rerun-if-env-changed=NVCC");
     println!("cargo::rerun-if-env-changed=WINGBEAT_CUDA_ARCHS");
     let out = PathBuf::from(env::var("OUT_DIR")?);
+    let list = env::var("WINGBEAT_CUDA_ARCHS").unwrap_or_else(|_| ARCHITECTURES.into());
+    println!("cargo::rustc-env=WINGBEAT_BUILT_ARCHS={list}");
     let Some(nvcc) = Nvcc::find()? else {
-        println!("cargo::rustc-env=WINGBEAT_NVCC_MAJOR=0");
+        println!("cargo::rustc-env=WINGBEAT_BUILT_CUDA=0");
         return TYPES.iter().try_for_each(|name| Ok(fs::write(out.join(fatbin(name)), [])?));
     };
-    println!("cargo::rustc-env=WINGBEAT_NVCC_MAJOR={}", nvcc.major);
+    println!("cargo::rustc-env=WINGBEAT_BUILT_CUDA={}", nvcc.release);
 
     // Above `OUT_DIR`, so that clippy, the tests and every set of features share it.
-    let flags = flags()?;
+    let flags = flags(&list)?;
     let cache = out.join("../../../kernels").join(fingerprint(&nvcc, &flags)?);
     if !cache.exists() {
         nvcc.compile(&flags, &cache)?;
@@ -37,7 +39,8 @@ pub fn compile_kernels() -> Result {
 struct Nvcc {
     program: String,
     version: String,
-    major: u32,
+    /// As the driver counts: 12080 for CUDA 12.8.
+    release: u32,
 }
 
 impl Nvcc {
@@ -50,13 +53,14 @@ impl Nvcc {
             Err(_) if named.is_none() || program.is_empty() => return Ok(None),
             Err(error) => return Err(format!("cannot run NVCC={program}: {error}")),
         };
-        let release = version.split_once("release ").and_then(|(_, rest)| rest.split_once('.'));
-        let major = release.and_then(|(major, _)| major.parse().ok()).unwrap_or(0);
+        let release = version.split_once("release ").map_or("", |(_, rest)| rest);
+        let mut numbers = release.split(['.', ',']).map_while(|part| part.parse::<u32>().ok());
+        let (major, minor) = (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0));
         if major < OLDEST_NVCC {
             println!("cargo::warning={program} is older than CUDA {OLDEST_NVCC}: no GPU support");
             return Ok(None);
         }
-        Ok(Some(Self { program, version, major }))
+        Ok(Some(Self { program, version, release: 1000 * major + 10 * minor }))
     }
 
     fn compile(&self, flags: &[String], folder: &Path) -> Result {
@@ -81,21 +85,19 @@ fn fatbin(name: &str) -> String {
     format!("{name}.fatbin")
 }
 
-/// Machine code for each architecture, and PTX of the last for GPUs that are newer still.
-fn flags() -> std::result::Result<Vec<String>, String> {
-    let list = env::var("WINGBEAT_CUDA_ARCHS").unwrap_or_else(|_| ARCHITECTURES.into());
+/// Machine code for each architecture, and PTX for any other from sm_90 on. Older PTX would not
+/// wait for the kernel before it, on GPUs where kernels overlap.
+fn flags(list: &str) -> std::result::Result<Vec<String>, String> {
     let mut flags: Vec<String> =
         ["kernels/module.cu", "--fatbin", "--std=c++17", "--fmad=false"].map(Into::into).into();
-    let mut ptx = 0;
     for name in list.split(',') {
         let number = name.trim().parse::<u32>().ok().filter(|&number| number >= 80);
         let number = number.ok_or("WINGBEAT_CUDA_ARCHS must be a list such as 80,89,120")?;
         // The source has only two variants, and each costs a run of the front end.
         let variant = if number < 90 { 80 } else { 90 };
         flags.push(format!("--generate-code=arch=compute_{variant},code=sm_{number}"));
-        ptx = ptx.max(variant);
     }
-    flags.push(format!("--generate-code=arch=compute_{ptx},code=compute_{ptx}"));
+    flags.push("--generate-code=arch=compute_90,code=compute_90".into());
     Ok(flags)
 }
 

@@ -57,6 +57,12 @@ DEVICE Half* head_address(const Heads& h, int row, int slot, int head) {
            (is_value ? h.value_start : 0);
 }
 
+// A row multiplies the values of later rows by zero, so those must be finite whatever went wrong.
+DEVICE float cacheable(float value) {
+    constexpr float LARGEST = WINGBEAT_F16 ? 65504.0f : 3.38e38f;
+    return fminf(fmaxf(value, -LARGEST), LARGEST);
+}
+
 DEVICE void rotate(const Rotary& rotary, int position, int pair, float& x, float& y) {
     float angle = float(position) * rotary.frequencies[pair];
     // 2 pi in two parts keeps the remainder exact to 1e-6 for a million positions.

@@ -96,6 +96,7 @@ DEVICE void place_8(const Placement& p, int row, int column, float (&v)[8]) {
             rotate(p.rotary, place.position, pair, v[i], v[i + 1]);
         }
     }
+    UNROLL for (int i = 0; i < 8; i++) v[i] = is_value ? cacheable(v[i]) : v[i];
     store(head_address(h, row, place.slot, head) + start, narrow_8(v));
 }
 

@@ -5,7 +5,6 @@
 #include "matmul.cuh"
 
 constexpr int STREAM_WARPS = NORM_WARPS;
-constexpr int STREAM_RING_BYTES = 8704;
 // Puts neighbouring normed rows in different banks.
 constexpr int NORMED_ROW_PADDING = 32;
 
@@ -24,7 +23,8 @@ template <class Format, int RowTiles> DEVICE void stream_weights(const Matmul& m
     constexpr int STAGES = Format::LANE_PRIVATE ? 4 : 8;
     constexpr int AHEAD = RowTiles == 1 ? 3 : 1;
     constexpr int STAGED = STREAM_WARPS * TILE_OUTPUTS;
-    static_assert(STAGES * Format::BYTES <= STREAM_RING_BYTES);
+    constexpr int RING_BYTES = STAGES * Format::BYTES;
+    static_assert(4 * 8 * RowTiles * STAGING_PITCH<STAGED> <= STREAM_WARPS * RING_BYTES);
     let_next_start();
     if (m.groups) wait_for_inputs();
     Group group = find_group(m, 8 * RowTiles);
@@ -37,7 +37,7 @@ template <class Format, int RowTiles> DEVICE void stream_weights(const Matmul& m
     int steps = tile < m.weights.tiles ? min(run, m.weights.steps - first_step) : 0;
     const char* records =
         first_record<Format>(m.weights, group.block, tile) + first_step * Format::BYTES;
-    char* ring = shared_memory() + warp_index() * STREAM_RING_BYTES;
+    char* ring = shared_memory() + warp_index() * RING_BYTES;
     auto fetch = [&](int step) {
         if (step < steps) {
             fetch_record<Format>(ring + step % STAGES * Format::BYTES, records + step * Format::BYTES);
@@ -53,7 +53,7 @@ template <class Format, int RowTiles> DEVICE void stream_weights(const Matmul& m
     int normed_pitch = m.weights.steps * STEP_INPUTS + NORMED_ROW_PADDING;
     bool normed = RowTiles == 1 && m.norm.weight;
     if (normed) {
-        char* after_rings = shared_memory() + STREAM_WARPS * STREAM_RING_BYTES;
+        char* after_rings = shared_memory() + STREAM_WARPS * RING_BYTES;
         input = normalise_group(m, group, after_rings, normed_pitch);
     }
     u32 offsets[RowTiles];

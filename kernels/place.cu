@@ -25,7 +25,7 @@ DEVICE void place_head(const Place& p) {
     const Half* in = p.input + u64(row) * p.input_stride + min(head, turned_heads) * h.key_size;
     if (head >= turned_heads) {
         in += (head - turned_heads) * h.value_size;
-        for (int i = lane; i < h.value_size; i += 32) out[i] = in[i];
+        for (int i = lane; i < h.value_size; i += 32) out[i] = narrow(cacheable(widen(in[i])));
         return;
     }
 
@@ -47,16 +47,18 @@ DEVICE void place_head(const Place& p) {
         if (i >= normed) return x;
         return fmaf((x - mean) * scale, norm.weight[i], norm.bias ? norm.bias[i] : 0.0f);
     };
+    bool holds_values = head >= h.heads && !h.value_start;
+    auto put = [&](int i, float x) { out[i] = narrow(holds_values ? cacheable(x) : x); };
 
     for (int i = lane; i < h.key_size; i += 32) {
-        if (i < rotary.offset || i >= rotary.offset + 2 * rotary.pairs) out[i] = narrow(value(i));
+        if (i < rotary.offset || i >= rotary.offset + 2 * rotary.pairs) put(i, value(i));
     }
     for (int pair = lane; pair < rotary.pairs; pair += 32) {
         int first = rotary.offset + (rotary.adjacent ? 2 * pair : pair);
         int second = first + (rotary.adjacent ? 1 : rotary.pairs);
         float x = value(first), y = value(second);
         rotate(rotary, place.position, pair, x, y);
-        out[first] = narrow(x), out[second] = narrow(y);
+        put(first, x), put(second, y);
     }
 }
 

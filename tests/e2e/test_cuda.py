@@ -75,6 +75,12 @@ def test_check_fails_on_a_faulty_gpu(driver):
     assert "FAIL  gated MLP" in failed.stdout
 
 
+def test_a_driver_that_refuses_graphs_only_costs_speed(driver):
+    result = run(WINGBEAT, "check", "launched before", **driver, WINGBEAT_EMULATED_GRAPHS="0")
+    assert result.returncode == 0
+    assert result.stderr.count("without new CUDA graphs") == 1
+
+
 def test_the_report_for_a_gpu_machine_can_be_rehearsed(driver, tmp_path):
     result = run(ROOT / "scripts/gpu-report", "--rehearse", tmp_path / "report.md", **driver)
     assert result.returncode == 0, result.stdout

@@ -305,6 +305,7 @@ CUresult cuStreamEndCapture(CUstream stream, CUgraph* out) {
 }
 
 CUresult cuGraphInstantiateWithFlags(CUgraphExec* out, CUgraph graph, unsigned long long) {
+    if (!setting("WINGBEAT_EMULATED_GRAPHS", 1)) return CUDA_ERROR_OUT_OF_MEMORY;
     count("allocations");
     return answer(out, new CUgraphExec_st{*graph});
 }

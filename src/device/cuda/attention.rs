@@ -3,7 +3,7 @@
 use std::f32::consts::LOG2_E;
 use std::sync::Arc;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail};
 
 use super::Cuda;
 use super::arguments::{self, Destination, Heads, Placement};
@@ -11,7 +11,7 @@ use super::driver::{Address, Gpu, Memory};
 use super::matmul::SCRATCH_BYTES;
 use super::plan::Addresses;
 use super::queue::{Call, Queue};
-use super::tiles::Tiler;
+use super::tiles::{SPLIT_PAGES, Tiler};
 use super::weights::{Buffer, Norm, Vector};
 use crate::device::operations::LayerAttention;
 use crate::model::{Attention, Model, Pairing, Projection, Tensor};
@@ -21,9 +21,14 @@ const WARPS: usize = 4;
 const WARP_QUERIES: usize = 16;
 const WARP_VALUES: usize = 128;
 const PLACE_WARPS: usize = 4;
-const BLOCKS_PER_MULTIPROCESSOR: usize = 2;
-/// For each block of the grid: room for the partial results of split contexts.
-const PARTIAL_BYTES: usize = 128 << 10;
+/// Blocks on a multiprocessor, and pages in each one's ring, best first.
+const OCCUPANCIES: [(usize, usize); 6] = [(2, 4), (2, 3), (2, 2), (1, 4), (1, 3), (1, 2)];
+/// The driver's, in each block.
+const RESERVED_SHARED_BYTES: usize = 1024;
+/// There is room to split the longest context for this many queries of a KV head...
+const SPLIT_QUERIES: usize = 1024;
+/// ...unless that would take more than one part in this many of the GPU's memory.
+const PARTIALS_SHARE: usize = 128;
 
 pub struct Attender {
     spec: Attention,
@@ -31,6 +36,7 @@ pub struct Attender {
     value_warps: usize,
     stages: usize,
     blocks: usize,
+    partial_results: usize,
     frequencies: Vector,
     queries: Memory,
     partials: Memory,
@@ -60,33 +66,33 @@ impl Attender {
     pub fn new(gpu: &Arc<Gpu>, model: &Model, rows: usize) -> Result<Self> {
         let (spec, properties) = (&model.spec.attention, &gpu.properties);
         let value_warps = spec.value_size.div_ceil(WARP_VALUES).next_power_of_two();
-        let fits = |stages, blocks| {
-            blocks * shared_bytes(spec, value_warps, stages) <= properties.shared_bytes
+        let fits = |&(blocks, stages): &(usize, usize)| {
+            let each = shared_bytes(spec, value_warps, stages) + RESERVED_SHARED_BYTES;
+            value_warps <= WARPS && blocks * each <= properties.shared_bytes + RESERVED_SHARED_BYTES
         };
-        ensure!(
-            value_warps <= WARPS && fits(2, 1),
-            "attention heads of size {} are too large for {}; use --device cpu",
-            spec.key_size,
-            properties.name,
-        );
-        let blocks = BLOCKS_PER_MULTIPROCESSOR * properties.multiprocessors;
+        let Some((together, stages)) = OCCUPANCIES.into_iter().find(fits) else {
+            let (size, name) = (spec.key_size, &properties.name);
+            bail!("attention heads of size {size} are too large for {name}; use --device cpu");
+        };
+        let splits = model.spec.context_length.div_ceil(SPLIT_PAGES * PAGE_TOKENS);
+        let partial_bytes = 4 * (4 + value_pitch(spec));
+        let partial_results = (spec.kv_heads * SPLIT_QUERIES)
+            .saturating_mul(splits)
+            .min(gpu.memory()?.1 / PARTIALS_SHARE / partial_bytes);
         let frequencies = spec.rotary.as_ref().map_or(&[][..], |rotary| &rotary.frequencies);
         Ok(Self {
             spec: spec.clone(),
             layers: model.layers.len(),
             value_warps,
-            stages: [4, 3].into_iter().find(|&n| fits(n, BLOCKS_PER_MULTIPROCESSOR)).unwrap_or(2),
-            blocks,
+            stages,
+            blocks: together * properties.multiprocessors,
+            partial_results,
             frequencies: Vector::load(gpu, frequencies)?,
             queries: Memory::zeroed(gpu, 2 * rows * spec.heads * key_pitch(spec))?,
-            partials: Memory::new(gpu, blocks * PARTIAL_BYTES)?,
-            counters: Memory::zeroed(gpu, 4 * Self::partial_results(spec, blocks))?,
+            partials: Memory::new(gpu, partial_results * partial_bytes)?,
+            counters: Memory::zeroed(gpu, 4 * partial_results)?,
             cache: None,
         })
-    }
-
-    fn partial_results(spec: &Attention, blocks: usize) -> usize {
-        blocks * PARTIAL_BYTES / (4 * (4 + value_pitch(spec)))
     }
 
     pub fn tiler(&self, split_percent: usize) -> Tiler {
@@ -95,7 +101,7 @@ impl Attender {
             kv_heads: self.spec.kv_heads,
             tile_queries: WARP_QUERIES * WARPS / self.value_warps,
             blocks: self.blocks,
-            partial_results: Self::partial_results(&self.spec, self.blocks),
+            partial_results: self.partial_results,
             split_percent,
         }
     }

@@ -90,12 +90,12 @@ impl Properties {
         })
     }
 
-    /// Fails unless the driver can load what this major version of `nvcc` compiled.
-    pub fn check_driver(&self, nvcc: i32) -> Result<()> {
+    /// Fails unless the driver supports this version of CUDA.
+    pub fn check_driver(&self, cuda: i32) -> Result<()> {
         let mut version = 0;
         // SAFETY: it writes one integer, and `self` shows that the library is present.
         unsafe { call!(cuDriverGetVersion(&mut version))? };
-        let needed = OLDEST_DRIVER.max(1000 * nvcc);
+        let needed = OLDEST_DRIVER.max(cuda);
         let name = |version: i32| format!("CUDA {}.{}", version / 1000, version % 1000 / 10);
         ensure!(
             version >= needed,
@@ -196,8 +196,9 @@ impl Gpu {
         let (mut outline, mut graph) = (null_mut(), null_mut());
         // SAFETY: each writes one handle. An executable graph does not need its outline.
         unsafe {
-            worked.and(call!(cuStreamEndCapture(self.stream, &mut outline)))?;
-            let made = call!(cuGraphInstantiateWithFlags(&mut graph, outline, 0));
+            call!(cuStreamEndCapture(self.stream, &mut outline))?;
+            let made =
+                worked.and_then(|()| call!(cuGraphInstantiateWithFlags(&mut graph, outline, 0)));
             sys::cuGraphDestroy(outline);
             made?;
         }

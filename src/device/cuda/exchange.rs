@@ -13,7 +13,7 @@ use crate::device::{Outcome, Step};
 
 /// For each row that a step may have. Only very long lists of penalties or pages need more.
 const PLAN_WORDS_PER_ROW: usize = 512;
-/// Each takes a megabyte or so of the GPU's memory.
+/// Each takes a megabyte or so of the GPU's memory. At this many, all make way for new ones.
 const MOST_GRAPHS: usize = 256;
 
 pub struct Exchange {
@@ -27,9 +27,9 @@ pub struct Exchange {
     turn: usize,
     /// The turn and the number of samples of each step that has not been collected.
     started: VecDeque<(usize, usize)>,
-    /// By rows and samples. `None` for a shape that has been seen once.
-    graphs: HashMap<(usize, usize), Option<Graph>>,
-    captured: usize,
+    /// Both are by rows and samples.
+    graphs: HashMap<(usize, usize), Graph>,
+    sightings: HashMap<(usize, usize), usize>,
 }
 
 impl Exchange {
@@ -45,7 +45,7 @@ impl Exchange {
             turn: 0,
             started: VecDeque::with_capacity(2),
             graphs: HashMap::new(),
-            captured: 0,
+            sightings: HashMap::new(),
         })
     }
 
@@ -57,7 +57,6 @@ impl Exchange {
         ensure!(self.started.len() < 2, "two steps are under way already");
         if plan.words.len() > self.plan_words {
             self.graphs.clear();
-            self.captured = 0;
             self.plan_words = 2 * plan.words.len();
             self.plan = Memory::new(&self.gpu, 4 * self.plan_words)?;
             self.uploads = pair(&self.gpu, self.plan_words)?;
@@ -67,20 +66,32 @@ impl Exchange {
     }
 
     pub fn graph(&self, step: &Step) -> Option<&Graph> {
-        self.graphs.get(&shape(step))?.as_ref()
+        self.graphs.get(&shape(step))
     }
 
-    /// Starts the step's launches. Capturing costs a millisecond, so it waits for a shape to recur.
-    pub fn start(&mut self, step: &Step, queue: &Queue) -> Result<()> {
-        let wanted = step.rows() <= queue.tuning.graph_rows && self.captured < MOST_GRAPHS;
-        if !wanted || self.graphs.insert(shape(step), None).is_none() {
+    /// Starts the step's launches. Capturing costs a millisecond, so it waits for a shape to recur:
+    /// the end of a prompt, which someone is waiting for, more often than a decode step.
+    pub fn start(&mut self, step: &Step, queue: &mut Queue) -> Result<()> {
+        if step.rows() > queue.tuning.graph_rows {
             return queue.start();
         }
-        let graph = self.gpu.capture(|| queue.start())?;
-        graph.launch()?;
-        self.graphs.insert(shape(step), Some(graph));
-        self.captured += 1;
-        Ok(())
+        let seen = self.sightings.entry(shape(step)).or_default();
+        *seen += 1;
+        if *seen < if step.rows() == step.samples.len() { 2 } else { 8 } {
+            return queue.start();
+        }
+        if self.graphs.len() == MOST_GRAPHS {
+            self.graphs.clear();
+            self.sightings.clear();
+        }
+        match self.gpu.capture(|| queue.start()) {
+            Ok(graph) => self.graphs.entry(shape(step)).or_insert(graph).launch(),
+            Err(error) => {
+                log::warn!("going on without new CUDA graphs: {error:#}");
+                queue.tuning.graph_rows = 0;
+                queue.start()
+            }
+        }
     }
 
     pub fn download(&mut self, step: &Step, plan: &Plan) -> Result<()> {

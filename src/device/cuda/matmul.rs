@@ -8,7 +8,6 @@ use super::weights::{Buffer, Matrix, Norm};
 use crate::device::operations::Precision;
 
 const STREAM_WARPS: usize = 8;
-const STREAM_RING_BYTES: usize = 8704;
 const NORMED_ROW_PADDING: usize = 32;
 /// For a block's reductions.
 pub const SCRATCH_BYTES: usize = 128;
@@ -51,7 +50,8 @@ impl Tiling {
 
     fn shared_bytes(self, format: Format) -> usize {
         if self.streams() {
-            return STREAM_WARPS * STREAM_RING_BYTES;
+            let stages = if format == Format::Plain { 4 } else { 8 };
+            return STREAM_WARPS * stages * format.record_bytes();
         }
         let (size, stages) = (self.rows(), if self == Self::Small { 5 } else { 3 });
         let weights = (self.block_tiles(1) * format.record_bytes()).next_multiple_of(128);

@@ -59,13 +59,21 @@ pub fn first_usable() -> Option<usize> {
 fn usable(index: usize) -> Result<Properties> {
     let properties = Properties::of(index)?;
     let Properties { name, architecture, .. } = &properties;
-    let nvcc: i32 = env!("WINGBEAT_NVCC_MAJOR").parse()?;
+    let nvcc: i32 = env!("WINGBEAT_BUILT_CUDA").parse()?;
     ensure!(
         *architecture >= OLDEST_ARCHITECTURE,
         "{name} is sm_{architecture}, and the kernels need sm_{OLDEST_ARCHITECTURE} or newer"
     );
     ensure!(nvcc > 0, "this build has no CUDA kernels for {name}; build with scripts/build-cuda");
-    properties.check_driver(nvcc)?;
+    let mut built = env!("WINGBEAT_BUILT_ARCHS").split(',').flat_map(|name| name.trim().parse());
+    let assembled =
+        built.any(|built: usize| built / 10 == architecture / 10 && built <= *architecture);
+    ensure!(
+        assembled || *architecture >= 90,
+        "this build has no code for {name}; add {architecture} to WINGBEAT_CUDA_ARCHS"
+    );
+    // Machine code runs on any driver of its major version, but PTX needs one that is as new.
+    properties.check_driver(if assembled { nvcc / 1000 * 1000 } else { nvcc })?;
     Ok(properties)
 }
 
@@ -219,7 +227,7 @@ impl Device for Cuda {
         } else {
             self.queue.clear();
             forward(self);
-            self.exchange.start(step, &self.queue)?;
+            self.exchange.start(step, &mut self.queue)?;
         }
         self.exchange.download(step, &self.plan)
     }

@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use super::attention::PAGE_TOKENS;
 use crate::device::{Segment, Step};
 
-const SPLIT_PAGES: usize = 4;
+pub const SPLIT_PAGES: usize = 4;
 
 /// Some of a segment's queries, as `kernels/attention.cu` describes them.
 #[derive(Clone, Copy)]
@@ -50,17 +50,19 @@ impl Tiler {
     pub fn cut(&self, step: &Step, tiles: &mut Vec<Tile>) {
         tiles.clear();
         tiles.extend(step.segments.iter().flat_map(|segment| self.whole_tiles(segment)));
-        tiles.sort_unstable_by_key(|tile| Reverse(tile.work));
         let total = self.kv_heads * tiles.iter().map(|tile| tile.work).sum::<usize>();
         let longest = (total * self.split_percent / (100 * self.blocks)).max(SPLIT_PAGES);
-        let mut partials = 0;
-        for index in 0..tiles.partition_point(|tile| tile.work > longest) {
-            let tile = Tile { partials, counter: index * self.kv_heads, ..tiles[index] };
+        // If there is not room for all, decode rows, which need the least, come first.
+        tiles.sort_unstable_by_key(|tile| tile.queries);
+        let (mut partials, mut counter) = (0, 0);
+        for index in 0..tiles.len() {
+            let tile = Tile { partials, counter, ..tiles[index] };
             let splits = tile.work.div_ceil(SPLIT_PAGES);
-            partials += splits * self.kv_heads * tile.queries;
-            if partials > self.partial_results {
-                break;
+            let needed = splits * self.kv_heads * tile.queries;
+            if tile.work <= longest || partials + needed > self.partial_results {
+                continue;
             }
+            (partials, counter) = (partials + needed, counter + self.kv_heads);
             let first = Tile { split: Some(0), work: SPLIT_PAGES, ..tile };
             tiles[index] = first;
             tiles.extend((1..splits).map(|split| Tile { split: Some(split), ..first }));
@@ -85,5 +87,33 @@ impl Tiler {
                 work: last_position / PAGE_TOKENS + 1,
             }
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_prompt_that_finds_no_room_does_not_keep_a_decode_row_whole() {
+        let segments = vec![
+            Segment { rows: 0..64, position: 16_000, pages: 0..502 },
+            Segment { rows: 64..65, position: 8191, pages: 502..758 },
+        ];
+        let whole_tiles = |partial_results| {
+            let tiler = Tiler {
+                group_size: 7,
+                kv_heads: 4,
+                tile_queries: 64,
+                blocks: 264,
+                partial_results,
+                split_percent: 150,
+            };
+            let mut tiles = Vec::new();
+            tiler.cut(&Step { segments: segments.clone(), ..Step::default() }, &mut tiles);
+            assert_eq!(tiles.iter().filter(|tile| tile.row == 64).count(), 64);
+            tiles.iter().filter(|tile| tile.split.is_none()).count()
+        };
+        assert_eq!([2000, 40_000, 500_000].map(whole_tiles), [7, 6, 0]);
     }
 }

@@ -90,6 +90,26 @@ fn the_kernels_all_give_the_same_bits() {
 
 #[test]
 #[ignore = "needs CUDA"]
+fn a_row_that_is_not_finite_spoils_no_earlier_row() {
+    for (style, head_size) in [(Style::Llama, 16), (Style::Llama, 20), (Style::Latent, 20)] {
+        let mut model = synthetic::model(style, Shape { head_size, ..Shape::TINY }, 1);
+        model.head.get_or_insert(model.embedding.clone());
+        let mut table = model.embedding.blocks[0].to_vec().unwrap();
+        table[0] = f32::NAN;
+        model.embedding.blocks[0] = model::Tensor::from_values(Shape::TINY.hidden, table);
+        let mut runner = open(0, &model, &settings(Dtype::F16, None, 8)).unwrap();
+        let alone = decoding(runner.as_ref(), 0);
+        let mut drafted = lone_step(runner.capacity(), 0, vec![alone.tokens[0], Token::Known(0)]);
+        drafted.samples.extend([0, 1].map(|row| plain_sample(row, Pick::Best)));
+        let [alone, drafted] =
+            [alone, drafted].map(|step| run(runner.as_mut(), &step).unwrap().picks);
+        assert!(alone[0].token.is_some());
+        assert_eq!([drafted[0].token, drafted[1].token], [alone[0].token, None], "{style:?}");
+    }
+}
+
+#[test]
+#[ignore = "needs CUDA"]
 fn a_plan_may_outgrow_its_buffer_between_replays() {
     let model = synthetic::model(Style::Llama, Shape::TINY, 1);
     let mut runner = open(0, &model, &settings(Dtype::Bf16, None, 1)).unwrap();
