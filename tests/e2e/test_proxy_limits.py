@@ -152,7 +152,11 @@ def test_a_full_queue_answers_503_and_hanging_up_empties_it(start, tiny_flags):
         with begin(server, COMPLETIONS, ENDLESS | {"n": 200}) as response:
             assert response.status == 200
             short = {"prompt": "a", "max_tokens": 1, "stream": True}
-            eventually(lambda: call(server, COMPLETIONS, short).status != 200)
+            # Triton takes the choices one by one, so the queue is full only once all have begun.
+            begun = set()
+            while len(begun) < 200:
+                begun.add(json.loads(response.readline()[6:])["choices"][0]["index"])
+                response.readline()
             reply = call(server, "/v1/engines/codegen/completions", short)
             assert "queue is full" in reply.error(503)["message"]
             assert reply.headers["Retry-After"] == "1"
