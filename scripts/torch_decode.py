@@ -26,8 +26,9 @@ def decoder(shape: tuple[int, ...], device: str) -> Callable[[], None]:
     def norm(x: torch.Tensor) -> torch.Tensor:
         return functional.rms_norm(x, (hidden,), gain)
 
-    embedding, gain, cos, sin = random(vocabulary, hidden), random(hidden), *random(2, size)
-    matrices = [(hidden + 2 * kv_heads * size, hidden), (hidden, hidden)]
+    embedding, gain = random(vocabulary, hidden), random(hidden)
+    cos, sin = random(size), random(size)
+    matrices: list[tuple[int, ...]] = [(hidden + 2 * kv_heads * size, hidden), (hidden, hidden)]
     matrices += [(2 * inner, hidden), (hidden, inner), (2, 1, kv_heads, CONTEXT + 1, size)]
     layers = [[random(*sizes) for sizes in matrices] for _ in range(count)]
     token = torch.zeros(1, dtype=torch.long, device=device)
