@@ -5,6 +5,7 @@ use super::{Answer, Conditions, Rig, SharedRunner, Stats, greedy, shared};
 use crate::device::{self, Capacity, Kind, Quantization, Settings, reference};
 use crate::generation::{Request, Sampling};
 use crate::model::synthetic::{self, Shape, Style};
+use crate::model::tests::{family_folders, load};
 use crate::model::{Dtype, Model};
 
 /// The same model, opened on one thread and on several.
@@ -164,6 +165,15 @@ fn on_cuda_for_every_style() {
         let model = synthetic::model(style, Shape { layers: 1, ..Shape::TINY }, seed);
         let settings = tiny_settings(*dtype, *quantization);
         Devices::open(Kind::Cuda(0), &model, &settings).check_random_requests(seed, 3);
+    }
+}
+
+#[test]
+fn on_the_cpu_for_every_family() {
+    for (seed, folder) in (40..).zip(family_folders()) {
+        println!("{}", folder.display());
+        let (model, settings) = (load(&folder).unwrap(), tiny_settings(Dtype::Bf16, None));
+        Devices::open(Kind::Cpu, &model, &settings).check_random_requests(seed, 6);
     }
 }
 
