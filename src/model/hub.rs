@@ -159,7 +159,10 @@ impl Repository {
         let repo = self.at(&self.commit)?;
         // Replicas that start together take turns; the client's own lock gives up within seconds.
         let turn = File::create(self.folder.join(".wingbeat/lock"))?;
-        turn.lock()?;
+        if turn.try_lock().is_err() {
+            log::info!("waiting for another download of {}", self.id);
+            turn.lock()?;
+        }
         if path.exists() {
             return Ok(());
         }

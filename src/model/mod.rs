@@ -72,6 +72,8 @@ impl Checkpoint {
     /// Checks every weight's name and shape, and reads only the small ones.
     pub fn model(&self) -> Result<Model> {
         let (family, config) = self.family()?;
+        // Refuses an unknown rotary type before the weights are downloaded.
+        rotary::context_length(&config)?;
         let store = match &self.fauxpilot {
             Some(folder) => folder.store(&config)?,
             None => Store::open(&self.files, &config)?,

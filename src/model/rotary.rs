@@ -60,8 +60,7 @@ pub fn plain(base: f32, size: usize, pairing: Pairing) -> Result<Rotary> {
 /// The share of each head that turns, in the families that read it.
 pub fn share(config: &Config) -> Result<f64> {
     let key = "partial_rotary_factor";
-    let inner = Settings::read(config)?.scaling.within(key, 0.0..=1.0)?;
-    Ok(inner.or(config.within(key, 0.0..=1.0)?).unwrap_or(1.0))
+    Ok(Settings::read(config)?.anywhere(|place| place.within(key, 0.0..=1.0))?.unwrap_or(1.0))
 }
 
 /// What DeepSeek multiplies its attention scores by, to make up for a stretched context.
@@ -96,8 +95,13 @@ impl<'a> Settings<'a> {
     }
 
     fn base(&self) -> Result<f32> {
-        let base = |config: &Config| config.within("rope_theta", 1.001..=1e30);
-        Ok(base(&self.scaling)?.or(base(self.config)?).unwrap_or(10_000.0))
+        Ok(self.anywhere(|place| place.within("rope_theta", 1.001..=1e30))?.unwrap_or(10_000.0))
+    }
+
+    /// A user who follows a long-context recipe adds `rope_scaling` to either form of config.
+    fn anywhere<T>(&self, read: impl Fn(&Config) -> Result<Option<T>>) -> Result<Option<T>> {
+        let parameters = self.config.section("rope_parameters")?.unwrap_or_default();
+        Ok(read(&self.scaling)?.or(read(&parameters)?).or(read(self.config)?))
     }
 
     fn stated_context(&self) -> Result<usize> {

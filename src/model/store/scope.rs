@@ -34,19 +34,23 @@ impl<'a> Scope<'a> {
         self.entries().for_each(|entry| entry.used.set(true));
     }
 
-    /// With all but the last axis as rows.
+    /// With all but the last axis as rows. Reading it fails on a value that is not finite.
     pub fn tensor(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
-        self.store.take(&self.name(name), shape)
+        let name = self.name(name);
+        let tensor = self.store.take(&name, shape)?;
+        Ok(Tensor::new(tensor.rows, tensor.columns, move |rows, out| {
+            tensor.read(rows, out)?;
+            // A fold has no early exit, and so is vectorised.
+            ensure!(
+                out.iter().fold(true, |finite, value| finite & value.is_finite()),
+                "the weight {name} holds a value that is not finite; the checkpoint is damaged"
+            );
+            Ok(())
+        }))
     }
 
     pub fn vector(&self, name: &str, size: usize) -> Result<Vec<f32>> {
-        let values = self.tensor(name, &[size])?.to_vec()?;
-        ensure!(
-            values.iter().all(|value| value.is_finite()),
-            "the weight {} holds a value that is not finite; the checkpoint is damaged",
-            self.name(name)
-        );
-        Ok(values)
+        self.tensor(name, &[size])?.to_vec()
     }
 
     pub fn weight(&self, rows: usize, columns: usize) -> Result<Tensor> {

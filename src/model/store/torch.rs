@@ -16,6 +16,7 @@ use super::{Element, Entry};
 use crate::model::Dtype;
 
 const MAX_PICKLE_BYTES: u64 = 100 << 20;
+const MAX_WEIGHTS: usize = 200_000;
 const MAX_NAME_BYTES: usize = 512;
 const MAX_AXES: usize = 8;
 
@@ -38,7 +39,9 @@ pub fn entries(path: &Arc<Path>) -> Result<Vec<(String, Entry)>> {
         ensure!(name.len() <= MAX_NAME_BYTES, "a weight's name is too long");
         Ok((name.into(), contents.entry(pair[1]).with_context(|| format!("the weight {name}"))?))
     };
-    contents.pickle.items(root)?.chunks_exact(2).map(entry).collect()
+    let pairs = contents.pickle.items(root)?;
+    ensure!(pairs.len() <= 2 * MAX_WEIGHTS, "it holds over {MAX_WEIGHTS} weights");
+    pairs.chunks_exact(2).map(entry).collect()
 }
 
 /// Where each member lies, by its name within the archive's one folder.

@@ -194,7 +194,7 @@ fn a_long_prompt_in_odd_chunks_cold_and_cached() {
     println!("off by {:.1e}; {many} tokens were cached", mean_error(&cold, &long.f32));
     assert_eq!((long.tokens.len(), none), (700, 0));
     assert!(many > 600);
-    assert!(mean_error(&cold, &long.f32) < F32_TOLERANCE);
+    assert!(errors(&cold, &long.f32).all(|error| error < F32_TOLERANCE));
     assert_eq!(cached, cold);
 }
 

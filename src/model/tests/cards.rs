@@ -108,3 +108,11 @@ fn a_fauxpilot_config_may_state_fewer_tokens_than_its_files_hold() {
     let model = load(copy.folder()).unwrap();
     assert_eq!((model.embedding.outputs(), model.spec.stored), (50_295, Dtype::F16));
 }
+
+#[test]
+fn scaling_added_to_a_newer_config_keeps_its_rotary_base() {
+    let rotary = |copy: Copied| load(copy.folder()).unwrap().spec.attention.rotary;
+    let neutral = json!({"rope_scaling": {"type": "linear", "factor": 1.0}});
+    let copy = || Copied::of_family("gpt_neox-serial");
+    assert_eq!(rotary(copy().set("config.json", neutral)), rotary(copy()));
+}

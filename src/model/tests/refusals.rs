@@ -80,6 +80,18 @@ fn damaged_files() {
 }
 
 #[test]
+fn a_weight_that_is_not_finite() {
+    let spoil = |mut bytes: Vec<u8>| {
+        let middle = bytes.len() / 2;
+        bytes[middle..][..4].fill(0xff);
+        bytes
+    };
+    let copy = Copied::of_family("qwen2").edit(WEIGHTS, spoil);
+    let open = |model| device::open(Kind::Cpu, &model, &Settings::default());
+    assert_fails(load(copy.folder()).and_then(open), &["the weight model.", "not finite"]);
+}
+
+#[test]
 fn a_missing_shard() {
     let copy = Copied::of_family("gpt_bigcode-heads").remove("pytorch_model-1.bin");
     assert_fails(load(copy.folder()), &["has no pytorch_model-1.bin"]);
