@@ -2,10 +2,12 @@
 
 import contextlib
 import json
+import re
 import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 from servers import serve, triton
@@ -145,6 +147,13 @@ def test_requests_that_would_hold_too_much_together_are_turned_away(tiny_flags):
         assert joined(call(server, COMPLETIONS, GOOD).events())
 
 
+def sequences_in(server):
+    source = replace(server, url=f"http://{server.metrics}") if server.metrics else server
+    page = call(source, "/metrics").body.decode()
+    counts = re.findall(r"^wingbeat_requests_(?:running|queued)\S* (\S+)$", page, re.MULTILINE)
+    return sum(map(float, counts))
+
+
 @pytest.mark.parametrize("start", [serve, triton])
 def test_a_full_queue_answers_503_and_hanging_up_empties_it(start, tiny_flags):
     flags = (*tiny_flags, "--max-requests", 200)
@@ -152,11 +161,8 @@ def test_a_full_queue_answers_503_and_hanging_up_empties_it(start, tiny_flags):
         with begin(server, COMPLETIONS, ENDLESS | {"n": 200}) as response:
             assert response.status == 200
             short = {"prompt": "a", "max_tokens": 1, "stream": True}
-            # Triton takes the choices one by one, so the queue is full only once all have begun.
-            begun = set()
-            while len(begun) < 200:
-                begun.add(json.loads(response.readline()[6:])["choices"][0]["index"])
-                response.readline()
+            # Triton takes the choices one by one, and a request among them would displace one.
+            eventually(lambda: sequences_in(server) == 200)
             reply = call(server, "/v1/engines/codegen/completions", short)
             assert "queue is full" in reply.error(503)["message"]
             assert reply.headers["Retry-After"] == "1"
