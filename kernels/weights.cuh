@@ -78,10 +78,11 @@ template <class Format> DEVICE const char* first_record(const Weights& w, int bl
 
 // One warp starts to copy a record to shared memory.
 template <class Format> DEVICE void fetch_record(char* to, const char* from) {
-    UNROLL for (int start = 0; start < Format::BYTES; start += 512) {
-        int at = start + 16 * lane_index();
-        if (start + 512 <= Format::BYTES || at < Format::BYTES) copy_weights_async(to + at, from + at);
-    }
+    constexpr int CODES = Format::BYTES / 512 * 512;
+    int at = 16 * lane_index();
+    to += at, from += at;
+    UNROLL for (int start = 0; start < CODES; start += 512) copy_weights_async(to + start, from + start);
+    if (CODES < Format::BYTES && CODES + at < Format::BYTES) copy_weights_async(to + CODES, from + CODES);
 }
 
 // Multiplies one half of a record by the matching 8 inputs of 8 rows.
