@@ -15,27 +15,18 @@ pub fn random_tokens(model: &Model, count: usize, seed: u64) -> Vec<u32> {
     (0..count).map(|_| random.u32(..model.spec.vocab_size as u32)).collect()
 }
 
-/// How far the log-probabilities of `tokens` are from the reference's.
-#[derive(Clone, Copy, Debug)]
-pub struct Distance {
-    pub mean: f32,
-    pub max: f32,
-}
-
-impl Distance {
-    pub fn between(got: &[Score], expected: &[Score]) -> Self {
-        let errors = got.iter().zip(expected).map(|(got, expected)| (got.0 - expected.0).abs());
-        let mean = errors.clone().sum::<f32>() / got.len() as f32;
-        Self { mean, max: errors.fold(0.0, f32::max) }
-    }
+/// The mean difference between two lists of log-probabilities.
+pub fn distance(got: &[Score], expected: &[Score]) -> f32 {
+    let errors = got.iter().zip(expected).map(|(got, expected)| (got.0 - expected.0).abs());
+    errors.sum::<f32>() / got.len() as f32
 }
 
 pub fn distance_from_reference(
     model: &Model,
     runner: &mut dyn Runner,
     tokens: &[u32],
-) -> Result<Distance> {
-    Ok(Distance::between(&score_alone(runner, tokens)?, &reference_scores(model, tokens)?))
+) -> Result<f32> {
+    Ok(distance(&score_alone(runner, tokens)?, &reference_scores(model, tokens)?))
 }
 
 pub fn reference_scores(model: &Model, tokens: &[u32]) -> Result<Vec<Score>> {
@@ -192,6 +183,6 @@ mod tests {
         let distance =
             distance_from_reference(&model, runner.as_mut(), &random_tokens(&model, 90, 2))
                 .unwrap();
-        assert!(distance.mean > 0.1, "{distance:?}");
+        assert!(distance > 0.1, "{distance:?}");
     }
 }

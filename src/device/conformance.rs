@@ -95,7 +95,7 @@ impl Case {
             }
             Task::Scoring(model, count) => {
                 let (mut runner, tokens) = (open(model)?, check::random_tokens(model, *count, 2));
-                let error = check::distance_from_reference(model, runner.as_mut(), &tokens)?.mean;
+                let error = check::distance_from_reference(model, runner.as_mut(), &tokens)?;
                 let limit = self.tolerance();
                 ensure!(
                     error < limit,

@@ -140,7 +140,7 @@ pub fn exponentiate<S: Simd>(values: &mut [f32], max: f32, scale: f32) -> f32 {
 pub fn weigh<S: Simd>(logits: &[f32], max: f32, scale: f32, bar: f32, weights: &mut [u32]) {
     for (weight, &logit) in weights.iter_mut().zip(logits) {
         let share = if logit >= bar { exp::<S>((logit - max) * scale) } else { 0.0 };
-        let share = if (share >= 0.0) & (share < 2.0) { share } else { 0.0 };
+        let share = if (0.0..2.0).contains(&share) { share } else { 0.0 };
         // SAFETY: the product is from 0 to below 2^32.
         *weight = unsafe { (share * FULL_WEIGHT).to_int_unchecked() };
     }

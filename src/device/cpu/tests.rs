@@ -38,11 +38,9 @@ fn every_style_agrees_with_the_reference() {
             every_isa().into_iter().flat_map(|isa| NUMBERS.map(|numbers| (isa, numbers)))
         {
             let mut runner = open_with(isa, &model, &settings(dtype, quantization, 1)).unwrap();
-            let distance = check::Distance::between(
-                &check::score_alone(runner.as_mut(), &tokens).unwrap(),
-                &expected,
-            );
-            assert!(distance.mean < tolerance, "{style:?} on {}: {distance:?}", runner.describe());
+            let distance =
+                check::distance(&check::score_alone(runner.as_mut(), &tokens).unwrap(), &expected);
+            assert!(distance < tolerance, "{style:?} on {}: {distance:?}", runner.describe());
         }
     }
 }
