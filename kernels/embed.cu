@@ -15,8 +15,8 @@ struct Embed {
     Table tokens;
     // Its records are null if the model has no such table.
     Table positions;
-    // A token, or the complement of a sample's index in the step before.
-    const int* ids;
+    // A token, or the complement of a sample's index in the step before. Each is left as a token.
+    int* ids;
     const RowPlace* rows;
     // That step's results: four words for each sample, of which the first is a token or -1.
     const int* picks;
@@ -45,6 +45,8 @@ DEVICE void embed_row(const Embed& e) {
     begin_kernel();
     int row = blockIdx.x, id = e.ids[row];
     int token = id >= 0 ? id : max(e.picks[4 * ~id], 0);
+    sync_block();
+    if (threadIdx.x == 0) e.ids[row] = token;
     for (int eight = threadIdx.x; eight < 8 * e.tokens.weights.steps; eight += EMBED_THREADS) {
         float v[8] = {};
         add_8(e.tokens, token, eight, v);

@@ -23,9 +23,12 @@ struct Request {
     float top_p;
     u32 least_weight;
     float repetition_penalty;
-    // Both lists are in words from the start of the plan.
+    // The lists, and the row's token, are in words from the start of the plan.
     int adjustments;
     int adjustment_count;
+    int input;
+    int if_input;
+    int if_input_count;
     int allowed;
     int allowed_count;
     int report;
@@ -104,11 +107,24 @@ DEVICE void adjust(const Sample& s, const Request& r, Logits raw, float* out) {
         out[token] = raw.values[token];
     }
     sync_block();
+    auto adjusted = [&](float x, Adjustment a) {
+        if (a.repeated) x = x < 0.0f ? x * r.repetition_penalty : x / r.repetition_penalty;
+        return x + a.add;
+    };
+    int input = r.if_input_count ? s.plan[r.input] : -1;
     for (int i = threadIdx.x; i < r.adjustment_count; i += SELECT_THREADS) {
         Adjustment a = reinterpret_cast<const Adjustment*>(s.plan + r.adjustments)[i];
-        float x = out[a.token];
-        if (a.repeated) x = x < 0.0f ? x * r.repetition_penalty : x / r.repetition_penalty;
-        out[a.token] = x + a.add;
+        if (a.token != input) out[a.token] = adjusted(out[a.token], a);
+    }
+    if (r.if_input_count) {
+        const Adjustment* choices = reinterpret_cast<const Adjustment*>(s.plan + r.if_input);
+        float x = out[input];
+        sync_block();
+        if (threadIdx.x == 0) out[input] = adjusted(x, choices[r.if_input_count - 1]);
+        sync_block();
+        for (int i = threadIdx.x; i < r.if_input_count; i += SELECT_THREADS) {
+            if (choices[i].token == input) out[input] = adjusted(x, choices[i]);
+        }
     }
     sync_block();
 }
@@ -176,7 +192,7 @@ DEVICE void sample_row(const Sample& s) {
     const Request r = s.requests[blockIdx.x];
     Scanned raw = scan(memory.selector, {s.logits + u64(blockIdx.x) * s.stride, s.vocabulary});
     Scanned adjusted = raw;
-    if (raw.finite && (r.adjustment_count || r.allowed_count)) {
+    if (raw.finite && (r.adjustment_count || r.if_input_count || r.allowed_count)) {
         float* out = s.adjusted + u64(blockIdx.x) * s.stride;
         adjust(s, r, raw.logits, out);
         adjusted = scan(memory.selector, {out, s.vocabulary});

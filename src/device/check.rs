@@ -144,14 +144,11 @@ impl<'a> Scoring<'a> {
             pages: first_page..step.page_table.len(),
         });
         for pair in self.tokens[position..=position + rows].windows(2) {
-            step.samples.push(Sample {
-                row: step.rows(),
-                pick: Pick::Given(pair[1]),
-                repetition_penalty: 1.0,
-                adjustments: 0..0,
-                allowed: 0..0,
-                report: Some(Report { top: 2, adjusted_at: None }),
-            });
+            step.samples.push(Sample::plain(
+                step.rows(),
+                Pick::Given(pair[1]),
+                Some(Report { top: 2, adjusted_at: None }),
+            ));
             step.tokens.push(Token::Known(pair[0]));
         }
     }

@@ -180,10 +180,6 @@ pub(super) fn lone_step(capacity: Capacity, position: usize, tokens: Vec<Token>)
     }
 }
 
-pub(super) fn plain_sample(row: usize, pick: Pick) -> Sample {
-    Sample { row, pick, repetition_penalty: 1.0, adjustments: 0..0, allowed: 0..0, report: None }
-}
-
 fn collect(runner: &mut dyn Runner) -> Result<Outcome> {
     let mut outcome = Outcome::default();
     runner.collect(&mut outcome)?;
@@ -198,8 +194,10 @@ fn running_ahead(runner: &mut dyn Runner) -> Result<String> {
         let random_bits = fastrand::Rng::with_seed(position as u64).u64(..);
         let draw = Draw { temperature: 2.0, top_k: 0, top_p: 1.0, min_p: 0.0, random_bits };
         let report = Some(Report { top: 0, adjusted_at: None });
-        let samples = vec![Sample { report, ..plain_sample(0, Pick::Draw(draw)) }];
-        Step { samples, ..lone_step(capacity, position, vec![token]) }
+        // The device must know its own token to favour it.
+        let adjustments = vec![Adjustment { token: Adjustment::OTHER, repeated: false, add: 5.0 }];
+        let samples = vec![Sample { if_input: 0..1, ..Sample::plain(0, Pick::Draw(draw), report) }];
+        Step { samples, adjustments, ..lone_step(capacity, position, vec![token]) }
     };
     let mut ahead = Vec::new();
     runner.launch(&step(0, Token::Known(0)))?;
@@ -217,7 +215,7 @@ fn running_ahead(runner: &mut dyn Runner) -> Result<String> {
     Ok(format!("{STEPS} steps, one answer"))
 }
 
-/// Appends its adjustments and allowed tokens to `step`.
+/// For a row whose token is 0. Appends its adjustments and allowed tokens to `step`.
 pub(super) fn random_sample(random: &mut fastrand::Rng, step: &mut Step, vocab: u32) -> Sample {
     fn one_of<T: Copy>(random: &mut fastrand::Rng, choices: &[T]) -> T {
         choices[random.usize(..choices.len())]
@@ -233,6 +231,13 @@ pub(super) fn random_sample(random: &mut fastrand::Rng, step: &mut Step, vocab: 
             step.allowed.push(token);
         }
     }
+    let listed = step.adjustments.len();
+    let if_input =
+        one_of(random, &[&[][..], &[], &[Adjustment::OTHER], &[1, 0, Adjustment::OTHER]]);
+    for &token in if_input {
+        let add = one_of(random, &[-30.0, 30.0]);
+        step.adjustments.push(Adjustment { token, repeated: random.bool(), add });
+    }
     let (bits, given) = (random.u64(..), Pick::Given(random.u32(..vocab)));
     let draw = Pick::Draw(Draw {
         temperature: one_of(random, &[1e-38, 0.2, 1.0, 1.0, 30.0, f32::MAX]),
@@ -247,7 +252,8 @@ pub(super) fn random_sample(random: &mut fastrand::Rng, step: &mut Step, vocab: 
         row: step.samples.len(),
         pick: one_of(random, &[Pick::Best, given, draw, draw, draw]),
         repetition_penalty: 1.3,
-        adjustments: adjusted..step.adjustments.len(),
+        adjustments: adjusted..listed,
+        if_input: listed..step.adjustments.len(),
         allowed: allowed..step.allowed.len(),
         report: random.bool().then_some(report),
     }

@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use super::decoder::Decoder;
 use super::operations::{Device, Experts, Input, LayerAttention, Output, Precision};
 use super::routing::Router;
-use super::{Capacity, Outcome, Runner, Step, Token, sampling};
+use super::{Capacity, Outcome, Runner, Step, sampling};
 use crate::model::{Activation, Attention, Convert, Linear, Model, Norm, NormKind, Routing};
 
 pub fn open(model: &Model, capacity: Capacity) -> Result<Box<dyn Runner>> {
@@ -104,10 +104,7 @@ impl Device for Reference {
         out: &mut Self::Buffer,
     ) {
         for ((&token, (_, position)), out) in step.tokens.iter().zip(step.placed_rows()).zip(out) {
-            let id = match token {
-                Token::Known(id) => id,
-                Token::Sampled(index) => self.last_picks[index as usize],
-            };
+            let id = token.id(&self.last_picks);
             out.copy_from_slice(tokens.row(0, id as usize));
             if let Some(positions) = positions {
                 add(out, positions.row(0, position), 1.0);
@@ -194,7 +191,8 @@ impl Device for Reference {
 
     fn sample(&mut self, step: &Step, samples: Range<usize>, logits: &mut Self::Buffer) {
         for (sample, logits) in step.samples[samples].iter().zip(logits) {
-            sampling::sample(step, sample, logits, f32::exp, self.outcome());
+            let input = step.tokens[sample.row].id(&self.last_picks);
+            sampling::sample(step, sample, input, logits, f32::exp, self.outcome());
         }
     }
 }

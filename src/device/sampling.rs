@@ -9,7 +9,7 @@
 //!    with equal logits stay or go together.
 //! 6. The random bits, as a fraction of the total weight, point into the tokens in order of id.
 
-use super::{Draw, Outcome, Pick, Picked, Report, Sample, Step};
+use super::{Adjustment, Draw, Outcome, Pick, Picked, Report, Sample, Step};
 
 /// The weight of the best token.
 pub const FULL_WEIGHT: f32 = (1u32 << 31) as f32;
@@ -36,8 +36,13 @@ impl Draw {
     }
 }
 
-pub fn adjust(step: &Step, sample: &Sample, logits: &mut [f32]) {
-    for adjustment in &step.adjustments[sample.adjustments.clone()] {
+/// `input` is the token of the sample's row.
+pub fn adjust(step: &Step, sample: &Sample, input: u32, logits: &mut [f32]) {
+    let if_input = &step.adjustments[sample.if_input.clone()];
+    let own = if_input.iter().find(|each| each.token == input).or(if_input.last());
+    let others = step.adjustments[sample.adjustments.clone()].iter().copied();
+    let others = others.filter(|each| own.is_none() || each.token != input);
+    for adjustment in others.chain(own.map(|own| Adjustment { token: input, ..*own })) {
         let logit = &mut logits[adjustment.token as usize];
         if adjustment.repeated && *logit < 0.0 {
             *logit *= sample.repetition_penalty;
@@ -60,12 +65,13 @@ pub fn adjust(step: &Step, sample: &Sample, logits: &mut [f32]) {
 pub fn sample(
     step: &Step,
     sample: &Sample,
+    input: u32,
     logits: &[f32],
     exp: fn(f32) -> f32,
     outcome: &mut Outcome,
 ) {
     let mut adjusted = logits.to_vec();
-    adjust(step, sample, &mut adjusted);
+    adjust(step, sample, input, &mut adjusted);
     let ranked = rank(&adjusted);
     let start = outcome.top.len();
     if ranked.is_empty() || !logits.iter().all(|logit| logit.is_finite()) {

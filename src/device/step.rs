@@ -34,6 +34,15 @@ pub enum Token {
     Sampled(u32),
 }
 
+impl Token {
+    pub fn id(self, last_picks: &[u32]) -> u32 {
+        match self {
+            Self::Known(id) => id,
+            Self::Sampled(index) => last_picks[index as usize],
+        }
+    }
+}
+
 /// Consecutive tokens of one sequence.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Segment {
@@ -52,9 +61,27 @@ pub struct Sample {
     pub repetition_penalty: f32,
     /// In `adjustments`; no token twice.
     pub adjustments: Range<usize>,
+    /// In `adjustments`. Unless it is empty, the row's own token gets the one of these that names
+    /// it, or else the last, in place of any above. So a penalty can count a [`Token::Sampled`].
+    pub if_input: Range<usize>,
     /// In `allowed`, ascending: the only tokens that may be picked. Empty for all.
     pub allowed: Range<usize>,
     pub report: Option<Report>,
+}
+
+impl Sample {
+    /// From the logits as they are.
+    pub fn plain(row: usize, pick: Pick, report: Option<Report>) -> Self {
+        Self {
+            row,
+            pick,
+            repetition_penalty: 1.0,
+            adjustments: 0..0,
+            if_input: 0..0,
+            allowed: 0..0,
+            report,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -83,6 +110,11 @@ pub struct Adjustment {
     pub repeated: bool,
     /// Negative infinity bans the token.
     pub add: f32,
+}
+
+impl Adjustment {
+    /// Stands for any token, at the end of [`Sample::if_input`].
+    pub const OTHER: u32 = u32::MAX;
 }
 
 /// Asks for the picked token's log-probability, and for the `top` likeliest tokens'.

@@ -73,8 +73,7 @@ impl Rules {
 
     /// Whether the next sample cannot be described until the token before it is known.
     pub fn need_last_token(&self) -> bool {
-        self.is_penalised()
-            || self.is_opening()
+        self.is_opening()
             || self.request.sampling.top_p_decay.is_some()
             || self.request.bad_words.iter().any(|word| word.len() > 1)
     }
@@ -129,15 +128,33 @@ impl Rules {
             adjustments.copy_from_slice(&self.adjustments);
         }
         step.allowed.extend(allowed);
+        let listed = step.adjustments.len();
+        if tokens.len() < position && self.is_penalised() {
+            self.count_unread_token(first_adjustment, step);
+        }
         let (pick, report) = self.pick(position);
         step.samples.push(Sample {
             row,
             pick,
             repetition_penalty: self.request.sampling.repetition_penalty,
-            adjustments: first_adjustment..step.adjustments.len(),
+            adjustments: first_adjustment..listed,
+            if_input: listed..step.adjustments.len(),
             allowed: first_allowed..step.allowed.len(),
             report,
         });
+    }
+
+    /// Appends what each adjustment from `first` on becomes if its token is the one not yet read.
+    fn count_unread_token(&self, first: usize, step: &mut Step) {
+        let once_more = |token, uses: Uses| {
+            self.adjustment(token, Uses { in_output: uses.in_output + 1, ..uses })
+        };
+        for (entry, &uses) in self.uses.iter().enumerate() {
+            let now = step.adjustments[first + entry];
+            let is_banned = now.add == f32::NEG_INFINITY;
+            step.adjustments.push(if is_banned { now } else { once_more(now.token, uses) });
+        }
+        step.adjustments.push(once_more(Adjustment::OTHER, Uses::default()));
     }
 
     /// Why the output ends with the last of `tokens`, if it does.
@@ -210,15 +227,18 @@ impl Rules {
             self.uses.len() - 1
         });
         change(&mut self.uses[entry]);
-        let Uses { bias, in_prompt, in_output } = self.uses[entry];
+        self.adjustments[entry] = self.adjustment(token, self.uses[entry]);
+    }
+
+    fn adjustment(&self, token: u32, Uses { bias, in_prompt, in_output }: Uses) -> Adjustment {
         let sampling = &self.request.sampling;
         let present = in_output > 0 || (in_prompt && sampling.presence_counts_prompt);
         let presence = if present { sampling.presence_penalty } else { 0.0 };
-        self.adjustments[entry] = Adjustment {
+        Adjustment {
             token,
             repeated: in_prompt || in_output > 0,
             add: bias - presence - sampling.frequency_penalty * in_output as f32,
-        };
+        }
     }
 
     fn enter(&mut self, state: u32) {

@@ -290,13 +290,12 @@ impl Sequence {
         let first_sample = step.samples.len();
         if let (Some(progress), Some(top)) = (&self.prompt, self.request.prompt_logprobs) {
             let positions = start.max(progress.scores.len())..end.min(self.tokens.len() - 1);
-            step.samples.extend(positions.map(|position| Sample {
-                row: first_row + position - start,
-                pick: Pick::Given(self.tokens[position + 1]),
-                repetition_penalty: 1.0,
-                adjustments: 0..0,
-                allowed: 0..0,
-                report: Some(Report { top, adjusted_at: None }),
+            step.samples.extend(positions.map(|position| {
+                Sample::plain(
+                    first_row + position - start,
+                    Pick::Given(self.tokens[position + 1]),
+                    Some(Report { top, adjusted_at: None }),
+                )
             }));
         }
         let scored = first_sample..step.samples.len();

@@ -48,7 +48,7 @@ use self::rotate::Placement;
 use self::sampler::{Answer, Sampler};
 use super::decoder::Decoder;
 use super::operations::{Device, Experts, Input, LayerAttention, Output, Precision};
-use super::{Capacity, Outcome, Picked, Runner, Settings, Step, Token};
+use super::{Capacity, Outcome, Picked, Runner, Settings, Step};
 use crate::model::{Attention, Convert, Linear, Model, Norm, Routing};
 
 /// In tiles. Enough to hide the reading of the weights; more would only make streams wait longer.
@@ -207,10 +207,7 @@ impl Device for Cpu {
     ) {
         let (width, stride, out) = (tokens.panels.depth, out.stride, out.shared());
         self.pool.run(step.rows(), &|_, row| {
-            let id = match step.tokens[row] {
-                Token::Known(id) => id,
-                Token::Sampled(index) => self.last_picks[index as usize],
-            };
+            let id = step.tokens[row].id(&self.last_picks);
             // SAFETY: each row is one task.
             let out = unsafe { out.part(row * stride, width) };
             out.fill(0.0);
@@ -298,6 +295,7 @@ impl Device for Cpu {
                 self.isa,
                 step,
                 &samples[index],
+                step.tokens[samples[index].row].id(&self.last_picks),
                 logits.row(index),
                 answer,
             );

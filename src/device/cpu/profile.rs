@@ -131,14 +131,7 @@ pub fn step(model: &Model, sequences: usize, rows: usize, context: usize) -> Ste
             position: context - rows,
             pages: index * pages..(index + 1) * pages,
         });
-        step.samples.push(Sample {
-            row: (index + 1) * rows - 1,
-            pick: Pick::Best,
-            repetition_penalty: 1.0,
-            adjustments: 0..0,
-            allowed: 0..0,
-            report: None,
-        });
+        step.samples.push(Sample::plain((index + 1) * rows - 1, Pick::Best, None));
     }
     step
 }

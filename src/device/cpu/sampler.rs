@@ -1,5 +1,7 @@
 //! The sampling rule without sorting the vocabulary.
 
+use std::ops::Range;
+
 use super::kernels::Isa;
 use super::memory::at_least;
 use crate::device::sampling::{FULL_WEIGHT, adjust, inverse_temperature};
@@ -34,16 +36,20 @@ impl Sampler {
         isa: Isa,
         step: &Step,
         sample: &Sample,
+        input: u32,
         logits: &[f32],
         answer: &mut Answer,
     ) {
         answer.top.clear();
         (answer.token, answer.logprob) = (None, 0.0);
-        let adjusted = if sample.adjustments.is_empty() && sample.allowed.is_empty() {
+        let adjusted = if [&sample.adjustments, &sample.if_input, &sample.allowed]
+            .into_iter()
+            .all(Range::is_empty)
+        {
             logits
         } else {
             logits.clone_into(&mut self.adjusted);
-            adjust(step, sample, &mut self.adjusted);
+            adjust(step, sample, input, &mut self.adjusted);
             &self.adjusted
         };
         let max = isa.max(adjusted);

@@ -1,7 +1,6 @@
 use super::*;
-use crate::device::{
-    Adjustment, Draw, Pick, Quantization, Report, Sample, check, reference, sampling,
-};
+use crate::device::conformance::random_sample;
+use crate::device::{Quantization, Token, check, reference, sampling};
 use crate::model::synthetic::{self, Shape, Style};
 use crate::model::{Activation, Dtype, Tensor};
 
@@ -161,38 +160,6 @@ fn exp_and_the_activations_are_accurate() {
     assert!(math::exp::<Plain>(f32::NAN).is_nan());
 }
 
-fn random_sample(random: &mut fastrand::Rng, step: &mut Step, vocab: u32) -> Sample {
-    let (share, allow) =
-        (random.choice([0.0, 0.02, 1.0]).unwrap(), random.choice([0.0, 0.0, 0.05]).unwrap());
-    for token in 0..vocab {
-        if random.f32() < share {
-            let add = random.choice([0.0, -1.5, 4.0, f32::NEG_INFINITY]).unwrap();
-            step.adjustments.push(Adjustment { token, repeated: random.bool(), add });
-        }
-        if random.f32() < allow {
-            step.allowed.push(token);
-        }
-    }
-    let draw = Draw {
-        temperature: random.choice([1e-38, 0.2, 1.0, 1.0, 30.0, f32::MAX]).unwrap(),
-        top_k: random.choice([0, 0, 1, 7, 200, u32::MAX]).unwrap(),
-        top_p: random.choice([0.0, 0.5, 0.95, 0.999_999, 1.0]).unwrap(),
-        min_p: random.choice([0.0, 0.0, 0.05, 1.0]).unwrap(),
-        random_bits: [0, u64::MAX, random.u64(..), random.u64(..)][random.usize(..4)],
-    };
-    Sample {
-        row: 0,
-        pick: [Pick::Best, Pick::Given(random.u32(..vocab)), Pick::Draw(draw), Pick::Draw(draw)]
-            [random.usize(..4)],
-        repetition_penalty: 1.3,
-        adjustments: 0..step.adjustments.len(),
-        allowed: 0..step.allowed.len(),
-        report: random
-            .bool()
-            .then(|| Report { top: random.usize(..30), adjusted_at: random.bool().then_some(0.7) }),
-    }
-}
-
 #[test]
 fn the_sampler_follows_the_plain_rule() {
     let mut random = fastrand::Rng::with_seed(5);
@@ -207,8 +174,15 @@ fn the_sampler_follows_the_plain_rule() {
         }
         let (mut step, mut plain) = (Step::default(), Outcome::default());
         let sample = random_sample(&mut random, &mut step, vocab);
-        sampling::sample(&step, &sample, &logits, |x| kernels::supported()[0].exp(x), &mut plain);
-        sampler.sample(kernels::supported()[0], &step, &sample, &logits, &mut answer);
+        sampling::sample(
+            &step,
+            &sample,
+            0,
+            &logits,
+            |x| kernels::supported()[0].exp(x),
+            &mut plain,
+        );
+        sampler.sample(kernels::supported()[0], &step, &sample, 0, &logits, &mut answer);
 
         let close = |a: f32, b: f32| (a - b).abs() <= 1e-5 * (1.0 + a.abs());
         assert_eq!(answer.token, plain.picks[0].token, "{sample:?}");

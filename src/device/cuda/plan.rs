@@ -10,7 +10,7 @@ use super::tiles::{Tile, Tiler};
 use crate::device::sampling::inverse_temperature;
 use crate::device::{Draw, Outcome, Pick, Picked, Report, Sample, Step, Token};
 
-pub const REQUEST_WORDS: usize = 17;
+pub const REQUEST_WORDS: usize = 20;
 pub const PICKED_WORDS: usize = 4;
 const ADJUSTMENT_WORDS: usize = 3;
 /// The most that one sample adds to the results.
@@ -64,7 +64,13 @@ impl Plan {
         let allowed = adjustments + ADJUSTMENT_WORDS * step.adjustments.len();
         self.result_words = PICKED_WORDS * step.samples.len();
         for sample in &step.samples {
-            words.extend(request(sample, adjustments, allowed, self.result_words));
+            words.extend(request(
+                sample,
+                offsets.ids as usize,
+                adjustments,
+                allowed,
+                self.result_words,
+            ));
             self.result_words += 2 * top(sample);
         }
         offsets.tiles = words.len() as u64;
@@ -96,9 +102,10 @@ fn top(sample: &Sample) -> usize {
     sample.report.map_or(0, |report| report.top.min(Report::MAX_TOP))
 }
 
-/// `Request` of `kernels/sample.cu`. The last three parameters are places, in words.
+/// `Request` of `kernels/sample.cu`. The last four parameters are places, in words.
 fn request(
     sample: &Sample,
+    ids: usize,
     adjustments: usize,
     allowed: usize,
     top_at: usize,
@@ -128,6 +135,9 @@ fn request(
         sample.repetition_penalty.to_bits(),
         (adjustments + ADJUSTMENT_WORDS * sample.adjustments.start) as u32,
         sample.adjustments.len() as u32,
+        (ids + sample.row) as u32,
+        (adjustments + ADJUSTMENT_WORDS * sample.if_input.start) as u32,
+        sample.if_input.len() as u32,
         (allowed + sample.allowed.start) as u32,
         sample.allowed.len() as u32,
         report,

@@ -13,9 +13,8 @@ use super::packing::{self, Format};
 use super::queue::Queue;
 use super::tuning::Tuning;
 use super::weights::{Buffer, Matrix};
-use crate::device::conformance::plain_sample;
 use crate::device::operations::Precision;
-use crate::device::{Outcome, Pick, Runner, Segment, Settings, Step, Token};
+use crate::device::{Outcome, Pick, Runner, Sample, Segment, Settings, Step, Token};
 use crate::model::{Dtype, Linear, Model};
 
 /// Several times any GPU's L2 cache.
@@ -149,7 +148,7 @@ impl Profiler {
                 let (first, pages) = (step.rows(), sequence * pages..(sequence + 1) * pages);
                 step.tokens.extend((first..first + rows).map(|row| Token::Known(row as u32 % 199)));
                 step.segments.push(Segment { rows: first..first + rows, position, pages });
-                step.samples.push(plain_sample(first + rows - 1, Pick::Best));
+                step.samples.push(Sample::plain(first + rows - 1, Pick::Best, None));
             }
             step
         };

@@ -64,12 +64,12 @@ impl Devices {
             run(whole, true, true, 2);
         assert!(cached_tokens > 0 && accepted_tokens > 0 && drafted_tokens > accepted_tokens);
 
-        // A penalty keeps a whole step from overlapping, so those without one also go alone.
+        // Some requests keep a whole step from overlapping, so the fixed ones also go alone.
         let capacity = Capacity { max_rows: odd_rows, asynchronous: true, ..whole };
         assert!(run(capacity, true, false, 6).cached_tokens > 0);
-        let free = cases.iter().filter(|(request, _)| request.sampling.repetition_penalty == 1.0);
+        run(capacity, true, false, 30);
         let conditions = Conditions { capacity, prefix_cache: true, speculation: false };
-        assert!(self.crowd(&Vec::from_iter(free.cloned()), conditions, 30).overlapped_steps() > 0);
+        assert!(self.crowd(&cases[..FIXED_REQUESTS], conditions, 30).overlapped_steps() > 0);
 
         let longest = cases.iter().map(|(request, _)| request.prompt.len() + request.max_tokens);
         let pages = longest.max().unwrap().div_ceil(whole.page_tokens);
@@ -97,8 +97,10 @@ impl Devices {
     }
 }
 
+const FIXED_REQUESTS: usize = 4;
+
 /// These see to it that, whatever the model, something is preempted, cached, drafted and overlapped.
-fn fixed_requests(page_tokens: usize) -> [Request; 4] {
+fn fixed_requests(page_tokens: usize) -> [Request; FIXED_REQUESTS] {
     let penalised =
         Sampling { repetition_penalty: 1.05, frequency_penalty: 0.02, ..Sampling::default() };
     let sampled = Sampling { temperature: 0.7, top_p: 0.9, seed: 5, ..penalised.clone() };

@@ -98,13 +98,21 @@ fn next(
         pick,
         repetition_penalty: sampling.repetition_penalty,
         adjustments: 0..VOCAB,
+        if_input: 0..0,
         allowed: 0..allowed.len(),
         report: Some(report),
     };
     let step =
         Step { adjustments: adjustments.collect(), allowed: allowed.clone(), ..Step::default() };
     let mut outcome = Outcome::default();
-    sampling::sample(&step, &sample, &model.logits(tokens), f32::exp, &mut outcome);
+    sampling::sample(
+        &step,
+        &sample,
+        tokens[tokens.len() - 1],
+        &model.logits(tokens),
+        f32::exp,
+        &mut outcome,
+    );
     let picked = &outcome.picks[0];
     (picked.token.unwrap(), Logprobs { chosen: picked.logprob, top: outcome.top })
 }

@@ -247,7 +247,7 @@ fn an_asynchronous_device_runs_ahead_unless_the_next_sample_needs_the_token() {
     assert_eq!(steps_ahead(true, free.clone()), 19);
     assert_eq!(steps_ahead(true, Request { bad_words: vec![vec![1]], ..free.clone() }), 19);
     assert_eq!(steps_ahead(true, Request { bad_words: vec![vec![1, 2]], ..free.clone() }), 0);
-    assert_eq!(steps_ahead(true, Request { sampling: penalised, ..free.clone() }), 0);
+    assert_eq!(steps_ahead(true, Request { sampling: penalised, ..free.clone() }), 19);
     assert_eq!(steps_ahead(false, free), 0);
 }
 

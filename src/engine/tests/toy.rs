@@ -6,7 +6,7 @@ use std::collections::VecDeque;
 use anyhow::{Context, Result};
 
 use super::{Conditions, Rig, shared};
-use crate::device::{Capacity, Outcome, Runner, Step, Token, sampling};
+use crate::device::{Capacity, Outcome, Runner, Step, sampling};
 use crate::generation::random_bits;
 
 pub const VOCAB: usize = 32;
@@ -96,10 +96,7 @@ impl Runner for Toy {
         assert_eq!(rows.len(), step.rows());
         let mut targets = Vec::new();
         for (&token, &(segment, position)) in step.tokens.iter().zip(&rows) {
-            let token = match token {
-                Token::Known(token) => token,
-                Token::Sampled(sample) => self.last_picks[sample as usize],
-            };
+            let token = token.id(&self.last_picks);
             targets.push(slot(step.pages(segment), position));
             self.slots[slot(step.pages(segment), position)] = Some((token, position));
         }
@@ -115,7 +112,7 @@ impl Runner for Toy {
                 found.filter(|&(_, at)| at == position).expect("the slot holds this position").0
             };
             let logits = self.model.logits(&(0..=last).map(read).collect::<Vec<_>>());
-            sampling::sample(step, sample, &logits, f32::exp, &mut outcome);
+            sampling::sample(step, sample, read(last), &logits, f32::exp, &mut outcome);
         }
         self.last_picks = outcome.picks.iter().map(|pick| pick.token.unwrap_or(0)).collect();
         self.outcomes.push_back(outcome);

@@ -74,7 +74,7 @@ fn a_decode_step_is_one_graph_that_reads_the_weights_once() {
         run(runner.as_mut(), &step).unwrap();
         for (rows, per_layer) in [(1, 5), (6, 7)] {
             let mut step = lone_step(runner.capacity(), prompt, vec![Token::Known(2); rows]);
-            step.samples.extend((0..rows).map(|row| plain_sample(row, Pick::Best)));
+            step.samples.extend((0..rows).map(|row| Sample::plain(row, Pick::Best, None)));
             let mut once = || assert_eq!(run(runner.as_mut(), &step).unwrap().picks.len(), rows);
             (0..2).for_each(|_| once());
             let counts = Counts::of(once);
@@ -113,7 +113,7 @@ fn the_hot_kernels_have_no_bank_conflicts_and_read_whole_sectors() {
             let settings = settings(Dtype::Bf16, quantization, rows);
             let mut runner = open_with(&gpu(), tuning, &model, &settings).unwrap();
             let mut step = lone_step(runner.capacity(), 0, vec![Token::Known(1); rows]);
-            step.samples.push(plain_sample(0, Pick::Best));
+            step.samples.push(Sample::plain(0, Pick::Best, None));
             let mut counts = Counts::of(|| drop(run(runner.as_mut(), &step).unwrap()));
             counts.0.retain(|name, _| name.starts_with("attention") || matmul_of(name).is_some());
             assert!(counts.sum("", "shared_passes") > 0);

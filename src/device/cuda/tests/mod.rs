@@ -5,7 +5,7 @@ mod machine_code;
 
 use super::matmul::Tiling;
 use super::*;
-use crate::device::conformance::{self, lone_step, plain_sample};
+use crate::device::conformance::{self, lone_step};
 use crate::device::{Adjustment, Kind, Pick, Quantization, Sample, Token, check};
 use crate::model::Dtype;
 use crate::model::synthetic::{self, Shape, Style};
@@ -38,7 +38,7 @@ fn run(runner: &mut dyn Runner, step: &Step) -> Result<Outcome> {
 /// One greedy row.
 fn decoding(runner: &dyn Runner, position: usize) -> Step {
     let step = lone_step(runner.capacity(), position, vec![Token::Known(7)]);
-    Step { samples: vec![plain_sample(0, Pick::Best)], ..step }
+    Step { samples: vec![Sample::plain(0, Pick::Best, None)], ..step }
 }
 
 const QUANTIZATIONS: [Option<Quantization>; 3] =
@@ -100,7 +100,7 @@ fn a_row_that_is_not_finite_spoils_no_earlier_row() {
         let mut runner = open(0, &model, &settings(Dtype::F16, None, 8)).unwrap();
         let alone = decoding(runner.as_ref(), 0);
         let mut drafted = lone_step(runner.capacity(), 0, vec![alone.tokens[0], Token::Known(0)]);
-        drafted.samples.extend([0, 1].map(|row| plain_sample(row, Pick::Best)));
+        drafted.samples.extend([0, 1].map(|row| Sample::plain(row, Pick::Best, None)));
         let [alone, drafted] =
             [alone, drafted].map(|step| run(runner.as_mut(), &step).unwrap().picks);
         assert!(alone[0].token.is_some());
