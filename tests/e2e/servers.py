@@ -50,13 +50,19 @@ def free_ports(count: int) -> list[int]:
         return [each.getsockname()[1] for each in sockets]
 
 
-def wait_until_ready(server: Server, path: str = "/health") -> None:
-    deadline = time.monotonic() + START_SECONDS
+def wait_until_ready(server: Server, path: str = "/health", url: str = "") -> None:
+    target, deadline = (url or server.url) + path, time.monotonic() + START_SECONDS
     while server.process.poll() is None and time.monotonic() < deadline:
-        with contextlib.suppress(OSError), urllib.request.urlopen(server.url + path, timeout=5):
+        with contextlib.suppress(OSError), urllib.request.urlopen(target, timeout=5):
             return
         time.sleep(0.05)
     raise RuntimeError(f"the server did not become ready:\n{server.log()}")
+
+
+def wait_for_triton(server: Server, ports: Sequence[int]) -> None:
+    """Triton opens its gRPC, HTTP and metrics ports in that order, and serves on each at once."""
+    server.grpc, server.http, server.metrics = (f"127.0.0.1:{port}" for port in ports)
+    wait_until_ready(server, "/metrics", f"http://{server.metrics}")
 
 
 @contextlib.contextmanager
@@ -106,5 +112,5 @@ def triton(
     port, grpc, http, metrics = free_ports(4)
     ports = ["--port", port, "--grpc-port", grpc, "--http-port", http, "--metrics-port", metrics]
     with running([*under, ROOT / "scripts/triton", *ports, *flags], port, env, "/health") as server:
-        server.grpc, server.http, server.metrics = (f"127.0.0.1:{p}" for p in (grpc, http, metrics))
+        wait_for_triton(server, [grpc, http, metrics])
         yield server

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import tritonclient.grpc as grpc
 from prometheus_client.parser import text_string_to_metric_families
-from servers import ROOT, TOOLS, Server, free_ports, install, running
+from servers import ROOT, TOOLS, Server, free_ports, install, running, wait_for_triton
 from tritonclient.utils import np_to_triton_dtype
 
 UNARY, STREAMING = "fastertransformer", "fastertransformer_stream"
@@ -72,7 +72,7 @@ def bare_triton(
     with tempfile.TemporaryDirectory() as scratch:
         env |= {"PATH": f"{TRITON_BIN}:/usr/bin:/bin", "TMPDIR": scratch}
         with running(command, ports[1], env, "/v2/health/ready") as server:
-            server.grpc, server.http, server.metrics = (f"127.0.0.1:{p}" for p in ports)
+            wait_for_triton(server, ports)
             yield server
 
 
