@@ -17,5 +17,6 @@ mod startup;
 mod sync;
 mod text;
 mod triton;
+mod wire;
 
 pub use cli::run;

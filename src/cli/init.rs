@@ -10,7 +10,7 @@ use clap::{ArgMatches, Args, Command, FromArgMatches};
 use crate::model::Checkpoint;
 use crate::options::EngineOptions;
 use crate::triton::config::{engine_parameters, render};
-use crate::triton::protocol::{STREAMING_MODEL, UNARY_MODEL};
+use crate::wire::{STREAMING_MODEL, UNARY_MODEL};
 
 #[derive(Args)]
 pub struct Arguments {

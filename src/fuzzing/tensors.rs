@@ -5,9 +5,9 @@ use std::sync::LazyLock;
 use super::{generate, start};
 use crate::engine::Engine;
 use crate::model::synthetic::{self, Shape, Style};
-use crate::triton::protocol::request::Defaults;
-use crate::triton::protocol::schema::{INPUTS, Port};
-use crate::triton::protocol::{Call, DataType, Response, Tensor};
+use crate::wire::request::Defaults;
+use crate::wire::schema::{INPUTS, Port};
+use crate::wire::{Call, DataType, Response, Tensor};
 
 static ENGINE: LazyLock<Engine> = LazyLock::new(|| {
     let shape = Shape { layers: 1, hidden: 16, inner: 16, heads: 2, ..Shape::TINY };

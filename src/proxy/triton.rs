@@ -30,13 +30,13 @@ use tonic::{Code, Status};
 use super::generator::{Events, Generator};
 use crate::generation::{Bounds, Error, Event, Request, ValidRequest, random_bits};
 use crate::sync::lock;
-use crate::triton::protocol::{
+use crate::wire::{
     self, HEARTBEAT_INTERVAL, STREAMING_MODEL, Tensor, WITH_HEARTBEATS, ending_in, event, schema,
 };
-use wire::grpc_inference_service_client::GrpcInferenceServiceClient;
-use wire::{ModelInferRequest, ModelStreamInferResponse, TensorHeader};
+use grpc::grpc_inference_service_client::GrpcInferenceServiceClient;
+use grpc::{ModelInferRequest, ModelStreamInferResponse, TensorHeader};
 
-mod wire {
+mod grpc {
     tonic::include_proto!("inference");
 }
 
@@ -124,7 +124,7 @@ impl Triton {
 
     async fn ask_bounds(self) -> Result<Bounds, Error> {
         let route = Route::new(fastrand::u64(..));
-        let mut responses = pin!(route.call(self.channel(), message(protocol::probe())));
+        let mut responses = pin!(route.call(self.channel(), message(wire::probe())));
         let outputs = match responses.next().await {
             // Something took the connection, and then did not speak gRPC.
             Some(Err(status)) if status.code() != Code::Unavailable => {
@@ -143,7 +143,7 @@ impl Triton {
     /// Relays events until the last. If their reader goes first, or Triton hangs, it cancels.
     async fn generate(self, request: ValidRequest, events: UnboundedSender<Event>) {
         let (ticket, started) = (fastrand::u64(..), Instant::now());
-        let mut inputs = protocol::request::encode(&request);
+        let mut inputs = wire::request::encode(&request);
         inputs.push(Tensor::scalar(schema::TICKET, ticket));
         let route = Route::new(affinity(&request));
         let asking = ModelInferRequest { id: WITH_HEARTBEATS.into(), ..message(inputs) };
@@ -176,8 +176,7 @@ impl Triton {
         let wind_down = async {
             // The first response shows that the backend knows the ticket, and at which replica.
             if still_running && (is_taken || matches!(responses.next().await, Some(Ok(_)))) {
-                let cancelling =
-                    route.call(self.channel(), message(protocol::cancellation(ticket)));
+                let cancelling = route.call(self.channel(), message(wire::cancellation(ticket)));
                 tokio::join!(cancelling.count(), responses.count());
             } else {
                 responses.count().await;

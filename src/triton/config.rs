@@ -8,9 +8,9 @@ use anyhow::{Context, Result, bail};
 use clap::{ArgAction, Args, Command, FromArgMatches};
 use serde_json::{Value, json};
 
-use super::protocol::schema::{INPUTS, MAX_ROWS, OUTPUTS, Port};
-use super::protocol::{DataType, STREAMING_MODEL};
 use crate::options::EngineOptions;
+use crate::wire::schema::{INPUTS, MAX_ROWS, OUTPUTS, Port};
+use crate::wire::{DataType, STREAMING_MODEL};
 
 /// The engine's flags as parameters: the flag's name without its dashes, and its value.
 pub fn engine_parameters() -> Command {
@@ -135,7 +135,7 @@ fn parse(flags: &BTreeMap<String, &str>) -> Result<EngineOptions> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::triton::protocol::UNARY_MODEL;
+    use crate::wire::UNARY_MODEL;
 
     fn read(parameters: &[(&str, &str)]) -> Result<Settings> {
         let entry = |&(key, value): &(&str, &str)| (key.into(), json!({"string_value": value}));

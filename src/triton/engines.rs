@@ -66,7 +66,7 @@ fn exit_on_fault(engine: Arc<Engine>) -> Result<Worker<()>> {
 /// repository or by the model's folder within it.
 fn identity(options: &EngineOptions) -> EngineOptions {
     let name = std::path::Path::new(options.model_name());
-    let inner = name.join(super::protocol::UNARY_MODEL).canonicalize();
+    let inner = name.join(crate::wire::UNARY_MODEL).canonicalize();
     let folder = inner.or_else(|_| name.canonicalize()).unwrap_or_else(|_| name.into());
     let model = Some(folder.to_string_lossy().into_owned());
     EngineOptions { model, device: Some(options.device()), ..options.clone() }

@@ -1,12 +1,11 @@
-//! The Triton backend: `sys` is the C API, `api` owns its objects, `protocol` gives tensors their
-//! meaning, and `entry` is what Triton calls.
+//! The Triton backend: `sys` is the C API, `api` owns its objects, and `entry` is what Triton
+//! calls. `crate::wire` gives the tensors their meaning.
 
 mod api;
 pub mod config;
 mod engines;
 mod entry;
 mod metrics;
-pub mod protocol;
 mod reply;
 mod responder;
 mod served;

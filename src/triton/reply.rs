@@ -6,9 +6,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use anyhow::Result;
 
 use super::api::{Code, Request, Responses, TritonError};
-use super::protocol::{Answer, DRAINING, Failure, Response, Tensor, schema};
 use crate::generation::{Error, Event};
 use crate::sync::lock;
+use crate::wire::{Answer, DRAINING, Failure, Response, Tensor, schema};
 
 /// The way back to one request's client. It is answered exactly once, if only by being dropped.
 pub struct Reply {

@@ -8,10 +8,10 @@ use anyhow::Result;
 use crossbeam_channel::{Receiver, RecvTimeoutError, Sender};
 
 use super::entry::contain;
-use super::protocol::{Answer, HEARTBEAT_INTERVAL};
 use super::reply::Reply;
 use super::worker::Worker;
 use crate::generation::{Error, Event, Sink};
+use crate::wire::{Answer, HEARTBEAT_INTERVAL};
 
 enum Delivery {
     Event { reply: Arc<Reply>, row: usize, event: Event },

@@ -7,12 +7,12 @@ use anyhow::Result;
 use super::api::{Model, Request};
 use super::config::{self, Settings};
 use super::engines::{SharedEngine, engine_for};
-use super::protocol::request::Defaults;
-use super::protocol::{Answer, Call, WITH_HEARTBEATS, ending_in, event};
 use super::reply::Reply;
 use super::responder::Responder;
 use crate::generation::Event;
 use crate::sync::lock;
+use crate::wire::request::Defaults;
+use crate::wire::{Answer, Call, WITH_HEARTBEATS, ending_in, event};
 
 pub struct Served {
     shared: Arc<SharedEngine>,

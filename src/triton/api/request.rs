@@ -6,8 +6,8 @@ use anyhow::{Result, ensure};
 
 use super::{Instance, TritonError, c_string, check, owned_string};
 use crate::generation::Error;
-use crate::triton::protocol::{MAX_INPUT_BYTES, Tensor, schema};
 use crate::triton::sys::{self, TRITON};
+use crate::wire::{MAX_INPUT_BYTES, Tensor, schema};
 
 /// Dropping it gives it back to Triton.
 pub struct Request {
