@@ -17,6 +17,7 @@ mod startup;
 mod sync;
 mod text;
 mod triton;
+mod triton_client;
 mod wire;
 
 pub use cli::run;

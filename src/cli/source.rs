@@ -9,9 +9,10 @@ use clap::builder::RangedU64ValueParser;
 
 use crate::model::Checkpoint;
 use crate::options::EngineOptions;
-use crate::proxy::{Completer, Generator, Triton};
+use crate::proxy::{Completer, Generator};
 use crate::startup::start_engine;
 use crate::text::TextFiles;
+use crate::triton_client::TritonClient;
 
 #[derive(Args)]
 #[command(next_help_heading = "Model")]
@@ -47,7 +48,7 @@ impl Source {
 
     fn generator(&self, checkpoint: &Checkpoint) -> Result<Arc<dyn Generator>> {
         Ok(match &self.triton {
-            Some(address) => Arc::new(Triton::new(address)?),
+            Some(address) => Arc::new(TritonClient::new(address)?),
             None => Arc::new(start_engine(&self.engine, checkpoint)?),
         })
     }

@@ -19,18 +19,16 @@ mod metrics;
 mod plan;
 mod routes;
 mod run;
-mod triton;
 
 use std::time::Duration;
 
 pub use access::{Access, parse_key, parse_origin};
 pub use completer::Completer;
-pub use generator::Generator;
+pub use generator::{Events, Generator};
 pub use job::{Job, Prompt, Settings};
 pub use listener::{bind, serve};
 #[cfg(any(fuzzing, test))]
 pub use routes::router;
-pub use triton::Triton;
 
 /// What every request shares.
 pub struct Proxy {

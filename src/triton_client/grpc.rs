@@ -1,0 +1,22 @@
+//! The gRPC messages, as they are generated from `triton_headers/inference.proto`.
+
+use crate::wire::{STREAMING_MODEL, Tensor};
+
+tonic::include_proto!("inference");
+
+impl ModelInferRequest {
+    /// Addresses `inputs` to the streaming model.
+    pub fn new(inputs: Vec<Tensor>) -> Self {
+        let header = |tensor: &Tensor| TensorHeader {
+            name: tensor.port.name.into(),
+            datatype: tensor.data_type.name().into(),
+            shape: tensor.shape.clone(),
+        };
+        Self {
+            model_name: STREAMING_MODEL.into(),
+            id: String::new(),
+            inputs: inputs.iter().map(header).collect(),
+            raw_input_contents: inputs.iter().map(|tensor| tensor.bytes().to_vec()).collect(),
+        }
+    }
+}

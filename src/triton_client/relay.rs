@@ -1,0 +1,82 @@
+//! One request's call: its events, its heartbeats and its cancellation.
+//!
+//! The backend's heartbeats tell a slow Triton from a hung one. HTTP/2 pings would not do: Triton
+//! hangs up on more than one in five minutes, and a balancer answers them itself.
+
+use std::pin::pin;
+use std::time::Instant;
+
+use futures_util::StreamExt;
+use tokio::sync::mpsc::UnboundedSender;
+use tokio::time::timeout;
+
+use super::connection::{Arrival, CANCEL_TIMEOUT, Connection};
+use super::grpc::ModelInferRequest;
+use super::route::{Route, affinity};
+use crate::generation::{Error, Event, ValidRequest};
+use crate::wire::{self, HEARTBEAT_INTERVAL, Tensor, WITH_HEARTBEATS, ending_in, event, schema};
+
+/// After this many heartbeats are missed in a row, Triton has hung. They are counted, not timed
+/// together, so that a pause of the proxy's own process is only one.
+const MOST_MISSED_BEATS: usize = 5;
+
+/// Relays events until the last. If their reader goes first, or Triton hangs, it cancels.
+pub async fn generate(
+    connection: Connection,
+    request: ValidRequest,
+    events: UnboundedSender<Event>,
+) {
+    let (ticket, started) = (fastrand::u64(..), Instant::now());
+    let mut inputs = wire::request::encode(&request);
+    inputs.push(Tensor::scalar(schema::TICKET, ticket));
+    let route = Route::new(affinity(&request));
+    let asking = ModelInferRequest { id: WITH_HEARTBEATS.into(), ..ModelInferRequest::new(inputs) };
+    let mut responses = pin!(route.call(connection.channel(), asking));
+    let (mut missed_beats, mut is_taken) = (0, false);
+    let still_running = loop {
+        let arrival = tokio::select! {
+            arrival = timeout(HEARTBEAT_INTERVAL, responses.next()) => arrival,
+            () = events.closed() => break true,
+        };
+        missed_beats = if arrival.is_ok() { 0 } else { missed_beats + 1 };
+        is_taken |= arrival.is_ok();
+        match arrival {
+            Ok(arrival) if is_heartbeat(&arrival) => {}
+            Ok(arrival) => {
+                let event = read_event(&connection, arrival).unwrap_or_else(ending_in);
+                let is_last = event.end.is_some();
+                events.send(event).ok();
+                if is_last {
+                    break false;
+                }
+            }
+            Err(_) if missed_beats < MOST_MISSED_BEATS => {}
+            Err(_) => {
+                events.send(ending_in(connection.hung(started))).ok();
+                break true;
+            }
+        }
+    };
+    let wind_down = async {
+        // The first response shows that the backend knows the ticket, and at which replica.
+        if still_running && (is_taken || matches!(responses.next().await, Some(Ok(_)))) {
+            let message = ModelInferRequest::new(wire::cancellation(ticket));
+            tokio::join!(route.call(connection.channel(), message).count(), responses.count());
+        } else {
+            responses.count().await;
+        }
+    };
+    if timeout(CANCEL_TIMEOUT, wind_down).await.is_err() {
+        log::warn!("reset a call that Triton at {} did not end once cancelled", connection.address);
+    }
+}
+
+fn read_event(connection: &Connection, arrival: Arrival) -> Result<Event, Error> {
+    event::decode(&connection.outputs(arrival)?).map_err(|error| connection.unreadable(&error))
+}
+
+fn is_heartbeat(arrival: &Arrival) -> bool {
+    let Some(Ok(response)) = arrival else { return false };
+    let is_bare = response.infer_response.as_ref().is_some_and(|inner| inner.outputs.is_empty());
+    is_bare && response.error_message.is_empty()
+}
