@@ -13,7 +13,10 @@ use percent_encoding::percent_decode_str;
 use subtle::ConstantTimeEq;
 
 use super::error::{ApiError, Result};
-use super::{Proxy, body, routes};
+use super::{Proxy, body};
+
+/// These routes need no key: they neither generate nor describe the model.
+const PUBLIC_ROUTES: [&str; 3] = ["/", "/health", "/copilot_internal/v2/token"];
 
 pub struct Access {
     pub key: Option<String>,
@@ -97,7 +100,7 @@ impl Access {
             .map(|(_, token)| token.trim());
         let in_headers = bearer.into_iter().chain(text(headers, "x-api-key")).map(str::as_bytes);
         let mut offered = in_headers.chain(path_key.as_deref());
-        if routes::PUBLIC.contains(&request.uri().path())
+        if PUBLIC_ROUTES.contains(&request.uri().path())
             || offered.any(|offer| offer.ct_eq(key.as_bytes()).into())
         {
             return Ok(());

@@ -16,9 +16,6 @@ use super::error::{ApiError, Result};
 use super::run::unix_time;
 use super::{Proxy, access};
 
-/// The routes that need no key: they neither generate nor describe the model.
-pub const PUBLIC: [&str; 3] = ["/", "/health", "/copilot_internal/v2/token"];
-
 type Shared = State<Arc<Proxy>>;
 
 pub fn router(proxy: Arc<Proxy>) -> Router {

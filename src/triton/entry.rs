@@ -1,23 +1,17 @@
 //! The functions that Triton calls. No panic leaves them.
 
 use std::ffi::c_void;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::{null, null_mut};
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, ensure};
 
 use super::api::{Code, Instance, Model, Request, TritonError, check, start_logging};
+use super::panics::contain;
 use super::responder::Responder;
 use super::served::Served;
 use super::sys::{self, TRITON, TRITONSERVER_Error};
 
 type Status = *mut TRITONSERVER_Error;
-
-/// Runs `work`, and turns a panic into an error.
-pub fn contain<T>(work: impl FnOnce() -> T) -> Result<T> {
-    catch_unwind(AssertUnwindSafe(work))
-        .map_err(|_| anyhow!("Wingbeat panicked; the server's standard error says where"))
-}
 
 fn status(work: impl FnOnce() -> Result<()>) -> Status {
     match contain(work).flatten() {

@@ -6,6 +6,7 @@ pub mod config;
 mod engines;
 mod entry;
 mod metrics;
+mod panics;
 mod reply;
 mod responder;
 mod served;

@@ -7,7 +7,7 @@ use std::time::Instant;
 use anyhow::Result;
 use crossbeam_channel::{Receiver, RecvTimeoutError, Sender};
 
-use super::entry::contain;
+use super::panics::contain;
 use super::reply::Reply;
 use super::worker::Worker;
 use crate::generation::{Error, Event, Sink};

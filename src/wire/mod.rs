@@ -3,6 +3,7 @@
 mod call;
 mod completions;
 pub mod event;
+mod port;
 pub mod request;
 pub mod schema;
 mod tensor;
@@ -13,7 +14,8 @@ mod words;
 use std::time::Duration;
 
 pub use call::{Answer, Call, Failure, MAX_INPUT_BYTES, Response, cancellation, ending_in, probe};
-pub use tensor::{DataType, Tensor};
+pub use port::DataType;
+pub use tensor::Tensor;
 
 /// The model that answers each request once, under the name that FauxPilot asks for.
 pub const UNARY_MODEL: &str = "fastertransformer";

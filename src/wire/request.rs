@@ -1,7 +1,8 @@
 //! A [`Request`] as one row of input tensors, and back.
 
+use super::port::DataType;
 use super::schema::*;
-use super::tensor::{DataType, Row, Tensor};
+use super::tensor::{Row, Tensor};
 use super::words;
 use crate::generation::{BeamSearch, Error, Request, Sampling, TopPDecay, Transition};
 

@@ -1,25 +1,13 @@
 //! Every tensor's name, type and shape. `docs/triton.md` says what each means.
 
-use super::tensor::DataType::{self, Bool, Bytes, F32, I32, U32, U64};
+use super::port::DataType::{Bool, Bytes, F32, I32, U32, U64};
+pub use super::port::Port;
 use crate::generation::Error;
 
 /// The most rows in one request, as in FauxPilot's configs.
 pub const MAX_ROWS: usize = 1024;
 
-/// An input or output, as a model's config declares it.
-#[derive(Debug, PartialEq)]
-pub struct Port {
-    pub name: &'static str,
-    pub data_type: DataType,
-    /// The shape of one row; -1 is any size.
-    pub dims: &'static [i64],
-}
-
 impl Port {
-    pub fn invalid(&self, problem: impl Into<String>) -> Error {
-        Error::invalid(self.name, problem)
-    }
-
     pub fn is_optional_input(&self) -> bool {
         INPUTS[REQUIRED_INPUTS..].contains(&self)
     }

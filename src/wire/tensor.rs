@@ -1,46 +1,7 @@
 //! Tensors as they travel, and typed access to one row of them.
 
-use super::schema::Port;
+use super::port::{DataType, Port};
 use crate::generation::Error;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum DataType {
-    Bool,
-    U32,
-    U64,
-    I32,
-    I64,
-    F32,
-    /// Strings, each behind its length.
-    Bytes,
-}
-
-impl DataType {
-    pub const ALL: [Self; 7] =
-        [Self::Bool, Self::U32, Self::U64, Self::I32, Self::I64, Self::F32, Self::Bytes];
-
-    /// The name in the KServe protocol.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Bool => "BOOL",
-            Self::U32 => "UINT32",
-            Self::U64 => "UINT64",
-            Self::I32 => "INT32",
-            Self::I64 => "INT64",
-            Self::F32 => "FP32",
-            Self::Bytes => "BYTES",
-        }
-    }
-
-    fn size(self) -> Option<usize> {
-        match self {
-            Self::Bool => Some(1),
-            Self::U32 | Self::I32 | Self::F32 => Some(4),
-            Self::U64 | Self::I64 => Some(8),
-            Self::Bytes => None,
-        }
-    }
-}
 
 /// What a tensor's element can be read as, or written from.
 pub trait Element: Sized {
