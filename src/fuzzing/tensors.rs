@@ -7,7 +7,7 @@ use crate::engine::Engine;
 use crate::model::synthetic::{self, Shape, Style};
 use crate::wire::request::Defaults;
 use crate::wire::schema::{INPUTS, Port};
-use crate::wire::{Call, DataType, Response, Tensor};
+use crate::wire::{Call, DataType, Response, WireTensor};
 
 static ENGINE: LazyLock<Engine> = LazyLock::new(|| {
     let shape = Shape { layers: 1, hidden: 16, inner: 16, heads: 2, ..Shape::TINY };
@@ -49,14 +49,14 @@ impl Input<'_> {
         bytes
     }
 
-    fn tensor(&mut self, port: &Port, rows: i64) -> Option<Tensor> {
+    fn tensor(&mut self, port: &Port, rows: i64) -> Option<WireTensor> {
         let odd = usize::from(self.byte().wrapping_sub(ODD));
         let data_type = DataType::ALL.get(odd).copied().unwrap_or(port.data_type);
         let mut shape: Vec<_> = [rows].iter().chain(port.dims).map(|&n| self.size(n)).collect();
         shape.truncate(if odd < 16 { usize::from(self.byte()) } else { usize::MAX });
         let count = shape.iter().fold(1i64, |count, &size| count.saturating_mul(size)).min(256);
         let bytes = (0..count).flat_map(|_| self.element(data_type)).collect();
-        Tensor::received(INPUTS, port.name, data_type.name(), shape, bytes).ok()
+        WireTensor::received(INPUTS, port.name, data_type.name(), shape, bytes).ok()
     }
 }
 

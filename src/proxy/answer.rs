@@ -40,7 +40,7 @@ pub async fn answer<D: Dialect>(State(proxy): State<Arc<Proxy>>, body: Body) -> 
     let run = proxy.completer.start(plan).await.map_err(refusal::<D>)?;
 
     // Triton's refusals come as a first event, and must still get their status.
-    let mut answer = Answer { proxy, dialect, run, last_chunk_bytes: 0 };
+    let mut answer = AnswerWriter { proxy, dialect, run, last_chunk_bytes: 0 };
     let first = answer.next().await?;
     answer.proxy.metrics.first_token(received.elapsed());
     let mut response = if streamed { answer.stream(first) } else { answer.whole(first).await? };
@@ -59,7 +59,7 @@ fn refusal<D: Dialect>(error: Error) -> ApiError {
     }
 }
 
-struct Answer<D> {
+struct AnswerWriter<D> {
     proxy: Arc<Proxy>,
     dialect: D,
     run: Run,
@@ -67,7 +67,7 @@ struct Answer<D> {
     last_chunk_bytes: usize,
 }
 
-impl<D: Dialect> Answer<D> {
+impl<D: Dialect> AnswerWriter<D> {
     async fn next(&mut self) -> Result<Option<Part>> {
         let part = self.run.next().await.map_err(refusal::<D>)?;
         if let Some(end) = part.as_ref().and_then(|part| part.end.as_ref()) {

@@ -73,7 +73,7 @@ fn config_type(port: &Port) -> String {
 
 /// What the backend takes from a config.
 #[derive(Debug, PartialEq)]
-pub struct Settings {
+pub struct ModelConfig {
     pub engine: EngineOptions,
     pub streams: bool,
     pub start_token: Option<u32>,
@@ -83,7 +83,7 @@ pub struct Settings {
 /// Either marks a config as FasterTransformer's.
 const FASTERTRANSFORMER_PARAMETERS: [&str; 2] = ["model_checkpoint_path", "tensor_para_size"];
 
-impl Settings {
+impl ModelConfig {
     /// `folder` holds the config.
     pub fn read(config: &Value, folder: &Path) -> Result<Self> {
         let listed = config["parameters"].as_object().into_iter().flatten();
@@ -137,10 +137,13 @@ mod tests {
     use super::*;
     use crate::wire::UNARY_MODEL;
 
-    fn read(parameters: &[(&str, &str)]) -> Result<Settings> {
+    fn read(parameters: &[(&str, &str)]) -> Result<ModelConfig> {
         let entry = |&(key, value): &(&str, &str)| (key.into(), json!({"string_value": value}));
         let parameters: serde_json::Map<_, _> = parameters.iter().map(entry).collect();
-        Settings::read(&json!({"parameters": parameters}), Path::new("/models/fastertransformer"))
+        ModelConfig::read(
+            &json!({"parameters": parameters}),
+            Path::new("/models/fastertransformer"),
+        )
     }
 
     #[test]

@@ -7,7 +7,7 @@ use anyhow::Result;
 use crossbeam_channel::RecvTimeoutError;
 
 use super::metrics;
-use super::worker::Worker;
+use super::owned_thread::OwnedThread;
 use crate::engine::Engine;
 use crate::model::{Card, Checkpoint};
 use crate::options::EngineOptions;
@@ -21,8 +21,8 @@ const WATCH_INTERVAL: Duration = Duration::from_secs(1);
 pub struct SharedEngine {
     pub engine: Arc<Engine>,
     pub card: Card,
-    _metrics: Worker<()>,
-    _watch: Option<Worker<()>>,
+    _metrics: OwnedThread<()>,
+    _watch: Option<OwnedThread<()>>,
 }
 
 /// Held through a load, since Triton initializes its models in parallel.
@@ -49,8 +49,8 @@ pub fn engine_for(options: &EngineOptions) -> Result<Arc<SharedEngine>> {
 }
 
 /// Stops Triton once the engine has failed for good: only a new process gets a lost GPU back.
-fn exit_on_fault(engine: Arc<Engine>) -> Result<Worker<()>> {
-    Worker::start("wingbeat-watch", move |stop| {
+fn exit_on_fault(engine: Arc<Engine>) -> Result<OwnedThread<()>> {
+    OwnedThread::start("wingbeat-watch", move |stop| {
         while stop.recv_timeout(WATCH_INTERVAL) == Err(RecvTimeoutError::Timeout) {
             if let Err(fault) = engine.health() {
                 log::error!("stopping Triton, as {EXIT_VARIABLE} asks: {fault}");

@@ -8,7 +8,7 @@ use anyhow::Result;
 use crossbeam_channel::{Receiver, RecvTimeoutError};
 
 use super::api::{Family, Metric, MetricKind};
-use super::worker::Worker;
+use super::owned_thread::OwnedThread;
 use crate::engine::{Engine, Finished, Histogram, Stats};
 use crate::figures::{FIGURES, Figure, Value};
 
@@ -29,8 +29,8 @@ static FAMILIES: LazyLock<Vec<(Value, Family)>> = LazyLock::new(|| {
 });
 
 /// Publishes under the label `model` until the result is dropped.
-pub fn publish(engine: Arc<Engine>, model: String) -> Result<Worker<()>> {
-    Worker::start("wingbeat-metrics", move |stop| {
+pub fn publish(engine: Arc<Engine>, model: String) -> Result<OwnedThread<()>> {
+    OwnedThread::start("wingbeat-metrics", move |stop| {
         if let Err(error) = keep_publishing(&engine, &model, &stop) {
             log::error!("cannot publish metrics: {error}");
         }

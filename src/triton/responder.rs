@@ -7,32 +7,32 @@ use std::time::Instant;
 use anyhow::Result;
 use crossbeam_channel::{Receiver, RecvTimeoutError, Sender};
 
+use super::owned_thread::OwnedThread;
 use super::panics::contain;
-use super::reply::Reply;
-use super::worker::Worker;
+use super::pending::PendingRequest;
 use crate::generation::{Error, Event, Sink};
-use crate::wire::{Answer, HEARTBEAT_INTERVAL};
+use crate::wire::{HEARTBEAT_INTERVAL, ResponseBuilder};
 
 enum Delivery {
-    Event { reply: Arc<Reply>, row: usize, event: Event },
-    StartBeating(Weak<Reply>),
+    Event { pending: Arc<PendingRequest>, row: usize, event: Event },
+    StartBeating(Weak<PendingRequest>),
 }
 
 /// The thread that sends one instance's responses. Dropping it waits for the last of them.
-pub struct Responder(Worker<Delivery>);
+pub struct Responder(OwnedThread<Delivery>);
 
 impl Responder {
     pub fn start() -> Result<Self> {
-        Worker::start("wingbeat-replies", respond).map(Self)
+        OwnedThread::start("wingbeat-replies", respond).map(Self)
     }
 
-    pub fn sink(&self, reply: &Arc<Reply>, row: usize) -> Box<dyn Sink> {
-        Box::new(RowSink { reply: Arc::clone(reply), row, deliveries: self.0.sender() })
+    pub fn sink(&self, pending: &Arc<PendingRequest>, row: usize) -> Box<dyn Sink> {
+        Box::new(RowSink { pending: Arc::clone(pending), row, deliveries: self.0.sender() })
     }
 
-    pub fn start_beating(&self, reply: &Arc<Reply>) {
+    pub fn start_beating(&self, pending: &Arc<PendingRequest>) {
         // The thread runs for as long as any sender is left.
-        let _ = self.0.sender().send(Delivery::StartBeating(Arc::downgrade(reply)));
+        let _ = self.0.sender().send(Delivery::StartBeating(Arc::downgrade(pending)));
     }
 }
 
@@ -55,51 +55,51 @@ fn respond(deliveries: Receiver<Delivery>) {
     }
 }
 
-fn deliver(deliveries: impl Iterator<Item = Delivery>, beating: &mut Vec<Weak<Reply>>) {
-    let mut replies = Vec::new();
+fn deliver(deliveries: impl Iterator<Item = Delivery>, beating: &mut Vec<Weak<PendingRequest>>) {
+    let mut touched = Vec::new();
     for delivery in deliveries {
         match delivery {
-            Delivery::Event { reply, row, event } => {
-                guard(&reply, || reply.absorb(row, event));
-                replies.push(reply);
+            Delivery::Event { pending, row, event } => {
+                guard(&pending, || pending.absorb(row, event));
+                touched.push(pending);
             }
-            Delivery::StartBeating(reply) => beating.extend(Some(reply).filter(beat)),
+            Delivery::StartBeating(pending) => beating.extend(Some(pending).filter(beat)),
         }
     }
-    replies.dedup_by(|next, last| Arc::ptr_eq(next, last));
-    for reply in replies {
-        guard(&reply, || reply.flush());
+    touched.dedup_by(|next, last| Arc::ptr_eq(next, last));
+    for pending in touched {
+        guard(&pending, || pending.flush());
     }
 }
 
-/// Returns whether the reply is still there.
-fn beat(reply: &Weak<Reply>) -> bool {
-    reply.upgrade().inspect(|reply| guard(reply, || reply.beat())).is_some()
+/// Returns whether the request is still there.
+fn beat(pending: &Weak<PendingRequest>) -> bool {
+    pending.upgrade().inspect(|pending| guard(pending, || pending.beat())).is_some()
 }
 
-/// A panic over one reply fails that request alone.
-fn guard(reply: &Reply, work: impl FnOnce()) {
+/// A panic over one request fails that request alone.
+fn guard(pending: &PendingRequest, work: impl FnOnce()) {
     if let Err(panic) = contain(work) {
-        reply.expect(0, Answer::failed(Error::Internal(panic.to_string())));
-        reply.flush();
+        pending.expect(0, ResponseBuilder::failed(Error::Internal(panic.to_string())));
+        pending.flush();
     }
 }
 
-/// Fields drop in order, so the responder, and with it the instance, outlives the reply.
+/// Fields drop in order, so the responder, and with it the instance, outlives the request.
 struct RowSink {
-    reply: Arc<Reply>,
+    pending: Arc<PendingRequest>,
     row: usize,
     deliveries: Sender<Delivery>,
 }
 
 impl Sink for RowSink {
     fn send(&mut self, event: Event) {
-        let (reply, row) = (Arc::clone(&self.reply), self.row);
+        let (pending, row) = (Arc::clone(&self.pending), self.row);
         // The responder runs for as long as any sender is left.
-        let _ = self.deliveries.send(Delivery::Event { reply, row, event });
+        let _ = self.deliveries.send(Delivery::Event { pending, row, event });
     }
 
     fn is_cancelled(&self) -> bool {
-        self.reply.is_cancelled()
+        self.pending.is_cancelled()
     }
 }

@@ -5,21 +5,21 @@ use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use anyhow::Result;
 
 use super::api::{Model, Request};
-use super::config::{self, Settings};
+use super::config::{self, ModelConfig};
 use super::engines::{SharedEngine, engine_for};
-use super::reply::Reply;
+use super::pending::PendingRequest;
 use super::responder::Responder;
 use crate::generation::Event;
 use crate::sync::lock;
 use crate::wire::request::Defaults;
-use crate::wire::{Answer, Call, WITH_HEARTBEATS, ending_in, event};
+use crate::wire::{Call, ResponseBuilder, WITH_HEARTBEATS, ending_in, event};
 
 pub struct Served {
     shared: Arc<SharedEngine>,
     defaults: Defaults,
     streams: bool,
     /// The requests that can be cancelled by ticket, and some that have ended.
-    tickets: Mutex<Vec<(u64, Weak<Reply>)>>,
+    tickets: Mutex<Vec<(u64, Weak<PendingRequest>)>>,
 }
 
 impl Served {
@@ -30,7 +30,7 @@ impl Served {
             // Triton keeps only the changes that its release allows.
             config = model.config()?;
         }
-        let settings = Settings::read(&config, &model.folder()?)?;
+        let settings = ModelConfig::read(&config, &model.folder()?)?;
         let shared = engine_for(&settings.engine)?;
         let card = &shared.card;
         let defaults = Defaults {
@@ -43,44 +43,46 @@ impl Served {
     pub fn execute(&self, request: Request, responder: &Responder) -> Result<()> {
         let engine = &self.shared.engine;
         let beats = self.streams && request.id().is_ok_and(|id| id == WITH_HEARTBEATS);
-        let reply = Arc::new(Reply::new(request, self.streams)?);
-        let call = match reply.inputs() {
+        let pending = Arc::new(PendingRequest::new(request, self.streams)?);
+        let call = match pending.inputs() {
             Ok(inputs) => Call::read(&inputs, &self.defaults, engine.bounds()),
-            Err(error) => Call::Refused(Answer::failed(error)),
+            Err(error) => Call::Refused(ResponseBuilder::failed(error)),
         };
         match call {
             Call::Probe => {
                 let health = engine.health().map(|()| engine.bounds());
-                reply.answer_uncounted(&event::encode_health(health));
+                pending.answer_uncounted(&event::encode_health(health));
             }
             Call::Refused(answer) => {
-                reply.expect(0, answer);
-                reply.flush();
+                pending.expect(0, answer);
+                pending.flush();
             }
             Call::Cancel(ticket) => {
                 let tickets = self.tickets();
                 let holders = tickets.iter().filter(|(held, _)| *held == ticket);
-                holders.filter_map(|(_, reply)| reply.upgrade()).for_each(|reply| reply.cancel());
-                reply.answer_uncounted(&event::encode(Event::default()));
+                holders
+                    .filter_map(|(_, pending)| pending.upgrade())
+                    .for_each(|pending| pending.cancel());
+                pending.answer_uncounted(&event::encode(Event::default()));
             }
             Call::Generate { requests, answer, ticket } => {
-                self.tickets().extend(ticket.map(|ticket| (ticket, Arc::downgrade(&reply))));
-                reply.expect(requests.len(), answer);
-                let sinks = (0..).map(|row| responder.sink(&reply, row));
+                self.tickets().extend(ticket.map(|ticket| (ticket, Arc::downgrade(&pending))));
+                pending.expect(requests.len(), answer);
+                let sinks = (0..).map(|row| responder.sink(&pending, row));
                 if let Err(error) = engine.submit(requests.into_iter().zip(sinks).collect()) {
-                    reply.absorb(0, ending_in(error));
-                    reply.flush();
+                    pending.absorb(0, ending_in(error));
+                    pending.flush();
                 } else if beats {
-                    responder.start_beating(&reply);
+                    responder.start_beating(&pending);
                 }
             }
         }
         Ok(())
     }
 
-    fn tickets(&self) -> MutexGuard<'_, Vec<(u64, Weak<Reply>)>> {
+    fn tickets(&self) -> MutexGuard<'_, Vec<(u64, Weak<PendingRequest>)>> {
         let mut tickets = lock(&self.tickets);
-        tickets.retain(|(_, reply)| reply.strong_count() > 0);
+        tickets.retain(|(_, pending)| pending.strong_count() > 0);
         tickets
     }
 }

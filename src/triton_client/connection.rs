@@ -12,7 +12,7 @@ use tonic::transport::{Channel, Endpoint};
 use super::grpc::{ModelStreamInferResponse, TensorHeader};
 use crate::generation::Error;
 use crate::sync::lock;
-use crate::wire::{Tensor, schema};
+use crate::wire::{WireTensor, schema};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_millis(1500);
 /// A call may go on for this long with no reader, and is then reset after all.
@@ -70,7 +70,7 @@ impl Connection {
         self.callers.closed().await;
     }
 
-    pub fn outputs(&self, arrival: Arrival) -> Result<Vec<Tensor>, Error> {
+    pub fn outputs(&self, arrival: Arrival) -> Result<Vec<WireTensor>, Error> {
         let response = arrival.ok_or_else(|| self.unavailable("it ended the call early"))?;
         let response = response.map_err(|status| self.broken(&status))?;
         // The backend's own errors come as outputs. This one is Triton's, such as an unknown model.
@@ -82,7 +82,7 @@ impl Connection {
             // A later backend may add outputs.
             .filter(|(header, _)| schema::OUTPUTS.iter().any(|port| port.name == header.name))
             .map(|(TensorHeader { name, datatype, shape }, bytes)| {
-                Tensor::received(schema::OUTPUTS, &name, &datatype, shape, bytes)
+                WireTensor::received(schema::OUTPUTS, &name, &datatype, shape, bytes)
             })
             .collect::<Result<_, _>>()
             .map_err(|error| self.unreadable(&error))

@@ -1,13 +1,13 @@
 //! The gRPC messages, as they are generated from `triton_headers/inference.proto`.
 
-use crate::wire::{STREAMING_MODEL, Tensor};
+use crate::wire::{STREAMING_MODEL, WireTensor};
 
 tonic::include_proto!("inference");
 
 impl ModelInferRequest {
     /// Addresses `inputs` to the streaming model.
-    pub fn new(inputs: Vec<Tensor>) -> Self {
-        let header = |tensor: &Tensor| TensorHeader {
+    pub fn new(inputs: Vec<WireTensor>) -> Self {
+        let header = |tensor: &WireTensor| TensorHeader {
             name: tensor.port.name.into(),
             datatype: tensor.data_type.name().into(),
             shape: tensor.shape.clone(),

@@ -14,7 +14,9 @@ use super::connection::{Arrival, CANCEL_TIMEOUT, Connection};
 use super::grpc::ModelInferRequest;
 use super::route::{Route, affinity};
 use crate::generation::{Error, Event, ValidRequest};
-use crate::wire::{self, HEARTBEAT_INTERVAL, Tensor, WITH_HEARTBEATS, ending_in, event, schema};
+use crate::wire::{
+    self, HEARTBEAT_INTERVAL, WITH_HEARTBEATS, WireTensor, ending_in, event, schema,
+};
 
 /// After this many heartbeats are missed in a row, Triton has hung. They are counted, not timed
 /// together, so that a pause of the proxy's own process is only one.
@@ -28,7 +30,7 @@ pub async fn generate(
 ) {
     let (ticket, started) = (fastrand::u64(..), Instant::now());
     let mut inputs = wire::request::encode(&request);
-    inputs.push(Tensor::scalar(schema::TICKET, ticket));
+    inputs.push(WireTensor::scalar(schema::TICKET, ticket));
     let route = Route::new(affinity(&request));
     let asking = ModelInferRequest { id: WITH_HEARTBEATS.into(), ..ModelInferRequest::new(inputs) };
     let mut responses = pin!(route.call(connection.channel(), asking));

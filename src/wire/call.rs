@@ -4,7 +4,7 @@ use super::completions::Completions;
 use super::event;
 use super::request::{self, Defaults};
 use super::schema::*;
-use super::tensor::{Row, Tensor};
+use super::tensor::{Row, WireTensor};
 use crate::generation::{Bounds, Error, Event, Finish, ValidRequest};
 
 /// The most bytes in one request's inputs together.
@@ -17,33 +17,33 @@ pub enum Call {
     Cancel(u64),
     Generate {
         requests: Vec<ValidRequest>,
-        answer: Answer,
+        answer: ResponseBuilder,
         ticket: Option<u64>,
     },
-    Refused(Answer),
+    Refused(ResponseBuilder),
 }
 
-pub fn probe() -> Vec<Tensor> {
-    generating_nothing(Tensor::scalar(IS_PROBE, true))
+pub fn probe() -> Vec<WireTensor> {
+    generating_nothing(WireTensor::scalar(IS_PROBE, true))
 }
 
-pub fn cancellation(ticket: u64) -> Vec<Tensor> {
-    generating_nothing(Tensor::scalar(CANCEL_TICKET, ticket))
+pub fn cancellation(ticket: u64) -> Vec<WireTensor> {
+    generating_nothing(WireTensor::scalar(CANCEL_TICKET, ticket))
 }
 
 /// `input`, with the three that Triton insists on.
-fn generating_nothing(input: Tensor) -> Vec<Tensor> {
+fn generating_nothing(input: WireTensor) -> Vec<WireTensor> {
     let required = [INPUT_IDS, INPUT_LENGTHS, REQUEST_OUTPUT_LEN];
-    required.into_iter().map(|port| Tensor::scalar(port, 0u32)).chain([input]).collect()
+    required.into_iter().map(|port| WireTensor::scalar(port, 0u32)).chain([input]).collect()
 }
 
 impl Call {
-    pub fn read(inputs: &[Tensor], defaults: &Defaults, bounds: Bounds) -> Self {
+    pub fn read(inputs: &[WireTensor], defaults: &Defaults, bounds: Bounds) -> Self {
         Self::try_read(inputs, defaults, bounds)
-            .unwrap_or_else(|error| Self::Refused(Answer::failed(error)))
+            .unwrap_or_else(|error| Self::Refused(ResponseBuilder::failed(error)))
     }
 
-    fn try_read(inputs: &[Tensor], defaults: &Defaults, bounds: Bounds) -> Result<Self, Error> {
+    fn try_read(inputs: &[WireTensor], defaults: &Defaults, bounds: Bounds) -> Result<Self, Error> {
         let rows: Vec<Row> = Row::all(inputs)?.take(MAX_ROWS + 1).collect();
         if !(1..=MAX_ROWS).contains(&rows.len()) {
             return Err(INPUT_IDS.invalid(format!("must have from 1 to {MAX_ROWS} rows")));
@@ -63,10 +63,12 @@ impl Call {
                 return Err(IS_RETURN_EVENTS.invalid("takes one row only"));
             };
             return Ok(match request::decode(row, defaults).and_then(|r| r.validate(bounds)) {
-                Ok(request) => {
-                    Self::Generate { requests: vec![request], answer: Answer::Events(None), ticket }
-                }
-                Err(error) => Self::Refused(Answer::Events(Some(ending_in(error)))),
+                Ok(request) => Self::Generate {
+                    requests: vec![request],
+                    answer: ResponseBuilder::Events(None),
+                    ticket,
+                },
+                Err(error) => Self::Refused(ResponseBuilder::Events(Some(ending_in(error)))),
             });
         }
         let for_events = [NUM_TOP_LOG_PROBS, NUM_PROMPT_TOP_LOG_PROBS];
@@ -82,7 +84,7 @@ impl Call {
             requests.push(request.validate(bounds)?);
         }
         let completions = Completions::new(&rows, &requests)?;
-        Ok(Self::Generate { requests, answer: Answer::Completions(completions), ticket })
+        Ok(Self::Generate { requests, answer: ResponseBuilder::Completions(completions), ticket })
     }
 }
 
@@ -91,7 +93,7 @@ pub fn ending_in(error: Error) -> Event {
 }
 
 /// Gathers a call's events into responses.
-pub enum Answer {
+pub enum ResponseBuilder {
     Completions(Completions),
     /// The events since the last response, merged. Failures travel in them, with their details.
     Events(Option<Event>),
@@ -107,12 +109,12 @@ pub enum Failure {
 
 #[derive(Debug, PartialEq)]
 pub enum Response {
-    Partial(Vec<Tensor>),
-    Last { outputs: Vec<Tensor>, succeeded: bool },
+    Partial(Vec<WireTensor>),
+    Last { outputs: Vec<WireTensor>, succeeded: bool },
     Failed(Failure),
 }
 
-impl Answer {
+impl ResponseBuilder {
     pub fn failed(error: Error) -> Self {
         Self::Failed(Failure::Error(error))
     }

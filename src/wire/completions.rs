@@ -1,7 +1,7 @@
 //! FasterTransformer's outputs: every row's prompt and new tokens, at full shape.
 
 use super::schema::*;
-use super::tensor::{Row, Tensor, pad};
+use super::tensor::{Row, WireTensor, pad};
 use crate::generation::{Beam, Error, Event, ValidRequest};
 
 /// The most elements in `output_ids`: enough for 1,024 rows of 65,536 tokens.
@@ -50,7 +50,7 @@ impl Completions {
         };
         let completions = Self {
             rows: rows.iter().zip(requests).map(row).collect::<Result<_, Error>>()?,
-            prompt_width: rows[0].tensor(INPUT_IDS).map_or(0, Tensor::width),
+            prompt_width: rows[0].tensor(INPUT_IDS).map_or(0, WireTensor::width),
             new_width: requests.iter().map(|request| request.max_tokens).fold(0, usize::max),
             beam_width,
             with_logprobs: requests[0].logprobs.is_some(),
@@ -76,7 +76,7 @@ impl Completions {
 
     /// The next response of a stream that is not its last, once every row has come that far. Beams
     /// may change until the search ends, so they appear only in the last.
-    pub fn advance(&mut self) -> Option<Vec<Tensor>> {
+    pub fn advance(&mut self) -> Option<Vec<WireTensor>> {
         let stride = (self.ids_per_response() * self.new_width).div_ceil(MAX_STREAMED_IDS).max(1);
         let next = self.shown + stride;
         let length = |row: &Completion| row.beams[0].tokens.len();
@@ -89,7 +89,7 @@ impl Completions {
     }
 
     /// The last response, once every row has ended.
-    pub fn complete(&self) -> Option<Vec<Tensor>> {
+    pub fn complete(&self) -> Option<Vec<WireTensor>> {
         self.rows.iter().all(|row| row.ended).then(|| self.tensors(self.new_width))
     }
 
@@ -98,7 +98,7 @@ impl Completions {
     }
 
     /// The outputs with at most `limit` new tokens in each beam.
-    fn tensors(&self, limit: usize) -> Vec<Tensor> {
+    fn tensors(&self, limit: usize) -> Vec<WireTensor> {
         let (rows, beams) = (self.rows.len(), self.beam_width);
         let width = self.prompt_width + self.new_width;
         let lines = || {
@@ -114,15 +114,15 @@ impl Completions {
         });
         let lengths = lines().map(|(row, new, _)| (row.prompt.len() + new.len()) as i32);
         let mut tensors = vec![
-            Tensor::new(OUTPUT_IDS, &[rows, beams, width], ids),
-            Tensor::new(SEQUENCE_LENGTH, &[rows, beams], lengths),
+            WireTensor::new(OUTPUT_IDS, &[rows, beams, width], ids),
+            WireTensor::new(SEQUENCE_LENGTH, &[rows, beams], lengths),
         ];
         if self.with_logprobs {
             let sums = lines().map(|(_, _, logprobs)| logprobs.iter().sum::<f32>());
             let each = lines()
                 .flat_map(|(_, _, logprobs)| pad(logprobs.iter().copied(), 0.0, self.new_width));
-            tensors.push(Tensor::new(CUM_LOG_PROBS, &[rows, beams], sums));
-            tensors.push(Tensor::new(OUTPUT_LOG_PROBS, &[rows, beams, self.new_width], each));
+            tensors.push(WireTensor::new(CUM_LOG_PROBS, &[rows, beams], sums));
+            tensors.push(WireTensor::new(OUTPUT_LOG_PROBS, &[rows, beams, self.new_width], each));
         }
         tensors
     }

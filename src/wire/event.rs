@@ -1,7 +1,7 @@
 //! An [`Event`] as output tensors, and back. What an event lacks is left out.
 
 use super::schema::*;
-use super::tensor::{PADDING, Row, Tensor, pad, unpad};
+use super::tensor::{PADDING, Row, WireTensor, pad, unpad};
 use crate::generation::{Beam, Bounds, Error, Event, Finish, Logprobs};
 
 const FINISHES: [(Finish, &str); 4] = [
@@ -16,15 +16,15 @@ type LogprobPorts = [&'static Port; 3];
 const NEW: LogprobPorts = [NEW_LOG_PROBS, NEW_TOP_IDS, NEW_TOP_LOG_PROBS];
 const PROMPT: LogprobPorts = [PROMPT_LOG_PROBS, PROMPT_TOP_IDS, PROMPT_TOP_LOG_PROBS];
 
-pub fn encode(event: Event) -> Vec<Tensor> {
+pub fn encode(event: Event) -> Vec<WireTensor> {
     let Event { tokens, logprobs, prompt_logprobs, cached_tokens, beams, end } = event;
-    let mut tensors = vec![Tensor::scalar(CACHED_TOKENS, cached_tokens as u32)];
+    let mut tensors = vec![WireTensor::scalar(CACHED_TOKENS, cached_tokens as u32)];
     if !tokens.is_empty() {
-        tensors.push(Tensor::list(NEW_IDS, tokens));
+        tensors.push(WireTensor::list(NEW_IDS, tokens));
     }
     for ([chosen, ids, values], logprobs) in [(NEW, logprobs), (PROMPT, prompt_logprobs)] {
         if !logprobs.is_empty() {
-            tensors.push(Tensor::list(chosen, logprobs.iter().map(|position| position.chosen)));
+            tensors.push(WireTensor::list(chosen, logprobs.iter().map(|position| position.chosen)));
         }
         if logprobs.iter().any(|position| !position.top.is_empty()) {
             let lines: Vec<_> = logprobs.into_iter().map(|position| position.top).collect();
@@ -40,7 +40,7 @@ pub fn encode(event: Event) -> Vec<Tensor> {
     tensors
 }
 
-pub fn decode(tensors: &[Tensor]) -> Result<Event, Error> {
+pub fn decode(tensors: &[WireTensor]) -> Result<Event, Error> {
     let row = only_row(tensors)?;
     let beams = decode_lines(BEAM_IDS, BEAM_LOG_PROBS, row)?.into_iter().map(|line| {
         let (tokens, logprobs) = line.into_iter().unzip();
@@ -57,16 +57,16 @@ pub fn decode(tensors: &[Tensor]) -> Result<Event, Error> {
 }
 
 /// The answer to a probe: the engine's bounds, or why it would not serve a request.
-pub fn encode_health(health: Result<Bounds, Error>) -> Vec<Tensor> {
+pub fn encode_health(health: Result<Bounds, Error>) -> Vec<WireTensor> {
     vec![match health {
         Ok(Bounds { vocab_size, context_length }) => {
-            Tensor::list(BOUNDS, [vocab_size as u32, context_length as u32])
+            WireTensor::list(BOUNDS, [vocab_size as u32, context_length as u32])
         }
         Err(error) => encode_end(Err(error)),
     }]
 }
 
-pub fn decode_health(tensors: &[Tensor]) -> Result<Bounds, Error> {
+pub fn decode_health(tensors: &[WireTensor]) -> Result<Bounds, Error> {
     let row = only_row(tensors)?;
     decode_end(row)?.transpose()?;
     match row.list::<u32>(BOUNDS)?.as_deref() {
@@ -77,7 +77,7 @@ pub fn decode_health(tensors: &[Tensor]) -> Result<Bounds, Error> {
     }
 }
 
-fn only_row(tensors: &[Tensor]) -> Result<Row<'_>, Error> {
+fn only_row(tensors: &[WireTensor]) -> Result<Row<'_>, Error> {
     Row::all(tensors)?.next().ok_or_else(|| CACHED_TOKENS.invalid("is missing"))
 }
 
@@ -92,7 +92,7 @@ fn encode_lines(
     ids: &'static Port,
     values: &'static Port,
     lines: &[Vec<(u32, f32)>],
-) -> [Tensor; 2] {
+) -> [WireTensor; 2] {
     let width = lines.iter().map(Vec::len).fold(1, usize::max);
     let shape = [1, lines.len(), width];
     let pairs = || {
@@ -100,8 +100,8 @@ fn encode_lines(
         lines.iter().flat_map(move |line| pad(line.iter().map(signed), (PADDING, 0.0), width))
     };
     [
-        Tensor::new(ids, &shape, pairs().map(|(id, _)| id)),
-        Tensor::new(values, &shape, pairs().map(|(_, value)| value)),
+        WireTensor::new(ids, &shape, pairs().map(|(id, _)| id)),
+        WireTensor::new(values, &shape, pairs().map(|(_, value)| value)),
     ]
 }
 
@@ -116,12 +116,12 @@ fn decode_lines(ids: &Port, values: &Port, row: Row) -> Result<Vec<Vec<(u32, f32
         .collect()
 }
 
-fn encode_end(end: Result<Finish, Error>) -> Tensor {
+fn encode_end(end: Result<Finish, Error>) -> WireTensor {
     let (kind, subject, text) = match end {
         Ok(finish) => {
             let (_, name) =
                 FINISHES.iter().find(|(known, _)| *known == finish).expect("all listed");
-            return Tensor::scalar(FINISH_REASON, name.as_bytes().to_vec());
+            return WireTensor::scalar(FINISH_REASON, name.as_bytes().to_vec());
         }
         Err(Error::Invalid { field, problem }) => ("invalid", field.to_string(), problem),
         Err(error @ Error::QueueFull { limit }) => {
@@ -130,7 +130,7 @@ fn encode_end(end: Result<Finish, Error>) -> Tensor {
         Err(Error::Unavailable(text)) => ("unavailable", String::new(), text),
         Err(Error::Internal(text)) => ("internal", String::new(), text),
     };
-    Tensor::list(ERROR, [kind.to_string(), subject, text].map(String::into_bytes))
+    WireTensor::list(ERROR, [kind.to_string(), subject, text].map(String::into_bytes))
 }
 
 fn decode_end(row: Row) -> Result<Option<Result<Finish, Error>>, Error> {

@@ -13,9 +13,11 @@ mod words;
 
 use std::time::Duration;
 
-pub use call::{Answer, Call, Failure, MAX_INPUT_BYTES, Response, cancellation, ending_in, probe};
+pub use call::{
+    Call, Failure, MAX_INPUT_BYTES, Response, ResponseBuilder, cancellation, ending_in, probe,
+};
 pub use port::DataType;
-pub use tensor::Tensor;
+pub use tensor::WireTensor;
 
 /// The model that answers each request once, under the name that FauxPilot asks for.
 pub const UNARY_MODEL: &str = "fastertransformer";

@@ -2,7 +2,7 @@
 
 use super::port::DataType;
 use super::schema::*;
-use super::tensor::{Row, Tensor};
+use super::tensor::{Row, WireTensor};
 use super::words;
 use crate::generation::{BeamSearch, Error, Request, Sampling, TopPDecay, Transition};
 
@@ -18,7 +18,7 @@ const DEFAULT_TOP_P_MIN: f32 = 1e-6;
 
 /// The inputs that ask for the request's events. The request is taken apart in full, so that a
 /// new field does not compile until it crosses.
-pub fn encode(request: &Request) -> Vec<Tensor> {
+pub fn encode(request: &Request) -> Vec<WireTensor> {
     let Request {
         prompt,
         max_tokens,
@@ -34,28 +34,28 @@ pub fn encode(request: &Request) -> Vec<Tensor> {
         cache_salt,
     } = request;
     let mut tensors = vec![
-        Tensor::list(INPUT_IDS, prompt.iter().copied()),
-        Tensor::scalar(INPUT_LENGTHS, prompt.len() as u32),
-        Tensor::scalar(REQUEST_OUTPUT_LEN, *max_tokens as u32),
-        Tensor::scalar(MIN_LENGTH, i32::try_from(*min_tokens).unwrap_or(i32::MAX)),
-        Tensor::list(END_IDS, end_tokens.iter().filter_map(|&id| i32::try_from(id).ok())),
+        WireTensor::list(INPUT_IDS, prompt.iter().copied()),
+        WireTensor::scalar(INPUT_LENGTHS, prompt.len() as u32),
+        WireTensor::scalar(REQUEST_OUTPUT_LEN, *max_tokens as u32),
+        WireTensor::scalar(MIN_LENGTH, i32::try_from(*min_tokens).unwrap_or(i32::MAX)),
+        WireTensor::list(END_IDS, end_tokens.iter().filter_map(|&id| i32::try_from(id).ok())),
         words::encode(STOP_WORDS_LIST, stop_words),
         words::encode(BAD_WORDS_LIST, bad_words),
-        Tensor::new(
+        WireTensor::new(
             OPENING,
             &[1, opening.len(), 3],
             opening.iter().flat_map(|edge| [edge.from, edge.token, edge.to]).map(|n| n as i32),
         ),
-        Tensor::scalar(CACHE_SALT, cache_salt.clone()),
-        Tensor::scalar(IS_RETURN_EVENTS, true),
+        WireTensor::scalar(CACHE_SALT, cache_salt.clone()),
+        WireTensor::scalar(IS_RETURN_EVENTS, true),
     ];
-    tensors.extend(logprobs.map(|count| Tensor::scalar(NUM_TOP_LOG_PROBS, count as u32)));
-    tensors.extend(prompt_logprobs.map(|n| Tensor::scalar(NUM_PROMPT_TOP_LOG_PROBS, n as u32)));
+    tensors.extend(logprobs.map(|count| WireTensor::scalar(NUM_TOP_LOG_PROBS, count as u32)));
+    tensors.extend(prompt_logprobs.map(|n| WireTensor::scalar(NUM_PROMPT_TOP_LOG_PROBS, n as u32)));
     if let Some(BeamSearch { width, length_penalty, diversity_rate }) = *beam_search {
         tensors.extend([
-            Tensor::scalar(BEAM_WIDTH, width as u32),
-            Tensor::scalar(LEN_PENALTY, length_penalty),
-            Tensor::scalar(BEAM_SEARCH_DIVERSITY_RATE, diversity_rate),
+            WireTensor::scalar(BEAM_WIDTH, width as u32),
+            WireTensor::scalar(LEN_PENALTY, length_penalty),
+            WireTensor::scalar(BEAM_SEARCH_DIVERSITY_RATE, diversity_rate),
         ]);
     }
     encode_sampling(sampling, &mut tensors);
@@ -115,7 +115,7 @@ fn decode_opening(row: Row) -> Result<Vec<Transition>, Error> {
     Ok(edges.iter().map(|&[from, token, to]| Transition { from, token, to }).collect())
 }
 
-fn encode_sampling(sampling: &Sampling, tensors: &mut Vec<Tensor>) {
+fn encode_sampling(sampling: &Sampling, tensors: &mut Vec<WireTensor>) {
     let Sampling {
         temperature,
         top_k,
@@ -130,21 +130,24 @@ fn encode_sampling(sampling: &Sampling, tensors: &mut Vec<Tensor>) {
         ref top_p_decay,
     } = *sampling;
     tensors.extend([
-        Tensor::scalar(TEMPERATURE, temperature),
-        Tensor::scalar(RUNTIME_TOP_K, top_k),
-        Tensor::scalar(TOP_P, top_p),
-        Tensor::scalar(MIN_P, min_p),
-        Tensor::scalar(SEED, seed),
-        Tensor::scalar(REPETITION_PENALTY, repetition_penalty),
-        Tensor::scalar(PRESENCE_PENALTY, presence_penalty),
-        Tensor::scalar(PRESENCE_COUNTS_PROMPT, presence_counts_prompt),
-        Tensor::scalar(FREQUENCY_PENALTY, frequency_penalty),
-        Tensor::list(LOGIT_BIAS_IDS, logit_bias.iter().map(|&(id, _)| id as i32)),
-        Tensor::list(LOGIT_BIAS_VALUES, logit_bias.iter().map(|&(_, bias)| bias)),
+        WireTensor::scalar(TEMPERATURE, temperature),
+        WireTensor::scalar(RUNTIME_TOP_K, top_k),
+        WireTensor::scalar(TOP_P, top_p),
+        WireTensor::scalar(MIN_P, min_p),
+        WireTensor::scalar(SEED, seed),
+        WireTensor::scalar(REPETITION_PENALTY, repetition_penalty),
+        WireTensor::scalar(PRESENCE_PENALTY, presence_penalty),
+        WireTensor::scalar(PRESENCE_COUNTS_PROMPT, presence_counts_prompt),
+        WireTensor::scalar(FREQUENCY_PENALTY, frequency_penalty),
+        WireTensor::list(LOGIT_BIAS_IDS, logit_bias.iter().map(|&(id, _)| id as i32)),
+        WireTensor::list(LOGIT_BIAS_VALUES, logit_bias.iter().map(|&(_, bias)| bias)),
     ]);
     if let Some(TopPDecay { factor, floor, reset_token }) = *top_p_decay {
-        tensors.extend([Tensor::scalar(TOP_P_DECAY, factor), Tensor::scalar(TOP_P_MIN, floor)]);
-        tensors.extend(reset_token.map(|id| Tensor::scalar(TOP_P_RESET_IDS, id)));
+        tensors.extend([
+            WireTensor::scalar(TOP_P_DECAY, factor),
+            WireTensor::scalar(TOP_P_MIN, floor),
+        ]);
+        tensors.extend(reset_token.map(|id| WireTensor::scalar(TOP_P_RESET_IDS, id)));
     }
 }
 
@@ -210,7 +213,7 @@ fn decode_seed(row: Row) -> Result<u64, Error> {
 }
 
 fn decode_bias(row: Row) -> Result<Vec<(u32, f32)>, Error> {
-    let width = |port| row.tensor(port).map_or(0, Tensor::width);
+    let width = |port| row.tensor(port).map_or(0, WireTensor::width);
     let (ids, values) = (width(LOGIT_BIAS_IDS), width(LOGIT_BIAS_VALUES));
     if ids != values {
         return Err(LOGIT_BIAS_VALUES.invalid(format!("has {values} values for {ids} ids")));

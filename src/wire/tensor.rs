@@ -86,7 +86,7 @@ fn wrong_type(expected: DataType, found: DataType) -> String {
 
 /// A tensor whose bytes are known to fill its shape. The first dimension counts rows.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Tensor {
+pub struct WireTensor {
     pub port: &'static Port,
     pub data_type: DataType,
     pub shape: Vec<i64>,
@@ -95,7 +95,7 @@ pub struct Tensor {
     strings: Vec<(usize, usize)>,
 }
 
-impl Tensor {
+impl WireTensor {
     /// A tensor as it arrived, which must be one of `ports`.
     pub fn received(
         ports: &[&'static Port],
@@ -198,14 +198,14 @@ fn find_strings(bytes: &[u8], count: usize) -> Option<Vec<(usize, usize)>> {
 /// One row across several tensors. An absent tensor reads as `None`.
 #[derive(Clone, Copy)]
 pub struct Row<'a> {
-    tensors: &'a [Tensor],
+    tensors: &'a [WireTensor],
     index: usize,
 }
 
 impl<'a> Row<'a> {
     /// Every row of the tensors, which must agree on how many there are.
-    pub fn all(tensors: &'a [Tensor]) -> Result<impl Iterator<Item = Self>, Error> {
-        let rows = tensors.first().map_or(0, Tensor::rows);
+    pub fn all(tensors: &'a [WireTensor]) -> Result<impl Iterator<Item = Self>, Error> {
+        let rows = tensors.first().map_or(0, WireTensor::rows);
         if let Some(odd) = tensors.iter().find(|tensor| tensor.rows() != rows) {
             let first = tensors[0].port.name;
             return Err(odd
@@ -215,7 +215,7 @@ impl<'a> Row<'a> {
         Ok((0..rows).map(move |index| Self { tensors, index }))
     }
 
-    pub fn tensor(self, port: &Port) -> Option<&'a Tensor> {
+    pub fn tensor(self, port: &Port) -> Option<&'a WireTensor> {
         self.tensors.iter().find(|tensor| tensor.port.name == port.name)
     }
 
@@ -230,7 +230,7 @@ impl<'a> Row<'a> {
     }
 
     pub fn scalar<T: Element>(self, port: &Port) -> Result<Option<T>, Error> {
-        match self.tensor(port).map(Tensor::width) {
+        match self.tensor(port).map(WireTensor::width) {
             None | Some(1) => Ok(self.list(port)?.and_then(|mut values| values.pop())),
             Some(width) => Err(port.invalid(format!("must have one value in a row, not {width}"))),
         }

@@ -18,12 +18,12 @@ fn defaults() -> Defaults {
 }
 
 /// The tensors as the other side of a connection gets them.
-fn sent(ports: &[&'static Port], tensors: Vec<Tensor>) -> Vec<Tensor> {
-    let receive = |tensor: Tensor| {
+fn sent(ports: &[&'static Port], tensors: Vec<WireTensor>) -> Vec<WireTensor> {
+    let receive = |tensor: WireTensor| {
         let (name, data_type) = (tensor.port.name, tensor.data_type.name());
         assert_eq!(tensor.data_type, tensor.port.data_type, "{name}");
         assert_eq!(tensor.shape.len(), 1 + tensor.port.dims.len(), "{name}");
-        Tensor::received(ports, name, data_type, tensor.shape.clone(), tensor.bytes().into())
+        WireTensor::received(ports, name, data_type, tensor.shape.clone(), tensor.bytes().into())
     };
     tensors.into_iter().map(receive).collect::<Result<_, _>>().unwrap()
 }
@@ -137,30 +137,36 @@ fn damaged_inputs_are_read_or_refused_without_a_panic() {
             2 => data_type = random.choice(DataType::ALL).unwrap(),
             _ => random.fill(&mut bytes),
         }
-        inputs.extend(Tensor::received(INPUTS, victim.port.name, data_type.name(), shape, bytes));
+        inputs.extend(WireTensor::received(
+            INPUTS,
+            victim.port.name,
+            data_type.name(),
+            shape,
+            bytes,
+        ));
         refused += matches!(Call::read(&inputs, &defaults(), MODEL), Call::Refused(_)) as usize;
     }
     assert!((500..4500).contains(&refused), "{refused}");
 }
 
 /// One row with the prompt 1, 2, 3 and four new tokens, and with `more` in place of or beside those.
-fn one_row(more: Vec<Tensor>) -> Result<ValidRequest, String> {
+fn one_row(more: Vec<WireTensor>) -> Result<ValidRequest, String> {
     let mut inputs = vec![
-        Tensor::list(INPUT_IDS, [1u32, 2, 3]),
-        Tensor::scalar(INPUT_LENGTHS, 3u32),
-        Tensor::scalar(REQUEST_OUTPUT_LEN, 4u32),
+        WireTensor::list(INPUT_IDS, [1u32, 2, 3]),
+        WireTensor::scalar(INPUT_LENGTHS, 3u32),
+        WireTensor::scalar(REQUEST_OUTPUT_LEN, 4u32),
     ];
     inputs.retain(|tensor| more.iter().all(|other| other.port != tensor.port));
     inputs.extend(more);
     match Call::read(&inputs, &defaults(), MODEL) {
         Call::Generate { mut requests, .. } => Ok(requests.remove(0)),
-        Call::Refused(Answer::Failed(Failure::Error(error))) => Err(describe(&error)),
+        Call::Refused(ResponseBuilder::Failed(Failure::Error(error))) => Err(describe(&error)),
         _ => panic!("neither requests nor an error"),
     }
 }
 
-fn stop_words(ids: &[i32], ends: &[i32]) -> Tensor {
-    Tensor::new(STOP_WORDS_LIST, &[1, 2, ids.len()], ids.iter().chain(ends).copied())
+fn stop_words(ids: &[i32], ends: &[i32]) -> WireTensor {
+    WireTensor::new(STOP_WORDS_LIST, &[1, 2, ids.len()], ids.iter().chain(ends).copied())
 }
 
 #[test]
@@ -182,9 +188,9 @@ fn top_k_and_top_p_mean_what_they_mean_to_fastertransformer() {
         (u32::MAX, 1.0, (0.6, u32::MAX, 1.0)),
     ] {
         let request = one_row(vec![
-            Tensor::scalar(RUNTIME_TOP_K, top_k),
-            Tensor::scalar(RUNTIME_TOP_P, top_p),
-            Tensor::scalar(TEMPERATURE, 0.6),
+            WireTensor::scalar(RUNTIME_TOP_K, top_k),
+            WireTensor::scalar(RUNTIME_TOP_P, top_p),
+            WireTensor::scalar(TEMPERATURE, 0.6),
         ]);
         let sampling = request.unwrap().sampling.clone();
         assert_eq!((sampling.temperature, sampling.top_k, sampling.top_p), expected);
@@ -194,16 +200,19 @@ fn top_k_and_top_p_mean_what_they_mean_to_fastertransformer() {
 #[test]
 fn a_bad_input_is_named() {
     for (input, expected) in [
-        (Tensor::list(INPUT_IDS, [1u32, 100, 3]), "input_ids: token id 100 is outside"),
-        (Tensor::list(INPUT_IDS, [1, -2, 3]), "input_ids: must be from 0"),
-        (Tensor::list(REQUEST_OUTPUT_LEN, [1u32, 2]), "request_output_len: must have one value"),
-        (Tensor::new(END_ID, &[2, 1], [1u32, 2]), "end_id: has 2 rows, but input_ids has 1"),
-        (Tensor::scalar(TEMPERATURE, 1u32), "temperature: must be FP32, not UINT32"),
-        (Tensor::scalar(MIN_LENGTH, -1), "min_length: must be from 0"),
+        (WireTensor::list(INPUT_IDS, [1u32, 100, 3]), "input_ids: token id 100 is outside"),
+        (WireTensor::list(INPUT_IDS, [1, -2, 3]), "input_ids: must be from 0"),
+        (
+            WireTensor::list(REQUEST_OUTPUT_LEN, [1u32, 2]),
+            "request_output_len: must have one value",
+        ),
+        (WireTensor::new(END_ID, &[2, 1], [1u32, 2]), "end_id: has 2 rows, but input_ids has 1"),
+        (WireTensor::scalar(TEMPERATURE, 1u32), "temperature: must be FP32, not UINT32"),
+        (WireTensor::scalar(MIN_LENGTH, -1), "min_length: must be from 0"),
         (stop_words(&[7, 8], &[2, 1]), "stop_words_list: offsets must not fall"),
         (stop_words(&[-7], &[1]), "stop_words_list: must not be negative"),
-        (Tensor::list(LOGIT_BIAS_IDS, [1]), "logit_bias_values: has 0 values for 1 ids"),
-        (Tensor::scalar(NUM_TOP_LOG_PROBS, 1u32), "num_top_log_probs: needs is_return_events"),
+        (WireTensor::list(LOGIT_BIAS_IDS, [1]), "logit_bias_values: has 0 values for 1 ids"),
+        (WireTensor::scalar(NUM_TOP_LOG_PROBS, 1u32), "num_top_log_probs: needs is_return_events"),
     ] {
         let error = one_row(vec![input]).unwrap_err();
         assert!(error.starts_with(expected), "{error}");
@@ -213,7 +222,13 @@ fn a_bad_input_is_named() {
 #[test]
 fn too_many_strings_are_refused_with_the_limit() {
     let empty_strings = |count: usize| {
-        Tensor::received(INPUTS, "cache_salt", "BYTES", vec![count as i64, 1], vec![0; 4 * count])
+        WireTensor::received(
+            INPUTS,
+            "cache_salt",
+            "BYTES",
+            vec![count as i64, 1],
+            vec![0; 4 * count],
+        )
     };
     assert!(empty_strings(65_536).is_ok());
     let error = empty_strings(65_537).unwrap_err().to_string();
@@ -223,9 +238,9 @@ fn too_many_strings_are_refused_with_the_limit() {
 #[test]
 fn a_stream_of_ragged_rows_grows_by_one_token_however_its_events_arrive() {
     let inputs = [
-        Tensor::new(INPUT_IDS, &[2, 2], [1u32, 2, 3, 0]),
-        Tensor::new(INPUT_LENGTHS, &[2, 1], [2u32, 1]),
-        Tensor::new(REQUEST_OUTPUT_LEN, &[2, 1], [3u32, 1]),
+        WireTensor::new(INPUT_IDS, &[2, 2], [1u32, 2, 3, 0]),
+        WireTensor::new(INPUT_LENGTHS, &[2, 1], [2u32, 1]),
+        WireTensor::new(REQUEST_OUTPUT_LEN, &[2, 1], [3u32, 1]),
     ];
     let Call::Generate { mut answer, .. } = Call::read(&inputs, &defaults(), MODEL) else {
         panic!("refused")
@@ -233,8 +248,8 @@ fn a_stream_of_ragged_rows_grows_by_one_token_however_its_events_arrive() {
     let last = |tokens| Event { tokens, end: Some(Ok(Finish::Length)), ..Event::default() };
     let outputs = |ids: [u32; 10], lengths: [i32; 2]| {
         vec![
-            Tensor::new(OUTPUT_IDS, &[2, 1, 5], ids),
-            Tensor::new(SEQUENCE_LENGTH, &[2, 1], lengths),
+            WireTensor::new(OUTPUT_IDS, &[2, 1, 5], ids),
+            WireTensor::new(SEQUENCE_LENGTH, &[2, 1], lengths),
         ]
     };
     answer.absorb(0, last(vec![4, 5, 6]));

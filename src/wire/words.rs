@@ -1,10 +1,10 @@
 //! FasterTransformer's word lists: a line of ids end to end, over a line of each word's end.
 
 use super::schema::Port;
-use super::tensor::{PADDING, Row, Tensor, natural, pad};
+use super::tensor::{PADDING, Row, WireTensor, natural, pad};
 use crate::generation::{Error, MAX_WORD_LIST_TOKENS};
 
-pub fn encode(port: &'static Port, words: &[Vec<u32>]) -> Tensor {
+pub fn encode(port: &'static Port, words: &[Vec<u32>]) -> WireTensor {
     let (mut ids, mut ends) = (Vec::new(), Vec::new());
     // No vocabulary reaches past `i32`, so a word that does could never match.
     for word in words.iter().filter(|word| word.iter().all(|&id| i32::try_from(id).is_ok())) {
@@ -12,7 +12,7 @@ pub fn encode(port: &'static Port, words: &[Vec<u32>]) -> Tensor {
         ends.push(ids.len() as i32);
     }
     let width = ids.len().max(ends.len());
-    Tensor::new(port, &[1, 2, width], pad(ids, 0, width).chain(pad(ends, PADDING, width)))
+    WireTensor::new(port, &[1, 2, width], pad(ids, 0, width).chain(pad(ends, PADDING, width)))
 }
 
 pub fn decode(port: &Port, row: Row) -> Result<Vec<Vec<u32>>, Error> {

@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use super::{Instance, TritonError, c_string, check, owned_string};
 use crate::generation::Error;
 use crate::triton::sys::{self, TRITON};
-use crate::wire::{MAX_INPUT_BYTES, Tensor, schema};
+use crate::wire::{MAX_INPUT_BYTES, WireTensor, schema};
 
 /// Dropping it gives it back to Triton.
 pub struct Request {
@@ -36,7 +36,7 @@ impl Request {
     }
 
     /// Copies of the inputs. The inner error is the client's, the outer one Triton's.
-    pub fn inputs(&self) -> Result<Result<Vec<Tensor>, Error>> {
+    pub fn inputs(&self) -> Result<Result<Vec<WireTensor>, Error>> {
         let (mut count, mut total) = (0, 0u64);
         // SAFETY: the request is live.
         unsafe { check(TRITON.TRITONBACKEND_RequestInputCount(self.raw, &mut count))? };
@@ -51,7 +51,7 @@ impl Request {
             }
             let bytes = input.bytes()?;
             let Input { name, data_type, shape, .. } = input;
-            tensors.push(Tensor::received(schema::INPUTS, &name, &data_type, shape, bytes));
+            tensors.push(WireTensor::received(schema::INPUTS, &name, &data_type, shape, bytes));
         }
         Ok(tensors.into_iter().collect())
     }
@@ -216,7 +216,7 @@ impl Drop for Responses {
 pub struct Response(*mut sys::TRITONBACKEND_Response);
 
 impl Response {
-    pub fn add(&mut self, tensor: &Tensor) -> Result<()> {
+    pub fn add(&mut self, tensor: &WireTensor) -> Result<()> {
         let (name, data_type) = (c_string(tensor.port.name), c_string(tensor.data_type.name()));
         let (bytes, mut output, mut start) = (tensor.bytes(), null_mut(), null_mut());
         let (mut memory, mut device) = (sys::TRITONSERVER_MEMORY_CPU, 0);

@@ -6,9 +6,9 @@ use anyhow::Result;
 use crossbeam_channel::{Receiver, Sender};
 
 /// Dropping it waits for the thread, whose inbox closes once every sender has gone.
-pub struct Worker<T>(Option<(Sender<T>, JoinHandle<()>)>);
+pub struct OwnedThread<T>(Option<(Sender<T>, JoinHandle<()>)>);
 
-impl<T: Send + 'static> Worker<T> {
+impl<T: Send + 'static> OwnedThread<T> {
     pub fn start(name: &str, work: impl FnOnce(Receiver<T>) + Send + 'static) -> Result<Self> {
         let (sender, inbox) = crossbeam_channel::unbounded();
         let thread = thread::Builder::new().name(name.into()).spawn(|| work(inbox))?;
@@ -20,7 +20,7 @@ impl<T: Send + 'static> Worker<T> {
     }
 }
 
-impl<T> Drop for Worker<T> {
+impl<T> Drop for OwnedThread<T> {
     fn drop(&mut self) {
         if let Some((sender, thread)) = self.0.take() {
             drop(sender);

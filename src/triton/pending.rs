@@ -8,10 +8,10 @@ use anyhow::Result;
 use super::api::{Code, Request, Responses, TritonError};
 use crate::generation::{Error, Event};
 use crate::sync::lock;
-use crate::wire::{Answer, DRAINING, Failure, Response, Tensor, schema};
+use crate::wire::{DRAINING, Failure, Response, ResponseBuilder, WireTensor, schema};
 
 /// The way back to one request's client. It is answered exactly once, if only by being dropped.
-pub struct Reply {
+pub struct PendingRequest {
     responses: Responses,
     wanted: Vec<String>,
     streams: bool,
@@ -24,7 +24,7 @@ pub struct Reply {
 struct Open {
     request: Request,
     rows: usize,
-    answer: Option<Answer>,
+    answer: Option<ResponseBuilder>,
 }
 
 /// Where a response stands in its stream.
@@ -42,7 +42,7 @@ impl Open {
     }
 }
 
-impl Reply {
+impl PendingRequest {
     pub fn new(request: Request, streams: bool) -> Result<Self> {
         Ok(Self {
             responses: request.responses()?,
@@ -53,20 +53,20 @@ impl Reply {
         })
     }
 
-    pub fn inputs(&self) -> Result<Vec<Tensor>, Error> {
+    pub fn inputs(&self) -> Result<Vec<WireTensor>, Error> {
         let inputs = lock(&self.open).as_ref().expect("read before answering").request.inputs();
         inputs.unwrap_or_else(|error| Err(Error::Internal(error.to_string())))
     }
 
     /// Sets what the events of `rows` rows are gathered in.
-    pub fn expect(&self, rows: usize, answer: Answer) {
+    pub fn expect(&self, rows: usize, answer: ResponseBuilder) {
         if let Some(open) = lock(&self.open).as_mut() {
             (open.rows, open.answer) = (rows, Some(answer));
         }
     }
 
     /// Answers with `outputs` and leaves Triton's statistics alone.
-    pub fn answer_uncounted(&self, outputs: &[Tensor]) {
+    pub fn answer_uncounted(&self, outputs: &[WireTensor]) {
         let _request = lock(&self.open).take();
         self.send(outputs, Place::Last);
     }
@@ -117,7 +117,7 @@ impl Reply {
     }
 
     /// Returns whether the outputs went out. If not, the request has ended with the reason.
-    fn send(&self, outputs: &[Tensor], place: Place) -> bool {
+    fn send(&self, outputs: &[WireTensor], place: Place) -> bool {
         let last = place == Place::Last;
         let sent = self.responses.start().and_then(|mut response| {
             let filled = (outputs.iter())
@@ -161,7 +161,7 @@ fn report(open: &Open, succeeded: bool) {
     }
 }
 
-impl Drop for Reply {
+impl Drop for PendingRequest {
     fn drop(&mut self) {
         if let Some(open) = lock(&self.open).take() {
             report(&open, false);
