@@ -83,7 +83,7 @@ fn read(path: &str) -> Result<String> {
     String::from_utf8(bytes).context("it is not UTF-8 text")
 }
 
-/// The file, and up to two numbers after it. A compiler's trailing colon is allowed.
+/// Splits a place into its file and up to two numbers. A compiler's trailing colon is allowed.
 fn split_place(place: &str) -> (&str, Vec<usize>) {
     let (mut path, mut numbers) = (place.strip_suffix(':').unwrap_or(place), Vec::new());
     while numbers.len() < 2 && !Path::new(path).exists() {

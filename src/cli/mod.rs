@@ -73,7 +73,7 @@ fn ignore_empty_variables(command: clap::Command) -> clap::Command {
     command.mut_subcommands(ignore_empty_variables)
 }
 
-/// For the ways in which other servers are given their model.
+/// Adds a tip for those who name the model as other servers expect it.
 fn with_tip(mut error: clap::Error) -> clap::Error {
     let serving = std::env::args_os().nth(1).is_some_and(|first| first == "serve");
     let names_model = match error.get(ContextKind::InvalidArg) {

@@ -61,7 +61,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
 async fn serve(arguments: Arguments) -> Result<()> {
     let Arguments { host, port, api_key, allow_origin, client_timeout, drain_timeout, source } =
         arguments;
-    // Not checked by clap, whose error would show the key.
+    // The key is checked here, because an error from clap would show it.
     let key = api_key.as_deref().map(proxy::parse_key).transpose().map_err(anyhow::Error::msg)?;
     let address = resolve(&host, port)?;
     let refused = || format!("cannot listen on {address}; choose another --port or --host");

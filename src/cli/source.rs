@@ -31,7 +31,7 @@ pub struct Source {
 }
 
 impl Source {
-    /// Must be called within a runtime.
+    /// This must be called within a runtime.
     pub fn open(&self) -> Result<Completer> {
         let name = self.engine.model_name();
         let checkpoint = Checkpoint::locate(name)?;

@@ -1,4 +1,4 @@
-//! Who may ask: the API key, and which web pages.
+//! Decides who may call the server, by the API key and by a web page's origin.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -83,7 +83,8 @@ impl Access {
                 // Anyone can point a name of theirs at loopback, and so seem to be this server.
                 same && (!self.loopback_only || self.key.is_some() || is_local(host))
             }
-            // An editor built on a browser, such as `vscode-file://vscode-app`.
+            // Any other scheme is that of an editor built on a browser, such as
+            // `vscode-file://vscode-app`.
             Some(_) => true,
             None => false,
         };
@@ -142,7 +143,7 @@ fn preflight(headers: &HeaderMap) -> Response {
     (StatusCode::NO_CONTENT, allowed).into_response()
 }
 
-/// Empty if the header is there but is not text.
+/// Gives an empty string if the header is there but is not text.
 fn text(headers: &HeaderMap, name: impl AsHeaderName) -> Option<&str> {
     headers.get(name).map(|value| value.to_str().unwrap_or_default())
 }

@@ -1,4 +1,4 @@
-//! The way of every request that generates, whatever its dialect.
+//! Handles every request that generates, whatever its dialect.
 
 use std::convert::Infallible;
 use std::sync::{Arc, Mutex};
@@ -22,7 +22,8 @@ use super::run::Run;
 use crate::generation::Error;
 use crate::sync::lock;
 
-/// A reply or a chunk with more tokens than this, or after one with more bytes, is large.
+/// A reply or a chunk is large if it has more than `MANY_TOKENS` tokens, or follows a chunk of more
+/// than `MANY_BYTES`.
 const MANY_TOKENS: usize = 1024;
 const MANY_BYTES: usize = 64 << 10;
 
@@ -63,7 +64,7 @@ struct AnswerWriter<D> {
     proxy: Arc<Proxy>,
     dialect: D,
     run: Run,
-    /// SGLang's chunks repeat all that came before.
+    /// This predicts the next chunk's size, since SGLang's chunks repeat all that came before.
     last_chunk_bytes: usize,
 }
 
@@ -106,7 +107,7 @@ impl<D: Dialect> AnswerWriter<D> {
         Bytes::from_owner(Unsent { text, _memory: self.run.memory.clone() })
     }
 
-    /// The next chunk that says something, and with the last, all that closes the stream.
+    /// Gives the next chunk that is not empty. After the last one it adds what closes the stream.
     async fn events(&mut self, first: Option<Part>) -> Result<String> {
         let mut part = first.unwrap_or_default();
         while part.is_empty() && !self.run.is_done() {
@@ -143,7 +144,8 @@ fn size(part: &Part) -> usize {
     part.prompt.len() + part.tokens.len()
 }
 
-/// Large texts are written out of the other streams' way, and one at a time to bound the memory.
+/// A large text is written off the runtime's worker, so that other streams go on, and only one at a
+/// time, to bound the memory.
 fn write(large: bool, work: impl FnOnce() -> String) -> String {
     static TURN: Mutex<()> = Mutex::new(());
     if !large {

@@ -54,7 +54,7 @@ impl Completer {
         Ok(Run::new(self.text.clone(), plan.choices, events, plan.groups, memory, abandoned))
     }
 
-    /// What a request gets where it says nothing.
+    /// Logs the settings that a request gets when it names none.
     pub fn log_defaults(&self) {
         let Sampling { temperature, top_k, top_p, min_p, repetition_penalty, .. } =
             sampling(&self.text.card.sampling, &Settings::default(), false);
@@ -74,7 +74,7 @@ impl Completer {
         self.planner().await.map(drop)
     }
 
-    /// To be awaited before the process exits, once every run has been dropped.
+    /// This must be awaited before the process exits, once every run has been dropped.
     pub async fn settle(&self) {
         self.generator.settle().await;
     }

@@ -14,7 +14,8 @@ use crate::generation::{Bounds, Error, Event, Sink, ValidRequest};
 pub type Events = BoxStream<'static, Event>;
 
 pub trait Generator: Send + Sync {
-    /// What the model can take. Asked for every request, so it must be cheap once known.
+    /// Gives the model's limits. Every request asks for them, so this must be cheap once they are
+    /// known.
     fn bounds(&self) -> BoxFuture<'_, Result<Bounds, Error>>;
 
     /// Starts the requests together, and gives their events in the same order. A refusal may come
@@ -44,7 +45,7 @@ impl Generator for Engine {
         let (requests, streams) = requests
             .into_iter()
             .map(|request| {
-                // Never holds more than the request's `max_tokens` events.
+                // The channel never holds more than the request's `max_tokens` events.
                 let (sender, mut receiver) = mpsc::unbounded_channel();
                 let sink: Box<dyn Sink> = Box::new(sender);
                 let events: Events = Box::pin(stream::poll_fn(move |cx| receiver.poll_recv(cx)));

@@ -21,7 +21,8 @@ use super::{Proxy, limits, routes};
 
 /// How long abandoned streams get to send their error.
 const LAST_WORDS: Duration = Duration::from_secs(1);
-/// The wait after a failed accept, which is nearly always for want of file descriptors.
+/// A failed accept is followed by this pause, since it nearly always means that file descriptors
+/// have run out.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(250);
 
 /// Claims the address without listening yet, so that a taken port fails before the model loads.
@@ -75,7 +76,7 @@ pub async fn serve(
     proxy.completer.settle().await;
 }
 
-/// A connection's errors are its client's affair, so none is reported.
+/// Serves one connection. Its errors are caused by its client, so none is logged.
 async fn converse(
     stream: TcpStream,
     router: Router,

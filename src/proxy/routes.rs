@@ -38,11 +38,11 @@ pub fn router(proxy: Arc<Proxy>) -> Router {
         .fallback(async || not_found())
         .layer(from_fn_with_state(proxy.clone(), count))
         .with_state(proxy.clone());
-    // Outside the routes, since it takes the key out of the path.
+    // The guard runs before routing, since it takes the key out of the path.
     Router::new().fallback_service(routes).layer(from_fn_with_state(proxy, access::guard))
 }
 
-/// Only a known route is recorded: nothing that a client made up.
+/// Counts a response under a known route, so that clients cannot add labels to the metrics.
 async fn count(State(proxy): Shared, request: Request, next: Next) -> Response {
     let uri = request.uri().clone();
     let response = next.run(request).await;
@@ -75,7 +75,7 @@ async fn models(proxy: Shared) -> Result<Json<Value>> {
     Ok(Json(json!({"object": "list", "data": [model(proxy).await?.0]})))
 }
 
-/// Any name is this model's.
+/// Describes the one model, whatever name is asked for.
 async fn model(State(proxy): Shared) -> Result<Json<Value>> {
     let planner = proxy.completer.planner().await?;
     Ok(Json(json!({
@@ -98,7 +98,7 @@ async fn model_info(State(proxy): Shared) -> Json<Value> {
     }))
 }
 
-/// For set-ups that redirect Copilot's sign-in. The token opens nothing.
+/// Some set-ups redirect Copilot's sign-in here. The token grants no access.
 async fn copilot_token() -> Json<Value> {
     const LIFETIME_SECONDS: u64 = 24 * 3600;
     Json(json!({"token": "1", "expires_at": unix_time() + LIFETIME_SECONDS, "refresh_in": 900}))

@@ -16,16 +16,16 @@ use crate::text::TextModel;
 pub struct Run {
     pub text: Arc<TextModel>,
     pub id: String,
-    /// In seconds since 1970.
+    /// The time at which the run began, in seconds since 1970.
     pub created: u64,
     started: Instant,
     first_part: Option<Instant>,
     parts: BoxStream<'static, Result<Part, Error>>,
     groups: Vec<Group>,
-    /// Of each choice.
+    /// The tokens that each choice has used so far.
     usages: Vec<Usage>,
     unfinished: usize,
-    /// Its share of the working memory.
+    /// The run holds this share of the working memory.
     pub(super) memory: Arc<OwnedSemaphorePermit>,
 }
 
@@ -56,7 +56,7 @@ impl Run {
         }
     }
 
-    /// `None` once every choice has ended.
+    /// Returns `None` once every choice has ended.
     pub async fn next(&mut self) -> Result<Option<Part>, Error> {
         if self.is_done() {
             return Ok(None);
@@ -73,7 +73,7 @@ impl Run {
         self.unfinished == 0
     }
 
-    /// Room for every choice to be put together from its parts.
+    /// Gives an empty part for each choice, to which its parts can be appended.
     pub fn blank_choices(&self) -> Vec<Part> {
         vec![Part::default(); self.usages.len()]
     }
@@ -91,7 +91,7 @@ impl Run {
         best.into_iter().enumerate().map(|(index, choice)| Part { index, ..choice }).collect()
     }
 
-    /// So far. Each prompt counts once, however many choices it has.
+    /// Adds up the tokens used so far. Each prompt counts once, however many choices it has.
     pub fn usage(&self) -> Usage {
         let (mut total, mut rest) = (Usage::default(), &self.usages[..]);
         for group in &self.groups {

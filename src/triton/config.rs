@@ -12,7 +12,7 @@ use crate::options::EngineOptions;
 use crate::wire::schema::{INPUTS, MAX_ROWS, OUTPUTS, Port};
 use crate::wire::{DataType, STREAMING_MODEL};
 
-/// The engine's flags as parameters: the flag's name without its dashes, and its value.
+/// Each of the engine's flags is also a parameter, under its name without the leading dashes.
 pub fn engine_parameters() -> Command {
     EngineOptions::augment_args(Command::new("parameters")).no_binary_name(true)
 }
@@ -41,7 +41,7 @@ pub fn render(name: &str, parameters: &[(String, String)]) -> String {
     text
 }
 
-/// Fills in what a config leaves out. Returns whether there was any.
+/// Fills in what a config leaves out, and returns whether it changed anything.
 pub fn complete(config: &mut Value) -> bool {
     let is_empty = |list: &Value| list.as_array().is_none_or(Vec::is_empty);
     let (no_inputs, no_outputs) = (is_empty(&config["input"]), is_empty(&config["output"]));
@@ -71,7 +71,7 @@ fn config_type(port: &Port) -> String {
     }
 }
 
-/// What the backend takes from a config.
+/// The settings that the backend reads from a model's config.
 #[derive(Debug, PartialEq)]
 pub struct ModelConfig {
     pub engine: EngineOptions,
@@ -80,11 +80,11 @@ pub struct ModelConfig {
     pub end_token: Option<u32>,
 }
 
-/// Either marks a config as FasterTransformer's.
+/// A config with either of these parameters was written for FasterTransformer.
 const FASTERTRANSFORMER_PARAMETERS: [&str; 2] = ["model_checkpoint_path", "tensor_para_size"];
 
 impl ModelConfig {
-    /// `folder` holds the config.
+    /// `folder` is the directory that holds the config.
     pub fn read(config: &Value, folder: &Path) -> Result<Self> {
         let listed = config["parameters"].as_object().into_iter().flatten();
         let mut parameters: BTreeMap<&str, &str> = listed
@@ -96,7 +96,7 @@ impl ModelConfig {
             id.with_context(|| format!("the parameter {key} must be a token id"))
         };
         let (start_token, end_token) = (token("start_id")?, token("end_id")?);
-        // Its other parameters describe the weights beside it, and are read with them.
+        // Such a config's other parameters describe its weights, and the model's loader reads them.
         let is_checkpoint = FASTERTRANSFORMER_PARAMETERS.iter().any(|k| parameters.contains_key(k));
         let mut flags: BTreeMap<_, _> =
             parameters.into_iter().map(|(key, value)| (key.replace('_', "-"), value)).collect();

@@ -14,7 +14,8 @@ use crate::options::EngineOptions;
 use crate::startup::start_engine;
 use crate::sync::lock;
 
-/// Set to 1 where something restarts Triton. Not the default, since Triton may have other models.
+/// This is set to 1 where something restarts Triton. It is off by default, since Triton may serve
+/// other models too.
 const EXIT_VARIABLE: &str = "WINGBEAT_EXIT_ON_FAULT";
 const WATCH_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -25,7 +26,7 @@ pub struct SharedEngine {
     _watch: Option<OwnedThread<()>>,
 }
 
-/// Held through a load, since Triton initializes its models in parallel.
+/// The lock is held through a load, since Triton initializes its models in parallel.
 static ENGINES: Mutex<Vec<(EngineOptions, Weak<SharedEngine>)>> = Mutex::new(Vec::new());
 
 pub fn engine_for(options: &EngineOptions) -> Result<Arc<SharedEngine>> {
@@ -62,8 +63,8 @@ fn exit_on_fault(engine: Arc<Engine>) -> Result<OwnedThread<()>> {
     })
 }
 
-/// The options with one spelling for each folder. A FauxPilot checkpoint is named by its
-/// repository or by the model's folder within it.
+/// Gives each folder one spelling, so that equal options compare equal. A FauxPilot checkpoint is
+/// named by its repository or by the model's folder within it.
 fn identity(options: &EngineOptions) -> EngineOptions {
     let name = std::path::Path::new(options.model_name());
     let inner = name.join(crate::wire::UNARY_MODEL).canonicalize();

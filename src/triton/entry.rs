@@ -29,7 +29,7 @@ fn into_state<T>(value: T) -> *mut c_void {
 /// finalizes what failed to initialize.
 unsafe fn drop_state<T>(state: *mut c_void) {
     if !state.is_null() {
-        // SAFETY: the caller's duty.
+        // SAFETY: the caller promises that this is the box's only owner.
         drop(unsafe { Box::from_raw(state.cast::<T>()) });
     }
 }

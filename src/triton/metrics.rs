@@ -51,10 +51,10 @@ fn keep_publishing(engine: &Engine, model: &str, stop: &Receiver<()>) -> Result<
     }
 }
 
-/// One figure of one engine.
+/// The series that show one figure of one engine.
 struct Series {
     value: Value,
-    /// One, or one for each reason.
+    /// There is one metric, unless the figure has one for each reason.
     metrics: Vec<Metric>,
 }
 

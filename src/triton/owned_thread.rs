@@ -1,4 +1,4 @@
-//! A thread that ends with its owner, as it must before Triton may unload the library.
+//! A thread that ends with its owner, since none may still run when Triton unloads the library.
 
 use std::thread::{self, JoinHandle};
 

@@ -10,14 +10,15 @@ use crate::generation::{Error, Event};
 use crate::sync::lock;
 use crate::wire::{DRAINING, Failure, Response, ResponseBuilder, WireTensor, schema};
 
-/// The way back to one request's client. It is answered exactly once, if only by being dropped.
+/// A request that the backend has taken. It is answered exactly once, if only by being dropped.
 pub struct PendingRequest {
     responses: Responses,
     wanted: Vec<String>,
     streams: bool,
-    /// Cancels any rows that are still running. Set by a ticket, or with the last response.
+    /// Setting this cancels any rows that still run. A ticket sets it, and so does the last
+    /// response.
     unwanted: AtomicBool,
-    /// `None` once answered, which releases the request.
+    /// This becomes `None` once the request is answered, which releases it to Triton.
     open: Mutex<Option<Open>>,
 }
 
@@ -31,7 +32,7 @@ struct Open {
 #[derive(Clone, Copy, PartialEq)]
 enum Place {
     Partial,
-    /// Partial, and the model takes no more requests.
+    /// More responses follow, but the model takes no more requests.
     Draining,
     Last,
 }
@@ -58,7 +59,7 @@ impl PendingRequest {
         inputs.unwrap_or_else(|error| Err(Error::Internal(error.to_string())))
     }
 
-    /// Sets what the events of `rows` rows are gathered in.
+    /// Sets the builder that gathers the events of the request's `rows` rows.
     pub fn expect(&self, rows: usize, answer: ResponseBuilder) {
         if let Some(open) = lock(&self.open).as_mut() {
             (open.rows, open.answer) = (rows, Some(answer));
@@ -87,7 +88,8 @@ impl PendingRequest {
         while let Some(open) = slot.as_mut()
             && let Some(response) = open.answer.as_mut().and_then(|a| a.next_response(self.streams))
         {
-            // Each is counted first, so that a client that has its answer finds it counted.
+            // The request is counted before its last response goes, so that a client that has its
+            // answer finds it counted.
             match response {
                 Response::Partial(outputs) if self.send(&outputs, open.partial()) => continue,
                 Response::Partial(_) => report(open, false),

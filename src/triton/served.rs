@@ -1,4 +1,4 @@
-//! A loaded Triton model: its settings, and the way of its requests into the engine.
+//! A loaded Triton model, which reads each request and passes it on to the engine.
 
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 

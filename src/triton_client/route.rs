@@ -18,7 +18,7 @@ const AFFINITY_HEADER: &str = "x-wingbeat-affinity";
 /// Prompts that differ within this many tokens have no cached prefix worth keeping together.
 const AFFINITY_TOKENS: usize = 64;
 
-/// The way to one replica, for a request and then for its cancellation.
+/// Leads a request, and then its cancellation, to one replica.
 pub struct Route {
     affinity: u64,
     /// A balancer sets these on the first call. Under load the affinity alone may lead elsewhere.

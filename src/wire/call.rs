@@ -31,7 +31,7 @@ pub fn cancellation(ticket: u64) -> Vec<WireTensor> {
     generating_nothing(WireTensor::scalar(CANCEL_TICKET, ticket))
 }
 
-/// `input`, with the three that Triton insists on.
+/// Adds to `input` the three inputs that Triton requires of every request.
 fn generating_nothing(input: WireTensor) -> Vec<WireTensor> {
     let required = [INPUT_IDS, INPUT_LENGTHS, REQUEST_OUTPUT_LEN];
     required.into_iter().map(|port| WireTensor::scalar(port, 0u32)).chain([input]).collect()
@@ -95,12 +95,13 @@ pub fn ending_in(error: Error) -> Event {
 /// Gathers a call's events into responses.
 pub enum ResponseBuilder {
     Completions(Completions),
-    /// The events since the last response, merged. Failures travel in them, with their details.
+    /// Holds the events since the last response, merged into one. A failure travels as an event,
+    /// which keeps its details.
     Events(Option<Event>),
     Failed(Failure),
 }
 
-/// What Triton is given in place of outputs.
+/// The reason why a request gets an error from Triton in place of outputs.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Failure {
     Cancelled,

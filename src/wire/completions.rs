@@ -24,10 +24,10 @@ pub struct Completions {
 }
 
 struct Completion {
-    /// Empty if generation began from the start token.
+    /// This is empty if generation began from the start token.
     prompt: Vec<u32>,
     filler: u32,
-    /// One, unless the row is a beam search.
+    /// There is one beam, unless the row is a beam search.
     beams: Vec<Beam>,
     ended: bool,
 }
@@ -74,8 +74,8 @@ impl Completions {
         row.ended = event.end.is_some();
     }
 
-    /// The next response of a stream that is not its last, once every row has come that far. Beams
-    /// may change until the search ends, so they appear only in the last.
+    /// Gives a stream's next partial response, once every row has come that far. Beams may change
+    /// until the search ends, so they appear only in the last.
     pub fn advance(&mut self) -> Option<Vec<WireTensor>> {
         let stride = (self.ids_per_response() * self.new_width).div_ceil(MAX_STREAMED_IDS).max(1);
         let next = self.shown + stride;
@@ -88,7 +88,7 @@ impl Completions {
         })
     }
 
-    /// The last response, once every row has ended.
+    /// Gives the last response, once every row has ended.
     pub fn complete(&self) -> Option<Vec<WireTensor>> {
         self.rows.iter().all(|row| row.ended).then(|| self.tensors(self.new_width))
     }

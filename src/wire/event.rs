@@ -87,7 +87,7 @@ fn decode_logprobs([chosen, ids, values]: LogprobPorts, row: Row) -> Result<Vec<
     Ok(row.list(chosen)?.unwrap_or_default().into_iter().map(position).collect())
 }
 
-/// Lines of (id, value) pairs, padded to the longest.
+/// Writes lines of (id, value) pairs, each padded to the length of the longest.
 fn encode_lines(
     ids: &'static Port,
     values: &'static Port,

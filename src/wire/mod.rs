@@ -23,10 +23,10 @@ pub use tensor::WireTensor;
 pub const UNARY_MODEL: &str = "fastertransformer";
 /// The model that streams, which the proxy uses.
 pub const STREAMING_MODEL: &str = "fastertransformer_stream";
-/// The parameter that marks a stream's responses once its model takes no more requests. A client
-/// must then send nothing more on that stream: Triton aborts if its refusal meets a response.
+/// This parameter marks a stream's responses once its model takes no more requests. A client must
+/// then send nothing more on that stream: Triton aborts if its refusal meets a response.
 pub const DRAINING: &str = "wingbeat_draining";
-/// The id with which a streamed request asks for heartbeats: responses with no outputs, from when
+/// A streamed request with this id gets heartbeats, which are responses with no outputs, from when
 /// it is taken until it ends. It is not an input, which stored configs would lack, nor a request
 /// parameter, which older releases of Triton lack.
 pub const WITH_HEARTBEATS: &str = "wingbeat-heartbeats";

@@ -6,18 +6,18 @@ use super::tensor::{Row, WireTensor};
 use super::words;
 use crate::generation::{BeamSearch, Error, Request, Sampling, TopPDecay, Transition};
 
-/// What stands in for an absent `start_id` or `end_id`.
+/// These tokens are used when a request has no `start_id` or `end_id`.
 #[derive(Clone, Debug, Default)]
 pub struct Defaults {
     pub start_token: Option<u32>,
     pub end_tokens: Vec<u32>,
 }
 
-/// FasterTransformer's.
+/// FasterTransformer has the same default.
 const DEFAULT_TOP_P_MIN: f32 = 1e-6;
 
-/// The inputs that ask for the request's events. The request is taken apart in full, so that a
-/// new field does not compile until it crosses.
+/// The inputs that ask for the request's events. The request is taken apart in full, so that adding
+/// a field without sending it is a compile error.
 pub fn encode(request: &Request) -> Vec<WireTensor> {
     let Request {
         prompt,
@@ -182,7 +182,7 @@ fn decode_sampling(row: Row, searches_beams: bool) -> Result<Sampling, Error> {
     Ok(sampling)
 }
 
-/// To FasterTransformer 0 turns either filter off, and with both off it is greedy.
+/// In FasterTransformer, 0 turns top-k or top-p off, and with both off decoding is greedy.
 fn apply_runtime_top_p(sampling: &mut Sampling, top_p: f32) -> Result<(), Error> {
     if !(0.0..=1.0).contains(&top_p) {
         return Err(RUNTIME_TOP_P.invalid(format!("must be from 0 to 1, not {top_p}")));
@@ -190,12 +190,12 @@ fn apply_runtime_top_p(sampling: &mut Sampling, top_p: f32) -> Result<(), Error>
     if top_p > 0.0 {
         sampling.top_p = top_p;
     }
-    // Its decay works only where top-p is the one filter.
+    // FasterTransformer decays top-p only when it is the one filter.
     if top_p == 0.0 || sampling.top_k > 0 {
         sampling.top_p_decay = None;
     }
     let greedy = sampling.top_k == 1 || (sampling.top_k == 0 && top_p == 0.0);
-    // A bad temperature stays, to be refused.
+    // A bad temperature is left in place, so that validation refuses it.
     if greedy && (0.0..f32::INFINITY).contains(&sampling.temperature) {
         sampling.temperature = 0.0;
     }

@@ -24,7 +24,7 @@ macro_rules! ports {
 const REQUIRED_INPUTS: usize = 3;
 
 ports!(INPUTS {
-    // FauxPilot's
+    // FauxPilot's proxy sends these.
     INPUT_IDS = "input_ids" U32 [-1];
     INPUT_LENGTHS = "input_lengths" U32 [1];
     REQUEST_OUTPUT_LEN = "request_output_len" U32 [-1];
@@ -41,13 +41,13 @@ ports!(INPUTS {
     BEAM_SEARCH_DIVERSITY_RATE = "beam_search_diversity_rate" F32 [1];
     BAD_WORDS_LIST = "bad_words_list" I32 [2, -1];
     STOP_WORDS_LIST = "stop_words_list" I32 [2, -1];
-    // Later FasterTransformer's
+    // Later releases of FasterTransformer added these.
     MIN_LENGTH = "min_length" I32 [1];
     PRESENCE_PENALTY = "presence_penalty" F32 [1];
     TOP_P_DECAY = "top_p_decay" F32 [1];
     TOP_P_MIN = "top_p_min" F32 [1];
     TOP_P_RESET_IDS = "top_p_reset_ids" U32 [1];
-    // Wingbeat's
+    // These are Wingbeat's own.
     SEED = "seed" U64 [1];
     TOP_P = "top_p" F32 [1];
     MIN_P = "min_p" F32 [1];
@@ -67,12 +67,12 @@ ports!(INPUTS {
 });
 
 ports!(OUTPUTS {
-    // FasterTransformer's, with the type that it really returns for `sequence_length`
+    // These are FasterTransformer's. `sequence_length` has the type that it really returns.
     OUTPUT_IDS = "output_ids" U32 [-1, -1];
     SEQUENCE_LENGTH = "sequence_length" I32 [-1];
     CUM_LOG_PROBS = "cum_log_probs" F32 [-1];
     OUTPUT_LOG_PROBS = "output_log_probs" F32 [-1, -1];
-    // An event's
+    // These carry an event.
     NEW_IDS = "new_ids" U32 [-1];
     NEW_LOG_PROBS = "new_log_probs" F32 [-1];
     NEW_TOP_IDS = "new_top_ids" I32 [-1, -1];
@@ -85,7 +85,7 @@ ports!(OUTPUTS {
     CACHED_TOKENS = "cached_tokens" U32 [1];
     FINISH_REASON = "finish_reason" Bytes [1];
     ERROR = "error" Bytes [3];
-    // A probe's
+    // This answers a probe.
     BOUNDS = "bounds" U32 [2];
 });
 
@@ -105,14 +105,14 @@ const FIELDS: [(&str, &str); 11] = [
     ("logit_bias", "logit_bias_ids and logit_bias_values"),
 ];
 
-/// The error as a tensor client should read it.
+/// Words an error for a tensor client, who knows inputs and not fields.
 pub fn describe(error: &Error) -> String {
     let Error::Invalid { field, problem } = error else { return error.to_string() };
     let input = FIELDS.iter().find(|(name, _)| name == field).map_or(*field, |&(_, input)| input);
     format!("{input}: {problem}")
 }
 
-/// A field's name with the lifetime that an [`Error::Invalid`] needs.
+/// Looks a field's name up, since an [`Error::Invalid`] needs it with a static lifetime.
 pub fn known_field(name: &str) -> &'static str {
     let fields = FIELDS.iter().map(|&(field, _)| field);
     let mut known = fields.chain(INPUTS.iter().map(|port| port.name));

@@ -96,7 +96,7 @@ pub struct WireTensor {
 }
 
 impl WireTensor {
-    /// A tensor as it arrived, which must be one of `ports`.
+    /// Checks a tensor that has arrived, which must be one of `ports`.
     pub fn received(
         ports: &[&'static Port],
         name: &str,
@@ -149,12 +149,12 @@ impl WireTensor {
         Self { port, data_type: T::TYPE, shape, bytes, strings }
     }
 
-    /// One row of one value.
+    /// Makes one row of one value.
     pub fn scalar<T: Element>(port: &'static Port, value: T) -> Self {
         Self::new(port, &[1, 1], [value])
     }
 
-    /// One row of any length.
+    /// Makes one row of any length.
     pub fn list<T: Element>(port: &'static Port, values: impl IntoIterator<Item = T>) -> Self {
         let values: Vec<T> = values.into_iter().collect();
         Self::new(port, &[1, values.len()], values)
@@ -257,7 +257,7 @@ pub fn natural(port: &Port, value: i32) -> Result<u32, Error> {
     value.try_into().map_err(|_| port.invalid(format!("must not be negative, but holds {value}")))
 }
 
-/// `values`, then `filler` up to `width`.
+/// Yields `values`, and then `filler` up to `width`.
 pub fn pad<T: Clone>(
     values: impl IntoIterator<Item = T>,
     filler: T,

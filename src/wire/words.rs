@@ -1,4 +1,5 @@
-//! FasterTransformer's word lists: a line of ids end to end, over a line of each word's end.
+//! FasterTransformer's word lists. The first line holds the words' ids end to end, and the second
+//! holds the offset at which each word ends.
 
 use super::schema::Port;
 use super::tensor::{PADDING, Row, WireTensor, natural, pad};
@@ -35,7 +36,7 @@ pub fn decode(port: &Port, row: Row) -> Result<Vec<Vec<u32>>, Error> {
                 port.invalid(format!("the offset {end} is past the end of its {width} ids"))
             );
         }
-        // An offset of 0 pads a list as well as a negative one does.
+        // Clients pad a list with offsets of 0 as well as with negative ones.
         if end == start || end == 0 {
             continue;
         }

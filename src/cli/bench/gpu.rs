@@ -278,7 +278,7 @@ impl Sink for Ending {
     }
 }
 
-/// The seconds until all of them have ended.
+/// Returns the seconds until all of the requests have ended.
 fn serve(engine: &Engine, requests: Vec<Request>) -> Result<f64> {
     let (started, count, (sender, ends)) = (Instant::now(), requests.len(), channel());
     let requests = requests.into_iter().map(|request| {

@@ -22,7 +22,7 @@ pub enum Benchmark {
     Perplexity(perplexity::Arguments),
 }
 
-/// For a benchmark that drives a device itself.
+/// Hides the flags that mean nothing to a benchmark that drives a device with no engine.
 fn hide_engine_flag(flag: Arg) -> Arg {
     let unused =
         matches!(flag.get_long(), Some("max-requests" | "no-prefix-cache" | "no-speculation"));

@@ -14,7 +14,8 @@ use crate::proxy::run::Run;
 use crate::text::{BlockRule, Cursor, Cut, Snippet};
 
 pub struct Infill {
-    /// Paths such as `timings/prompt_n`. If there are any, the reply holds only those, flat.
+    /// These are paths such as `timings/prompt_n`. If there are any, the reply holds only those,
+    /// flat.
     response_fields: Vec<String>,
 }
 

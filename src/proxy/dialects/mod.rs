@@ -1,4 +1,4 @@
-//! The wire formats: each is a translation into jobs, and of their parts back.
+//! The HTTP dialects. Each reads a body into jobs, and writes their results in its own form.
 
 mod chat;
 mod completions;

@@ -7,7 +7,7 @@ use crate::proxy::error::Result;
 use crate::proxy::fields::Fields;
 use crate::proxy::run::Run;
 
-/// All of a reply but its choices.
+/// The fields of a reply that surround its choices.
 pub struct Envelope {
     id_prefix: &'static str,
     usage_at_end: bool,
@@ -55,7 +55,7 @@ impl Envelope {
     }
 }
 
-/// `content` goes under `key`.
+/// Writes one choice, with `content` under `key`.
 pub fn choice(part: &Part, key: &str, content: Value, logprobs: Option<Value>) -> Value {
     let reason = part.end.as_ref().map(|end| if *end == End::Length { "length" } else { "stop" });
     let entries = [

@@ -14,7 +14,7 @@ pub enum Code {
     Cancelled = sys::TRITONSERVER_ERROR_CANCELLED,
 }
 
-/// An error object of Triton's.
+/// An error object that Triton has allocated.
 pub struct TritonError(NonNull<TRITONSERVER_Error>);
 
 impl TritonError {
@@ -48,7 +48,7 @@ impl Drop for TritonError {
     }
 }
 
-/// Turns the result of a call into Rust's.
+/// Turns the status of a call into a `Result`.
 ///
 /// # Safety
 /// `status` is null, or an error that nothing else owns.

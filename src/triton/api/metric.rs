@@ -15,12 +15,12 @@ pub enum MetricKind {
     Histogram = sys::TRITONSERVER_METRIC_KIND_HISTOGRAM,
 }
 
-/// A metric's name. Triton cannot withdraw one, so it is never deleted.
+/// A family holds all the series of one name. Triton cannot withdraw one, so it is never deleted.
 pub struct Family(*mut sys::TRITONSERVER_MetricFamily);
 
 // SAFETY: Triton locks a family to add or remove a series.
 unsafe impl Send for Family {}
-// SAFETY: as above.
+// SAFETY: the same lock guards every call that takes a shared family.
 unsafe impl Sync for Family {}
 
 impl Family {
@@ -37,7 +37,7 @@ impl Family {
         Ok(Self(family))
     }
 
-    /// A counter's or a gauge's series.
+    /// Adds a series to a counter or a gauge.
     pub fn series(&self, labels: &[(&str, &str)]) -> Result<Metric> {
         let (mut labels, mut raw) = (Labels::new(labels), null_mut());
         let (list, count) = labels.as_list();
@@ -46,7 +46,7 @@ impl Family {
         Ok(Metric(raw))
     }
 
-    /// A histogram's series.
+    /// Adds a series to a histogram.
     pub fn buckets(&self, labels: &[(&str, &str)], bounds: &[f64]) -> Result<Metric> {
         let (mut labels, mut raw, mut arguments) = (Labels::new(labels), null_mut(), null_mut());
         let (list, count) = labels.as_list();
@@ -94,7 +94,7 @@ impl Drop for Labels {
     }
 }
 
-/// One series. Dropping it takes it off the port.
+/// Dropping a series takes it off the metrics port.
 pub struct Metric(*mut sys::TRITONSERVER_Metric);
 
 impl Metric {

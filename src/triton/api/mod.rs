@@ -22,6 +22,6 @@ fn c_string(text: &str) -> CString {
 /// # Safety
 /// `text` points to a C string.
 unsafe fn owned_string(text: *const c_char) -> String {
-    // SAFETY: the caller's duty.
+    // SAFETY: the caller promises a C string, and it is copied at once.
     unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned()
 }

@@ -11,7 +11,7 @@ use super::{check, owned_string};
 use crate::triton::sys::{self, TRITON};
 
 const CONFIG_FORMAT: u32 = 1;
-/// As a model's version.
+/// Triton reads this version number as a model's latest.
 const LATEST: i64 = -1;
 
 pub struct Model(*mut sys::TRITONBACKEND_Model);
@@ -33,7 +33,7 @@ impl Model {
         }
     }
 
-    /// False once the model is being unloaded, or Triton is exiting.
+    /// Returns false once the model is being unloaded, or Triton is exiting.
     pub fn takes_requests(&self) -> bool {
         let (mut server, mut name, mut ready) = (null_mut(), null(), false);
         // SAFETY: the model is live and owns its name, and the server outlives it.

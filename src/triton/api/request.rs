@@ -35,7 +35,8 @@ impl Request {
         }
     }
 
-    /// Copies of the inputs. The inner error is the client's, the outer one Triton's.
+    /// Copies the inputs. The inner error is the client's mistake, and the outer one is Triton's
+    /// failure.
     pub fn inputs(&self) -> Result<Result<Vec<WireTensor>, Error>> {
         let (mut count, mut total) = (0, 0u64);
         // SAFETY: the request is live.
@@ -268,11 +269,11 @@ impl Response {
 /// # Safety
 /// Unless `length` is 0, `start` points to that many values that outlive the slice.
 unsafe fn borrowed<'a, T>(start: *const T, length: usize) -> &'a [T] {
-    // SAFETY: the caller's duty. Triton gives null for an empty array.
+    // SAFETY: the caller vouches for `start`, except for an empty array, where Triton gives null.
     if length == 0 { &[] } else { unsafe { std::slice::from_raw_parts(start, length) } }
 }
 
-/// The clock of Triton's statistics.
+/// Reads the clock that Triton's statistics use.
 fn monotonic_ns() -> u64 {
     let mut now = libc::timespec { tv_sec: 0, tv_nsec: 0 };
     // SAFETY: `now` is a valid place for the result.
