@@ -7,7 +7,7 @@
 use std::sync::Arc;
 
 use super::reply::Reply;
-use super::rules::Rules;
+use super::sample::SamplingState;
 use crate::generation::{Beam, BeamSearch, Event, Finish, Logprobs, ValidRequest};
 
 pub struct Search {
@@ -24,7 +24,7 @@ pub struct Search {
 pub struct Hypothesis {
     /// Prompt and output.
     pub tokens: Vec<u32>,
-    pub rules: Rules,
+    pub sampling: SamplingState,
     logprobs: Vec<f32>,
     total: f32,
     finish: Option<Finish>,
@@ -34,11 +34,11 @@ impl Search {
     pub fn new(
         request: Arc<ValidRequest>,
         settings: BeamSearch,
-        rules: Rules,
+        sampling: SamplingState,
         reply: Reply,
     ) -> Self {
         let tokens = request.prompt.clone();
-        let root = Hypothesis { tokens, rules, logprobs: Vec::new(), total: 0.0, finish: None };
+        let root = Hypothesis { tokens, sampling, logprobs: Vec::new(), total: 0.0, finish: None };
         let (beams, candidates) = (vec![root], vec![None]);
         Self { reply, prompt_logprobs: Vec::new(), request, settings, beams, candidates }
     }
@@ -88,10 +88,10 @@ impl Search {
             let mut beam = parent.clone();
             if let Some((token, logprob)) = next {
                 beam.tokens.push(token);
-                beam.rules.push(token);
+                beam.sampling.push(token);
                 beam.logprobs.push(logprob);
                 beam.total += logprob;
-                beam.finish = beam.rules.finish(&beam.tokens);
+                beam.finish = beam.sampling.finish(&beam.tokens);
             }
             beam
         })

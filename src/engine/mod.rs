@@ -1,13 +1,12 @@
 //! Turns requests into steps. One thread owns all of its state.
 
 mod beams;
+mod cache;
 mod draft;
-mod endings;
-mod pages;
-mod recency;
+mod prompt_scores;
 mod reply;
-mod rules;
-mod scheduler;
+mod sample;
+mod schedule;
 mod sequence;
 mod stats;
 #[cfg(test)]

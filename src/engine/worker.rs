@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, TryRecvError};
 
-use super::scheduler::Scheduler;
+use super::schedule::Scheduler;
 use super::sequence::Sequence;
 use super::stats::Meter;
 use crate::device::{Outcome, Runner, Step};

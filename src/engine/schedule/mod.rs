@@ -1,41 +1,40 @@
 //! Decides what each step computes. It knows no device and no clock.
 //!
-//! Every decoding sequence gets its row first, and prompts fill the rest of the step. Prompts go in
-//! the order in which they would finish if all shared the device equally (fair queueing): a short
-//! one passes a long one, yet no stream of short ones holds a long one back for ever.
-//! The same order decides who waits when rows or pages are too few for all.
+//! Every sequence in decode gets its row first, and prefill takes the rest of the step in chunks.
+//! Both go in the order of `rank`, and `admission` decides who has pages.
 
+mod admission;
+mod rank;
+
+pub use rank::Rank;
+
+use super::cache::PagePool;
 use super::draft::DraftBudget;
-use super::pages::Pool;
-use super::sequence::{Harvest, Sequence};
+use super::sequence::{CommitResult, Sequence};
 use super::stats::Meter;
 use crate::device::{Capacity, Outcome, Step};
 use crate::generation::Error;
+use rank::FairClock;
 
-/// The fair clock counts in these parts of a row.
-const TICKS_PER_ROW: u64 = 1 << 20;
-/// After this many sequences have chosen to wait for another, a step looks at no more newcomers.
-const MAX_FOLLOWERS: usize = 64;
 /// While prompts wait, guesses get only one in this many of the spare rows.
-const DRAFT_SHARE_BESIDE_PROMPTS: usize = 8;
+const DRAFT_SHARE_BESIDE_PREFILL: usize = 8;
 /// However many are decoding, a prompt that outranks them gets one in this many of a step's rows.
-const PROMPT_SHARE: usize = 8;
+const PREFILL_SHARE: usize = 8;
 
 pub struct Scheduler {
     capacity: Capacity,
     prefix_cache: bool,
-    pool: Pool,
-    /// Queued and running alike, by rank.
+    pool: PagePool,
+    /// The queued and the running sequences, sorted by rank.
     sequences: Vec<Sequence>,
-    /// The rows that a prompt would have had by now, had it been waiting from the start.
-    fair_clock: u64,
+    fair_clock: FairClock,
     arrivals: u64,
     /// Steps are numbered from 0: these are the next to schedule, and the next to commit.
     scheduled_steps: u64,
     committed_steps: u64,
     /// Whether the last step left a decoding sequence without a page.
     short_of_pages: bool,
-    /// Scratch: the indices of the sequences with prompt rows in flight.
+    /// The indices of the sequences that have rows in flight. Each step refills it.
     leaders: Vec<usize>,
     meter: Meter,
 }
@@ -45,9 +44,9 @@ impl Scheduler {
         let mut scheduler = Self {
             capacity,
             prefix_cache,
-            pool: Pool::new(capacity.pages, capacity.page_tokens),
+            pool: PagePool::new(capacity.pages, capacity.page_tokens),
             sequences: Vec::new(),
-            fair_clock: 0,
+            fair_clock: FairClock::default(),
             arrivals: 0,
             scheduled_steps: 0,
             committed_steps: 0,
@@ -74,14 +73,14 @@ impl Scheduler {
         for mut sequence in submission {
             self.arrivals += 1;
             if !self.prefix_cache {
-                // Its own beams still share pages, and nothing else does.
+                // With a salt of its own, it shares pages only among its beams.
                 sequence.set_salt(&self.arrivals.to_le_bytes());
             }
-            sequence.recall(&self.pool);
-            let rows = output_before + sequence.rows_wanted() - sequence.reusable(&self.pool);
+            sequence.recall_continuation(&self.pool);
+            let rows = output_before + sequence.rows_wanted() - sequence.look_up_prefix(&self.pool);
             output_before += sequence.most_output();
-            let ticks = (rows as u64).saturating_mul(TICKS_PER_ROW);
-            sequence.rank = (self.fair_clock.saturating_add(ticks), self.arrivals);
+            sequence.rank =
+                Rank { finish_time: self.fair_clock.finish_time(rows), arrival: self.arrivals };
             self.insert(sequence);
         }
     }
@@ -102,9 +101,9 @@ impl Scheduler {
     /// Fills `step`. Unless it has no rows, it is then in flight until committed or failed.
     pub fn schedule(&mut self, step: &mut Step) {
         step.clear();
-        let has_room = self.schedule_decoding(step);
+        let has_room = self.schedule_decode(step);
         self.short_of_pages = !has_room;
-        self.schedule_prompts(step, has_room);
+        self.schedule_prefill(step, has_room);
         if step.rows() > 0 {
             self.scheduled_steps += 1;
             let mut stats = self.meter.lock();
@@ -118,17 +117,17 @@ impl Scheduler {
     pub fn commit(&mut self, outcome: &Outcome) {
         let number = self.committed_steps;
         self.committed_steps += 1;
-        let mut harvest = Harvest::default();
+        let mut result = CommitResult::default();
         for sequence in &mut self.sequences {
-            sequence.commit(number, outcome, &mut self.pool, &mut harvest);
+            sequence.commit(number, outcome, &mut self.pool, &mut result);
         }
         {
             let mut stats = self.meter.lock();
-            stats.drafted_tokens += harvest.drafted as u64;
-            stats.accepted_tokens += harvest.accepted as u64;
+            stats.drafted_tokens += result.drafted as u64;
+            stats.accepted_tokens += result.accepted as u64;
         }
         self.sweep();
-        harvest.beams.into_iter().for_each(|beam| self.insert(beam));
+        result.beams.into_iter().for_each(|beam| self.insert(beam));
     }
 
     /// Ends the requests of the step just scheduled, which never started.
@@ -138,7 +137,8 @@ impl Scheduler {
         self.fail(error, |sequence| sequence.is_in_step(number));
     }
 
-    /// In place of `commit`. Only committed rows are cached, so nothing of the step remains.
+    /// Ends the requests of the oldest step in flight, which has no outcome to commit. Only
+    /// committed rows are cached, so nothing of the step remains.
     pub fn fail_oldest_step(&mut self, error: &Error) {
         let number = self.committed_steps;
         self.committed_steps += 1;
@@ -154,13 +154,13 @@ impl Scheduler {
     }
 
     /// Gives each decoding sequence its row and its guesses. Returns false if pages ran out.
-    fn schedule_decoding(&mut self, step: &mut Step) -> bool {
+    fn schedule_decode(&mut self, step: &mut Step) -> bool {
         let mut budget = self.draft_budget();
         let (mut has_room, mut most_rows) = (true, self.capacity.max_rows);
         for index in 0..self.sequences.len() {
             let decoding = self.sequences[index].is_decoding();
             if !decoding && self.sequences[index].rows_wanted() > 0 {
-                most_rows = self.capacity.max_rows - self.capacity.max_rows / PROMPT_SHARE;
+                most_rows = self.capacity.max_rows - self.capacity.max_rows / PREFILL_SHARE;
             }
             if !decoding || step.rows() >= most_rows {
                 continue;
@@ -178,88 +178,35 @@ impl Scheduler {
         has_room
     }
 
-    /// Takes pages from the sequences ranked last until the one at `index` has room, or is itself
-    /// the last. Beside a step in flight it does nothing: that step may yet free pages.
-    fn preempt_for(&mut self, index: usize) -> bool {
-        if self.steps_in_flight() > 0 {
-            return false;
-        }
-        for victim in (index..self.sequences.len()).rev() {
-            if self.sequences[victim].has_pages() {
-                self.sequences[victim].give_up_pages(&mut self.pool, self.prefix_cache);
-                self.meter.lock().preemptions += 1;
-                if victim != index && self.grow(index) {
-                    return true;
-                }
-            }
-        }
-        false
-    }
-
-    fn grow(&mut self, index: usize) -> bool {
-        let sequence = &mut self.sequences[index];
-        let length = sequence.scheduled() + 1;
-        self.pool.grow(&mut sequence.table, length)
-    }
-
-    /// Fills the step with prompt rows. Once one sequence finds no pages, none behind it may take
-    /// any, so that a large one is not kept out for ever.
-    fn schedule_prompts(&mut self, step: &mut Step, mut admitting: bool) {
+    /// Fills the rest of the step with prompt rows. Unless `has_room`, it admits nobody new.
+    fn schedule_prefill(&mut self, step: &mut Step, has_room: bool) {
         let number = self.scheduled_steps;
-        let (mut running, mut prompts, mut followers) = (0, 0, 0);
-        self.leaders.clear();
-        for (index, sequence) in self.sequences.iter().enumerate() {
-            running += usize::from(sequence.has_pages());
-            prompts += u64::from(!sequence.is_in_step(number));
-            if sequence.is_in_flight() {
-                self.leaders.push(index);
-            }
-        }
+        let waiting = self.sequences.iter().filter(|each| !each.is_in_step(number)).count();
+        let mut admission = self.begin_admission(has_room);
         for index in 0..self.sequences.len() {
             let rows_left = self.capacity.max_rows - step.rows();
-            let sequence = &mut self.sequences[index];
-            let had_pages = sequence.has_pages();
             if rows_left == 0 {
                 break;
-            } else if had_pages && (sequence.rows_wanted() <= 1 || sequence.is_in_step(number))
-                || !had_pages && !admitting
+            }
+            if !self.sequences[index].wants_prefill(number)
+                || !self.admit(index, &mut admission, &mut step.copies)
             {
                 continue;
-            }
-            if !sequence.is_in_flight() {
-                let reused = sequence.reusable(&self.pool).max(sequence.scheduled());
-                let sequences = &self.sequences;
-                if self.leaders.iter().any(|&i| sequences[index].follows(&sequences[i], reused)) {
-                    followers += 1;
-                    admitting &= followers < MAX_FOLLOWERS;
-                    continue;
-                }
-                // A page is left for each running sequence, or admitting would soon mean preempting.
-                let spare = if had_pages { 0 } else { running };
-                let sequence = &mut self.sequences[index];
-                if (!had_pages || reused > sequence.scheduled())
-                    && !sequence.take_pages(&mut self.pool, reused, spare, &mut step.copies)
-                {
-                    admitting = false;
-                    continue;
-                }
-                running += usize::from(!had_pages);
-                self.leaders.push(index);
             }
             let sequence = &mut self.sequences[index];
             let rows = sequence.rows_wanted().min(rows_left);
             sequence.draft_opening(&mut self.pool, rows_left - rows);
             sequence.schedule(rows, self.capacity.page_tokens, number, step);
         }
-        // Decoding counts too, or cached keystrokes could pass a waiting prompt almost for ever.
-        self.fair_clock += step.rows() as u64 * TICKS_PER_ROW / prompts.max(1);
+        // Decode rows count too, or cached keystrokes could pass a waiting prompt almost for ever.
+        self.fair_clock.advance(step.rows(), waiting);
     }
 
     fn draft_budget(&self) -> DraftBudget {
         let decoding = self.sequences.iter().filter(|sequence| sequence.is_decoding()).count();
         let mut spare_rows = self.capacity.max_rows.saturating_sub(decoding);
         if decoding < self.sequences.len() {
-            spare_rows /= DRAFT_SHARE_BESIDE_PROMPTS;
+            spare_rows /= DRAFT_SHARE_BESIDE_PREFILL;
         }
         DraftBudget::new(decoding, spare_rows, self.capacity.cheap_rows)
     }

@@ -4,12 +4,9 @@
 //! A guess is made, and marked, for every token whether or not it is drafted. Learning how good the
 //! guesses are therefore costs no rows, and rows are spent only on those likely to repay them.
 
-use super::pages::Sequel;
+use super::MAX_DRAFT;
+use crate::engine::cache::CachedContinuation;
 
-/// The most tokens drafted for one sequence in one step.
-pub const MAX_DRAFT: usize = 15;
-/// Below this chance a row is not worth even its sampling.
-const MIN_CHANCE: f32 = 0.12;
 /// How many earlier places with the same last two tokens are compared, and how far back.
 const MAX_CANDIDATES: usize = 16;
 const MAX_COMPARED: usize = 40;
@@ -28,8 +25,8 @@ const MEMORY: f32 = 0.97;
 #[derive(Default)]
 pub struct Drafter {
     /// What followed the start of this prompt when it was last seen.
-    pub sequel: Sequel,
-    /// The prompt; then any sequel, and the prompt's end again; then the output.
+    pub continuation: CachedContinuation,
+    /// The prompt; then any continuation, and the prompt's end again; then the output.
     text: Vec<u32>,
     /// By the hash of one token, or of two: the latest position that follows them, or 0.
     after_token: Vec<u32>,
@@ -87,7 +84,7 @@ impl Drafter {
 
     fn start(&mut self, prompt: &[u32], longest: usize) {
         let lead_in = |end: usize| &prompt[end.saturating_sub(MAX_COMPARED)..end];
-        let Sequel { after, tokens } = &self.sequel;
+        let CachedContinuation { after, tokens } = &self.continuation;
         self.text = match tokens.is_empty() {
             true => prompt.to_vec(),
             false => {
@@ -135,35 +132,4 @@ impl Drafter {
 
 fn class(length: usize) -> usize {
     CLASSES.partition_point(|&(shortest, _)| shortest <= length) - 1
-}
-
-/// Decides which guesses get a row in one step.
-///
-/// A step takes about as long as `cheap_rows` rows, for reading the weights, plus its own rows. A
-/// guess pays if its chance is above the tokens that the step already expects per row of that time.
-/// So drafts are long when the device is idle and all but stop when it is busy.
-pub struct DraftBudget {
-    rows_left: usize,
-    expected_tokens: f32,
-    time: f32,
-}
-
-impl DraftBudget {
-    pub fn new(decoding: usize, spare_rows: usize, cheap_rows: usize) -> Self {
-        Self {
-            rows_left: spare_rows,
-            expected_tokens: decoding as f32,
-            time: (cheap_rows + decoding) as f32,
-        }
-    }
-
-    pub fn would_pay(&self, chance: f32) -> bool {
-        self.rows_left > 0 && chance > MIN_CHANCE.max(self.expected_tokens / self.time)
-    }
-
-    pub fn spend(&mut self, chance: f32) {
-        self.rows_left -= 1;
-        self.expected_tokens += chance;
-        self.time += 1.0;
-    }
 }

@@ -9,11 +9,11 @@ use super::recency::Recency;
 use crate::device::PageCopy;
 use crate::generation::Logprobs;
 
-/// The most tokens in a sequel, and the most branches looked at for one of its pages.
-const SEQUEL_TOKENS: usize = 96;
-const SEQUEL_BRANCHES: usize = 256;
+/// The most tokens in a continuation, and the most branches looked at for one of its pages.
+const CONTINUATION_TOKENS: usize = 96;
+const CONTINUATION_BRANCHES: usize = 256;
 
-pub struct Pool {
+pub struct PagePool {
     page_tokens: usize,
     /// Counts the writes to pages.
     clock: u64,
@@ -62,15 +62,15 @@ impl Page {
     }
 }
 
-/// One sequence's pages, from position 0. It must go back through [`Pool::release`].
+/// One sequence's pages, from position 0. It must go back through [`PagePool::release`].
 #[derive(Default)]
-pub struct Table {
+pub struct PageTable {
     pages: Vec<u32>,
     /// How many tokens the tree knows to be in them.
     published: usize,
 }
 
-impl Table {
+impl PageTable {
     pub fn pages(&self) -> &[u32] {
         &self.pages
     }
@@ -85,7 +85,7 @@ pub struct Prefix<'a> {
 
 /// The tokens that once came `after` so many tokens of a prefix.
 #[derive(Default)]
-pub struct Sequel {
+pub struct CachedContinuation {
     pub after: usize,
     pub tokens: Vec<u32>,
 }
@@ -94,7 +94,7 @@ pub fn common_length(a: &[u32], b: &[u32]) -> usize {
     a.iter().zip(b).take_while(|(a, b)| a == b).count()
 }
 
-impl Pool {
+impl PagePool {
     pub fn new(pages: usize, page_tokens: usize) -> Self {
         Self {
             page_tokens,
@@ -129,9 +129,9 @@ impl Pool {
     }
 
     /// What last came after the longest cached start of `prefix`.
-    pub fn sequel(&self, prefix: Prefix) -> Sequel {
+    pub fn continuation(&self, prefix: Prefix) -> CachedContinuation {
         let Some((depth, (id, common))) = self.path(prefix).enumerate().last() else {
-            return Sequel::default();
+            return CachedContinuation::default();
         };
         let Page { salt, tokens, parent, .. } = &self.pages[id as usize];
         let (siblings, shared) = (self.children(*parent), &tokens[..common]);
@@ -141,12 +141,15 @@ impl Pool {
             page.salt == *salt && page.tokens.starts_with(shared)
         });
         let newest = |ids: &[u32]| {
-            let pages = ids.iter().take(SEQUEL_BRANCHES).map(|&id| &self.pages[id as usize]);
+            let pages = ids.iter().take(CONTINUATION_BRANCHES).map(|&id| &self.pages[id as usize]);
             pages.max_by_key(|page| page.written_at)
         };
         let pages = std::iter::successors(newest(&rest[..alike]), |page| newest(&page.children));
-        let tokens = pages.flat_map(|page| &page.tokens).skip(common).take(SEQUEL_TOKENS);
-        Sequel { after: depth * self.page_tokens + common, tokens: tokens.copied().collect() }
+        let tokens = pages.flat_map(|page| &page.tokens).skip(common).take(CONTINUATION_TOKENS);
+        CachedContinuation {
+            after: depth * self.page_tokens + common,
+            tokens: tokens.copied().collect(),
+        }
     }
 
     /// A table for `length` tokens that starts with `prefix`, all of which is cached, provided
@@ -157,7 +160,7 @@ impl Pool {
         length: usize,
         spare: usize,
         copies: &mut Vec<PageCopy>,
-    ) -> Option<Table> {
+    ) -> Option<PageTable> {
         let mut pages: Vec<u32> = self.path(prefix).map(|(id, _)| id).collect();
         let slots = prefix.tokens.len() % self.page_tokens;
         // A page that nobody holds, and that ends where the prefix does, is simply continued.
@@ -171,7 +174,7 @@ impl Pool {
             return None;
         }
         pages.iter().for_each(|&id| self.hold(id));
-        let mut table = Table { pages, published: prefix.tokens.len() };
+        let mut table = PageTable { pages, published: prefix.tokens.len() };
         if let Some(from) = source {
             // Evicted last; and if it is evicted even so, it already holds what it should.
             self.hold(from);
@@ -186,7 +189,7 @@ impl Pool {
     }
 
     /// Makes room for `length` tokens, or returns false and changes nothing.
-    pub fn grow(&mut self, table: &mut Table, length: usize) -> bool {
+    pub fn grow(&mut self, table: &mut PageTable, length: usize) -> bool {
         let fresh = length.div_ceil(self.page_tokens).saturating_sub(table.pages.len());
         let fits = fresh <= self.available();
         if fits {
@@ -197,7 +200,7 @@ impl Pool {
 
     /// Offers `written`, whose keys and values the device has finished, to other sequences.
     /// `scores` are the log-probabilities of as many tokens after the first as have them.
-    pub fn publish(&mut self, table: &mut Table, written: Prefix, scores: &[Logprobs]) {
+    pub fn publish(&mut self, table: &mut PageTable, written: Prefix, scores: &[Logprobs]) {
         while table.published < written.tokens.len() {
             let index = table.published / self.page_tokens;
             let start = index * self.page_tokens;
@@ -219,7 +222,7 @@ impl Pool {
     }
 
     /// Empties the table. With `keep`, what it has published stays cached.
-    pub fn release(&mut self, table: &mut Table, keep: bool) {
+    pub fn release(&mut self, table: &mut PageTable, keep: bool) {
         while let Some(id) = table.pages.pop() {
             self.let_go(id, keep);
         }
@@ -333,9 +336,9 @@ impl Pool {
 
     /// Panics unless every page is exactly one of free, cached, or held by just these tables.
     #[cfg(test)]
-    pub fn check<'a>(&self, tables: impl Iterator<Item = &'a Table>) {
+    pub fn check<'a>(&self, tables: impl Iterator<Item = &'a PageTable>) {
         let mut holders = vec![0; self.pages.len()];
-        tables.flat_map(Table::pages).for_each(|&id| holders[id as usize] += 1);
+        tables.flat_map(PageTable::pages).for_each(|&id| holders[id as usize] += 1);
         let mut places: Vec<usize> = holders.iter().map(|&count| count.min(1)).collect();
         for &id in &self.free {
             assert!(self.pages[id as usize].tokens.is_empty(), "free page {id} is in the tree");

@@ -1,0 +1,152 @@
+//! What a request's settings make of the tokens so far: how to pick the next, and when to stop.
+
+mod constraint;
+mod endings;
+mod penalties;
+mod stops;
+
+use std::sync::Arc;
+
+use crate::device::{Draw, Outcome, Pick, Picked, Report, Sample, Step};
+use crate::generation::{Error, Finish, Logprobs, MAX_BEAM_WIDTH, ValidRequest, random_bits};
+use constraint::PrefixConstraint;
+use penalties::Penalties;
+use stops::Stops;
+
+/// Beam search ranks this many next tokens of each beam for each unit of its width.
+const CANDIDATES_PER_BEAM: usize = 2;
+const _: () = assert!(CANDIDATES_PER_BEAM * MAX_BEAM_WIDTH <= Report::MAX_TOP);
+
+#[derive(Clone)]
+pub struct SamplingState {
+    request: Arc<ValidRequest>,
+    vocab_size: usize,
+    penalties: Penalties,
+    constraint: PrefixConstraint,
+    stops: Arc<Stops>,
+    /// The request's top-p, after its decay so far.
+    top_p: f32,
+}
+
+impl SamplingState {
+    pub fn new(request: Arc<ValidRequest>, vocab_size: usize) -> Self {
+        Self {
+            vocab_size,
+            penalties: Penalties::new(request.clone(), vocab_size),
+            constraint: PrefixConstraint::new(&request.opening),
+            stops: Arc::new(Stops::new(&request)),
+            top_p: request.sampling.top_p,
+            request,
+        }
+    }
+
+    /// Whether the next sample cannot be described until the token before it is known.
+    pub fn needs_last_token(&self) -> bool {
+        self.constraint.is_active()
+            || self.request.sampling.top_p_decay.is_some()
+            || self.penalties.need_last_token()
+    }
+
+    pub fn constraint(&self) -> &PrefixConstraint {
+        &self.constraint
+    }
+
+    /// Takes note of one more token of output.
+    pub fn push(&mut self, token: u32) {
+        let sampling = &self.request.sampling;
+        if let Some(decay) = &sampling.top_p_decay {
+            self.top_p = match decay.reset_token == Some(token) {
+                true => sampling.top_p,
+                false => (self.top_p * decay.factor).max(decay.floor),
+            };
+        }
+        self.penalties.push(token);
+        self.constraint.push(token);
+    }
+
+    /// Adds the sample that picks the token at `position` from `row`, and one for the row of each
+    /// guess in `draft`, exactly as if the guesses before it had been generated. It leaves `tokens`
+    /// as they were. Unless [`Self::needs_last_token`], they may lack the one just before `position`.
+    pub fn add_samples(
+        &mut self,
+        tokens: &mut Vec<u32>,
+        draft: &[u32],
+        position: usize,
+        row: usize,
+        step: &mut Step,
+    ) {
+        self.add_sample(tokens, position, row, step);
+        let (known, constraint, top_p) = (tokens.len(), self.constraint.clone(), self.top_p);
+        for (ahead, &guess) in (1..).zip(draft) {
+            tokens.push(guess);
+            self.push(guess);
+            self.add_sample(tokens, position + ahead, row + ahead, step);
+        }
+        tokens.truncate(known);
+        (self.constraint, self.top_p) = (constraint, top_p);
+        draft.iter().for_each(|&guess| self.penalties.pop(guess));
+    }
+
+    /// Why the output ends with the last of `tokens`, if it does.
+    pub fn finish(&self, tokens: &[u32]) -> Option<Finish> {
+        self.stops.finish(tokens)
+    }
+
+    /// Why the device had no token to put after `tokens`.
+    pub fn explain_no_token(&self, tokens: &[u32]) -> Error {
+        let position = tokens.len();
+        if self.penalties.banned_after(tokens) == self.vocab_size && !self.constraint.is_active() {
+            return Error::invalid("bad_words", format!("every token is banned at {position}"));
+        }
+        not_finite(position)
+    }
+
+    fn add_sample(&self, tokens: &[u32], position: usize, row: usize, step: &mut Step) {
+        let first_allowed = step.allowed.len();
+        step.allowed.extend(self.constraint.allowed());
+        let (adjustments, if_input) =
+            self.penalties.add_to_step(tokens, position, self.constraint.allowed(), step);
+        let (pick, report) = self.pick(position);
+        step.samples.push(Sample {
+            row,
+            pick,
+            repetition_penalty: self.request.sampling.repetition_penalty,
+            adjustments,
+            if_input,
+            allowed: first_allowed..step.allowed.len(),
+            report,
+        });
+    }
+
+    fn pick(&self, position: usize) -> (Pick, Option<Report>) {
+        let sampling = &self.request.sampling;
+        if let Some(search) = &self.request.beam_search {
+            let temperature = if sampling.temperature > 0.0 { sampling.temperature } else { 1.0 };
+            let top = CANDIDATES_PER_BEAM * search.width;
+            return (Pick::Best, Some(Report { top, adjusted_at: Some(temperature) }));
+        }
+        let report = self.request.logprobs.map(|top| Report { top, adjusted_at: None });
+        if sampling.temperature == 0.0 || sampling.top_k == 1 || self.top_p == 0.0 {
+            return (Pick::Best, report);
+        }
+        let draw = Draw {
+            temperature: sampling.temperature,
+            top_k: sampling.top_k,
+            top_p: self.top_p,
+            min_p: sampling.min_p,
+            random_bits: random_bits(sampling.seed, position),
+        };
+        (Pick::Draw(draw), report)
+    }
+}
+
+pub fn logprobs(pick: &Picked, outcome: &Outcome) -> Logprobs {
+    Logprobs { chosen: pick.logprob, top: outcome.top[pick.top.clone()].to_vec() }
+}
+
+pub fn not_finite(position: usize) -> Error {
+    Error::Internal(format!(
+        "the model's logits for position {position} are not finite; \
+         if it runs in f16, its values may overflow: try dtype bf16 or f32"
+    ))
+}

@@ -1,0 +1,200 @@
+//! One line of tokens on its way through the device: a request, or one beam for one round.
+//!
+//! `pages` finds it room in the cache, `rows` puts it into a step, and `commit` reads the outcome.
+
+mod commit;
+mod pages;
+mod rows;
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::{Arc, Mutex};
+
+pub use commit::CommitResult;
+
+use super::beams::{Hypothesis, Search};
+use super::cache::PageTable;
+use super::draft::Drafter;
+use super::prompt_scores::PromptScores;
+use super::reply::Reply;
+use super::sample::SamplingState;
+use super::schedule::Rank;
+use crate::generation::{Error, Finish, ValidRequest};
+use crate::sync::lock;
+
+pub struct Sequence {
+    pub rank: Rank,
+    pub table: PageTable,
+    /// This is set once nothing more is to be computed.
+    pub done: bool,
+    request: Arc<ValidRequest>,
+    salt: Arc<[u8]>,
+    client: Client,
+    /// The prompt, followed by the output.
+    tokens: Vec<u32>,
+    sampling: SamplingState,
+    drafter: Option<Drafter>,
+    /// The guesses in flight.
+    draft: Vec<u32>,
+    /// How many tokens have their keys and values in `table`.
+    written: usize,
+    /// What `written` will be once the steps in flight are done. Guesses do not count.
+    scheduled: usize,
+    /// Its rows in each step that is in flight, oldest first.
+    in_flight: VecDeque<InFlight>,
+    /// This is `None` once the prompt has been computed.
+    prefill: Option<Prefill>,
+}
+
+enum Client {
+    Direct(Reply),
+    /// The sequence is the beam with this index in a search.
+    Beam(Arc<Mutex<Search>>, usize),
+}
+
+/// How far the prompt has come.
+struct Prefill {
+    /// This is `None` unless the request wants its prompt's log-probabilities.
+    scores: Option<PromptScores>,
+    /// How many of its tokens came from the prefix cache.
+    cached: usize,
+    /// The most that `written` has been. Finding those tokens again is not a cache hit.
+    reached: usize,
+}
+
+/// A sequence's rows in one step that has not been committed.
+struct InFlight {
+    step: u64,
+    /// The position after its last row, guesses aside.
+    end: usize,
+    /// The samples that score prompt tokens.
+    scored: Range<usize>,
+    /// The samples that pick new tokens: at most one, and one more for each guess.
+    picked: Range<usize>,
+}
+
+impl Sequence {
+    pub fn new(request: ValidRequest, reply: Reply, vocab_size: usize, speculate: bool) -> Self {
+        let request = Arc::new(request);
+        let sampling = SamplingState::new(request.clone(), vocab_size);
+        let (client, drafter) = match request.beam_search.clone() {
+            Some(settings) => {
+                let search = Search::new(request.clone(), settings, sampling.clone(), reply);
+                (Client::Beam(Arc::new(Mutex::new(search)), 0), None)
+            }
+            None => (Client::Direct(reply), speculate.then(Drafter::default)),
+        };
+        let mut tokens = Vec::with_capacity(request.prompt.len() + request.max_tokens);
+        tokens.extend_from_slice(&request.prompt);
+        let scores = request.prompt_logprobs.map(PromptScores::new);
+        Self {
+            rank: Rank::default(),
+            table: PageTable::default(),
+            done: false,
+            salt: request.cache_salt.as_slice().into(),
+            request,
+            client,
+            tokens,
+            sampling,
+            drafter,
+            draft: Vec::new(),
+            written: 0,
+            scheduled: 0,
+            in_flight: VecDeque::with_capacity(2),
+            prefill: Some(Prefill { scores, cached: 0, reached: 0 }),
+        }
+    }
+
+    fn next_beam(&self, search: &Arc<Mutex<Search>>, index: usize, beam: Hypothesis) -> Self {
+        Self {
+            rank: self.rank,
+            table: PageTable::default(),
+            done: false,
+            request: self.request.clone(),
+            salt: self.salt.clone(),
+            client: Client::Beam(search.clone(), index),
+            tokens: beam.tokens,
+            sampling: beam.sampling,
+            drafter: None,
+            draft: Vec::new(),
+            written: 0,
+            scheduled: 0,
+            in_flight: VecDeque::new(),
+            prefill: None,
+        }
+    }
+
+    pub fn set_salt(&mut self, salt: &[u8]) {
+        self.salt = salt.into();
+    }
+
+    pub fn is_beam(&self) -> bool {
+        matches!(self.client, Client::Beam(..))
+    }
+
+    /// The most rows that its output can take.
+    pub fn most_output(&self) -> usize {
+        self.request.max_tokens * self.request.beam_search.as_ref().map_or(1, |search| search.width)
+    }
+
+    pub fn has_pages(&self) -> bool {
+        !self.table.pages().is_empty()
+    }
+
+    pub fn is_in_flight(&self) -> bool {
+        !self.in_flight.is_empty()
+    }
+
+    pub fn is_in_step(&self, step: u64) -> bool {
+        self.in_flight.iter().any(|rows| rows.step == step)
+    }
+
+    pub fn scheduled(&self) -> usize {
+        self.scheduled
+    }
+
+    /// How many rows it could be given now, guesses aside.
+    pub fn rows_wanted(&self) -> usize {
+        let last_is_needless = self.tokens.len() + 1 == self.max_length();
+        let unread = self.unread().is_some() && !last_is_needless;
+        self.tokens.len() + usize::from(unread) - self.scheduled
+    }
+
+    /// Whether it has its pages and wants just one row.
+    pub fn is_decoding(&self) -> bool {
+        self.has_pages() && self.rows_wanted() == 1
+    }
+
+    /// Whether it needs pages, or has several rows to compute and none yet in this step.
+    pub fn wants_prefill(&self, step: u64) -> bool {
+        !self.has_pages() || (self.rows_wanted() > 1 && !self.is_in_step(step))
+    }
+
+    /// Ends the request if its client has gone.
+    pub fn check_wanted(&mut self) {
+        if !self.with_reply(|reply| reply.is_wanted()) {
+            self.end(Ok(Finish::Cancelled));
+        }
+    }
+
+    pub fn end(&mut self, end: Result<Finish, Error>) {
+        self.done = true;
+        self.with_reply(|reply| reply.end(end));
+    }
+
+    /// The sample in flight that picks its next token.
+    fn unread(&self) -> Option<usize> {
+        self.in_flight.back()?.picked.clone().next()
+    }
+
+    fn max_length(&self) -> usize {
+        self.request.prompt.len() + self.request.max_tokens
+    }
+
+    fn with_reply<T>(&mut self, action: impl FnOnce(&mut Reply) -> T) -> T {
+        match &mut self.client {
+            Client::Direct(reply) => action(reply),
+            Client::Beam(search, _) => action(&mut lock(search).reply),
+        }
+    }
+}

@@ -1,0 +1,80 @@
+//! A sequence's pages: what the prefix cache has of it, and taking and giving up its page table.
+
+use super::{Client, Prefill, Sequence};
+use crate::device::PageCopy;
+use crate::engine::cache::{PagePool, Prefix, common_length};
+
+/// A sequence waits a step for another to compute at least this many of its tokens, or all of them.
+const WORTH_WAITING_FOR: usize = 8;
+
+impl Sequence {
+    /// Returns how many of its tokens need not be computed, and copies any of their scores that it
+    /// wants. The last token is always computed, for its logits, and so is each one whose
+    /// successor's score is wanted and not in the cache.
+    pub fn look_up_prefix(&mut self, pool: &PagePool) -> usize {
+        let mut most = self.tokens.len() - 1;
+        if let Some(Prefill { scores: Some(scores), .. }) = &mut self.prefill {
+            scores.copy_from_cache(pool, Prefix { salt: &self.salt, tokens: &self.tokens });
+            most = scores.known().len();
+        }
+        pool.matched(self.prefix(most))
+    }
+
+    /// Gives its drafter what the cache has after its prompt: often the last keystroke's answer.
+    pub fn recall_continuation(&mut self, pool: &PagePool) {
+        if let Some(drafter) = &mut self.drafter {
+            drafter.continuation =
+                pool.continuation(Prefix { salt: &self.salt, tokens: &self.tokens });
+        }
+    }
+
+    /// Whether `leader`'s rows in flight are the ones that this would compute from `position` on.
+    pub fn follows(&self, leader: &Self, position: usize) -> bool {
+        let last = self.tokens.len() - 1;
+        let enough = last.min(position + WORTH_WAITING_FOR);
+        position < enough
+            && (leader.written..=leader.scheduled).contains(&(position + 1))
+            && self.scores_wanted() <= leader.scores_wanted()
+            && self.salt == leader.salt
+            && leader.tokens.get(position..enough) == Some(&self.tokens[position..enough])
+            && common_length(&self.tokens[..position], &leader.tokens) == position
+    }
+
+    /// Swaps any pages that it has for a full set that starts with `reused` cached tokens.
+    pub fn take_pages(
+        &mut self,
+        pool: &mut PagePool,
+        reused: usize,
+        spare: usize,
+        copies: &mut Vec<PageCopy>,
+    ) -> bool {
+        self.give_up_pages(pool, true);
+        let Some(table) = pool.acquire(self.prefix(reused), self.tokens.len(), spare, copies)
+        else {
+            return false;
+        };
+        (self.table, self.written, self.scheduled) = (table, reused, reused);
+        if let Some(prefill) = &mut self.prefill {
+            prefill.cached += reused.saturating_sub(prefill.reached);
+            prefill.reached = prefill.reached.max(reused);
+        }
+        self.with_reply(|reply| reply.set_running(true));
+        true
+    }
+
+    pub fn give_up_pages(&mut self, pool: &mut PagePool, keep_cached: bool) {
+        pool.release(&mut self.table, keep_cached);
+        (self.written, self.scheduled) = (0, 0);
+        if let Client::Direct(reply) = &mut self.client {
+            reply.set_running(false);
+        }
+    }
+
+    fn scores_wanted(&self) -> Option<usize> {
+        self.prefill.as_ref().and(self.request.prompt_logprobs)
+    }
+
+    fn prefix(&self, length: usize) -> Prefix<'_> {
+        Prefix { salt: &self.salt, tokens: &self.tokens[..length] }
+    }
+}

@@ -1,0 +1,81 @@
+//! Puts a sequence into a step: its rows, the guesses that follow them, and their samples.
+
+use super::{InFlight, Prefill, Sequence};
+use crate::device::{Segment, Step, Token};
+use crate::engine::cache::PagePool;
+use crate::engine::draft::DraftBudget;
+
+impl Sequence {
+    /// Whether its next rows should not be chosen until the step in flight has been read.
+    pub fn needs_outcome(&self, budget: &DraftBudget) -> bool {
+        // The first guess stands for the unread token.
+        let second_guess = || self.drafter.as_ref()?.guesses().nth(1);
+        self.unread().is_some()
+            && (self.is_beam()
+                || !self.draft.is_empty()
+                || self.sampling.needs_last_token()
+                || second_guess().is_some_and(|(_, chance)| budget.would_pay(chance)))
+    }
+
+    /// Chooses the guesses that follow its next row, and takes pages for them.
+    pub fn draft(&mut self, pool: &mut PagePool, budget: &mut DraftBudget) {
+        let Some(drafter) = &self.drafter else { return };
+        if self.is_in_flight() || self.sampling.constraint().is_active() {
+            return;
+        }
+        let known = self.tokens.len();
+        for (guess, chance) in drafter.guesses().take(self.max_length().saturating_sub(known + 1)) {
+            if !budget.would_pay(chance)
+                || !pool.grow(&mut self.table, known + self.draft.len() + 1)
+            {
+                break;
+            }
+            budget.spend(chance);
+            self.draft.push(guess);
+        }
+    }
+
+    /// Lets up to `most` guesses follow the last rows of its prompt. A healed cursor's output often
+    /// begins by spelling again what was typed, which would take a step for each token.
+    pub fn draft_opening(&mut self, pool: &mut PagePool, most: usize) {
+        if self.drafter.is_none() || self.prefill.is_none() || self.is_in_flight() {
+            return;
+        }
+        let likely = self.sampling.constraint().likely_tokens();
+        let count = likely.len().min(most).min(self.request.max_tokens.saturating_sub(1));
+        if pool.grow(&mut self.table, self.tokens.len() + count) {
+            self.draft.extend(&likely[..count]);
+        }
+    }
+
+    /// Adds its next `rows` rows and its guesses to the step. It has the pages for them.
+    pub fn schedule(&mut self, rows: usize, page_tokens: usize, number: u64, step: &mut Step) {
+        let (first_row, start, end) = (step.rows(), self.scheduled, self.scheduled + rows);
+        match self.unread() {
+            Some(sample) => step.tokens.push(Token::Sampled(sample as u32)),
+            None => step.tokens.extend(self.tokens[start..end].iter().copied().map(Token::Known)),
+        }
+        step.tokens.extend(self.draft.iter().copied().map(Token::Known));
+        let first_page = step.page_table.len();
+        let pages = (end + self.draft.len()).div_ceil(page_tokens);
+        step.page_table.extend_from_slice(&self.table.pages()[..pages]);
+        step.segments.push(Segment {
+            rows: first_row..step.rows(),
+            position: start,
+            pages: first_page..step.page_table.len(),
+        });
+
+        let first_sample = step.samples.len();
+        if let Some(Prefill { scores: Some(scores), .. }) = &self.prefill {
+            scores.add_samples(&self.request.prompt, start..end, first_row, step);
+        }
+        let scored = first_sample..step.samples.len();
+        if end >= self.tokens.len() && self.request.max_tokens > 0 {
+            let last_row = first_row + rows - 1;
+            self.sampling.add_samples(&mut self.tokens, &self.draft, end, last_row, step);
+        }
+        let picked = scored.end..step.samples.len();
+        self.in_flight.push_back(InFlight { step: number, end, scored, picked });
+        self.scheduled = end;
+    }
+}
