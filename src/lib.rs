@@ -6,10 +6,10 @@
 mod cli;
 mod device;
 mod engine;
-mod figures;
 #[cfg(any(fuzzing, test))]
 pub mod fuzzing;
 mod generation;
+mod metrics;
 mod model;
 mod options;
 mod proxy;

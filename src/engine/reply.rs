@@ -65,7 +65,7 @@ impl Reply {
         if self.sink.is_none() {
             return;
         }
-        // First, so that a client that has its answer finds it in the figures and its place free.
+        // First, so that a client that has its answer finds it in the statistics and its place free.
         self.count(&event);
         event.cached_tokens = self.cached_tokens;
         let mut ended = self.sink.take_if(|_| event.end.is_some());

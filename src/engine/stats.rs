@@ -1,4 +1,4 @@
-//! The engine's figures, for the log and for whoever exports metrics.
+//! The engine's statistics, for the log and for whoever exports metrics.
 
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
@@ -108,7 +108,7 @@ impl Histogram {
     }
 }
 
-/// The one copy of the figures. It is locked only to add to them or to copy them.
+/// The one copy of the statistics. It is locked only to add to them or to copy them.
 #[derive(Clone, Default)]
 pub(super) struct Meter(Arc<Mutex<Stats>>);
 

@@ -30,7 +30,7 @@ pub trait Generator: Send + Sync {
         Box::pin(ready(()))
     }
 
-    /// The engine's figures, unless another server exports them.
+    /// The engine's metrics, unless another server exports them.
     fn stats(&self) -> Option<Stats> {
         None
     }

@@ -1,4 +1,4 @@
-//! `/metrics`: the proxy's own figures, and the engine's when it runs in this process.
+//! `/metrics`: the proxy's own metrics, and the engine's when it runs in this process.
 
 use std::fmt;
 use std::sync::Arc;
@@ -16,7 +16,7 @@ use prometheus_client::registry::Registry;
 use super::choice::End;
 use super::generator::Generator;
 use crate::engine;
-use crate::figures::{FIGURES, Figure, Value};
+use crate::metrics::{ENGINE_METRICS, EngineMetric, Value};
 use crate::text::Cut;
 
 pub struct Metrics {
@@ -38,7 +38,7 @@ impl Metrics {
             "From a request's arrival to its first token, tokenising included",
             first_token.clone(),
         );
-        registry.register_collector(Box::new(EngineFigures(generator)));
+        registry.register_collector(Box::new(EngineCollector(generator)));
         Self { registry, responses, choices, first_token }
     }
 
@@ -69,18 +69,18 @@ impl Metrics {
     }
 }
 
-struct EngineFigures(Arc<dyn Generator>);
+struct EngineCollector(Arc<dyn Generator>);
 
-impl fmt::Debug for EngineFigures {
+impl fmt::Debug for EngineCollector {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        formatter.write_str("EngineFigures")
+        formatter.write_str("EngineCollector")
     }
 }
 
-impl Collector for EngineFigures {
+impl Collector for EngineCollector {
     fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
         let Some(stats) = self.0.stats() else { return Ok(()) };
-        for Figure { name, help, value } in FIGURES {
+        for EngineMetric { name, help, value } in ENGINE_METRICS {
             let kind = match value {
                 Value::Gauge(_) => MetricType::Gauge,
                 Value::Counter(_) | Value::ByReason(_) => MetricType::Counter,

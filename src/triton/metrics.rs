@@ -1,4 +1,4 @@
-//! Copies an engine's figures to Triton's metrics port. Triton does not say when it is scraped, so
+//! Copies an engine's metrics to Triton's metrics port. Triton does not say when it is scraped, so
 //! a thread does this on a timer.
 
 use std::sync::{Arc, LazyLock};
@@ -10,13 +10,13 @@ use crossbeam_channel::{Receiver, RecvTimeoutError};
 use super::api::{Family, Metric, MetricKind};
 use super::owned_thread::OwnedThread;
 use crate::engine::{Engine, Finished, Histogram, Stats};
-use crate::figures::{FIGURES, Figure, Value};
+use crate::metrics::{ENGINE_METRICS, EngineMetric, Value};
 
 const INTERVAL: Duration = Duration::from_millis(500);
 
-/// The figures that this Triton can show.
+/// The metrics that this Triton can show.
 static FAMILIES: LazyLock<Vec<(Value, Family)>> = LazyLock::new(|| {
-    let family = |&Figure { name, help, value }| {
+    let family = |&EngineMetric { name, help, value }| {
         let (kind, suffix) = match value {
             Value::Gauge(_) => (MetricKind::Gauge, ""),
             Value::Counter(_) | Value::ByReason(_) => (MetricKind::Counter, "_total"),
@@ -25,7 +25,7 @@ static FAMILIES: LazyLock<Vec<(Value, Family)>> = LazyLock::new(|| {
         let family = Family::new(kind, &format!("{name}{suffix}"), help);
         Some((value, family.inspect_err(|error| log::warn!("no metric {name}: {error}")).ok()?))
     };
-    FIGURES.iter().filter_map(family).collect()
+    ENGINE_METRICS.iter().filter_map(family).collect()
 });
 
 /// Publishes under the label `model` until the result is dropped.
@@ -51,7 +51,7 @@ fn keep_publishing(engine: &Engine, model: &str, stop: &Receiver<()>) -> Result<
     }
 }
 
-/// The series that show one figure of one engine.
+/// The series that show one metric of one engine.
 struct Series {
     value: Value,
     /// There is one metric, unless the figure has one for each reason.
