@@ -16,13 +16,13 @@ pub struct Search {
     request: Arc<ValidRequest>,
     settings: BeamSearch,
     beams: Vec<Hypothesis>,
-    /// For each beam that this round has computed, its likeliest next tokens.
+    /// The likeliest next tokens of each beam that this round has computed.
     candidates: Vec<Option<Vec<(u32, f32)>>>,
 }
 
 #[derive(Clone)]
 pub struct Hypothesis {
-    /// Prompt and output.
+    /// The prompt, followed by the output.
     pub tokens: Vec<u32>,
     pub sampling: SamplingState,
     logprobs: Vec<f32>,
@@ -61,13 +61,14 @@ impl Search {
         open
     }
 
-    /// For a request that asks for no tokens.
+    /// Answers a request that asks for no tokens.
     pub fn answer_empty(&mut self) {
         self.beams = vec![self.beams[0].clone(); self.settings.width];
         self.answer();
     }
 
-    /// A finished beam competes for a place as it is. Ties go to the better parent, then token.
+    /// Chooses the next round's beams. A finished beam competes as it is. Ties go to the better
+    /// parent, and then to the likelier token.
     fn select(&self) -> Vec<Hypothesis> {
         let BeamSearch { width, diversity_rate, .. } = self.settings;
         let mut ranked = Vec::new();

@@ -41,7 +41,7 @@ pub struct Engine {
     settings: Settings,
     meter: Meter,
     fault: Arc<OnceLock<Error>>,
-    /// `None` only while it is being dropped.
+    /// This is `None` only while the engine is being dropped.
     worker: Option<(Sender<Vec<Sequence>>, JoinHandle<()>)>,
 }
 
@@ -77,7 +77,7 @@ impl Engine {
     pub fn submit(&self, requests: Vec<(ValidRequest, Box<dyn Sink>)>) -> Result<(), Error> {
         let outbox = self.outbox()?;
         self.reserve(requests.len())?;
-        // Built here, so that a large request costs its caller's time and not the running streams'.
+        // Sequences are built on the caller's thread, so that a large one delays no running stream.
         let sequences = requests.into_iter().map(|(request, sink)| {
             let reply = Reply::new(sink, self.meter.clone());
             Sequence::new(request, reply, self.bounds.vocab_size, self.settings.speculation)
@@ -92,7 +92,7 @@ impl Engine {
         self.outbox().map(drop)
     }
 
-    /// Cheap, and callable from any thread.
+    /// This is cheap, and any thread may call it.
     pub fn stats(&self) -> Stats {
         self.meter.lock().clone()
     }

@@ -1,14 +1,14 @@
-//! The way back to a client.
+//! Sends a request's events to its client, and counts them.
 
 use std::time::Instant;
 
 use super::stats::{Meter, Stats};
 use crate::generation::{Error, Event, Finish, Sink};
 
-/// Holds one of the engine's places, from submission until the last event. It sends exactly one
-/// last event, at the latest when it is dropped.
+/// A reply holds a place in the engine's queue from submission until the last event. It sends
+/// exactly one last event, at the latest when it is dropped.
 pub struct Reply {
-    /// `None` once the request has ended.
+    /// This is `None` once the request has ended.
     sink: Option<Box<dyn Sink>>,
     meter: Meter,
     running: bool,
@@ -65,7 +65,7 @@ impl Reply {
         if self.sink.is_none() {
             return;
         }
-        // First, so that a client that has its answer finds it in the statistics and its place free.
+        // Counting comes first, so a client that has its answer finds it counted and its place free.
         self.count(&event);
         event.cached_tokens = self.cached_tokens;
         let mut ended = self.sink.take_if(|_| event.end.is_some());

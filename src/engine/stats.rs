@@ -10,21 +10,21 @@ use crate::sync::lock;
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Stats {
     pub running: usize,
-    /// Not yet started, or preempted.
+    /// The requests that have not started, or were preempted.
     pub queued: usize,
     pub page_tokens: usize,
     pub pages: usize,
-    /// By running requests.
+    /// The pages that running requests hold.
     pub pages_held: usize,
-    /// Held by no request and kept for their contents. The remaining pages are free.
+    /// The pages that no request holds, which are kept for reuse. The remaining pages are free.
     pub pages_cached: usize,
 
     pub steps: u64,
-    /// Rows that the device was given, of every kind.
+    /// The rows of every kind that the device was given.
     pub computed_tokens: u64,
-    /// Of the requests whose prompts are done: the prefix cache's queries.
+    /// The tokens of the prompts that are done. These are the prefix cache's queries.
     pub prompt_tokens: u64,
-    /// The part of `prompt_tokens` that came from the cache: its hits.
+    /// The part of `prompt_tokens` that came from the cache. These are its hits.
     pub cached_tokens: u64,
     pub generated_tokens: u64,
     pub drafted_tokens: u64,
@@ -32,7 +32,7 @@ pub struct Stats {
     pub preemptions: u64,
     pub finished: Finished,
 
-    /// From submission to a request's first step.
+    /// The time from a request's submission to its first step.
     pub queue_time: Histogram,
     pub time_to_first_token: Histogram,
     /// Tokens that arrive together share the time since the one before them.
@@ -61,7 +61,7 @@ impl Finished {
     }
 }
 
-/// Durations, in seconds.
+/// A histogram of durations, in seconds.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Histogram {
     /// The count and the sum of each bucket alone. The last bucket has no upper bound.

@@ -19,11 +19,11 @@ pub struct Worker {
     pub scheduler: Scheduler,
     runner: Box<dyn Runner>,
     asynchronous: bool,
-    /// Steps that the runner has started and not handed back.
+    /// How many steps the runner has started and not handed back.
     launched: usize,
     step: Step,
     outcome: Outcome,
-    /// Set once the device is lost.
+    /// This is set once the device is lost.
     fault: Arc<OnceLock<Error>>,
     meter: Meter,
 }
@@ -59,7 +59,7 @@ impl Worker {
             if matches!(first, Err(TryRecvError::Disconnected)) {
                 return self.drain();
             }
-            // A line covers busy time and short pauses, never a night without requests.
+            // The interval starts again after a long idle time, which would dilute the rates.
             if self.is_idle() && logged.0.elapsed() > 2 * LOG_INTERVAL {
                 logged = (Instant::now(), self.meter.lock().clone());
             }
@@ -97,7 +97,7 @@ impl Worker {
     fn advance(&mut self) {
         self.scheduler.drop_cancelled();
         let started = (self.launched == 0 || self.scheduler.can_run_ahead()) && self.launch();
-        // With one step under way and the device busy, the host's time goes to the next.
+        // While the device runs one step, the host prepares the next instead of waiting.
         let run_ahead = started && self.asynchronous && self.launched == 1;
         if self.launched > 0 && !run_ahead && self.fault.get().is_none() {
             self.collect();

@@ -11,7 +11,7 @@ pub enum Finish {
     Cancelled,
 }
 
-/// A token's log-probability under the model's own distribution. Always finite.
+/// A token's log-probability under the model's own distribution. It is always finite.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Logprobs {
     pub chosen: f32,
@@ -23,30 +23,30 @@ pub struct Logprobs {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Beam {
     pub tokens: Vec<u32>,
-    /// One for each token.
+    /// There is one for each token.
     pub logprobs: Vec<f32>,
 }
 
 /// What a request has produced since its last event.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Event {
-    /// New tokens. An end token or a stop word is included.
+    /// The new tokens. An end token or a stop word is included.
     pub tokens: Vec<u32>,
-    /// One for each of `tokens`, if the request asked for them.
+    /// There is one for each of `tokens`, if the request asked for them.
     pub logprobs: Vec<Logprobs>,
-    /// In the first event, if asked for: one for each prompt token but the first.
+    /// If the request asked for them, its first event has one for each prompt token but the first.
     pub prompt_logprobs: Vec<Logprobs>,
-    /// How many prompt tokens came from the prefix cache. The same in every event.
+    /// How many prompt tokens came from the prefix cache. It is the same in every event.
     pub cached_tokens: usize,
-    /// In the only event of a beam search, in place of `tokens`: best first.
+    /// A beam search has one event, with these in place of `tokens`. The best comes first.
     pub beams: Vec<Beam>,
-    /// Set in the last event, and in no other.
+    /// This is set in the last event, and in no other.
     pub end: Option<Result<Finish, Error>>,
 }
 
 /// Where a request's events go. The engine's thread makes both calls, so neither may block.
 pub trait Sink: Send {
     fn send(&mut self, event: Event);
-    /// Asked before every step, whether the request is queued or running.
+    /// The engine asks this before every step, for queued and running requests alike.
     fn is_cancelled(&self) -> bool;
 }

@@ -16,24 +16,24 @@ pub const MAX_SALT_BYTES: usize = 1_024;
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Request {
     pub prompt: Vec<u32>,
-    /// New tokens. 0 only computes the prompt: for its log-probabilities, or to warm the cache.
+    /// The most new tokens. With 0 only the prompt is computed, to score it or to warm the cache.
     pub max_tokens: usize,
     /// End tokens are banned until this many have been generated. Stop words still fire.
     pub min_tokens: usize,
     pub sampling: Sampling,
-    /// Complete: the engine adds none of the model's.
+    /// This list is complete. The engine adds none of the model's own end tokens.
     pub end_tokens: Vec<u32>,
-    /// Matched after each new token against the tail of prompt and output.
+    /// After each new token, these are matched against the tail of the prompt and output.
     pub stop_words: Vec<Vec<u32>>,
     /// A word's last token is banned while its others are the tail of prompt and output.
     pub bad_words: Vec<Vec<u32>>,
-    /// Report each new token's log-probability, with this many alternatives.
+    /// This asks for each new token's log-probability, with this many alternatives.
     pub logprobs: Option<usize>,
-    /// The same for the prompt.
+    /// This asks the same for the prompt's tokens.
     pub prompt_logprobs: Option<usize>,
-    /// The ways in which the output may begin, if it is not free. It starts in state 0, may take
-    /// only a token that leaves its state, and is free on reaching a state that nothing leaves.
-    /// This outranks every ban. The first transition listed from each state is the one drafted.
+    /// A state machine that limits how the output begins. The output starts in state 0 and may
+    /// take only a token that leaves its state. It is free once it reaches a state that nothing
+    /// leaves. This outranks every ban. The first transition listed from each state is drafted.
     pub opening: Vec<Transition>,
     pub beam_search: Option<BeamSearch>,
     /// Requests share cached prefixes only if their salts are equal.
@@ -50,9 +50,10 @@ pub struct Transition {
 #[derive(Clone, Debug, PartialEq)]
 pub struct BeamSearch {
     pub width: usize,
-    /// Beams rank by log-probability over length, prompt included, to this power.
+    /// A beam's score is its log-probability divided by its length, prompt included, to this power.
     pub length_penalty: f32,
-    /// Times a candidate's rank within its parent, added to its ranking score.
+    /// A candidate's rank among its parent's candidates is multiplied by this and added to
+    /// its score.
     pub diversity_rate: f32,
 }
 

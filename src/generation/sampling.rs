@@ -3,29 +3,29 @@ use super::Error;
 /// How a request picks each token. The default is greedy, with nothing adjusted.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Sampling {
-    /// 0 is greedy.
+    /// A temperature of 0 is greedy.
     pub temperature: f32,
-    /// 0 is off.
+    /// A value of 0 turns this filter off.
     pub top_k: u32,
-    /// 1 is off; 0 keeps only the best token.
+    /// A value of 1 turns this filter off, and 0 keeps only the best token.
     pub top_p: f32,
-    /// 0 is off.
+    /// A value of 0 turns this filter off.
     pub min_p: f32,
     pub seed: u64,
-    /// Divides the positive logits, and multiplies the negative ones, of prompt and output tokens.
+    /// For tokens in the prompt or output, this divides a positive logit and multiplies a negative.
     pub repetition_penalty: f32,
-    /// Subtracted once from each token that is in the output.
+    /// This is subtracted once from each token that is in the output.
     pub presence_penalty: f32,
     /// Whether `presence_penalty` also counts the prompt, as FasterTransformer's does.
     pub presence_counts_prompt: bool,
-    /// Subtracted from a token for each time that it is in the output.
+    /// This is subtracted from a token for each time that it is in the output.
     pub frequency_penalty: f32,
-    /// Added to these tokens' logits.
+    /// Each bias is added to its token's logit.
     pub logit_bias: Vec<(u32, f32)>,
     pub top_p_decay: Option<TopPDecay>,
 }
 
-/// After each token, top-p is multiplied by `factor` down to `floor`, or starts over.
+/// After each token, top-p is multiplied by `factor`, down to `floor`. `reset_token` restores it.
 #[derive(Clone, Debug, PartialEq)]
 pub struct TopPDecay {
     pub factor: f32,
@@ -51,7 +51,7 @@ impl Default for Sampling {
     }
 }
 
-/// Far above any useful penalty or bias, and low enough that no logit overflows.
+/// This is far above any useful penalty or bias, and low enough that no logit overflows.
 const MAX_ADJUSTMENT: f32 = 1e4;
 
 impl Sampling {
@@ -78,7 +78,7 @@ impl Sampling {
     }
 }
 
-/// Refuses NaN too.
+/// Refuses a value outside the range, and NaN.
 pub(super) fn within(field: &'static str, value: f32, low: f32, high: f32) -> Result<(), Error> {
     if (low..=high).contains(&value) {
         return Ok(());
@@ -91,7 +91,7 @@ pub(super) fn within(field: &'static str, value: f32, low: f32, high: f32) -> Re
 /// The random bits that pick the token at `position`. They depend on nothing else, so neither
 /// batching nor speculation nor preemption can change a draw.
 pub fn random_bits(seed: u64, position: usize) -> u64 {
-    // SplitMix64's finaliser, once to spread nearby seeds and once over the counter.
+    // This is SplitMix64's finaliser. It runs once to spread nearby seeds, and once on the counter.
     fn mix(mut x: u64) -> u64 {
         x = (x ^ (x >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
         x = (x ^ (x >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);

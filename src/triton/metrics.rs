@@ -54,7 +54,7 @@ fn keep_publishing(engine: &Engine, model: &str, stop: &Receiver<()>) -> Result<
 /// The series that show one metric of one engine.
 struct Series {
     value: Value,
-    /// There is one metric, unless the figure has one for each reason.
+    /// There is one series, unless the metric has one for each reason.
     metrics: Vec<Metric>,
 }
 

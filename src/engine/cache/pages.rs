@@ -9,8 +9,9 @@ use super::recency::Recency;
 use crate::device::PageCopy;
 use crate::generation::Logprobs;
 
-/// The most tokens in a continuation, and the most branches looked at for one of its pages.
+/// The most tokens in a cached continuation.
 const CONTINUATION_TOKENS: usize = 96;
+/// The most sibling pages that are compared to find the newest one.
 const CONTINUATION_BRANCHES: usize = 256;
 
 pub struct PagePool {
@@ -20,25 +21,25 @@ pub struct PagePool {
     pages: Vec<Page>,
     /// The first pages of sequences, sorted like any page's children.
     roots: Vec<u32>,
-    /// Taken from the end, so that a device touches no more memory than it must.
+    /// Free pages are taken from the end, so that a device touches no more memory than it must.
     free: Vec<u32>,
-    /// The pages in the tree that no table holds. A page never comes before its children.
+    /// The pages in the tree that no table holds, in order of eviction. Children go first.
     cached: Recency,
 }
 
 #[derive(Default)]
 struct Page {
     holders: usize,
-    /// Of the slots that are written. The page is in the tree if there are any.
+    /// The tokens whose keys and values are written. The page is in the tree if there are any.
     tokens: Vec<u32>,
     written_at: u64,
     /// Only a root has one. An empty salt would do, but with AVX-512 `memcmp` is slow on empty
     /// slices, and a walk down the tree would compare several for each page.
     salt: Option<Vec<u8>>,
     parent: Option<u32>,
-    /// Sorted by [`Page::key`], so the longest match is beside where a search lands.
+    /// These are sorted by [`Page::key`], so the longest match is beside where a search lands.
     children: Vec<u32>,
-    /// The log-probabilities of the first so many of `tokens`.
+    /// The log-probabilities of `tokens`, from the first one for as far as they are known.
     scores: Vec<Logprobs>,
 }
 
@@ -50,7 +51,7 @@ impl Page {
         (self.salt.as_deref(), &self.tokens)
     }
 
-    /// Of each slot's log-probabilities, keeps those with the most alternatives.
+    /// Stores `scores`, except where a slot's score already has as many alternatives.
     fn keep_best<'a>(&mut self, scores: impl Iterator<Item = &'a Logprobs>) {
         for (slot, score) in scores.enumerate() {
             match self.scores.get_mut(slot) {
@@ -62,7 +63,8 @@ impl Page {
     }
 }
 
-/// One sequence's pages, from position 0. It must go back through [`PagePool::release`].
+/// A page table lists one sequence's pages from position 0. It must be given back through
+/// [`PagePool::release`].
 #[derive(Default)]
 pub struct PageTable {
     pages: Vec<u32>,
@@ -83,9 +85,10 @@ pub struct Prefix<'a> {
     pub tokens: &'a [u32],
 }
 
-/// The tokens that once came `after` so many tokens of a prefix.
+/// What followed the cached start of a prompt when it was last computed.
 #[derive(Default)]
 pub struct CachedContinuation {
+    /// How many of the prompt's tokens came before `tokens`.
     pub after: usize,
     pub tokens: Vec<u32>,
 }
@@ -119,8 +122,8 @@ impl PagePool {
         self.path(prefix).map(|(_, common)| common).sum()
     }
 
-    /// The log-probabilities of as many of the first tokens as have them, with a blank for the
-    /// very first.
+    /// The cached log-probabilities of `prefix`, up to the first token that has none. The very
+    /// first token has a blank one.
     pub fn scores<'a>(&'a self, prefix: Prefix<'a>) -> impl Iterator<Item = &'a Logprobs> {
         let slots = self.path(prefix).flat_map(move |(id, common)| {
             (0..common).map(move |slot| self.pages[id as usize].scores.get(slot))
@@ -152,8 +155,9 @@ impl PagePool {
         }
     }
 
-    /// A table for `length` tokens that starts with `prefix`, all of which is cached, provided
-    /// that `spare` pages would be left. A copy that this needs belongs in the very next step.
+    /// Returns a table with room for `length` tokens, unless fewer than `spare` pages would be
+    /// left. It starts with `prefix`, all of which must be cached. Any copy that is added to
+    /// `copies` must be made in the very next step.
     pub fn acquire(
         &mut self,
         prefix: Prefix,
@@ -176,7 +180,8 @@ impl PagePool {
         pages.iter().for_each(|&id| self.hold(id));
         let mut table = PageTable { pages, published: prefix.tokens.len() };
         if let Some(from) = source {
-            // Evicted last; and if it is evicted even so, it already holds what it should.
+            // The source becomes the last page to be evicted. If `allocate` takes it even so, it
+            // already holds the right tokens and needs no copy.
             self.hold(from);
             self.let_go(from, true);
             let to = self.allocate();
@@ -199,7 +204,7 @@ impl PagePool {
     }
 
     /// Offers `written`, whose keys and values the device has finished, to other sequences.
-    /// `scores` are the log-probabilities of as many tokens after the first as have them.
+    /// `scores` are the log-probabilities known so far, which start at the second token.
     pub fn publish(&mut self, table: &mut PageTable, written: Prefix, scores: &[Logprobs]) {
         while table.published < written.tokens.len() {
             let index = table.published / self.page_tokens;
@@ -233,7 +238,7 @@ impl PagePool {
         self.free.len() + self.cached.len()
     }
 
-    /// The pages that hold the longest cached start of `prefix`, and how many tokens of it each has.
+    /// The pages that hold the longest cached start of `prefix`, and how many tokens each matches.
     fn path<'a>(&'a self, prefix: Prefix<'a>) -> impl Iterator<Item = (u32, usize)> {
         let mut level = Some((&self.roots, Some(prefix.salt)));
         prefix.tokens.chunks(self.page_tokens).map_while(move |tokens| {
@@ -265,7 +270,7 @@ impl PagePool {
     }
 
     /// Puts a held page into the tree with these contents, and returns the page to hold from now
-    /// on. Equal tokens give equal bits, so a full page gives way to a twin that is there already.
+    /// on. Equal tokens give equal bits, so a full page is swapped for an equal one in the tree.
     fn link(&mut self, id: u32, parent: Option<u32>, key: Key) -> u32 {
         self.unlink(id);
         let at = self.place(self.children(parent), key);

@@ -1,6 +1,6 @@
-//! Pages in the order of their last use, with every operation in constant time.
+//! A least-recently-used (LRU) list of pages. Every operation takes constant time.
 
-/// A ring of links, one for each page and a last one that stands for both ends.
+/// The list is a ring. Each page has a link, and one more link stands for both ends.
 pub struct Recency {
     links: Vec<Link>,
     len: usize,

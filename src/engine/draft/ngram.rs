@@ -1,40 +1,44 @@
 //! Guesses a sequence's next tokens from what followed the same tokens before: earlier in the
-//! sequence, or in the answer to the keystroke before it.
+//! sequence, or in the answer to the keystroke before it. This is n-gram or prompt-lookup drafting.
 //!
-//! A guess is made, and marked, for every token whether or not it is drafted. Learning how good the
+//! A guess is made and checked for every token, whether or not it is drafted. Learning how good the
 //! guesses are therefore costs no rows, and rows are spent only on those likely to repay them.
 
 use super::MAX_DRAFT;
 use crate::engine::cache::CachedContinuation;
 
-/// How many earlier places with the same last two tokens are compared, and how far back.
+/// How many earlier places with the same last two tokens are compared.
 const MAX_CANDIDATES: usize = 16;
+/// How many tokens are compared at each of those places.
 const MAX_COMPARED: usize = 40;
-/// Parts the passages that are searched. It is no model's token.
+/// This separates the passages of the searched text, so that no repeat runs from one into the
+/// next. No model has a token with this id.
 const GAP: u32 = u32::MAX;
 
-/// Repeats are classed by length. For each class: its shortest, and the chance that such a repeat
-/// goes on for one more token (as measured on Python), until the sequence's record says otherwise.
+/// Repeats are classed by length. Each class has its shortest length and the chance that such a
+/// repeat goes on for one more token. The chances were measured on Python, and each sequence then
+/// corrects them by its own record.
 const CLASSES: [(usize, f32); 7] =
     [(1, 0.22), (2, 0.45), (3, 0.6), (4, 0.7), (6, 0.8), (10, 0.9), (20, 0.95)];
 /// How many guesses that first estimate counts for.
 const PRIOR_WEIGHT: f32 = 3.0;
-/// What is left of a class's record, that estimate included, after each new guess.
+/// Each new guess multiplies the weight of the earlier ones in its class by this.
 const MEMORY: f32 = 0.97;
 
 #[derive(Default)]
 pub struct Drafter {
     /// What followed the start of this prompt when it was last seen.
     pub continuation: CachedContinuation,
-    /// The prompt; then any continuation, and the prompt's end again; then the output.
+    /// The text that is searched. It holds the prompt and then the output. If there is a
+    /// continuation, that and the prompt's end again come between them.
     text: Vec<u32>,
-    /// By the hash of one token, or of two: the latest position that follows them, or 0.
+    /// These map the hash of one token, or of two, to the latest position after them, or to 0.
     after_token: Vec<u32>,
     after_pair: Vec<u32>,
-    /// By position: the one before it whose pair has the same hash, or 0.
+    /// This maps a position to the previous one whose pair has the same hash, or to 0.
     earlier: Vec<u32>,
     repeat: Option<Repeat>,
-    /// By class: guesses right, and guesses made.
+    /// Each class has its count of right guesses and its count of all guesses.
     records: [(f32, f32); CLASSES.len()],
 }
 
@@ -46,11 +50,11 @@ struct Repeat {
 }
 
 impl Drafter {
-    /// Called after each new token. The first call indexes the prompt.
-    pub fn observe(&mut self, tokens: &[u32], longest: usize) {
+    /// This must be called after each new token. The first call indexes the prompt.
+    pub fn observe(&mut self, tokens: &[u32], max_length: usize) {
         let Some((&token, before)) = tokens.split_last() else { return };
         if self.text.is_empty() {
-            self.start(before, longest);
+            self.start(before, max_length);
         }
         self.text.push(token);
         for position in self.earlier.len()..self.text.len() {
@@ -69,7 +73,7 @@ impl Drafter {
         self.repeat = continued.or_else(|| self.search());
     }
 
-    /// For each coming token: the guess, and the chance that it and all before it are right.
+    /// Yields a guess for each coming token, with the chance that it and all before it are right.
     pub fn guesses(&self) -> impl Iterator<Item = (u32, f32)> {
         self.repeat.into_iter().flat_map(move |Repeat { next, length }| {
             // A repeat that catches up with the text's end is a loop.
@@ -82,7 +86,7 @@ impl Drafter {
         })
     }
 
-    fn start(&mut self, prompt: &[u32], longest: usize) {
+    fn start(&mut self, prompt: &[u32], max_length: usize) {
         let lead_in = |end: usize| &prompt[end.saturating_sub(MAX_COMPARED)..end];
         let CachedContinuation { after, tokens } = &self.continuation;
         self.text = match tokens.is_empty() {
@@ -91,7 +95,7 @@ impl Drafter {
                 [prompt, &[GAP], lead_in(*after), tokens, &[GAP], lead_in(prompt.len())].concat()
             }
         };
-        let new_tokens = longest - prompt.len();
+        let new_tokens = max_length - prompt.len();
         self.text.reserve_exact(new_tokens);
         self.earlier.reserve_exact(self.text.len() + new_tokens);
         self.earlier.push(0);
@@ -100,7 +104,7 @@ impl Drafter {
         self.records = CLASSES.map(|(_, chance)| (chance * PRIOR_WEIGHT, PRIOR_WEIGHT));
     }
 
-    /// The longest repeat, and of equals the latest.
+    /// Finds the longest repeat. Among equally long ones it takes the latest.
     fn search(&self) -> Option<Repeat> {
         let (single, pair) = self.slots(self.text.len());
         let earlier = |&next: &u32| Some(self.earlier[next as usize]);
@@ -118,7 +122,7 @@ impl Drafter {
             .max_by_key(|repeat| (repeat.length, repeat.next))
     }
 
-    /// Of the token before `position`, and of the two.
+    /// The hash slots of the one token before `position`, and of the two tokens before it.
     fn slots(&self, position: usize) -> (usize, usize) {
         let slot = |key: u64| {
             let mixed = (key ^ key >> 15).wrapping_mul(0x9e37_79b9_7f4a_7c15);

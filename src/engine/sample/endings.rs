@@ -2,7 +2,7 @@
 
 #[derive(Default)]
 pub struct Endings<T> {
-    /// Each word backwards, with its value, in the order of those.
+    /// Each word is stored backwards beside its value, and the list is sorted by those words.
     sorted: Vec<(Vec<u32>, T)>,
 }
 
@@ -20,7 +20,7 @@ impl<T> Endings<T> {
 
     /// The values of the words that `text` ends with. No word may be empty.
     pub fn of<'a>(&'a self, text: &'a [u32]) -> impl Iterator<Item = &'a T> {
-        // The words that agree with the text so far, and have more to match.
+        // These words agree with the text so far, and have more tokens to match.
         let mut open = &self.sorted[..];
         let by_length = text.iter().rev().enumerate().map_while(move |(depth, &token)| {
             let rest = &open[open.partition_point(|(word, _)| word[depth] < token)..];

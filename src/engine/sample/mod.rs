@@ -66,7 +66,7 @@ impl SamplingState {
 
     /// Adds the sample that picks the token at `position` from `row`, and one for the row of each
     /// guess in `draft`, exactly as if the guesses before it had been generated. It leaves `tokens`
-    /// as they were. Unless [`Self::needs_last_token`], they may lack the one just before `position`.
+    /// as they were. Unless [`Self::needs_last_token`], they may lack the one before `position`.
     pub fn add_samples(
         &mut self,
         tokens: &mut Vec<u32>,

@@ -1,4 +1,4 @@
-//! One line of tokens on its way through the device: a request, or one beam for one round.
+//! A sequence is the unit that is scheduled: a request, or one beam of a search for one round.
 //!
 //! `pages` finds it room in the cache, `rows` puts it into a step, and `commit` reads the outcome.
 

@@ -8,7 +8,7 @@ use crate::engine::draft::DraftBudget;
 impl Sequence {
     /// Whether its next rows should not be chosen until the step in flight has been read.
     pub fn needs_outcome(&self, budget: &DraftBudget) -> bool {
-        // The first guess stands for the unread token.
+        // The first guess is for the token in flight, so only the second could be drafted.
         let second_guess = || self.drafter.as_ref()?.guesses().nth(1);
         self.unread().is_some()
             && (self.is_beam()
