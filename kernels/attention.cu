@@ -162,7 +162,7 @@ DEVICE void attend_pages(const TileWork& work, int first_page, int last_page, in
     AttentionMemory memory(a);
     int lane = lane_index(), last_position = work.last_position();
     // Pages are looked up well before their turn, the first ones while the last kernel still runs.
-    auto look_up = [&](int page) { return a.plan[tile.pages + min(page, last_page)]; };
+    auto look_up = [&](int page) { return a.step_buffer[tile.pages + min(page, last_page)]; };
     int coming[MOST_STAGES];
     UNROLL for (int i = 0; i < MOST_STAGES; i++) coming[i] = look_up(first_page + i);
     // The kernels that follow are queueing for their weights by now, so these should be ahead.
@@ -219,11 +219,11 @@ DEVICE void attend_pages(const TileWork& work, int first_page, int last_page, in
     if (active) state.write(work, into, first_query, first_value, value_count);
 }
 
-// The grid is fixed and the plan says how much work there is, so a graph can replay the launch.
+// The grid is fixed and the step buffer says how much work there is, so a graph can replay the launch.
 // A block with no work leaves at once, which makes room for the next kernel.
 DEVICE void attend_tiles(const Attention& a) {
     let_next_start();
-    int kv_heads = a.heads.kv_heads, count = a.plan[0] * kv_heads;
+    int kv_heads = a.heads.kv_heads, count = a.step_buffer[0] * kv_heads;
     // The longest tiles come first, so dealing them back and forth evens out the blocks' shares.
     NO_UNROLL for (int round = 0;; round++) {
         int i = round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);

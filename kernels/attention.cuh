@@ -22,7 +22,7 @@ struct Tile {
     // Counted from the segment's first.
     int first_query;
     int queries;
-    // The segment's pages, in words from the start of the plan.
+    // The segment's pages, in words from the start of the step buffer.
     int pages;
     // The one split or span to do, in pages. No pages means the whole context.
     int piece_start;
@@ -35,7 +35,7 @@ struct Tile {
 struct Attention {
     Heads heads;
     // Its first word is the number of tiles.
-    const int* plan;
+    const int* step_buffer;
     const Tile* tiles;
     // [part][KV head][query] of: best score, sum of weights, two unused, then the padded values.
     // A tile's parts are its spans, and then its splits.

@@ -20,7 +20,7 @@ struct Heads {
     int value_start;
 };
 
-struct Rotary {
+struct Rope {
     const float* frequencies;
     int offset;
     int pairs;
@@ -36,7 +36,7 @@ struct RowPlace {
 
 struct Placement {
     Heads heads;
-    Rotary rotary;
+    Rope rope;
     const RowPlace* rows;
 };
 
@@ -63,12 +63,12 @@ DEVICE float cacheable(float value) {
     return fminf(fmaxf(value, -LARGEST), LARGEST);
 }
 
-DEVICE void rotate(const Rotary& rotary, int position, int pair, float& x, float& y) {
-    float angle = float(position) * rotary.frequencies[pair];
+DEVICE void rotate(const Rope& rope, int position, int pair, float& x, float& y) {
+    float angle = float(position) * rope.frequencies[pair];
     // 2 pi in two parts keeps the remainder exact to 1e-6 for a million positions.
     float turns = rintf(angle * 0.15915494f);
     angle = fmaf(turns, 1.7484555e-7f, fmaf(turns, -6.2831855f, angle));
-    float cosine = fast_cos(angle) * rotary.scale, sine = fast_sin(angle) * rotary.scale;
+    float cosine = fast_cos(angle) * rope.scale, sine = fast_sin(angle) * rope.scale;
     float turned = x * cosine - y * sine;
     y = y * cosine + x * sine;
     x = turned;

@@ -35,9 +35,9 @@ DEVICE void place_8(const Placement& p, int row, int column, float (&v)[8]) {
     int size = is_value ? h.value_size : h.key_size, within = is_value ? column - values : column;
     int head = within / size + (is_value ? turned_heads : 0), start = within % size;
     UNROLL for (int i = 0; i < 8; i += 2) {
-        int pair = (start + i - p.rotary.offset) >> 1;
-        if (!is_value && pair >= 0 && pair < p.rotary.pairs) {
-            rotate(p.rotary, place.position, pair, v[i], v[i + 1]);
+        int pair = (start + i - p.rope.offset) >> 1;
+        if (!is_value && pair >= 0 && pair < p.rope.pairs) {
+            rotate(p.rope, place.position, pair, v[i], v[i + 1]);
         }
     }
     UNROLL for (int i = 0; i < 8; i++) v[i] = is_value ? cacheable(v[i]) : v[i];
@@ -162,7 +162,7 @@ DEVICE void prefetch_finish(const Matmul& m, const Group& group, int outputs) {
     if (m.bias) prefetch_bytes(m.bias + first, 4 * min(outputs, m.weights.tiles * TILE_OUTPUTS - first));
     if (!m.placement.rows) return;
     prefetch_bytes(m.placement.rows + group.first, sizeof(RowPlace) * group.count);
-    prefetch_bytes(m.placement.rotary.frequencies, 4 * m.placement.rotary.pairs);
+    prefetch_bytes(m.placement.rope.frequencies, 4 * m.placement.rope.pairs);
     prefetch_norm(m.query_norm);
     prefetch_norm(m.key_norm);
 }

@@ -16,7 +16,7 @@ struct Place {
 DEVICE void place_head(const Place& p) {
     begin_kernel();
     const Heads& h = p.to.heads;
-    const Rotary& rotary = p.to.rotary;
+    const Rope& rope = p.to.rope;
     int row = blockIdx.x, head = blockIdx.y * PLACE_WARPS + warp_index(), lane = lane_index();
     int turned_heads = h.heads + h.kv_heads;
     if (head >= turned_heads + (h.value_start ? h.kv_heads : 0)) return;
@@ -51,13 +51,13 @@ DEVICE void place_head(const Place& p) {
     auto put = [&](int i, float x) { out[i] = narrow(holds_values ? cacheable(x) : x); };
 
     for (int i = lane; i < h.key_size; i += 32) {
-        if (i < rotary.offset || i >= rotary.offset + 2 * rotary.pairs) put(i, value(i));
+        if (i < rope.offset || i >= rope.offset + 2 * rope.pairs) put(i, value(i));
     }
-    for (int pair = lane; pair < rotary.pairs; pair += 32) {
-        int first = rotary.offset + (rotary.adjacent ? 2 * pair : pair);
-        int second = first + (rotary.adjacent ? 1 : rotary.pairs);
+    for (int pair = lane; pair < rope.pairs; pair += 32) {
+        int first = rope.offset + (rope.adjacent ? 2 * pair : pair);
+        int second = first + (rope.adjacent ? 1 : rope.pairs);
         float x = value(first), y = value(second);
-        rotate(rotary, place.position, pair, x, y);
+        rotate(rope, place.position, pair, x, y);
         put(first, x), put(second, y);
     }
 }

@@ -23,7 +23,7 @@ struct Request {
     float top_p;
     u32 least_weight;
     float repetition_penalty;
-    // The lists, and the row's token, are in words from the start of the plan.
+    // The lists, and the row's token, are in words from the start of the step buffer.
     int adjustments;
     int adjustment_count;
     int input;
@@ -52,7 +52,7 @@ struct Alternative {
 };
 
 struct Sample {
-    const int* plan;
+    const int* step_buffer;
     const Request* requests;
     const float* logits;
     // Scratch of the same shape.
@@ -103,7 +103,7 @@ DEVICE void adjust(const Sample& s, const Request& r, Logits raw, float* out) {
     }
     sync_block();
     for (int i = threadIdx.x; i < r.allowed_count; i += SELECT_THREADS) {
-        int token = s.plan[r.allowed + i];
+        int token = s.step_buffer[r.allowed + i];
         out[token] = raw.values[token];
     }
     sync_block();
@@ -111,13 +111,13 @@ DEVICE void adjust(const Sample& s, const Request& r, Logits raw, float* out) {
         if (a.repeated) x = x < 0.0f ? x * r.repetition_penalty : x / r.repetition_penalty;
         return x + a.add;
     };
-    int input = r.if_input_count ? s.plan[r.input] : -1;
+    int input = r.if_input_count ? s.step_buffer[r.input] : -1;
     for (int i = threadIdx.x; i < r.adjustment_count; i += SELECT_THREADS) {
-        Adjustment a = reinterpret_cast<const Adjustment*>(s.plan + r.adjustments)[i];
+        Adjustment a = reinterpret_cast<const Adjustment*>(s.step_buffer + r.adjustments)[i];
         if (a.token != input) out[a.token] = adjusted(out[a.token], a);
     }
     if (r.if_input_count) {
-        const Adjustment* choices = reinterpret_cast<const Adjustment*>(s.plan + r.if_input);
+        const Adjustment* choices = reinterpret_cast<const Adjustment*>(s.step_buffer + r.if_input);
         float x = out[input];
         sync_block();
         if (threadIdx.x == 0) out[input] = adjusted(x, choices[r.if_input_count - 1]);

@@ -49,8 +49,8 @@ impl EngineOptions {
         self.device.unwrap_or_else(best)
     }
 
-    pub fn device_settings(&self) -> device::Settings {
-        device::Settings {
+    pub fn device_settings(&self) -> device::DeviceSettings {
+        device::DeviceSettings {
             dtype: self.dtype,
             quantization: self.quantize,
             threads: self.threads,

@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use clap::Args;
 
-use crate::device::{self, Kind, Runner, Settings, conformance};
+use crate::device::{self, DeviceSettings, Kind, Runner, conformance};
 use crate::model::synthetic::{self, Shape, Style};
 use crate::options::{Auto, parse_device};
 
@@ -50,7 +50,10 @@ pub fn run(Arguments { device, filters }: Arguments) -> Result<()> {
 
 fn tiny_runner(kind: Kind) -> Result<Box<dyn Runner>> {
     let model = synthetic::model(Style::Llama, Shape::TINY, 0);
-    let settings =
-        Settings { cache_bytes: Some(1 << 20), max_rows: Some(1), ..Settings::default() };
+    let settings = DeviceSettings {
+        cache_bytes: Some(1 << 20),
+        max_rows: Some(1),
+        ..DeviceSettings::default()
+    };
     device::open(kind, &model, &settings)
 }

@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use super::operations::{Device, Experts, Input, LayerAttention, Output, Precision};
 use super::{Capacity, Outcome, Runner, Step};
-use crate::model::{Convert, Layer, Linear, Model, Projection, Spec};
+use crate::model::{Convert, Layer, Linear, Model, Projection, RoutedExperts, Spec};
 
 type Weights<D> = Model<<D as Convert>::Linear, <D as Convert>::Norm, <D as Convert>::Routing>;
 type LayerWeights<D> = Layer<<D as Convert>::Linear, <D as Convert>::Norm, <D as Convert>::Routing>;
@@ -84,8 +84,8 @@ impl<D: Device> Buffers<D> {
                 heads = heads.max(width(query)).max(width(latent_to_value));
             }
             inner = inner.max(layer.feed_forward.dense.as_ref().map_or(0, |mlp| width(&mlp.up)));
-            scores = scores
-                .max(layer.feed_forward.routed.as_ref().map_or(0, |(router, ..)| width(router)));
+            scores =
+                scores.max(layer.feed_forward.routed.as_ref().map_or(0, |moe| width(&moe.router)));
         }
         let (rows, sample_rows) = device.row_limits();
         let spec = &model.spec;
@@ -119,7 +119,9 @@ impl<D: Device> Buffers<D> {
         if !spec.parallel_residual {
             self.expand(device, rows, layer);
         }
-        if let Some((router, routing, weights)) = &layer.feed_forward.routed {
+        if let Some(RoutedExperts { router, routing, experts: weights }) =
+            &layer.feed_forward.routed
+        {
             let norm = &layer.feed_forward_norm;
             device.linear(
                 rows,

@@ -1,7 +1,6 @@
 //! Runs steps. The decoder is written once over [`operations::Device`], which each device and the
 //! plain reference implement; the engine sees only a [`Runner`].
 
-pub mod check;
 pub mod conformance;
 pub mod cpu;
 pub mod cuda;
@@ -59,7 +58,7 @@ pub enum Quantization {
 
 /// `None` leaves the choice to the device.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Settings {
+pub struct DeviceSettings {
     pub dtype: Option<Dtype>,
     pub quantization: Option<Quantization>,
     pub threads: Option<usize>,
@@ -83,7 +82,7 @@ impl Kind {
     }
 }
 
-pub fn open(kind: Kind, model: &Model, settings: &Settings) -> Result<Box<dyn Runner>> {
+pub fn open(kind: Kind, model: &Model, settings: &DeviceSettings) -> Result<Box<dyn Runner>> {
     match kind {
         Kind::Cpu => cpu::open(model, settings),
         Kind::Cuda(index) => cuda::open(index, model, settings),

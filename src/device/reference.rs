@@ -9,7 +9,7 @@ use super::decoder::Decoder;
 use super::operations::{Device, Experts, Input, LayerAttention, Output, Precision};
 use super::routing::Router;
 use super::{Capacity, Outcome, Runner, Step, sampling};
-use crate::model::{Activation, Attention, Convert, Linear, Model, Norm, NormKind, Routing};
+use crate::model::{Activation, AttentionSpec, Convert, Linear, Model, Norm, NormKind, Routing};
 
 pub fn open(model: &Model, capacity: Capacity) -> Result<Box<dyn Runner>> {
     let device = Reference {
@@ -24,7 +24,7 @@ pub fn open(model: &Model, capacity: Capacity) -> Result<Box<dyn Runner>> {
 }
 
 struct Reference {
-    attention: Attention,
+    attention: AttentionSpec,
     layers: usize,
     capacity: Capacity,
     /// A row's keys and values by layer, page and slot. Reading a slot never written panics.
@@ -263,17 +263,17 @@ fn normed(row: &[f32], norm: Option<&Norm>) -> Vec<f32> {
     row
 }
 
-fn rotate(spec: &Attention, position: usize, head: &mut [f32]) {
-    let Some(rotary) = &spec.rotary else { return };
-    for pair in 0..rotary.frequencies.len() {
-        let (cos, sin) = rotary.cos_sin(position, pair);
-        let (a, b) = rotary.dimensions(pair);
+fn rotate(spec: &AttentionSpec, position: usize, head: &mut [f32]) {
+    let Some(rope) = &spec.rope else { return };
+    for pair in 0..rope.frequencies.len() {
+        let (cos, sin) = rope.cos_sin(position, pair);
+        let (a, b) = rope.dimensions(pair);
         (head[a], head[b]) = (head[a] * cos - head[b] * sin, head[b] * cos + head[a] * sin);
     }
 }
 
 fn attend_head(
-    spec: &Attention,
+    spec: &AttentionSpec,
     kv_head: usize,
     query: &[f32],
     scale: f32,

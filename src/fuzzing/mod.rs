@@ -30,11 +30,11 @@ fn named(input: &[u8]) -> Option<(&str, &[u8])> {
 }
 
 fn start(model: &Model) -> Result<Engine> {
-    let settings = device::Settings {
+    let settings = device::DeviceSettings {
         threads: Some(1),
         cache_bytes: Some(1 << 20),
         max_rows: Some(16),
-        ..device::Settings::default()
+        ..device::DeviceSettings::default()
     };
     let runner = device::open(Kind::Cpu, model, &settings)?;
     let context_length = model.spec.context_length.min(CONTEXT);

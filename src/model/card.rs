@@ -6,8 +6,9 @@ use anyhow::{Context, Result};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::config::{Config, read_json};
+use super::config::Config;
 use super::files::Files;
+use super::read::read_json;
 
 /// What a checkpoint says about generating with it. Reading this needs no weights.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -57,7 +58,7 @@ impl Card {
         Ok(Self {
             name: name.into(),
             vocab_size,
-            context_length: super::rotary::context_length(config)?,
+            context_length: super::rope::context_length(config)?,
             start_token: tokens("bos")?.first().copied(),
             end_tokens: tokens("eos")?,
             sampling: SamplingDefaults::read(&generation)?,

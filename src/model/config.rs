@@ -3,11 +3,12 @@
 use std::ops::RangeInclusive;
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Result, anyhow, ensure};
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
 use super::files::Files;
+use super::read::read_json;
 
 /// Far above any real dimension, and low enough that a product of a few cannot overflow.
 pub const MAX_SIZE: usize = 1 << 20;
@@ -20,18 +21,6 @@ pub struct Config {
     defaults: Map<String, Value>,
     /// A field's usual name, and what this family calls it.
     renamed: &'static [(&'static str, &'static str)],
-}
-
-/// Without any byte order mark.
-pub fn read_text(path: &Path) -> Result<String> {
-    let text =
-        std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
-    Ok(text.strip_prefix('\u{feff}').map(String::from).unwrap_or(text))
-}
-
-pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
-    serde_json::from_str(&read_text(path)?)
-        .with_context(|| format!("{} is malformed", path.display()))
 }
 
 impl Config {

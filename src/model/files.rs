@@ -26,7 +26,7 @@ impl Files {
             "{name} is a file; give the folder that holds config.json and the weights"
         );
         ensure!(hub::is_id(name), "{name:?} is neither a folder nor a hub id such as owner/model");
-        Ok(Self::Hub(Box::new(Repository::new(name, hub::Settings::from_environment()?)?)))
+        Ok(Self::Hub(Box::new(Repository::new(name, hub::HubSettings::from_environment()?)?)))
     }
 
     /// The hub id, or the folder's name.

@@ -7,7 +7,8 @@ mod fauxpilot;
 mod files;
 mod hub;
 mod progress;
-mod rotary;
+mod read;
+mod rope;
 mod spec;
 mod store;
 pub mod synthetic;
@@ -22,11 +23,12 @@ use std::path::PathBuf;
 use anyhow::Result;
 
 pub use card::{Card, SamplingDefaults};
-pub use config::{read_json, read_text};
-pub use spec::{Attention, Pairing, Rotary, Routing, Scoring, Spec};
+pub use read::{read_json, read_text};
+pub use spec::{AttentionSpec, Pairing, Rope, Routing, Scoring, Spec};
 pub use tensor::{Dtype, Tensor};
 pub use weights::{
     Activation, Convert, FeedForward, Layer, Linear, Mlp, Model, Norm, NormKind, Projection,
+    RoutedExperts,
 };
 
 use config::Config;
@@ -82,7 +84,7 @@ impl Checkpoint {
     pub fn model(&self) -> Result<Model> {
         let (family, config) = self.family()?;
         // Refuses an unknown rotary type before the weights are downloaded.
-        rotary::context_length(&config)?;
+        rope::context_length(&config)?;
         let store = match &self.fauxpilot {
             Some(folder) => folder.store(&config)?,
             None => Store::open(&self.files, &config)?,

@@ -7,7 +7,7 @@ pub struct Spec {
     pub vocab_size: usize,
     pub hidden_size: usize,
     pub context_length: usize,
-    pub attention: Attention,
+    pub attention: AttentionSpec,
     /// Attention and feed-forward both read the layer's input, rather than one after the other.
     pub parallel_residual: bool,
     /// The type in which the checkpoint holds its matrices.
@@ -16,7 +16,7 @@ pub struct Spec {
 
 /// Attention reads rows of `[queries | keys | values]`, head after head within each part.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Attention {
+pub struct AttentionSpec {
     pub heads: usize,
     pub kv_heads: usize,
     /// The size of a query or key head.
@@ -25,10 +25,10 @@ pub struct Attention {
     pub value_size: usize,
     /// Latent attention: a row has no values part, and a value is the start of its normed key.
     pub values_in_keys: bool,
-    pub rotary: Option<Rotary>,
+    pub rope: Option<Rope>,
 }
 
-impl Attention {
+impl AttentionSpec {
     pub fn group_size(&self) -> usize {
         self.heads / self.kv_heads
     }
@@ -53,7 +53,7 @@ impl Attention {
 
 /// Turns pairs among `2 * frequencies.len()` dimensions of each query and key, from `offset` on.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Rotary {
+pub struct Rope {
     pub offset: usize,
     pub pairing: Pairing,
     /// Radians per position, with any context scaling applied.
@@ -70,7 +70,7 @@ pub enum Pairing {
     Adjacent,
 }
 
-impl Rotary {
+impl Rope {
     /// The angle is rounded to `f32`, as it was when the model was trained.
     pub fn cos_sin(&self, position: usize, pair: usize) -> (f32, f32) {
         let (sin, cos) = f64::from(position as f32 * self.frequencies[pair]).sin_cos();

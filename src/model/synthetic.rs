@@ -1,8 +1,8 @@
 //! Models with random weights, made on the spot, for checks and benchmarks.
 
 use super::{
-    Activation, Attention, Dtype, FeedForward, Layer, Linear, Mlp, Model, Norm, NormKind, Pairing,
-    Projection, Rotary, Routing, Scoring, Spec, Tensor,
+    Activation, AttentionSpec, Dtype, FeedForward, Layer, Linear, Mlp, Model, Norm, NormKind,
+    Pairing, Projection, Rope, RoutedExperts, Routing, Scoring, Spec, Tensor,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -84,41 +84,41 @@ impl Maker {
         matches!(self.style, Style::GptJ | Style::Positions)
     }
 
-    fn attention(&self) -> Attention {
+    fn attention(&self) -> AttentionSpec {
         let Shape { heads, kv_heads, head_size, .. } = self.shape;
-        let rotary = |offset, pairs: usize, pairing| {
+        let rope = |offset, pairs: usize, pairing| {
             let frequencies =
                 (0..pairs).map(|pair| 1e4f32.powf(-(pair as f32) / pairs as f32)).collect();
-            Some(Rotary { offset, pairing, frequencies, scale: 1.0 })
+            Some(Rope { offset, pairing, frequencies, scale: 1.0 })
         };
-        let usual = Attention {
+        let usual = AttentionSpec {
             heads,
             kv_heads,
             key_size: head_size,
             value_size: head_size,
             values_in_keys: false,
-            rotary: rotary(0, head_size / 2, Pairing::Halves),
+            rope: rope(0, head_size / 2, Pairing::Halves),
         };
         match self.style {
             Style::Llama | Style::Experts => usual,
-            Style::GptJ => Attention {
+            Style::GptJ => AttentionSpec {
                 kv_heads: heads,
-                rotary: rotary(0, head_size / 4, Pairing::Adjacent),
+                rope: rope(0, head_size / 4, Pairing::Adjacent),
                 ..usual
             },
-            Style::Positions => Attention { kv_heads: 1, rotary: None, ..usual },
-            Style::Latent => Attention {
+            Style::Positions => AttentionSpec { kv_heads: 1, rope: None, ..usual },
+            Style::Latent => AttentionSpec {
                 kv_heads: 1,
                 key_size: 2 * head_size + head_size / 4 * 2,
                 value_size: 2 * head_size,
                 values_in_keys: true,
-                rotary: rotary(2 * head_size, head_size / 4, Pairing::Adjacent),
+                rope: rope(2 * head_size, head_size / 4, Pairing::Adjacent),
                 ..usual
             },
         }
     }
 
-    fn layer(&mut self, index: usize, attention: &Attention) -> Layer {
+    fn layer(&mut self, index: usize, attention: &AttentionSpec) -> Layer {
         let Shape { hidden, heads, head_size, .. } = self.shape;
         let latent = self.style == Style::Latent;
         let head_norms = self.style == Style::Experts;
@@ -143,7 +143,7 @@ impl Maker {
         }
     }
 
-    fn latent_projection(&mut self, index: usize, attention: &Attention) -> Projection {
+    fn latent_projection(&mut self, index: usize, attention: &AttentionSpec) -> Projection {
         let Shape { hidden, heads, head_size, .. } = self.shape;
         let rank = index.is_multiple_of(2).then_some(hidden / 2);
         Projection::Latent {
@@ -155,7 +155,7 @@ impl Maker {
         }
     }
 
-    fn experts(&mut self) -> (Linear, Routing, Mlp) {
+    fn experts(&mut self) -> RoutedExperts {
         let plain = Routing {
             experts: 12,
             chosen: 3,
@@ -181,7 +181,7 @@ impl Maker {
         };
         let (router, experts) =
             (self.linear(routing.experts, self.shape.hidden), self.mlp(routing.experts));
-        (router, routing, experts)
+        RoutedExperts { router, routing, experts }
     }
 
     fn mlp(&mut self, count: usize) -> Mlp {

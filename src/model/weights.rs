@@ -55,8 +55,17 @@ pub enum Projection<L = Linear, N = Norm> {
 pub struct FeedForward<L = Linear, R = Routing> {
     /// The layer's MLP, or its shared experts.
     pub dense: Option<Mlp<L>>,
-    /// The router, its rule, and the experts as one block each.
-    pub routed: Option<(L, R, Mlp<L>)>,
+    pub routed: Option<RoutedExperts<L, R>>,
+}
+
+/// The routed part of a mixture-of-experts (MoE) layer.
+#[derive(Clone)]
+pub struct RoutedExperts<L = Linear, R = Routing> {
+    /// Gives each row a score for each expert.
+    pub router: L,
+    pub routing: R,
+    /// Each expert is one block of these matrices.
+    pub experts: Mlp<L>,
 }
 
 #[derive(Clone)]
@@ -187,7 +196,7 @@ impl Layer {
         all.push(&self.attention_output);
         let FeedForward { dense, routed } = &self.feed_forward;
         all.extend(dense.iter().flat_map(|mlp| [&mlp.up, &mlp.down]));
-        all.extend(routed.iter().flat_map(|(router, _, mlp)| [router, &mlp.up, &mlp.down]));
+        all.extend(routed.iter().flat_map(|moe| [&moe.router, &moe.experts.up, &moe.experts.down]));
         all
     }
 
@@ -204,14 +213,7 @@ impl Layer {
             feed_forward_norm: to.convert_norm(&self.feed_forward_norm)?,
             feed_forward: FeedForward {
                 dense: dense.as_ref().map(|mlp| mlp.convert(to)).transpose()?,
-                routed: match routed {
-                    Some((router, routing, experts)) => Some((
-                        to.convert_sensitive(router)?,
-                        to.convert_routing(routing)?,
-                        experts.convert(to)?,
-                    )),
-                    None => None,
-                },
+                routed: routed.as_ref().map(|moe| moe.convert(to)).transpose()?,
             },
         })
     }
@@ -235,6 +237,16 @@ impl Projection {
                     latent_to_value: to.convert_linear(latent_to_value)?,
                 }
             }
+        })
+    }
+}
+
+impl RoutedExperts {
+    fn convert<C: Convert>(&self, to: &mut C) -> Result<RoutedExperts<C::Linear, C::Routing>> {
+        Ok(RoutedExperts {
+            router: to.convert_sensitive(&self.router)?,
+            routing: to.convert_routing(&self.routing)?,
+            experts: self.experts.convert(to)?,
         })
     }
 }

@@ -6,8 +6,9 @@ use std::time::Instant;
 use anyhow::{Result, anyhow, ensure};
 use clap::{Args, ValueEnum};
 
+use crate::device::conformance::scoring;
 use crate::device::cuda::{Profiler, Tuning, Work};
-use crate::device::{Quantization, Settings, check};
+use crate::device::{DeviceSettings, Quantization};
 use crate::engine::{self, Engine};
 use crate::generation::{Bounds, Error, Event, Finish, Request, Sampling, Sink};
 use crate::model::synthetic::{self, Shape, Style};
@@ -128,9 +129,9 @@ impl Bench {
         if self.rehearsal { tokens.div_ceil(100) } else { tokens }
     }
 
-    fn settings(&self, quantization: Option<Quantization>) -> Settings {
+    fn settings(&self, quantization: Option<Quantization>) -> DeviceSettings {
         let (cache_bytes, max_rows) = self.rehearsal.then_some((1 << 20, 32)).unzip();
-        Settings { quantization, cache_bytes, max_rows, ..Settings::default() }
+        DeviceSettings { quantization, cache_bytes, max_rows, ..DeviceSettings::default() }
     }
 
     fn works(&self) -> Vec<(String, Work)> {
@@ -214,7 +215,7 @@ impl Bench {
         let model = self.model(CODEGEN);
         let engine = self.engine(&model)?;
         let requests = [674, 1361, 598, 406, 1600, 1377].map(|length| Request {
-            prompt: check::random_tokens(&model, self.scaled(length), length as u64),
+            prompt: scoring::random_tokens(&model, self.scaled(length), length as u64),
             max_tokens: self.scaled(500),
             sampling: Sampling { temperature: 0.8, top_p: 0.95, ..Sampling::default() },
             ..Request::default()
@@ -232,7 +233,7 @@ impl Bench {
         let model = self.model(SMALL);
         let engine = self.engine(&model)?;
         let (file, keystrokes) = (self.scaled(1400), self.scaled(200) + 1);
-        let tokens = check::random_tokens(&model, file + 3 * keystrokes, 1);
+        let tokens = scoring::random_tokens(&model, file + 3 * keystrokes, 1);
         let times = (0..keystrokes).map(|typed| {
             let prompt = tokens[..file + 3 * typed].to_vec();
             serve(&engine, vec![Request { prompt, max_tokens: 1, ..Request::default() }])

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use clap::Args;
 
 use crate::device::Kind;
-use crate::device::cpu::{Cost, Limits, Timed, profile};
+use crate::device::cpu::{Cost, Roofline, Timed, profile};
 use crate::model::Checkpoint;
 use crate::options::EngineOptions;
 
@@ -30,24 +30,24 @@ pub fn run(Arguments { engine, context, isa }: &Arguments) -> Result<()> {
     let model = Checkpoint::locate(engine.model_name())?.model()?;
     let profile = profile(&model, &engine.device_settings(), isa.as_deref(), *context)?;
     println!("{} on {}", engine.model_name(), profile.device);
-    for Timed { name, limits, costs } in profile.steps {
+    for Timed { name, roofline, costs } in profile.steps {
         println!("\n{name:<26}       ms   GFLOP/s  of limit      GB/s  of limit");
         let mut total = Cost::default();
         for (operation, cost) in costs {
-            print_row(operation, cost, limits);
+            print_row(operation, cost, roofline);
             total += cost;
         }
-        print_row("whole step", total, limits);
+        print_row("whole step", total, roofline);
         println!(
             "  Limits: {:.0} GFLOP/s, {:.1} GB/s read",
-            limits.operations_per_second / 1e9,
-            limits.bytes_per_second / 1e9
+            roofline.operations_per_second / 1e9,
+            roofline.bytes_per_second / 1e9
         );
     }
     Ok(())
 }
 
-fn print_row(name: impl Display, cost: Cost, limits: Limits) {
+fn print_row(name: impl Display, cost: Cost, roofline: Roofline) {
     let rate = |amount: usize, limit: f64| match amount as f64 / cost.seconds {
         0.0 => String::new(),
         rate => format!("{:10.1}{:9.0}%", rate / 1e9, 100.0 * rate / limit),
@@ -55,7 +55,7 @@ fn print_row(name: impl Display, cost: Cost, limits: Limits) {
     println!(
         "  {name:<24}{:9.3}{}{}",
         cost.seconds * 1e3,
-        rate(cost.operations, limits.operations_per_second),
-        rate(cost.bytes, limits.bytes_per_second)
+        rate(cost.operations, roofline.operations_per_second),
+        rate(cost.bytes, roofline.bytes_per_second)
     );
 }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 
-use crate::device::{self, check};
+use crate::device::{self, conformance::scoring};
 use crate::model::{Checkpoint, read_text};
 use crate::options::EngineOptions;
 use crate::text::TextFiles;
@@ -39,7 +39,7 @@ pub fn run(Arguments { file, tokenizer, engine }: &Arguments) -> Result<()> {
     let mut runner = device::open(engine.device(), &model, &engine.device_settings())?;
     let mut scores = Vec::new();
     for tokens in tokens.chunks_exact(window) {
-        let all = check::score_alone(runner.as_mut(), tokens)?;
+        let all = scoring::score_alone(runner.as_mut(), tokens)?;
         scores.extend(all[window / 2..].iter().map(|(logprob, _)| f64::from(*logprob)));
     }
     let perplexity = (-scores.iter().sum::<f64>() / scores.len() as f64).exp();

@@ -8,20 +8,18 @@
 use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use super::cache::{Cache, Head, PAGE_TOKENS};
+use super::cache::{Cache, Head, PAGE_TOKENS, SPLIT, SPLIT_PAGES};
 use super::kernels::Isa;
-use super::layout::Tiling;
+use super::layout::Partition;
 use super::math::SPAN;
 use super::memory::{Aligned, Buffer, Shared, at_least};
-use super::pool::{PerThread, Pool};
 use super::prefetch::{Ahead, Part};
+use super::thread_pool::{PerThread, ThreadPool};
 use super::tile::Product;
 use super::{Cpu, LayerAttention};
 use crate::device::{Segment, Step};
-use crate::model::Attention;
+use crate::model::AttentionSpec;
 
-const SPLIT_PAGES: usize = 4;
-pub const SPLIT: usize = SPLIT_PAGES * PAGE_TOKENS;
 /// The tiles of queries that take each split in turn, while it is in the cache.
 const BUNDLE_TILES: usize = 4;
 /// With fewer bundles than this for each thread, each split is a task,
@@ -48,7 +46,7 @@ struct Scratch {
     totals: Vec<[f32; 2]>,
 }
 
-pub struct Attend {
+pub struct Attention {
     isa: Isa,
     bundles: Vec<Bundle>,
     /// Bundle and split.
@@ -59,14 +57,14 @@ pub struct Attend {
 
 pub struct Operands<'a> {
     pub step: &'a Step,
-    pub spec: &'a Attention,
+    pub spec: &'a AttentionSpec,
     pub layer: &'a LayerAttention<'a, Cpu>,
     pub cache: &'a Cache,
     pub qkv: &'a Buffer,
 }
 
-impl Attend {
-    pub fn new(isa: Isa, pool: &Pool) -> Self {
+impl Attention {
+    pub fn new(isa: Isa, pool: &ThreadPool) -> Self {
         Self {
             isa,
             bundles: Vec::new(),
@@ -76,7 +74,7 @@ impl Attend {
         }
     }
 
-    pub fn run(&mut self, pool: &mut Pool, operands: &Operands, out: &mut Buffer) {
+    pub fn run(&mut self, pool: &mut ThreadPool, operands: &Operands, out: &mut Buffer) {
         let partial_len = self.plan(operands);
         let (out_stride, out) = (out.stride, out.shared());
         let Self { isa, bundles, tasks, partials, scratch } = self;
@@ -138,9 +136,11 @@ impl Attend {
         self.bundles.clear();
         let mut partials = 0;
         for (index, segment) in operands.step.segments.iter().enumerate() {
-            let tiling =
-                Tiling::new(segment.rows.len() * operands.spec.group_size(), self.isa.tile_rows());
-            let bundling = Tiling::new(tiling.count, BUNDLE_TILES);
+            let tiling = Partition::new(
+                segment.rows.len() * operands.spec.group_size(),
+                self.isa.tile_rows(),
+            );
+            let bundling = Partition::new(tiling.count, BUNDLE_TILES);
             for kv_head in 0..operands.spec.kv_heads {
                 for tiles in (0..bundling.count).map(|bundle| bundling.rows(bundle)) {
                     let queries = tiling.rows(tiles.start).start..tiling.rows(tiles.end - 1).end;
@@ -169,7 +169,7 @@ impl Attend {
 impl Operands<'_> {
     /// Operations, and bytes of pages.
     pub fn cost(&self) -> (usize, usize) {
-        let Attention { heads, kv_heads, key_size, value_size, .. } = *self.spec;
+        let AttentionSpec { heads, kv_heads, key_size, value_size, .. } = *self.spec;
         let (mut products, mut positions) = (0, 0);
         for segment in &self.step.segments {
             let queries = 0..segment.rows.len() * self.spec.group_size();
@@ -218,7 +218,7 @@ impl Work<'_> {
 
     /// Each tile's queries, counted from the bundle's first.
     fn tiles(&self) -> impl ExactSizeIterator<Item = Range<usize>> {
-        let tiling = Tiling::new(self.bundle.queries.len(), self.isa.tile_rows());
+        let tiling = Partition::new(self.bundle.queries.len(), self.isa.tile_rows());
         (0..tiling.count).map(move |tile| tiling.rows(tile))
     }
 

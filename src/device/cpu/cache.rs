@@ -5,13 +5,16 @@
 
 use anyhow::Result;
 
-use super::layout::{Format, Panels};
+use super::layout::{PanelFormat, Panels};
 use super::memory::Region;
 use super::prefetch::{Ahead, RUNS};
 use crate::device::PageCopy;
-use crate::model::Attention;
+use crate::model::AttentionSpec;
 
 pub const PAGE_TOKENS: usize = 64;
+/// Attention reads the cache in splits of this many pages, at fixed positions.
+pub const SPLIT_PAGES: usize = 4;
+pub const SPLIT: usize = SPLIT_PAGES * PAGE_TOKENS;
 
 #[derive(Clone, Copy)]
 pub struct PageLayout {
@@ -26,7 +29,12 @@ pub struct PageLayout {
 }
 
 impl PageLayout {
-    pub fn new(attention: &Attention, layers: usize, format: Format, panel_width: usize) -> Self {
+    pub fn new(
+        attention: &AttentionSpec,
+        layers: usize,
+        format: PanelFormat,
+        panel_width: usize,
+    ) -> Self {
         let keys = Panels::sequential(format, panel_width, attention.key_size);
         let values = Panels::sequential(format, panel_width, PAGE_TOKENS);
         let value_panels = attention.value_size.div_ceil(panel_width);

@@ -4,13 +4,13 @@ use std::marker::PhantomData;
 
 use half::f16;
 
-use super::attention::SPLIT;
+use super::cache::SPLIT;
 use super::finish::Finish;
-use super::layout::Format;
+use super::layout::PanelFormat;
 use super::matrix::STRIP;
 use super::simd::{Simd, portable::Portable};
 use super::tile::{self, Product};
-use super::{limits, math, quantize};
+use super::{math, peak, quantize};
 use crate::model::Norm;
 
 /// Only a supported instruction set has one.
@@ -57,7 +57,7 @@ macro_rules! kernels {
             fn name(&self) -> &'static str;
             fn panel_width(&self) -> usize;
             fn tile_rows(&self) -> usize;
-            fn bf16(&self) -> Format;
+            fn bf16(&self) -> PanelFormat;
             /// # Safety
             ///
             /// The product's pointers must be valid for the sizes that it gives.
@@ -78,8 +78,8 @@ macro_rules! kernels {
                 S::TILE_ROWS
             }
 
-            fn bf16(&self) -> Format {
-                if S::BF16_DOT { Format::Bf16Pairs } else { Format::Bf16 }
+            fn bf16(&self) -> PanelFormat {
+                if S::BF16_DOT { PanelFormat::Bf16Pairs } else { PanelFormat::Bf16 }
             }
 
             unsafe fn multiply(&self, product: &Product) {
@@ -97,15 +97,15 @@ macro_rules! kernels {
 
 kernels! {
     fn read(bytes: &[u8], streams: usize, ahead: usize) {
-        limits::read::<S>(bytes, streams, ahead)
+        peak::read::<S>(bytes, streams, ahead)
     }
-    fn multiply_registers(format: Format) {
-        limits::multiply_registers::<S>(format)
+    fn multiply_registers(format: PanelFormat) {
+        peak::multiply_registers::<S>(format)
     }
-    fn pack_row(format: Format, values: &[f32], tile: &mut [u32], row: usize, rows: usize) {
+    fn pack_row(format: PanelFormat, values: &[f32], tile: &mut [u32], row: usize, rows: usize) {
         math::pack_row::<S>(format, values, tile, row, rows)
     }
-    fn round_group(format: Format, values: &[f32], levels: &mut [i8]) -> f16 {
+    fn round_group(format: PanelFormat, values: &[f32], levels: &mut [i8]) -> f16 {
         quantize::round_group(format, values, levels)
     }
     fn normalise(norm: &Norm, row: &mut [f32]) {
@@ -128,7 +128,7 @@ kernels! {
     }
     /// Packs `exp(score - max)` for each of a tile's rows of scores, of which `len` count, and
     /// gives each row's maximum and sum.
-    fn softmax(format: Format, scores: &mut [[f32; SPLIT]], len: usize, tile: &mut [u32], totals: &mut [[f32; 2]]) {
+    fn softmax(format: PanelFormat, scores: &mut [[f32; SPLIT]], len: usize, tile: &mut [u32], totals: &mut [[f32; 2]]) {
         // The maxima first, so that no row's exponentials wait for its own.
         for (scores, [max, _]) in scores.iter().zip(&mut *totals) {
             // Finite even for a row that sees nothing here, whose weights must be 0 and not NaN.

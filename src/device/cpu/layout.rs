@@ -13,7 +13,7 @@ pub const BLOCK_WORDS: usize = 8;
 pub const STREAMS: usize = BLOCK_WORDS;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Format {
+pub enum PanelFormat {
     F32,
     F16,
     /// Widened in registers and multiplied by `f32` activations.
@@ -25,7 +25,7 @@ pub enum Format {
     Int4,
 }
 
-impl Format {
+impl PanelFormat {
     pub const fn bits(self) -> usize {
         match self {
             Self::F32 => 32,
@@ -93,7 +93,7 @@ pub struct Strides {
 /// A run of panels.
 #[derive(Clone, Copy, Debug)]
 pub struct Panels {
-    pub format: Format,
+    pub format: PanelFormat,
     /// Of one panel, in columns. A power of two.
     pub width: usize,
     pub depth: usize,
@@ -101,16 +101,21 @@ pub struct Panels {
 }
 
 impl Panels {
-    pub fn sequential(format: Format, width: usize, depth: usize) -> Self {
+    pub fn sequential(format: PanelFormat, width: usize, depth: usize) -> Self {
         let word = format.word_bytes(width);
         Self::new(format, width, depth, word, BLOCK_WORDS * word)
     }
 
-    pub fn interleaved(format: Format, width: usize, depth: usize, stream_bytes: usize) -> Self {
+    pub fn interleaved(
+        format: PanelFormat,
+        width: usize,
+        depth: usize,
+        stream_bytes: usize,
+    ) -> Self {
         Self::new(format, width, depth, stream_bytes, format.word_bytes(width))
     }
 
-    fn new(format: Format, width: usize, depth: usize, word: usize, block: usize) -> Self {
+    fn new(format: PanelFormat, width: usize, depth: usize, word: usize, block: usize) -> Self {
         let strides = Strides { word, block, panel: format.blocks(depth) * block };
         Self { format, width, depth, strides }
     }
@@ -121,10 +126,10 @@ impl Panels {
         let (panel, within) = (column >> self.width.trailing_zeros(), column & (self.width - 1));
         let (lane, vector) = (within & (self.width / 2 - 1), usize::from(within >= self.width / 2));
         let within = match self.format {
-            Format::F32 | Format::F16 => within * self.format.bits(),
-            Format::Bf16 => lane * 32 + vector * 16,
-            Format::Bf16Pairs | Format::Int8 => within * 2 * self.format.bits(),
-            Format::Int4 => lane * 16 + vector * 4,
+            PanelFormat::F32 | PanelFormat::F16 => within * self.format.bits(),
+            PanelFormat::Bf16 => lane * 32 + vector * 16,
+            PanelFormat::Bf16Pairs | PanelFormat::Int8 => within * 2 * self.format.bits(),
+            PanelFormat::Int4 => lane * 16 + vector * 4,
         };
         panel * self.strides.panel * 8 + within
     }
@@ -176,7 +181,7 @@ impl Panels {
         // a vector at a time, and only stored one by one.
         macro_rules! each {
             ($format:ident, $narrow:expr) => {{
-                let panels = Self { format: Format::$format, ..*self };
+                let panels = Self { format: PanelFormat::$format, ..*self };
                 let put = |index: usize, value| {
                     let at = offset(&panels, index) / 8;
                     // SAFETY: the caller vouches for the element at this offset.
@@ -208,11 +213,13 @@ impl Panels {
             narrow
         };
         match self.format {
-            Format::F32 => each!(F32, std::convert::identity),
-            Format::F16 => each!(F16, all_to_f16),
-            Format::Bf16 => each!(Bf16, all_to_bf16),
-            Format::Bf16Pairs => each!(Bf16Pairs, all_to_bf16),
-            Format::Int8 | Format::Int4 => unreachable!("integers are written by the group"),
+            PanelFormat::F32 => each!(F32, std::convert::identity),
+            PanelFormat::F16 => each!(F16, all_to_f16),
+            PanelFormat::Bf16 => each!(Bf16, all_to_bf16),
+            PanelFormat::Bf16Pairs => each!(Bf16Pairs, all_to_bf16),
+            PanelFormat::Int8 | PanelFormat::Int4 => {
+                unreachable!("integers are written by the group")
+            }
         }
     }
 
@@ -241,11 +248,13 @@ impl Panels {
         let bit = self.column_offset(column) + self.depth_offset(k);
         let two = |at: usize| [panels[at], panels[at + 1]];
         match self.format {
-            Format::F32 => bytemuck::pod_read_unaligned(&panels[bit / 8..][..4]),
-            Format::F16 => f16::from_le_bytes(two(bit / 8)).to_f32(),
-            Format::Bf16 | Format::Bf16Pairs => bf16::from_le_bytes(two(bit / 8)).to_f32(),
-            Format::Int8 => f32::from(panels[bit / 8] as i8),
-            Format::Int4 => f32::from((panels[bit / 8] as i8) << (4 - bit % 8) >> 4),
+            PanelFormat::F32 => bytemuck::pod_read_unaligned(&panels[bit / 8..][..4]),
+            PanelFormat::F16 => f16::from_le_bytes(two(bit / 8)).to_f32(),
+            PanelFormat::Bf16 | PanelFormat::Bf16Pairs => {
+                bf16::from_le_bytes(two(bit / 8)).to_f32()
+            }
+            PanelFormat::Int8 => f32::from(panels[bit / 8] as i8),
+            PanelFormat::Int4 => f32::from((panels[bit / 8] as i8) << (4 - bit % 8) >> 4),
         }
     }
 }
@@ -260,12 +269,12 @@ pub fn to_bf16(value: f32) -> u16 {
 /// Cuts `rows` into the fewest tiles of at most `most` rows, as evenly as possible: a tile of one
 /// row takes nearly as long as a tile of four.
 #[derive(Clone, Copy)]
-pub struct Tiling {
+pub struct Partition {
     rows: usize,
     pub count: usize,
 }
 
-impl Tiling {
+impl Partition {
     pub fn new(rows: usize, most: usize) -> Self {
         Self { rows, count: rows.div_ceil(most) }
     }

@@ -1,7 +1,7 @@
 //! Loops over one row, free of branches so that they compile to the instruction set's vectors.
 //! Element `i` always joins partial sum `i % 16`, whatever the vector's width or the row's length.
 
-use super::layout::{BLOCK_WORDS, Format, to_bf16};
+use super::layout::{BLOCK_WORDS, PanelFormat, to_bf16};
 use super::simd::Simd;
 use crate::device::sampling::FULL_WEIGHT;
 use crate::model::{Activation, Norm, NormKind};
@@ -186,7 +186,7 @@ pub fn blend<S: Simd>(sums: &mut [f32], keep: f32, values: &[f32], take: f32) {
 /// Makes `values`, padded with zeros, row `row` of a tile of `rows` rows.
 #[inline(always)]
 pub fn pack_row<S: Simd>(
-    format: Format,
+    format: PanelFormat,
     values: &[f32],
     tile: &mut [u32],
     row: usize,
@@ -218,9 +218,9 @@ pub fn pack_row<S: Simd>(
         }};
     }
     match format {
-        Format::F32 | Format::F16 | Format::Bf16 => pack!(8, f32, |x| x),
-        Format::Bf16Pairs => pack!(16, u16, |x| to_bf16(x)),
-        Format::Int8 | Format::Int4 => {
+        PanelFormat::F32 | PanelFormat::F16 | PanelFormat::Bf16 => pack!(8, f32, |x| x),
+        PanelFormat::Bf16Pairs => pack!(16, u16, |x| to_bf16(x)),
+        PanelFormat::Int8 | PanelFormat::Int4 => {
             let scale = larger(f32::MIN_POSITIVE, max_magnitude(values) / f32::from(i16::MAX));
             let inverse = scale.recip();
             pack!(16, u16, |x| (x * inverse + ROUNDER).to_bits() as u16);

@@ -2,10 +2,10 @@
 
 use super::finish::Finish;
 use super::kernels::Isa;
-use super::layout::Tiling;
+use super::layout::Partition;
 use super::matrix::{Matrix, STRIP};
 use super::memory::{Aligned, Buffer, Shared};
-use super::pool::{PerThread, Pool, share_of};
+use super::thread_pool::{PerThread, ThreadPool, share_of};
 use super::tile::Product;
 use crate::model::Norm;
 
@@ -35,27 +35,27 @@ pub struct Matmul {
 }
 
 impl Matmul {
-    pub fn new(isa: Isa, pool: &Pool) -> Self {
+    pub fn new(isa: Isa, pool: &ThreadPool) -> Self {
         Self { isa, tiles: Aligned::default(), scratch: PerThread::new(pool) }
     }
 
     pub fn run(
         &mut self,
-        pool: &mut Pool,
+        pool: &mut ThreadPool,
         rows: usize,
         source: Source,
         matrix: &Matrix,
         block: usize,
         target: Target,
     ) {
-        let tiling = Tiling::new(rows, self.isa.tile_rows());
+        let tiling = Partition::new(rows, self.isa.tile_rows());
         self.pack(pool, rows, tiling, source, matrix);
 
         let Self { isa, tiles, scratch } = &*self;
         let panels = matrix.panels;
         let row_words = panels.format.row_words(panels.depth);
         let fitting = BAND_BYTES / (isa.tile_rows() * row_words * 4);
-        let bands = Tiling::new(tiling.count, fitting.clamp(BAND_TILES.0, BAND_TILES.1));
+        let bands = Partition::new(tiling.count, fitting.clamp(BAND_TILES.0, BAND_TILES.1));
         let (out_stride, out) = (target.buffer.stride, target.buffer.shared());
         let (tasks, threads) = (matrix.strips.count * bands.count, pool.threads());
         pool.run(tasks, &|thread, task| {
@@ -99,9 +99,9 @@ impl Matmul {
 
     fn pack(
         &mut self,
-        pool: &mut Pool,
+        pool: &mut ThreadPool,
         rows: usize,
-        tiling: Tiling,
+        tiling: Partition,
         source: Source,
         matrix: &Matrix,
     ) {

@@ -5,10 +5,10 @@ use std::sync::{Arc, OnceLock};
 use half::f16;
 
 use super::host::Lead;
-use super::layout::{Panels, Tiling};
+use super::layout::{Panels, Partition};
 use super::memory::Region;
-use super::pool::share_of;
 use super::prefetch::{Ahead, Jump};
+use super::thread_pool::share_of;
 use crate::model::Activation;
 
 /// The columns that a task takes: a whole number of panels on every instruction set.
@@ -91,7 +91,7 @@ impl Matrix {
     }
 
     /// What to fetch while `tiling` passes the strip at `start`, if `next` comes after it.
-    pub fn ahead(&self, start: usize, next: usize, tiling: Tiling) -> Ahead {
+    pub fn ahead(&self, start: usize, next: usize, tiling: Partition) -> Ahead {
         let lead = self.memory.lead.bytes(tiling.rows(0).len());
         let (base, len) = (self.memory.panels.pointer(0..0).addr(), self.strips.stride);
         let streams = |from| Ahead::strided(base + from, self.panels.strides.word, len);

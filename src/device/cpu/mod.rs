@@ -1,29 +1,30 @@
 //! The CPU device. `tile` is its one multiplication kernel, written over `simd`; `matmul` and
-//! `attention` spread that across the `pool`.
+//! `attention` spread that across the `thread_pool`.
 
+mod arena;
 mod attention;
+mod budget;
 mod cache;
-mod experts;
 mod finish;
 mod host;
 mod kernels;
 mod layout;
-mod limits;
 mod math;
 mod matmul;
 mod matrix;
 mod memory;
-mod plan;
-mod pool;
+mod moe;
+mod peak;
 mod prefetch;
 mod profile;
 mod quantize;
-mod rotate;
+mod roofline;
+mod rope_and_cache;
 mod sampler;
 mod simd;
-mod store;
 #[cfg(test)]
 mod tests;
+mod thread_pool;
 mod tile;
 
 use std::collections::VecDeque;
@@ -32,52 +33,52 @@ use std::ops::Range;
 use anyhow::{Context, Result};
 
 pub use self::host::available_memory;
-pub use self::limits::Limits;
 pub use self::profile::{Cost, Timed, profile};
+pub use self::roofline::Roofline;
 
-use self::attention::{Attend, Operands};
+use self::arena::WeightArena;
+use self::attention::{Attention, Operands};
+use self::budget::Budget;
 use self::cache::{Cache, PAGE_TOKENS};
-use self::experts::Mixer;
 use self::kernels::Isa;
-use self::layout::Format;
+use self::layout::PanelFormat;
 use self::matmul::{Matmul, Source, Target};
 use self::matrix::Matrix;
 use self::memory::{Buffer, Shared, at_least};
-use self::plan::Plan;
-use self::pool::{PerThread, Pool};
+use self::moe::MoE;
 use self::profile::{Operation, Stopwatch};
-use self::rotate::Placement;
+use self::rope_and_cache::Placement;
 use self::sampler::{Answer, Sampler};
-use self::store::Store;
+use self::thread_pool::{PerThread, ThreadPool};
 use super::decoder::Decoder;
 use super::operations::{Device, Experts, Input, LayerAttention, Output, Precision};
-use super::{Capacity, Outcome, Picked, Runner, Settings, Step};
-use crate::model::{Attention, Convert, Linear, Model, Norm, Routing};
+use super::{Capacity, DeviceSettings, Outcome, Picked, Runner, Step};
+use crate::model::{AttentionSpec, Convert, Linear, Model, Norm, Routing};
 
 /// In tiles. Enough to hide the reading of the weights; more would only make streams wait longer.
 const USUAL_STEP_TILES: usize = 16;
 const SAMPLES_AT_ONCE: usize = 48;
 
-pub fn open(model: &Model, settings: &Settings) -> Result<Box<dyn Runner>> {
+pub fn open(model: &Model, settings: &DeviceSettings) -> Result<Box<dyn Runner>> {
     open_with(kernels::supported()[0], model, settings)
 }
 
-fn open_with(isa: Isa, model: &Model, settings: &Settings) -> Result<Box<dyn Runner>> {
+fn open_with(isa: Isa, model: &Model, settings: &DeviceSettings) -> Result<Box<dyn Runner>> {
     Ok(Box::new(Decoder::load(model, Cpu::new(isa, model, settings)?)?))
 }
 
 struct Cpu {
     isa: Isa,
-    plan: Plan,
+    budget: Budget,
     max_rows: usize,
-    attention: Attention,
-    pool: Pool,
-    store: Store,
+    spec: AttentionSpec,
+    pool: ThreadPool,
+    arena: WeightArena,
     cache: Cache,
     matmul: Matmul,
     placement: Placement,
-    attend: Attend,
-    mixer: Mixer,
+    attention: Attention,
+    moe: MoE,
     samplers: PerThread<Sampler>,
     answers: Vec<Answer>,
     last_picks: Vec<u32>,
@@ -87,27 +88,27 @@ struct Cpu {
 }
 
 impl Cpu {
-    fn new(isa: Isa, model: &Model, settings: &Settings) -> Result<Self> {
-        let plan = Plan::new(isa, model, settings, host::available_memory())?;
-        let pool = Pool::new(settings.threads.unwrap_or_else(host::physical_cores))?;
+    fn new(isa: Isa, model: &Model, settings: &DeviceSettings) -> Result<Self> {
+        let budget = Budget::new(isa, model, settings, host::available_memory())?;
+        let pool = ThreadPool::new(settings.threads.unwrap_or_else(host::physical_cores))?;
         let max_rows = settings.max_rows.unwrap_or(USUAL_STEP_TILES * isa.tile_rows());
         Ok(Self {
             isa,
             max_rows,
-            attention: model.spec.attention.clone(),
-            store: Store::new(plan.weights, isa)?,
-            cache: Cache::new(plan.page, plan.pages)?,
+            spec: model.spec.attention.clone(),
+            arena: WeightArena::new(budget.weights, isa)?,
+            cache: Cache::new(budget.page, budget.pages)?,
             matmul: Matmul::new(isa, &pool),
             placement: Placement::default(),
-            attend: Attend::new(isa, &pool),
-            mixer: Mixer::new(model, max_rows)?,
+            attention: Attention::new(isa, &pool),
+            moe: MoE::new(model, max_rows)?,
             samplers: PerThread::new(&pool),
             answers: Vec::new(),
             last_picks: Vec::new(),
             running: Outcome::default(),
             finished: VecDeque::new(),
             stopwatch: None,
-            plan,
+            budget,
             pool,
         })
     }
@@ -125,11 +126,11 @@ impl Convert for Cpu {
     type Routing = Routing;
 
     fn convert_linear(&mut self, linear: &Linear) -> Result<Matrix> {
-        self.store.load(linear, self.plan.format, &mut self.pool)
+        self.arena.load(linear, self.budget.format, &mut self.pool)
     }
 
     fn convert_sensitive(&mut self, linear: &Linear) -> Result<Matrix> {
-        self.store.load(linear, self.plan.sensitive_format, &mut self.pool)
+        self.arena.load(linear, self.budget.sensitive_format, &mut self.pool)
     }
 
     fn convert_norm(&mut self, norm: &Norm) -> Result<Norm> {
@@ -145,10 +146,10 @@ impl Device for Cpu {
     type Buffer = Buffer;
 
     fn describe(&self) -> String {
-        let weights = match self.plan.format {
-            Format::Int8 => "int8",
-            Format::Int4 => "int4",
-            _ => self.plan.dtype.name(),
+        let weights = match self.budget.format {
+            PanelFormat::Int8 => "int8",
+            PanelFormat::Int4 => "int4",
+            _ => self.budget.dtype.name(),
         };
         format!(
             "the CPU ({}, {}, {} threads, {weights})",
@@ -169,12 +170,12 @@ impl Device for Cpu {
     fn allocate_cache(&mut self) -> Result<Capacity> {
         // About 4 on AVX2 with 16-bit weights. It grows with the multiplications in an instruction
         // and with the bytes in a weight.
-        let format = self.plan.format;
+        let format = self.budget.format;
         let cheap_rows =
             (self.isa.panel_width() * format.values_per_word() * format.bits() / 64).max(2);
         Ok(Capacity {
             page_tokens: PAGE_TOKENS,
-            pages: self.plan.pages,
+            pages: self.budget.pages,
             max_rows: self.max_rows,
             cheap_rows,
             asynchronous: false,
@@ -185,7 +186,7 @@ impl Device for Cpu {
         step.copies.iter().for_each(|copy| self.cache.copy(copy));
         self.running.clear();
         if step.rows() > 0 {
-            self.placement.update(step, &self.attention);
+            self.placement.update(step, &self.spec);
             forward(self);
         }
         self.last_picks.clear();
@@ -248,7 +249,7 @@ impl Device for Cpu {
         qkv: &mut Buffer,
         out: &mut Buffer,
     ) {
-        let spec = &self.attention;
+        let spec = &self.spec;
         self.placement.rotate_and_cache(
             self.isa,
             &mut self.pool,
@@ -258,9 +259,9 @@ impl Device for Cpu {
             &mut self.cache,
         );
         self.lap(Operation::Named("rotary and cache"), 0, 0);
-        let (spec, cache) = (&self.attention, &self.cache);
+        let (spec, cache) = (&self.spec, &self.cache);
         let operands = Operands { step, spec, layer: &layer, cache, qkv };
-        self.attend.run(&mut self.pool, &operands, out);
+        self.attention.run(&mut self.pool, &operands, out);
         if let Some(stopwatch) = &mut self.stopwatch {
             let (operations, bytes) = operands.cost();
             stopwatch.lap(Operation::Named("attention"), operations, bytes);
@@ -274,8 +275,8 @@ impl Device for Cpu {
         scores: &Buffer,
         hidden: &mut Buffer,
     ) {
-        self.mixer.route(self.isa, rows, &experts, scores, hidden);
-        let used = self.mixer.mix(self.isa, &mut self.pool, &mut self.matmul, &experts, hidden);
+        self.moe.route(self.isa, rows, &experts, scores, hidden);
+        let used = self.moe.mix(self.isa, &mut self.pool, &mut self.matmul, &experts, hidden);
         for matrix in [&experts.weights.up, &experts.weights.down] {
             let (operations, bytes) = matrix.cost(rows * experts.routing.chosen, used);
             self.lap(Operation::Named("experts"), operations, bytes);

@@ -7,10 +7,12 @@ use std::time::Instant;
 use anyhow::{Context, Result, ensure};
 
 use super::cache::PAGE_TOKENS;
-use super::limits::{Limits, Probe};
+use super::roofline::{Probe, Roofline};
 use super::{Cpu, kernels};
 use crate::device::decoder::Decoder;
-use crate::device::{Outcome, PageCopy, Pick, Runner, Sample, Segment, Settings, Step, Token};
+use crate::device::{
+    DeviceSettings, Outcome, PageCopy, Pick, Runner, Sample, Segment, Step, Token,
+};
 use crate::model::Model;
 
 const SEQUENCES: usize = 6;
@@ -74,7 +76,7 @@ pub struct Profile {
 /// One kind of step.
 pub struct Timed {
     pub name: String,
-    pub limits: Limits,
+    pub roofline: Roofline,
     /// In order.
     pub costs: Vec<(Operation, Cost)>,
 }
@@ -82,7 +84,7 @@ pub struct Timed {
 /// Profiles steps that end `context` tokens into their sequences, on the instruction set named.
 pub fn profile(
     model: &Model,
-    settings: &Settings,
+    settings: &DeviceSettings,
     isa: Option<&str>,
     context: usize,
 ) -> Result<Profile> {
@@ -117,7 +119,7 @@ pub fn profile(
         (format!("{chunk} tokens of a prompt"), 1, chunk),
     ];
     let cpu = decoder.device();
-    let probe = Probe::new(cpu.isa, cpu.plan.format, &mut cpu.pool)?;
+    let probe = Probe::new(cpu.isa, cpu.budget.format, &mut cpu.pool)?;
     let mut steps = Vec::new();
     for (name, sequences, rows) in kinds {
         steps.push(measure(&mut decoder, &probe, name, &step(model, sequences, rows, context))?);
@@ -128,7 +130,7 @@ pub fn profile(
 /// Samples the last of each sequence's `rows`, which end its `context`.
 pub fn step(model: &Model, sequences: usize, rows: usize, context: usize) -> Step {
     let (mut step, pages) = (Step::default(), context.div_ceil(PAGE_TOKENS));
-    let tokens = crate::device::check::random_tokens(model, sequences * rows, 1);
+    let tokens = crate::device::conformance::scoring::random_tokens(model, sequences * rows, 1);
     step.tokens.extend(tokens.into_iter().map(Token::Known));
     step.page_table.extend(0..(sequences * pages) as u32);
     for index in 0..sequences {
@@ -150,9 +152,9 @@ fn time(decoder: &mut Decoder<Cpu>, step: &Step) -> Result<Vec<(Operation, Cost)
 }
 
 fn measure(decoder: &mut Decoder<Cpu>, probe: &Probe, name: String, step: &Step) -> Result<Timed> {
-    let (started, mut runs, mut limits) = (Instant::now(), Vec::new(), Vec::new());
+    let (started, mut runs, mut roofline) = (Instant::now(), Vec::new(), Vec::new());
     while runs.len() < 5 || started.elapsed().as_secs_f64() < SECONDS_PER_STEP {
-        limits.push(probe.measure(&mut decoder.device().pool));
+        roofline.push(probe.measure(&mut decoder.device().pool));
         // The probe has emptied the caches, which no server does between steps.
         time(decoder, step)?;
         runs.push(time(decoder, step)?);
@@ -160,11 +162,11 @@ fn measure(decoder: &mut Decoder<Cpu>, probe: &Probe, name: String, step: &Step)
     let costs = runs[0].iter().enumerate().map(|(index, &(operation, cost))| {
         (operation, Cost { seconds: median(runs.iter().map(|run| run[index].1.seconds)), ..cost })
     });
-    let limits = Limits {
-        bytes_per_second: median(limits.iter().map(|each| each.bytes_per_second)),
-        operations_per_second: median(limits.iter().map(|each| each.operations_per_second)),
+    let roofline = Roofline {
+        bytes_per_second: median(roofline.iter().map(|each| each.bytes_per_second)),
+        operations_per_second: median(roofline.iter().map(|each| each.operations_per_second)),
     };
-    Ok(Timed { name, limits, costs: costs.collect() })
+    Ok(Timed { name, roofline, costs: costs.collect() })
 }
 
 fn median(values: impl Iterator<Item = f64>) -> f64 {

@@ -2,17 +2,17 @@
 
 use half::f16;
 
-use super::layout::Format;
+use super::layout::PanelFormat;
 use super::math::{ROUNDER, max_magnitude};
 
 /// Sets `levels`, which are 0, so that `scale * level` is near each value, and returns the scale.
 #[inline(always)]
-pub fn round_group(format: Format, values: &[f32], levels: &mut [i8]) -> f16 {
+pub fn round_group(format: PanelFormat, values: &[f32], levels: &mut [i8]) -> f16 {
     let (lowest, magnitude) = (-((1 << (format.bits() - 1)) as f32), max_magnitude(values));
     let extreme = values.iter().copied().find(|x| x.abs() == magnitude).unwrap_or(f32::NAN);
     // The levels reach further below zero than above, so the extreme value goes there.
     let scale = f16::from_f32(match format {
-        Format::Int4 => best_int4_scale(values, extreme),
+        PanelFormat::Int4 => best_int4_scale(values, extreme),
         _ => extreme / lowest,
     });
     if scale != f16::ZERO {
@@ -27,7 +27,7 @@ pub fn round_group(format: Format, values: &[f32], levels: &mut [i8]) -> f16 {
 /// With so few levels it pays to try other spacings, each with its least-squares scale.
 #[inline(always)]
 fn best_int4_scale(values: &[f32], extreme: f32) -> f32 {
-    let mut group = [[0.0; 8]; Format::Int4.group() / 8];
+    let mut group = [[0.0; 8]; PanelFormat::Int4.group() / 8];
     group.as_flattened_mut()[..values.len()].copy_from_slice(values);
     let (mut best, mut scale) = (0.0, extreme / -8.0);
     for reach in [-8.0, -7.0, -7.5, -8.5, -9.0] {

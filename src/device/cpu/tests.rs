@@ -1,6 +1,6 @@
 use super::*;
-use crate::device::conformance::random_sample;
-use crate::device::{Quantization, Token, check, reference, sampling};
+use crate::device::conformance::{picks::random_sample, scoring};
+use crate::device::{Quantization, Token, reference, sampling};
 use crate::model::synthetic::{self, Shape, Style};
 use crate::model::{Activation, Dtype, Tensor};
 
@@ -8,8 +8,8 @@ fn every_isa() -> Vec<Isa> {
     kernels::supported().into_iter().chain(kernels::twins()).collect()
 }
 
-fn settings(dtype: Dtype, quantization: Option<Quantization>, threads: usize) -> Settings {
-    Settings {
+fn settings(dtype: Dtype, quantization: Option<Quantization>, threads: usize) -> DeviceSettings {
+    DeviceSettings {
         dtype: Some(dtype),
         quantization,
         threads: Some(threads),
@@ -31,15 +31,15 @@ const NUMBERS: [(Dtype, Option<Quantization>, f32); 5] = [
 fn every_style_agrees_with_the_reference() {
     for style in Style::ALL {
         let model = synthetic::model(style, Shape::TINY, 1);
-        let tokens = check::random_tokens(&model, 300, 2);
-        let expected = check::reference_scores(&model, &tokens).unwrap();
+        let tokens = scoring::random_tokens(&model, 300, 2);
+        let expected = scoring::reference_scores(&model, &tokens).unwrap();
         for (isa, (dtype, quantization, tolerance)) in
             every_isa().into_iter().flat_map(|isa| NUMBERS.map(|numbers| (isa, numbers)))
         {
             let settings = settings(dtype, quantization, 1);
             let mut runner = open_with(isa, &model, &settings).unwrap();
-            let scores = check::score_alone(runner.as_mut(), &tokens).unwrap();
-            let distance = check::distance(&scores, &expected);
+            let scores = scoring::score_alone(runner.as_mut(), &tokens).unwrap();
+            let distance = scoring::distance(&scores, &expected);
             assert!(
                 distance < tolerance,
                 "{style:?} on {}, {settings:?}: {distance:?}",
@@ -53,14 +53,14 @@ fn every_style_agrees_with_the_reference() {
 fn every_style_has_one_answer() {
     for (seed, style) in (0..).zip(Style::ALL) {
         let model = synthetic::model(style, Shape::TINY, seed);
-        let tokens = check::random_tokens(&model, 600, seed);
+        let tokens = scoring::random_tokens(&model, 600, seed);
         for isa in every_isa() {
             // Five styles and five number formats, in a different pairing for each panel width.
             let (dtype, quantization, _) =
                 NUMBERS[(seed as usize + isa.panel_width()) % NUMBERS.len()];
             for (dtype, quantization) in [(dtype, quantization), (Dtype::Bf16, None)] {
                 let mut runner = open_with(isa, &model, &settings(dtype, quantization, 3)).unwrap();
-                let result = check::one_answer(runner.as_mut(), &tokens, seed);
+                let result = scoring::one_answer(runner.as_mut(), &tokens, seed);
                 assert!(result.is_ok(), "{style:?} on {}: {result:?}", runner.describe());
             }
         }
@@ -78,14 +78,14 @@ fn an_overflow_fails_the_rows_that_see_it_and_no_later_user_of_its_page() {
         embedding[0] = f32::INFINITY;
         model.embedding.blocks[0] = Tensor::from_values(Shape::TINY.hidden, embedding);
         let mut runner = open_with(isa, &model, &settings(Dtype::Bf16, None, 1)).unwrap();
-        let clean = check::score_alone(runner.as_mut(), &[1, 2, 3]).unwrap();
+        let clean = scoring::score_alone(runner.as_mut(), &[1, 2, 3]).unwrap();
 
         let mut step = profile::step(&model, 1, 9, 9);
         step.tokens[5] = Token::Known(0);
         let mut outcome = Outcome::default();
         runner.launch(&step).and_then(|()| runner.collect(&mut outcome)).unwrap();
         assert_eq!(outcome.picks[0].token, None, "{style:?} on {}", isa.name());
-        assert_eq!(check::score_alone(runner.as_mut(), &[1, 2, 3]).unwrap(), clean);
+        assert_eq!(scoring::score_alone(runner.as_mut(), &[1, 2, 3]).unwrap(), clean);
     }
 }
 
@@ -100,20 +100,20 @@ fn every_tile_size_multiplies_the_stored_weights() {
     for row in 0..25 {
         input.row_mut(row).fill_with(|| f32::from(random.i8(..)) / 128.0);
     }
-    let mut pool = Pool::new(2).unwrap();
+    let mut pool = ThreadPool::new(2).unwrap();
     for isa in every_isa() {
         let steps = [
-            (Format::F32, 0.0),
-            (Format::F16, 2e-4),
+            (PanelFormat::F32, 0.0),
+            (PanelFormat::F16, 2e-4),
             (isa.bf16(), 1e-3),
-            (Format::Int8, 4e-3),
-            (Format::Int4, 0.11),
+            (PanelFormat::Int8, 4e-3),
+            (PanelFormat::Int4, 0.11),
         ];
         for (format, rounding) in steps {
-            let mut room = store::Footprint::default();
+            let mut room = arena::Footprint::default();
             room.add(&linear, format);
-            let mut store = Store::new(room, isa).unwrap();
-            let matrix = store.load(&linear, format, &mut pool).unwrap();
+            let mut arena = WeightArena::new(room, isa).unwrap();
+            let matrix = arena.load(&linear, format, &mut pool).unwrap();
             let mut stored = vec![0.0; weights.len()];
             stored
                 .chunks_mut(depth)
@@ -207,14 +207,17 @@ fn the_sampler_follows_the_plain_rule() {
 fn what_cannot_fit_is_refused_before_any_weight_is_read() {
     let mut model = synthetic::model(Style::Llama, Shape::TINY, 1);
     model.embedding.blocks[0] = Tensor::new(1 << 20, 64, |_, _| panic!("a weight was read"));
-    let refusal = |settings: &Settings, mebibytes: usize| {
-        let plan = Plan::new(kernels::supported()[0], &model, settings, Some(mebibytes << 20));
-        plan.err().map(|error| error.to_string()).unwrap_or_default()
+    let refusal = |settings: &DeviceSettings, mebibytes: usize| {
+        let budget = Budget::new(kernels::supported()[0], &model, settings, Some(mebibytes << 20));
+        budget.err().map(|error| error.to_string()).unwrap_or_default()
     };
-    let cache = |bytes| Settings { cache_bytes: Some(bytes), ..Settings::default() };
-    assert!(refusal(&Settings::default(), 100).contains("need 129 MiB and 100 MiB"));
+    let cache = |bytes| DeviceSettings { cache_bytes: Some(bytes), ..DeviceSettings::default() };
+    assert!(refusal(&DeviceSettings::default(), 100).contains("need 129 MiB and 100 MiB"));
     assert_eq!(
-        refusal(&Settings { quantization: Some(Quantization::Int8), ..Settings::default() }, 100),
+        refusal(
+            &DeviceSettings { quantization: Some(Quantization::Int8), ..DeviceSettings::default() },
+            100
+        ),
         ""
     );
     assert!(refusal(&cache(100 << 20), 200).contains("asks for 100 MiB"));

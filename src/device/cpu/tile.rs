@@ -6,14 +6,14 @@
 
 use half::f16;
 
-use super::layout::{BLOCK_WORDS, Format, Strides};
+use super::layout::{BLOCK_WORDS, PanelFormat, Strides};
 use super::prefetch::{CACHE_LINE, Part, Prefetcher};
 use super::simd::Simd;
 
 const SCALES_AHEAD: usize = 512;
 
 pub struct Product<'a> {
-    pub format: Format,
+    pub format: PanelFormat,
     pub rows: usize,
     pub tile: *const u32,
     /// A whole number of the format's groups.
@@ -49,26 +49,26 @@ pub unsafe fn multiply<S: Simd>(product: &Product) {
         };
     }
     match product.format {
-        Format::F32 => by_rows!(F32),
-        Format::F16 => by_rows!(F16),
-        Format::Bf16 if const { !S::BF16_DOT } => by_rows!(Bf16),
-        Format::Bf16Pairs if const { S::BF16_DOT } => by_rows!(Bf16Pairs),
-        Format::Int8 => by_rows!(Int8),
-        Format::Int4 => by_rows!(Int4),
+        PanelFormat::F32 => by_rows!(F32),
+        PanelFormat::F16 => by_rows!(F16),
+        PanelFormat::Bf16 if const { !S::BF16_DOT } => by_rows!(Bf16),
+        PanelFormat::Bf16Pairs if const { S::BF16_DOT } => by_rows!(Bf16Pairs),
+        PanelFormat::Int8 => by_rows!(Int8),
+        PanelFormat::Int4 => by_rows!(Int4),
         format => unreachable!("{format:?} on {}", S::NAME),
     }
 }
 
-/// A [`Format`] as a type, so that each gets a loop of its own.
+/// A [`PanelFormat`] as a type, so that each gets a loop of its own.
 trait Fixed {
-    const FORMAT: Format;
+    const FORMAT: PanelFormat;
 }
 
 macro_rules! fixed {
     ($($format:ident)*) => {$(
         struct $format;
         impl Fixed for $format {
-            const FORMAT: Format = Format::$format;
+            const FORMAT: PanelFormat = PanelFormat::$format;
         }
     )*};
 }
@@ -184,19 +184,23 @@ unsafe fn word<S: Simd, F: Fixed, const ROWS: usize>(
     unsafe {
         let from = at.panel.add(index * at.strides.word);
         let columns = match F::FORMAT {
-            Format::F32 | Format::Bf16Pairs => [S::load(from), S::load(from.add(half_bytes))],
-            Format::F16 => [S::load_f16(from), S::load_f16(from.add(half_bytes))],
-            Format::Bf16 => S::load_bf16(from),
-            Format::Int8 => [S::load_i8(from), S::load_i8(from.add(half_bytes))],
-            Format::Int4 => S::load_i4(from),
+            PanelFormat::F32 | PanelFormat::Bf16Pairs => {
+                [S::load(from), S::load(from.add(half_bytes))]
+            }
+            PanelFormat::F16 => [S::load_f16(from), S::load_f16(from.add(half_bytes))],
+            PanelFormat::Bf16 => S::load_bf16(from),
+            PanelFormat::Int8 => [S::load_i8(from), S::load_i8(from.add(half_bytes))],
+            PanelFormat::Int4 => S::load_i4(from),
         };
         for (row, sums) in sums.iter_mut().enumerate() {
             let x = S::splat(*at.tile.add(row * BLOCK_WORDS + index));
             for (sum, columns) in sums.iter_mut().zip(columns) {
                 *sum = match F::FORMAT {
-                    Format::F32 | Format::F16 | Format::Bf16 => S::dot_f32(*sum, x, columns),
-                    Format::Bf16Pairs => S::dot_bf16(*sum, x, columns),
-                    Format::Int8 | Format::Int4 => S::dot_i16(*sum, x, columns),
+                    PanelFormat::F32 | PanelFormat::F16 | PanelFormat::Bf16 => {
+                        S::dot_f32(*sum, x, columns)
+                    }
+                    PanelFormat::Bf16Pairs => S::dot_bf16(*sum, x, columns),
+                    PanelFormat::Int8 | PanelFormat::Int4 => S::dot_i16(*sum, x, columns),
                 };
             }
         }

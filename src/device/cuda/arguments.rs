@@ -25,12 +25,12 @@ structs! {
         slot_pitch: i32,
         value_start: i32,
     }
-    Rotary { frequencies: Address, offset: i32, pairs: i32, adjacent: i32, scale: f32 }
-    Placement { heads: Heads, rotary: Rotary, rows: Address }
+    Rope { frequencies: Address, offset: i32, pairs: i32, adjacent: i32, scale: f32 }
+    Placement { heads: Heads, rope: Rope, rows: Address }
 
     Attention {
         heads: Heads,
-        plan: Address,
+        step_buffer: Address,
         tiles: Address,
         partials: Address,
         counters: Address,
@@ -123,7 +123,7 @@ structs! {
         scale: f32,
     }
     Sample {
-        plan: Address,
+        step_buffer: Address,
         requests: Address,
         logits: Address,
         adjusted: Address,

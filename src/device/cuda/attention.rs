@@ -7,16 +7,15 @@ use anyhow::{Result, bail};
 
 use super::Cuda;
 use super::arguments::{self, Destination, Heads, Placement};
+use super::attention_tiles::{PAGE_TOKENS, SPAN_PAGES, SPLIT_PAGES, Tiler};
 use super::driver::{Address, Gpu, Memory};
-use super::plan::Addresses;
+use super::matmul_tiling::SCRATCH_BYTES;
 use super::queue::{Call, Queue};
-use super::tiles::{SPAN_PAGES, SPLIT_PAGES, Tiler};
-use super::tiling::SCRATCH_BYTES;
+use super::step_buffer::Addresses;
 use super::weights::{Buffer, Norm, Vector};
 use crate::device::operations::LayerAttention;
-use crate::model::{Attention, Model, Pairing, Projection, Tensor};
+use crate::model::{AttentionSpec, Model, Pairing, Projection, Tensor};
 
-pub const PAGE_TOKENS: usize = 32;
 const WARPS: usize = 4;
 const WARP_QUERIES: usize = 16;
 const WARP_VALUES: usize = 128;
@@ -28,8 +27,8 @@ const NORMED_HEAD: usize = 128;
 /// Partial results take at most one part in this many of the GPU's memory.
 const PARTIALS_SHARE: usize = 128;
 
-pub struct Attender {
-    spec: Attention,
+pub struct Attention {
+    spec: AttentionSpec,
     layers: usize,
     value_warps: usize,
     stages: usize,
@@ -45,24 +44,24 @@ pub struct Attender {
     cache: Option<(Memory, usize)>,
 }
 
-fn key_pitch(spec: &Attention) -> usize {
+fn key_pitch(spec: &AttentionSpec) -> usize {
     spec.key_size.next_multiple_of(16)
 }
 
-fn value_pitch(spec: &Attention) -> usize {
+fn value_pitch(spec: &AttentionSpec) -> usize {
     spec.value_size.next_multiple_of(16)
 }
 
-fn slot_pitch(spec: &Attention) -> usize {
+fn slot_pitch(spec: &AttentionSpec) -> usize {
     key_pitch(spec) + if spec.values_in_keys { 0 } else { value_pitch(spec) }
 }
 
-fn shared_bytes(spec: &Attention, value_warps: usize, stages: usize) -> usize {
+fn shared_bytes(spec: &AttentionSpec, value_warps: usize, stages: usize) -> usize {
     let queries = WARP_QUERIES * WARPS / value_warps * (2 * key_pitch(spec) + 16);
     SCRATCH_BYTES + queries + stages * PAGE_TOKENS * (2 * slot_pitch(spec) + 16)
 }
 
-impl Attender {
+impl Attention {
     pub fn new(gpu: &Arc<Gpu>, model: &Model, rows: usize) -> Result<Self> {
         let (spec, properties) = (&model.spec.attention, &gpu.properties);
         let value_warps = spec.value_size.div_ceil(WARP_VALUES).next_power_of_two();
@@ -81,7 +80,7 @@ impl Attender {
         let partial_results = (blocks * WARP_QUERIES * WARPS / value_warps)
             .saturating_mul(spans.max(SPAN_PAGES / SPLIT_PAGES))
             .min(gpu.memory()?.1 / PARTIALS_SHARE / partial_bytes);
-        let frequencies = spec.rotary.as_ref().map_or(&[][..], |rotary| &rotary.frequencies);
+        let frequencies = spec.rope.as_ref().map_or(&[][..], |rope| &rope.frequencies);
         Ok(Self {
             spec: spec.clone(),
             layers: model.layers.len(),
@@ -150,21 +149,20 @@ impl Attender {
     pub fn place(
         &self,
         queue: &mut Queue,
-        plan: &Addresses,
+        addresses: &Addresses,
         layer: &LayerAttention<Cuda>,
         rows: usize,
         qkv: &Buffer,
     ) {
         let spec = &self.spec;
-        let rotary =
-            spec.rotary.as_ref().map_or_else(Default::default, |rotary| arguments::Rotary {
-                frequencies: self.frequencies.address(),
-                offset: rotary.offset as i32,
-                pairs: rotary.frequencies.len() as i32,
-                adjacent: (rotary.pairing == Pairing::Adjacent).into(),
-                scale: rotary.scale,
-            });
-        let to = Placement { heads: self.heads(layer.index).0, rotary, rows: plan.places };
+        let rope = spec.rope.as_ref().map_or_else(Default::default, |rope| arguments::Rope {
+            frequencies: self.frequencies.address(),
+            offset: rope.offset as i32,
+            pairs: rope.frequencies.len() as i32,
+            adjacent: (rope.pairing == Pairing::Adjacent).into(),
+            scale: rope.scale,
+        });
+        let to = Placement { heads: self.heads(layer.index).0, rope, rows: addresses.places };
         let [query_norm, key_norm] = [layer.query_norm, layer.key_norm].map(Norm::argument);
         let normed = spec.key_size <= NORMED_HEAD
             && [query_norm, key_norm]
@@ -173,7 +171,7 @@ impl Attender {
         let simple = (normed || layer.query_norm.or(layer.key_norm).is_none())
             && spec.key_size.is_multiple_of(8)
             && spec.value_size.is_multiple_of(8)
-            && (rotary.pairs == 0 || rotary.adjacent != 0 && rotary.offset % 2 == 0);
+            && (rope.pairs == 0 || rope.adjacent != 0 && rope.offset % 2 == 0);
         if let Some(Call::Matmul(.., matmul)) = queue.last_call()
             && simple
             && (matmul.output, matmul.outputs as usize) == (qkv.address(), qkv.width)
@@ -198,14 +196,14 @@ impl Attender {
     pub fn attend(
         &self,
         queue: &mut Queue,
-        plan: &Addresses,
+        addresses: &Addresses,
         layer: &LayerAttention<Cuda>,
         out: &Buffer,
     ) {
         let arguments = arguments::Attention {
             heads: self.heads(layer.index).0,
-            plan: plan.start,
-            tiles: plan.tiles,
+            step_buffer: addresses.start,
+            tiles: addresses.tiles,
             partials: self.partials.address(),
             counters: self.counters.address(),
             carried: self.carried.address(),
@@ -225,18 +223,18 @@ impl Attender {
 /// has both. Queries and keys are reordered alike, so their products stay the same.
 pub fn with_adjacent_pairs(model: &Model) -> Option<Model> {
     let spec = &model.spec.attention;
-    let rotary = spec.rotary.as_ref().filter(|rotary| rotary.pairing == Pairing::Halves)?;
+    let rope = spec.rope.as_ref().filter(|rope| rope.pairing == Pairing::Halves)?;
     let mut sources: Vec<usize> = (0..spec.input_width()).collect();
     for head in (0..spec.heads + spec.kv_heads).map(|head| head * spec.key_size) {
-        for pair in 0..rotary.frequencies.len() {
-            let (at, (first, second)) = (head + rotary.offset + 2 * pair, rotary.dimensions(pair));
+        for pair in 0..rope.frequencies.len() {
+            let (at, (first, second)) = (head + rope.offset + 2 * pair, rope.dimensions(pair));
             (sources[at], sources[at + 1]) = (head + first, head + second);
         }
     }
     let sources: Arc<[usize]> = sources.into();
 
     let mut model = model.clone();
-    model.spec.attention.rotary.as_mut()?.pairing = Pairing::Adjacent;
+    model.spec.attention.rope.as_mut()?.pairing = Pairing::Adjacent;
     for layer in &mut model.layers {
         let Projection::Fused(qkv) = &mut layer.projection else { return None };
         let reorder =

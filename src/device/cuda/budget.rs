@@ -2,50 +2,50 @@
 
 use anyhow::{Result, ensure};
 
-use super::attention::PAGE_TOKENS;
-use super::packing::{Format, Packing};
-use crate::device::{Quantization, Settings};
+use super::attention_tiles::PAGE_TOKENS;
+use super::packing::{Packing, WeightFormat};
+use crate::device::{DeviceSettings, Quantization};
 use crate::model::{Convert, Dtype, Linear, Model, Norm, Routing};
 
 /// For graphs, and for whatever else runs on the GPU: this, or a twentieth of it if that is more.
 const LEAST_SPARE_BYTES: usize = 512 << 20;
-/// The same beside a cache of a given size. A plan that outgrows its buffer cannot do without.
+/// The same beside a cache of a given size. A step that outgrows its buffer cannot do without.
 const RESERVED_BYTES: usize = 64 << 20;
 /// A cache that sizes itself stops at this many whole contexts.
 const MOST_CONTEXTS: usize = 256;
 
 #[derive(Clone, Copy)]
-pub struct Numbers {
+pub struct Formats {
     pub dtype: Dtype,
-    pub format: Format,
+    pub weights: WeightFormat,
 }
 
-impl Numbers {
-    pub fn choose(model: &Model, settings: &Settings) -> Result<Self> {
+impl Formats {
+    pub fn choose(model: &Model, settings: &DeviceSettings) -> Result<Self> {
         ensure!(
             settings.dtype != Some(Dtype::F32),
             "a GPU computes in bf16 or f16; for --dtype f32 use --device cpu"
         );
         let own = if model.spec.stored == Dtype::F16 { Dtype::F16 } else { Dtype::Bf16 };
-        let format = match settings.quantization {
-            None => Format::Plain,
-            Some(Quantization::Int8) => Format::Int8,
-            Some(Quantization::Int4) => Format::Int4,
+        let weights = match settings.quantization {
+            None => WeightFormat::Plain,
+            Some(Quantization::Int8) => WeightFormat::Int8,
+            Some(Quantization::Int4) => WeightFormat::Int4,
         };
-        Ok(Self { dtype: settings.dtype.unwrap_or(own), format })
+        Ok(Self { dtype: settings.dtype.unwrap_or(own), weights })
     }
 
     pub fn packing(self, linear: &Linear, sensitive: bool) -> Packing<'_> {
-        let coarse = sensitive && self.format == Format::Int4;
+        let coarse = sensitive && self.weights == WeightFormat::Int4;
         Packing {
             linear,
-            format: if coarse { Format::Int8 } else { self.format },
+            format: if coarse { WeightFormat::Int8 } else { self.weights },
             dtype: self.dtype,
         }
     }
 
     pub fn weight_bytes(self, model: &Model) -> Result<usize> {
-        let mut total = Total { numbers: self, bytes: 0 };
+        let mut total = Total { formats: self, bytes: 0 };
         model.convert(&mut total)?;
         Ok(total.bytes)
     }
@@ -75,7 +75,7 @@ fn check_cache(asked: usize, free: usize) -> Result<()> {
 }
 
 struct Total {
-    numbers: Numbers,
+    formats: Formats,
     bytes: usize,
 }
 
@@ -85,12 +85,12 @@ impl Convert for Total {
     type Routing = ();
 
     fn convert_linear(&mut self, linear: &Linear) -> Result<()> {
-        self.bytes += self.numbers.packing(linear, false).bytes();
+        self.bytes += self.formats.packing(linear, false).bytes();
         Ok(())
     }
 
     fn convert_sensitive(&mut self, linear: &Linear) -> Result<()> {
-        self.bytes += self.numbers.packing(linear, true).bytes();
+        self.bytes += self.formats.packing(linear, true).bytes();
         Ok(())
     }
 

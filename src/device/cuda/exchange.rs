@@ -1,4 +1,4 @@
-//! Carries plans to the GPU and results back, for two steps at a time, and keeps the graphs that
+//! Carries step buffers to the GPU and results back, for two steps at a time, and keeps the graphs that
 //! point into them.
 
 use std::collections::{HashMap, VecDeque};
@@ -7,19 +7,23 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 
 use super::driver::{Address, Gpu, Graph, Memory, Pinned};
-use super::plan::{self, Addresses, Plan};
 use super::queue::Queue;
+use super::step_buffer::{self, Addresses, StepBuffer};
 use crate::device::{Outcome, Step};
 
 /// For each row that a step may have. Only very long lists of penalties or pages need more.
-const PLAN_WORDS_PER_ROW: usize = 512;
+const STEP_WORDS_PER_ROW: usize = 512;
 /// Each takes a megabyte or so of the GPU's memory. At this many, all make way for new ones.
 const MOST_GRAPHS: usize = 256;
+/// Capturing a graph costs a millisecond, so a decode step's shape must be seen this often first.
+const DECODE_SIGHTINGS: usize = 2;
+/// A prefill step's shape must be seen more often, because someone is waiting for its first token.
+const PREFILL_SIGHTINGS: usize = 8;
 
 pub struct Exchange {
     gpu: Arc<Gpu>,
-    plan: Memory,
-    plan_words: usize,
+    step_buffer: Memory,
+    step_words: usize,
     results: Memory,
     uploads: [Pinned; 2],
     downloads: [Pinned; 2],
@@ -34,13 +38,14 @@ pub struct Exchange {
 
 impl Exchange {
     pub fn new(gpu: &Arc<Gpu>, rows: usize) -> Result<Self> {
-        let (plan_words, result_words) = (rows * PLAN_WORDS_PER_ROW, rows * plan::RESULT_WORDS);
+        let (step_words, result_words) =
+            (rows * STEP_WORDS_PER_ROW, rows * step_buffer::RESULT_WORDS);
         Ok(Self {
             gpu: gpu.clone(),
-            plan: Memory::new(gpu, 4 * plan_words)?,
-            plan_words,
+            step_buffer: Memory::new(gpu, 4 * step_words)?,
+            step_words,
             results: Memory::zeroed(gpu, 4 * result_words)?,
-            uploads: pair(gpu, plan_words)?,
+            uploads: pair(gpu, step_words)?,
             downloads: pair(gpu, result_words)?,
             turn: 0,
             started: VecDeque::with_capacity(2),
@@ -53,31 +58,31 @@ impl Exchange {
         self.results.address()
     }
 
-    pub fn upload(&mut self, plan: &Plan) -> Result<Addresses> {
+    pub fn upload(&mut self, step_buffer: &StepBuffer) -> Result<Addresses> {
         ensure!(self.started.len() < 2, "two steps are under way already");
-        if plan.words.len() > self.plan_words {
+        if step_buffer.words.len() > self.step_words {
             self.graphs.clear();
-            self.plan_words = 2 * plan.words.len();
-            self.plan = Memory::new(&self.gpu, 4 * self.plan_words)?;
-            self.uploads = pair(&self.gpu, self.plan_words)?;
+            self.step_words = 2 * step_buffer.words.len();
+            self.step_buffer = Memory::new(&self.gpu, 4 * self.step_words)?;
+            self.uploads = pair(&self.gpu, self.step_words)?;
         }
-        self.uploads[self.turn].upload(&plan.words, &self.plan)?;
-        Ok(plan.addresses(self.plan.address()))
+        self.uploads[self.turn].upload(&step_buffer.words, &self.step_buffer)?;
+        Ok(step_buffer.addresses(self.step_buffer.address()))
     }
 
     pub fn graph(&self, step: &Step) -> Option<&Graph> {
         self.graphs.get(&shape(step))
     }
 
-    /// Starts the step's launches. Capturing costs a millisecond, so it waits for a shape to recur:
-    /// the end of a prompt, which someone is waiting for, more often than a decode step.
+    /// Starts the step's launches, and captures them as a graph once their shape has recurred.
     pub fn start(&mut self, step: &Step, queue: &mut Queue) -> Result<()> {
         if step.rows() > queue.tuning.graph_rows {
             return queue.start();
         }
         let seen = self.sightings.entry(shape(step)).or_default();
         *seen += 1;
-        if *seen < if step.rows() == step.samples.len() { 2 } else { 8 } {
+        let is_decode = step.rows() == step.samples.len();
+        if *seen < if is_decode { DECODE_SIGHTINGS } else { PREFILL_SIGHTINGS } {
             return queue.start();
         }
         if self.graphs.len() == MOST_GRAPHS {
@@ -94,8 +99,8 @@ impl Exchange {
         }
     }
 
-    pub fn download(&mut self, step: &Step, plan: &Plan) -> Result<()> {
-        self.downloads[self.turn].download(plan.result_words, &self.results)?;
+    pub fn download(&mut self, step: &Step, step_buffer: &StepBuffer) -> Result<()> {
+        self.downloads[self.turn].download(step_buffer.result_words, &self.results)?;
         self.started.push_back((self.turn, step.samples.len()));
         self.turn ^= 1;
         Ok(())
@@ -103,7 +108,7 @@ impl Exchange {
 
     pub fn collect(&mut self, outcome: &mut Outcome) -> Result<()> {
         let (turn, samples) = self.started.pop_front().context("no step was launched")?;
-        plan::read_results(self.downloads[turn].words()?, samples, outcome);
+        step_buffer::read_results(self.downloads[turn].words()?, samples, outcome);
         Ok(())
     }
 }

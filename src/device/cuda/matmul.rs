@@ -2,8 +2,8 @@
 
 use super::arguments::{self, Activation, Destination};
 use super::driver::Address;
+use super::matmul_tiling::{SCRATCH_BYTES, Tiling};
 use super::queue::{Call, Queue};
-use super::tiling::{SCRATCH_BYTES, Tiling};
 use super::weights::{Buffer, Matrix, Norm};
 use crate::device::operations::Precision;
 

@@ -1,22 +1,22 @@
 //! The CUDA device. An operation only lists its launches in the `queue`; a step then sends its
-//! `plan`, starts the launches or replays their graph, and asks for the results, without waiting.
+//! `step_buffer`, starts the launches or replays their graph, and asks for the results, without waiting.
 
 mod arguments;
 mod attention;
+mod attention_tiles;
 mod budget;
 mod cublas;
 mod driver;
 mod exchange;
-mod experts;
 mod matmul;
+mod matmul_tiling;
+mod moe;
 mod packing;
-mod plan;
 mod profile;
 mod queue;
+mod step_buffer;
 #[cfg(test)]
 mod tests;
-mod tiles;
-mod tiling;
 mod tuning;
 mod weights;
 
@@ -28,24 +28,28 @@ use anyhow::{Result, ensure};
 pub use self::profile::{Profiler, Work};
 pub use self::tuning::Tuning;
 
-use self::attention::{Attender, PAGE_TOKENS};
-use self::budget::Numbers;
+use self::attention::Attention;
+use self::attention_tiles::{PAGE_TOKENS, Tiler};
+use self::budget::Formats;
 use self::driver::{Gpu, Properties};
 use self::exchange::Exchange;
-use self::experts::{Mixer, Router};
 use self::matmul::{Source, Target};
-use self::packing::Format;
-use self::plan::{Addresses, PICKED_WORDS, Plan, REQUEST_WORDS};
+use self::moe::{LoadedRouting, MoE};
+use self::packing::WeightFormat;
 use self::queue::{Call, Queue};
-use self::tiles::Tiler;
+use self::step_buffer::{Addresses, PICKED_WORDS, REQUEST_WORDS, StepBuffer};
 use self::weights::{Buffer, Matrix, Norm};
 use super::decoder::Decoder;
 use super::operations::{Device, Experts, Input, LayerAttention, Output, Precision};
-use super::{Capacity, Outcome, Runner, Settings, Step};
-use crate::model::{self, Convert, Linear, Model, Routing};
+use super::{Capacity, DeviceSettings, Outcome, Runner, Step};
+use crate::model::{self, Convert, Linear, Model, Projection, Routing};
 
 const OLDEST_ARCHITECTURE: usize = 80;
 const USUAL_ROWS: usize = 2048;
+/// With 16-bit weights, about this many rows take as long to compute as the weights take to read.
+const CHEAP_ROWS: usize = 64;
+/// Quantised weights are read sooner, so they hide the arithmetic of fewer rows.
+const CHEAP_QUANTISED_ROWS: usize = 32;
 const SAMPLES_AT_ONCE: usize = 128;
 /// At least `SampleMemory` of `kernels/sample.cu`.
 const SAMPLE_SHARED_BYTES: usize = 20 << 10;
@@ -82,7 +86,7 @@ fn usable(index: usize) -> Result<Properties> {
     Ok(properties)
 }
 
-pub fn open(index: usize, model: &Model, settings: &Settings) -> Result<Box<dyn Runner>> {
+pub fn open(index: usize, model: &Model, settings: &DeviceSettings) -> Result<Box<dyn Runner>> {
     let gpu = Arc::new(Gpu::open(usable(index)?)?);
     open_with(&gpu, Tuning::from_environment()?, model, settings)
 }
@@ -91,7 +95,7 @@ fn open_with(
     gpu: &Arc<Gpu>,
     tuning: Tuning,
     model: &Model,
-    settings: &Settings,
+    settings: &DeviceSettings,
 ) -> Result<Box<dyn Runner>> {
     let reordered = attention::with_adjacent_pairs(model);
     let model = reordered.as_ref().unwrap_or(model);
@@ -100,52 +104,51 @@ fn open_with(
 
 struct Cuda {
     gpu: Arc<Gpu>,
-    numbers: Numbers,
-    settings: Settings,
+    formats: Formats,
+    settings: DeviceSettings,
     max_rows: usize,
     context_length: usize,
     staging: Vec<u8>,
     queue: Queue,
-    attender: Attender,
-    mixer: Mixer,
+    attention: Attention,
+    moe: MoE,
     /// A matmul's input, once it is normed or padded.
     prepared: Buffer,
     /// Logits after their penalties.
     adjusted: Buffer,
     tiler: Tiler,
-    plan: Plan,
+    step_buffer: StepBuffer,
     /// Of the step that is being listed.
     addresses: Addresses,
     exchange: Exchange,
 }
 
 impl Cuda {
-    fn new(gpu: &Arc<Gpu>, tuning: Tuning, model: &Model, settings: &Settings) -> Result<Self> {
-        let numbers = Numbers::choose(model, settings)?;
-        numbers.check_room(model, settings.cache_bytes, gpu.memory()?.0)?;
+    fn new(
+        gpu: &Arc<Gpu>,
+        tuning: Tuning,
+        model: &Model,
+        settings: &DeviceSettings,
+    ) -> Result<Self> {
+        let formats = Formats::choose(model, settings)?;
+        formats.check_room(model, settings.cache_bytes, gpu.memory()?.0)?;
         let max_rows = settings.max_rows.unwrap_or(USUAL_ROWS);
-        let attender = Attender::new(gpu, model, max_rows)?;
-        // A row of input feeds all of the blocks if they are heads, and one if they are experts.
-        let heads = model.spec.attention.heads;
-        let inputs = model.linears().into_iter().map(|linear| {
-            linear.inputs().next_multiple_of(8)
-                * if linear.blocks.len() == heads { heads } else { 1 }
-        });
+        let attention = Attention::new(gpu, model, max_rows)?;
         let (samples, vocabulary) = (max_rows.min(SAMPLES_AT_ONCE), model.spec.vocab_size);
         Ok(Self {
             gpu: gpu.clone(),
-            numbers,
+            formats,
             settings: settings.clone(),
             max_rows,
             context_length: model.spec.context_length,
             staging: Vec::new(),
-            queue: Queue::new(gpu, numbers.dtype, tuning)?,
-            mixer: Mixer::new(gpu, model, max_rows)?,
-            prepared: Buffer::new(gpu, max_rows, inputs.max().unwrap_or(0), Precision::Working)?,
+            queue: Queue::new(gpu, formats.dtype, tuning)?,
+            moe: MoE::new(gpu, model, max_rows)?,
+            prepared: Buffer::new(gpu, max_rows, widest_input(model), Precision::Working)?,
             adjusted: Buffer::new(gpu, samples, vocabulary, Precision::Full)?,
-            tiler: attender.tiler(tuning.attention_split),
-            attender,
-            plan: Plan::default(),
+            tiler: attention.tiler(tuning.attention_split),
+            attention,
+            step_buffer: StepBuffer::default(),
             addresses: Addresses::default(),
             exchange: Exchange::new(gpu, max_rows)?,
         })
@@ -154,14 +157,27 @@ impl Cuda {
     fn load(&mut self, linear: &Linear, sensitive: bool) -> Result<Matrix> {
         let cores = || std::thread::available_parallelism().map_or(1, usize::from);
         let threads = *self.settings.threads.get_or_insert_with(cores);
-        Matrix::load(&self.gpu, self.numbers.packing(linear, sensitive), threads, &mut self.staging)
+        Matrix::load(&self.gpu, self.formats.packing(linear, sensitive), threads, &mut self.staging)
     }
+}
+
+/// The most columns that any matmul reads from one row, with each block's inputs padded.
+fn widest_input(model: &Model) -> usize {
+    let padded = |linear: &Linear| linear.inputs().next_multiple_of(8);
+    // A row feeds only one expert's block at a time, but it feeds the blocks of all heads at once.
+    let all_heads = model.layers.iter().map(|layer| match &layer.projection {
+        Projection::Fused(_) => 0,
+        Projection::Latent { query_to_latent, latent_to_value, .. } => {
+            model.spec.attention.heads * padded(query_to_latent).max(padded(latent_to_value))
+        }
+    });
+    model.linears().into_iter().map(padded).chain(all_heads).max().unwrap_or(0)
 }
 
 impl Convert for Cuda {
     type Linear = Matrix;
     type Norm = Norm;
-    type Routing = Router;
+    type Routing = LoadedRouting;
 
     fn convert_linear(&mut self, linear: &Linear) -> Result<Matrix> {
         self.load(linear, false)
@@ -175,8 +191,8 @@ impl Convert for Cuda {
         Norm::load(&self.gpu, norm)
     }
 
-    fn convert_routing(&mut self, routing: &Routing) -> Result<Router> {
-        Router::load(&self.gpu, routing)
+    fn convert_routing(&mut self, routing: &Routing) -> Result<LoadedRouting> {
+        LoadedRouting::load(&self.gpu, routing)
     }
 }
 
@@ -185,12 +201,12 @@ impl Device for Cuda {
 
     fn describe(&self) -> String {
         let Properties { name, architecture, .. } = &self.gpu.properties;
-        let weights = match self.numbers.format {
-            Format::Plain => "",
-            Format::Int8 => " with int8 weights",
-            Format::Int4 => " with int4 weights",
+        let weights = match self.formats.weights {
+            WeightFormat::Plain => "",
+            WeightFormat::Int8 => " with int8 weights",
+            WeightFormat::Int4 => " with int4 weights",
         };
-        format!("{name} (CUDA, sm_{architecture}, {}{weights})", self.numbers.dtype.name())
+        format!("{name} (CUDA, sm_{architecture}, {}{weights})", self.formats.dtype.name())
     }
 
     fn row_limits(&self) -> (usize, usize) {
@@ -203,16 +219,19 @@ impl Device for Cuda {
 
     fn allocate_cache(&mut self) -> Result<Capacity> {
         self.staging = Vec::new();
-        let (asked, page_bytes) = (self.settings.cache_bytes, self.attender.page_bytes());
+        let (asked, page_bytes) = (self.settings.cache_bytes, self.attention.page_bytes());
         let pages =
             budget::cache_pages(asked, self.gpu.memory()?, page_bytes, self.context_length)?;
-        self.attender.allocate_cache(&self.gpu, pages)?;
+        self.attention.allocate_cache(&self.gpu, pages)?;
         self.gpu.finish()?;
         Ok(Capacity {
             page_tokens: PAGE_TOKENS,
             pages,
             max_rows: self.max_rows,
-            cheap_rows: if self.numbers.format == Format::Plain { 64 } else { 32 },
+            cheap_rows: match self.formats.weights {
+                WeightFormat::Plain => CHEAP_ROWS,
+                WeightFormat::Int8 | WeightFormat::Int4 => CHEAP_QUANTISED_ROWS,
+            },
             asynchronous: true,
         })
     }
@@ -220,11 +239,11 @@ impl Device for Cuda {
     fn run(&mut self, step: &Step, forward: impl FnOnce(&mut Self)) -> Result<()> {
         assert!((1..=self.max_rows).contains(&step.rows()));
         self.gpu.enter()?;
-        self.plan.write(step, &self.tiler);
-        self.addresses = self.exchange.upload(&self.plan)?;
+        self.step_buffer.write(step, &self.tiler);
+        self.addresses = self.exchange.upload(&self.step_buffer)?;
         if !step.copies.is_empty() {
             self.queue.clear();
-            self.attender.copy_pages(&mut self.queue, self.addresses.copies, step.copies.len());
+            self.attention.copy_pages(&mut self.queue, self.addresses.copies, step.copies.len());
             self.queue.start()?;
         }
         if let Some(graph) = self.exchange.graph(step) {
@@ -234,7 +253,7 @@ impl Device for Cuda {
             forward(self);
             self.exchange.start(step, &mut self.queue)?;
         }
-        self.exchange.download(step, &self.plan)
+        self.exchange.download(step, &self.step_buffer)
     }
 
     fn collect(&mut self, outcome: &mut Outcome) -> Result<()> {
@@ -277,8 +296,8 @@ impl Device for Cuda {
         qkv: &mut Buffer,
         out: &mut Buffer,
     ) {
-        self.attender.place(&mut self.queue, &self.addresses, &layer, step.rows(), qkv);
-        self.attender.attend(&mut self.queue, &self.addresses, &layer, out);
+        self.attention.place(&mut self.queue, &self.addresses, &layer, step.rows(), qkv);
+        self.attention.attend(&mut self.queue, &self.addresses, &layer, out);
     }
 
     fn mix_experts(
@@ -290,7 +309,7 @@ impl Device for Cuda {
     ) {
         let source =
             Source { buffer: hidden, norm: Some(experts.norm), rows, scratch: &self.prepared };
-        self.mixer.mix(&mut self.queue, source, experts.routing, scores, experts.weights);
+        self.moe.mix(&mut self.queue, source, experts.routing, scores, experts.weights);
     }
 
     fn gather(&mut self, _: &Step, samples: Range<usize>, from: &Buffer, out: &mut Buffer) {
@@ -305,7 +324,7 @@ impl Device for Cuda {
 
     fn sample(&mut self, _: &Step, samples: Range<usize>, logits: &mut Buffer) {
         let arguments = arguments::Sample {
-            plan: self.addresses.start,
+            step_buffer: self.addresses.start,
             requests: self.addresses.requests + (4 * REQUEST_WORDS * samples.start) as u64,
             logits: logits.address(),
             adjusted: self.adjusted.address(),

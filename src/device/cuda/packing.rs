@@ -11,15 +11,16 @@ pub const TILE_OUTPUTS: usize = 16;
 /// Also the group of weights that share a scale.
 pub const STEP_INPUTS: usize = 64;
 
+/// The numbers are those of `FormatName` in `kernels/embed.cu`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Format {
+pub enum WeightFormat {
     /// The 16-bit type itself.
-    Plain,
-    Int8,
-    Int4,
+    Plain = 0,
+    Int8 = 1,
+    Int4 = 2,
 }
 
-impl Format {
+impl WeightFormat {
     pub const ALL: [Self; 3] = [Self::Plain, Self::Int8, Self::Int4];
 
     pub fn record_bytes(self) -> usize {
@@ -28,14 +29,19 @@ impl Format {
     }
 
     fn code_bytes(self) -> usize {
-        (2 * TILE_OUTPUTS * STEP_INPUTS) >> self as usize
+        let bits = match self {
+            Self::Plain => 16,
+            Self::Int8 => 8,
+            Self::Int4 => 4,
+        };
+        TILE_OUTPUTS * STEP_INPUTS * bits / 8
     }
 }
 
 /// What the choice of a matmul kernel knows of a matrix.
 #[derive(Clone, Copy, Debug)]
 pub struct Dimensions {
-    pub format: Format,
+    pub format: WeightFormat,
     pub blocks: usize,
     /// Both are of one block.
     pub tiles: usize,
@@ -46,7 +52,7 @@ pub struct Dimensions {
 #[derive(Clone, Copy)]
 pub struct Packing<'a> {
     pub linear: &'a Linear,
-    pub format: Format,
+    pub format: WeightFormat,
     pub dtype: Dtype,
 }
 
@@ -114,12 +120,12 @@ impl Packing<'_> {
     fn write_group(&self, record: &mut [u8], output: usize, group: &[f32]) {
         let mut codes = [0; STEP_INPUTS];
         let scales = match self.format {
-            Format::Plain => {
+            WeightFormat::Plain => {
                 narrow(self.dtype, group, &mut codes[..group.len()]);
                 None
             }
-            Format::Int8 => Some(round_to_int8(group, &mut codes).to_bits()),
-            Format::Int4 => Some(round_to_int4(self.dtype, group, &mut codes)),
+            WeightFormat::Int8 => Some(round_to_int8(group, &mut codes).to_bits()),
+            WeightFormat::Int4 => Some(round_to_int4(self.dtype, group, &mut codes)),
         };
         if let Some(scales) = scales {
             let at = self.format.code_bytes() + 4 * output;
@@ -129,16 +135,16 @@ impl Packing<'_> {
             let (half, lane) = (pair / 16, output / 2 * 4 + pair / 4 % 4);
             let (mma, register) = (pair % 4 / 2, pair % 2 * 2 + output % 2);
             match self.format {
-                Format::Plain => {
+                WeightFormat::Plain => {
                     let at = 512 * (2 * half + mma) + 16 * lane + 4 * register;
                     let both = u32::from(low) | u32::from(high) << 16;
                     record[at..at + 4].copy_from_slice(&both.to_le_bytes());
                 }
-                Format::Int8 => {
+                WeightFormat::Int8 => {
                     let at = 512 * half + 16 * lane + 8 * mma + 2 * register;
                     record[at..at + 2].copy_from_slice(&[low as u8, high as u8]);
                 }
-                Format::Int4 => {
+                WeightFormat::Int4 => {
                     let at = 256 * half + 8 * lane + 4 * mma + register / 2;
                     record[at] |= (low as u8) << (register % 2 * 4);
                     record[at + 2] |= (high as u8) << (register % 2 * 4);

@@ -5,21 +5,21 @@ use std::time::Instant;
 
 use anyhow::{Result, ensure};
 
-use super::budget::Numbers;
+use super::budget::Formats;
 use super::cublas::Cublas;
 use super::driver::{Event, Gpu, Memory};
 use super::matmul::{Source, Target, multiply};
-use super::packing::{self, Format};
+use super::packing::{self, WeightFormat};
 use super::queue::Queue;
 use super::tuning::Tuning;
 use super::weights::{Buffer, Matrix};
 use crate::device::operations::Precision;
-use crate::device::{Outcome, Pick, Runner, Sample, Segment, Settings, Step, Token};
+use crate::device::{DeviceSettings, Outcome, Pick, Runner, Sample, Segment, Step, Token};
 use crate::model::{Dtype, Linear, Model};
 
 /// Several times any GPU's L2 cache.
 const UNCACHED_BYTES: usize = 256 << 20;
-const NUMBERS: Numbers = Numbers { dtype: Dtype::Bf16, format: Format::Plain };
+const FORMATS: Formats = Formats { dtype: Dtype::Bf16, weights: WeightFormat::Plain };
 
 pub struct Profiler {
     gpu: Arc<Gpu>,
@@ -52,14 +52,14 @@ impl Profiler {
         &self,
         tuning: Tuning,
         model: &Model,
-        settings: &Settings,
+        settings: &DeviceSettings,
     ) -> Result<Box<dyn Runner>> {
         super::open_with(&self.gpu, tuning, model, settings)
     }
 
     /// As they are stored on the GPU.
-    pub fn weight_bytes(model: &Model, settings: &Settings) -> Result<usize> {
-        Numbers::choose(model, settings)?.weight_bytes(model)
+    pub fn weight_bytes(model: &Model, settings: &DeviceSettings) -> Result<usize> {
+        Formats::choose(model, settings)?.weight_bytes(model)
     }
 
     /// Bytes read and written in a second.
@@ -77,7 +77,7 @@ impl Profiler {
         rows: &[usize],
     ) -> Result<Vec<(f64, Option<f64>)>> {
         let linear = Linear::plain(linear.blocks[0].clone(), None);
-        let (gpu, packing) = (&self.gpu, NUMBERS.packing(&linear, false));
+        let (gpu, packing) = (&self.gpu, FORMATS.packing(&linear, false));
         let copies = if self.rehearsal { 1 } else { UNCACHED_BYTES.div_ceil(packing.bytes()) };
         let (threads, mut staging) = (std::thread::available_parallelism()?.get(), Vec::new());
         let matrices = (0..copies).map(|_| Matrix::load(gpu, packing, threads, &mut staging));
@@ -91,10 +91,10 @@ impl Profiler {
         let mut random = fastrand::Rng::with_seed(1);
         let values: Vec<f32> = (0..most * input.stride).map(|_| random.f32() - 0.5).collect();
         let mut bits = vec![0; values.len()];
-        packing::narrow(NUMBERS.dtype, &values, &mut bits);
+        packing::narrow(FORMATS.dtype, &values, &mut bits);
         input.memory().write(0, bytemuck::cast_slice(&bits))?;
 
-        let mut queue = Queue::new(gpu, NUMBERS.dtype, self.tuning)?;
+        let mut queue = Queue::new(gpu, FORMATS.dtype, self.tuning)?;
         let each = |work: &dyn Fn() -> Result<()>| {
             // Once outside the graph, for what cuBLAS sets up on first use.
             work()?;

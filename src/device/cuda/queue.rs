@@ -10,8 +10,8 @@ use super::arguments::{
     Route, Sample,
 };
 use super::driver::{Function, Gpu, Module};
-use super::packing::Format;
-use super::tiling::{Chooser, Tiling};
+use super::matmul_tiling::{Chooser, Tiling};
+use super::packing::WeightFormat;
 use super::tuning::Tuning;
 use super::weights::Matrix;
 use crate::model::Dtype;
@@ -32,12 +32,12 @@ pub fn fatbin(dtype: Dtype) -> &'static [u8] {
 macro_rules! kernels {
     ($($arguments:ident: $name:ident, $threads:literal;)*) => {
         pub enum Call {
-            Matmul(Tiling, Format, Matmul),
+            Matmul(Tiling, WeightFormat, Matmul),
             $($arguments($arguments)),*
         }
 
         struct Functions {
-            matmuls: HashMap<(Tiling, Format), Function>,
+            matmuls: HashMap<(Tiling, WeightFormat), Function>,
             $($name: Function),*
         }
 
@@ -122,7 +122,7 @@ impl Queue {
         self.launches.last_mut().map(|launch| &mut launch.call)
     }
 
-    /// The first launch overlaps nothing, so that all of them may read the plan at any time.
+    /// The first launch overlaps nothing, so that all of them may read the step buffer at any time.
     pub fn start(&self) -> Result<()> {
         let overlap = self.tuning.overlap != 0 && self.gpu.properties.architecture >= 90;
         self.launches.iter().enumerate().try_for_each(|(index, launch)| {

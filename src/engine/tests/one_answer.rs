@@ -2,7 +2,7 @@
 
 use super::workload::Workload;
 use super::{Answer, Conditions, Rig, SharedRunner, Stats, greedy, shared};
-use crate::device::{self, Capacity, Kind, Quantization, Settings, reference};
+use crate::device::{self, Capacity, DeviceSettings, Kind, Quantization, reference};
 use crate::generation::{Request, Sampling};
 use crate::model::synthetic::{self, Shape, Style};
 use crate::model::tests::{family_folders, load};
@@ -16,9 +16,9 @@ struct Devices {
 }
 
 impl Devices {
-    fn open(kind: Kind, model: &Model, settings: &Settings) -> Self {
+    fn open(kind: Kind, model: &Model, settings: &DeviceSettings) -> Self {
         let open = |threads| {
-            let settings = Settings { threads: Some(threads), ..settings.clone() };
+            let settings = DeviceSettings { threads: Some(threads), ..settings.clone() };
             shared(device::open(kind, model, &settings).unwrap())
         };
         Self { single: open(1), several: open(3), vocab_size: model.spec.vocab_size }
@@ -122,8 +122,8 @@ fn bits(answer: &Answer) -> String {
     format!("{answer:?}")
 }
 
-fn tiny_settings(dtype: Dtype, quantization: Option<Quantization>) -> Settings {
-    Settings {
+fn tiny_settings(dtype: Dtype, quantization: Option<Quantization>) -> DeviceSettings {
+    DeviceSettings {
         dtype: Some(dtype),
         quantization,
         threads: None,

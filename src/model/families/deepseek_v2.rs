@@ -7,8 +7,8 @@ use super::{Family, experts, llama};
 use crate::model::config::MAX_SIZE;
 use crate::model::store::Scope;
 use crate::model::{
-    Attention, FeedForward, Layer, Linear, Model, Norm, NormKind, Pairing, Projection, Rotary,
-    Routing, rotary,
+    AttentionSpec, FeedForward, Layer, Linear, Model, Norm, NormKind, Pairing, Projection, Rope,
+    Routing, rope,
 };
 
 pub const FAMILY: Family = Family {
@@ -50,16 +50,16 @@ pub fn build(
 ) -> Result<Model> {
     let config = parts.config;
     let latent = Latent::read(parts)?;
-    let rotary = Rotary { offset: latent.rank, ..rotary::read(config, latent.turned, pairing)? };
-    let attention = Attention {
+    let rope = Rope { offset: latent.rank, ..rope::read(config, latent.turned, pairing)? };
+    let attention = AttentionSpec {
         heads: latent.heads,
         kv_heads: 1,
         key_size: latent.rank + latent.turned,
         value_size: latent.rank,
         values_in_keys: true,
-        rotary: Some(rotary),
+        rope: Some(rope),
     };
-    let score_scale = rotary::score_correction(config)? / (latent.query_size() as f32).sqrt();
+    let score_scale = rope::score_correction(config)? / (latent.query_size() as f32).sqrt();
     let dense_layers: usize = config.require("first_k_dense_replace")?;
     let layers = parts.layers("layers", |index, at| {
         let feed_forward = if index < dense_layers {

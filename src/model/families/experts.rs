@@ -5,7 +5,7 @@ use anyhow::{Result, ensure};
 use super::parts::Parts;
 use crate::model::config::Config;
 use crate::model::store::Scope;
-use crate::model::{Linear, Mlp, Routing, Scoring, Tensor};
+use crate::model::{Linear, Mlp, RoutedExperts, Routing, Scoring, Tensor};
 
 /// The plainest rule, which others amend.
 pub fn by_softmax(config: &Config) -> Result<Routing> {
@@ -22,7 +22,7 @@ pub fn by_softmax(config: &Config) -> Result<Routing> {
     })
 }
 
-pub fn routed(parts: &Parts, mlp: &Scope, routing: Routing) -> Result<(Linear, Routing, Mlp)> {
+pub fn routed(parts: &Parts, mlp: &Scope, routing: Routing) -> Result<RoutedExperts> {
     check(parts.config, &routing)?;
     let (count, hidden) = (routing.experts, parts.hidden);
     let router = mlp.at("gate").linear(count, hidden, false)?;
@@ -43,7 +43,7 @@ pub fn routed(parts: &Parts, mlp: &Scope, routing: Routing) -> Result<(Linear, R
         (0..count).map(blocks).collect::<Result<_>>()?
     };
     let up = Linear { activation: Some(parts.activation()?), gated: true, ..Linear::of_blocks(up) };
-    Ok((router, routing, Mlp { up, down: Linear::of_blocks(down) }))
+    Ok(RoutedExperts { router, routing, experts: Mlp { up, down: Linear::of_blocks(down) } })
 }
 
 fn check(config: &Config, routing: &Routing) -> Result<()> {

@@ -5,7 +5,7 @@ use anyhow::Result;
 use super::Family;
 use super::parts::{self, Names, Parts};
 use crate::model::store::Scope;
-use crate::model::{Attention, Layer, Linear, Mlp, Model, NormKind, Projection};
+use crate::model::{AttentionSpec, Layer, Linear, Mlp, Model, NormKind, Projection};
 
 pub const FAMILY: Family = Family {
     model_type: "gpt2",
@@ -58,7 +58,7 @@ fn build(parts: &Parts) -> Result<Model> {
 pub fn layer(
     parts: &Parts,
     at: &Scope,
-    attention: &Attention,
+    attention: &AttentionSpec,
     [qkv, output]: [Linear; 2],
     mlp: Mlp,
 ) -> Result<Layer> {
@@ -69,7 +69,7 @@ pub fn layer(
     Ok(if scaled { layer } else { Layer { score_scale: 1.0, ..layer } })
 }
 
-pub fn model(parts: &Parts, attention: Attention, layers: Vec<Layer>) -> Result<Model> {
+pub fn model(parts: &Parts, attention: AttentionSpec, layers: Vec<Layer>) -> Result<Model> {
     let model = parts.model(&NAMES, attention, layers)?;
     let positions = parts.body.at("wpe").linear(model.spec.context_length, parts.hidden, false)?;
     Ok(Model { positions: Some(positions), ..model })

@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use super::parts::{self, Names, Parts};
 use super::{Family, llama};
-use crate::model::{Model, NormKind, Pairing, Projection, rotary};
+use crate::model::{Model, NormKind, Pairing, Projection, rope};
 
 pub const FAMILY: Family = Family {
     model_type: "gpt_neox",
@@ -26,8 +26,8 @@ pub const FAMILY: Family = Family {
 fn build(parts: &Parts) -> Result<Model> {
     let (config, hidden) = (parts.config, parts.hidden);
     let mut attention = parts.even_heads()?;
-    let turned = (attention.key_size as f64 * rotary::share(config)?) as usize;
-    attention.rotary = Some(rotary::read(config, turned, Pairing::Halves)?);
+    let turned = (attention.key_size as f64 * rope::share(config)?) as usize;
+    attention.rope = Some(rope::read(config, turned, Pairing::Halves)?);
     let bias = config.flag("attention_bias")?;
     let layers = parts.layers("layers", |_, at| {
         let qkv = at.at("attention.query_key_value").linear(3 * hidden, hidden, bias)?;

@@ -6,7 +6,7 @@ use super::Family;
 use super::gpt2::{NAMES, RENAMED};
 use super::parts::{self, Parts};
 use crate::model::store::Scope;
-use crate::model::{Attention, Linear, Model, NormKind, Pairing, Projection, rotary};
+use crate::model::{AttentionSpec, Linear, Model, NormKind, Pairing, Projection, rope};
 
 pub const FAMILY: Family = Family {
     model_type: "gptj",
@@ -23,7 +23,7 @@ pub const FAMILY: Family = Family {
 
 pub fn build(
     parts: &Parts,
-    projection: impl Fn(&Scope, &Attention) -> Result<Projection>,
+    projection: impl Fn(&Scope, &AttentionSpec) -> Result<Projection>,
 ) -> Result<Model> {
     let mut attention = parts.even_heads()?;
     let turned = parts.config.optional_size("rotary_dim")?.unwrap_or(parts.hidden);
@@ -31,7 +31,7 @@ pub fn build(
         turned <= attention.key_size,
         parts.config.fault("rotary_dim", format!("a head has {} dimensions", attention.key_size))
     );
-    attention.rotary = Some(rotary::plain(10_000.0, turned, Pairing::Adjacent)?);
+    attention.rope = Some(rope::plain(10_000.0, turned, Pairing::Adjacent)?);
     let layers = parts.layers("h", |_, at| {
         let norm = parts.norm(&at.at("ln_1"), NormKind::Layer, parts.hidden)?;
         Ok(parts::layer(

@@ -6,7 +6,7 @@ use super::Family;
 use super::parts::{self, Names, Parts};
 use crate::model::config::Config;
 use crate::model::store::Scope;
-use crate::model::{Attention, FeedForward, Layer, Model, Norm, NormKind, Pairing, rotary};
+use crate::model::{AttentionSpec, FeedForward, Layer, Model, Norm, NormKind, Pairing, rope};
 
 pub const FAMILY: Family = Family {
     model_type: "llama",
@@ -41,7 +41,7 @@ pub struct Style {
 
 pub const PLAIN: Style = Style { norm: NormKind::Rms, qkv_bias: false, output_bias: false };
 
-pub fn attention(parts: &Parts) -> Result<Attention> {
+pub fn attention(parts: &Parts) -> Result<AttentionSpec> {
     let config = parts.config;
     let heads = config.size("num_attention_heads")?;
     let kv_heads = config.optional_size("num_key_value_heads")?.unwrap_or(heads);
@@ -50,17 +50,17 @@ pub fn attention(parts: &Parts) -> Result<Attention> {
         config.fault("num_key_value_heads", format!("it must divide the {heads} query heads"))
     );
     ensure!(
-        rotary::share(config)? == 1.0,
+        rope::share(config)? == 1.0,
         config.fault("partial_rotary_factor", "this family turns all of each head")
     );
     let size = config.optional_size("head_dim")?.unwrap_or(parts.hidden / heads);
-    Ok(Attention {
+    Ok(AttentionSpec {
         heads,
         kv_heads,
         key_size: size,
         value_size: size,
         values_in_keys: false,
-        rotary: Some(rotary::read(config, size, Pairing::Halves)?),
+        rope: Some(rope::read(config, size, Pairing::Halves)?),
     })
 }
 
@@ -86,7 +86,7 @@ pub fn norms(parts: &Parts, layer: &Scope, kind: NormKind) -> Result<[Norm; 2]> 
 pub fn layer(
     parts: &Parts,
     at: &Scope,
-    attention: &Attention,
+    attention: &AttentionSpec,
     style: Style,
     feed_forward: FeedForward,
 ) -> Result<Layer> {

@@ -5,8 +5,8 @@ use anyhow::{Result, ensure};
 use crate::model::config::Config;
 use crate::model::store::{Scope, Store};
 use crate::model::{
-    Activation, Attention, Dtype, FeedForward, Layer, Linear, Mlp, Model, Norm, NormKind,
-    Projection, Spec, Tensor, rotary,
+    Activation, AttentionSpec, Dtype, FeedForward, Layer, Linear, Mlp, Model, Norm, NormKind,
+    Projection, Spec, Tensor, rope,
 };
 
 pub struct Parts<'a> {
@@ -36,20 +36,20 @@ impl<'a> Parts<'a> {
     }
 
     /// Heads that divide the hidden state between them, with no rotary embedding.
-    pub fn even_heads(&self) -> Result<Attention> {
+    pub fn even_heads(&self) -> Result<AttentionSpec> {
         let heads = self.config.size("num_attention_heads")?;
         ensure!(
             self.hidden.is_multiple_of(heads),
             self.config.fault("num_attention_heads", format!("it must divide {}", self.hidden))
         );
         let size = self.hidden / heads;
-        Ok(Attention {
+        Ok(AttentionSpec {
             heads,
             kv_heads: heads,
             key_size: size,
             value_size: size,
             values_in_keys: false,
-            rotary: None,
+            rope: None,
         })
     }
 
@@ -97,7 +97,12 @@ impl<'a> Parts<'a> {
     }
 
     /// From separate query, key and value matrices.
-    pub fn projection(&self, at: &Scope, attention: &Attention, bias: bool) -> Result<Projection> {
+    pub fn projection(
+        &self,
+        at: &Scope,
+        attention: &AttentionSpec,
+        bias: bool,
+    ) -> Result<Projection> {
         let part = |name, outputs| at.at(name).linear(outputs, self.hidden, bias);
         let (queries, keys) = (attention.query_width(), attention.key_width());
         let parts = [part("q_proj", queries)?, part("k_proj", keys)?, part("v_proj", keys)?];
@@ -113,14 +118,19 @@ impl<'a> Parts<'a> {
         (0..count).map(|index| layer(index, &self.body.at(name).at(index))).collect()
     }
 
-    pub fn model(&self, names: &Names, attention: Attention, layers: Vec<Layer>) -> Result<Model> {
+    pub fn model(
+        &self,
+        names: &Names,
+        attention: AttentionSpec,
+        layers: Vec<Layer>,
+    ) -> Result<Model> {
         let (embedding, head) = self.embedding_and_head(names)?;
         let kind = layers[0].attention_norm.kind;
         Ok(Model {
             spec: Spec {
                 vocab_size: self.vocab,
                 hidden_size: self.hidden,
-                context_length: rotary::context_length(self.config)?,
+                context_length: rope::context_length(self.config)?,
                 attention,
                 parallel_residual: false,
                 stored: self.stored,
@@ -153,7 +163,7 @@ impl<'a> Parts<'a> {
 
 /// A layer with full attention at the usual scale.
 pub fn layer(
-    attention: &Attention,
+    attention: &AttentionSpec,
     [attention_norm, feed_forward_norm]: [Norm; 2],
     projection: Projection,
     attention_output: Linear,

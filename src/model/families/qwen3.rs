@@ -6,7 +6,7 @@ use super::llama::{self, Style};
 use super::parts::Parts;
 use super::{Family, qwen2};
 use crate::model::store::Scope;
-use crate::model::{Attention, FeedForward, Layer, Model, NormKind};
+use crate::model::{AttentionSpec, FeedForward, Layer, Model, NormKind};
 
 pub const FAMILY: Family = Family {
     model_type: "qwen3",
@@ -32,7 +32,7 @@ fn build(parts: &Parts) -> Result<Model> {
 pub fn layer(
     parts: &Parts,
     at: &Scope,
-    attention: &Attention,
+    attention: &AttentionSpec,
     feed_forward: FeedForward,
 ) -> Result<Layer> {
     let bias = parts.config.flag("attention_bias")?;

@@ -9,7 +9,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Map, Value};
 
-use super::config::{Config, read_text};
+use super::config::Config;
+use super::read::read_text;
 
 pub struct Folder {
     /// The one that holds `config.pbtxt`.

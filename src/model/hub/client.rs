@@ -10,7 +10,7 @@ use indicatif::HumanBytes;
 use serde::Deserialize;
 use ureq::{Agent, RedirectAuthHeaders, Request, Response};
 
-use super::Settings;
+use super::HubSettings;
 use crate::model::progress::Progress;
 
 const DESCRIBE_TIMEOUT: Duration = Duration::from_secs(15);
@@ -19,7 +19,7 @@ const TRIES: u32 = 4;
 
 pub struct Client {
     agent: Agent,
-    settings: Settings,
+    settings: HubSettings,
 }
 
 /// One commit of a model.
@@ -54,7 +54,7 @@ impl From<std::io::Error> for Setback {
 }
 
 impl Client {
-    pub fn new(settings: Settings) -> Result<Self> {
+    pub fn new(settings: HubSettings) -> Result<Self> {
         // The HTTP client would quote a malformed header, token and all, in its error.
         let printable = |token: &String| token.bytes().all(|byte| byte.is_ascii_graphic());
         ensure!(settings.token.iter().all(printable), "the hub token holds a stray character");
@@ -97,7 +97,7 @@ impl Client {
     }
 
     fn request(&self, route: &str) -> Result<Request> {
-        let Settings { endpoint, token, offline, .. } = &self.settings;
+        let HubSettings { endpoint, token, offline, .. } = &self.settings;
         ensure!(!offline, "HF_HUB_OFFLINE is set");
         let request = self.agent.get(&format!("{endpoint}/{route}"));
         Ok(match token {

@@ -13,12 +13,12 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 
-use super::config::read_json;
+use super::read::read_json;
 use client::{Client, Description};
 
 const USUAL_TIMEOUT: Duration = Duration::from_secs(30);
 
-pub struct Settings {
+pub struct HubSettings {
     pub cache: PathBuf,
     pub endpoint: String,
     pub token: Option<String>,
@@ -27,7 +27,7 @@ pub struct Settings {
     pub timeout: Duration,
 }
 
-impl Settings {
+impl HubSettings {
     pub fn from_environment() -> Result<Self> {
         Self::from_variables(|name| std::env::var(name).ok())
     }
@@ -77,7 +77,7 @@ pub struct Repository {
 }
 
 impl Repository {
-    pub fn new(id: &str, settings: Settings) -> Result<Self> {
+    pub fn new(id: &str, settings: HubSettings) -> Result<Self> {
         let mut repository = Self {
             id: id.into(),
             folder: settings.cache.join(format!("models--{}", id.replace('/', "--"))),

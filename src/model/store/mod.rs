@@ -17,8 +17,9 @@ use serde::Deserialize;
 pub use raw::{Element, tensor as raw_tensor};
 pub use scope::Scope;
 
-use super::config::{Config, MAX_SIZE, read_json};
+use super::config::{Config, MAX_SIZE};
 use super::files::Files;
+use super::read::read_json;
 use super::{Dtype, Tensor};
 
 type ReadEntries = fn(&Arc<Path>) -> Result<Vec<(String, Entry)>>;

@@ -12,7 +12,7 @@ use super::{family_folders, oracle};
 use crate::engine::Engine;
 use crate::generation::{Event, Request, Sampling, Sink};
 use crate::model::Checkpoint;
-use crate::model::config::read_json;
+use crate::model::read::read_json;
 use crate::options::EngineOptions;
 use crate::startup::start_engine;
 

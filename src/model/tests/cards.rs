@@ -3,8 +3,8 @@
 use serde_json::{Value, json};
 
 use super::{Copied, load, locate, oracle};
-use crate::model::config::read_json;
 use crate::model::families::FAMILIES;
+use crate::model::read::read_json;
 use crate::model::{Card, Dtype, SamplingDefaults};
 
 fn card(copy: &Copied) -> Card {
@@ -111,8 +111,8 @@ fn a_fauxpilot_config_may_state_fewer_tokens_than_its_files_hold() {
 
 #[test]
 fn scaling_added_to_a_newer_config_keeps_its_rotary_base() {
-    let rotary = |copy: Copied| load(copy.folder()).unwrap().spec.attention.rotary;
+    let rope = |copy: Copied| load(copy.folder()).unwrap().spec.attention.rope;
     let neutral = json!({"rope_scaling": {"type": "linear", "factor": 1.0}});
     let copy = || Copied::of_family("gpt_neox-serial");
-    assert_eq!(rotary(copy().set("config.json", neutral)), rotary(copy()));
+    assert_eq!(rope(copy().set("config.json", neutral)), rope(copy()));
 }

@@ -16,7 +16,7 @@ use tempfile::TempDir;
 use super::{assert_fails, oracle};
 use crate::model::Checkpoint;
 use crate::model::files::Files;
-use crate::model::hub::{Repository, Settings};
+use crate::model::hub::{HubSettings, Repository};
 use crate::options::EngineOptions;
 use crate::startup::start_engine;
 use crate::triton::config::engine_parameters;
@@ -78,7 +78,7 @@ impl Hub {
     fn open(&self, id: &str, offline: bool) -> Result<Checkpoint> {
         let (cache, endpoint) = (self.cache.path().into(), self.endpoint.clone());
         let timeout = Duration::from_secs(1);
-        let settings = Settings { cache, endpoint, token: None, offline, timeout };
+        let settings = HubSettings { cache, endpoint, token: None, offline, timeout };
         let repository = Repository::new(id, settings)?;
         Checkpoint::of(Files::Hub(Box::new(repository)))
     }
@@ -268,7 +268,7 @@ fn an_unknown_model_is_explained() {
 fn the_usual_variables_place_the_cache() {
     let cache = |variables: &[(&str, &str)]| {
         let lookup = |name: &str| variables.iter().find(|v| v.0 == name).map(|v| v.1.to_owned());
-        Settings::from_variables(lookup).unwrap().cache
+        HubSettings::from_variables(lookup).unwrap().cache
     };
     let all = [("HF_HUB_CACHE", "/a"), ("HF_HOME", "/b"), ("XDG_CACHE_HOME", "/c")];
     let due = ["/a", "/b/hub", "/c/huggingface/hub"].map(PathBuf::from);

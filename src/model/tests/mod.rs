@@ -13,7 +13,7 @@ use anyhow::Result;
 use serde_json::Value;
 use tempfile::TempDir;
 
-use super::config::read_json;
+use super::read::read_json;
 use super::{Checkpoint, Model};
 
 /// The folder of one part of the oracle's output, which is written first if need be.

@@ -5,7 +5,7 @@ use std::fs::File;
 use serde_json::{Value, json};
 
 use super::{Copied, assert_fails, load, oracle};
-use crate::device::{self, Kind, Settings};
+use crate::device::{self, DeviceSettings, Kind};
 use crate::model::Checkpoint;
 
 const WEIGHTS: &str = "model.safetensors";
@@ -87,7 +87,7 @@ fn a_weight_that_is_not_finite() {
         bytes
     };
     let copy = Copied::of_family("qwen2").edit(WEIGHTS, spoil);
-    let open = |model| device::open(Kind::Cpu, &model, &Settings::default());
+    let open = |model| device::open(Kind::Cpu, &model, &DeviceSettings::default());
     assert_fails(load(copy.folder()).and_then(open), &["the weight model.", "not finite"]);
 }
 
@@ -153,5 +153,8 @@ fn a_model_too_large_for_memory() {
     let file = File::options().write(true).open(copy.path(WEIGHTS)).unwrap();
     file.set_len((start.len() + end) as u64).unwrap();
     let model = load(copy.folder()).unwrap();
-    assert_fails(device::open(Kind::Cpu, &model, &Settings::default()), &["MiB", "--quantize"]);
+    assert_fails(
+        device::open(Kind::Cpu, &model, &DeviceSettings::default()),
+        &["MiB", "--quantize"],
+    );
 }

@@ -68,7 +68,7 @@ fn a_decode_step_is_one_graph_that_reads_the_weights_once() {
     let prompt = 140;
     for quantization in QUANTIZATIONS {
         let settings = settings(Dtype::Bf16, quantization, prompt);
-        let weights = Numbers::choose(&model, &settings).unwrap().weight_bytes(&model).unwrap();
+        let weights = Formats::choose(&model, &settings).unwrap().weight_bytes(&model).unwrap();
         let mut runner = open(0, &model, &settings).unwrap();
         let step = lone_step(runner.capacity(), 0, vec![Token::Known(1); prompt]);
         run(runner.as_mut(), &step).unwrap();

@@ -3,12 +3,10 @@
 mod emulated;
 mod machine_code;
 
-use super::tiling::Tiling;
+use super::matmul_tiling::Tiling;
 use super::*;
-use crate::device::conformance::{self, lone_step};
-use crate::device::{
-    Adjustment, Kind, Pick, Quantization, Report, Sample, Token, check, reference,
-};
+use crate::device::conformance::{self, lone_step, scoring};
+use crate::device::{Adjustment, Kind, Pick, Quantization, Report, Sample, Token, reference};
 use crate::model::Dtype;
 use crate::model::synthetic::{self, Shape, Style};
 
@@ -26,9 +24,9 @@ fn gpu() -> Arc<Gpu> {
     Arc::new(Gpu::open(usable(0).unwrap()).unwrap())
 }
 
-fn settings(dtype: Dtype, quantization: Option<Quantization>, max_rows: usize) -> Settings {
+fn settings(dtype: Dtype, quantization: Option<Quantization>, max_rows: usize) -> DeviceSettings {
     let (cache_bytes, max_rows) = (Some(4 << 20), Some(max_rows));
-    Settings { dtype: Some(dtype), quantization, threads: None, cache_bytes, max_rows }
+    DeviceSettings { dtype: Some(dtype), quantization, threads: None, cache_bytes, max_rows }
 }
 
 fn run(runner: &mut dyn Runner, step: &Step) -> Result<Outcome> {
@@ -89,10 +87,10 @@ fn the_kernels_all_give_the_same_bits() {
         cases.as_flattened().iter().zip(types).zip(styles)
     {
         let model = synthetic::model(style, shape, 1);
-        let tokens = check::random_tokens(&model, 142, 2);
+        let tokens = scoring::random_tokens(&model, 142, 2);
         let scores = forced(split_warps).map(|(tuning, rows)| {
             let runner = open_with(&gpu(), tuning, &model, &settings(dtype, quantization, rows));
-            check::score_alone(runner.unwrap().as_mut(), &tokens).unwrap()
+            scoring::score_alone(runner.unwrap().as_mut(), &tokens).unwrap()
         });
         for (other, way) in scores.iter().zip(forced(split_warps)) {
             assert!(*other == scores[0], "{style:?} in {dtype:?} and {quantization:?}, {way:?}");
@@ -104,15 +102,15 @@ fn the_kernels_all_give_the_same_bits() {
 #[test]
 #[ignore = "needs CUDA"]
 fn the_kernels_fold_long_contexts_alike_however_they_are_cut() {
-    const SPAN: usize = tiles::SPAN_PAGES * PAGE_TOKENS;
+    const SPAN: usize = attention_tiles::SPAN_PAGES * PAGE_TOKENS;
     // Whole, in spans and in splits, on the emulated GPU and on a large one.
     let percents = [1 << 20, 150, 5000, 0];
     for (head_size, window) in [(16, None), (136, Some(SPAN + 70)), (16, Some(100))] {
         let shape = Shape { layers: 1, heads: 4, head_size, context: 4 * SPAN, ..Shape::TINY };
         let mut model = synthetic::model(Style::Llama, shape, 1);
         // Turned keys would look alike from so far away.
-        (model.layers[0].window, model.spec.attention.rotary) = (window, None);
-        let tokens = check::random_tokens(&model, 3 * PAGE_TOKENS, 2);
+        (model.layers[0].window, model.spec.attention.rope) = (window, None);
+        let tokens = scoring::random_tokens(&model, 3 * PAGE_TOKENS, 2);
         let known = |count| tokens[..count].iter().map(|&id| Token::Known(id)).collect();
         let scores = |runner: &mut dyn Runner| {
             let capacity = runner.capacity();
@@ -125,7 +123,7 @@ fn the_kernels_fold_long_contexts_alike_however_they_are_cut() {
             let last = step.page_table.len() as u32 - 1;
             for page in &mut step.page_table {
                 *page = if *page + 1 < last {
-                    *page / tiles::SPAN_PAGES as u32
+                    *page / attention_tiles::SPAN_PAGES as u32
                 } else {
                     3 + last - *page
                 };
@@ -169,7 +167,7 @@ fn a_row_that_is_not_finite_spoils_no_earlier_row() {
 
 #[test]
 #[ignore = "needs CUDA"]
-fn a_plan_may_outgrow_its_buffer_between_replays() {
+fn a_step_may_outgrow_its_buffer_between_replays() {
     let model = synthetic::model(Style::Llama, Shape::TINY, 1);
     let mut runner = open(0, &model, &settings(Dtype::Bf16, None, 1)).unwrap();
     let short = decoding(runner.as_ref(), 0);
@@ -194,7 +192,7 @@ fn what_a_gpu_cannot_do_is_refused_with_its_cause() {
         let table = model::Tensor::new(rows, columns, |_, _| panic!("it was read"));
         Model { embedding: Linear::plain(table, None), ..tiny() }
     };
-    let greedy = Settings { cache_bytes: Some(1 << 50), ..usual.clone() };
+    let greedy = DeviceSettings { cache_bytes: Some(1 << 50), ..usual.clone() };
     let wide = synthetic::model(Style::Llama, Shape { head_size: 1024, ..Shape::TINY }, 1);
     for (index, model, settings, cause) in [
         (99, tiny(), usual.clone(), "there is no cuda:99"),

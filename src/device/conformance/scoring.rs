@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 
-use super::{
+use crate::device::{
     Capacity, Outcome, PageCopy, Pick, Report, Runner, Sample, Segment, Step, Token, reference,
 };
 use crate::model::Model;

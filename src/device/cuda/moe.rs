@@ -7,8 +7,8 @@ use anyhow::Result;
 use super::arguments::{CombineExperts, GroupExperts, Route};
 use super::driver::{Gpu, Memory};
 use super::matmul::{Grouping, Source, Target, multiply};
+use super::matmul_tiling::SCRATCH_BYTES;
 use super::queue::{Call, Queue};
-use super::tiling::SCRATCH_BYTES;
 use super::weights::{Buffer, Matrix, Vector};
 use crate::device::operations::Precision;
 use crate::model::{Mlp, Model, Routing, Scoring};
@@ -16,19 +16,19 @@ use crate::model::{Mlp, Model, Routing, Scoring};
 const COMBINE_THREADS: usize = 256;
 const GROUP_BYTES: usize = 12;
 
-pub struct Router {
+pub struct LoadedRouting {
     routing: Routing,
     choice_bias: Vector,
 }
 
-impl Router {
+impl LoadedRouting {
     pub fn load(gpu: &Arc<Gpu>, routing: &Routing) -> Result<Self> {
         Ok(Self { routing: routing.clone(), choice_bias: Vector::load(gpu, &routing.choice_bias)? })
     }
 }
 
 /// Each of these has an entry for every member: a row together with one of its experts.
-pub struct Mixer {
+pub struct MoE {
     choices: Memory,
     weights: Memory,
     members: Memory,
@@ -38,11 +38,12 @@ pub struct Mixer {
     results: Buffer,
 }
 
-impl Mixer {
+impl MoE {
     pub fn new(gpu: &Arc<Gpu>, model: &Model, rows: usize) -> Result<Self> {
         let (mut chosen, mut inner) = (0, 0);
-        for (_, routing, mlp) in model.layers.iter().flat_map(|layer| &layer.feed_forward.routed) {
-            (chosen, inner) = (routing.chosen.max(chosen), mlp.down.inputs().max(inner));
+        for moe in model.layers.iter().flat_map(|layer| &layer.feed_forward.routed) {
+            (chosen, inner) =
+                (moe.routing.chosen.max(chosen), moe.experts.down.inputs().max(inner));
         }
         let members = rows * chosen;
         Ok(Self {
@@ -61,7 +62,7 @@ impl Mixer {
         &self,
         queue: &mut Queue,
         source: Source,
-        router: &Router,
+        router: &LoadedRouting,
         scores: &Buffer,
         experts: &Mlp<Matrix>,
     ) {
@@ -88,7 +89,7 @@ impl Mixer {
         queue.push(grid, 0, Call::CombineExperts(arguments));
     }
 
-    fn route(&self, queue: &mut Queue, rows: usize, router: &Router, scores: &Buffer) {
+    fn route(&self, queue: &mut Queue, rows: usize, router: &LoadedRouting, scores: &Buffer) {
         let routing = &router.routing;
         let arguments = Route {
             logits: scores.address(),

@@ -2,30 +2,30 @@
 
 use anyhow::{Result, ensure};
 
+use super::arena::Footprint;
 use super::cache::{PAGE_TOKENS, PageLayout};
 use super::kernels::Isa;
-use super::layout::Format;
-use super::store::Footprint;
-use crate::device::{Quantization, Settings};
+use super::layout::PanelFormat;
+use crate::device::{DeviceSettings, Quantization};
 use crate::model::{Convert, Dtype, Linear, Model, Norm, Routing};
 
 /// Some 90,000 tokens of a small model: the files that a team has open.
 const USUAL_CACHE_BYTES: usize = 2 << 30;
 
-pub struct Plan {
+pub struct Budget {
     pub dtype: Dtype,
-    pub format: Format,
-    pub sensitive_format: Format,
+    pub format: PanelFormat,
+    pub sensitive_format: PanelFormat,
     pub weights: Footprint,
     pub page: PageLayout,
     pub pages: usize,
 }
 
-impl Plan {
+impl Budget {
     pub fn new(
         isa: Isa,
         model: &Model,
-        settings: &Settings,
+        settings: &DeviceSettings,
         available: Option<usize>,
     ) -> Result<Self> {
         let dtype = settings.dtype.unwrap_or(if model.spec.stored == Dtype::F16 {
@@ -34,30 +34,30 @@ impl Plan {
             Dtype::Bf16
         });
         let floats = match dtype {
-            Dtype::F32 => Format::F32,
-            Dtype::F16 => Format::F16,
+            Dtype::F32 => PanelFormat::F32,
+            Dtype::F16 => PanelFormat::F16,
             Dtype::Bf16 => isa.bf16(),
         };
         let (format, sensitive_format) = match settings.quantization {
             None => (floats, floats),
-            Some(Quantization::Int8) => (Format::Int8, Format::Int8),
-            Some(Quantization::Int4) => (Format::Int4, Format::Int8),
+            Some(Quantization::Int8) => (PanelFormat::Int8, PanelFormat::Int8),
+            Some(Quantization::Int4) => (PanelFormat::Int4, PanelFormat::Int8),
         };
         let page =
             PageLayout::new(&model.spec.attention, model.layers.len(), floats, isa.panel_width());
-        let mut plan =
+        let mut budget =
             Self { dtype, format, sensitive_format, weights: Footprint::default(), page, pages: 0 };
-        model.convert(&mut plan)?;
+        model.convert(&mut budget)?;
 
         let (available, mebibytes) =
             (available.unwrap_or(usize::MAX), |bytes: usize| bytes.div_ceil(1 << 20));
         ensure!(
-            plan.weights.bytes() < available,
+            budget.weights.bytes() < available,
             "its weights need {} MiB and {} MiB of memory are available; use --quantize int8 or int4, or a smaller model",
-            mebibytes(plan.weights.bytes()),
+            mebibytes(budget.weights.bytes()),
             mebibytes(available),
         );
-        let left = available - plan.weights.bytes();
+        let left = available - budget.weights.bytes();
         let whole_context =
             model.spec.context_length.div_ceil(PAGE_TOKENS).saturating_mul(page.bytes);
         let cache_bytes =
@@ -68,22 +68,22 @@ impl Plan {
             mebibytes(cache_bytes),
             mebibytes(left),
         );
-        plan.pages = cache_bytes / page.bytes;
+        budget.pages = cache_bytes / page.bytes;
         if settings.cache_bytes.is_none() {
             // A tiny model has no use for gigabytes of pages.
-            plan.pages = plan.pages.min(whole_context.saturating_mul(256) / page.bytes);
+            budget.pages = budget.pages.min(whole_context.saturating_mul(256) / page.bytes);
         }
         ensure!(
-            plan.pages > 0,
+            budget.pages > 0,
             "a KV cache of {cache_bytes} bytes cannot hold one page of {PAGE_TOKENS} tokens; --kv-cache-size must be at least {} KiB",
             page.bytes.div_ceil(1 << 10),
         );
-        Ok(plan)
+        Ok(budget)
     }
 }
 
 /// Adds up the weights' bytes.
-impl Convert for Plan {
+impl Convert for Budget {
     type Linear = ();
     type Norm = ();
     type Routing = ();

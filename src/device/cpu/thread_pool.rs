@@ -24,7 +24,7 @@ const SPIN: Duration = Duration::from_micros(300);
 /// Takes the thread's index and the task's.
 type Body<'a> = &'a (dyn Fn(usize, usize) + Sync);
 
-pub struct Pool {
+pub struct ThreadPool {
     state: Arc<State>,
     workers: Vec<JoinHandle<()>>,
 }
@@ -40,7 +40,7 @@ struct State {
     closed: AtomicBool,
 }
 
-impl Pool {
+impl ThreadPool {
     /// The calling thread counts as one of `threads`.
     pub fn new(threads: usize) -> Result<Self> {
         let state = Arc::new(State {
@@ -93,7 +93,7 @@ impl Pool {
     }
 }
 
-impl Drop for Pool {
+impl Drop for ThreadPool {
     fn drop(&mut self) {
         self.state.closed.store(true, Release);
         for worker in self.workers.drain(..) {
@@ -171,7 +171,7 @@ fn spin_until(ready: impl Fn() -> bool) -> bool {
 pub struct PerThread<T>(Vec<CachePadded<Mutex<T>>>);
 
 impl<T: Default> PerThread<T> {
-    pub fn new(pool: &Pool) -> Self {
+    pub fn new(pool: &ThreadPool) -> Self {
         Self((0..pool.threads()).map(|_| CachePadded::default()).collect())
     }
 
@@ -186,7 +186,7 @@ mod tests {
 
     #[test]
     fn every_task_runs_once_even_after_a_panic_or_a_sleep() {
-        let mut pool = Pool::new(5).unwrap();
+        let mut pool = ThreadPool::new(5).unwrap();
         for round in 0..3000 {
             let runs: Vec<AtomicUsize> = (0..round % 37).map(|_| AtomicUsize::new(0)).collect();
             let result = catch_unwind(AssertUnwindSafe(|| {

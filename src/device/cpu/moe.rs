@@ -6,12 +6,12 @@ use super::Cpu;
 use super::kernels::Isa;
 use super::matmul::{Matmul, Source, Target};
 use super::memory::Buffer;
-use super::pool::Pool;
+use super::thread_pool::ThreadPool;
 use crate::device::operations::Experts;
 use crate::device::routing::Router;
 use crate::model::Model;
 
-pub struct Mixer {
+pub struct MoE {
     router: Router,
     /// Expert, row and weight.
     choices: Vec<(usize, usize, f32)>,
@@ -21,10 +21,10 @@ pub struct Mixer {
     inner: Buffer,
 }
 
-impl Mixer {
+impl MoE {
     pub fn new(model: &Model, rows: usize) -> Result<Self> {
         let experts = model.layers.iter().filter_map(|layer| layer.feed_forward.routed.as_ref());
-        let inner = experts.map(|(.., mlp)| mlp.up.outputs()).max().unwrap_or(0);
+        let inner = experts.map(|moe| moe.experts.up.outputs()).max().unwrap_or(0);
         Ok(Self {
             router: Router::default(),
             choices: Vec::new(),
@@ -56,7 +56,7 @@ impl Mixer {
     pub fn mix(
         &mut self,
         isa: Isa,
-        pool: &mut Pool,
+        pool: &mut ThreadPool,
         matmul: &mut Matmul,
         experts: &Experts<Cpu>,
         hidden: &mut Buffer,

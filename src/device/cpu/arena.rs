@@ -8,10 +8,10 @@ use anyhow::Result;
 
 use super::host::Lead;
 use super::kernels::Isa;
-use super::layout::{Format, Panels, STREAMS};
+use super::layout::{PanelFormat, Panels, STREAMS};
 use super::matrix::{Matrix, Memory, STRIP, Strips};
 use super::memory::{Region, at_least, stream_stride};
-use super::pool::{PerThread, Pool};
+use super::thread_pool::{PerThread, ThreadPool};
 use crate::model::Linear;
 use crate::sync::lock;
 
@@ -22,7 +22,7 @@ pub struct Footprint {
 }
 
 impl Footprint {
-    pub fn add(&mut self, linear: &Linear, format: Format) {
+    pub fn add(&mut self, linear: &Linear, format: PanelFormat) {
         let columns = linear.blocks.len() * strips(linear) * STRIP;
         self.panel_bytes += format.bytes(linear.inputs(), columns);
         self.scales += columns * format.scales(linear.inputs());
@@ -33,7 +33,7 @@ impl Footprint {
     }
 }
 
-pub struct Store {
+pub struct WeightArena {
     memory: Arc<Memory>,
     stream_bytes: usize,
     isa: Isa,
@@ -42,7 +42,7 @@ pub struct Store {
     last: Arc<OnceLock<Strips>>,
 }
 
-impl Store {
+impl WeightArena {
     pub fn new(room: Footprint, isa: Isa) -> Result<Self> {
         let stream_bytes = stream_stride(room.panel_bytes / STREAMS);
         let (panels, scales) =
@@ -57,7 +57,12 @@ impl Store {
         })
     }
 
-    pub fn load(&mut self, linear: &Linear, format: Format, pool: &mut Pool) -> Result<Matrix> {
+    pub fn load(
+        &mut self,
+        linear: &Linear,
+        format: PanelFormat,
+        pool: &mut ThreadPool,
+    ) -> Result<Matrix> {
         let matrix = self.place(linear, format);
         let (scratch, result) = (PerThread::<Vec<f32>>::new(pool), Mutex::new(Ok(())));
         pool.run(matrix.blocks * matrix.strips.count, &|thread, task| {
@@ -71,7 +76,7 @@ impl Store {
         std::mem::replace(&mut *lock(&result), Ok(())).map(|()| matrix)
     }
 
-    fn place(&mut self, linear: &Linear, format: Format) -> Matrix {
+    fn place(&mut self, linear: &Linear, format: PanelFormat) -> Matrix {
         let (width, depth, before) = (self.isa.panel_width(), linear.inputs(), self.used);
         self.used.add(linear, format);
         assert!(self.used.panel_bytes <= self.room.panel_bytes);
@@ -142,7 +147,7 @@ unsafe fn fill(
             for (column, values) in (first..STRIP).zip(values.chunks(depth)) {
                 let values = &values[start..depth.min(start + run)];
                 if format.is_integer() {
-                    let levels = &mut [0; Format::Int8.group()][..run];
+                    let levels = &mut [0; PanelFormat::Int8.group()][..run];
                     let scale = isa.round_group(format, values, levels);
                     // SAFETY: a strip holds `STRIP` columns of this depth, and their scales.
                     unsafe {

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use serde::Deserialize;
 
 use super::config::Config;
-use super::{Pairing, Rotary};
+use super::{Pairing, Rope};
 
 /// Above the longest context that any model claims.
 const MAX_CONTEXT: usize = 1 << 24;
@@ -23,7 +23,7 @@ enum Kind {
 }
 
 pub fn context_length(config: &Config) -> Result<usize> {
-    let settings = Settings::read(config)?;
+    let settings = RopeSettings::read(config)?;
     let stated = settings.stated_context()?;
     // Qwen's recipe for a long context adds YaRN and leaves the stated length as it was.
     let stretched = match settings.kind()? {
@@ -34,38 +34,33 @@ pub fn context_length(config: &Config) -> Result<usize> {
 }
 
 /// The rotary embedding of the first `size` dimensions of a head.
-pub fn read(config: &Config, size: usize, pairing: Pairing) -> Result<Rotary> {
-    let settings = Settings::read(config)?;
-    let mut rotary = plain(settings.base()?, size, pairing)?;
+pub fn read(config: &Config, size: usize, pairing: Pairing) -> Result<Rope> {
+    let settings = RopeSettings::read(config)?;
+    let mut rope = plain(settings.base()?, size, pairing)?;
     match settings.kind()? {
         Kind::Default | Kind::Dynamic => {}
-        Kind::Linear => settings.slow_down(&mut rotary, |_, _| 1.0)?,
-        Kind::Llama3 => settings.llama3(&mut rotary)?,
-        Kind::Yarn => settings.yarn(&mut rotary)?,
+        Kind::Linear => settings.slow_down(&mut rope, |_, _| 1.0)?,
+        Kind::Llama3 => settings.llama3(&mut rope)?,
+        Kind::Yarn => settings.yarn(&mut rope)?,
     }
-    Ok(rotary)
+    Ok(rope)
 }
 
-pub fn plain(base: f32, size: usize, pairing: Pairing) -> Result<Rotary> {
+pub fn plain(base: f32, size: usize, pairing: Pairing) -> Result<Rope> {
     ensure!(size > 0 && size.is_multiple_of(2), "{size} rotary dimensions do not make pairs");
     let frequency = |pair: usize| 1.0 / base.powf((2 * pair) as f32 / size as f32);
-    Ok(Rotary {
-        offset: 0,
-        pairing,
-        frequencies: (0..size / 2).map(frequency).collect(),
-        scale: 1.0,
-    })
+    Ok(Rope { offset: 0, pairing, frequencies: (0..size / 2).map(frequency).collect(), scale: 1.0 })
 }
 
 /// The share of each head that turns, in the families that read it.
 pub fn share(config: &Config) -> Result<f64> {
     let key = "partial_rotary_factor";
-    Ok(Settings::read(config)?.anywhere(|place| place.within(key, 0.0..=1.0))?.unwrap_or(1.0))
+    Ok(RopeSettings::read(config)?.anywhere(|place| place.within(key, 0.0..=1.0))?.unwrap_or(1.0))
 }
 
 /// What DeepSeek multiplies its attention scores by, to make up for a stretched context.
 pub fn score_correction(config: &Config) -> Result<f32> {
-    let settings = Settings::read(config)?;
+    let settings = RopeSettings::read(config)?;
     Ok(match settings.weight("mscale_all_dim")? {
         Some(weight) if settings.kind()? != Kind::Default => settings.magnitude(weight)?.powi(2),
         _ => 1.0,
@@ -73,12 +68,12 @@ pub fn score_correction(config: &Config) -> Result<f32> {
 }
 
 /// `transformers` 4 writes `rope_scaling` beside the other fields; 5 puts all in `rope_parameters`.
-struct Settings<'a> {
+struct RopeSettings<'a> {
     config: &'a Config,
     scaling: Config,
 }
 
-impl<'a> Settings<'a> {
+impl<'a> RopeSettings<'a> {
     fn read(config: &'a Config) -> Result<Self> {
         let scaling = config.section("rope_scaling")?.or(config.section("rope_parameters")?);
         let scaling = scaling.unwrap_or_default();
@@ -135,25 +130,25 @@ impl<'a> Settings<'a> {
     }
 
     /// Moves each frequency toward itself over the factor, by `share(pair, frequency)` of the way.
-    fn slow_down(&self, rotary: &mut Rotary, share: impl Fn(f32, f32) -> f32) -> Result<()> {
+    fn slow_down(&self, rope: &mut Rope, share: impl Fn(f32, f32) -> f32) -> Result<()> {
         let factor = self.factor()?;
-        for (pair, frequency) in rotary.frequencies.iter_mut().enumerate() {
+        for (pair, frequency) in rope.frequencies.iter_mut().enumerate() {
             let share = share(pair as f32, *frequency).clamp(0.0, 1.0);
             *frequency = *frequency / factor * share + *frequency * (1.0 - share);
         }
         Ok(())
     }
 
-    fn llama3(&self, rotary: &mut Rotary) -> Result<()> {
+    fn llama3(&self, rope: &mut Rope) -> Result<()> {
         let bound = |key| self.scaling.positive(key)?.map_or_else(|| self.scaling.require(key), Ok);
         let (low, high): (f32, f32) = (bound("low_freq_factor")?, bound("high_freq_factor")?);
         let context = self.original_context()?;
         let span = (high - low).max(f32::EPSILON);
-        self.slow_down(rotary, |_, frequency| (high - context * frequency / TAU) / span)
+        self.slow_down(rope, |_, frequency| (high - context * frequency / TAU) / span)
     }
 
-    fn yarn(&self, rotary: &mut Rotary) -> Result<()> {
-        let size = 2.0 * rotary.frequencies.len() as f32;
+    fn yarn(&self, rope: &mut Rope) -> Result<()> {
+        let size = 2.0 * rope.frequencies.len() as f32;
         let (context, base) = (self.original_context()?, self.base()?);
         let pair_that_turns =
             |turns: f32| size * (context / (turns * TAU)).ln() / (2.0 * base.ln());
@@ -164,9 +159,9 @@ impl<'a> Settings<'a> {
         }
         let (low, high) = (low.clamp(0.0, 1e9), high.min(size - 1.0));
         let span = if high == low { 0.001 } else { high - low };
-        self.slow_down(rotary, |pair, _| (pair - low) / span)?;
+        self.slow_down(rope, |pair, _| (pair - low) / span)?;
         let weights = (self.weight("mscale")?, self.weight("mscale_all_dim")?);
-        rotary.scale = match (self.scaling.positive("attention_factor")?, weights) {
+        rope.scale = match (self.scaling.positive("attention_factor")?, weights) {
             (Some(scale), _) => scale,
             (None, (Some(own), Some(all))) => self.magnitude(own)? / self.magnitude(all)?,
             (None, _) => self.magnitude(1.0)?,

@@ -2,12 +2,12 @@
 
 use super::cache::{Cache, Head, PAGE_TOKENS};
 use super::kernels::Isa;
-use super::layout::Tiling;
+use super::layout::Partition;
 use super::memory::Buffer;
-use super::pool::Pool;
+use super::thread_pool::ThreadPool;
 use super::{Cpu, LayerAttention};
 use crate::device::Step;
-use crate::model::{Attention, Pairing, Rotary};
+use crate::model::{AttentionSpec, Pairing, Rope};
 
 /// Neighbouring tokens' keys share cache lines, so one task takes many.
 const TASK_ROWS: usize = 16;
@@ -22,17 +22,17 @@ pub struct Placement {
 }
 
 impl Placement {
-    pub fn update(&mut self, step: &Step, spec: &Attention) {
+    pub fn update(&mut self, step: &Step, spec: &AttentionSpec) {
         self.slots.clear();
         self.angles.clear();
         for (segment, position) in step.placed_rows() {
             self.slots.push((step.pages(segment)[position / PAGE_TOKENS], position));
-            let Some(rotary) = &spec.rotary else { continue };
-            let (start, pairs) = (self.angles.len(), rotary.frequencies.len());
+            let Some(rope) = &spec.rope else { continue };
+            let (start, pairs) = (self.angles.len(), rope.frequencies.len());
             self.angles.resize(start + 2 * pairs, 0.0);
             for pair in 0..pairs {
                 (self.angles[start + pair], self.angles[start + pairs + pair]) =
-                    rotary.cos_sin(position, pair);
+                    rope.cos_sin(position, pair);
             }
         }
     }
@@ -44,15 +44,15 @@ impl Placement {
     pub fn rotate_and_cache(
         &self,
         isa: Isa,
-        pool: &mut Pool,
-        spec: &Attention,
+        pool: &mut ThreadPool,
+        spec: &AttentionSpec,
         layer: &LayerAttention<Cpu>,
         qkv: &mut Buffer,
         cache: &mut Cache,
     ) {
         let (rows, stride, qkv) = (self.slots.len(), qkv.stride, qkv.shared());
         let angles_per_row = self.angles.len() / rows;
-        let tasks = Tiling::new(rows, TASK_ROWS.min(rows.div_ceil(pool.threads())));
+        let tasks = Partition::new(rows, TASK_ROWS.min(rows.div_ceil(pool.threads())));
         pool.run(tasks.count, &|_, task| {
             for row in tasks.rows(task) {
                 // SAFETY: each row is in one task.
@@ -64,12 +64,8 @@ impl Placement {
                     {
                         isa.normalise(norm, head);
                     }
-                    if let Some(rotary) = &spec.rotary {
-                        rotate(
-                            rotary,
-                            &self.angles[row * angles_per_row..][..angles_per_row],
-                            head,
-                        );
+                    if let Some(rope) = &spec.rope {
+                        rotate(rope, &self.angles[row * angles_per_row..][..angles_per_row], head);
                     }
                 }
                 let (queries, keys) = heads.split_at_mut(spec.query_width());
@@ -87,14 +83,14 @@ impl Placement {
     }
 }
 
-fn rotate(rotary: &Rotary, angles: &[f32], head: &mut [f32]) {
+fn rotate(rope: &Rope, angles: &[f32], head: &mut [f32]) {
     let (cosines, sines) = angles.split_at(angles.len() / 2);
     let angles = cosines.iter().zip(sines);
-    let head = &mut head[rotary.offset..];
+    let head = &mut head[rope.offset..];
     let turn = |a: &mut f32, b: &mut f32, (cos, sin): (&f32, &f32)| {
         (*a, *b) = (*a * cos - *b * sin, *b * cos + *a * sin)
     };
-    match rotary.pairing {
+    match rope.pairing {
         Pairing::Halves => {
             let (first, second) = head.split_at_mut(cosines.len());
             first.iter_mut().zip(second).zip(angles).for_each(|((a, b), angle)| turn(a, b, angle));

@@ -1,7 +1,7 @@
 //! Chooses a matmul kernel and its share-out among blocks. All of them sum in the same order.
 
 use super::driver::Properties;
-use super::packing::{Dimensions, Format, STEP_INPUTS, TILE_OUTPUTS};
+use super::packing::{Dimensions, STEP_INPUTS, TILE_OUTPUTS, WeightFormat};
 use super::tuning::Tuning;
 
 const STREAM_WARPS: usize = 8;
@@ -23,10 +23,11 @@ pub enum Tiling {
 }
 
 impl Tiling {
-    pub fn kernels() -> impl Iterator<Item = (Self, Format)> {
+    pub fn kernels() -> impl Iterator<Item = (Self, WeightFormat)> {
         let tilings = [Self::Stream8, Self::Stream32, Self::Small, Self::Large, Self::Unsplit];
-        let kernels = tilings.into_iter().flat_map(|own| Format::ALL.map(|format| (own, format)));
-        kernels.chain([(Self::Narrow, Format::Plain)])
+        let kernels =
+            tilings.into_iter().flat_map(|own| WeightFormat::ALL.map(|format| (own, format)));
+        kernels.chain([(Self::Narrow, WeightFormat::Plain)])
     }
 
     /// The most that a block takes.
@@ -106,7 +107,7 @@ impl Chooser<'_> {
         let too_few = 100 * groups * tiling.across(matrix, splits)
             < self.tuning.whole_tiles * self.gpu.multiprocessors;
         let tiling = match tiling {
-            Tiling::Stream8 if too_few && matrix.format == Format::Plain => Tiling::Narrow,
+            Tiling::Stream8 if too_few && matrix.format == WeightFormat::Plain => Tiling::Narrow,
             Tiling::Large if splits == 1 => Tiling::Unsplit,
             other => other,
         };
@@ -126,7 +127,9 @@ impl Chooser<'_> {
         let (matrix, splits) = (self.matrix, self.splits());
         let (deep, record_bytes) = match (tiling, matrix.format) {
             (Tiling::Narrow, format) => (8, format.record_bytes() / 2),
-            (_, format) => (if format == Format::Plain { 4 } else { 8 }, format.record_bytes()),
+            (_, format) => {
+                (if format == WeightFormat::Plain { 4 } else { 8 }, format.record_bytes())
+            }
         };
         let layout = |stages: usize, normed_bytes: usize| {
             let ring_bytes = stages.min(matrix.steps.div_ceil(splits)) * record_bytes;
@@ -156,12 +159,12 @@ impl Chooser<'_> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::device::cuda::budget::Numbers;
+    use crate::device::cuda::budget::Formats;
     use crate::model::Dtype;
     use crate::model::synthetic::{self, Shape, Style};
 
     /// Each matrix of Qwen2.5-Coder 1.5B and 7B, and whether its input has a norm.
-    fn matrices(format: Format) -> Vec<(Dimensions, bool)> {
+    fn matrices(format: WeightFormat) -> Vec<(Dimensions, bool)> {
         let shapes = [[151_936, 1536, 8960, 12, 2], [152_064, 3584, 18_944, 28, 4]];
         let each = shapes.map(|[vocab, hidden, inner, heads, kv_heads]| {
             let shape =
@@ -171,9 +174,9 @@ mod tests {
             let qkv = model.layers[0].linears()[0];
             assert_eq!(qkv.outputs(), model.spec.attention.input_width());
             let (output, head) = (&model.layers[0].attention_output, &model.embedding);
-            let numbers = Numbers { dtype: Dtype::Bf16, format };
+            let formats = Formats { dtype: Dtype::Bf16, weights: format };
             [(qkv, true), (output, false), (&mlp.up, true), (&mlp.down, false), (head, true)]
-                .map(|(linear, normed)| (numbers.packing(linear, false).dimensions(), normed))
+                .map(|(linear, normed)| (formats.packing(linear, false).dimensions(), normed))
         });
         each.concat()
     }
@@ -192,7 +195,7 @@ mod tests {
 
     #[test]
     fn decoding_gives_every_multiprocessor_a_block() {
-        let matrices = matrices(Format::Plain);
+        let matrices = matrices(WeightFormat::Plain);
         for gpu in gpus() {
             for (&matrix, rows) in matrices.iter().flat_map(|one| (1..=8).map(move |n| (one, n))) {
                 let layout = layout(&gpu, matrix, rows);
@@ -206,7 +209,7 @@ mod tests {
 
     #[test]
     fn every_launch_fits_and_splits_alike_and_two_streaming_blocks_fit_together() {
-        for matrix in Format::ALL.into_iter().flat_map(matrices) {
+        for matrix in WeightFormat::ALL.into_iter().flat_map(matrices) {
             let splits = layout(&gpus()[0], matrix, 1).splits;
             for gpu in gpus() {
                 for rows in [1, 2, 3, 8, 9, 32, 33, 64, 65, 128, 500, 2048, 16_384] {

@@ -1,12 +1,11 @@
 //! A step as the kernels read it, and its results as they write them: one list of words each way.
 //!
-//! The plan holds the number of tiles, each row's token, each row's place, each sample's row, each
+//! The buffer holds the number of tiles, each row's token, each row's place, each sample's row, each
 //! sample's request, and then lists of any length. So whatever a launch points at has an address
 //! that the numbers of rows and samples decide, and a graph can be replayed.
 
-use super::attention::PAGE_TOKENS;
+use super::attention_tiles::{PAGE_TOKENS, Tile, Tiler};
 use super::driver::Address;
-use super::tiles::{Tile, Tiler};
 use crate::device::sampling::inverse_temperature;
 use crate::device::{Draw, Outcome, Pick, Picked, Report, Sample, Step, Token};
 
@@ -16,7 +15,21 @@ const ADJUSTMENT_WORDS: usize = 3;
 /// The most that one sample adds to the results.
 pub const RESULT_WORDS: usize = PICKED_WORDS + 2 * Report::MAX_TOP;
 
-/// Where the parts of a plan are on the GPU.
+/// The values of `Request::pick` in `kernels/sample.cu`.
+enum PickCode {
+    Given = 0,
+    Best = 1,
+    Draw = 2,
+}
+
+/// The values of `Request::report` in `kernels/sample.cu`.
+enum ReportCode {
+    None = 0,
+    Raw = 1,
+    Adjusted = 2,
+}
+
+/// Where the parts of a step buffer are on the GPU.
 #[derive(Clone, Copy, Default)]
 pub struct Addresses {
     pub start: Address,
@@ -29,7 +42,7 @@ pub struct Addresses {
 }
 
 #[derive(Default)]
-pub struct Plan {
+pub struct StepBuffer {
     pub words: Vec<u32>,
     pub result_words: usize,
     /// In words.
@@ -37,7 +50,7 @@ pub struct Plan {
     tiles: Vec<Tile>,
 }
 
-impl Plan {
+impl StepBuffer {
     pub fn write(&mut self, step: &Step, tiler: &Tiler) {
         let Self { words, offsets, tiles, .. } = self;
         tiler.cut(step, tiles);
@@ -112,21 +125,21 @@ fn request(
 ) -> [u32; REQUEST_WORDS] {
     let unused = Draw { temperature: 1.0, top_k: 0, top_p: 1.0, min_p: 0.0, random_bits: 0 };
     let (pick, given, draw) = match sample.pick {
-        Pick::Given(token) => (0, token, unused),
-        Pick::Best => (1, 0, unused),
-        Pick::Draw(draw) => (2, 0, draw),
+        Pick::Given(token) => (PickCode::Given, token, unused),
+        Pick::Best => (PickCode::Best, 0, unused),
+        Pick::Draw(draw) => (PickCode::Draw, 0, draw),
     };
     let (report, report_scale) = match sample.report {
-        None => (0, 1.0),
-        Some(Report { adjusted_at: None, .. }) => (1, 1.0),
+        None => (ReportCode::None, 1.0),
+        Some(Report { adjusted_at: None, .. }) => (ReportCode::Raw, 1.0),
         Some(Report { adjusted_at: Some(temperature), .. }) => {
-            (2, inverse_temperature(temperature))
+            (ReportCode::Adjusted, inverse_temperature(temperature))
         }
     };
     [
         draw.random_bits as u32,
         (draw.random_bits >> 32) as u32,
-        pick,
+        pick as u32,
         given,
         inverse_temperature(draw.temperature).to_bits(),
         draw.top_k,
@@ -140,7 +153,7 @@ fn request(
         sample.if_input.len() as u32,
         (allowed + sample.allowed.start) as u32,
         sample.allowed.len() as u32,
-        report,
+        report as u32,
         f32::to_bits(report_scale),
         top(sample) as u32,
         top_at as u32,

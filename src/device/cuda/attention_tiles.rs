@@ -2,9 +2,9 @@
 
 use std::cmp::Reverse;
 
-use super::attention::PAGE_TOKENS;
 use crate::device::{Segment, Step};
 
+pub const PAGE_TOKENS: usize = 32;
 pub const SPLIT_PAGES: usize = 4;
 pub const SPAN_PAGES: usize = 64;
 
@@ -29,7 +29,7 @@ pub struct Tile {
 impl Tile {
     pub const WORDS: usize = 9;
 
-    /// `page_table` is that table's place in the plan.
+    /// `page_table` is that table's place in the step buffer.
     pub fn words(&self, page_table: usize) -> [u32; Self::WORDS] {
         let Self { row, position, first_query, queries, partials, counter, .. } = *self;
         let (pages, start, size) = (page_table + self.pages, self.piece_start, self.piece_pages);
