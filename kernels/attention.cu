@@ -1,4 +1,4 @@
-// Flash attention over pages, for prompt rows and decode rows alike.
+// Flash attention over pages, for prefill and decode rows alike.
 //
 // A tile's queries are consecutive (row, head of the group) pairs, so one read of a KV head serves
 // its whole group. A warp takes 16 queries and up to 128 dimensions of the values.
@@ -41,13 +41,13 @@ DEVICE void wait_for_page(int stages) {
     sync_block();
 }
 
-// A warp's 16 queries. Each lane has a share of two of them: g and g + 8.
+// A warp holds 16 queries. Each lane has a share of two of them: g and g + 8.
 struct WarpState {
     static constexpr int VALUE_TILES = WARP_VALUES / 8;
     Running whole[2];
     Running span[2];
     Running split[2];
-    // Of the span, and of the split.
+    // These are the weighted sums of values, for the span and for the split.
     float totals[VALUE_TILES][4] = {};
     float values[VALUE_TILES][4] = {};
 
@@ -80,7 +80,8 @@ struct WarpState {
         }
     }
 
-    // There are no registers for a third set of values. After the last span, the span stands for all.
+    // Earlier spans' values wait in `carried`, because no registers are left for a third set. After
+    // the last span, the span's registers hold the whole result.
     DEVICE void end_span(float4* carried, bool first, bool last) {
         float2 factors[2];
         UNROLL for (int i = 0; i < 2; i++) {
@@ -165,7 +166,7 @@ DEVICE void attend_pages(const TileWork& work, int first_page, int last_page, in
     auto look_up = [&](int page) { return a.step_buffer[tile.pages + min(page, last_page)]; };
     int coming[MOST_STAGES];
     UNROLL for (int i = 0; i < MOST_STAGES; i++) coming[i] = look_up(first_page + i);
-    // The kernels that follow are queueing for their weights by now, so these should be ahead.
+    // The next kernels are already fetching weights, so these pages are asked for early.
     UNROLL for (int i = 0; i < MOST_STAGES; i++) {
         if (first_page + i > last_page) break;
         prefetch_bytes(page_address(a.heads, coming[i], work.kv_head), 2 * PAGE_TOKENS * a.heads.slot_pitch);
@@ -219,7 +220,7 @@ DEVICE void attend_pages(const TileWork& work, int first_page, int last_page, in
     if (active) state.write(work, into, first_query, first_value, value_count);
 }
 
-// The grid is fixed and the step buffer says how much work there is, so a graph can replay the launch.
+// The grid is fixed and the step buffer gives the amount of work, so a graph can replay the launch.
 // A block with no work leaves at once, which makes room for the next kernel.
 DEVICE void attend_tiles(const Attention& a) {
     let_next_start();
@@ -234,7 +235,7 @@ DEVICE void attend_tiles(const Attention& a) {
         if (piece_pages) {
             first_page = max(first_page, work.tile.piece_start);
             last_page = min(last_page, work.tile.piece_start + piece_pages - 1);
-            // It lies before the window.
+            // This piece lies wholly before the sliding window.
             if (first_page > last_page) continue;
             into = piece_pages == SPLIT_PAGES ? work.split_part(first_page) : work.span_part(first_page);
         }

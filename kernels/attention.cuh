@@ -1,33 +1,33 @@
 // Attention's arguments, and how the results of its parts are folded into one.
 //
-// The order of summation: positions are cut into splits of 4 pages and spans of 64. A split is an
-// online softmax over its pages from nothing. A span's splits are folded in order, and then the
+// To fix the order of summation, positions are cut into splits of 4 pages and spans of 64. A split
+// is an online softmax of its own pages. A span's splits are folded in order, and then the
 // spans are. One block may do all of that for a tile, or each span or each split may have a block,
-// and the last to finish folds them: the same bits.
+// and the last to finish folds them. Each way gives the same bits.
 #pragma once
 #include "cache.cuh"
 
 constexpr int ATTENTION_WARPS = 4;
 constexpr int SPLIT_PAGES = 4;
 constexpr int SPAN_PAGES = 64;
-// In place of a part's number.
+// Given as a part's number, this names the final output.
 constexpr int OUTPUT = -1;
-// Below any real score, yet finite, so that a split with nothing to see folds as nothing.
+// This is below any real score but finite, so that a wholly masked split changes nothing.
 constexpr float NO_SCORE = -1e30f;
 
 struct Tile {
-    // The segment's first row, and that row's position.
+    // These are the segment's first row and that row's position.
     int row;
     int position;
-    // Counted from the segment's first.
+    // Queries are counted from the segment's first query.
     int first_query;
     int queries;
-    // The segment's pages, in words from the start of the step buffer.
+    // The segment's page table starts this many words into the step buffer.
     int pages;
-    // The one split or span to do, in pages. No pages means the whole context.
+    // The tile covers one split or span, given in pages. Zero pages means the whole context.
     int piece_start;
     int piece_pages;
-    // Where the pieces meet: the first of their partial results, and of their counters.
+    // The pieces of one tile share partial results and counters, which start at these indices.
     int partials;
     int counter;
 };
@@ -37,19 +37,20 @@ struct Attention {
     // Its first word is the number of tiles.
     const int* step_buffer;
     const Tile* tiles;
-    // [part][KV head][query] of: best score, sum of weights, two unused, then the padded values.
+    // This is indexed by [part][KV head][query]. An entry holds the best score, the sum of weights,
+    // two unused floats and the padded values.
     // A tile's parts are its spans, and then its splits.
     float* partials;
-    // [the tile, then each span][KV head]
+    // This is indexed by [the tile, then each span][KV head].
     u32* counters;
-    // Where each thread of each block keeps its values from one span to the next.
+    // Each thread of each block keeps its values here from one span to the next.
     float4* carried;
     Half* output;
     int output_stride;
     int window;
     int value_warps;
     int stages;
-    // Includes log2(e).
+    // The scale includes log2(e), because the softmax works in powers of two.
     float score_scale;
 };
 
@@ -72,7 +73,7 @@ struct Running {
     }
 };
 
-// One tile against one KV head.
+// A block works on one tile and one KV head at a time.
 struct TileWork {
     const Attention& a;
     Tile tile;
@@ -146,8 +147,8 @@ DEVICE void fold_parts(const TileWork& work, int first_part, int last_part, int 
     }
 }
 
-// After a block has written its piece: folds its span's splits if it is the last of those, and
-// then the tile's spans if its span is the last of those.
+// A block calls this after writing its piece. The last block of a span folds the span's splits,
+// and the last span to be folded goes on to fold the tile's spans.
 DEVICE void fold_if_last(const TileWork& work) {
     const Tile& tile = work.tile;
     int first_page = work.first_page(), last_page = work.last_page(), span = tile.piece_start / SPAN_PAGES;

@@ -1,4 +1,4 @@
-// Where attention's inputs live, and the rotary embedding on their way there.
+// The layout of the paged KV cache and of the queries, and the rotary embedding (RoPE).
 //
 // A layer's cache is [page][KV head][slot][key | value] and the queries are [row][head][query].
 // Each part is padded to a multiple of 16 with zeros that nothing overwrites.
@@ -16,7 +16,7 @@ struct Heads {
     int value_size;
     int key_pitch;
     int slot_pitch;
-    // In a slot: `key_pitch`, or 0 where a value is the start of its key.
+    // A slot's value starts at `key_pitch`, or at 0 where a value is the start of its key.
     int value_start;
 };
 
@@ -30,7 +30,7 @@ struct Rope {
 
 struct RowPlace {
     int position;
-    // The page times PAGE_TOKENS, plus the place in it.
+    // A slot is the page's number times PAGE_TOKENS, plus the token's place in the page.
     int slot;
 };
 

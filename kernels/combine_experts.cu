@@ -1,10 +1,10 @@
-// Adds each row's weighted experts to it, in the order of their indices. One thread for each value.
+// Adds each row's weighted experts to it, in the order of their indices. A thread takes one value.
 #include "common.cuh"
 
 constexpr int COMBINE_THREADS = 256;
 
 struct CombineExperts {
-    // [row][choice], with the same stride as `hidden`.
+    // This is indexed by [row][choice], with the same stride as `hidden`.
     const float* results;
     const float* weights;
     float* hidden;

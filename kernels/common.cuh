@@ -11,13 +11,13 @@ DEVICE float fast_exp(float x) { return fast_exp2(x * LOG2_E); }
 DEVICE float sigmoid(float x) { return fast_divide(1.0f, 1.0f + fast_exp(-x)); }
 DEVICE Half narrow(float value) { return Half(narrow_pair(value, 0.0f)); }
 
-// How a kernel with no weights to fetch begins.
+// A kernel that has no weights to fetch calls this first.
 DEVICE void begin_kernel() {
     let_next_start();
     wait_for_inputs();
 }
 
-// An integer that orders as the float does, with -0 equal to +0.
+// Returns an integer that orders as the float does, with -0 equal to +0.
 DEVICE u32 order_of(float value) {
     u32 bits = bits_of(value + 0.0f);
     return bits >> 31 ? ~bits : bits | 0x80000000;

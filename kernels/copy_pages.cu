@@ -11,7 +11,7 @@ struct PageCopy {
 };
 
 struct CopyPages {
-    // Of the first layer.
+    // These are the first layer's heads.
     Heads heads;
     const PageCopy* copies;
     int count;

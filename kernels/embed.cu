@@ -1,4 +1,4 @@
-// Looks each row's token, and position, up in packed weights. One block for each row.
+// Looks each row's token, and position, up in packed weights. Each row has one block.
 #include "cache.cuh"
 #include "weights.cuh"
 
@@ -15,10 +15,11 @@ struct Embed {
     Table tokens;
     // Its records are null if the model has no such table.
     Table positions;
-    // A token, or the complement of a sample's index in the step before. Each is left as a token.
+    // Each is a token, or the complement of a sample's index in the step before. The kernel
+    // replaces the latter by the token that was sampled.
     int* ids;
     const RowPlace* rows;
-    // That step's results: four words for each sample, of which the first is a token or -1.
+    // That step's results have four words for each sample, of which the first is a token or -1.
     const int* picks;
     float* output;
     int output_stride;

@@ -1,4 +1,4 @@
-// Copies the named rows to the start of the output. One block for each.
+// Copies the named rows to the start of the output. Each row has one block.
 #include "common.cuh"
 
 constexpr int GATHER_THREADS = 256;

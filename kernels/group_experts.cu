@@ -1,4 +1,4 @@
-// Sorts the rows' choices by expert, and cuts them into groups for the matmul. One block.
+// Sorts the rows' choices by expert, and cuts them into groups for the matmul, in one block.
 // The order within an expert varies from run to run, and changes no row's result.
 #include "matmul.cuh"
 
@@ -7,7 +7,7 @@ constexpr int GROUP_THREADS = 256;
 struct GroupExperts {
     const int* choices;
     int* members;
-    // Those left over are made empty.
+    // Groups that are not needed are made empty.
     Group* groups;
     int count;
     int experts;

@@ -23,7 +23,7 @@ DEVICE float activate(int activation, float x) {
     return x * sigmoid(activation == SILU ? x : 1.5957691f * fmaf(0.044715f * x * x, x, x));
 }
 
-// Of the queries and keys.
+// Counts the columns of the queries and keys, to which RoPE applies.
 DEVICE int turned_columns(const Heads& h) { return (h.heads + h.kv_heads) * h.key_size; }
 
 // Head sizes are multiples of 8 here, and rotary pairs are neighbours.
@@ -77,7 +77,7 @@ DEVICE void finish_8(const Matmul& m, int row, int first, float (&v)[8]) {
     write_outputs<4>(m, row, first / 2, v);
 }
 
-// A block's sums in shared memory: `splits` runs of `outputs` in each row. A thread takes `Count`
+// Each row of a block's sums in shared memory is `splits` runs of `outputs`. A thread takes `Count`
 // outputs of a row. Eight neighbouring threads take eight rows, which lie in different banks.
 template <int Staged, int Count> struct StagedSums {
     const Group& group;

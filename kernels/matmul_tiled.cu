@@ -5,7 +5,7 @@
 #include "matmul_finish.cuh"
 
 template <int Size, int RowWarps, int Stages, bool Splits> struct Tiling {
-    // Rows, and outputs.
+    // A block takes this many rows and this many outputs.
     static constexpr int SIZE = Size;
     static constexpr int ROW_WARPS = RowWarps;
     static constexpr int WARPS = 2 * RowWarps;

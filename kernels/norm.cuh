@@ -5,7 +5,7 @@
 constexpr int NORM_WARPS = 8;
 
 struct Norm {
-    // Both are padded with zeros to a multiple of 8. No norm if `weight` is null.
+    // Both are padded with zeros to a multiple of 8. A null `weight` means no norm.
     const float* weight;
     const float* bias;
     int size;
@@ -22,7 +22,7 @@ DEVICE void prefetch_norm(const Norm& norm) {
     if (norm.bias) prefetch_bytes(norm.bias, 4 * norm.size);
 }
 
-// The mean of term(x) over a row: each thread takes every 256th group of four.
+// Returns the mean of term(x) over a row. Each thread takes every 256th group of four.
 template <class T, class Term>
 DEVICE float row_mean(const T* row, int size, void* scratch, Term term) {
     float sum = 0.0f;

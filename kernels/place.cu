@@ -1,5 +1,5 @@
-// Norms and rotates queries and keys, and puts them and the values where attention reads them.
-// One warp for each head of each row. Models that need no norm here do this in the matmul.
+// Applies norms and RoPE to queries and keys, and writes the queries and the KV cache.
+// A warp takes one head of one row. For most models the QKV matmul does this work instead.
 #include "cache.cuh"
 #include "norm.cuh"
 

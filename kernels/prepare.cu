@@ -1,5 +1,5 @@
 // Makes a matmul's input: 16-bit, normed if asked, each block's columns padded with zeros to a
-// multiple of 8. One block of threads for each row.
+// multiple of 8. Each row has one block of threads.
 #include "norm.cuh"
 
 struct Prepare {

@@ -53,7 +53,7 @@ DEVICE void wait_for_inputs() {
 #endif
 }
 
-// Plain accesses. The emulator checks their alignment and counts their conflicts.
+// Plain accesses go through these, so that the emulator can check alignment and count conflicts.
 template <class T> DEVICE T load(const void* from) { return *static_cast<const T*>(from); }
 template <class T> DEVICE void store(void* to, T value) { *static_cast<T*>(to) = value; }
 
@@ -68,13 +68,13 @@ DEVICE void copy_async(void* to, const void* from) {
                  :: "r"(shared_address(to)), "l"(from) : "memory");
 }
 
-// The same, but unless `valid` it reads nothing and writes zeros.
+// Starts the same copy if `valid`, and otherwise reads nothing and writes zeros.
 DEVICE void copy_async_or_zero(void* to, const void* from, bool valid) {
     asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
                  :: "r"(shared_address(to)), "l"(from), "r"(valid ? 16 : 0) : "memory");
 }
 
-// It may come before wait_for_inputs().
+// Weights never change, so this copy may come before wait_for_inputs().
 DEVICE void copy_weights_async(void* to, const void* from) { copy_async(to, from); }
 
 // Asks for a line in L2. It too may come before wait_for_inputs(), as every write passes through L2.
@@ -149,7 +149,7 @@ DEVICE float fast_exp2(float x) {
 DEVICE float fast_divide(float a, float b) { return __fdividef(a, b); }
 DEVICE float fast_inverse_root(float x) { return rsqrtf(x); }
 
-// For angles within half a turn of zero.
+// These are accurate for angles within half a turn of zero.
 DEVICE float fast_cos(float angle) { return __cosf(angle); }
 DEVICE float fast_sin(float angle) { return __sinf(angle); }
 

@@ -1,5 +1,5 @@
 // Chooses each row's experts by the rule of src/device/routing.rs, and lists them by index.
-// One block for each row. Scores compare as integers, so even NaN gives a valid choice.
+// Each row has one block. Scores compare as integers, so even NaN gives a valid choice.
 #include "common.cuh"
 
 constexpr int ROUTE_WARPS = 4;
@@ -7,7 +7,7 @@ constexpr int ROUTE_WARPS = 4;
 struct Route {
     const float* logits;
     const float* choice_bias;
-    // [row][choice]
+    // This is indexed by [row][choice].
     int* choices;
     float* weights;
     int logits_stride;
@@ -21,7 +21,7 @@ struct Route {
     float scale;
 };
 
-// How many of `count` keys come before the one at `own`. Ties go to the lower index.
+// Counts the keys that rank before the one at `own`. Ties go to the lower index.
 template <class Key> DEVICE int rank_among(int count, int own, Key key) {
     u32 own_key = key(own);
     int rank = 0;

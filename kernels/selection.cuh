@@ -8,7 +8,7 @@ constexpr int SELECT_THREADS = 32 * SELECT_WARPS;
 constexpr int SHORTLIST = 4096;
 
 struct Logits {
-    // Readable up to a multiple of 4.
+    // The values must be readable up to a multiple of 4.
     const float* values;
     int count;
 
@@ -36,7 +36,7 @@ struct Logits {
 struct Selector {
     alignas(16) float shortlist[SHORTLIST];
     u64 parts[SELECT_WARPS];
-    // A 64-bit sum for each value of a byte, in halves because 32-bit atomics are much faster.
+    // Each value of a byte has a 64-bit sum, kept in halves because 32-bit atomics are much faster.
     u32 low[256];
     u32 high[256];
     u32 listed;
@@ -63,7 +63,7 @@ struct Selector {
         return listed;
     }
 
-    // Some list that holds all the wanted logits: a short one if they fit.
+    // Returns a short list of the wanted logits if they fit in one, and otherwise the whole list.
     template <class Wanted> DEVICE Logits narrow_to(Logits logits, Wanted wanted) {
         int count = collect(logits, [&](int, float x) { return wanted(x); }, [&](u32 place, int, float x) {
             if (place < SHORTLIST) shortlist[place] = x;
@@ -71,8 +71,8 @@ struct Selector {
         return count <= SHORTLIST ? Logits{shortlist, count} : logits;
     }
 
-    // The highest order such that the tokens that reach it amount to `needed`, a byte at a time.
-    // Zero if all of them fall short.
+    // Finds, a byte at a time, the highest order such that the tokens that reach it amount to
+    // `needed`. Returns zero if all of them fall short.
     template <class Amount> DEVICE u32 bar(Logits logits, u64 needed, Amount amount) {
         u32 found = 0;
         NO_UNROLL for (int shift = 24; shift >= 0; shift -= 8) {
@@ -111,8 +111,8 @@ struct Selector {
         }
     }
 
-    // The order of the kth best logit. `own_best` is the best that this thread saw in `each`: the
-    // kth best of those is a floor that few tokens reach. `logits` becomes a list with those tokens.
+    // Returns the kth best logit's order. `own_best` is the best that this thread saw in `each`.
+    // The kth best of those is a floor that few tokens reach, and `logits` is narrowed to them.
     DEVICE u32 kth_best(Logits& logits, u32 k, float own_best) {
         u32 floor = 0;
         NO_UNROLL for (int round = 0; round < 2; round++) {
@@ -128,8 +128,8 @@ struct Selector {
         return floor;
     }
 
-    // The first token at which the running amount exceeds target(total). Each round, the warps
-    // share out what is left of the row.
+    // Finds the first token at which the running amount exceeds target(total). Each round, the
+    // warps share out what is left of the row.
     template <class Amount, class Target> DEVICE int first_past(Logits logits, Amount amount, Target target) {
         int first = 0, end = logits.fours();
         u64 left = 0;

@@ -13,20 +13,20 @@ constexpr int STEP_INPUTS = 64;
 
 struct Weights {
     const char* records;
-    // Of one block.
+    // These count the tiles and steps of one block.
     int tiles;
     int steps;
 };
 
 template <int Bytes> struct Record {
     static constexpr int BYTES = Bytes;
-    // What one warp takes of it.
+    // One warp takes this many of a record's outputs.
     static constexpr int OUTPUTS = TILE_OUTPUTS;
     static constexpr int FETCHED_BYTES = Bytes;
-    // Whether a lane reads only the bytes that it fetched itself.
+    // This is true where a lane reads only the bytes that it fetched itself.
     static constexpr bool LANE_PRIVATE = false;
 
-    // One warp starts to copy it to shared memory.
+    // One warp starts to copy the record to shared memory.
     static DEVICE void fetch(char* to, const char* from) {
         constexpr int CODES = Bytes / 512 * 512;
         int at = 16 * lane_index();
@@ -36,7 +36,7 @@ template <int Bytes> struct Record {
     }
 };
 
-// From 16-bit weights, with `Pitch` bytes for each `mma`.
+// Loads the operands from 16-bit weights, which have `Pitch` bytes for each `mma`.
 template <int Pitch> DEVICE void load_operands(const char* record, int half, int lane, u32 (&a)[2][4]) {
     UNROLL for (int i = 0; i < 2; i++) {
         uint4 pairs = load<uint4>(record + Pitch * (2 * half + i) + 16 * lane);
@@ -52,11 +52,11 @@ struct Plain : Record<2048> {
     }
 };
 
-// Eight outputs of a plain record: the part of 16 lanes, which the other 16 repeat.
+// A half tile is eight outputs of a plain record. Sixteen lanes hold it and the others repeat it.
 struct HalfTile : Record<Plain::BYTES> {
     static constexpr int OUTPUTS = TILE_OUTPUTS / 2;
     static constexpr int FETCHED_BYTES = BYTES / 2;
-    // From a record's first eight outputs to its last.
+    // A record's last eight outputs start this many bytes after its first eight.
     static constexpr int OFFSET = 256;
 
     static DEVICE void fetch(char* to, const char* from) {
@@ -89,7 +89,7 @@ struct Int8 : Record<1024 + 64> {
 
 // weight = code * scale + offset, both in the 16-bit type.
 struct Int4 : Record<512 + 64> {
-    // Twice the power of two whose last bit counts one, and twice 1.
+    // Each holds a 16-bit number twice. BASE is the power of two whose last bit is worth 1.
     static constexpr u32 BASE = WINGBEAT_F16 ? 0x64006400 : 0x43004300;
     static constexpr u32 ONE = WINGBEAT_F16 ? 0x3c003c00 : 0x3f803f80;
 
