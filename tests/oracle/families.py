@@ -1,6 +1,6 @@
 """A tiny random checkpoint for each entry of CASES, at awkward sizes and in the forms that
 checkpoints are published in. Each is in a folder of its name, with a tokenizer and an expected.json
-that holds `scored`, as in real.py.
+that holds `scored` and `greedy`, as in real.py but with no text.
 
 defaults.json has, for each model type, what its config class makes of an empty config.
 """
@@ -11,7 +11,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from common import Json, random_model, random_tokens, scored, tiny_tokenizer, write_json
+from common import (
+    Json,
+    greedy,
+    load,
+    random_model,
+    random_tokens,
+    scored,
+    tiny_tokenizer,
+    write_json,
+)
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
@@ -187,6 +196,17 @@ def defaults(model_type: str) -> Json:
     return dict(config.to_dict() | aliases | (getattr(config, "rope_parameters", None) or {}))
 
 
+def greedy_runs(source: Path) -> list[Json]:
+    """The runs pass the end of the sliding window, and rounding could change none of the tokens."""
+    model = load(source)
+    for seed in range(20):
+        prompt = random_tokens(30, VOCAB, seed)
+        runs = [greedy(model, prompt, 16, penalty) for penalty in (1.0, 1.3)]
+        if all(run["margin"] > 2e-3 for run in runs):
+            return runs
+    raise ValueError(f"no prompt suits {source}")
+
+
 def write(folder: Path) -> None:
     tokenizer = tiny_tokenizer()
     for seed, (name, (fields, save)) in enumerate(CASES.items()):
@@ -198,6 +218,6 @@ def write(folder: Path) -> None:
         # PyTorch's grouped product cannot take experts of these widths.
         edit_config(source, lambda config: config | {"experts_implementation": "eager"})
         scores = scored(source, {"long": random_tokens(200, VOCAB, seed)})
-        write_json(place / "expected.json", {"scored": scores})
+        write_json(place / "expected.json", {"scored": scores, "greedy": greedy_runs(source)})
     types = {name.partition("-")[0] for name in CASES}
     write_json(folder / "defaults.json", {each: defaults(each) for each in sorted(types)})

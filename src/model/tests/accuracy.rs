@@ -24,7 +24,6 @@ struct Expected {
     #[serde(default)]
     model: String,
     scored: HashMap<String, Scored>,
-    #[serde(default)]
     greedy: Vec<Greedy>,
 }
 
@@ -71,6 +70,7 @@ impl Expected {
             println!("{}: f32 is off by at most {worst:.1e}", self.model);
             assert!(worst < tolerance, "{}", self.model);
         }
+        assert!(!self.greedy.is_empty(), "{} has no greedy runs", self.model);
         for Greedy { prompt, repetition_penalty, tokens } in &self.greedy {
             let request = Request {
                 prompt: prompt.clone(),
