@@ -5,6 +5,7 @@
 
 mod cli;
 mod device;
+mod editor_context;
 mod engine;
 #[cfg(any(fuzzing, test))]
 pub mod fuzzing;

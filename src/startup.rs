@@ -5,12 +5,19 @@ use std::time::Instant;
 use anyhow::{Context, Result, ensure};
 
 use crate::device::{self, Quantization};
+use crate::editor_context;
 use crate::engine::{self, Engine};
 use crate::generation::Bounds;
 use crate::model::{Checkpoint, Dtype};
 use crate::options::EngineOptions;
 
-pub fn start_engine(options: &EngineOptions, checkpoint: &Checkpoint) -> Result<Engine> {
+pub struct Started {
+    pub engine: Engine,
+    /// The default of `--editor-context` for this model on this device.
+    pub editor_context: usize,
+}
+
+pub fn start_engine(options: &EngineOptions, checkpoint: &Checkpoint) -> Result<Started> {
     let started = Instant::now();
     let name = options.model_name();
     check_room_before_download(options, checkpoint)
@@ -33,7 +40,8 @@ pub fn start_engine(options: &EngineOptions, checkpoint: &Checkpoint) -> Result<
         speculation: !options.no_speculation,
         max_requests: options.max_requests,
     };
-    Ok(Engine::start(runner, bounds, settings))
+    let editor_context = editor_context::default_for(options.device(), model.active_parameters());
+    Ok(Started { engine: Engine::start(runner, bounds, settings), editor_context })
 }
 
 /// Refuses only a model that is far too large. The device counts exactly, once it has the weights.

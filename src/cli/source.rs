@@ -1,5 +1,6 @@
 //! Where `serve` and `complete` get their completions.
 
+use std::path::Path;
 use std::sync::Arc;
 use std::thread;
 
@@ -7,7 +8,7 @@ use anyhow::{Context, Result};
 use clap::Args;
 use clap::builder::RangedU64ValueParser;
 
-use crate::model::Checkpoint;
+use crate::model::{Checkpoint, tokenizer_fingerprint};
 use crate::options::EngineOptions;
 use crate::proxy::{Completer, Generator};
 use crate::startup::start_engine;
@@ -23,9 +24,9 @@ pub struct Source {
     /// A hub id, a folder or a tokenizer.json [default: the model's own]
     #[arg(long, env = "WINGBEAT_TOKENIZER", value_name = "HUB_ID|PATH")]
     tokenizer: Option<String>,
-    /// The most tokens around a cursor that go into a prompt; fewer make a file's first suggestion faster
-    #[arg(long, env = "WINGBEAT_EDITOR_CONTEXT", value_name = "TOKENS", default_value = "8192", value_parser = RangedU64ValueParser::<usize>::from(16..=1 << 24))]
-    editor_context: usize,
+    /// The most tokens around a cursor that go into a prompt; fewer make a file's first suggestion faster [default: 1024 to 8192, by device and model]
+    #[arg(long, env = "WINGBEAT_EDITOR_CONTEXT", value_name = "TOKENS", value_parser = RangedU64ValueParser::<usize>::from(16..=1 << 24))]
+    editor_context: Option<usize>,
     #[command(flatten)]
     engine: EngineOptions,
 }
@@ -37,19 +38,32 @@ impl Source {
         let checkpoint = Checkpoint::locate(name)?;
         let failed = || format!("cannot load {name}");
         let files = TextFiles::find(&checkpoint, self.tokenizer.as_deref()).with_context(failed)?;
+        let named = self.tokenizer.as_ref().and(files.tokenizer_path()).map(Path::to_owned);
         // The tokenizer takes about as long to load as the weights.
         let (generator, text) = thread::scope(|scope| {
             let text = scope.spawn(|| files.read().with_context(failed));
-            (self.generator(&checkpoint), text.join())
+            (self.generator(&checkpoint, named.as_deref()), text.join())
         });
         let (generator, text) = (generator?, text.expect("loading the tokenizer does not panic")?);
         Ok(Completer::new(text, generator, self.editor_context))
     }
 
-    fn generator(&self, checkpoint: &Checkpoint) -> Result<Arc<dyn Generator>> {
+    /// `named` is the file of a tokenizer that takes the place of the checkpoint's.
+    fn generator(
+        &self,
+        checkpoint: &Checkpoint,
+        named: Option<&Path>,
+    ) -> Result<Arc<dyn Generator>> {
         Ok(match &self.triton {
-            Some(address) => Arc::new(TritonClient::new(address)?),
+            Some(address) => Arc::new(TritonClient::new(address, tokenizers(checkpoint, named))?),
             None => Arc::new(start_engine(&self.engine, checkpoint)?),
         })
     }
+}
+
+/// Gives the fingerprints that Triton's model may have. `--tokenizer` need not match it, since the
+/// option is there to replace the model's own. So a checkpoint with none leaves nothing to compare.
+fn tokenizers(checkpoint: &Checkpoint, named: Option<&Path>) -> Vec<u64> {
+    let Some(own) = checkpoint.tokenizer_fingerprint() else { return Vec::new() };
+    [own].into_iter().chain(named.and_then(|path| tokenizer_fingerprint(path).ok())).collect()
 }

@@ -38,6 +38,17 @@ pub struct Request {
     pub beam_search: Option<BeamSearch>,
     /// Requests share cached prefixes only if their salts are equal.
     pub cache_salt: Vec<u8>,
+    pub standing: Standing,
+}
+
+/// A hint to the scheduler. It never changes an answer, and never makes a request fail.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Standing {
+    pub is_editor: bool,
+    /// 0 is first; more is later.
+    pub priority: u32,
+    /// This is equal and nonzero for the sequences of one client request.
+    pub group: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

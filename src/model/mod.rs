@@ -5,6 +5,7 @@ mod config;
 mod families;
 mod fauxpilot;
 mod files;
+mod fingerprint;
 mod hub;
 mod progress;
 mod read;
@@ -23,6 +24,8 @@ use std::path::PathBuf;
 use anyhow::Result;
 
 pub use card::{Card, SamplingDefaults};
+pub use fauxpilot::pbtxt;
+pub use fingerprint::tokenizer_fingerprint;
 pub use read::{read_json, read_text};
 pub use spec::{AttentionSpec, Pairing, Rope, Routing, Scoring, Spec};
 pub use tensor::{Dtype, Tensor};
@@ -64,6 +67,14 @@ impl Checkpoint {
     /// The local path of one of the checkpoint's files, if it has that file.
     pub fn file(&self, name: &str) -> Result<Option<PathBuf>> {
         self.files.get(name)
+    }
+
+    /// Gives `None` if the checkpoint has no tokenizer that can be read. It can be served anyway.
+    pub fn tokenizer_fingerprint(&self) -> Option<u64> {
+        let path = self.file("tokenizer.json").transpose()?;
+        let fingerprint = path.and_then(|path| tokenizer_fingerprint(&path));
+        let warn = |error: &_| log::warn!("cannot compare the model's tokenizer: {error:#}");
+        fingerprint.inspect_err(warn).ok()
     }
 
     pub fn card(&self) -> Result<Card> {

@@ -176,6 +176,18 @@ impl Model {
     pub fn parameters(&self) -> usize {
         self.linears().into_iter().map(Linear::parameters).sum()
     }
+
+    /// Counts the parameters that each token is multiplied by. That leaves out the tables in which
+    /// it is only looked up, and the experts that it does not choose.
+    pub fn active_parameters(&self) -> usize {
+        let tables = self.positions.iter().chain(self.head.as_ref().map(|_| &self.embedding));
+        let routed = self.layers.iter().flat_map(|layer| &layer.feed_forward.routed);
+        let idle = routed.map(|(_, routing, experts)| {
+            let each = (experts.up.parameters() + experts.down.parameters()) / routing.experts;
+            each * (routing.experts - routing.chosen)
+        });
+        self.parameters() - tables.map(Linear::parameters).chain(idle).sum::<usize>()
+    }
 }
 
 impl Layer {

@@ -1,10 +1,12 @@
 //! Runs jobs on a generator. It knows nothing of HTTP, so the terminal uses it too.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
+use futures_util::FutureExt;
 use tokio::sync::{Semaphore, watch};
 
-use super::generator::Generator;
+use super::generator::{Description, Generator};
 use super::job::Settings;
 use super::limits;
 use super::plan::{EDITOR_TEMPERATURE, Plan, Planner, sampling};
@@ -15,25 +17,33 @@ use crate::text::TextModel;
 pub struct Completer {
     pub text: Arc<TextModel>,
     pub(super) generator: Arc<dyn Generator>,
-    editor_context: usize,
+    editor_context: Option<usize>,
+    logged_editor_context: AtomicUsize,
     working_bytes: Arc<Semaphore>,
     abandoned: watch::Sender<bool>,
 }
 
 impl Completer {
-    /// `editor_context` is the most tokens in a prompt that is laid out for a cursor.
-    pub fn new(text: TextModel, generator: Arc<dyn Generator>, editor_context: usize) -> Self {
+    /// `editor_context` is the most tokens in a prompt that is laid out for a cursor. With `None`,
+    /// the generator chooses it.
+    pub fn new(
+        text: TextModel,
+        generator: Arc<dyn Generator>,
+        editor_context: Option<usize>,
+    ) -> Self {
         Self {
             text: Arc::new(text),
             generator,
             editor_context,
+            logged_editor_context: AtomicUsize::new(0),
             working_bytes: Arc::new(Semaphore::new(limits::WORKING_BYTES)),
             abandoned: watch::Sender::new(false),
         }
     }
 
     pub async fn planner(&self) -> Result<Planner, Error> {
-        let (bounds, card) = (self.generator.bounds().await?, &self.text.card);
+        let Description { bounds, editor_context } = self.generator.describe().await?;
+        let card = &self.text.card;
         if bounds.vocab_size != card.vocab_size {
             return Err(Error::Unavailable(format!(
                 "Triton's model has {} tokens in its vocabulary and {} has {}; \
@@ -41,7 +51,14 @@ impl Completer {
                 bounds.vocab_size, card.name, card.vocab_size
             )));
         }
-        Ok(Planner { text: self.text.clone(), bounds, editor_context: self.editor_context })
+        let editor_context = self.editor_context.unwrap_or(editor_context);
+        // Triton may start after the proxy, or come back with another device.
+        if self.logged_editor_context.swap(editor_context, Ordering::Relaxed) != editor_context {
+            log::info!(
+                "an editor's prompt gets at most {editor_context} tokens (--editor-context)"
+            );
+        }
+        Ok(Planner { text: self.text.clone(), bounds, editor_context })
     }
 
     pub async fn start(&self, plan: Plan) -> Result<Run, Error> {
@@ -66,6 +83,8 @@ impl Completer {
             Some(family) => log::info!("filling in the middle in the format of {family}"),
             None => log::info!("the model cannot fill in the middle, so suffixes are ignored"),
         }
+        // This logs the editor's context if it is known already, and does not wait for Triton.
+        self.planner().now_or_never();
     }
 
     /// Whether a completion would succeed.

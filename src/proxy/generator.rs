@@ -6,17 +6,25 @@ use futures_util::future::BoxFuture;
 use futures_util::stream::{self, BoxStream};
 use tokio::sync::mpsc;
 
-use crate::engine::{Engine, Stats};
+use crate::engine::Stats;
 use crate::generation::{Bounds, Error, Event, Sink, ValidRequest};
+use crate::startup::Started;
 
 /// One request's events, up to the one that has `end`. Dropping it cancels the request. A stream
 /// that stops before that event was cut short, and the proxy reports it as an error.
 pub type Events = BoxStream<'static, Event>;
 
+/// What the proxy must know of a generator to lay out its prompts.
+#[derive(Clone, Copy)]
+pub struct Description {
+    pub bounds: Bounds,
+    /// The default of `--editor-context` for its model and device.
+    pub editor_context: usize,
+}
+
 pub trait Generator: Send + Sync {
-    /// Gives the model's limits. Every request asks for them, so this must be cheap once they are
-    /// known.
-    fn bounds(&self) -> BoxFuture<'_, Result<Bounds, Error>>;
+    /// Every request asks for this, so it must be cheap once it is known.
+    fn describe(&self) -> BoxFuture<'_, Result<Description, Error>>;
 
     /// Starts the requests together, and gives their events in the same order. A refusal may come
     /// from here or as a request's first event.
@@ -36,9 +44,10 @@ pub trait Generator: Send + Sync {
     }
 }
 
-impl Generator for Engine {
-    fn bounds(&self) -> BoxFuture<'_, Result<Bounds, Error>> {
-        Box::pin(ready(Ok(Engine::bounds(self))))
+impl Generator for Started {
+    fn describe(&self) -> BoxFuture<'_, Result<Description, Error>> {
+        let (bounds, editor_context) = (self.engine.bounds(), self.editor_context);
+        Box::pin(ready(Ok(Description { bounds, editor_context })))
     }
 
     fn submit(&self, requests: Vec<ValidRequest>) -> BoxFuture<'_, Result<Vec<Events>, Error>> {
@@ -52,15 +61,15 @@ impl Generator for Engine {
                 ((request, sink), events)
             })
             .unzip();
-        Box::pin(ready(Engine::submit(self, requests).map(|()| streams)))
+        Box::pin(ready(self.engine.submit(requests).map(|()| streams)))
     }
 
     fn health(&self) -> BoxFuture<'_, Result<(), Error>> {
-        Box::pin(ready(Engine::health(self)))
+        Box::pin(ready(self.engine.health()))
     }
 
     fn stats(&self) -> Option<Stats> {
-        Some(Engine::stats(self))
+        Some(self.engine.stats())
     }
 }
 

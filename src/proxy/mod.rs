@@ -24,7 +24,7 @@ use std::time::Duration;
 
 pub use access::{Access, parse_key, parse_origin};
 pub use completer::Completer;
-pub use generator::{Events, Generator};
+pub use generator::{Description, Events, Generator};
 pub use job::{Job, Prompt, Settings};
 pub use listener::{bind, serve};
 #[cfg(any(fuzzing, test))]

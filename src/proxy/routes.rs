@@ -84,6 +84,7 @@ async fn model(State(proxy): Shared) -> Result<Json<Value>> {
         "created": unix_time(),
         "owned_by": "wingbeat",
         "max_model_len": planner.bounds.context_length,
+        "editor_context": planner.editor_context,
         "fill_in_the_middle": planner.text.fim_family(),
     })))
 }

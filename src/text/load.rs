@@ -76,6 +76,11 @@ impl TextFiles {
         Ok(Self { card, files })
     }
 
+    /// Gives `None` for CodeGen's tokenizer, which has no file.
+    pub fn tokenizer_path(&self) -> Option<&Path> {
+        self.files.tokenizer.as_deref()
+    }
+
     pub fn read(self) -> Result<TextModel> {
         let Self { card, files } = self;
         let inner = files.read_tokenizer()?;

@@ -8,8 +8,9 @@ use anyhow::{Context, Result, bail};
 use clap::{ArgAction, Args, Command, FromArgMatches};
 use serde_json::{Value, json};
 
+use crate::model::pbtxt;
 use crate::options::EngineOptions;
-use crate::wire::schema::{INPUTS, MAX_ROWS, OUTPUTS, Port};
+use crate::wire::schema::{INPUTS, IS_RETURN_EVENTS, MAX_ROWS, OUTPUTS, Port, WINGBEAT_FIELDS};
 use crate::wire::{DataType, STREAMING_MODEL};
 
 /// Each of the engine's flags is also a parameter, under its name without the leading dashes.
@@ -30,15 +31,42 @@ pub fn render(name: &str, parameters: &[(String, String)]) -> String {
             .ok();
     }
     for (list, ports) in [("input", INPUTS), ("output", OUTPUTS)] {
-        let line = |port: &&Port| {
-            let (name, data_type, dims) = (port.name, config_type(port), port.dims);
-            let optional = if port.is_optional_input() { " optional: true" } else { "" };
-            format!("  {{ name: \"{name}\" data_type: {data_type} dims: {dims:?}{optional} }}")
-        };
-        let lines: Vec<_> = ports.iter().map(line).collect();
+        let listed = ports.iter().filter(|&&port| port != WINGBEAT_FIELDS);
+        let lines: Vec<_> = listed.map(|port| format!("  {}", declaration(port))).collect();
         write!(text, "\n{list} [\n{}\n]\n", lines.join(",\n")).ok();
     }
-    text
+    // This comes last, so that a new config equals an upgraded one.
+    text + &own_fields_line()
+}
+
+/// Brings the text of a config from an earlier release up to date, and keeps all that it says.
+/// FauxPilot's configs, and those that leave their inputs to the backend, need no change.
+pub fn upgrade(text: &str) -> Result<String> {
+    let inputs = pbtxt::input_names(text)?;
+    let has = |port: &Port| inputs.iter().any(|name| name == port.name);
+    let is_behind = has(IS_RETURN_EVENTS) && !has(WINGBEAT_FIELDS);
+    Ok(if is_behind { text.to_owned() + &own_fields_line() } else { text.into() })
+}
+
+/// Protobuf's text format adds a field that is written again to the list that it already has.
+fn own_fields_line() -> String {
+    format!("\ninput {}\n", declaration(WINGBEAT_FIELDS))
+}
+
+fn declaration(port: &Port) -> String {
+    let (name, data_type, dims) = (port.name, config_type(port), port.dims);
+    let optional = if port.is_optional_input() { " optional: true" } else { "" };
+    format!("{{ name: \"{name}\" data_type: {data_type} dims: {dims:?}{optional} }}")
+}
+
+pub fn declared_input<'a>(config: &'a Value, port: &Port) -> Option<&'a Value> {
+    config["input"].as_array()?.iter().find(|input| input["name"] == port.name)
+}
+
+/// Whether the config declares Wingbeat's tensors as they were before `wingbeat_fields`.
+pub fn lacks_own_fields(config: &Value) -> bool {
+    declared_input(config, IS_RETURN_EVENTS).is_some()
+        && declared_input(config, WINGBEAT_FIELDS).is_none()
 }
 
 /// Fills in what a config leaves out, and returns whether it changed anything.
@@ -61,7 +89,13 @@ pub fn complete(config: &mut Value) -> bool {
             config["model_transaction_policy"] = json!({"decoupled": true});
         }
     }
-    no_inputs || no_outputs
+    let is_behind = lacks_own_fields(config);
+    if is_behind && let Some(inputs) = config["input"].as_array_mut() {
+        let mut input = declare(&WINGBEAT_FIELDS);
+        input["optional"] = true.into();
+        inputs.push(input);
+    }
+    no_inputs || no_outputs || is_behind
 }
 
 fn config_type(port: &Port) -> String {

@@ -11,7 +11,7 @@ use super::owned_thread::OwnedThread;
 use crate::engine::Engine;
 use crate::model::{Card, Checkpoint};
 use crate::options::EngineOptions;
-use crate::startup::start_engine;
+use crate::startup::{Started, start_engine};
 use crate::sync::lock;
 
 /// This is set to 1 where something restarts Triton. It is off by default, since Triton may serve
@@ -22,6 +22,10 @@ const WATCH_INTERVAL: Duration = Duration::from_secs(1);
 pub struct SharedEngine {
     pub engine: Arc<Engine>,
     pub card: Card,
+    /// The default of `--editor-context`, for the proxy.
+    pub editor_context: usize,
+    /// The fingerprint of the model's tokenizer, if it has one.
+    pub tokenizer: Option<u64>,
     _metrics: OwnedThread<()>,
     _watch: Option<OwnedThread<()>>,
 }
@@ -40,11 +44,14 @@ pub fn engine_for(options: &EngineOptions) -> Result<Arc<SharedEngine>> {
         return Ok(shared);
     }
     let card = checkpoint.card()?;
-    let engine = Arc::new(start_engine(options, &checkpoint)?);
+    let tokenizer = checkpoint.tokenizer_fingerprint();
+    let Started { engine, editor_context } = start_engine(options, &checkpoint)?;
+    let engine = Arc::new(engine);
     let _metrics = metrics::publish(Arc::clone(&engine), card.name.clone())?;
     let exits = std::env::var(EXIT_VARIABLE).is_ok_and(|value| value == "1");
     let _watch = exits.then(|| exit_on_fault(Arc::clone(&engine))).transpose()?;
-    let shared = Arc::new(SharedEngine { engine, card, _metrics, _watch });
+    let shared =
+        Arc::new(SharedEngine { engine, card, editor_context, tokenizer, _metrics, _watch });
     engines.push((key, Arc::downgrade(&shared)));
     Ok(shared)
 }

@@ -8,6 +8,7 @@ use anyhow::Result;
 use super::api::{Code, Request, Responses, TritonError};
 use crate::generation::{Error, Event};
 use crate::sync::lock;
+use crate::wire::probe::BACKEND_INFO;
 use crate::wire::{DRAINING, Failure, Response, ResponseBuilder, WireTensor, schema};
 
 /// A request that the backend has taken. It is answered exactly once, if only by being dropped.
@@ -30,15 +31,17 @@ struct Open {
 
 /// Where a response stands in its stream.
 #[derive(Clone, Copy, PartialEq)]
-enum Place {
+enum Place<'a> {
     Partial,
     /// More responses follow, but the model takes no more requests.
     Draining,
     Last,
+    /// The only response to a probe, with the backend's description of itself.
+    Probed(&'a str),
 }
 
 impl Open {
-    fn partial(&self) -> Place {
+    fn partial(&self) -> Place<'static> {
         if self.request.is_draining() { Place::Draining } else { Place::Partial }
     }
 }
@@ -66,10 +69,10 @@ impl PendingRequest {
         }
     }
 
-    /// Answers with `outputs` and leaves Triton's statistics alone.
-    pub fn answer_uncounted(&self, outputs: &[WireTensor]) {
+    /// Answers with `outputs` and any `backend_info`, and leaves Triton's statistics alone.
+    pub fn answer_uncounted(&self, outputs: &[WireTensor], backend_info: Option<&str>) {
         let _request = lock(&self.open).take();
-        self.send(outputs, Place::Last);
+        self.send(outputs, backend_info.map_or(Place::Last, Place::Probed));
     }
 
     pub fn cancel(&self) {
@@ -120,14 +123,16 @@ impl PendingRequest {
 
     /// Returns whether the outputs went out. If not, the request has ended with the reason.
     fn send(&self, outputs: &[WireTensor], place: Place) -> bool {
-        let last = place == Place::Last;
+        let last = matches!(place, Place::Last | Place::Probed(_));
         let sent = self.responses.start().and_then(|mut response| {
             let filled = (outputs.iter())
                 .filter(|tensor| self.wanted.iter().any(|name| name == tensor.port.name))
                 .try_for_each(|tensor| response.add(tensor))
-                .and_then(
-                    |()| if place == Place::Draining { response.mark(DRAINING) } else { Ok(()) },
-                );
+                .and_then(|()| match place {
+                    Place::Draining => response.mark(DRAINING),
+                    Place::Probed(info) => response.set_parameter(BACKEND_INFO, info),
+                    Place::Partial | Place::Last => Ok(()),
+                });
             let error = filled.err().map(|e| TritonError::new(Code::Internal, &e.to_string()));
             let whole = error.is_none();
             response.send(last, error).map(|()| whole)

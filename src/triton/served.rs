@@ -11,13 +11,18 @@ use super::pending::PendingRequest;
 use super::responder::Responder;
 use crate::generation::Event;
 use crate::sync::lock;
+use crate::wire::fields::{self, HOW_TO_UPGRADE};
+use crate::wire::probe::BackendInfo;
 use crate::wire::request::Defaults;
+use crate::wire::schema::WINGBEAT_FIELDS;
 use crate::wire::{Call, ResponseBuilder, WITH_HEARTBEATS, ending_in, event};
 
 pub struct Served {
     shared: Arc<SharedEngine>,
     defaults: Defaults,
     streams: bool,
+    /// The [`BackendInfo`] that answers a probe, as JSON.
+    info: String,
     /// The requests that can be cancelled by ticket, and some that have ended.
     tickets: Mutex<Vec<(u64, Weak<PendingRequest>)>>,
 }
@@ -30,14 +35,28 @@ impl Served {
             // Triton keeps only the changes that its release allows.
             config = model.config()?;
         }
+        if config::lacks_own_fields(&config) {
+            log::warn!(
+                "the config of {} lacks the input {}, so priorities are ignored; {HOW_TO_UPGRADE}",
+                config["name"],
+                WINGBEAT_FIELDS.name
+            );
+        }
         let settings = ModelConfig::read(&config, &model.folder()?)?;
         let shared = engine_for(&settings.engine)?;
         let card = &shared.card;
         let defaults = Defaults {
             start_token: settings.start_token.or(card.start_token),
             end_tokens: settings.end_token.map_or_else(|| card.end_tokens.clone(), |id| vec![id]),
+            tokenizer: shared.tokenizer,
         };
-        Ok(Self { shared, defaults, streams: settings.streams, tickets: Mutex::default() })
+        let info = serde_json::to_string(&BackendInfo {
+            editor_context: Some(shared.editor_context),
+            tokenizer: shared.tokenizer,
+            fields_version: fields::VERSION,
+            takes_fields: config::declared_input(&config, WINGBEAT_FIELDS).is_some(),
+        })?;
+        Ok(Self { shared, defaults, streams: settings.streams, info, tickets: Mutex::default() })
     }
 
     pub fn execute(&self, request: Request, responder: &Responder) -> Result<()> {
@@ -51,7 +70,7 @@ impl Served {
         match call {
             Call::Probe => {
                 let health = engine.health().map(|()| engine.bounds());
-                pending.answer_uncounted(&event::encode_health(health));
+                pending.answer_uncounted(&event::encode_health(health), Some(&self.info));
             }
             Call::Refused(answer) => {
                 pending.expect(0, answer);
@@ -63,7 +82,7 @@ impl Served {
                 holders
                     .filter_map(|(_, pending)| pending.upgrade())
                     .for_each(|pending| pending.cancel());
-                pending.answer_uncounted(&event::encode(Event::default()));
+                pending.answer_uncounted(&event::encode(Event::default()), None);
             }
             Call::Generate { requests, answer, ticket } => {
                 self.tickets().extend(ticket.map(|ticket| (ticket, Arc::downgrade(&pending))));

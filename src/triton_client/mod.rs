@@ -14,7 +14,6 @@ mod probe;
 mod relay;
 mod route;
 
-use std::future::ready;
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
@@ -22,10 +21,12 @@ use futures_util::stream;
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 
-use crate::generation::{Bounds, Error, ValidRequest};
-use crate::proxy::{Events, Generator};
+use crate::editor_context;
+use crate::generation::{Error, ValidRequest};
+use crate::proxy::{Description, Events, Generator};
 use connection::Connection;
 use probe::Prober;
+use relay::Relay;
 
 /// The calls that are winding down may hold up the exit for this long.
 const SETTLE_TIMEOUT: Duration = Duration::from_secs(3);
@@ -37,25 +38,37 @@ pub struct TritonClient {
 
 impl TritonClient {
     /// Connects when first used, and again after a fault. It must be called within the runtime.
-    pub fn new(address: &str) -> anyhow::Result<Self> {
+    /// Triton's model must have one of the `tokenizers`, if any fingerprints are given.
+    pub fn new(address: &str, tokenizers: Vec<u64>) -> anyhow::Result<Self> {
         let connection = Connection::new(address)?;
-        Ok(Self { prober: Prober::new(connection.clone()), connection })
+        Ok(Self { prober: Prober::new(connection.clone(), tokenizers.into()), connection })
     }
 }
 
 impl Generator for TritonClient {
-    fn bounds(&self) -> BoxFuture<'_, Result<Bounds, Error>> {
-        Box::pin(self.prober.latest())
+    fn describe(&self) -> BoxFuture<'_, Result<Description, Error>> {
+        Box::pin(async {
+            let (bounds, backend) = self.prober.latest().await?;
+            // A backend that names none is of the first release, whose default was the largest.
+            let editor_context = backend.editor_context.unwrap_or(editor_context::LARGEST);
+            Ok(Description { bounds, editor_context })
+        })
     }
 
     fn submit(&self, requests: Vec<ValidRequest>) -> BoxFuture<'_, Result<Vec<Events>, Error>> {
-        let start = |request: ValidRequest| -> Events {
-            // The channel never holds more than the request's `max_tokens` events.
-            let (sender, mut receiver) = mpsc::unbounded_channel();
-            self.connection.spawn(relay::generate(self.connection.clone(), request, sender));
-            Box::pin(stream::poll_fn(move |cx| receiver.poll_recv(cx)))
-        };
-        Box::pin(ready(Ok(requests.into_iter().map(start).collect())))
+        Box::pin(async {
+            let (_, backend) = self.prober.latest().await?;
+            let start = |request: ValidRequest| -> Events {
+                // The channel never holds more than the request's `max_tokens` events.
+                let (events, mut receiver) = mpsc::unbounded_channel();
+                let (connection, tokenizers) =
+                    (self.connection.clone(), self.prober.tokenizers.clone());
+                self.connection
+                    .spawn(Relay { connection, tokenizers, request, events }.run(backend));
+                Box::pin(stream::poll_fn(move |cx| receiver.poll_recv(cx)))
+            };
+            Ok(requests.into_iter().map(start).collect())
+        })
     }
 
     fn health(&self) -> BoxFuture<'_, Result<(), Error>> {

@@ -78,9 +78,13 @@ impl Call {
         // The outputs have a line for every row or for none.
         let logprobs = in_any_row(IS_RETURN_LOG_PROBS)?.then_some(0);
         let mut requests = Vec::with_capacity(rows.len());
+        let group = fastrand::u64(1..);
         for &row in &rows {
             let mut request = request::decode(row, defaults)?;
             request.logprobs = logprobs;
+            if request.standing.group == 0 {
+                request.standing.group = group;
+            }
             requests.push(request.validate(bounds)?);
         }
         let completions = Completions::new(&rows, &requests)?;

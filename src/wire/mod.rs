@@ -3,7 +3,9 @@
 mod call;
 mod completions;
 pub mod event;
+pub mod fields;
 mod port;
+pub mod probe;
 pub mod request;
 pub mod schema;
 mod tensor;

@@ -1,24 +1,33 @@
 //! A [`Request`] as one row of input tensors, and back.
 
+use super::fields::OwnFields;
 use super::port::DataType;
+use super::probe::{BackendInfo, check_tokenizer};
 use super::schema::*;
 use super::tensor::{Row, WireTensor};
 use super::words;
-use crate::generation::{BeamSearch, Error, Request, Sampling, TopPDecay, Transition};
+use crate::generation::{BeamSearch, Error, Request, Sampling, Standing, TopPDecay, Transition};
 
-/// These tokens are used when a request has no `start_id` or `end_id`.
+/// What a request is read against. The tokens are used when it has no `start_id` or `end_id`.
 #[derive(Clone, Debug, Default)]
 pub struct Defaults {
     pub start_token: Option<u32>,
     pub end_tokens: Vec<u32>,
+    /// The fingerprint of the model's tokenizer, if it has one.
+    pub tokenizer: Option<u64>,
 }
 
 /// FasterTransformer has the same default.
 const DEFAULT_TOP_P_MIN: f32 = 1e-6;
 
-/// The inputs that ask for the request's events. The request is taken apart in full, so that adding
-/// a field without sending it is a compile error.
-pub fn encode(request: &Request) -> Vec<WireTensor> {
+/// Gives the inputs that ask `backend` for the request's events. `tokenizers` are the fingerprints
+/// that its model may have. The request is taken apart in full, so that adding a field without
+/// sending it is a compile error.
+pub fn encode(
+    request: &Request,
+    tokenizers: &[u64],
+    backend: &BackendInfo,
+) -> Result<Vec<WireTensor>, Error> {
     let Request {
         prompt,
         max_tokens,
@@ -32,6 +41,7 @@ pub fn encode(request: &Request) -> Vec<WireTensor> {
         opening,
         beam_search,
         cache_salt,
+        standing,
     } = request;
     let mut tensors = vec![
         WireTensor::list(INPUT_IDS, prompt.iter().copied()),
@@ -59,10 +69,18 @@ pub fn encode(request: &Request) -> Vec<WireTensor> {
         ]);
     }
     encode_sampling(sampling, &mut tensors);
-    tensors
+    let Standing { is_editor, priority, group } = *standing;
+    let tokenizers = tokenizers.to_vec();
+    let fields = OwnFields { needs_version: 0, tokenizers, is_editor, priority, group };
+    tensors.extend(fields.write(backend)?);
+    Ok(tensors)
 }
 
 pub fn decode(row: Row, defaults: &Defaults) -> Result<Request, Error> {
+    let OwnFields { needs_version: _, tokenizers, is_editor, priority, group } =
+        OwnFields::read(row)?;
+    // A probe checks this too, but it may be out of date, or have reached another replica.
+    check_tokenizer(defaults.tokenizer, &tokenizers)?;
     let beam_search = match row.scalar::<u32>(BEAM_WIDTH)? {
         None | Some(1) => None,
         Some(width) => Some(BeamSearch {
@@ -88,6 +106,7 @@ pub fn decode(row: Row, defaults: &Defaults) -> Result<Request, Error> {
         opening: decode_opening(row)?,
         beam_search,
         cache_salt: row.scalar(CACHE_SALT)?.unwrap_or_default(),
+        standing: Standing { is_editor, priority, group },
     })
 }
 

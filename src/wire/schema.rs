@@ -64,6 +64,8 @@ ports!(INPUTS {
     IS_PROBE = "is_probe" Bool [1];
     TICKET = "ticket" U64 [1];
     CANCEL_TICKET = "cancel_ticket" U64 [1];
+    // This one carries all later fields, so the list ends here for good.
+    WINGBEAT_FIELDS = "wingbeat_fields" Bytes [1];
 });
 
 ports!(OUTPUTS {

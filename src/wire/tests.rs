@@ -1,21 +1,31 @@
 //! Tensors in, requests out; events in, tensors out.
 
 use fastrand::Rng;
+use prost::Message;
 
+use super::fields::OwnFields;
+use super::probe::BackendInfo;
 use super::request::Defaults;
 use super::schema::*;
 use super::tensor::Row;
 use super::*;
 use crate::generation::{
-    Beam, BeamSearch, Bounds, Error, Event, Finish, Logprobs, Request, Sampling, TopPDecay,
-    Transition, ValidRequest,
+    Beam, BeamSearch, Bounds, Error, Event, Finish, Logprobs, Request, Sampling, Standing,
+    TopPDecay, Transition, ValidRequest,
 };
 
 const MODEL: Bounds = Bounds { vocab_size: 100, context_length: 50 };
 
 fn defaults() -> Defaults {
-    Defaults { start_token: Some(98), end_tokens: vec![99] }
+    Defaults { start_token: Some(98), end_tokens: vec![99], tokenizer: Some(7) }
 }
+
+const CURRENT: BackendInfo = BackendInfo {
+    editor_context: None,
+    tokenizer: None,
+    fields_version: fields::VERSION,
+    takes_fields: true,
+};
 
 /// The tensors as the other side of a connection gets them.
 fn sent(ports: &[&'static Port], tensors: Vec<WireTensor>) -> Vec<WireTensor> {
@@ -78,6 +88,7 @@ fn any_request(r: &mut Rng) -> Request {
             diversity_rate: r.f32(),
         }),
         cache_salt: some(r, |r| r.u8(..)),
+        standing: Standing { is_editor: r.bool(), priority: r.u32(..), group: r.u64(..) },
     }
 }
 
@@ -112,7 +123,7 @@ fn requests_and_events_cross_unchanged() {
     let random = &mut Rng::with_seed(1);
     for _ in 0..500 {
         let request = any_request(random);
-        let inputs = sent(INPUTS, request::encode(&request));
+        let inputs = sent(INPUTS, request::encode(&request, &[6, 7], &CURRENT).unwrap());
         let row = Row::all(&inputs).unwrap().next().unwrap();
         assert_eq!(request::decode(row, &defaults()), Ok(request));
 
@@ -126,7 +137,7 @@ fn damaged_inputs_are_read_or_refused_without_a_panic() {
     let random = &mut Rng::with_seed(2);
     let mut refused = 0;
     for _ in 0..5000 {
-        let mut inputs = request::encode(&any_request(random));
+        let mut inputs = request::encode(&any_request(random), &[], &CURRENT).unwrap();
         inputs.retain(|tensor| !tensor.port.is_optional_input() || random.u8(..3) > 0);
         let victim = inputs.swap_remove(random.usize(..inputs.len()));
         let (mut shape, mut bytes) = (victim.shape.clone(), victim.bytes().to_vec());
@@ -217,6 +228,53 @@ fn a_bad_input_is_named() {
         let error = one_row(vec![input]).unwrap_err();
         assert!(error.starts_with(expected), "{error}");
     }
+}
+
+fn own_fields(fields: OwnFields, more: &[u8]) -> Vec<WireTensor> {
+    vec![WireTensor::scalar(WINGBEAT_FIELDS, [&fields.encode_to_vec(), more].concat())]
+}
+
+#[test]
+fn a_field_from_a_later_release_is_ignored_unless_the_request_needs_it() {
+    let field_15 = [15 << 3, 1];
+    let later = |needs_version| {
+        one_row(own_fields(OwnFields { needs_version, priority: 3, ..<_>::default() }, &field_15))
+    };
+    assert_eq!(later(fields::VERSION).unwrap().standing.priority, 3);
+    assert!(later(fields::VERSION + 1).unwrap_err().contains("a newer Wingbeat"));
+    let cut = one_row(own_fields(OwnFields::default(), &field_15[..1]));
+    assert!(cut.unwrap_err().starts_with("wingbeat_fields: "));
+}
+
+#[test]
+fn only_a_request_that_needs_the_input_fails_without_it() {
+    let (old_backend, old_config) =
+        (BackendInfo::default(), BackendInfo { takes_fields: false, ..CURRENT });
+    let hint = OwnFields { is_editor: true, ..<_>::default() };
+    assert_eq!((hint.write(&old_backend), hint.write(&old_config)), (Ok(None), Ok(None)));
+    let needed = OwnFields { needs_version: 1, ..hint };
+    assert!(needed.write(&CURRENT).unwrap().is_some());
+    assert!(needed.write(&old_backend).unwrap_err().to_string().contains("a newer Wingbeat"));
+    assert!(needed.write(&old_config).unwrap_err().to_string().contains("init --upgrade"));
+}
+
+#[test]
+fn the_ids_of_another_tokenizer_are_refused() {
+    let sent = |tokenizers| one_row(own_fields(OwnFields { tokenizers, ..<_>::default() }, &[]));
+    assert!(sent(vec![6, 8]).unwrap_err().contains("another tokenizer"));
+    assert!(sent(vec![6, 7]).is_ok());
+}
+
+#[test]
+fn the_rows_of_one_request_form_a_group() {
+    let ones = |port| WireTensor::new(port, &[2, 1], [1u32, 1]);
+    let inputs = [INPUT_IDS, INPUT_LENGTHS, REQUEST_OUTPUT_LEN].map(ones);
+    let groups = || match Call::read(&inputs, &defaults(), MODEL) {
+        Call::Generate { requests, .. } => [0, 1].map(|row| requests[row].standing.group),
+        _ => panic!("refused"),
+    };
+    let ([first, second], [other, _]) = (groups(), groups());
+    assert!(first == second && first != 0 && first != other);
 }
 
 #[test]

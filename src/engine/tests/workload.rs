@@ -43,6 +43,7 @@ impl Workload {
                 diversity_rate: w.among([0.0, 0.0, -0.3, 0.2]),
             }),
             cache_salt: self.sometimes(8, |w| vec![w.random.u8(..2)]).unwrap_or_default(),
+            standing: Default::default(),
         }
     }
 

@@ -1,7 +1,7 @@
 //! FauxPilot's model folders: GPT-J as FasterTransformer stores it, described by a Triton config.
 //! They become a GPT-J config and GPT-J's weight names, and then load like any other checkpoint.
 
-mod pbtxt;
+pub mod pbtxt;
 mod weights;
 
 use std::path::{Path, PathBuf};

@@ -1,4 +1,4 @@
-//! The `parameters` of a Triton `config.pbtxt`. Triton itself checks the rest of the file.
+//! The parameters and input names of a `config.pbtxt`. Triton itself checks the rest of the file.
 
 use std::collections::BTreeMap;
 
@@ -13,7 +13,16 @@ enum Token<'a> {
 }
 
 pub fn parameters(text: &str) -> Result<BTreeMap<String, String>> {
-    let mut parameters = BTreeMap::new();
+    Ok(entries(text, "parameters", "key")?.into_iter().collect())
+}
+
+pub fn input_names(text: &str) -> Result<Vec<String>> {
+    Ok(entries(text, "input", "name")?.into_iter().map(|(name, _)| name).collect())
+}
+
+/// Gives the field `label` and any `string_value` of each entry in the top-level field `list`.
+fn entries(text: &str, list: &str, label: &str) -> Result<Vec<(String, String)>> {
+    let mut entries = Vec::new();
     // Within the braces at the top, which field they belong to, and what they have held so far.
     let (mut depth, mut field) = (0usize, "");
     let (mut word, mut key, mut value) = ("", None, String::new());
@@ -21,7 +30,7 @@ pub fn parameters(text: &str) -> Result<BTreeMap<String, String>> {
         match token {
             Token::Word(name) if depth == 0 => field = name,
             Token::Word(name) => word = name,
-            Token::Text(text) if depth == 1 && word == "key" => key = Some(text),
+            Token::Text(text) if depth == 1 && word == label => key = Some(text),
             Token::Text(text) if depth == 2 && word == "string_value" => value.push_str(&text),
             Token::Text(_) => {}
             Token::Open => depth += 1,
@@ -29,14 +38,13 @@ pub fn parameters(text: &str) -> Result<BTreeMap<String, String>> {
                 depth = depth.checked_sub(1).context("a brace closes that never opened")?;
                 if depth == 0 {
                     let value = std::mem::take(&mut value);
-                    parameters
-                        .extend(key.take().filter(|_| field == "parameters").zip(Some(value)));
+                    entries.extend(key.take().filter(|_| field == list).zip(Some(value)));
                 }
             }
         }
     }
     anyhow::ensure!(depth == 0, "a brace is never closed");
-    Ok(parameters)
+    Ok(entries)
 }
 
 /// Brackets, colons and commas are left out: the braces alone give the structure.

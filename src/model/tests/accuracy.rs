@@ -59,7 +59,7 @@ impl Expected {
         }
         let first = ["wingbeat", "--model", &self.model, "--kv-cache-size", "128MiB"];
         let Flags { options } = Flags::parse_from(first.into_iter().chain(flags.split(' ')));
-        start_engine(&options, &Checkpoint::locate(&self.model).unwrap()).unwrap()
+        start_engine(&options, &Checkpoint::locate(&self.model).unwrap()).unwrap().engine
     }
 
     /// Every log-probability is within the tolerance, and every greedy token the same.

@@ -236,7 +236,7 @@ fn a_model_that_is_far_too_large_is_refused_before_its_download() {
     let hub = Hub::start();
     let flags = engine_parameters().get_matches_from(["--device=cpu", "--kv-cache-size=1MiB"]);
     let options = EngineOptions::from_arg_matches(&flags).unwrap();
-    let start = || start_engine(&options, &hub.open("owner/tiny", false)?);
+    let start = || start_engine(&options, &hub.open("owner/tiny", false)?).map(|it| it.engine);
     hub.state().parameters = 1 << 50;
     for _ in 0..2 {
         assert_fails(start(), &["2147483648 MiB", "not downloaded", "--quantize"]);

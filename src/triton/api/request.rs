@@ -256,6 +256,13 @@ impl Response {
         unsafe { check(TRITON.TRITONBACKEND_ResponseSetBoolParameter(self.0, name.as_ptr(), true)) }
     }
 
+    pub fn set_parameter(&mut self, name: &str, value: &str) -> Result<()> {
+        let (name, value) = (c_string(name), c_string(value));
+        let (name, value) = (name.as_ptr(), value.as_ptr());
+        // SAFETY: the response is live, and copies both strings.
+        unsafe { check(TRITON.TRITONBACKEND_ResponseSetStringParameter(self.0, name, value)) }
+    }
+
     /// An error takes the place of any outputs, and ends the request as `last` does.
     pub fn send(self, last: bool, error: Option<TritonError>) -> Result<()> {
         let last = last || error.is_some();

@@ -458,6 +458,14 @@ pub struct Triton {
         ) -> *mut TRITONSERVER_Error,
         ::libloading::Error,
     >,
+    pub TRITONBACKEND_ResponseSetStringParameter: Result<
+        unsafe extern "C" fn(
+            response: *mut TRITONBACKEND_Response,
+            name: *const ::std::os::raw::c_char,
+            value: *const ::std::os::raw::c_char,
+        ) -> *mut TRITONSERVER_Error,
+        ::libloading::Error,
+    >,
     pub TRITONBACKEND_ResponseSetBoolParameter: Result<
         unsafe extern "C" fn(
             response: *mut TRITONBACKEND_Response,
@@ -601,6 +609,8 @@ impl Triton {
             __library.get(b"TRITONBACKEND_ResponseFactoryDelete\0").map(|sym| *sym);
         let TRITONBACKEND_ResponseNewFromFactory =
             __library.get(b"TRITONBACKEND_ResponseNewFromFactory\0").map(|sym| *sym);
+        let TRITONBACKEND_ResponseSetStringParameter =
+            __library.get(b"TRITONBACKEND_ResponseSetStringParameter\0").map(|sym| *sym);
         let TRITONBACKEND_ResponseSetBoolParameter =
             __library.get(b"TRITONBACKEND_ResponseSetBoolParameter\0").map(|sym| *sym);
         let TRITONBACKEND_ResponseOutput =
@@ -660,6 +670,7 @@ impl Triton {
             TRITONBACKEND_ResponseFactoryIsCancelled,
             TRITONBACKEND_ResponseFactoryDelete,
             TRITONBACKEND_ResponseNewFromFactory,
+            TRITONBACKEND_ResponseSetStringParameter,
             TRITONBACKEND_ResponseSetBoolParameter,
             TRITONBACKEND_ResponseOutput,
             TRITONBACKEND_OutputBuffer,
@@ -1147,6 +1158,17 @@ impl Triton {
         (self.TRITONBACKEND_ResponseNewFromFactory.as_ref().expect("Expected function, got error."))(
             response, factory,
         )
+    }
+    pub unsafe fn TRITONBACKEND_ResponseSetStringParameter(
+        &self,
+        response: *mut TRITONBACKEND_Response,
+        name: *const ::std::os::raw::c_char,
+        value: *const ::std::os::raw::c_char,
+    ) -> *mut TRITONSERVER_Error {
+        (self
+            .TRITONBACKEND_ResponseSetStringParameter
+            .as_ref()
+            .expect("Expected function, got error."))(response, name, value)
     }
     pub unsafe fn TRITONBACKEND_ResponseSetBoolParameter(
         &self,

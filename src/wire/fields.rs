@@ -1,0 +1,68 @@
+//! The protobuf message in the input `wingbeat_fields`. New fields go here and need no new tensor,
+//! which every stored config would lack.
+
+use prost::Message;
+
+use super::probe::BackendInfo;
+use super::schema::WINGBEAT_FIELDS;
+use super::tensor::{Row, WireTensor};
+use crate::generation::Error;
+
+/// This rises with each field that changes an answer. A request that uses such a field puts that
+/// number in `needs_version`, so that an older backend refuses it and does not ignore the field.
+pub const VERSION: u32 = 1;
+
+/// Tells the user how a stored config comes to declare the input.
+pub const HOW_TO_UPGRADE: &str =
+    "run `wingbeat init --upgrade` on its model repository, and restart Triton";
+
+#[derive(Clone, PartialEq, Message)]
+pub struct OwnFields {
+    /// The oldest backend that may serve the request. With 0, the whole message may be left out.
+    #[prost(uint32, tag = "1")]
+    pub needs_version: u32,
+    /// The ids are those of one of the tokenizers with these fingerprints. Empty means unknown.
+    #[prost(fixed64, repeated, tag = "2")]
+    pub tokenizers: Vec<u64>,
+    #[prost(bool, tag = "3")]
+    pub is_editor: bool,
+    #[prost(uint32, tag = "4")]
+    pub priority: u32,
+    #[prost(fixed64, tag = "5")]
+    pub group: u64,
+}
+
+impl OwnFields {
+    /// Gives no tensor if `backend` cannot take one and the request can do without.
+    pub fn write(&self, backend: &BackendInfo) -> Result<Option<WireTensor>, Error> {
+        self.check_version(backend.fields_version)?;
+        if backend.takes_fields {
+            return Ok(Some(WireTensor::scalar(WINGBEAT_FIELDS, self.encode_to_vec())));
+        }
+        if self.needs_version == 0 {
+            return Ok(None);
+        }
+        Err(Error::Unavailable(format!(
+            "this request needs the input {}, which Triton's config lacks; {HOW_TO_UPGRADE}",
+            WINGBEAT_FIELDS.name
+        )))
+    }
+
+    pub fn read(row: Row) -> Result<Self, Error> {
+        let bytes: Vec<u8> = row.scalar(WINGBEAT_FIELDS)?.unwrap_or_default();
+        let fields =
+            Self::decode(&bytes[..]).map_err(|error| WINGBEAT_FIELDS.invalid(error.to_string()))?;
+        fields.check_version(VERSION).map(|()| fields)
+    }
+
+    fn check_version(&self, available: u32) -> Result<(), Error> {
+        if self.needs_version <= available {
+            return Ok(());
+        }
+        Err(Error::Unavailable(format!(
+            "this request needs version {} of {}, and Triton's backend has version {available}; \
+             install the backend of a newer Wingbeat",
+            self.needs_version, WINGBEAT_FIELDS.name
+        )))
+    }
+}

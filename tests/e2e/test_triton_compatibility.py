@@ -1,0 +1,127 @@
+"""A proxy, a backend and a repository that do not match: in their release, or in their model."""
+
+import json
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+from servers import MODEL, ROOT, WINGBEAT, free_ports, oracle, serve
+from tensors import STREAMING, UNARY, bare_triton, expected, generate, request
+from tritonclient.utils import InferenceServerException
+from wire import COMPLETIONS, call, text
+
+AS_WRITTEN = "--disable-auto-complete-config"
+# Field 3, `is_editor`, is true, and field 4, `priority`, is 2.
+HINTS = bytes([3 << 3, 1, 4 << 3, 2])
+
+
+@pytest.fixture
+def released(tmp_path):
+    """What release 0.1.0 wrote for `wingbeat init DIR --threads 1 --kv-cache-size 1MiB`."""
+    for name in (UNARY, STREAMING):
+        (tmp_path / name / "1").mkdir(parents=True)
+        config = ROOT / f"tests/data/released-0.1.0/{name}.pbtxt"
+        shutil.copy(config, tmp_path / name / "config.pbtxt")
+    return tmp_path
+
+
+def init(*arguments):
+    return subprocess.run([WINGBEAT, "init", *arguments], capture_output=True, text=True)
+
+
+def check_tensors(server, **more):
+    run = expected("tiny-llama")["greedy"][0]
+    assert generate(server, request([run["prompt"]], 40, end_id=600, **more)) == [run["tokens"]]
+
+
+def with_hints():
+    return {"wingbeat_fields": np.array([[HINTS]], object)}
+
+
+def suggestion(proxy):
+    return text(proxy, "def f(", suffix=")", max_tokens=8, ignore_eos=True)
+
+
+def test_a_released_repository_is_served_as_it_is(released, tiny_model):
+    ports = free_ports(3)
+    settings = {"repository": released, "model": tiny_model, "dtype": "f32", "ports": ports}
+    with serve("--triton", f"127.0.0.1:{ports[0]}", "--model", tiny_model, ready="/") as proxy:
+        with bare_triton(**settings) as server:
+            check_tensors(server)
+            check_tensors(server, **with_hints())
+            assert "--upgrade" not in server.log()
+            first = suggestion(proxy)
+        # The proxy still believes its last probe, so it sends an input that this Triton refuses.
+        with bare_triton(AS_WRITTEN, **settings) as server:
+            assert [suggestion(proxy) for _ in range(2)] == [first] * 2
+            check_tensors(server)
+            with pytest.raises(InferenceServerException, match="wingbeat_fields"):
+                check_tensors(server, **with_hints())
+            assert "wingbeat init --upgrade" in server.log()
+
+
+def test_an_upgrade_keeps_all_that_a_config_says(released, tiny_model):
+    config = released / UNARY / "config.pbtxt"
+    own = config.read_text() + 'parameters { key: "dtype" value { string_value: "f32" } }  # ours'
+    config.write_text(own)
+    assert "takes no others" in init(released, "--upgrade", "--threads=2").stderr
+    assert init(released, "--upgrade").stdout.count("upgraded") == 2
+    assert init(released, "--upgrade").stdout.count("up to date") == 2
+    assert config.read_text().startswith(own)
+    with bare_triton(AS_WRITTEN, repository=released, model=tiny_model) as server:
+        check_tensors(server, **with_hints())
+        assert "--upgrade" not in server.log()
+
+
+def test_the_command_that_wrote_a_released_repository_can_be_run_again(released):
+    assert "--force" in init(released, "--threads=2", "--kv-cache-size=1MiB").stderr
+    assert init(released, "--threads=1", "--kv-cache-size=1MiB").returncode == 0
+
+
+def test_an_upgrade_leaves_fauxpilots_config_alone(tmp_path):
+    assert "there is no" in init(tmp_path, "--upgrade").stderr
+    (tmp_path / UNARY).mkdir()
+    shutil.copy(
+        oracle("fauxpilot") / "gptj-80-fp32-1gpu" / UNARY / "config.pbtxt", tmp_path / UNARY
+    )
+    assert "up to date" in init(tmp_path, "--upgrade").stdout
+
+
+def with_tokenizer(model, folder, swapped):
+    """A copy whose tokenizer is written in another order, and may have two ids exchanged."""
+    shutil.copytree(model, folder)
+    tokenizer = json.loads((folder / "tokenizer.json").read_text())
+    ids = tokenizer["model"]["vocab"]
+    if swapped:
+        ids["a"], ids["b"] = ids["b"], ids["a"]
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer, sort_keys=True))
+    return folder
+
+
+def test_another_model_with_as_many_tokens_is_refused(tiny_model, tmp_path):
+    same = with_tokenizer(tiny_model, tmp_path / "same", swapped=False)
+    other = with_tokenizer(tiny_model, tmp_path / "other", swapped=True)
+    ports = free_ports(3)
+    triton = ("--triton", f"127.0.0.1:{ports[0]}")
+    with serve(*triton, "--model", same, ready="/") as proxy:
+        with bare_triton(model=tiny_model, ports=ports):
+            suggestion(proxy)
+            for model, tokenizer in [(same, other), (other, same)]:
+                with serve(*triton, "--model", model, "--tokenizer", tokenizer) as overridden:
+                    suggestion(overridden)
+        # The first request comes before any probe has seen the new model.
+        with bare_triton(model=other, ports=ports):
+            for reply in (call(proxy, COMPLETIONS, {"prompt": "a"}), call(proxy, "/health")):
+                assert "another tokenizer" in reply.error(503)["message"]
+
+
+def test_the_editors_context_follows_from_the_engine_wherever_it_runs(server):
+    """SmolLM2 has 135 M parameters, and 2^40 over that is 8,175."""
+    assert call(server, f"/v1/models/{MODEL}").json()["editor_context"] == 4096
+    assert server.log().count("gets at most 4096 tokens") == 1
+
+
+def test_the_proxys_flag_outranks_the_backends_editor_context(through_triton):
+    with serve("--triton", through_triton.grpc, "--model", MODEL, "--editor-context=300") as proxy:
+        assert call(proxy, "/v1/models").json()["data"][0]["editor_context"] == 300
