@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use fnv::FnvHasher;
 use serde_json::Value;
 
-use super::config::read_json;
+use super::read::read_json;
 
 /// Hashes every id and its token in a `tokenizer.json`. Proxies and backends of different releases
 /// compare the results, so the hash must never change.

@@ -182,7 +182,7 @@ impl Model {
     pub fn active_parameters(&self) -> usize {
         let tables = self.positions.iter().chain(self.head.as_ref().map(|_| &self.embedding));
         let routed = self.layers.iter().flat_map(|layer| &layer.feed_forward.routed);
-        let idle = routed.map(|(_, routing, experts)| {
+        let idle = routed.map(|RoutedExperts { routing, experts, .. }| {
             let each = (experts.up.parameters() + experts.down.parameters()) / routing.experts;
             each * (routing.experts - routing.chosen)
         });
