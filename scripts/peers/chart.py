@@ -25,7 +25,8 @@ def text(x: float, y: float, content: str, attributes: str = "") -> str:
 
 
 def panel(row: Row, servers: list[str], x: int, top: int) -> list[str]:
-    longest = max(map(row.median, servers))
+    servers = [server for server in servers if server in row.times]
+    longest = max(map(row.median, servers), default=1)
     shapes = [text(x, top + 13, f"{row.workload}: {row.measure}", ' class="title"')]
     for index, server in enumerate(servers, 1):
         y, width = top + index * LINE, LONGEST_BAR * row.median(server) / longest

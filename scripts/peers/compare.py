@@ -6,6 +6,10 @@ in an order that rotates, so that a drift in the machine's speed favours none of
 A server's command runs in bash and stays in the foreground. It must serve $MODEL on
 127.0.0.1:$PORT with $THREADS threads, and answer /health with 200 once it is ready.
 Servers whose names do not begin with "wingbeat" are the peers.
+
+The workload `editing` needs /infill, so vLLM sits it out. Wingbeat goes first, with the context of
+its default model, and each peer gets Wingbeat's median prompt length in $EDITOR_PROMPT. A model
+that cannot fill in the middle has some special tokens renamed, so that it stands in for one.
 """
 
 import argparse
@@ -39,6 +43,10 @@ SERVERS = {
 STOP_SECONDS = 30
 # Servers' tokenizers may differ by a token here and there.
 PROMPT_TOLERANCE = 1.01
+# Each server cuts an editor's prompts in its own way.
+MEDIAN_PROMPT_TOLERANCE = 1.03
+WINDOWS = ["lines", "characters", "whole"]
+EDITOR_CONTEXT = 2048
 
 
 def read_options() -> argparse.Namespace:
@@ -58,7 +66,7 @@ def read_options() -> argparse.Namespace:
         ("--model", "HuggingFaceTB/SmolLM2-135M-Instruct", "a hub id or a folder"),
         ("--threads", physical_cores(), "for each server"),
         ("--rounds", 3, "the table gives their median and range"),
-        ("--workloads", "burst,single,prefill,typing", "as for `wingbeat bench serving`"),
+        ("--workloads", "editing,burst,single,prefill,typing", "as for `wingbeat bench serving`"),
         ("--out", Path("target/comparison"), "the folder for the results and the servers' logs"),
     ]:
         parser.add_argument(
@@ -97,15 +105,14 @@ def is_ready(url: str) -> bool:
 
 
 @contextlib.contextmanager
-def serving(command: str, options: argparse.Namespace, log: Path) -> Iterator[str]:
+def serving(command: str, settings: dict[str, str], log: Path) -> Iterator[str]:
     """Gives the server's URL. It waits without limit, since a first start installs the server."""
     port = free_port()
     url = f"http://127.0.0.1:{port}"
-    settings = {"MODEL": options.model, "PORT": str(port), "THREADS": str(options.threads)}
     with log.open("wb") as output:
         server = subprocess.Popen(
             ["bash", "-c", command],
-            env=os.environ | settings,
+            env=os.environ | settings | {"PORT": str(port)},
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,
@@ -126,30 +133,52 @@ def serving(command: str, options: argparse.Namespace, log: Path) -> Iterator[st
         server.wait()
 
 
-def measure(name: str, seed: int, options: argparse.Namespace) -> Json:
+def measure(
+    name: str, seed: int, options: argparse.Namespace, flags: list[str], **settings: str
+) -> Json:
+    """Runs `wingbeat bench serving FLAGS` on a server that is started with these variables."""
+    settings = {"MODEL": options.model, "THREADS": str(options.threads)} | settings
     stem = options.out / name.replace("/", "-")
     log, result = Path(f"{stem}.log"), Path(f"{stem}.last.json")
     print(f"\nRound {seed} of {options.rounds}: {name} (its log is {log})", flush=True)
-    with serving(options.servers[name], options, log) as url:
+    with serving(options.servers[name], settings, log) as url:
         bench = [os.environ["WINGBEAT"], "bench", "serving", "--url", url, "--json", str(result)]
-        bench += ["--tokenizer", options.model, "--workloads", options.workloads]
-        if subprocess.call([*bench, "--seed", str(seed)]):
+        if subprocess.call([*bench, "--tokenizer", options.model, "--seed", str(seed), *flags]):
             sys.exit(f"the benchmark failed on {name}; see {log}")
     rows = json.loads(result.read_text())["results"]
     result.unlink()
     return {row["workload"]: row for row in rows}
 
 
-def require_equal_prompts(runs: Json) -> None:
-    for workload in next(iter(runs.values())):
-        counts = {name: run[workload]["prompt_tokens"] for name, run in runs.items()}
-        if max(counts.values()) > PROMPT_TOLERANCE * min(counts.values()):
-            sys.exit(f"the servers split the prompts of {workload} into unequal tokens: {counts}")
+def require_equal(runs: Json, workload: str, count: str, tolerance: float) -> None:
+    counts = {name: run[workload][count] for name, run in runs.items()}
+    if max(counts.values()) > tolerance * min(counts.values()):
+        sys.exit(f"the servers split the prompts of {workload} into unequal tokens: {counts}")
+
+
+def plain_round(names: list[str], seed: int, options: argparse.Namespace, workloads: str) -> Json:
+    runs = {name: measure(name, seed, options, ["--workloads", workloads]) for name in names}
+    for workload in runs[names[0]]:
+        require_equal(runs, workload, "prompt_tokens", PROMPT_TOLERANCE)
+    return runs
+
+
+def editing_round(names: list[str], seed: int, options: argparse.Namespace, window: str) -> Json:
+    stand_in = [f"{os.environ['SCRIPTS']}/peers/stand-in", options.model]
+    model, workload = subprocess.check_output(stand_in, text=True).strip(), f"editing-{window}"
+    flags, length, runs = ["--workloads", "editing", "--windows", window], EDITOR_CONTEXT, Json()
+    for name in sorted(names, key=figures.is_ours, reverse=True):
+        limits = {"WINGBEAT_EDITOR_CONTEXT": str(EDITOR_CONTEXT), "EDITOR_PROMPT": str(length)}
+        runs[name] = measure(name, seed, options, flags, MODEL=model, **limits)
+        if figures.is_ours(name):
+            length = runs[name][workload]["median_prompt_tokens"]
+    require_equal(runs, workload, "median_prompt_tokens", MEDIAN_PROMPT_TOLERANCE)
+    return runs
 
 
 def compare(options: argparse.Namespace, path: Path) -> None:
     """Saves after each round, so that --redraw can use a comparison that was cut short."""
-    names = list(options.servers)
+    names, workloads = list(options.servers), options.workloads.lower().split(",")
     results: Json = {
         "model": Path(options.model).name,
         "cpu": lscpu().partition("Model name:")[2].partition("\n")[0].strip(),
@@ -159,8 +188,15 @@ def compare(options: argparse.Namespace, path: Path) -> None:
     }
     for index in range(options.rounds):
         first = index % len(names)
-        runs = {name: measure(name, index + 1, options) for name in names[first:] + names[:first]}
-        require_equal_prompts(runs)
+        order, parts = names[first:] + names[:first], []
+        editors = [name for name in order if not name.startswith("vllm")]
+        if "editing" in workloads and editors:
+            parts += [editing_round(editors, index + 1, options, window) for window in WINDOWS]
+        if plain := ",".join(workload for workload in workloads if workload != "editing"):
+            parts.append(plain_round(order, index + 1, options, plain))
+        runs: Json = {name: {} for name in order}
+        for name, rows in (entry for part in parts for entry in part.items()):
+            runs[name] |= rows
         results["rounds"].append(runs)
         path.write_text(json.dumps(results, indent=1) + "\n")
 

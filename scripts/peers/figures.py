@@ -18,6 +18,9 @@ MEASURES = {
     "noise": [PER_TOKEN],
 }
 MEANINGS = {
+    "editing-lines": "21 lines typed mid-file, as llama.vim asks",
+    "editing-characters": "the same, as minuet asks",
+    "editing-whole": "the same, with the whole file",
     "burst": "six long requests at once",
     "single": "one request, 500 new tokens",
     "prefill": "a prompt of 1,600 tokens",
@@ -29,7 +32,7 @@ class Row:
     workload: str
     measure: str
     unit: str
-    # By server, a time for each round.
+    # For each server that ran the workload, a time for each round.
     times: dict[str, list[float]]
 
     def median(self, server: str) -> float:
@@ -49,10 +52,12 @@ def number(value: float) -> str:
 
 def rows(results: Json) -> list[Row]:
     found = []
-    for workload in results["rounds"][0][next(iter(results["commands"]))]:
+    first = results["rounds"][0]
+    for workload in max(first.values(), key=len):
         runs = {
             server: [each[server][workload] for each in results["rounds"]]
             for server in results["commands"]
+            if workload in first[server]
         }
         measures = MEASURES.get(workload.partition("-")[0], [])
         for measure, key, statistic in measures:
@@ -74,14 +79,14 @@ def caption(results: Json) -> str:
 
 def table(rows: list[Row]) -> str:
     """Wingbeat's speed is given against the fastest peer, or with none against the first server."""
-    servers = list(rows[0].times)
-    peers = [server for server in servers if not is_ours(server)] or servers[:1]
+    servers = list(max(rows, key=lambda row: len(row.times)).times)
     lines = [["Workload", *servers], ["---"] * (1 + len(servers))]
     for row in rows:
-        best = min(map(row.median, peers))
-        lines.append([f"`{row.workload}`: {row.measure}"])
+        peers = [server for server in row.times if not is_ours(server)] or list(row.times)[:1]
+        best, cells = min(map(row.median, peers)), {}
         for server, times in row.times.items():
             spread = f" ({number(min(times))} to {number(max(times))})" * (len(times) > 1)
             ratio = f", **{best / row.median(server):.2f}×**" * (server not in peers)
-            lines[-1].append(row.label(server) + spread + ratio)
+            cells[server] = row.label(server) + spread + ratio
+        lines.append([f"`{row.workload}`: {row.measure}", *(cells.get(s, "") for s in servers)])
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)

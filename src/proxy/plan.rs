@@ -7,7 +7,7 @@ use super::job::{Job, Prompt, Settings};
 use super::limits;
 use crate::generation::{Bounds, Error, Request, Sampling, ValidRequest, random_bits};
 use crate::model::SamplingDefaults;
-use crate::text::{Block, Healing, LineEnds, Output, TextModel};
+use crate::text::{Block, Cursor, Healing, LineEnds, Output, Room, TextModel};
 
 /// For a suggestion at a cursor, when its client names no temperature.
 pub const EDITOR_TEMPERATURE: f32 = 0.2;
@@ -146,13 +146,24 @@ impl Planner {
                 if settings.echo {
                     check(cursor.before.len())?;
                 }
-                let reserved = settings.max_tokens.unwrap_or(context).min(context / 2);
-                let room = (context - reserved).min(self.editor_context);
-                let healed = !(settings.no_healing || settings.echo);
-                return text.cursor_prompt(cursor, room, healed, salt);
+                return self.lay_out(cursor, settings);
             }
         };
         Ok((tokens, Healing::default()))
+    }
+
+    /// The size of the KV cache shapes a prompt only if it could not be served otherwise.
+    fn lay_out(&self, cursor: &Cursor, settings: &Settings) -> Result<(Vec<u32>, Healing), Error> {
+        let healed = !(settings.no_healing || settings.echo || settings.max_tokens == Some(0));
+        let room = |context| Room::new(context, settings.max_tokens, self.editor_context);
+        let lay_out = |room| self.text.cursor_prompt(cursor, room, healed, &settings.cache_salt);
+        let (usual, cached) =
+            (room(self.text.card.context_length), room(self.bounds.context_length));
+        let (prompt, healing) = lay_out(usual)?;
+        match prompt.len() <= cached.tokens() {
+            true => Ok((prompt, healing)),
+            false => lay_out(cached),
+        }
     }
 
     fn output(&self, Job { prompt, settings }: &Job, healing: &Healing) -> Output {

@@ -197,6 +197,10 @@ impl Fim {
         self.middle.is_some()
     }
 
+    pub fn is_suffix_first(&self) -> bool {
+        self.format.suffix_first
+    }
+
     /// A prompt whose next token carries on from `middle`.
     pub fn arrange(&self, prefix: &[u32], suffix: &[u32], middle: &[u32]) -> Vec<u32> {
         let mut parts = [[&[self.prefix], prefix], [&[self.suffix], suffix]];

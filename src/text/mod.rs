@@ -2,12 +2,17 @@
 
 mod block;
 mod chat;
-mod editor;
+mod cursor;
+mod cuts;
+mod excerpt;
 mod fim;
 mod healing;
+mod layout;
 mod load;
+mod other_files;
 mod output;
 mod pieces;
+mod ruler;
 mod stops;
 #[cfg(test)]
 pub mod tests;
@@ -16,8 +21,9 @@ mod vocabulary;
 
 pub use block::{Block, BlockRule};
 pub use chat::{ChatTemplate, Message};
-pub use editor::{Cursor, Snippet};
+pub use cursor::{Cursor, Snippet};
 pub use healing::Healing;
+pub use layout::Room;
 pub use load::TextFiles;
 pub use output::{Cut, LineEnds, Output};
 pub use tokenizer::Tokenizer;

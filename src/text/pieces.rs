@@ -5,14 +5,20 @@
 
 use std::collections::HashMap;
 use std::mem;
+use std::ops::Range;
 use std::sync::Mutex;
 
+use super::cuts::hash;
 use super::vocabulary::Vocabulary;
 use crate::generation::Error;
 use crate::sync::lock;
 
-/// A piece ends at the first seam this far into it.
-const PIECE_BYTES: usize = 256;
+/// A piece ends at one seam in this many, which the text before the seam chooses. So a window that
+/// has slid along a file falls into the same pieces again.
+const SEAMS_PER_PIECE: u64 = 12;
+const FINGERPRINT_BYTES: usize = 8;
+/// No seam ends a piece that is shorter than this range, and any seam ends one that is longer.
+const PIECE_BYTES: Range<usize> = 64..1024;
 /// The size of each of the cache's two generations.
 const GENERATION_BYTES: usize = 16 << 20;
 
@@ -25,6 +31,12 @@ impl<F: Fn(&str, bool) -> Result<Vec<u32>, Error>> Encode for F {}
 fn seams(bytes: &[u8]) -> impl Iterator<Item = usize> {
     let is_seam = |pair: &[u8]| pair[0].is_ascii_alphabetic() && pair[1] == b' ';
     bytes.windows(2).enumerate().filter(move |(_, pair)| is_seam(pair)).map(|(at, _)| at + 1)
+}
+
+fn piece_end(bytes: &[u8]) -> Option<usize> {
+    let is_chosen =
+        |at: usize| hash(&bytes[at - FINGERPRINT_BYTES..at]).is_multiple_of(SEAMS_PER_PIECE);
+    seams(bytes).find(|&at| at >= PIECE_BYTES.end || at >= PIECE_BYTES.start && is_chosen(at))
 }
 
 /// Whether no token spans a seam, and cutting at one changes nothing in an awkward text.
@@ -65,8 +77,8 @@ impl PieceCache {
         encode: impl Encode,
     ) -> Result<Vec<u32>, Error> {
         let mut tokens = Vec::new();
-        while let Some(seam) = text.as_bytes().get(PIECE_BYTES..).and_then(|t| seams(t).next()) {
-            let (piece, rest) = text.split_at(PIECE_BYTES + seam);
+        while let Some(end) = piece_end(text.as_bytes()) {
+            let (piece, rest) = text.split_at(end);
             let key = Key { salt: salt.to_vec(), continues, text: piece.to_owned() };
             let known = lock(&self.0).take(&key);
             let encoded = known.map_or_else(|| encode(piece, continues), Ok)?;

@@ -86,7 +86,9 @@ def test_a_clients_own_prompt_is_trimmed_around_its_cursor(tiny):
     other, long = "<|im_start|>k.py\nK = 1\n", "y = 2\n" * 2000
     laid_out = f"{other}<|fim_prefix|><|fim_suffix|>)<|fim_middle|>b = ("
     assert answer(other, ")") == complete(tiny, laid_out, **fields)["choices"]
-    assert answer(other, long) == complete(tiny, "b = (", suffix=long, **fields)["choices"]
+    trimmed = answer(other, long)
+    assert trimmed == answer(other, long + "z = 3\n") != answer("", long)
+    assert answer("", long) == complete(tiny, "b = (", suffix=long, **fields)["choices"]
 
 
 def test_a_marker_ends_a_suggestion_unseen(tiny, token):

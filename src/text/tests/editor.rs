@@ -1,15 +1,15 @@
 use super::*;
-use crate::text::{Cursor, LineEnds, Snippet};
+use crate::text::{Cursor, LineEnds, Room, Snippet};
 
-const SEED: &[&str] =
+pub const SEED: &[&str] =
     &["<[fim-prefix]>", "<[fim-suffix]>", "<[fim-middle]>", "<[end▁of▁sentence]>"];
 
-fn cursor(before: &str, after: &str) -> Cursor {
+pub fn cursor(before: &str, after: &str) -> Cursor {
     Cursor { before: before.into(), after: Some(after.into()), ..Cursor::default() }
 }
 
-fn prompt(model: &TextModel, cursor: &Cursor, room: usize) -> Vec<u32> {
-    model.cursor_prompt(cursor, room, false, b"").unwrap().0
+pub fn prompt(model: &TextModel, cursor: &Cursor, room: usize) -> Vec<u32> {
+    model.cursor_prompt(cursor, Room::new(1 << 20, None, room), false, b"").unwrap().0
 }
 
 #[test]
@@ -171,20 +171,4 @@ fn a_client_s_own_markers_survive_trimming() {
     let shown = show(&model, &tokens);
     assert!(tokens.len() <= 200 && shown.starts_with("«<|fim_prefix|>»"), "{shown}");
     assert!(shown.contains("«<|fim_suffix|>»cd") && shown.ends_with("ab"), "{shown}");
-}
-
-#[test]
-fn typing_in_a_long_file_changes_only_the_end_of_the_prompt() {
-    let long = SAMPLE.repeat(4);
-    for markers in [QWEN, &[]] {
-        let model = model(Kind::ByteLevel, markers);
-        let typed = "        return sum(loan.fee for loan in self.open_loans() if loan.is_late)";
-        let at = |end| prompt(&model, &cursor(&format!("{long}{}", &typed[..end]), &long), 1024);
-        let prompts: Vec<_> = (0..typed.len()).map(at).collect();
-        assert!(prompts.iter().all(|prompt| (600..=1024).contains(&prompt.len())));
-        let recomputed = prompts.windows(2).map(|pair| {
-            pair[1].len() - pair[0].iter().zip(&pair[1]).take_while(|(a, b)| a == b).count()
-        });
-        assert!(recomputed.filter(|&tokens| tokens > 8).count() <= 1);
-    }
 }

@@ -4,6 +4,7 @@ mod block;
 mod editor;
 mod healing;
 mod output;
+mod steadiness;
 mod tokenizer;
 
 use std::sync::LazyLock;

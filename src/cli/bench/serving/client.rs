@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde_json::{Value, json};
 
-use super::workloads::Job;
+use super::job::Job;
 
 /// An overloaded server may keep a request queued for minutes.
 const PATIENCE: Duration = Duration::from_secs(1800);
@@ -36,7 +36,7 @@ impl Client {
         let scheme = if base.contains("://") { "" } else { "http://" };
         let mut client = Self {
             agent: ureq::builder().timeout_read(PATIENCE).max_idle_connections_per_host(64).build(),
-            base: format!("{scheme}{}/v1", base.trim_end_matches("/v1")),
+            base: format!("{scheme}{}", base.trim_end_matches("/v1")),
             api_key,
             model: String::new(),
         };
@@ -51,13 +51,26 @@ impl Client {
     pub fn complete(&self, job: &Job) -> Result<Timing> {
         let mut body = job.settings.clone();
         body["model"] = json!(self.model);
-        body["prompt"] = json!(job.prompt);
-        body["max_tokens"] = json!(job.new_tokens);
         // So that every server does the same work.
         body["ignore_eos"] = json!(true);
         body["stream"] = json!(true);
-        body["stream_options"] = json!({"include_usage": true});
-        let request = self.request("POST", "completions").set("Content-Type", "application/json");
+        let route = match &job.suffix {
+            None => {
+                body["prompt"] = json!(job.prompt);
+                body["max_tokens"] = json!(job.new_tokens);
+                body["stream_options"] = json!({"include_usage": true});
+                "v1/completions"
+            }
+            Some(suffix) => {
+                let line_start = job.prompt.rfind('\n').map_or(0, |at| at + 1);
+                body["input_prefix"] = json!(job.prompt[..line_start]);
+                body["prompt"] = json!(job.prompt[line_start..]);
+                body["input_suffix"] = json!(suffix);
+                body["n_predict"] = json!(job.new_tokens);
+                "infill"
+            }
+        };
+        let request = self.request("POST", route).set("Content-Type", "application/json");
         let body = body.to_string();
 
         let sent = Instant::now();
@@ -73,7 +86,7 @@ impl Client {
     }
 
     fn first_model(&self) -> Result<String> {
-        let list = self.request("GET", "models").call().map_err(explain)?.into_string()?;
+        let list = self.request("GET", "v1/models").call().map_err(explain)?.into_string()?;
         let list: Value = serde_json::from_str(&list).unwrap_or_default();
         let id = list["data"][0]["id"].as_str();
         Ok(id.context("the server lists no model; name one with --model")?.to_owned())
@@ -99,7 +112,7 @@ fn explain(error: ureq::Error) -> anyhow::Error {
     }
 }
 
-/// Reads server-sent events to their end.
+/// Reads server-sent events to their end, in OpenAI's form or in that of `/infill`.
 fn read(stream: impl BufRead, mut clock: impl FnMut() -> f64) -> Result<Timing> {
     let mut timing = Timing::default();
     let mut finished = false;
@@ -113,14 +126,19 @@ fn read(stream: impl BufRead, mut clock: impl FnMut() -> f64) -> Result<Timing> 
             bail!("the server failed the request: {}", event["error"]);
         }
         let (choice, usage) = (&event["choices"][0], &event["usage"]);
-        let text = choice["text"].as_str().unwrap_or_default();
-        finished |= choice["finish_reason"].is_string();
+        let text = choice["text"].as_str().or(event["content"].as_str()).unwrap_or_default();
+        finished |= choice["finish_reason"].is_string() || event["stop"] == true;
         if !text.is_empty() || (finished && timing.pieces.is_empty()) {
             timing.pieces.push(timing.done);
             timing.text.push_str(text);
         }
-        if usage.is_object() {
-            let count = |value: &Value| value.as_u64().unwrap_or(0);
+        let count = |value: &Value| value.as_u64().unwrap_or(0);
+        if event["stop"] == true {
+            let computed = count(&event["timings"]["prompt_n"]);
+            timing.prompt_tokens = count(&event["tokens_evaluated"]);
+            timing.cached_tokens = timing.prompt_tokens.saturating_sub(computed);
+            timing.output_tokens = count(&event["tokens_predicted"]);
+        } else if usage.is_object() {
             timing.prompt_tokens = count(&usage["prompt_tokens"]);
             timing.cached_tokens = count(&usage["prompt_tokens_details"]["cached_tokens"]);
             timing.output_tokens = count(&usage["completion_tokens"]);

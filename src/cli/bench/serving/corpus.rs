@@ -70,6 +70,17 @@ impl Corpus {
         bail!("the code has no passage of {tokens} tokens; choose other files with --code")
     }
 
+    /// The lines of two random files that each have at least `least_lines`.
+    pub fn long_files(&self, random: &mut Rng, least_lines: usize) -> Result<[Vec<&str>; 2]> {
+        let files = self.files.iter().map(|file| file.split_inclusive('\n').collect::<Vec<_>>());
+        let mut long: Vec<_> = files.filter(|lines| lines.len() >= least_lines).collect();
+        random.shuffle(&mut long);
+        long.truncate(2);
+        long.try_into().ok().with_context(|| {
+            format!("the code has no two files of {least_lines} lines; choose others with --code")
+        })
+    }
+
     pub fn prompt(&self, random: &mut Rng, tokens: usize) -> Result<&str> {
         self.excerpt(random, tokens).map(|(text, end)| &text[..end])
     }

@@ -2,6 +2,8 @@
 
 mod client;
 mod corpus;
+mod editing;
+mod job;
 mod report;
 mod workloads;
 
@@ -14,8 +16,9 @@ use clap::Args;
 
 use client::{Client, Timing};
 use corpus::Corpus;
+use job::Job;
 use report::{Report, Summary};
-use workloads::{Job, Plan, Sweep, Workload};
+use workloads::{Plan, Variants, Workload};
 
 #[derive(Args)]
 pub struct Arguments {
@@ -36,7 +39,7 @@ pub struct Arguments {
     #[arg(default_value = "burst,single,prefill,typing")]
     workloads: Vec<Workload>,
     #[command(flatten)]
-    sweep: Sweep,
+    variants: Variants,
     /// A folder of source files to cut prompts from [default: python3's standard library]
     #[arg(long, value_name = "DIR")]
     code: Option<PathBuf>,
@@ -58,7 +61,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     report.save(arguments.json.as_deref())?;
     client.complete(&Job::greedy("import os\n", 8))?;
     for workload in &arguments.workloads {
-        for (name, plan) in workload.plans(&corpus, seed, &arguments.sweep)? {
+        for (name, plan) in workload.plans(&corpus, seed, &arguments.variants)? {
             let (timings, seconds) = time(&client, &plan).with_context(|| format!("in {name}"))?;
             report.add(Summary::new(name, &timings, seconds));
             report.save(arguments.json.as_deref())?;

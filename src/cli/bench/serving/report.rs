@@ -27,6 +27,9 @@ pub struct Summary {
     seconds: f64,
     prompt_tokens: u64,
     cached_tokens: u64,
+    median_prompt_tokens: u64,
+    /// Four requests in five computed at most this many prompt tokens.
+    p80_computed_tokens: u64,
     output_tokens: u64,
     output_tokens_per_second: f64,
     /// Time to first token.
@@ -96,6 +99,11 @@ impl Summary {
     pub fn new(workload: String, timings: &[Timing], seconds: f64) -> Self {
         let total = |count: fn(&Timing) -> u64| timings.iter().map(count).sum();
         let output_tokens = total(|timing| timing.output_tokens);
+        let quantile = |percent: usize, count: fn(&Timing) -> u64| {
+            let mut counts: Vec<u64> = timings.iter().map(count).collect();
+            counts.sort_unstable();
+            counts.get(counts.len() * percent / 100).copied().unwrap_or(0)
+        };
         let per_token = timings.iter().filter(|timing| timing.output_tokens > 1);
         let pauses = timings.iter().flat_map(|timing| timing.pieces.windows(2));
         let mut hasher = DefaultHasher::new();
@@ -106,6 +114,8 @@ impl Summary {
             seconds,
             prompt_tokens: total(|timing| timing.prompt_tokens),
             cached_tokens: total(|timing| timing.cached_tokens),
+            median_prompt_tokens: quantile(50, |timing| timing.prompt_tokens),
+            p80_computed_tokens: quantile(80, |t| t.prompt_tokens.saturating_sub(t.cached_tokens)),
             output_tokens,
             output_tokens_per_second: output_tokens as f64 / seconds,
             ttft_ms: spread(timings.iter().map(|timing| timing.pieces[0])),

@@ -6,9 +6,11 @@ use anyhow::Result;
 use clap::builder::RangedU64ValueParser;
 use clap::{Args, ValueEnum};
 use fastrand::Rng;
-use serde_json::{Map, Value, json};
+use serde_json::{Map, json};
 
 use super::corpus::Corpus;
+use super::editing::Window;
+use super::job::Job;
 
 /// The prompt and new tokens of six requests that a FauxPilot user sent at once.
 const BURST: [(usize, usize); 6] =
@@ -38,10 +40,13 @@ pub enum Workload {
     Lines,
     /// Three requests of 64 + 200 whose answers are random words, so that drafts are wrong
     Noise,
+    /// 21 lines typed into the middle of two long files, + 8 each time, in each of --windows. The
+    /// server needs /infill, and a model that fills in the middle
+    Editing,
 }
 
 #[derive(Args)]
-pub struct Sweep {
+pub struct Variants {
     /// The sweep's mean rates, in requests a second
     #[arg(long, value_name = "RATE,...", value_delimiter = ',', value_parser = parse_rate)]
     #[arg(default_value = "0.5,1,2,4")]
@@ -50,15 +55,10 @@ pub struct Sweep {
     #[arg(long, value_name = "N", default_value = "32")]
     #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(1..=10_000))]
     requests: usize,
-}
-
-pub struct Job {
-    pub prompt: String,
-    pub new_tokens: usize,
-    /// An object with the rest of the request's body.
-    pub settings: Value,
-    /// False for the request that opens a file, which only fills the server's cache.
-    pub timed: bool,
+    /// What the editing workload sends of a file
+    #[arg(long, value_name = "NAME,...", value_delimiter = ',', ignore_case = true)]
+    #[arg(default_value = "lines,characters,whole")]
+    windows: Vec<Window>,
 }
 
 pub enum Plan {
@@ -66,16 +66,6 @@ pub enum Plan {
     InTurn(Vec<Job>),
     /// Each is sent this long after the start, whatever has become of the others.
     Arrivals(Vec<(Duration, Job)>),
-}
-
-impl Job {
-    pub fn greedy(prompt: &str, new_tokens: usize) -> Self {
-        Self { prompt: prompt.into(), new_tokens, settings: json!({"temperature": 0}), timed: true }
-    }
-
-    fn opening(prompt: &str) -> Self {
-        Self { timed: false, ..Self::greedy(prompt, 1) }
-    }
 }
 
 impl Plan {
@@ -86,7 +76,12 @@ impl Plan {
 
 impl Workload {
     /// One for each row of the table. They are the same whichever other workloads are run.
-    pub fn plans(self, corpus: &Corpus, seed: u32, sweep: &Sweep) -> Result<Vec<(String, Plan)>> {
+    pub fn plans(
+        self,
+        corpus: &Corpus,
+        seed: u32,
+        variants: &Variants,
+    ) -> Result<Vec<(String, Plan)>> {
         let mut maker =
             Maker { corpus, random: Rng::with_seed(u64::from(seed) << 8 | self as u64) };
         let (name, plan) = match self {
@@ -105,8 +100,17 @@ impl Workload {
             }
             Self::Sweep => {
                 let plan =
-                    |&rate| Ok((format!("sweep-{rate}"), maker.sweep(rate, sweep.requests)?));
-                return sweep.rates.iter().map(plan).collect();
+                    |&rate| Ok((format!("sweep-{rate}"), maker.sweep(rate, variants.requests)?));
+                return variants.rates.iter().map(plan).collect();
+            }
+            Self::Editing => {
+                let plan = |&window: &Window| {
+                    let name = window.to_possible_value().expect("no window is hidden");
+                    let mut random = Rng::with_seed(maker.random.get_seed() << 8 | window as u64);
+                    let jobs = window.jobs(corpus, &mut random)?;
+                    Ok((format!("editing-{}", name.get_name()), Plan::InTurn(jobs)))
+                };
+                return variants.windows.iter().map(plan).collect();
             }
         };
         Ok(vec![(name.into(), plan)])

@@ -1,0 +1,57 @@
+//! A cursor in a file, as a client gives it.
+
+use super::fim::{Written, read_foreign};
+use super::{LineEnds, TextModel};
+
+#[derive(Clone, Debug, Default)]
+pub struct Cursor {
+    pub before: String,
+    /// `None` if the client gave no suffix, and so may have written markers into `before`.
+    pub after: Option<String>,
+    /// Parts of other files, the most relevant last.
+    pub snippets: Vec<Snippet>,
+    /// What a client wrote before its own fill-in-the-middle markers. It may hold others.
+    pub preamble: String,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Snippet {
+    pub path: Option<String>,
+    pub text: String,
+}
+
+impl Cursor {
+    /// The line ends that are in use nearest the cursor.
+    pub fn line_ends(&self) -> LineEnds {
+        let after = self.after.as_deref().unwrap_or_default();
+        let last_line = self.before.rsplit_once('\n').or(after.split_once('\n'));
+        match last_line {
+            Some((line, _)) if line.ends_with('\r') => LineEnds::CrLf,
+            _ => LineEnds::Lf,
+        }
+    }
+
+    /// The current line, up to the cursor.
+    pub fn line(&self) -> &str {
+        self.before.rsplit('\n').next().unwrap_or_default().trim_start_matches('\u{feff}')
+    }
+}
+
+impl TextModel {
+    /// The cursor that a client means, if it has written fill-in-the-middle markers into `before`.
+    pub fn read_cursor(&self, cursor: Cursor) -> Cursor {
+        if cursor.after.is_some() {
+            return cursor;
+        }
+        let own = self.fim.as_ref().and_then(|fim| fim.read(&cursor.before));
+        match own.or_else(|| read_foreign(&cursor.before)) {
+            Some(Written { preamble, prefix, suffix, middle }) => Cursor {
+                preamble: preamble.into(),
+                before: [prefix, middle].concat(),
+                after: Some(suffix.into()),
+                ..cursor
+            },
+            None => cursor,
+        }
+    }
+}
