@@ -85,6 +85,11 @@ pub const ENGINE_METRICS: &[EngineMetric] = &[
         value: Value::Counter(|stats| stats.steps),
     },
     EngineMetric {
+        name: "wingbeat_editor_steps",
+        help: "Passes through the model while an editor was waiting",
+        value: Value::Counter(|stats| stats.editor_steps),
+    },
+    EngineMetric {
         name: "wingbeat_queue_time_seconds",
         help: "From a request's arrival to its first step",
         value: Value::Seconds(|stats| &stats.queue_time),

@@ -37,7 +37,7 @@ impl Search {
         sampling: SamplingState,
         reply: Reply,
     ) -> Self {
-        let tokens = request.prompt.clone();
+        let tokens = request.prompt.to_vec();
         let root = Hypothesis { tokens, sampling, logprobs: Vec::new(), total: 0.0, finish: None };
         let (beams, candidates) = (vec![root], vec![None]);
         Self { reply, prompt_logprobs: Vec::new(), request, settings, beams, candidates }

@@ -3,6 +3,7 @@
 mod beams;
 mod cache;
 mod draft;
+mod health;
 mod prompt_scores;
 mod reply;
 mod sample;
@@ -13,8 +14,9 @@ mod stats;
 mod tests;
 mod worker;
 
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::thread::{self, JoinHandle};
+use std::time::Duration;
 
 use crossbeam_channel::Sender;
 
@@ -22,16 +24,21 @@ pub use stats::{Finished, Histogram, Stats};
 
 use crate::device::Runner;
 use crate::generation::{Bounds, Error, Sink, ValidRequest};
+use health::Health;
 use reply::Reply;
+use schedule::Tier;
 use sequence::Sequence;
 use stats::Meter;
 use worker::Worker;
+
+/// How often an engine that is being dropped looks whether its thread has ended.
+const EXIT_POLL: Duration = Duration::from_millis(2);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Settings {
     pub prefix_cache: bool,
     pub speculation: bool,
-    /// The most requests that may be waiting or running.
+    /// The most requests that may be waiting or running. Editors' requests count only each other.
     pub max_requests: usize,
 }
 
@@ -40,7 +47,7 @@ pub struct Engine {
     bounds: Bounds,
     settings: Settings,
     meter: Meter,
-    fault: Arc<OnceLock<Error>>,
+    health: Arc<Health>,
     /// This is `None` only while the engine is being dropped.
     worker: Option<(Sender<Vec<Sequence>>, JoinHandle<()>)>,
 }
@@ -56,15 +63,15 @@ impl Engine {
                 model.context_length
             );
         }
-        let (meter, fault) = (Meter::default(), Arc::default());
-        let worker = Worker::new(runner, settings.prefix_cache, Arc::clone(&fault), meter.clone());
+        let (meter, health) = (Meter::default(), Arc::default());
+        let worker = Worker::new(runner, settings.prefix_cache, Arc::clone(&health), meter.clone());
         let (outbox, inbox) = crossbeam_channel::unbounded();
         let thread = thread::Builder::new()
             .name("wingbeat-engine".into())
             .spawn(move || worker.run(&inbox))
             .expect("the system can start a thread");
         let bounds = Bounds { context_length, ..model };
-        Self { bounds, settings, meter, fault, worker: Some((outbox, thread)) }
+        Self { bounds, settings, meter, health, worker: Some((outbox, thread)) }
     }
 
     /// The model's bounds, with the context cut to what the KV cache can hold.
@@ -76,10 +83,11 @@ impl Engine {
     /// They must have been validated against [`Self::bounds`].
     pub fn submit(&self, requests: Vec<(ValidRequest, Box<dyn Sink>)>) -> Result<(), Error> {
         let outbox = self.outbox()?;
-        self.reserve(requests.len())?;
-        // Sequences are built on the caller's thread, so that a large one delays no running stream.
+        let is_editor = |request: &ValidRequest| Tier::of(request.standing) == Tier::EDITORS;
+        let from_editors = requests.iter().filter(|(request, _)| is_editor(request)).count();
+        self.reserve(requests.len(), from_editors)?;
         let sequences = requests.into_iter().map(|(request, sink)| {
-            let reply = Reply::new(sink, self.meter.clone());
+            let reply = Reply::new(sink, self.meter.clone(), is_editor(&request));
             Sequence::new(request, reply, self.bounds.vocab_size, self.settings.speculation)
         });
         // If the thread has just gone, dropping the sequences ends them.
@@ -89,7 +97,13 @@ impl Engine {
 
     /// Whether a request would be served.
     pub fn health(&self) -> Result<(), Error> {
-        self.outbox().map(drop)
+        self.outbox()?;
+        if self.has_hung() {
+            let problem =
+                "the engine has requests and has stopped making steps; restart the server";
+            return Err(Error::Unavailable(problem.into()));
+        }
+        Ok(())
     }
 
     /// This is cheap, and any thread may call it.
@@ -97,15 +111,20 @@ impl Engine {
         self.meter.lock().clone()
     }
 
+    fn has_hung(&self) -> bool {
+        let stats = self.meter.lock();
+        stats.queued + stats.running > 0 && self.health.is_overdue()
+    }
+
     fn outbox(&self) -> Result<&Sender<Vec<Sequence>>, Error> {
-        match (self.fault.get(), &self.worker) {
+        match (self.health.fault.get(), &self.worker) {
             (Some(fault), _) => Err(fault.clone()),
             (None, Some((outbox, thread))) if !thread.is_finished() => Ok(outbox),
             (None, _) => Err(Error::Unavailable("the engine has stopped".into())),
         }
     }
 
-    fn reserve(&self, count: usize) -> Result<(), Error> {
+    fn reserve(&self, count: usize, from_editors: usize) -> Result<(), Error> {
         let limit = self.settings.max_requests;
         if count > limit {
             let problem =
@@ -113,10 +132,16 @@ impl Engine {
             return Err(Error::invalid("prompt", problem));
         }
         let mut stats = self.meter.lock();
-        if stats.queued + stats.running + count > limit {
+        let present = stats.queued + stats.running;
+        let rivals = if from_editors == count { stats.from_editors } else { present };
+        if rivals + count > limit {
             return Err(Error::QueueFull { limit });
         }
+        if present == 0 {
+            self.health.allow_time_for(0);
+        }
         stats.queued += count;
+        stats.from_editors += from_editors;
         Ok(())
     }
 }
@@ -126,7 +151,17 @@ impl Drop for Engine {
         let Some((outbox, thread)) = self.worker.take() else { return };
         drop(outbox);
         // A sink may hold the last handle, and a thread cannot wait for itself.
-        if thread.thread().id() != thread::current().id() && thread.join().is_err() {
+        if thread.thread().id() == thread::current().id() {
+            return;
+        }
+        // A thread that has hung is left behind, or the process could not exit.
+        while !thread.is_finished() {
+            if self.has_hung() {
+                return log::error!("the engine's thread has hung");
+            }
+            thread::sleep(EXIT_POLL);
+        }
+        if thread.join().is_err() {
             log::error!("the engine's thread panicked");
         }
     }

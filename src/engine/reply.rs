@@ -11,6 +11,7 @@ pub struct Reply {
     /// This is `None` once the request has ended.
     sink: Option<Box<dyn Sink>>,
     meter: Meter,
+    from_editor: bool,
     running: bool,
     submitted: Instant,
     started: bool,
@@ -24,10 +25,11 @@ pub fn stopping() -> Error {
 
 impl Reply {
     /// The caller has already counted the request as queued.
-    pub fn new(sink: Box<dyn Sink>, meter: Meter) -> Self {
+    pub fn new(sink: Box<dyn Sink>, meter: Meter, from_editor: bool) -> Self {
         Self {
             sink: Some(sink),
             meter,
+            from_editor,
             running: false,
             submitted: Instant::now(),
             started: false,
@@ -91,6 +93,7 @@ impl Reply {
         }
         if let Some(end) = &event.end {
             stats.finished.count(end);
+            stats.from_editors -= usize::from(self.from_editor);
             *gauge(&mut stats, self.running) -= 1;
         }
     }

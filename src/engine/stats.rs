@@ -12,6 +12,8 @@ pub struct Stats {
     pub running: usize,
     /// The requests that have not started, or were preempted.
     pub queued: usize,
+    /// How many of those running or queued are in the editors' tier.
+    pub from_editors: usize,
     pub page_tokens: usize,
     pub pages: usize,
     /// The pages that running requests hold.
@@ -20,6 +22,8 @@ pub struct Stats {
     pub pages_cached: usize,
 
     pub steps: u64,
+    /// The steps that were scheduled while the editors' tier had a sequence.
+    pub editor_steps: u64,
     /// The rows of every kind that the device was given.
     pub computed_tokens: u64,
     /// The tokens of the prompts that are done. These are the prefix cache's queries.

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, TryRecvError};
 
+use super::health::Health;
 use super::schedule::Scheduler;
 use super::sequence::Sequence;
 use super::stats::Meter;
@@ -23,8 +24,7 @@ pub struct Worker {
     launched: usize,
     step: Step,
     outcome: Outcome,
-    /// This is set once the device is lost.
-    fault: Arc<OnceLock<Error>>,
+    health: Arc<Health>,
     meter: Meter,
 }
 
@@ -32,7 +32,7 @@ impl Worker {
     pub fn new(
         runner: Box<dyn Runner>,
         prefix_cache: bool,
-        fault: Arc<OnceLock<Error>>,
+        health: Arc<Health>,
         meter: Meter,
     ) -> Self {
         let capacity = runner.capacity();
@@ -43,7 +43,7 @@ impl Worker {
             launched: 0,
             step: Step::default(),
             outcome: Outcome::default(),
-            fault,
+            health,
             meter,
         }
     }
@@ -79,8 +79,8 @@ impl Worker {
     /// Takes in `arrivals`, then launches a step, collects one, or both.
     pub fn turn(&mut self, arrivals: impl Iterator<Item = Vec<Sequence>>) {
         let turn = catch_unwind(AssertUnwindSafe(|| {
-            arrivals.for_each(|submission| self.scheduler.add(submission));
-            if self.fault.get().is_none() {
+            arrivals.flatten().for_each(|sequence| self.scheduler.add(sequence));
+            if self.health.fault.get().is_none() {
                 self.advance();
             }
         }));
@@ -88,7 +88,7 @@ impl Worker {
             self.drain();
             self.scheduler.start_over(&panicked("scheduler", &*panic));
         }
-        if let Some(fault) = self.fault.get() {
+        if let Some(fault) = self.health.fault.get() {
             self.launched = 0;
             self.scheduler.start_over(fault);
         }
@@ -99,7 +99,7 @@ impl Worker {
         let started = (self.launched == 0 || self.scheduler.can_run_ahead()) && self.launch();
         // While the device runs one step, the host prepares the next instead of waiting.
         let run_ahead = started && self.asynchronous && self.launched == 1;
-        if self.launched > 0 && !run_ahead && self.fault.get().is_none() {
+        if self.launched > 0 && !run_ahead && self.health.fault.get().is_none() {
             self.collect();
         }
     }
@@ -107,10 +107,12 @@ impl Worker {
     fn launch(&mut self) -> bool {
         self.scheduler.schedule(&mut self.step);
         if self.step.rows() == 0 {
-            assert!(self.launched > 0 || self.scheduler.is_empty(), "no request can go on");
+            let will_change = self.launched > 0 || self.scheduler.has_claim();
+            assert!(will_change || self.scheduler.is_empty(), "no request can go on");
             return false;
         }
-        let result = guard(&self.fault, || self.runner.launch(&self.step));
+        self.health.allow_time_for(self.step.rows());
+        let result = guard(&self.health.fault, || self.runner.launch(&self.step));
         match &result {
             Ok(()) => self.launched += 1,
             Err(error) => self.scheduler.fail_newest_step(error),
@@ -121,7 +123,7 @@ impl Worker {
     fn collect(&mut self) {
         self.launched -= 1;
         self.outcome.clear();
-        match guard(&self.fault, || self.runner.collect(&mut self.outcome)) {
+        match guard(&self.health.fault, || self.runner.collect(&mut self.outcome)) {
             Ok(()) => self.scheduler.commit(&self.outcome),
             Err(error) => self.scheduler.fail_oldest_step(&error),
         }
@@ -130,8 +132,8 @@ impl Worker {
     /// Waits for the steps under way and discards them. `guard` logs whatever goes wrong.
     fn drain(&mut self) {
         for _ in 0..std::mem::take(&mut self.launched) {
-            if self.fault.get().is_none() {
-                guard(&self.fault, || self.runner.collect(&mut self.outcome)).ok();
+            if self.health.fault.get().is_none() {
+                guard(&self.health.fault, || self.runner.collect(&mut self.outcome)).ok();
             }
         }
     }

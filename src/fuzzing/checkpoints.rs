@@ -26,7 +26,7 @@ fn load(folder: &Path) -> Result<()> {
     let checkpoint = Checkpoint::locate(folder.to_str().unwrap())?;
     checkpoint.card()?;
     let engine = start(&checkpoint.model()?)?;
-    let request = Request { prompt: vec![0], max_tokens: 1, ..Request::default() };
+    let request = Request { prompt: [0].into(), max_tokens: 1, ..Request::default() };
     generate(&engine, request.validate(engine.bounds())?);
     Ok(())
 }

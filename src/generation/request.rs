@@ -1,4 +1,5 @@
 use std::ops::Deref;
+use std::sync::Arc;
 
 use super::sampling::within;
 use super::{Error, Sampling};
@@ -8,6 +9,8 @@ pub const MAX_TOP_LOGPROBS: usize = 20;
 pub const MAX_BEAM_WIDTH: usize = 64;
 /// The most tokens in one request's stop words, and again in its bad words.
 pub const MAX_WORD_LIST_TOKENS: usize = 16_384;
+/// This leaves room for a client's longest list, and for the end tokens and markers of its model.
+const MAX_END_TOKENS: usize = 2 * MAX_WORD_LIST_TOKENS;
 pub const MAX_BIAS_ENTRIES: usize = 4_096;
 pub const MAX_TRANSITIONS: usize = 1 << 20;
 pub const MAX_SALT_BYTES: usize = 1_024;
@@ -15,7 +18,8 @@ pub const MAX_SALT_BYTES: usize = 1_024;
 /// One sequence to generate, as an edge has put it together.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Request {
-    pub prompt: Vec<u32>,
+    /// The sequences of a wide request share this.
+    pub prompt: Arc<[u32]>,
     /// The most new tokens. With 0 only the prompt is computed, to score it or to warm the cache.
     pub max_tokens: usize,
     /// End tokens are banned until this many have been generated. Stop words still fire.
@@ -44,6 +48,7 @@ pub struct Request {
 /// A hint to the scheduler. It never changes an answer, and never makes a request fail.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Standing {
+    /// Whether someone is waiting at a cursor.
     pub is_editor: bool,
     /// 0 is first; more is later.
     pub priority: u32,
@@ -132,7 +137,7 @@ impl Request {
                 MAX_TOP_LOGPROBS,
                 "alternatives",
             ),
-            ("end_tokens", self.end_tokens.len(), MAX_WORD_LIST_TOKENS, "tokens"),
+            ("end_tokens", self.end_tokens.len(), MAX_END_TOKENS, "tokens"),
             ("stop_words", total(&self.stop_words), MAX_WORD_LIST_TOKENS, "tokens"),
             ("bad_words", total(&self.bad_words), MAX_WORD_LIST_TOKENS, "tokens"),
             ("logit_bias", self.sampling.logit_bias.len(), MAX_BIAS_ENTRIES, "entries"),

@@ -14,10 +14,12 @@ use tokio::sync::OwnedSemaphorePermit;
 use tokio::task::block_in_place;
 
 use super::Proxy;
+use super::body::{Received, parse};
 use super::choice::Part;
 use super::dialects::{Dialect, Reading};
 use super::error::{ApiError, Result};
 use super::fields::{Fields, rename};
+use super::job::is_keystroke;
 use super::run::Run;
 use crate::generation::Error;
 use crate::sync::lock;
@@ -28,16 +30,21 @@ const MANY_TOKENS: usize = 1024;
 const MANY_BYTES: usize = 64 << 10;
 
 pub async fn answer<D: Dialect>(State(proxy): State<Arc<Proxy>>, body: Body) -> Result<Response> {
-    let body = proxy.intake.receive(body, proxy.client_timeout).await?;
+    let Received { bytes, share } = proxy.intake.receive(body, proxy.client_timeout).await?;
     let received = Instant::now();
     let planner = proxy.completer.planner().await?;
-    let read = proxy.intake.read(body, move |map| {
-        let mut fields = Fields::new(map, D::NAMES);
+    let size = bytes.len();
+    let read = proxy.lanes.parsing(size).run(move || {
+        let mut fields = Fields::new(parse(bytes)?, D::NAMES);
         let streamed = fields.is_set("stream")?;
-        let Reading { dialect, jobs } = D::read(fields, streamed)?;
-        Ok((dialect, streamed, planner.plan(jobs).map_err(refusal::<D>)?))
+        Ok((D::read(fields, streamed)?, streamed, share))
     });
-    let (dialect, streamed, plan) = read.await?;
+    let (Reading { dialect, jobs }, streamed, share) = read.await?;
+    let planned = proxy.lanes.tokenising(size, is_keystroke(&jobs)).run(move || {
+        let _share = share;
+        planner.plan(jobs).map_err(refusal::<D>)
+    });
+    let plan = planned.await?;
     let run = proxy.completer.start(plan).await.map_err(refusal::<D>)?;
 
     // Triton's refusals come as a first event, and must still get their status.

@@ -8,38 +8,30 @@ use axum::http::StatusCode;
 use futures_util::StreamExt;
 use serde_json::{Map, Value};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
-use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
 use super::error::{ApiError, Result};
+use super::lanes::QUICK_PARSE_BYTES;
 use super::limits;
-use crate::generation::Error;
 
-/// An editor's request is smaller than this, and so never waits behind a large one.
-const SMALL_BYTES: usize = 128 << 10;
-/// How many small bodies, and how many large ones, are read and tokenised at a time.
-const READERS: [usize; 2] = [8, 1];
+/// A body takes its share of the pending bytes in units of this size, and the first is free.
+const UNIT_BYTES: usize = 128 << 10;
 /// How long the rest of a refused body is taken in. Most clients read no answer until it is sent.
 const LINGER: Duration = Duration::from_secs(1);
 
 pub struct Intake {
     pending_bytes: Arc<Semaphore>,
-    readers: [Arc<Semaphore>; 2],
 }
 
 pub struct Received {
-    bytes: Vec<u8>,
-    /// The share of `pending_bytes` that this body holds.
-    share: Vec<OwnedSemaphorePermit>,
+    pub bytes: Vec<u8>,
+    /// The share of `pending_bytes` that this body holds, until it has been tokenised.
+    pub share: Vec<OwnedSemaphorePermit>,
 }
 
 impl Default for Intake {
     fn default() -> Self {
-        let semaphore = |permits| Arc::new(Semaphore::new(permits));
-        Self {
-            pending_bytes: semaphore(limits::PENDING_BODY_BYTES),
-            readers: READERS.map(semaphore),
-        }
+        Self { pending_bytes: Arc::new(Semaphore::new(limits::PENDING_BODY_BYTES)) }
     }
 }
 
@@ -56,21 +48,6 @@ impl Intake {
         received
     }
 
-    /// Does `work` on another thread, so that no stream waits for it.
-    pub async fn read<T: Send + 'static>(
-        &self,
-        body: Received,
-        work: impl FnOnce(Map<String, Value>) -> Result<T> + Send + 'static,
-    ) -> Result<T> {
-        let readers = &self.readers[usize::from(body.bytes.len() > SMALL_BYTES)];
-        let turn = readers.clone().acquire_owned().await;
-        let outcome = spawn_blocking(move || {
-            let _held = (turn, body.share);
-            work(parse(body.bytes)?)
-        });
-        outcome.await.map_err(|_| Error::Internal("reading the request failed".into()))?
-    }
-
     async fn collect(&self, chunks: &mut BodyDataStream) -> Result<Received> {
         let mut body = Received { bytes: Vec::new(), share: Vec::new() };
         while let Some(chunk) = chunks.next().await {
@@ -80,9 +57,15 @@ impl Intake {
                 let problem = format!("the body exceeds the limit of {} bytes", limits::BODY_BYTES);
                 return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, "too_large", problem));
             }
-            while size > (body.share.len() + 1) * SMALL_BYTES {
-                let share = self.pending_bytes.clone().try_acquire_many_owned(SMALL_BYTES as u32);
-                body.share.push(share.map_err(|_| limits::busy())?);
+            while size > (body.share.len() + 1) * UNIT_BYTES {
+                let may_be_editors = size <= QUICK_PARSE_BYTES;
+                let total = limits::PENDING_BODY_BYTES;
+                body.share.push(limits::take(
+                    &self.pending_bytes,
+                    total,
+                    UNIT_BYTES,
+                    may_be_editors,
+                )?);
             }
             body.bytes.extend_from_slice(&chunk);
         }
@@ -94,7 +77,7 @@ pub async fn discard(mut chunks: BodyDataStream) {
     let _ = timeout(LINGER, async { while let Some(Ok(_)) = chunks.next().await {} }).await;
 }
 
-fn parse(mut bytes: Vec<u8>) -> Result<Map<String, Value>> {
+pub fn parse(mut bytes: Vec<u8>) -> Result<Map<String, Value>> {
     mend_surrogates(&mut bytes);
     let text = str::from_utf8(&bytes)
         .map_err(|error| malformed(format!("the body is not UTF-8: {error}")))?;

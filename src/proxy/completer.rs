@@ -62,9 +62,9 @@ impl Completer {
     }
 
     pub async fn start(&self, plan: Plan) -> Result<Run, Error> {
-        let bytes = plan.working_bytes().min(limits::WORKING_BYTES) as u32;
-        let memory = self.working_bytes.clone().try_acquire_many_owned(bytes);
-        let memory = memory.map_err(|_| limits::busy())?;
+        let bytes = plan.working_bytes(self.generator.prompt_copies());
+        let memory =
+            limits::take(&self.working_bytes, limits::WORKING_BYTES, bytes, plan.is_editors())?;
         let events = self.generator.submit(plan.requests).await?;
         let mut flag = self.abandoned.subscribe();
         let abandoned = async move { flag.wait_for(|&abandoned| abandoned).await.is_ok() };

@@ -30,6 +30,11 @@ pub trait Generator: Send + Sync {
     /// from here or as a request's first event.
     fn submit(&self, requests: Vec<ValidRequest>) -> BoxFuture<'_, Result<Vec<Events>, Error>>;
 
+    /// About how many copies of its prompt a sequence that is waiting costs.
+    fn prompt_copies(&self) -> usize {
+        0
+    }
+
     /// Whether a request would be served.
     fn health(&self) -> BoxFuture<'_, Result<(), Error>>;
 

@@ -55,6 +55,15 @@ pub struct Settings {
     pub echo: bool,
     pub no_healing: bool,
     pub cache_salt: Vec<u8>,
+    /// 0 is first; more is later.
+    pub priority: u32,
+}
+
+/// Whether the jobs are an editor's, as far as that can be told before they are tokenised.
+pub fn is_keystroke(jobs: &[Job]) -> bool {
+    let at_cursor = |job: &Job| matches!(job.prompt, Prompt::Cursor(_));
+    jobs.len() <= limits::EDITOR_SEQUENCES
+        && jobs.iter().all(|job| at_cursor(job) && job.settings.priority == 0)
 }
 
 impl Settings {
@@ -93,6 +102,7 @@ impl Settings {
             ignore_eos: fields.is_set("ignore_eos")?,
             no_healing: fields.flag("token_healing")? == Some(false),
             cache_salt: cache_salt(fields)?.unwrap_or_default(),
+            priority: priority(fields)?.unwrap_or(0),
             ..Self::default()
         };
         // Validation would catch these too, but only once they had been copied for each prompt.
@@ -106,6 +116,11 @@ pub(super) fn cache_salt(fields: &mut Fields) -> Result<Option<Vec<u8>>> {
     let salt = fields.text("cache_salt")?;
     limits::check("cache_salt", salt.as_ref().map_or(0, String::len), MAX_SALT_BYTES, "bytes")?;
     Ok(salt.map(String::into_bytes))
+}
+
+/// A request may lower its rank but not raise it, so a negative number is taken as 0.
+pub(super) fn priority(fields: &mut Fields) -> Result<Option<u32>> {
+    fields.read("priority", "a number", |value| Some(value.as_f64()?.ceil() as u32))
 }
 
 /// OpenAI's `{"id": bias}`, or llama.cpp's `[[id, bias]]`.

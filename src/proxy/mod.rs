@@ -13,6 +13,7 @@ mod error;
 mod fields;
 mod generator;
 mod job;
+mod lanes;
 mod limits;
 mod listener;
 mod metrics;
@@ -37,12 +38,14 @@ pub struct Proxy {
     /// How long a client may take to send a request, or leave an answer unread.
     client_timeout: Duration,
     intake: body::Intake,
+    lanes: lanes::Lanes,
     metrics: metrics::Metrics,
 }
 
 impl Proxy {
     pub fn new(completer: Completer, access: Access, client_timeout: Duration) -> Self {
         let metrics = metrics::Metrics::new(completer.generator.clone());
-        Self { completer, access, client_timeout, intake: body::Intake::default(), metrics }
+        let (intake, lanes) = Default::default();
+        Self { completer, access, client_timeout, intake, lanes, metrics }
     }
 }

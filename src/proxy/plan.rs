@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::choice::{Choice, Echo};
 use super::job::{Job, Prompt, Settings};
 use super::limits;
-use crate::generation::{Bounds, Error, Request, Sampling, ValidRequest, random_bits};
+use crate::generation::{Bounds, Error, Request, Sampling, Standing, ValidRequest, random_bits};
 use crate::model::SamplingDefaults;
 use crate::text::{Block, Cursor, Healing, LineEnds, Output, Room, TextModel};
 
@@ -25,11 +25,17 @@ pub struct Plan {
 }
 
 impl Plan {
-    /// About what it holds while it runs, beyond its tokens. The engine has its own copy of an
-    /// opening, and a log-probability ends up as text.
-    pub fn working_bytes(&self) -> usize {
-        let openings: usize = self.requests.iter().map(|r| size_of_val(&r.opening[..])).sum();
-        2 * openings + 64 * self.logprobs + 2 * self.text_bytes
+    /// About what it holds while it runs, if each sequence has `prompt_copies` of its prompt. The
+    /// engine has its own copy of an opening, and a log-probability ends up as text.
+    pub fn working_bytes(&self, prompt_copies: usize) -> usize {
+        let copies = self.requests.iter().map(|request| {
+            2 * size_of_val(&request.opening[..]) + prompt_copies * size_of_val(&*request.prompt)
+        });
+        copies.sum::<usize>() + 64 * self.logprobs + 2 * self.text_bytes
+    }
+
+    pub fn is_editors(&self) -> bool {
+        self.requests.iter().all(|request| request.standing.is_editor)
     }
 }
 
@@ -57,16 +63,19 @@ impl Planner {
             if groups.iter().any(|group| group.drawn > group.kept) { "best_of" } else { "n" };
         limits::check(field, sequences, limits::SEQUENCES, "sequences")?;
         let mut plan = Plan::default();
+        let is_editor = sequences <= limits::EDITOR_SEQUENCES;
+        let client = Standing { is_editor, priority: 0, group: fastrand::u64(1..) };
         for (mut job, group) in jobs.into_iter().zip(groups) {
             if let (Prompt::Cursor(cursor), false) = (&mut job.prompt, job.settings.echo) {
                 *cursor = self.text.read_cursor(std::mem::take(cursor));
             }
-            self.add(&mut plan, job, group)?;
+            self.add(&mut plan, job, group, client)?;
         }
         Ok(plan)
     }
 
-    fn add(&self, plan: &mut Plan, job: Job, group: Group) -> Result<(), Error> {
+    /// `client` is the best standing that the job can have.
+    fn add(&self, plan: &mut Plan, job: Job, group: Group, client: Standing) -> Result<(), Error> {
         let settings = &job.settings;
         let (prompt, healing) = self.encode(&job)?;
         let room = self.bounds.context_length.saturating_sub(prompt.len());
@@ -90,20 +99,23 @@ impl Planner {
         let output = self.output(&job, &healing);
         let echo = self.echo(&job, &prompt);
         let respelling = if max_tokens == 0 { 0 } else { healing.spelling_tokens };
+        let is_suggestion = at_cursor || middle_ends.is_some();
         let request = Request {
             max_tokens: (max_tokens + respelling).min(room.max(max_tokens)),
             min_tokens: settings.min_tokens,
-            sampling: sampling(
-                &self.text.card.sampling,
-                settings,
-                at_cursor || middle_ends.is_some(),
-            ),
+            sampling: sampling(&self.text.card.sampling, settings, is_suggestion),
             end_tokens,
             logprobs: settings.logprobs.or((group.drawn > group.kept).then_some(0)),
             prompt_logprobs: settings.logprobs.filter(|_| settings.scores_prompt),
             opening: healing.opening,
             cache_salt: settings.cache_salt.clone(),
-            prompt,
+            standing: Standing {
+                // Nobody waits for a request that only warms the cache.
+                is_editor: client.is_editor && is_suggestion && max_tokens > 0,
+                priority: settings.priority,
+                ..client
+            },
+            prompt: prompt.into(),
             ..Request::default()
         };
 

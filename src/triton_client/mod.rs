@@ -71,6 +71,11 @@ impl Generator for TritonClient {
         })
     }
 
+    /// Each sequence travels alone: as tensors, as a message, and again so inside Triton.
+    fn prompt_copies(&self) -> usize {
+        4
+    }
+
     fn health(&self) -> BoxFuture<'_, Result<(), Error>> {
         Box::pin(async { self.prober.fresh().await.map(drop) })
     }

@@ -93,7 +93,7 @@ pub fn decode(row: Row, defaults: &Defaults) -> Result<Request, Error> {
     let count = |port| row.scalar::<u32>(port).map(|count| count.map(|count| count as usize));
     let return_logprobs = row.scalar(IS_RETURN_LOG_PROBS)?.unwrap_or(false);
     Ok(Request {
-        prompt: decode_prompt(row, defaults)?,
+        prompt: decode_prompt(row, defaults)?.into(),
         max_tokens: row.required::<u32>(REQUEST_OUTPUT_LEN)? as usize,
         min_tokens: count(MIN_LENGTH)?.unwrap_or(0),
         sampling: decode_sampling(row, beam_search.is_some())?,

@@ -56,7 +56,7 @@ fn word(random: &mut Rng) -> Vec<u32> {
 
 fn any_request(r: &mut Rng) -> Request {
     Request {
-        prompt: word(r),
+        prompt: word(r).into(),
         max_tokens: r.usize(..9),
         min_tokens: r.usize(..9),
         sampling: Sampling {

@@ -6,7 +6,7 @@ import subprocess
 from xml.etree import ElementTree
 
 import pytest
-from servers import ROOT, WINGBEAT, free_ports, serve
+from servers import ROOT, WINGBEAT, free_ports, oracle, serve
 
 # Requests, and the tokens that they make.
 SIZES = {
@@ -55,6 +55,35 @@ def test_every_workload_has_its_size_and_its_figures(url, tiny_model, tmp_path):
     assert rows["burst"]["cached_tokens"] < 300
     assert rows["typing"]["cached_tokens"] > 30 * 1390
     assert all(0 < row["ttft_ms"]["median"] <= row["latency_ms"]["median"] for row in results)
+
+
+def test_the_editors_workloads_go_to_infill_and_hit_the_cache(tmp_path):
+    model, path = oracle("tiny-editor"), tmp_path / "results.json"
+    with serve("--model", model, "--device=cpu", "--editor-context=2048") as server:
+        flags = ("--tokenizer", model, "--workloads=editing,crowding", "--seed=1", "--json", path)
+        done = bench(server.url, *flags)
+    assert done.returncode == 0, done.stderr
+    rows = json.loads(path.read_text())["results"]
+    assert [row["workload"] for row in rows] == [
+        *(f"editing-{window}" for window in ("lines", "characters", "whole")),
+        *(f"beside-{load}" for load in ("nothing", "prompt", "editor", "bodies")),
+    ]
+    for row in rows:
+        assert row["median_prompt_tokens"] >= 1200 and row["p80_computed_tokens"] <= 32, row
+    assert len({row["output_hash"] for row in rows[3:]}) == 1
+
+
+def test_a_comparison_gives_a_peer_wingbeats_prompt_length_for_editing(tmp_path):
+    peer = 'peer=echo "told $EDITOR_PROMPT"; "$WINGBEAT" serve --model "$MODEL" --port "$PORT"'
+    done = run(
+        *(ROOT / "scripts/compare-peers", "--model", oracle("tiny-editor"), "--out", tmp_path),
+        *("--rounds=1", "--workloads=editing", peer, "wingbeat"),
+    )
+    assert done.returncode == 0, done.stderr
+    [runs] = json.loads((tmp_path / "results.json").read_text())["rounds"]
+    length = runs["wingbeat"]["editing-whole"]["median_prompt_tokens"]
+    assert f"told {length}\n" in (tmp_path / "peer.log").read_text()
+    assert (tmp_path / "table.md").read_text().count("editing-") >= 3
 
 
 def test_a_benchmark_that_cannot_run_says_why(url, tiny_model, tmp_path):

@@ -215,7 +215,7 @@ impl Bench {
         let model = self.model(CODEGEN);
         let engine = self.engine(&model)?;
         let requests = [674, 1361, 598, 406, 1600, 1377].map(|length| Request {
-            prompt: scoring::random_tokens(&model, self.scaled(length), length as u64),
+            prompt: scoring::random_tokens(&model, self.scaled(length), length as u64).into(),
             max_tokens: self.scaled(500),
             sampling: Sampling { temperature: 0.8, top_p: 0.95, ..Sampling::default() },
             ..Request::default()
@@ -236,7 +236,10 @@ impl Bench {
         let tokens = scoring::random_tokens(&model, file + 3 * keystrokes, 1);
         let times = (0..keystrokes).map(|typed| {
             let prompt = tokens[..file + 3 * typed].to_vec();
-            serve(&engine, vec![Request { prompt, max_tokens: 1, ..Request::default() }])
+            serve(
+                &engine,
+                vec![Request { prompt: prompt.into(), max_tokens: 1, ..Request::default() }],
+            )
         });
         let mut times = times.collect::<Result<Vec<_>>>()?;
         println!(

@@ -13,6 +13,8 @@ use crate::generation::Logprobs;
 const CONTINUATION_TOKENS: usize = 96;
 /// The most sibling pages that are compared to find the newest one.
 const CONTINUATION_BRANCHES: usize = 256;
+/// At most one in this many pages is protected.
+const PROTECTED_SHARE: usize = 2;
 
 pub struct PagePool {
     page_tokens: usize,
@@ -25,11 +27,16 @@ pub struct PagePool {
     free: Vec<u32>,
     /// The pages in the tree that no table holds, in order of eviction. Children go first.
     cached: Recency,
+    /// The same for those that editors have used. They go after all of `cached`, and only editors
+    /// may evict them, so that a batch cannot make each keystroke a cold one.
+    protected: Recency,
 }
 
 #[derive(Default)]
 struct Page {
     holders: usize,
+    /// Whether it belongs in `protected` while nobody holds it. If it does, so does its parent.
+    is_editors: bool,
     /// The tokens whose keys and values are written. The page is in the tree if there are any.
     tokens: Vec<u32>,
     written_at: u64,
@@ -67,6 +74,8 @@ impl Page {
 /// [`PagePool::release`].
 #[derive(Default)]
 pub struct PageTable {
+    /// Whether it may take protected pages, and leaves its own protected.
+    pub is_editors: bool,
     pages: Vec<u32>,
     /// How many tokens the tree knows to be in them.
     published: usize,
@@ -106,15 +115,16 @@ impl PagePool {
             roots: Vec::new(),
             free: (0..pages as u32).rev().collect(),
             cached: Recency::new(pages),
+            protected: Recency::new(pages),
         }
     }
 
     pub fn held_pages(&self) -> usize {
-        self.pages.len() - self.available()
+        self.pages.len() - self.available(true)
     }
 
     pub fn cached_pages(&self) -> usize {
-        self.cached.len()
+        self.cached.len() + self.protected.len()
     }
 
     /// How many of the tokens are cached.
@@ -155,16 +165,17 @@ impl PagePool {
         }
     }
 
-    /// Returns a table with room for `length` tokens, unless fewer than `spare` pages would be
-    /// left. It starts with `prefix`, all of which must be cached. Any copy that is added to
+    /// Gives an empty table room for `length` tokens, unless fewer than `spare` pages would be
+    /// left. It then starts with `prefix`, all of which must be cached. Any copy that is added to
     /// `copies` must be made in the very next step.
     pub fn acquire(
         &mut self,
+        table: &mut PageTable,
         prefix: Prefix,
         length: usize,
         spare: usize,
         copies: &mut Vec<PageCopy>,
-    ) -> Option<PageTable> {
+    ) -> bool {
         let mut pages: Vec<u32> = self.path(prefix).map(|(id, _)| id).collect();
         let slots = prefix.tokens.len() % self.page_tokens;
         // A page that nobody holds, and that ends where the prefix does, is simply continued.
@@ -172,13 +183,15 @@ impl PagePool {
             let page = &self.pages[*id as usize];
             slots > 0 && (page.holders > 0 || page.tokens.len() > slots)
         });
-        let unheld = pages.iter().filter(|&&id| self.pages[id as usize].holders == 0).count();
+        let is_available =
+            |page: &Page| page.holders == 0 && (table.is_editors || !page.is_editors);
+        let unheld = pages.iter().filter(|&&id| is_available(&self.pages[id as usize])).count();
         let fresh = length.div_ceil(self.page_tokens) - pages.len();
-        if unheld + fresh + spare > self.available() {
-            return None;
+        if unheld + fresh + spare > self.available(table.is_editors) {
+            return false;
         }
         pages.iter().for_each(|&id| self.hold(id));
-        let mut table = PageTable { pages, published: prefix.tokens.len() };
+        (table.pages, table.published) = (pages, prefix.tokens.len());
         if let Some(from) = source {
             // The source becomes the last page to be evicted. If `allocate` takes it even so, it
             // already holds the right tokens and needs no copy.
@@ -189,14 +202,14 @@ impl PagePool {
             table.pages.push(to);
             table.published -= slots;
         }
-        assert!(self.grow(&mut table, length));
-        Some(table)
+        assert!(self.grow(table, length));
+        true
     }
 
     /// Makes room for `length` tokens, or returns false and changes nothing.
     pub fn grow(&mut self, table: &mut PageTable, length: usize) -> bool {
         let fresh = length.div_ceil(self.page_tokens).saturating_sub(table.pages.len());
-        let fits = fresh <= self.available();
+        let fits = fresh <= self.available(table.is_editors);
         if fits {
             table.pages.extend((0..fresh).map(|_| self.allocate()));
         }
@@ -229,13 +242,35 @@ impl PagePool {
     /// Empties the table. With `keep`, what it has published stays cached.
     pub fn release(&mut self, table: &mut PageTable, keep: bool) {
         while let Some(id) = table.pages.pop() {
+            self.pages[id as usize].is_editors |= table.is_editors;
             self.let_go(id, keep);
         }
         table.published = 0;
     }
 
-    fn available(&self) -> usize {
-        self.free.len() + self.cached.len()
+    /// Lets anyone evict the pages that editors have left, and returns whether there were any.
+    pub fn end_protection(&mut self) -> bool {
+        let had_any = self.protected.len() > 0;
+        self.protect_at_most(0);
+        had_any
+    }
+
+    fn protect_at_most(&mut self, count: usize) {
+        while self.protected.len() > count
+            && let Some(id) = self.protected.pop_oldest()
+        {
+            self.pages[id as usize].is_editors = false;
+            self.cached.push_newest(id);
+        }
+    }
+
+    fn available(&self, to_editors: bool) -> usize {
+        self.free.len() + self.cached.len() + if to_editors { self.protected.len() } else { 0 }
+    }
+
+    /// The list that the page is in while it is cached.
+    fn list_of(&mut self, id: u32) -> &mut Recency {
+        if self.pages[id as usize].is_editors { &mut self.protected } else { &mut self.cached }
     }
 
     /// The pages that hold the longest cached start of `prefix`, and how many tokens each matches.
@@ -309,20 +344,20 @@ impl PagePool {
     }
 
     fn allocate(&mut self) -> u32 {
-        let id = self.free.pop().or_else(|| self.cached.pop_oldest()).expect("a page is available");
+        let unprotected = self.free.pop().or_else(|| self.cached.pop_oldest());
+        let id = unprotected.or_else(|| self.protected.pop_oldest()).expect("a page is available");
         self.unlink(id);
         let page = &mut self.pages[id as usize];
         page.scores.clear();
-        page.holders = 1;
+        (page.holders, page.is_editors) = (1, false);
         id
     }
 
     fn hold(&mut self, id: u32) {
-        let page = &mut self.pages[id as usize];
-        if page.holders == 0 {
-            self.cached.remove(id);
+        if self.pages[id as usize].holders == 0 {
+            self.list_of(id).remove(id);
         }
-        page.holders += 1;
+        self.pages[id as usize].holders += 1;
     }
 
     fn let_go(&mut self, id: u32, keep: bool) {
@@ -332,7 +367,8 @@ impl PagePool {
             return;
         }
         if !page.children.is_empty() || (keep && !page.tokens.is_empty()) {
-            self.cached.push_newest(id);
+            self.list_of(id).push_newest(id);
+            self.protect_at_most(self.pages.len() / PROTECTED_SHARE);
         } else {
             self.unlink(id);
             self.free.push(id);
@@ -349,7 +385,7 @@ impl PagePool {
             assert!(self.pages[id as usize].tokens.is_empty(), "free page {id} is in the tree");
             places[id as usize] += 1;
         }
-        for id in self.cached.oldest_first() {
+        for id in self.cached.oldest_first().chain(self.protected.oldest_first()) {
             let page = &self.pages[id as usize];
             let gone = |&child: &u32| places[child as usize] > holders[child as usize];
             assert!(page.children.iter().all(gone), "page {id} would go before its children");

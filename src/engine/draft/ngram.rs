@@ -50,11 +50,12 @@ struct Repeat {
 }
 
 impl Drafter {
-    /// This must be called after each new token. The first call indexes the prompt.
-    pub fn observe(&mut self, tokens: &[u32], max_length: usize) {
+    /// This must be called after each new token. The first call indexes the prompt, and makes room
+    /// for `new_tokens` more.
+    pub fn observe(&mut self, tokens: &[u32], new_tokens: usize) {
         let Some((&token, before)) = tokens.split_last() else { return };
         if self.text.is_empty() {
-            self.start(before, max_length);
+            self.start(before, new_tokens);
         }
         self.text.push(token);
         for position in self.earlier.len()..self.text.len() {
@@ -86,7 +87,7 @@ impl Drafter {
         })
     }
 
-    fn start(&mut self, prompt: &[u32], max_length: usize) {
+    fn start(&mut self, prompt: &[u32], new_tokens: usize) {
         let lead_in = |end: usize| &prompt[end.saturating_sub(MAX_COMPARED)..end];
         let CachedContinuation { after, tokens } = &self.continuation;
         self.text = match tokens.is_empty() {
@@ -95,7 +96,6 @@ impl Drafter {
                 [prompt, &[GAP], lead_in(*after), tokens, &[GAP], lead_in(prompt.len())].concat()
             }
         };
-        let new_tokens = max_length - prompt.len();
         self.text.reserve_exact(new_tokens);
         self.earlier.reserve_exact(self.text.len() + new_tokens);
         self.earlier.push(0);

@@ -56,7 +56,7 @@ impl Penalties {
         if sampling.repetition_penalty != 1.0
             || (sampling.presence_counts_prompt && sampling.presence_penalty != 0.0)
         {
-            for &token in &request.prompt {
+            for &token in request.prompt.iter() {
                 penalties.update(token, |uses| uses.in_prompt = true);
             }
         }

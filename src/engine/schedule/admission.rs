@@ -1,70 +1,130 @@
-//! Decides who gets pages: it admits waiting prompts, and preempts when a sequence cannot grow.
+//! Decides who gets pages: it admits waiting prompts, and preempts for those that rank higher.
 
 use super::Scheduler;
-use crate::device::PageCopy;
+use super::shares::Share;
+use crate::device::{PageCopy, Step};
+use crate::engine::sequence::Sequence;
 
 /// After this many sequences have chosen to wait for another, a step looks at no more newcomers.
 const MAX_FOLLOWERS: usize = 64;
+/// A sequence that has started keeps its own copy of its tokens, and indexes them. Sequences that
+/// share pages could so fill the host's memory. No more start once they have this many tokens for
+/// each one in the pool, or `LEAST_STARTED_TOKENS` if that is more.
+const STARTED_TOKENS_PER_POOL_TOKEN: usize = 4;
+const LEAST_STARTED_TOKENS: usize = 1 << 22;
 
 /// What admission has found so far in one step.
+#[derive(Default)]
 pub(super) struct Admission {
     /// Whether a sequence without pages may still get some. Once one finds none, no sequence
     /// behind it may take any, so that a large one is not kept out for ever.
-    open: bool,
+    pub open: bool,
     /// How many sequences have pages.
     running: usize,
     /// How many sequences are waiting for another to compute their tokens.
     followers: usize,
+    /// The tokens of the sequences that have ever had pages.
+    started_tokens: usize,
+    /// The indices of the sequences that have rows in flight.
+    pub leaders: Vec<usize>,
 }
 
 impl Scheduler {
-    /// Starts a step's admissions. Unless `open`, only sequences that have pages get rows.
-    pub(super) fn begin_admission(&mut self, open: bool) -> Admission {
-        let in_flight = self.sequences.iter().enumerate().filter(|(_, each)| each.is_in_flight());
-        self.leaders.clear();
-        self.leaders.extend(in_flight.map(|(index, _)| index));
-        let running = self.sequences.iter().filter(|sequence| sequence.has_pages()).count();
-        Admission { open, running, followers: 0 }
+    pub(super) fn begin_admission(&mut self) {
+        let mut leaders = std::mem::take(&mut self.admission.leaders);
+        leaders.clear();
+        leaders.extend((0..self.sequences.len()).filter(|&at| self.sequences[at].is_in_flight()));
+        let started = self.sequences.iter().filter(|sequence| sequence.has_started());
+        self.admission = Admission {
+            open: true,
+            running: self.sequences.iter().filter(|sequence| sequence.has_pages()).count(),
+            followers: 0,
+            started_tokens: started.map(Sequence::length).sum(),
+            leaders,
+        };
     }
 
     /// Makes the sequence at `index` ready for prefill rows, or returns false if it must wait.
-    pub(super) fn admit(
-        &mut self,
-        index: usize,
-        admission: &mut Admission,
-        copies: &mut Vec<PageCopy>,
-    ) -> bool {
-        let sequence = &mut self.sequences[index];
-        let had_pages = sequence.has_pages();
-        if !had_pages && !admission.open {
+    pub(super) fn admit(&mut self, index: usize, share: &Share, step: &mut Step) -> bool {
+        let had_pages = self.sequences[index].has_pages();
+        if !had_pages && !self.may_take_pages(&self.sequences[index]) {
             return false;
         }
+        let sequence = &mut self.sequences[index];
         if sequence.is_in_flight() {
-            return true;
+            return share.rows_for(sequence, step.rows()) > 0;
         }
         let reused = sequence.look_up_prefix(&self.pool).max(sequence.scheduled());
         if self.has_leader(index, reused) {
-            admission.followers += 1;
-            admission.open &= admission.followers < MAX_FOLLOWERS;
+            self.admission.followers += 1;
+            self.admission.open &= self.admission.followers < MAX_FOLLOWERS;
             return false;
         }
-        let sequence = &mut self.sequences[index];
-        let needs_new_pages = !had_pages || reused > sequence.scheduled();
-        // A page is left for each running sequence, or admitting would soon mean preempting.
-        let spare = if had_pages { 0 } else { admission.running };
-        if needs_new_pages && !sequence.take_pages(&mut self.pool, reused, spare, copies) {
-            admission.open = false;
+        let sequence = &self.sequences[index];
+        if share.rows_for(sequence, step.rows()) == 0 {
             return false;
         }
-        admission.running += usize::from(!had_pages);
-        self.leaders.push(index);
+        if !had_pages || reused > sequence.scheduled() {
+            let newly_started = if sequence.has_started() { 0 } else { sequence.length() };
+            if !self.find_pages(index, reused, &mut step.copies) {
+                self.admission.open = false;
+                return false;
+            }
+            self.admission.started_tokens += newly_started;
+        }
+        self.admission.leaders.push(index);
         true
     }
 
+    /// An editor's prompt is short enough to start whatever others have taken of the host's memory.
+    fn may_take_pages(&self, sequence: &Sequence) -> bool {
+        let pool_tokens = self.capacity.pages * self.capacity.page_tokens;
+        let most = LEAST_STARTED_TOKENS.max(STARTED_TOKENS_PER_POOL_TOKEN * pool_tokens);
+        self.admission.open
+            && (self.admission.started_tokens < most
+                || sequence.has_started()
+                || sequence.table.is_editors)
+    }
+
     /// Whether another sequence is computing the tokens that this one needs from `position` on.
+    /// One of a later tier does not count, since it would set the pace.
     fn has_leader(&self, index: usize, position: usize) -> bool {
         let sequence = &self.sequences[index];
-        self.leaders.iter().any(|&leader| sequence.follows(&self.sequences[leader], position))
+        self.admission.leaders.iter().map(|&leader| &self.sequences[leader]).any(|leader| {
+            leader.place.rank.tier <= sequence.place.rank.tier && sequence.follows(leader, position)
+        })
+    }
+
+    /// Gives the sequence at `index` pages for all of its tokens, from those that it displaces if
+    /// need be. The first `reused` tokens are cached.
+    fn find_pages(&mut self, index: usize, reused: usize, copies: &mut Vec<PageCopy>) -> bool {
+        let (place, had_pages) = (self.sequences[index].place, self.sequences[index].has_pages());
+        self.admission.running -= usize::from(had_pages);
+        let is_victim = |other: &Sequence| other.has_pages() && place.displaces(&other.place);
+        // A page is left for each running sequence, or admitting would soon mean preempting.
+        let spare = match had_pages {
+            true => 0,
+            false => {
+                let victims = self.sequences[index..].iter().filter(|other| is_victim(other));
+                self.admission.running - victims.count()
+            }
+        };
+        let mut candidates = index..self.sequences.len();
+        while !self.sequences[index].take_pages(&mut self.pool, reused, spare, copies) {
+            match candidates.rfind(|&other| is_victim(&self.sequences[other])) {
+                Some(victim) if self.sequences[victim].is_in_flight() => {
+                    self.sequences[index].place.claims_pages = true;
+                    self.short_of_pages = true;
+                    self.claim.get_or_insert(place);
+                    return false;
+                }
+                Some(victim) => self.preempt(victim),
+                None if self.admission.running == 0 && self.pool.end_protection() => {}
+                None => return false,
+            }
+        }
+        self.admission.running += 1;
+        true
     }
 
     /// Gives the sequence at `index` room for its next token, if a page is available.
@@ -80,15 +140,25 @@ impl Scheduler {
         if self.steps_in_flight() > 0 {
             return false;
         }
-        for victim in (index..self.sequences.len()).rev() {
+        for victim in (index + 1..self.sequences.len()).rev() {
             if self.sequences[victim].has_pages() {
-                self.sequences[victim].give_up_pages(&mut self.pool, self.prefix_cache);
-                self.meter.lock().preemptions += 1;
-                if victim != index && self.grow(index) {
+                self.preempt(victim);
+                if self.grow(index) {
                     return true;
                 }
             }
         }
+        if self.admission.running == 1 && self.pool.end_protection() && self.grow(index) {
+            return true;
+        }
+        self.preempt(index);
         false
+    }
+
+    fn preempt(&mut self, victim: usize) {
+        let sequence = &mut self.sequences[victim];
+        sequence.give_up_pages(&mut self.pool, self.prefix_cache || sequence.is_beam());
+        self.admission.running -= 1;
+        self.meter.lock().preemptions += 1;
     }
 }

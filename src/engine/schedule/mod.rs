@@ -1,12 +1,20 @@
 //! Decides what each step computes. It knows no device and no clock.
 //!
-//! Every sequence in decode gets its row first, and prefill takes the rest of the step in chunks.
-//! Both go in the order of `rank`, and `admission` decides who has pages.
+//! Tier by tier, every sequence in decode gets its row first, and prefill takes the rest in chunks.
+//! Both go in the order of `rank`, which `queue` keeps. `shares` decides how many rows a tier has,
+//! and `admission` who has pages.
 
 mod admission;
+mod queue;
 mod rank;
+mod shares;
 
-pub use rank::Rank;
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use fnv::FnvHashSet;
+
+pub use rank::{Place, Tier};
 
 use super::cache::PagePool;
 use super::draft::DraftBudget;
@@ -14,12 +22,16 @@ use super::sequence::{CommitResult, Sequence};
 use super::stats::Meter;
 use crate::device::{Capacity, Outcome, Step};
 use crate::generation::Error;
+use admission::Admission;
 use rank::FairClock;
+use shares::Share;
 
 /// While prompts wait, guesses get only one in this many of the spare rows.
 const DRAFT_SHARE_BESIDE_PREFILL: usize = 8;
 /// However many are decoding, a prompt that outranks them gets one in this many of a step's rows.
 const PREFILL_SHARE: usize = 8;
+/// The pages that editors have left in the cache are kept from others for this many steps.
+const PROTECTION_STEPS: u64 = 4096;
 
 pub struct Scheduler {
     capacity: Capacity,
@@ -27,15 +39,22 @@ pub struct Scheduler {
     pool: PagePool,
     /// The queued and the running sequences, sorted by rank.
     sequences: Vec<Sequence>,
-    fair_clock: FairClock,
+    clocks: BTreeMap<Tier, FairClock>,
     arrivals: u64,
     /// Steps are numbered from 0: these are the next to schedule, and the next to commit.
     scheduled_steps: u64,
     committed_steps: u64,
-    /// Whether the last step left a decoding sequence without a page.
+    /// The latest step that was scheduled while an editor's request was there.
+    last_editor_step: Option<u64>,
+    /// Whether the last step left a sequence without pages that it may take from others.
     short_of_pages: bool,
-    /// The indices of the sequences that have rows in flight. Each step refills it.
-    leaders: Vec<usize>,
+    /// The first sequence that claims pages. Those that it displaces sit the step out.
+    claim: Option<Place>,
+    admission: Admission,
+    /// This is scratch space for counting clients.
+    clients: FnvHashSet<u64>,
+    /// How many steps a tier may be passed over.
+    pub patience: usize,
     meter: Meter,
 }
 
@@ -46,12 +65,16 @@ impl Scheduler {
             prefix_cache,
             pool: PagePool::new(capacity.pages, capacity.page_tokens),
             sequences: Vec::new(),
-            fair_clock: FairClock::default(),
+            clocks: BTreeMap::new(),
             arrivals: 0,
             scheduled_steps: 0,
             committed_steps: 0,
+            last_editor_step: None,
             short_of_pages: false,
-            leaders: Vec::new(),
+            claim: None,
+            admission: Admission::default(),
+            clients: FnvHashSet::default(),
+            patience: queue::PATIENCE_STEPS,
             meter,
         };
         scheduler.sweep();
@@ -62,27 +85,13 @@ impl Scheduler {
         self.sequences.is_empty()
     }
 
-    pub fn steps_in_flight(&self) -> usize {
-        (self.scheduled_steps - self.committed_steps) as usize
+    /// Whether sequences sat out the last step so that another could take their pages.
+    pub fn has_claim(&self) -> bool {
+        self.claim.is_some()
     }
 
-    /// Each of one submission's sequences ranks behind the output of those before it, so that a
-    /// wide request has no more claim on the device than its parts sent in turn.
-    pub fn add(&mut self, submission: Vec<Sequence>) {
-        let mut output_before = 0;
-        for mut sequence in submission {
-            self.arrivals += 1;
-            if !self.prefix_cache {
-                // With a salt of its own, it shares pages only among its beams.
-                sequence.set_salt(&self.arrivals.to_le_bytes());
-            }
-            sequence.recall_continuation(&self.pool);
-            let rows = output_before + sequence.rows_wanted() - sequence.look_up_prefix(&self.pool);
-            output_before += sequence.most_output();
-            sequence.rank =
-                Rank { finish_time: self.fair_clock.finish_time(rows), arrival: self.arrivals };
-            self.insert(sequence);
-        }
+    pub fn steps_in_flight(&self) -> usize {
+        (self.scheduled_steps - self.committed_steps) as usize
     }
 
     pub fn drop_cancelled(&mut self) {
@@ -93,21 +102,38 @@ impl Scheduler {
     /// Whether the next step can be chosen before the one in flight is read. It is all or none,
     /// because a sequence that sat out every other step would run at half speed.
     pub fn can_run_ahead(&self) -> bool {
-        let budget = self.draft_budget();
-        // Pages are only taken from a sequence while no step is in flight.
-        !self.short_of_pages && !self.sequences.iter().any(|each| each.needs_outcome(&budget))
+        let mut tiers = std::iter::successors(self.tier_from(0), |tier| self.tier_from(tier.end));
+        // Pages are only taken from a sequence while it is in no step.
+        !self.short_of_pages
+            && !tiers.any(|tier| {
+                let budget = self.draft_budget(tier.clone(), self.capacity.max_rows);
+                self.sequences[tier].iter().any(|each| each.needs_outcome(&budget))
+            })
     }
 
     /// Fills `step`. Unless it has no rows, it is then in flight until committed or failed.
     pub fn schedule(&mut self, step: &mut Step) {
         step.clear();
-        let has_room = self.schedule_decode(step);
-        self.short_of_pages = !has_room;
-        self.schedule_prefill(step, has_room);
+        (self.short_of_pages, self.claim) = (false, None);
+        self.begin_admission();
+        let editors = self.sequences.partition_point(|s| s.place.rank.tier == Tier::EDITORS);
+        if editors > 0 {
+            self.last_editor_step = Some(self.scheduled_steps);
+            self.schedule_tier(0..editors, self.capacity.max_rows, step);
+        } else if self.steps_since_editor() > PROTECTION_STEPS {
+            self.pool.end_protection();
+        }
+        let (limit, mut next) = (self.background_limit(step.rows()), editors);
+        while let Some(tier) = self.tier_from(next).filter(|_| step.rows() < limit) {
+            next = tier.end;
+            self.schedule_tier(tier, limit, step);
+        }
         if step.rows() > 0 {
             self.scheduled_steps += 1;
+            self.promote_starving();
             let mut stats = self.meter.lock();
             stats.steps += 1;
+            stats.editor_steps += u64::from(editors > 0);
             stats.computed_tokens += step.rows() as u64;
         }
         self.measure_pool();
@@ -126,8 +152,9 @@ impl Scheduler {
             stats.drafted_tokens += result.drafted as u64;
             stats.accepted_tokens += result.accepted as u64;
         }
-        self.sweep();
         result.beams.into_iter().for_each(|beam| self.insert(beam));
+        self.sweep();
+        self.end_promotions();
     }
 
     /// Ends the requests of the step just scheduled, which never started.
@@ -153,20 +180,37 @@ impl Scheduler {
         }
     }
 
-    /// Gives each decoding sequence its row and its guesses. Returns false if pages ran out.
-    fn schedule_decode(&mut self, step: &mut Step) -> bool {
-        let mut budget = self.draft_budget();
-        let (mut has_room, mut most_rows) = (true, self.capacity.max_rows);
-        for index in 0..self.sequences.len() {
-            let decoding = self.sequences[index].is_decoding();
-            if !decoding && self.sequences[index].rows_wanted() > 0 {
-                most_rows = self.capacity.max_rows - self.capacity.max_rows / PREFILL_SHARE;
+    /// Adds the rows of one tier to a step that may have `limit` rows.
+    fn schedule_tier(&mut self, tier: Range<usize>, limit: usize, step: &mut Step) {
+        let (taken, number) = (step.rows(), self.scheduled_steps);
+        let mut share = self.share(tier.clone(), taken, limit);
+        self.schedule_decode(tier.clone(), share.limit, step);
+        let waiting = self.count_clients(tier.clone(), |each| !each.is_in_step(number));
+        self.schedule_prefill(tier.clone(), &mut share, step);
+        // Decode rows count too, or cached keystrokes could pass a waiting prompt almost for ever.
+        let clock = self.clocks.entry(self.sequences[tier.start].place.rank.tier).or_default();
+        clock.advance(step.rows() - taken, waiting);
+    }
+
+    /// Gives each decoding sequence its row and its guesses. If pages run out, nobody is admitted.
+    fn schedule_decode(&mut self, tier: Range<usize>, limit: usize, step: &mut Step) {
+        let rows = limit - step.rows();
+        let mut budget = self.draft_budget(tier.clone(), rows);
+        let mut most_rows = limit;
+        for index in tier {
+            let sequence = &mut self.sequences[index];
+            if std::mem::take(&mut sequence.place.claims_pages) {
+                self.claim.get_or_insert(sequence.place);
             }
-            if !decoding || step.rows() >= most_rows {
+            let decoding = sequence.is_decoding();
+            if !decoding && sequence.rows_wanted() > 0 {
+                most_rows = limit - rows.div_ceil(PREFILL_SHARE).min(rows - 1);
+            }
+            if !decoding || step.rows() >= most_rows || self.sits_out(index) {
                 continue;
             }
             if !self.grow(index) {
-                has_room = false;
+                (self.short_of_pages, self.admission.open) = (true, false);
                 if !self.preempt_for(index) {
                     continue;
                 }
@@ -174,46 +218,44 @@ impl Scheduler {
             let sequence = &mut self.sequences[index];
             sequence.draft(&mut self.pool, &mut budget);
             sequence.schedule(1, self.capacity.page_tokens, self.scheduled_steps, step);
+            self.admission.leaders.push(index);
         }
-        has_room
     }
 
-    /// Fills the rest of the step with prompt rows. Unless `has_room`, it admits nobody new.
-    fn schedule_prefill(&mut self, step: &mut Step, has_room: bool) {
+    /// Fills the rest of a tier's share with prompt rows.
+    fn schedule_prefill(&mut self, tier: Range<usize>, share: &mut Share, step: &mut Step) {
         let number = self.scheduled_steps;
-        let waiting = self.sequences.iter().filter(|each| !each.is_in_step(number)).count();
-        let mut admission = self.begin_admission(has_room);
-        for index in 0..self.sequences.len() {
-            let rows_left = self.capacity.max_rows - step.rows();
-            if rows_left == 0 {
+        for index in tier {
+            if step.rows() == share.limit {
                 break;
             }
             if !self.sequences[index].wants_prefill(number)
-                || !self.admit(index, &mut admission, &mut step.copies)
+                || self.sits_out(index)
+                || !self.admit(index, share, step)
             {
                 continue;
             }
             let sequence = &mut self.sequences[index];
-            let rows = sequence.rows_wanted().min(rows_left);
-            sequence.draft_opening(&mut self.pool, rows_left - rows);
+            let most = share.rows_for(sequence, step.rows());
+            let rows = sequence.rows_wanted().min(most);
+            share.spend(sequence, rows);
+            sequence.draft_opening(&mut self.pool, most - rows);
             sequence.schedule(rows, self.capacity.page_tokens, number, step);
         }
-        // Decode rows count too, or cached keystrokes could pass a waiting prompt almost for ever.
-        self.fair_clock.advance(step.rows(), waiting);
     }
 
-    fn draft_budget(&self) -> DraftBudget {
-        let decoding = self.sequences.iter().filter(|sequence| sequence.is_decoding()).count();
-        let mut spare_rows = self.capacity.max_rows.saturating_sub(decoding);
-        if decoding < self.sequences.len() {
+    fn sits_out(&self, index: usize) -> bool {
+        self.claim.is_some_and(|claim| claim.displaces(&self.sequences[index].place))
+    }
+
+    /// The budget for the guesses of a tier that may have `rows` rows.
+    fn draft_budget(&self, tier: Range<usize>, rows: usize) -> DraftBudget {
+        let decoding = self.sequences[tier.clone()].iter().filter(|s| s.is_decoding()).count();
+        let mut spare_rows = rows.saturating_sub(decoding);
+        if decoding < tier.len() {
             spare_rows /= DRAFT_SHARE_BESIDE_PREFILL;
         }
         DraftBudget::new(decoding, spare_rows, self.capacity.cheap_rows)
-    }
-
-    fn insert(&mut self, sequence: Sequence) {
-        let at = self.sequences.partition_point(|other| other.rank <= sequence.rank);
-        self.sequences.insert(at, sequence);
     }
 
     fn fail(&mut self, error: &Error, affected: impl Fn(&Sequence) -> bool) {
@@ -229,6 +271,7 @@ impl Scheduler {
             let keep_cached = self.prefix_cache || sequence.is_beam();
             sequence.give_up_pages(&mut self.pool, keep_cached);
         }
+        self.forget_idle_clocks();
         self.measure_pool();
     }
 

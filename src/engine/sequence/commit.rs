@@ -80,14 +80,14 @@ impl Sequence {
         event: &mut Event,
         out: &mut CommitResult,
     ) {
-        let max_length = self.max_length();
+        let reserved = self.reserved_output();
         event.end = picks.is_empty().then_some(Ok(Finish::Length));
         for (index, pick) in picks.iter().enumerate() {
             let Some(token) = pick.token else {
                 event.end = Some(Err(self.sampling.explain_no_token(&self.tokens)));
                 break;
             };
-            self.tokens.push(token);
+            self.tokens.to_mut().push(token);
             self.sampling.push(token);
             event.tokens.push(token);
             event.logprobs.extend(self.request.logprobs.map(|_| logprobs(pick, outcome)));
@@ -99,7 +99,7 @@ impl Sequence {
                 out.accepted += 1;
             }
             if let (Some(drafter), None) = (&mut self.drafter, &event.end) {
-                drafter.observe(&self.tokens, max_length);
+                drafter.observe(&self.tokens, reserved);
             }
             if !guessed || event.end.is_some() {
                 break;

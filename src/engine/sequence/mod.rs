@@ -3,6 +3,7 @@
 //! `pages` finds it room in the cache, `rows` puts it into a step, and `commit` reads the outcome.
 
 mod commit;
+mod deferred;
 mod pages;
 mod rows;
 
@@ -17,22 +18,24 @@ use super::cache::PageTable;
 use super::draft::Drafter;
 use super::prompt_scores::PromptScores;
 use super::reply::Reply;
-use super::sample::SamplingState;
-use super::schedule::Rank;
-use crate::generation::{Error, Finish, ValidRequest};
+use super::schedule::Place;
+use crate::generation::{Error, Finish, Standing, ValidRequest};
 use crate::sync::lock;
+use deferred::{LazySampling, Tokens};
+
+/// A sequence that starts sets room aside for up to this many new tokens.
+const RESERVED_OUTPUT: usize = 4096;
 
 pub struct Sequence {
-    pub rank: Rank,
+    pub place: Place,
     pub table: PageTable,
     /// This is set once nothing more is to be computed.
     pub done: bool,
     request: Arc<ValidRequest>,
     salt: Arc<[u8]>,
     client: Client,
-    /// The prompt, followed by the output.
-    tokens: Vec<u32>,
-    sampling: SamplingState,
+    tokens: Tokens,
+    sampling: LazySampling,
     drafter: Option<Drafter>,
     /// The guesses in flight.
     draft: Vec<u32>,
@@ -40,6 +43,8 @@ pub struct Sequence {
     written: usize,
     /// What `written` will be once the steps in flight are done. Guesses do not count.
     scheduled: usize,
+    /// How many of its tokens the cache had when it was last asked.
+    reusable: usize,
     /// Its rows in each step that is in flight, oldest first.
     in_flight: VecDeque<InFlight>,
     /// This is `None` once the prompt has been computed.
@@ -76,19 +81,22 @@ struct InFlight {
 impl Sequence {
     pub fn new(request: ValidRequest, reply: Reply, vocab_size: usize, speculate: bool) -> Self {
         let request = Arc::new(request);
-        let sampling = SamplingState::new(request.clone(), vocab_size);
+        let sampling = LazySampling::new(request.clone(), vocab_size);
         let (client, drafter) = match request.beam_search.clone() {
             Some(settings) => {
-                let search = Search::new(request.clone(), settings, sampling.clone(), reply);
+                let search = Search::new(request.clone(), settings, (*sampling).clone(), reply);
                 (Client::Beam(Arc::new(Mutex::new(search)), 0), None)
             }
             None => (Client::Direct(reply), speculate.then(Drafter::default)),
         };
-        let mut tokens = Vec::with_capacity(request.prompt.len() + request.max_tokens);
-        tokens.extend_from_slice(&request.prompt);
+        let tokens = Tokens::Shared(request.prompt.clone());
+        let client_id = Some(request.standing.group).filter(|&group| group != 0);
         let scores = request.prompt_logprobs.map(PromptScores::new);
         Self {
-            rank: Rank::default(),
+            place: Place {
+                client: client_id.unwrap_or_else(|| fastrand::u64(..)),
+                ..Place::default()
+            },
             table: PageTable::default(),
             done: false,
             salt: request.cache_salt.as_slice().into(),
@@ -100,25 +108,29 @@ impl Sequence {
             draft: Vec::new(),
             written: 0,
             scheduled: 0,
+            reusable: 0,
             in_flight: VecDeque::with_capacity(2),
             prefill: Some(Prefill { scores, cached: 0, reached: 0 }),
         }
     }
 
     fn next_beam(&self, search: &Arc<Mutex<Search>>, index: usize, beam: Hypothesis) -> Self {
+        let mut table = PageTable::default();
+        table.is_editors = self.table.is_editors;
         Self {
-            rank: self.rank,
-            table: PageTable::default(),
+            place: self.place,
+            table,
             done: false,
             request: self.request.clone(),
             salt: self.salt.clone(),
             client: Client::Beam(search.clone(), index),
-            tokens: beam.tokens,
-            sampling: beam.sampling,
+            tokens: Tokens::Own(beam.tokens),
+            sampling: self.sampling.with(beam.sampling),
             drafter: None,
             draft: Vec::new(),
             written: 0,
             scheduled: 0,
+            reusable: self.written,
             in_flight: VecDeque::new(),
             prefill: None,
         }
@@ -126,6 +138,29 @@ impl Sequence {
 
     pub fn set_salt(&mut self, salt: &[u8]) {
         self.salt = salt.into();
+    }
+
+    pub fn standing(&self) -> Standing {
+        self.request.standing
+    }
+
+    pub fn prompt(&self) -> &[u32] {
+        &self.request.prompt
+    }
+
+    /// The tokens of its prompt, and of its output so far.
+    pub fn length(&self) -> usize {
+        self.tokens.len()
+    }
+
+    /// The most tokens that it has had computed. Computing them again does not add to this.
+    pub fn progress(&self) -> usize {
+        self.prefill.as_ref().map_or(self.tokens.len(), |prefill| prefill.reached)
+    }
+
+    /// Whether it has ever had pages, or is a later round of a search that has.
+    pub fn has_started(&self) -> bool {
+        matches!(self.tokens, Tokens::Own(_))
     }
 
     pub fn is_beam(&self) -> bool {
@@ -160,6 +195,11 @@ impl Sequence {
         self.tokens.len() + usize::from(unread) - self.scheduled
     }
 
+    /// The rows that it wants, less those that the cache can spare it.
+    pub fn rows_to_go(&self) -> usize {
+        self.rows_wanted() - self.reusable.saturating_sub(self.scheduled)
+    }
+
     /// Whether it has its pages and wants just one row.
     pub fn is_decoding(&self) -> bool {
         self.has_pages() && self.rows_wanted() == 1
@@ -189,6 +229,10 @@ impl Sequence {
 
     fn max_length(&self) -> usize {
         self.request.prompt.len() + self.request.max_tokens
+    }
+
+    fn reserved_output(&self) -> usize {
+        (self.max_length() - self.tokens.len()).min(RESERVED_OUTPUT)
     }
 
     fn with_reply<T>(&mut self, action: impl FnOnce(&mut Reply) -> T) -> T {

@@ -17,7 +17,8 @@ impl Sequence {
             scores.copy_from_cache(pool, Prefix { salt: &self.salt, tokens: &self.tokens });
             most = scores.known().len();
         }
-        pool.matched(self.prefix(most))
+        self.reusable = pool.matched(self.prefix(most));
+        self.reusable
     }
 
     /// Gives its drafter what the cache has after its prompt: often the last keystroke's answer.
@@ -49,11 +50,15 @@ impl Sequence {
         copies: &mut Vec<PageCopy>,
     ) -> bool {
         self.give_up_pages(pool, true);
-        let Some(table) = pool.acquire(self.prefix(reused), self.tokens.len(), spare, copies)
-        else {
+        let prefix = Prefix { salt: &self.salt, tokens: &self.tokens[..reused] };
+        if !pool.acquire(&mut self.table, prefix, self.tokens.len(), spare, copies) {
             return false;
-        };
-        (self.table, self.written, self.scheduled) = (table, reused, reused);
+        }
+        if !self.has_started() {
+            let output = self.reserved_output();
+            self.tokens.to_mut().reserve_exact(output);
+        }
+        (self.written, self.scheduled) = (reused, reused);
         if let Some(prefill) = &mut self.prefill {
             prefill.cached += reused.saturating_sub(prefill.reached);
             prefill.reached = prefill.reached.max(reused);
@@ -64,6 +69,7 @@ impl Sequence {
 
     pub fn give_up_pages(&mut self, pool: &mut PagePool, keep_cached: bool) {
         pool.release(&mut self.table, keep_cached);
+        self.reusable = self.reusable.max(self.written).min(self.tokens.len() - 1);
         (self.written, self.scheduled) = (0, 0);
         if let Client::Direct(reply) = &mut self.client {
             reply.set_running(false);

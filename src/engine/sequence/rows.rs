@@ -72,7 +72,7 @@ impl Sequence {
         let scored = first_sample..step.samples.len();
         if end >= self.tokens.len() && self.request.max_tokens > 0 {
             let last_row = first_row + rows - 1;
-            self.sampling.add_samples(&mut self.tokens, &self.draft, end, last_row, step);
+            self.sampling.add_samples(self.tokens.to_mut(), &self.draft, end, last_row, step);
         }
         let picked = scored.end..step.samples.len();
         self.in_flight.push_back(InFlight { step: number, end, scored, picked });

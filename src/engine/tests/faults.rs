@@ -9,7 +9,7 @@ use super::toy::{NOISE, POISON, ROOMY, VOCAB};
 use super::{Answer, Client, greedy, plain};
 use crate::device::{Capacity, Outcome, Runner, Step, Token};
 use crate::engine::{Engine, Settings};
-use crate::generation::{Bounds, Error, Event, Finish, Request, Sink};
+use crate::generation::{Bounds, Error, Event, Finish, Request, Sink, Standing};
 
 /// A step whose first three rows are one of these tokens goes wrong in that way.
 const PANIC_IN_LAUNCH: u32 = 20;
@@ -150,6 +150,26 @@ fn a_full_queue_refuses_a_whole_batch_until_there_is_room() {
     assert_eq!((stats.queue_time.count(), stats.time_to_first_token.count()), (5, 5));
     assert_eq!(stats.inter_token_latency.count(), 20);
     assert!(stats.finished.by_reason().any(|reason| reason == ("length", 5)));
+}
+
+#[test]
+fn editors_have_places_in_a_queue_that_others_have_filled() {
+    let Started { engine, gate, .. } = start(false, 2);
+    let plain = greedy(&[1, 2], 5);
+    let from_editor = |priority| Request {
+        standing: Standing { is_editor: true, priority, group: 0 },
+        ..plain.clone()
+    };
+    let is_refused =
+        |request| submit(&engine, &[request]).err() == Some(Error::QueueFull { limit: 2 });
+    let (keystroke, lowered) = (from_editor(0), from_editor(1));
+    let mut calls = submit(&engine, &[&plain; 2]).unwrap();
+    assert!(is_refused(&plain) && is_refused(&lowered));
+    calls.extend(submit(&engine, &[&keystroke; 2]).unwrap());
+    assert!(is_refused(&keystroke));
+    drop(gate);
+    calls.into_iter().for_each(|call| drop(call.wait()));
+    assert_eq!(answers(&engine, [&keystroke; 2])[1], plain::answer(NOISE, &plain));
 }
 
 #[test]

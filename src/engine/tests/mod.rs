@@ -4,6 +4,7 @@ mod faults;
 mod model_based;
 mod one_answer;
 mod plain;
+mod priorities;
 mod scheduling;
 mod toy;
 mod workload;
@@ -166,19 +167,19 @@ impl Rig {
         let client = Client::default();
         let request = request.clone().validate(self.bounds).unwrap();
         self.meter.lock().queued += 1;
-        let reply = Reply::new(Box::new(client.clone()), self.meter.clone());
+        let reply = Reply::new(Box::new(client.clone()), self.meter.clone(), false);
         let sequence = Sequence::new(request, reply, self.bounds.vocab_size, self.speculation);
         self.arrivals.push(vec![sequence]);
         client
     }
 
-    /// As one submission.
+    /// Submits the copies as one client's.
     fn submit_copies(&mut self, request: &Request, count: usize) -> Vec<Client> {
-        let first = self.arrivals.len();
-        let clients = (0..count).map(|_| self.submit(request)).collect();
-        let together = self.arrivals.drain(first..).flatten().collect();
-        self.arrivals.push(together);
-        clients
+        let mut request = request.clone();
+        if request.standing.group == 0 {
+            request.standing.group = u64::MAX - self.stats().steps - self.arrivals.len() as u64;
+        }
+        (0..count).map(|_| self.submit(&request)).collect()
     }
 
     fn turn(&mut self) {
@@ -218,5 +219,16 @@ fn shared(runner: Box<dyn Runner>) -> SharedRunner {
 }
 
 fn greedy(prompt: &[u32], max_tokens: usize) -> Request {
-    Request { prompt: prompt.to_vec(), max_tokens, ..Request::default() }
+    Request { prompt: prompt.into(), max_tokens, ..Request::default() }
+}
+
+fn text(seed: u64, length: usize) -> Vec<u32> {
+    let mut random = fastrand::Rng::with_seed(seed);
+    (0..length).map(|_| random.u32(..toy::POISON)).collect()
+}
+
+fn with(change: impl FnOnce(&mut Conditions)) -> Conditions {
+    let mut conditions = toy::ROOMY;
+    change(&mut conditions);
+    conditions
 }

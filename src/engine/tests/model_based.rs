@@ -25,6 +25,7 @@ fn check(seed: u64) -> (Stats, usize) {
     };
     let model = Model { echo: workload.among([0.0, 6.0, 20.0]) };
     let mut rig = model.rig(conditions);
+    rig.worker.scheduler.patience = workload.among([1, 5, 500]);
     let mut calls = Vec::new();
     let pace = workload.among([1, 4, 40]);
     for _ in 0..30 {

@@ -19,7 +19,7 @@ pub fn answer(model: Model, request: &Request) -> Answer {
         let (beams, finish) = search_beams(model, request, search);
         return Answer { beams, end: Some(Ok(finish)), ..answer };
     }
-    let mut tokens = request.prompt.clone();
+    let mut tokens = request.prompt.to_vec();
     while finish(request, &tokens).is_none() {
         let report = Report { top: request.logprobs.unwrap_or(0), adjusted_at: None };
         let (token, logprobs) = next(model, request, &tokens, pick(request, &tokens), report);

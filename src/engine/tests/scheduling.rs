@@ -1,22 +1,11 @@
 //! What each step holds: the cache's savings, the order of prompts, drafts and overlap.
 
 use super::toy::{Model, NOISE, POISON, ROOMY};
-use super::{Conditions, Rig, greedy, plain};
+use super::{Conditions, Rig, greedy, plain, text, with};
 use crate::device::{Capacity, Token};
 use crate::generation::{BeamSearch, Request, Sampling, Transition};
 
 const COPIER: Model = Model { echo: 100.0 };
-
-fn text(seed: u64, length: usize) -> Vec<u32> {
-    let mut random = fastrand::Rng::with_seed(seed);
-    (0..length).map(|_| random.u32(..POISON)).collect()
-}
-
-fn with(change: impl FnOnce(&mut Conditions)) -> Conditions {
-    let mut conditions = ROOMY;
-    change(&mut conditions);
-    conditions
-}
 
 /// The rows that the request costs, and the tokens that it reports as cached.
 fn cost(rig: &mut Rig, request: &Request) -> (u64, usize) {
@@ -38,6 +27,17 @@ fn a_keystroke_costs_only_the_tokens_that_changed() {
     assert_eq!(cost(&mut rig, &greedy(&prompt, 1)), (2, 101));
     prompt[37] = (prompt[37] + 1) % POISON;
     assert_eq!(cost(&mut rig, &greedy(&prompt, 1)), (66, 37));
+}
+
+#[test]
+fn a_prompt_that_is_cancelled_keeps_what_it_has_computed() {
+    let (file, mut rig) = (text(1, 1000), NOISE.rig(ROOMY));
+    for typed in 990..995 {
+        let keystroke = rig.submit(&greedy(&file[..typed], 1));
+        (0..3).for_each(|_| rig.turn());
+        keystroke.cancel();
+    }
+    assert_eq!(cost(&mut rig, &greedy(&file, 1)), (1000 - 15 * 64, 15 * 64));
 }
 
 #[test]
@@ -230,7 +230,7 @@ fn the_latest_answer_to_a_prompt_is_drafted_under_its_salt_only() {
 
     // Its user types the start of the suggestion.
     let typed = [&prompt[..], &plain::answer(NOISE, &drawn(1)).tokens[..3]].concat();
-    assert!(steps(&Request { prompt: typed, max_tokens: 50, ..drawn(1) }) < 10);
+    assert!(steps(&Request { prompt: typed.into(), max_tokens: 50, ..drawn(1) }) < 10);
 }
 
 #[test]

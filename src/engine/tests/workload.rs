@@ -2,7 +2,7 @@
 
 use fastrand::Rng;
 
-use crate::generation::{BeamSearch, Request, Sampling, TopPDecay, Transition};
+use crate::generation::{BeamSearch, Request, Sampling, Standing, TopPDecay, Transition};
 
 /// Requests name only the tokens below this, so that their words and biases do come into play.
 const ALPHABET: u32 = 6;
@@ -21,13 +21,13 @@ impl Workload {
     }
 
     pub fn remember(&mut self, request: &Request, output: &[u32]) {
-        self.texts.push([&request.prompt, output].concat());
+        self.texts.push([&request.prompt[..], output].concat());
     }
 
     pub fn request(&mut self) -> Request {
         let max_tokens = self.random.usize(self.limits.1 / 2..=self.limits.1);
         Request {
-            prompt: self.prompt(),
+            prompt: self.prompt().into(),
             max_tokens: self.sometimes(10, |w| w.random.usize(..3)).unwrap_or(max_tokens),
             min_tokens: self.sometimes(3, |w| w.random.usize(..=max_tokens)).unwrap_or(0),
             sampling: self.sampling(),
@@ -43,7 +43,11 @@ impl Workload {
                 diversity_rate: w.among([0.0, 0.0, -0.3, 0.2]),
             }),
             cache_salt: self.sometimes(8, |w| vec![w.random.u8(..2)]).unwrap_or_default(),
-            standing: Default::default(),
+            standing: Standing {
+                is_editor: self.random.usize(..3) == 0,
+                priority: self.among([0, 0, 0, 1, 7]),
+                group: self.among([0, 0, 1, 2]),
+            },
         }
     }
 

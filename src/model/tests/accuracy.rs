@@ -73,7 +73,7 @@ impl Expected {
         assert!(!self.greedy.is_empty(), "{} has no greedy runs", self.model);
         for Greedy { prompt, repetition_penalty, tokens } in &self.greedy {
             let request = Request {
-                prompt: prompt.clone(),
+                prompt: prompt[..].into(),
                 max_tokens: tokens.len(),
                 sampling: Sampling {
                     repetition_penalty: *repetition_penalty,

@@ -9,7 +9,7 @@ use super::{Dialect, Reading};
 use crate::proxy::choice::{End, Part, Token};
 use crate::proxy::error::Result;
 use crate::proxy::fields::{Fields, Names};
-use crate::proxy::job::{Job, Prompt, Settings, cache_salt};
+use crate::proxy::job::{Job, Prompt, Settings, cache_salt, priority};
 use crate::proxy::run::Run;
 use crate::text::{Cut, Vocabulary};
 
@@ -46,6 +46,7 @@ impl Dialect for Generate {
         let logprobs = fields.is_set("return_logprob")?.then_some(top);
         let scored_from = logprobs.and(fields.count_or_default("logprob_start_len")?);
         let cache_salt = cache_salt(&mut fields)?;
+        let priority = priority(&mut fields)?;
         let settings = |mut parameters: Fields| {
             parameters.refuse(&["json_schema", "regex", "ebnf", "structural_tag", "stop_regex"])?;
             let read = Settings::read(&mut parameters)?;
@@ -54,6 +55,7 @@ impl Dialect for Generate {
                 logprobs,
                 scores_prompt: scored_from.is_some(),
                 cache_salt: cache_salt.clone().unwrap_or(read.cache_salt),
+                priority: priority.unwrap_or(read.priority),
                 ..read
             })
         };

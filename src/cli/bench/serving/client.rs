@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde_json::{Value, json};
 
+use super::crowding::Load;
 use super::job::Job;
 
 /// An overloaded server may keep a request queued for minutes.
@@ -83,6 +84,21 @@ impl Client {
             job.new_tokens
         );
         Ok(timing)
+    }
+
+    /// Sends a load's request once, under a salt that no cache has seen.
+    pub fn send(&self, load: &Load) -> Result<()> {
+        let mut body = load.body.clone();
+        body["model"] = json!(self.model);
+        body["cache_salt"] = json!(fastrand::u64(..).to_string());
+        let request =
+            self.request("POST", "v1/completions").set("Content-Type", "application/json");
+        match request.send_string(&body.to_string()) {
+            Ok(_) => ensure!(load.status == 200, "the server took a request that it should refuse"),
+            Err(ureq::Error::Status(status, _)) if status == load.status => {}
+            Err(error) => return Err(explain(error)),
+        }
+        Ok(())
     }
 
     fn first_model(&self) -> Result<String> {

@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 
+#[derive(Clone)]
 pub struct Job {
     pub prompt: String,
     /// The text after the cursor. With one, the request goes to llama.cpp's `/infill`.

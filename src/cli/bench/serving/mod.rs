@@ -2,23 +2,29 @@
 
 mod client;
 mod corpus;
+mod crowding;
 mod editing;
 mod job;
 mod report;
 mod workloads;
 
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use clap::Args;
 
 use client::{Client, Timing};
 use corpus::Corpus;
+use crowding::Load;
 use job::Job;
 use report::{Report, Summary};
 use workloads::{Plan, Variants, Workload};
+
+/// How long a typist takes from one suggestion to the next keystroke.
+const PAUSE: Duration = Duration::from_millis(200);
 
 #[derive(Args)]
 pub struct Arguments {
@@ -92,5 +98,34 @@ fn time(client: &Client, plan: &Plan) -> Result<(Vec<Timing>, f64)> {
             let timings = calls.into_iter().map(|call| call.join().expect("a call does not panic"));
             Ok((timings.collect::<Result<_>>()?, start.elapsed().as_secs_f64()))
         }),
+        Plan::Beside(jobs, load) => {
+            let timings = time_beside(client, jobs, load)?;
+            let seconds = timings.iter().map(|timing| timing.done).sum();
+            Ok((timings, seconds))
+        }
     }
+}
+
+fn time_beside(client: &Client, jobs: &[Job], load: &Load) -> Result<Vec<Timing>> {
+    for opening in jobs.iter().filter(|job| !job.timed) {
+        client.complete(opening)?;
+    }
+    let is_over = AtomicBool::new(false);
+    let keep_loading = || {
+        while !is_over.load(Ordering::Relaxed) {
+            client.send(load)?;
+        }
+        anyhow::Ok(())
+    };
+    thread::scope(|scope| {
+        let loaders: Vec<_> = (0..load.clients).map(|_| scope.spawn(keep_loading)).collect();
+        let keystroke = |job| {
+            thread::sleep(PAUSE);
+            client.complete(job)
+        };
+        let timings = jobs.iter().filter(|job| job.timed).map(keystroke).collect();
+        is_over.store(true, Ordering::Relaxed);
+        loaders.into_iter().try_for_each(|loader| loader.join().expect("a call does not panic"))?;
+        timings
+    })
 }

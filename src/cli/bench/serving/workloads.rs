@@ -9,6 +9,7 @@ use fastrand::Rng;
 use serde_json::{Map, json};
 
 use super::corpus::Corpus;
+use super::crowding::{self, Load};
 use super::editing::Window;
 use super::job::Job;
 
@@ -43,6 +44,9 @@ pub enum Workload {
     /// 21 lines typed into the middle of two long files, + 8 each time, in each of --windows. The
     /// server needs /infill, and a model that fills in the middle
     Editing,
+    /// 20 keystrokes in a cached file of 200 KB, + 16 each time: alone, beside cold prompts, beside
+    /// another editor's, and beside four bodies of 7 MB. It needs /infill too
+    Crowding,
 }
 
 #[derive(Args)]
@@ -66,6 +70,8 @@ pub enum Plan {
     InTurn(Vec<Job>),
     /// Each is sent this long after the start, whatever has become of the others.
     Arrivals(Vec<(Duration, Job)>),
+    /// They are sent in turn with a typist's pauses, and the load runs from the second one on.
+    Beside(Vec<Job>, Load),
 }
 
 impl Plan {
@@ -111,6 +117,17 @@ impl Workload {
                     Ok((format!("editing-{}", name.get_name()), Plan::InTurn(jobs)))
                 };
                 return variants.windows.iter().map(plan).collect();
+            }
+            Self::Crowding => {
+                let keystrokes = crowding::keystrokes(corpus, &mut maker.random)?;
+                let plan = |(name, load): (&str, Load)| {
+                    // Each row has its own cache, or it would draft the answers of the one before.
+                    let mut jobs = keystrokes.clone();
+                    let salt = json!(format!("{seed} {name}"));
+                    jobs.iter_mut().for_each(|job| job.settings["cache_salt"] = salt.clone());
+                    (name.into(), Plan::Beside(jobs, load))
+                };
+                return Ok(crowding::loads(corpus, &mut maker.random)?.map(plan).into());
             }
         };
         Ok(vec![(name.into(), plan)])
