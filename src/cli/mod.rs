@@ -4,6 +4,7 @@ mod bench;
 mod check;
 mod complete;
 mod init;
+mod launch;
 mod serve;
 mod source;
 
@@ -33,6 +34,8 @@ enum Command {
     Bench(bench::Benchmark),
     /// Write a Triton model repository
     Init(init::Arguments),
+    /// Start Triton or the proxy on a model repository, or check on Triton
+    Launch(launch::Arguments),
     /// Test every operation of a device against the plain reference
     Check(check::Arguments),
 }
@@ -49,6 +52,7 @@ pub fn run() -> ExitCode {
         Command::Complete(arguments) => complete::run(arguments),
         Command::Bench(benchmark) => bench::run(benchmark),
         Command::Init(arguments) => init::run(arguments),
+        Command::Launch(arguments) => launch::run(arguments),
         Command::Check(arguments) => check::run(arguments),
     };
     match outcome {

@@ -26,7 +26,7 @@ pub fn render(name: &str, parameters: &[(String, String)]) -> String {
         text += "model_transaction_policy { decoupled: true }\n";
     }
     for (key, value) in parameters {
-        let value = value.as_bytes().escape_ascii();
+        let [key, value] = [key, value].map(|text| text.as_bytes().escape_ascii());
         writeln!(text, "parameters {{ key: \"{key}\" value {{ string_value: \"{value}\" }} }}")
             .ok();
     }
@@ -115,7 +115,7 @@ pub struct ModelConfig {
 }
 
 /// A config with either of these parameters was written for FasterTransformer.
-const FASTERTRANSFORMER_PARAMETERS: [&str; 2] = ["model_checkpoint_path", "tensor_para_size"];
+pub const FASTERTRANSFORMER_PARAMETERS: [&str; 2] = ["model_checkpoint_path", "tensor_para_size"];
 
 impl ModelConfig {
     /// `folder` is the directory that holds the config.

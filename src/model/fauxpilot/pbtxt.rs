@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 #[derive(PartialEq)]
 enum Token<'a> {
     Word(&'a str),
-    Text(String),
+    Text(Vec<u8>),
     Open,
     Close,
 }
@@ -25,20 +25,25 @@ fn entries(text: &str, list: &str, label: &str) -> Result<Vec<(String, String)>>
     let mut entries = Vec::new();
     // Within the braces at the top, which field they belong to, and what they have held so far.
     let (mut depth, mut field) = (0usize, "");
-    let (mut word, mut key, mut value) = ("", None, String::new());
+    let (mut word, mut key, mut value) = ("", None::<Vec<u8>>, Vec::new());
     for token in tokens(text)? {
         match token {
             Token::Word(name) if depth == 0 => field = name,
             Token::Word(name) => word = name,
-            Token::Text(text) if depth == 1 && word == label => key = Some(text),
-            Token::Text(text) if depth == 2 && word == "string_value" => value.push_str(&text),
+            Token::Text(text) if depth == 1 && word == label => {
+                key.get_or_insert_default().extend(text)
+            }
+            Token::Text(text) if depth == 2 && word == "string_value" => value.extend(text),
             Token::Text(_) => {}
             Token::Open => depth += 1,
             Token::Close => {
                 depth = depth.checked_sub(1).context("a brace closes that never opened")?;
                 if depth == 0 {
-                    let value = std::mem::take(&mut value);
-                    entries.extend(key.take().filter(|_| field == list).zip(Some(value)));
+                    let (key, value) = (key.take(), std::mem::take(&mut value));
+                    let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
+                    entries.extend(
+                        key.filter(|_| field == list).map(|key| (text(&key), text(&value))),
+                    );
                 }
             }
         }
@@ -69,18 +74,50 @@ fn tokens(mut rest: &str) -> Result<Vec<Token<'_>>> {
     Ok(tokens)
 }
 
-fn quoted(rest: &mut &str, quote: char) -> Result<String> {
-    let (mut text, mut characters) = (String::new(), rest.chars());
-    let mut next = || characters.next().filter(|&c| c != '\n').context("a string is never closed");
+/// Gives bytes, since an escape may stand for part of a character.
+fn quoted(rest: &mut &str, quote: char) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
     loop {
-        match next()? {
-            '\\' => text.push(next()?),
-            character if character == quote => break,
-            character => text.push(character),
+        match take_character(rest)? {
+            '\\' => bytes.extend(escaped(rest)?),
+            character if character == quote => return Ok(bytes),
+            character => bytes.extend(utf8(character)),
         }
     }
-    *rest = characters.as_str();
-    Ok(text)
+}
+
+/// Reads what follows a backslash.
+fn escaped(rest: &mut &str) -> Result<Vec<u8>> {
+    if let Some(octal) = take_number(rest, 8, 3) {
+        return Ok(vec![octal as u8]);
+    }
+    let letter = take_character(rest)?;
+    let mut hex = |most| take_number(rest, 16, most).context("an escape has no digits");
+    let character = |code| char::from_u32(code).unwrap_or(char::REPLACEMENT_CHARACTER);
+    Ok(match letter {
+        'x' | 'X' => vec![hex(2)? as u8],
+        'u' => utf8(character(hex(4)?)),
+        'U' => utf8(character(hex(8)?)),
+        // These letters stand for the codes from 7 to 13.
+        _ => "abtnvfr".find(letter).map_or_else(|| utf8(letter), |index| vec![7 + index as u8]),
+    })
+}
+
+fn take_character(rest: &mut &str) -> Result<char> {
+    let first = rest.chars().next().filter(|&c| c != '\n').context("a string is never closed")?;
+    *rest = &rest[first.len_utf8()..];
+    Ok(first)
+}
+
+fn take_number(rest: &mut &str, radix: u32, most_digits: usize) -> Option<u32> {
+    let count = rest.chars().take(most_digits).take_while(|c| c.is_digit(radix)).count();
+    let (digits, after) = rest.split_at(count);
+    *rest = after;
+    u32::from_str_radix(digits, radix).ok()
+}
+
+fn utf8(character: char) -> Vec<u8> {
+    character.to_string().into_bytes()
 }
 
 #[cfg(test)]
@@ -101,8 +138,15 @@ mod tests {
     }
 
     #[test]
+    fn escapes_are_read_as_protobuf_reads_them() {
+        let text = r#"parameters { key: "a" 'b' value {
+            string_value: "\xc3" "\xa9a \303\2511 \u00e9\U0001f426 \t\n\r\\\'\?" } }"#;
+        assert_eq!(parameters(text).unwrap()["ab"], "éa é1 é🐦 \t\n\r\\'?");
+    }
+
+    #[test]
     fn a_cut_file_is_refused() {
-        for text in ["parameters { key: \"on", "parameters { key: \"one\"", "}"] {
+        for text in ["parameters { key: \"on", "parameters { key: \"one\"", "}", "'\\", "'\\x'"] {
             assert!(parameters(text).is_err(), "{text}");
         }
     }

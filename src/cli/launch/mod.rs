@@ -1,0 +1,102 @@
+//! `wingbeat launch`, which becomes Triton or the proxy, so that signals and the exit status are
+//! those of the server itself.
+
+mod health;
+mod repository;
+
+use std::env;
+use std::ffi::{OsStr, OsString};
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result};
+use clap::Args;
+use clap::error::ErrorKind;
+
+use repository::Repository;
+
+const TRITON_OPTIONS: [&str; 3] = [
+    // The engine makes its own copies to a GPU, so Triton's memory pools would go unused.
+    "--pinned-memory-pool-byte-size=0",
+    // Pings find a client that has frozen or vanished in two minutes; the default is two hours.
+    "--grpc-keepalive-time=100000",
+    "--grpc-http2-max-pings-without-data=0",
+];
+
+#[derive(Args)]
+#[command(arg_required_else_help = true)]
+#[command(override_usage = "wingbeat launch triton [TRITONSERVER'S OPTIONS]
+       wingbeat launch proxy [WINGBEAT SERVE'S OPTIONS]
+       wingbeat launch health HOST:PORT")]
+#[command(after_help = "\
+The first two serve the model repository $WINGBEAT_REPOSITORY, from `wingbeat init` or FauxPilot,
+or else the model $WINGBEAT_MODEL. `tritonserver` is found on the PATH, and the backend in the
+release that holds this program.
+
+`health` fails unless the engine behind that HTTP port of Triton would serve a request.")]
+pub struct Arguments {
+    /// triton, proxy or health, and then its own arguments
+    // As one list, all that follows the first word is passed on, `--help` included.
+    #[arg(value_name = "WHAT", required = true, trailing_var_arg = true)]
+    words: Vec<OsString>,
+}
+
+pub fn run(Arguments { words }: Arguments) -> Result<()> {
+    let (what, rest) = words.split_first().expect("one word is required");
+    let mut server = match (what.to_str(), rest) {
+        (Some("triton"), _) => triton()?,
+        (Some("proxy"), _) => proxy()?,
+        (Some("health"), [address]) => return health::check(&address.to_string_lossy()),
+        (Some("health"), _) => misused("health takes the HOST:PORT of Triton's HTTP port"),
+        _ => misused("launch takes triton, proxy or health; see --help"),
+    };
+    let error = server.args(rest).exec();
+    Err(error).with_context(|| format!("cannot run {}", server.get_program().display()))
+}
+
+fn misused(problem: &str) -> ! {
+    clap::Error::raw(ErrorKind::InvalidValue, format!("{problem}\n")).exit()
+}
+
+fn triton() -> Result<Command> {
+    let (program, repository) = locate()?;
+    let mut triton = command("tritonserver".as_ref(), &repository);
+    for folder in repository.for_triton()? {
+        triton.arg("--model-repository").arg(folder);
+    }
+    triton.arg("--backend-directory").arg(release(&program).join("backends")).args(TRITON_OPTIONS);
+    Ok(triton)
+}
+
+fn proxy() -> Result<Command> {
+    let (program, repository) = locate()?;
+    let mut proxy = command(program.as_ref(), &repository);
+    proxy.arg("serve");
+    Ok(proxy)
+}
+
+/// Finds this program's file, and the repository to serve.
+fn locate() -> Result<(PathBuf, Repository)> {
+    let program = env::current_exe().context("cannot find this program's own file")?;
+    let named = env::var_os("WINGBEAT_REPOSITORY").filter(|path| !path.is_empty());
+    let path = named.map_or_else(|| release(&program).join("model_repository"), Into::into);
+    Ok((program, Repository::read(&path)?))
+}
+
+/// The program lies in the folder `bin` of its release.
+fn release(program: &Path) -> &Path {
+    program.ancestors().nth(2).unwrap_or(Path::new("/"))
+}
+
+fn command(program: &OsStr, repository: &Repository) -> Command {
+    let mut command = Command::new(program);
+    // Compose hands over a setting that the user left blank as an empty variable.
+    for (name, value) in env::vars_os() {
+        if value.is_empty() && name.as_encoded_bytes().starts_with(b"WINGBEAT_") {
+            command.env_remove(name);
+        }
+    }
+    command.envs(repository.model().map(|model| ("WINGBEAT_MODEL", model)));
+    command
+}
