@@ -10,6 +10,7 @@ mod engine;
 #[cfg(any(fuzzing, test))]
 pub mod fuzzing;
 mod generation;
+mod log_queue;
 mod metrics;
 mod model;
 mod options;

@@ -5,6 +5,7 @@ mod check;
 mod complete;
 mod init;
 mod launch;
+mod logging;
 mod serve;
 mod source;
 
@@ -13,6 +14,8 @@ use std::process::ExitCode;
 use clap::error::{ContextKind, ContextValue, ErrorKind};
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use log::LevelFilter;
+
+use logging::Log;
 
 /// A code-completion server whose answer never changes with load
 #[derive(Parser)]
@@ -43,10 +46,11 @@ enum Command {
 /// Runs the `wingbeat` program with the process's arguments.
 pub fn run() -> ExitCode {
     let program = parse().unwrap_or_else(|error| with_tip(error).exit());
-    start_logging(match program.command {
-        Command::Complete(_) => LevelFilter::Warn,
-        _ => LevelFilter::Info,
-    });
+    let log = match program.command {
+        Command::Serve(_) => Log::queued(LevelFilter::Info),
+        Command::Complete(_) => Log::direct(LevelFilter::Warn),
+        _ => Log::direct(LevelFilter::Info),
+    };
     let outcome = match program.command {
         Command::Serve(arguments) => serve::run(arguments),
         Command::Complete(arguments) => complete::run(arguments),
@@ -58,7 +62,7 @@ pub fn run() -> ExitCode {
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            eprintln!("error: {error:#}");
+            log.fatal(&error);
             ExitCode::FAILURE
         }
     }
@@ -91,13 +95,4 @@ fn with_tip(mut error: clap::Error) -> clap::Error {
         error.insert(ContextKind::Suggested, ContextValue::StyledStrs(vec![tip.into()]));
     }
     error
-}
-
-/// Only this crate logs: at their finer levels, libraries write out prompts and headers.
-fn start_logging(usual: LevelFilter) {
-    let level = std::env::var("WINGBEAT_LOG").ok().and_then(|level| level.parse().ok());
-    env_logger::Builder::new()
-        .filter_module("wingbeat", level.unwrap_or(usual))
-        .format_target(false)
-        .init();
 }

@@ -20,6 +20,14 @@ fn status(work: impl FnOnce() -> Result<()>) -> Status {
     }
 }
 
+/// Triton may exit right after a model has failed to load or has been unloaded, and the queued
+/// lines would be lost. The threads that load and unload serve no requests, so they may wait.
+fn status_with_flush(work: impl FnOnce() -> Result<()>) -> Status {
+    let status = status(work);
+    log::logger().flush();
+    status
+}
+
 fn into_state<T>(value: T) -> *mut c_void {
     Box::into_raw(Box::new(value)).cast()
 }
@@ -75,12 +83,12 @@ unsafe extern "C" fn TRITONBACKEND_GetBackendAttribute(
 unsafe extern "C" fn TRITONBACKEND_ModelInitialize(model: *mut sys::TRITONBACKEND_Model) -> Status {
     // SAFETY: Triton lends the model for this call.
     let model = unsafe { Model::borrow(model) };
-    status(|| model.set_state(into_state(Served::load(&model)?)))
+    status_with_flush(|| model.set_state(into_state(Served::load(&model)?)))
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn TRITONBACKEND_ModelFinalize(model: *mut sys::TRITONBACKEND_Model) -> Status {
-    status(|| {
+    status_with_flush(|| {
         // SAFETY: this is Triton's last call about the model, and its instances are gone.
         unsafe { drop_state::<Served>(Model::borrow(model).state()?) };
         Ok(())

@@ -1,4 +1,4 @@
-//! A thread that ends with its owner, since none may still run when Triton unloads the library.
+//! A thread that ends with its owner, so that an unloaded model leaves none behind.
 
 use std::thread::{self, JoinHandle};
 

@@ -1,10 +1,11 @@
 """The API key, cross-origin requests, and what reaches the log."""
 
+import re
 import subprocess
 
 import pytest
 from servers import WINGBEAT, serve
-from wire import COMPLETIONS, call
+from wire import COMPLETIONS, call, eventually
 
 KEY = "open/sesame+1"
 BEARER = {"Authorization": f"Bearer {KEY}"}
@@ -58,7 +59,10 @@ def test_no_prompt_key_or_token_is_logged_or_counted(keyed):
     for path in (COMPLETIONS, "/secret", "/v1/engines/secret/completions?secret"):
         for body in (BODY, BODY | {"n": "secret"}, b"secret"):
             call(keyed, "/key/open%2Fsesame+1" + path, body, {"Authorization": "Bearer secret"})
-    for record in (keyed.log(), call(keyed, "/metrics", None, BEARER).body.decode()):
+    counts = call(keyed, "/metrics", None, BEARER).body.decode()
+    # The log is written a little later, and in order.
+    eventually(lambda: re.search(r"/metrics: 200 OK\n\Z", keyed.log()))
+    for record in (keyed.log(), counts):
         assert COMPLETIONS in record and "secret" not in record and "sesame" not in record
 
 

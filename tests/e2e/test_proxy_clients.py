@@ -43,6 +43,9 @@ def test_copilots_own_code_gets_a_suggestion_through_a_key_in_its_address():
         command = ["node", ROOT / "tests/e2e/copilot/suggest.cjs", f"{server.url}/key/sesame"]
         environment = os.environ | {"NODE_PATH": str(TOOLS / "copilot/node_modules")}
         output = subprocess.check_output([*command, before, "\n"], env=environment, timeout=120)
+        # Its log is complete only once it has exited.
+        server.process.terminate()
+        server.process.wait(60)
         assert "token-from-github" not in server.log()
     result = json.loads(output)
     assert result["requests"][0]["address"].endswith("/v1/engines/wingbeat/completions")

@@ -3,11 +3,14 @@
 use log::{Level, LevelFilter, Log, Metadata, Record};
 
 use super::{c_string, check};
+use crate::log_queue;
 use crate::triton::sys::{self, TRITON};
 
 pub fn start_logging() {
     // The library may serve under two backend names, and so start twice.
     if log::set_logger(&TritonLog).is_ok() {
+        // The thread may outlive every model, since Triton never unloads a backend's library.
+        log_queue::start(|text| write(Level::Warn, file!(), line!(), text));
         log::set_max_level(LevelFilter::Debug);
     }
 }
@@ -35,15 +38,21 @@ impl Log for TritonLog {
         if !self.enabled(record.metadata()) {
             return;
         }
-        let file = c_string(record.file().unwrap_or_default());
-        let line = record.line().unwrap_or(0) as i32;
-        let text = c_string(&record.args().to_string());
-        let level = triton_level(record.level());
-        // SAFETY: Triton copies both strings. A failure to log has nowhere to be reported.
-        let _ = unsafe {
-            check(TRITON.TRITONSERVER_LogMessage(level, file.as_ptr(), line, text.as_ptr()))
-        };
+        let (level, text) = (record.level(), record.args().to_string());
+        let (file, line) = (record.file_static().unwrap_or_default(), record.line().unwrap_or(0));
+        log_queue::push(move || write(level, file, line, &text));
     }
 
-    fn flush(&self) {}
+    fn flush(&self) {
+        log_queue::flush();
+    }
+}
+
+/// Triton writes the line before it returns, so this waits for as long as its log is not read.
+fn write(level: Level, file: &str, line: u32, text: &str) {
+    let (level, file, text) = (triton_level(level), c_string(file), c_string(text));
+    // SAFETY: Triton copies both strings. A failure to log has nowhere to be reported.
+    let _ = unsafe {
+        check(TRITON.TRITONSERVER_LogMessage(level, file.as_ptr(), line as i32, text.as_ptr()))
+    };
 }
