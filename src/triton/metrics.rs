@@ -16,17 +16,26 @@ const INTERVAL: Duration = Duration::from_millis(500);
 
 /// The metrics that this Triton can show.
 static FAMILIES: LazyLock<Vec<(Value, Family)>> = LazyLock::new(|| {
-    let family = |&EngineMetric { name, help, value }| {
+    let shown = |&EngineMetric { name, help, value }| {
         let (kind, suffix) = match value {
             Value::Gauge(_) => (MetricKind::Gauge, ""),
             Value::Counter(_) | Value::ByReason(_) => (MetricKind::Counter, "_total"),
             Value::Seconds(_) => (MetricKind::Histogram, ""),
         };
-        let family = Family::new(kind, &format!("{name}{suffix}"), help);
-        Some((value, family.inspect_err(|error| log::warn!("no metric {name}: {error}")).ok()?))
+        Some((value, family(kind, &format!("{name}{suffix}"), help)?))
     };
-    ENGINE_METRICS.iter().filter_map(family).collect()
+    ENGINE_METRICS.iter().filter_map(shown).collect()
 });
+
+/// The other metrics are stale if this one stands still.
+static REFRESHES: LazyLock<Option<Family>> = LazyLock::new(|| {
+    let help = "Times that the engine's metrics have been copied to this port";
+    family(MetricKind::Counter, "wingbeat_metrics_refreshes_total", help)
+});
+
+fn family(kind: MetricKind, name: &str, help: &str) -> Option<Family> {
+    Family::new(kind, name, help).inspect_err(|error| log::warn!("no metric {name}: {error}")).ok()
+}
 
 /// Publishes under the label `model` until the result is dropped.
 pub fn publish(engine: Arc<Engine>, model: String) -> Result<OwnedThread<()>> {
@@ -40,11 +49,13 @@ pub fn publish(engine: Arc<Engine>, model: String) -> Result<OwnedThread<()>> {
 fn keep_publishing(engine: &Engine, model: &str, stop: &Receiver<()>) -> Result<()> {
     let series = FAMILIES.iter().map(|(value, family)| Series::new(*value, family, model));
     let series = series.collect::<Result<Vec<_>>>()?;
+    let refreshes = REFRESHES.as_ref().map(|all| all.series(&[("model", model)])).transpose()?;
     let mut published = Stats::default();
     loop {
         let stats = engine.stats();
         series.iter().try_for_each(|series| series.advance(&published, &stats))?;
         published = stats;
+        refreshes.iter().try_for_each(|count| count.add(1.0))?;
         if stop.recv_timeout(INTERVAL) != Err(RecvTimeoutError::Timeout) {
             return Ok(());
         }

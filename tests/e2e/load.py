@@ -5,17 +5,15 @@ import contextlib
 import http.client
 import json
 import os
-import time
 import urllib.request
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 from prometheus_client.parser import text_string_to_metric_families
 from servers import Server
 from wire import COMPLETIONS, Json, eventually
-
-# Triton is given the figures twice a second.
-TRITON_LAG = 0.7
 
 
 def figures(server: Server) -> dict[str, float]:
@@ -30,27 +28,81 @@ def figures(server: Server) -> dict[str, float]:
     return dict(totals)
 
 
+def await_refreshes(server: Server, count: int) -> None:
+    """Triton is given the figures on a timer. The proxy's own are always current."""
+    if server.metrics:
+        wanted = figures(server)["metrics_refreshes_total"] + count
+        eventually(lambda: figures(server)["metrics_refreshes_total"] >= wanted)
+
+
 def settled(server: Server) -> dict[str, float]:
     """The figures, once no request is left and no page is held."""
-    time.sleep(TRITON_LAG if server.metrics else 0)
+    # The first refresh may have begun before this call.
+    await_refreshes(server, 2)
     gauges = ["requests_running", "requests_queued", "kv_cache_held_tokens"]
     eventually(lambda: not any(figures(server)[name] for name in gauges))
+    # The gauges may have come from a refresh that had yet to reach the counters.
+    await_refreshes(server, 1)
     return figures(server)
+
+
+def processes(server: Server) -> Iterator[Path]:
+    """The folders in /proc of the server's processes."""
+    for path in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            if os.getpgid(int(path.name)) == server.process.pid:
+                yield path
 
 
 def process_total(server: Server, *fields: int) -> int:
     """Sums fields of /proc/PID/stat, numbered as in its manual, over the server's processes."""
     total = 0
-    for path in Path("/proc").glob("[0-9]*/stat"):
+    for path in processes(server):
         with contextlib.suppress(OSError):
-            if os.getpgid(int(path.parent.name)) == server.process.pid:
-                after_name = path.read_text().rpartition(")")[2].split()
-                total += sum(int(after_name[field - 3]) for field in fields)
+            after_name = (path / "stat").read_text().rpartition(")")[2].split()
+            total += sum(int(after_name[field - 3]) for field in fields)
     return total
+
+
+def await_sleep(server: Server) -> None:
+    """Returns once Wingbeat's threads are all asleep, and none has woken since the last look."""
+    looks: list[dict[Path, str]] = [{}]
+
+    def has_slept() -> bool:
+        now = {}
+        for path in (each for process in processes(server) for each in process.glob("task/*")):
+            with contextlib.suppress(OSError):
+                lines = (path / "status").read_text().splitlines()
+                kept = ("Name", "State", "voluntary_ctxt", "nonvoluntary_ctxt")
+                if lines[0].split()[1].startswith(("wingbeat", "compute")):
+                    now[path] = " ".join(line for line in lines if line.startswith(kept))
+        assert any("wingbeat-engine" in status for status in now.values())
+        looks.append(now)
+        return now == looks[-2] and all("(sleeping)" in status for status in now.values())
+
+    eventually(has_slept)
 
 
 def cpu_seconds(server: Server) -> float:
     return process_total(server, 14, 15) / os.sysconf("SC_CLK_TCK")
+
+
+@dataclass
+class Work:
+    """How much a server computes during a block. Unlike a wait, it does not grow on a busy machine.
+
+    It does grow on a slow one, so it is only ever compared with the work of another block.
+    """
+
+    server: Server
+    amount: float = 0
+
+    def __enter__(self) -> Self:
+        self.amount -= cpu_seconds(self.server)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.amount += cpu_seconds(self.server)
 
 
 def resident_bytes(server: Server) -> int:

@@ -4,13 +4,12 @@ import contextlib
 import random
 import re
 import statistics
-import time
 
 import pytest
-from load import cpu_seconds, figures, sent, settled
+from load import await_sleep, figures, sent, settled
 from servers import MODEL, oracle, serve, triton
 from soak import soak
-from tensors import expected
+from tensors import STREAMING, client, expected
 from wire import call, complete, eventually
 
 REAL = ("--model", MODEL, "--device", "cpu")
@@ -133,20 +132,27 @@ def hold(stack, server, bodies):
     eventually(are_in)
 
 
+def requests_ended(server):
+    """Triton's own statistics are current, where the figures that it is given lag."""
+    if not server.metrics:
+        return sum(n for name, n in figures(server).items() if name.startswith("requests_finished"))
+    with client(server) as triton_client:
+        [model] = triton_client.get_inference_statistics(STREAMING).model_stats
+    return model.inference_stats.success.count + model.inference_stats.fail.count
+
+
 @pytest.mark.parametrize("stream", [True, False])
-def test_the_server_is_idle_half_a_second_after_24_clients_hang_up(server, stream):
-    before = settled(server)
+def test_24_clients_that_hang_up_are_gone_in_16_steps_and_the_server_sleeps(server, stream):
+    before, ended = settled(server), requests_ended(server)
     with contextlib.ExitStack() as clients:
         hold(clients, server, [{"prompt": [100 + i], "stream": stream} for i in range(24)])
         eventually(
             lambda: figures(server)["prompt_tokens_total"] == before["prompt_tokens_total"] + 24
         )
-    time.sleep(0.5)
-    assert server.metrics or figures(server)["requests_running"] == 0
-    # Triton's figures lag by as much, so the processes are watched too.
-    used = cpu_seconds(server)
-    time.sleep(0.5)
-    assert cpu_seconds(server) - used < 0.05
+    # This takes a step for each token, since no draft can guess a random one.
+    complete(server, [99], max_tokens=16, ignore_eos=True, temperature=100, seed=1)
+    assert requests_ended(server) == ended + 25
+    await_sleep(server)
     cancelled = "requests_finished_total cancelled"
     assert settled(server)[cancelled] == before[cancelled] + 24
 

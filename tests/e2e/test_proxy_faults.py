@@ -66,7 +66,9 @@ def test_triton_shows_the_same_engine_figures_as_the_proxy(in_process, through_t
     def engine_series(server):
         return {name for name in figures(server) if not name.startswith(("proxy_", "nv_"))}
 
-    assert engine_series(in_process) == engine_series(through_triton) > {"requests_queued"}
+    own = engine_series(in_process)
+    assert engine_series(through_triton) == own | {"metrics_refreshes_total"}
+    assert own > {"requests_queued"}
 
 
 def test_metrics_count_what_happened(tiny_flags):

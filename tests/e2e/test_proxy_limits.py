@@ -2,14 +2,14 @@
 
 import contextlib
 import json
+import random
 import select
 import socket
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from load import figures, sent
+from load import Work, figures, sent
 from servers import serve, triton
 from wire import COMPLETIONS, ENDLESS, begin, call, complete, eventually, joined, metrics, text
 
@@ -89,32 +89,47 @@ def capped(request, tiny_flags):
         streams.result()
 
 
-def timed(server, body, path=COMPLETIONS):
-    data = body if isinstance(body, bytes) else json.dumps({"prompt": "a"} | body).encode()
-    started = time.monotonic()
-    reply = call(server, path, data)
-    assert time.monotonic() - started < 2
-    return reply
+@pytest.fixture(scope="module")
+def quickly(capped):
+    """Sends a request, which must cost less than tokenising 2 MB of words does.
+
+    The good streams count too, so a request that waits while they run has a cost as well.
+    """
+    letters = random.Random(1)
+    prompts = ["".join(letters.choices("abcdefg ", k=MEGABYTE // 4)) for _ in range(8)]
+    with Work(capped) as allowed:
+        for prompt in prompts:
+            refusal = call(capped, COMPLETIONS, {"prompt": prompt}).error(400)
+            assert "context of 4096" in refusal["message"]
+
+    def send(body, path=COMPLETIONS):
+        data = body if isinstance(body, bytes) else json.dumps({"prompt": "a"} | body).encode()
+        with Work(capped) as work:
+            reply = call(capped, path, data)
+        assert work.amount < allowed.amount
+        return reply
+
+    return send
 
 
 @pytest.mark.parametrize("name", BAD)
-def test_a_bad_body_is_refused_with_its_cause(capped, name):
+def test_a_bad_body_is_refused_with_its_cause(quickly, name):
     body, cause = BAD[name]
-    assert cause in timed(capped, body).error(400)["message"]
+    assert cause in quickly(body).error(400)["message"]
 
 
-def test_a_salt_is_limited_before_a_batch_copies_it(capped):
+def test_a_salt_is_limited_before_a_batch_copies_it(quickly):
     body = {"text": "a", "cache_salt": "a" * 7 * MEGABYTE, "sampling_params": [{}] * 4096}
-    assert timed(capped, body, "/generate").error(400)["param"] == "cache_salt"
+    assert quickly(body, "/generate").error(400)["param"] == "cache_salt"
 
 
-def test_a_body_past_the_limit_is_refused(capped):
-    assert "8388608 bytes" in timed(capped, b" " * 20 * MEGABYTE).error(413)["message"]
+def test_a_body_past_the_limit_is_refused(quickly):
+    assert "8388608 bytes" in quickly(b" " * 20 * MEGABYTE).error(413)["message"]
 
 
-def test_too_many_messages_and_too_long_a_head_are_refused(capped):
+def test_too_many_messages_and_too_long_a_head_are_refused(capped, quickly):
     body = {"messages": [{"role": "user", "content": "a"}] * 4097}
-    assert "4097 entries" in timed(capped, body, "/v1/chat/completions").error(400)["message"]
+    assert "4097 entries" in quickly(body, "/v1/chat/completions").error(400)["message"]
     assert call(capped, "/health", None, {"Padding": "a" * (64 << 10)}).status == 431
 
 
@@ -129,9 +144,9 @@ def test_a_stream_does_not_wait_for_large_prompts_to_be_tokenised(capped):
         assert {each.getresponse().status for each in large} == {400}
 
 
-def test_a_wrong_route_or_method_says_what_is_right(capped):
-    assert COMPLETIONS in timed(capped, {}, "/completions").error(404)["message"]
-    assert COMPLETIONS in timed(capped, {}, "/v1/engines/codegen").error(404)["message"]
+def test_a_wrong_route_or_method_says_what_is_right(capped, quickly):
+    assert COMPLETIONS in quickly({}, "/completions").error(404)["message"]
+    assert COMPLETIONS in quickly({}, "/v1/engines/codegen").error(404)["message"]
     assert "POST" in call(capped, COMPLETIONS).error(405)["message"]
 
 

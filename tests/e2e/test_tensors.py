@@ -1,13 +1,13 @@
 """The tensor contract and its limits, on a tiny model in real Triton."""
 
 import json
-import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import tritonclient.grpc as grpc
+from load import Work
 from tensors import (
     UNARY,
     as_fauxpilot,
@@ -224,18 +224,24 @@ BAD = [
 ]
 
 
-def check_an_oversized_request(server):
-    """Timed by Triton, since the upload alone can take seconds on a busy machine."""
+def cost_of_refusal(server, message, tensors):
+    with Work(server) as work, pytest.raises(InferenceServerException, match=message) as refusal:
+        infer(server, tensors)
+    assert "INVALID_ARGUMENT" in refusal.value.status(), message
+    return work.amount
 
-    def failing_seconds():
-        with client(server) as triton:
-            [model] = triton.get_inference_statistics(UNARY).model_stats
-        return model.inference_stats.fail.ns / 1e9
 
-    before = failing_seconds()
-    with pytest.raises(InferenceServerException, match="INVALID_ARGUMENT.*limit of 64 MiB"):
-        infer(server, request([[1]], 4) | {"input_ids": np.ones((1, 17 << 20), np.uint32)})
-    assert 0 < failing_seconds() - before < 2
+def check_refusals(server):
+    """None costs as much as 10,000 new tokens do."""
+    with Work(server) as allowed:
+        for _ in range(20):
+            one(server, 500)
+    for message, tensors in BAD:
+        assert cost_of_refusal(server, message, tensors) < allowed.amount, message
+    # The upload is not the backend's doing. It is measured with a request that Triton refuses.
+    huge = request([[1]], 4) | {"input_ids": np.ones((1, 17 << 20), np.uint32)}
+    upload = cost_of_refusal(server, "unknown", huge | {"unknown": huge["input_lengths"]})
+    assert cost_of_refusal(server, "limit of 64 MiB", huge) < 2 * upload + allowed.amount
 
 
 def test_bad_tensors_are_named_at_once_and_harm_no_other_request(tiny_model):
@@ -252,13 +258,7 @@ def test_bad_tensors_are_named_at_once_and_harm_no_other_request(tiny_model):
         with ThreadPoolExecutor() as pool:
             beside = pool.submit(keep_generating)
             try:
-                for message, tensors in BAD:
-                    started = time.monotonic()
-                    with pytest.raises(InferenceServerException, match=message) as refusal:
-                        infer(server, tensors)
-                    assert time.monotonic() - started < 2, message
-                    assert "INVALID_ARGUMENT" in refusal.value.status(), message
-                check_an_oversized_request(server)
+                check_refusals(server)
             finally:
                 refusing = False
         assert all(answer == usual for answer in beside.result())
