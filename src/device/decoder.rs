@@ -53,7 +53,7 @@ impl<D: Device> Runner for Decoder<D> {
 
     fn launch(&mut self, step: &Step) -> Result<()> {
         let Self { weights, buffers, device, .. } = self;
-        device.run(step, |device| {
+        let forward = |device: &mut D| {
             device.embed(step, &weights.embedding, weights.positions.as_ref(), &mut buffers.hidden);
             for (index, layer) in weights.layers.iter().enumerate() {
                 buffers.attend(device, step, &weights.spec, index, layer);
@@ -63,7 +63,10 @@ impl<D: Device> Runner for Decoder<D> {
                 }
             }
             buffers.sample(device, step, weights);
-        })
+        };
+        // SAFETY: `load` had the device make these weights and buffers, at the model's sizes and for
+        // its most rows, and they are never replaced.
+        unsafe { device.run(step, forward) }
     }
 
     fn collect(&mut self, outcome: &mut Outcome) -> Result<()> {

@@ -27,7 +27,12 @@ pub trait Device: Convert<Linear: Send, Norm: Send, Routing: Send> + Send + Size
 
     /// Does the step's page copies and starts `forward`, whose calls depend only on the step's
     /// numbers of rows and samples.
-    fn run(&mut self, step: &Step, forward: impl FnOnce(&mut Self)) -> Result<()>;
+    ///
+    /// # Safety
+    ///
+    /// A GPU checks no bounds. So `forward` must be the pass of the model that this device was made
+    /// for, over weights and buffers that it made, and they must be the same ones at every call.
+    unsafe fn run(&mut self, step: &Step, forward: impl FnOnce(&mut Self)) -> Result<()>;
 
     /// Waits for the oldest step that has been started and not collected.
     fn collect(&mut self, outcome: &mut Outcome) -> Result<()>;

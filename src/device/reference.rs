@@ -76,7 +76,7 @@ impl Device for Reference {
         Ok(self.capacity)
     }
 
-    fn run(&mut self, step: &Step, forward: impl FnOnce(&mut Self)) -> Result<()> {
+    unsafe fn run(&mut self, step: &Step, forward: impl FnOnce(&mut Self)) -> Result<()> {
         for copy in &step.copies {
             for (layer, slot) in
                 (0..self.layers).flat_map(|layer| (0..copy.tokens).map(move |slot| (layer, slot)))

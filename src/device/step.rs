@@ -157,6 +157,14 @@ impl Step {
         &self.page_table[segment.pages.clone()]
     }
 
+    /// Whether each row is in exactly one segment, in order.
+    pub fn segments_cover_rows(&self) -> bool {
+        let end = self.segments.iter().try_fold(0, |end, Segment { rows, .. }| {
+            (rows.start == end && rows.end >= end).then_some(rows.end)
+        });
+        end == Some(self.rows())
+    }
+
     /// Each row's segment and position, in row order.
     pub fn placed_rows(&self) -> impl Iterator<Item = (&Segment, usize)> {
         let segments = self.segments.iter();

@@ -75,6 +75,8 @@ impl Attention {
     }
 
     pub fn run(&mut self, pool: &mut ThreadPool, operands: &Operands, out: &mut Buffer) {
+        // These keep the outputs of different bundles apart.
+        assert!(operands.step.segments_cover_rows() && operands.spec.output_width() <= out.stride);
         let partial_len = self.plan(operands);
         let (out_stride, out) = (out.stride, out.shared());
         let Self { isa, bundles, tasks, partials, scratch } = self;
@@ -99,7 +101,8 @@ impl Attention {
                     work.split(split, keys_after(bundle, split), scratch, partial);
                     work.merge(merged, partial);
                 }
-                work.store(merged, &out, out_stride);
+                // SAFETY: each bundle is one task, and each head of each row is in one bundle.
+                unsafe { work.store(merged, &out, out_stride) };
             });
         }
 
@@ -126,7 +129,8 @@ impl Attention {
                 let (merged, others) =
                     unsafe { partials.part(*start, splits.len() * len) }.split_at_mut(len);
                 others.chunks_exact(len).for_each(|partial| work.merge(merged, partial));
-                work.store(merged, &out, out_stride);
+                // SAFETY: only a bundle's last task gets here, and no other bundle has its heads.
+                unsafe { work.store(merged, &out, out_stride) };
             }
         });
     }
@@ -402,11 +406,14 @@ impl Work<'_> {
         }
     }
 
-    fn store(&self, merged: &[f32], out: &Shared<f32>, out_stride: usize) {
+    /// # Safety
+    ///
+    /// Nothing else may be using the parts of `out` that belong to the bundle's queries.
+    unsafe fn store(&self, merged: &[f32], out: &Shared<f32>, out_stride: usize) {
         let size = self.operands.spec.value_size;
         for (query, result) in merged.chunks_exact(self.operands.result_stride()).enumerate() {
             let ((row, head), [_, sum]) = (self.row_and_head(query), totals(result));
-            // SAFETY: each head of each row is in one bundle.
+            // SAFETY: the part is this query's, which the caller has to itself.
             let out = unsafe { out.part(row * out_stride + head * size, size) };
             let scale = sum.recip();
             out.iter_mut().zip(result).for_each(|(out, value)| *out = value * scale);

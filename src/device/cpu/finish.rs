@@ -9,16 +9,18 @@ pub struct Finish<'a> {
     pub matrix: &'a Matrix,
     pub strip: usize,
     pub out: &'a Shared<'a, f32>,
-    /// Where the first row's output 0 belongs. Nothing else may be using these rows' outputs of
-    /// this strip.
+    /// Where the first row's output 0 belongs.
     pub out_start: usize,
     pub out_stride: usize,
     pub add: bool,
 }
 
 impl Finish<'_> {
+    /// # Safety
+    ///
+    /// Nothing else may be using this strip's outputs in the rows that `sums` are for.
     #[inline(always)]
-    pub fn run<S: Simd>(&self, sums: &mut [[f32; STRIP]]) {
+    pub unsafe fn run<S: Simd>(&self, sums: &mut [[f32; STRIP]]) {
         if let Some(bias) = &self.matrix.bias {
             let bias = bias.as_chunks::<STRIP>().0[self.strip];
             for sums in &mut *sums {
@@ -33,7 +35,8 @@ impl Finish<'_> {
                     for (gate, up) in gates.iter_mut().zip(ups) {
                         *gate *= up;
                     }
-                    self.write(row, gates);
+                    // SAFETY: the caller has these outputs to itself.
+                    unsafe { self.write(row, gates) };
                 }
                 return;
             }
@@ -41,14 +44,18 @@ impl Finish<'_> {
             None => {}
         }
         for (row, sums) in sums.iter().enumerate() {
-            self.write(row, *sums);
+            // SAFETY: the caller has these outputs to itself.
+            unsafe { self.write(row, *sums) };
         }
     }
 
+    /// # Safety
+    ///
+    /// Nothing else may be using this strip's `N` outputs in `row`.
     #[inline(always)]
-    fn write<const N: usize>(&self, row: usize, mut values: [f32; N]) {
+    unsafe fn write<const N: usize>(&self, row: usize, mut values: [f32; N]) {
         let (first, start) = (self.strip * N, self.out_start + row * self.out_stride);
-        // SAFETY: each tile of rows meets each strip in one task only.
+        // SAFETY: the part is those outputs, which the caller has to itself.
         let out = unsafe { self.out.part(start + first, N.min(self.matrix.outputs - first)) };
         match out.first_chunk_mut::<N>() {
             Some(whole) => {

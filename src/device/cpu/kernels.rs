@@ -62,6 +62,10 @@ macro_rules! kernels {
             ///
             /// The product's pointers must be valid for the sizes that it gives.
             unsafe fn multiply(&self, product: &Product);
+            /// # Safety
+            ///
+            /// The terms of [`Finish::run`] must hold.
+            unsafe fn finish(&self, finish: &Finish, sums: &mut [[f32; STRIP]]);
             $($(#[$doc])* fn $name(&self, $($argument: $type),*) $(-> $result)?;)*
         }
 
@@ -87,6 +91,11 @@ macro_rules! kernels {
                 unsafe { tile::multiply::<S>(product) }
             }
 
+            unsafe fn finish(&self, finish: &Finish, sums: &mut [[f32; STRIP]]) {
+                // SAFETY: `if_supported` made `self`, and the caller vouches for the outputs.
+                unsafe { S::enter(#[inline(always)] move || finish.run::<S>(sums)) }
+            }
+
             $(fn $name(&self, $($argument: $type),*) $(-> $result)? {
                 // SAFETY: `if_supported` made `self`.
                 unsafe { S::enter(#[inline(always)] move || $body) }
@@ -110,9 +119,6 @@ kernels! {
     }
     fn normalise(norm: &Norm, row: &mut [f32]) {
         math::normalise::<S>(norm, row)
-    }
-    fn finish(finish: &Finish, sums: &mut [[f32; STRIP]]) {
-        finish.run::<S>(sums)
     }
     fn max(values: &[f32]) -> f32 {
         math::max(values)

@@ -56,6 +56,7 @@ impl Matmul {
         let row_words = panels.format.row_words(panels.depth);
         let fitting = BAND_BYTES / (isa.tile_rows() * row_words * 4);
         let bands = Partition::new(tiling.count, fitting.clamp(BAND_TILES.0, BAND_TILES.1));
+        assert!(target.column + matrix.outputs <= target.buffer.stride);
         let (out_stride, out) = (target.buffer.stride, target.buffer.shared());
         let (tasks, threads) = (matrix.strips.count * bands.count, pool.threads());
         pool.run(tasks, &|thread, task| {
@@ -92,7 +93,9 @@ impl Matmul {
                 let out_start = rows.start * out_stride + target.column;
                 let finish =
                     Finish { matrix, strip, out: &out, out_start, out_stride, add: target.add };
-                isa.finish(&finish, sums.as_chunks_mut().0);
+                // SAFETY: each tile meets each strip in one task only, and a row's outputs were
+                // checked to end before the next row.
+                unsafe { isa.finish(&finish, sums.as_chunks_mut().0) };
             }
         });
     }

@@ -182,7 +182,7 @@ impl Device for Cpu {
         })
     }
 
-    fn run(&mut self, step: &Step, forward: impl FnOnce(&mut Self)) -> Result<()> {
+    unsafe fn run(&mut self, step: &Step, forward: impl FnOnce(&mut Self)) -> Result<()> {
         step.copies.iter().for_each(|copy| self.cache.copy(copy));
         self.running.clear();
         if step.rows() > 0 {
@@ -210,6 +210,7 @@ impl Device for Cpu {
         out: &mut Buffer,
     ) {
         let (width, stride, out) = (tokens.panels.depth, out.stride, out.shared());
+        assert!(width <= stride);
         self.pool.run(step.rows(), &|_, row| {
             let id = step.tokens[row].id(&self.last_picks);
             // SAFETY: each row is one task.

@@ -19,6 +19,8 @@ pub struct Placement {
     slots: Vec<(u32, usize)>,
     /// For each row, the cosine of each pair and then the sine of each.
     angles: Vec<f32>,
+    /// Each row's page and slot, sorted so that two alike are side by side.
+    sorted: Vec<(u32, usize)>,
 }
 
 impl Placement {
@@ -35,6 +37,10 @@ impl Placement {
                     rope.cos_sin(position, pair);
             }
         }
+        self.sorted.clear();
+        self.sorted.extend(self.slots.iter().map(|&(page, at)| (page, at % PAGE_TOKENS)));
+        self.sorted.sort_unstable();
+        assert!(self.sorted.is_sorted_by(|a, b| a < b), "two rows would write one slot");
     }
 
     pub fn position(&self, row: usize) -> usize {
@@ -51,6 +57,7 @@ impl Placement {
         cache: &mut Cache,
     ) {
         let (rows, stride, qkv) = (self.slots.len(), qkv.stride, qkv.shared());
+        assert!(spec.input_width() <= stride);
         let angles_per_row = self.angles.len() / rows;
         let tasks = Partition::new(rows, TASK_ROWS.min(rows.div_ceil(pool.threads())));
         pool.run(tasks.count, &|_, task| {
@@ -75,7 +82,7 @@ impl Placement {
                     let value = (!spec.values_in_keys)
                         .then(|| &mut values[index * spec.value_size..][..spec.value_size]);
                     let head = Head { layer: layer.index, index };
-                    // SAFETY: the sizes are the model's, and the engine gives each row its own slot.
+                    // SAFETY: the sizes are the model's, and `update` saw that no rows share a slot.
                     unsafe { cache.write(page, slot, head, key, value) };
                 }
             }

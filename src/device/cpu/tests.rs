@@ -89,6 +89,14 @@ fn an_overflow_fails_the_rows_that_see_it_and_no_later_user_of_its_page() {
     }
 }
 
+#[test]
+#[should_panic = "two rows would write one slot"]
+fn a_step_whose_threads_would_share_a_slot_is_refused() {
+    let model = synthetic::model(Style::Llama, Shape::TINY, 1);
+    let step = Step { page_table: vec![0, 0], ..profile::step(&model, 2, 1, 1) };
+    open(&model, &settings(Dtype::Bf16, None, 2)).unwrap().launch(&step).unwrap();
+}
+
 /// Against the weights as they were stored, so that even int4 is held to rounding error.
 #[test]
 fn every_tile_size_multiplies_the_stored_weights() {

@@ -46,7 +46,11 @@ impl Cublas {
 
     /// Reads a plain bf16 matrix as if it were not packed, which changes the product but not the
     /// time that it takes.
-    pub fn multiply(
+    ///
+    /// # Safety
+    ///
+    /// The matrix must be in bf16, and both buffers must have `rows` rows of its sizes.
+    pub unsafe fn multiply(
         &self,
         rows: usize,
         input: &Buffer,
@@ -54,7 +58,7 @@ impl Cublas {
         out: &Buffer,
     ) -> Result<()> {
         let (one, zero, bf16) = (1.0f32, 0.0f32, sys::cudaDataType::CUDA_R_16BF);
-        // SAFETY: the two scalars are on the host, and a wrong address is an error on the GPU.
+        // SAFETY: the two scalars are on the host, and the caller vouches for the sizes.
         checked(unsafe {
             sys::cublasGemmEx(
                 self.handle,

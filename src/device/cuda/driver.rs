@@ -201,20 +201,46 @@ impl Gpu {
     /// Records the launches that `work` makes, instead of running them.
     pub fn capture(self: &Arc<Self>, work: impl FnOnce() -> Result<()>) -> Result<Graph> {
         self.enter()?;
-        let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
-        // SAFETY: the stream is alive, and this thread ends the capture below.
-        unsafe { call!(cuStreamBeginCapture_v2(self.stream, mode))? };
-        let worked = work();
-        let (mut outline, mut graph) = (null_mut(), null_mut());
-        // SAFETY: each writes one handle. An executable graph does not need its outline.
-        unsafe {
-            call!(cuStreamEndCapture(self.stream, &mut outline))?;
-            let made =
-                worked.and_then(|()| call!(cuGraphInstantiateWithFlags(&mut graph, outline, 0)));
-            sys::cuGraphDestroy(outline);
-            made?;
-        }
+        let mut capture = Capture::begin(self)?;
+        work()?;
+        capture.end()?;
+        let mut graph = null_mut();
+        // SAFETY: the outline is alive, and it writes one handle, which `Graph` releases.
+        unsafe { call!(cuGraphInstantiateWithFlags(&mut graph, capture.outline, 0))? };
         Ok(Graph { gpu: self.clone(), graph })
+    }
+}
+
+/// Ends a capture however its work ends. A stream that was left capturing would run nothing again.
+struct Capture<'a> {
+    /// This is `None` once the capture has ended.
+    gpu: Option<&'a Gpu>,
+    outline: sys::CUgraph,
+}
+
+impl<'a> Capture<'a> {
+    fn begin(gpu: &'a Gpu) -> Result<Self> {
+        let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
+        // SAFETY: the stream is alive. `Self` is not `Send`, so this thread ends the capture.
+        unsafe { call!(cuStreamBeginCapture_v2(gpu.stream, mode))? };
+        Ok(Self { gpu: Some(gpu), outline: null_mut() })
+    }
+
+    fn end(&mut self) -> Result<()> {
+        let Some(gpu) = self.gpu.take() else { return Ok(()) };
+        // SAFETY: the stream is alive, and it writes one handle, which `drop` releases.
+        unsafe { call!(cuStreamEndCapture(gpu.stream, &mut self.outline)) }
+    }
+}
+
+impl Drop for Capture<'_> {
+    fn drop(&mut self) {
+        // If it has not ended yet, its work has failed, and that is the error to report.
+        let _ = self.end();
+        if !self.outline.is_null() {
+            // SAFETY: it is this value's own handle, and an executable graph does not need it.
+            unsafe { sys::cuGraphDestroy(self.outline) };
+        }
     }
 }
 
@@ -277,7 +303,7 @@ impl Memory {
 
     /// Starts to copy the whole of `from`.
     pub fn copy_from(&self, from: &Self) -> Result<()> {
-        assert!(from.bytes <= self.bytes);
+        assert!(from.bytes <= self.bytes && Arc::ptr_eq(&from.gpu, &self.gpu));
         // SAFETY: both ranges are in bounds, and neither is freed before the stream is idle.
         unsafe {
             call!(cuMemcpyDtoDAsync_v2(self.address, from.address, from.bytes, self.gpu.stream))
@@ -322,7 +348,7 @@ impl Pinned {
 
     pub fn upload(&mut self, words: &[u32], to: &Memory) -> Result<()> {
         self.words()?[..words.len()].copy_from_slice(words);
-        assert!(size_of_val(words) <= to.bytes);
+        assert!(size_of_val(words) <= to.bytes && Arc::ptr_eq(&to.gpu, &self.copied.gpu));
         let (from, stream) = (self.start.cast(), to.gpu.stream);
         // SAFETY: both ranges are in bounds, and the host's next access waits for `copied`.
         unsafe { call!(cuMemcpyHtoDAsync_v2(to.address, from, size_of_val(words), stream))? };
@@ -331,6 +357,7 @@ impl Pinned {
 
     pub fn download(&mut self, words: usize, from: &Memory) -> Result<()> {
         assert!(words <= self.capacity && 4 * words <= from.bytes);
+        assert!(Arc::ptr_eq(&from.gpu, &self.copied.gpu));
         if words > 0 {
             let (to, stream) = (self.start.cast(), from.gpu.stream);
             // SAFETY: both ranges are in bounds, and the host's next access waits for `copied`.
@@ -400,8 +427,12 @@ pub struct Graph {
 unsafe impl Send for Graph {}
 
 impl Graph {
-    pub fn launch(&self) -> Result<()> {
-        // SAFETY: both handles are alive. A stale address in a launch is an error on the GPU.
+    /// # Safety
+    ///
+    /// What [`Function::launch`] asks must hold again for every launch that was captured, and
+    /// their functions must still be alive.
+    pub unsafe fn launch(&self) -> Result<()> {
+        // SAFETY: both handles are alive, and the caller vouches for the launches.
         unsafe { call!(cuGraphLaunch(self.graph, self.gpu.stream)) }
     }
 }
@@ -420,10 +451,12 @@ pub struct Module {
 
 // SAFETY: the handle may be used from any thread.
 unsafe impl Send for Module {}
+// SAFETY: the driver's calls are thread-safe.
+unsafe impl Sync for Module {}
 
-/// A kernel of a [`Module`], which must outlive it.
-#[derive(Clone, Copy)]
+/// A kernel, which keeps its module loaded.
 pub struct Function {
+    module: Arc<Module>,
     function: sys::CUfunction,
     threads: usize,
     argument_bytes: usize,
@@ -433,16 +466,24 @@ pub struct Function {
 unsafe impl Send for Function {}
 
 impl Module {
-    pub fn load(gpu: &Arc<Gpu>, fatbin: &'static [u8]) -> Result<Self> {
+    /// # Safety
+    ///
+    /// `fatbin` must be a whole image from `nvcc`, since the driver takes its length from its header.
+    pub unsafe fn load(gpu: &Arc<Gpu>, fatbin: &'static [u8]) -> Result<Self> {
         gpu.enter()?;
         let mut module = null_mut();
-        // SAFETY: the image is what `nvcc` wrote, and it lasts. `drop` releases the handle.
+        // SAFETY: the caller vouches for the image, and it lasts. `drop` releases the handle.
         unsafe { call!(cuModuleLoadData(&mut module, fatbin.as_ptr().cast()))? };
         Ok(Self { gpu: gpu.clone(), module })
     }
 
     /// Finds a kernel whose one parameter has `argument_bytes`, to run in blocks of `threads`.
-    pub fn function(&self, name: &str, threads: usize, argument_bytes: usize) -> Result<Function> {
+    pub fn function(
+        self: &Arc<Self>,
+        name: &str,
+        threads: usize,
+        argument_bytes: usize,
+    ) -> Result<Function> {
         use CUfunction_attribute::*;
         let (symbol, shared_bytes) = (CString::new(name)?, self.gpu.properties.shared_bytes as i32);
         let (mut function, mut offset, mut bytes, mut fixed) = (null_mut(), 0, 0, 0);
@@ -458,19 +499,25 @@ impl Module {
             call!(cuFuncSetAttribute(function, carveout, 100))?;
         }
         ensure!(bytes == argument_bytes, "{name} takes {bytes} bytes, not {argument_bytes}");
-        Ok(Function { function, threads, argument_bytes })
+        Ok(Function { module: self.clone(), function, threads, argument_bytes })
     }
+}
 
+impl Function {
     /// With `overlap` the kernel may start before the one ahead of it has ended.
-    pub fn launch<A>(
+    ///
+    /// # Safety
+    ///
+    /// With this grid and these arguments, the kernel must touch only [`Memory`] of this GPU that is
+    /// alive now. A stray address need not fault: the GPU can reach the host's own memory.
+    pub unsafe fn launch<A>(
         &self,
-        function: Function,
         grid: [usize; 3],
         shared_bytes: usize,
         arguments: &A,
         overlap: bool,
     ) -> Result<()> {
-        assert_eq!(size_of::<A>(), function.argument_bytes);
+        assert_eq!(size_of::<A>(), self.argument_bytes);
         let mut attribute = sys::CUlaunchAttribute {
             id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
             pad: [0; 4],
@@ -481,18 +528,18 @@ impl Module {
             gridDimX: grid[0] as u32,
             gridDimY: grid[1] as u32,
             gridDimZ: grid[2] as u32,
-            blockDimX: function.threads as u32,
+            blockDimX: self.threads as u32,
             blockDimY: 1,
             blockDimZ: 1,
             sharedMemBytes: shared_bytes as u32,
-            hStream: self.gpu.stream,
+            hStream: self.module.gpu.stream,
             attrs: &mut attribute,
             numAttrs: overlap.into(),
         };
         let mut parameter: *mut c_void = std::ptr::from_ref(arguments).cast_mut().cast();
-        // SAFETY: the driver copies the parameter, whose size was checked, before it returns. A
-        // wrong address in it is an error on the GPU, and cannot reach the host's own memory.
-        unsafe { call!(cuLaunchKernelEx(&config, function.function, &mut parameter, null_mut())) }
+        // SAFETY: the driver copies the parameter, whose size was checked, before it returns. The
+        // caller vouches for its addresses, and no `Memory` is freed before the stream is idle.
+        unsafe { call!(cuLaunchKernelEx(&config, self.function, &mut parameter, null_mut())) }
     }
 }
 

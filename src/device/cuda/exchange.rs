@@ -75,26 +75,35 @@ impl Exchange {
     }
 
     /// Starts the step's launches, and captures them as a graph once their shape has recurred.
-    pub fn start(&mut self, step: &Step, queue: &mut Queue) -> Result<()> {
+    ///
+    /// # Safety
+    ///
+    /// The queue must meet the terms of [`Queue::start`].
+    pub unsafe fn start(&mut self, step: &Step, queue: &mut Queue) -> Result<()> {
+        // SAFETY: the caller vouches for the launches.
+        let start = |queue: &Queue| unsafe { queue.start() };
         if step.rows() > queue.tuning.graph_rows {
-            return queue.start();
+            return start(queue);
         }
         let seen = self.sightings.entry(shape(step)).or_default();
         *seen += 1;
         let is_decode = step.rows() == step.samples.len();
         if *seen < if is_decode { DECODE_SIGHTINGS } else { PREFILL_SIGHTINGS } {
-            return queue.start();
+            return start(queue);
         }
         if self.graphs.len() == MOST_GRAPHS {
             self.graphs.clear();
             self.sightings.clear();
         }
-        match self.gpu.capture(|| queue.start()) {
-            Ok(graph) => self.graphs.entry(shape(step)).or_insert(graph).launch(),
+        match self.gpu.capture(|| start(queue)) {
+            // SAFETY: the graph holds the same launches.
+            Ok(graph) => unsafe {
+                self.graphs.entry(shape(step)).insert_entry(graph).get().launch()
+            },
             Err(error) => {
                 log::warn!("going on without new CUDA graphs: {error:#}");
                 queue.tuning.graph_rows = 0;
-                queue.start()
+                start(queue)
             }
         }
     }

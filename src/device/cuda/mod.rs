@@ -14,6 +14,7 @@ mod moe;
 mod packing;
 mod profile;
 mod queue;
+mod step_bounds;
 mod step_buffer;
 #[cfg(test)]
 mod tests;
@@ -37,6 +38,7 @@ use self::matmul::{Source, Target};
 use self::moe::{LoadedRouting, MoE};
 use self::packing::WeightFormat;
 use self::queue::{Call, Queue};
+use self::step_bounds::StepBounds;
 use self::step_buffer::{Addresses, PICKED_WORDS, REQUEST_WORDS, StepBuffer};
 use self::weights::{Buffer, Matrix, Norm};
 use super::decoder::Decoder;
@@ -117,6 +119,7 @@ struct Cuda {
     /// Logits after their penalties.
     adjusted: Buffer,
     tiler: Tiler,
+    bounds: StepBounds,
     step_buffer: StepBuffer,
     /// Of the step that is being listed.
     addresses: Addresses,
@@ -148,6 +151,7 @@ impl Cuda {
             adjusted: Buffer::new(gpu, samples, vocabulary, Precision::Full)?,
             tiler: attention.tiler(tuning.attention_split),
             attention,
+            bounds: StepBounds::new(model, max_rows),
             step_buffer: StepBuffer::default(),
             addresses: Addresses::default(),
             exchange: Exchange::new(gpu, max_rows)?,
@@ -224,6 +228,7 @@ impl Device for Cuda {
             budget::cache_pages(asked, self.gpu.memory()?, page_bytes, self.context_length)?;
         self.attention.allocate_cache(&self.gpu, pages)?;
         self.gpu.finish()?;
+        self.bounds.pages = pages;
         Ok(Capacity {
             page_tokens: PAGE_TOKENS,
             pages,
@@ -236,23 +241,28 @@ impl Device for Cuda {
         })
     }
 
-    fn run(&mut self, step: &Step, forward: impl FnOnce(&mut Self)) -> Result<()> {
-        assert!((1..=self.max_rows).contains(&step.rows()));
+    unsafe fn run(&mut self, step: &Step, forward: impl FnOnce(&mut Self)) -> Result<()> {
+        self.bounds.check(step);
         self.gpu.enter()?;
         self.step_buffer.write(step, &self.tiler);
         self.addresses = self.exchange.upload(&self.step_buffer)?;
         if !step.copies.is_empty() {
             self.queue.clear();
             self.attention.copy_pages(&mut self.queue, self.addresses.copies, step.copies.len());
-            self.queue.start()?;
+            // SAFETY: the copies were checked to name pages of the cache.
+            unsafe { self.queue.start()? };
         }
         if let Some(graph) = self.exchange.graph(step) {
-            graph.launch()?;
+            // SAFETY: it holds what `forward` would list for a step of this shape, and `upload` drops
+            // every graph before it moves the step buffer. The rest is as below.
+            unsafe { graph.launch()? };
         } else {
             self.queue.clear();
             forward(self);
-            self.exchange.start(step, &mut self.queue)?;
+            // SAFETY: the caller vouches for the buffers, and every index in the step was checked.
+            unsafe { self.exchange.start(step, &mut self.queue)? };
         }
+        self.bounds.last_samples = step.samples.len();
         self.exchange.download(step, &self.step_buffer)
     }
 

@@ -99,7 +99,8 @@ impl Profiler {
             // Once outside the graph, for what cuBLAS sets up on first use.
             work()?;
             let graph = gpu.capture(work)?;
-            anyhow::Ok(self.seconds(|| graph.launch())? / copies as f64)
+            // SAFETY: the graph repeats the work that has just run, and all that it names is alive.
+            anyhow::Ok(self.seconds(|| unsafe { graph.launch() })? / copies as f64)
         };
         let times = rows.iter().map(|&rows| {
             queue.clear();
@@ -115,12 +116,13 @@ impl Profiler {
             }
             let theirs = self.cublas.as_ref().ok().map(|cublas| {
                 each(&|| {
-                    matrices
-                        .iter()
-                        .try_for_each(|matrix| cublas.multiply(rows, &input, matrix, &out))
+                    // SAFETY: `FORMATS` is bf16, and the buffers have the most rows at these sizes.
+                    let multiply = |matrix| unsafe { cublas.multiply(rows, &input, matrix, &out) };
+                    matrices.iter().try_for_each(multiply)
                 })
             });
-            Ok((each(&|| queue.start())?, theirs.transpose()?))
+            // SAFETY: the launches name only the matrices, and the buffers that were made for them.
+            Ok((each(&|| unsafe { queue.start() })?, theirs.transpose()?))
         });
         times.collect()
     }

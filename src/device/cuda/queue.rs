@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use super::arguments::{
     Attention, CombineExperts, CopyPages, Embed, Gather, GroupExperts, Matmul, Place, Prepare,
@@ -53,16 +53,22 @@ macro_rules! kernels {
                 })
             }
 
-            fn launch(&self, module: &Module, launch: &Launch, overlap: bool) -> Result<()> {
+            /// # Safety
+            ///
+            /// The launch must meet the terms of [`Function::launch`].
+            unsafe fn launch(&self, launch: &Launch, overlap: bool) -> Result<()> {
                 let Launch { grid, shared_bytes, ref call } = *launch;
-                match call {
-                    Call::Matmul(tiling, format, arguments) => {
-                        let function = self.matmuls[&(*tiling, *format)];
-                        module.launch(function, grid, shared_bytes, arguments, overlap)
+                // SAFETY: each kernel gets its own type of parameter, and the caller vouches for it.
+                unsafe {
+                    match call {
+                        Call::Matmul(tiling, format, arguments) => {
+                            let function = &self.matmuls[&(*tiling, *format)];
+                            function.launch(grid, shared_bytes, arguments, overlap)
+                        }
+                        $(Call::$arguments(arguments) => {
+                            self.$name.launch(grid, shared_bytes, arguments, overlap)
+                        })*
                     }
-                    $(Call::$arguments(arguments) => {
-                        module.launch(self.$name, grid, shared_bytes, arguments, overlap)
-                    })*
                 }
             }
         }
@@ -91,19 +97,21 @@ struct Launch {
 pub struct Queue {
     pub gpu: Arc<Gpu>,
     pub tuning: Tuning,
-    module: Module,
     functions: Functions,
     launches: Vec<Launch>,
 }
 
 impl Queue {
     pub fn new(gpu: &Arc<Gpu>, dtype: Dtype, tuning: Tuning) -> Result<Self> {
-        let module = Module::load(gpu, fatbin(dtype)).context("cannot load the CUDA kernels")?;
+        ensure!(!fatbin(dtype).is_empty(), "this build has no CUDA kernels");
+        // SAFETY: an image that is not empty is what the build script had `nvcc` write.
+        let module = unsafe { Module::load(gpu, fatbin(dtype)) };
+        let module = Arc::new(module.context("cannot load the CUDA kernels")?);
         let functions = Functions::find(|name, threads, argument_bytes| {
             let name = format!("{name}_{}", dtype.name());
             module.function(&name, threads, argument_bytes).context(name)
         })?;
-        Ok(Self { gpu: gpu.clone(), tuning, module, functions, launches: Vec::new() })
+        Ok(Self { gpu: gpu.clone(), tuning, functions, launches: Vec::new() })
     }
 
     pub fn chooser(&self, matrix: &Matrix) -> Chooser<'_> {
@@ -123,10 +131,16 @@ impl Queue {
     }
 
     /// The first launch overlaps nothing, so that all of them may read the step buffer at any time.
-    pub fn start(&self) -> Result<()> {
+    ///
+    /// # Safety
+    ///
+    /// Every launch that was pushed since the last `clear` must meet the terms of
+    /// [`Function::launch`].
+    pub unsafe fn start(&self) -> Result<()> {
         let overlap = self.tuning.overlap != 0 && self.gpu.properties.architecture >= 90;
         self.launches.iter().enumerate().try_for_each(|(index, launch)| {
-            self.functions.launch(&self.module, launch, overlap && index > 0)
+            // SAFETY: the caller vouches for each launch.
+            unsafe { self.functions.launch(launch, overlap && index > 0) }
         })
     }
 }

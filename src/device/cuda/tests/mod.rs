@@ -205,3 +205,27 @@ fn what_a_gpu_cannot_do_is_refused_with_its_cause() {
         assert!(error.contains(cause), "{error}");
     }
 }
+
+#[test]
+#[ignore = "needs CUDA"]
+fn the_stream_runs_again_after_a_capture_fails_or_panics() {
+    let gpu = gpu();
+    assert!(gpu.capture(|| anyhow::bail!("planted")).is_err());
+    gpu.finish().unwrap();
+    let panics = std::panic::AssertUnwindSafe(|| gpu.capture(|| panic!("planted")));
+    assert!(std::panic::catch_unwind(panics).is_err());
+    gpu.finish().unwrap();
+    gpu.capture(|| Ok(())).unwrap();
+}
+
+#[test]
+#[ignore = "needs CUDA"]
+fn a_step_that_leaves_the_cache_reaches_no_kernel() {
+    let model = synthetic::model(Style::Llama, Shape::TINY, 1);
+    let mut runner = open(0, &model, &settings(Dtype::Bf16, None, 1)).unwrap();
+    let good = decoding(runner.as_ref(), 0);
+    let stray = Step { page_table: vec![runner.capacity().pages as u32], ..good.clone() };
+    let launch = std::panic::AssertUnwindSafe(|| runner.launch(&stray));
+    assert!(std::panic::catch_unwind(launch).is_err());
+    assert!(run(runner.as_mut(), &good).unwrap().picks[0].token.is_some());
+}
