@@ -26,6 +26,8 @@ struct Request {
     // The lists, and the row's token, are in words from the start of the step buffer.
     int adjustments;
     int adjustment_count;
+    int overrides;
+    int override_count;
     int input;
     int if_input;
     int if_input_count;
@@ -96,6 +98,17 @@ DEVICE Scanned scan(Selector& selector, Logits logits) {
     return {logits, token, logits.values[max(token, 0)], own_best, all_finite};
 }
 
+// The list is sorted by token.
+DEVICE bool names_token(const Adjustment* list, int count, int token) {
+    int low = 0, high = count;
+    while (low < high) {
+        int middle = (low + high) / 2;
+        if (list[middle].token < token) low = middle + 1;
+        else high = middle;
+    }
+    return low < count && list[low].token == token;
+}
+
 DEVICE void adjust(const Sample& s, const Request& r, Logits raw, float* out) {
     float banned = -infinity();
     for (int i = 4 * threadIdx.x; i < raw.count; i += 4 * SELECT_THREADS) {
@@ -112,8 +125,15 @@ DEVICE void adjust(const Sample& s, const Request& r, Logits raw, float* out) {
         return x + a.add;
     };
     int input = r.if_input_count ? s.step_buffer[r.input] : -1;
+    // Each token is adjusted by one entry only, so the two loops need no barrier between them.
+    const Adjustment* overrides = reinterpret_cast<const Adjustment*>(s.step_buffer + r.overrides);
     for (int i = threadIdx.x; i < r.adjustment_count; i += SELECT_THREADS) {
         Adjustment a = reinterpret_cast<const Adjustment*>(s.step_buffer + r.adjustments)[i];
+        if (a.token == input || names_token(overrides, r.override_count, a.token)) continue;
+        out[a.token] = adjusted(out[a.token], a);
+    }
+    for (int i = threadIdx.x; i < r.override_count; i += SELECT_THREADS) {
+        Adjustment a = overrides[i];
         if (a.token != input) out[a.token] = adjusted(out[a.token], a);
     }
     if (r.if_input_count) {
@@ -192,7 +212,7 @@ DEVICE void sample_row(const Sample& s) {
     const Request r = s.requests[blockIdx.x];
     Scanned raw = scan(memory.selector, {s.logits + u64(blockIdx.x) * s.stride, s.vocabulary});
     Scanned adjusted = raw;
-    if (raw.finite && (r.adjustment_count || r.if_input_count || r.allowed_count)) {
+    if (raw.finite && (r.adjustment_count || r.override_count || r.if_input_count || r.allowed_count)) {
         float* out = s.adjusted + u64(blockIdx.x) * s.stride;
         adjust(s, r, raw.logits, out);
         adjusted = scan(memory.selector, {out, s.vocabulary});

@@ -16,7 +16,8 @@ use std::sync::OnceLock;
 use anyhow::Result;
 
 pub use step::{
-    Adjustment, Draw, Outcome, PageCopy, Pick, Picked, Report, Sample, Segment, Step, Token,
+    Adjustment, Draw, Outcome, Override, PageCopy, Pick, Picked, Report, Sample, Segment, Step,
+    Token,
 };
 
 use crate::model::{Dtype, Model};

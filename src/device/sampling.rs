@@ -40,7 +40,12 @@ impl Draw {
 pub fn adjust(step: &Step, sample: &Sample, input: u32, logits: &mut [f32]) {
     let if_input = &step.adjustments[sample.if_input.clone()];
     let own = if_input.iter().find(|each| each.token == input).or(if_input.last());
-    let others = step.adjustments[sample.adjustments.clone()].iter().copied();
+    let overrides = &step.overrides[step.overrides_of(sample)];
+    let stands = |shared: &Adjustment| {
+        overrides.binary_search_by_key(&shared.token, |each| each.adjustment.token).is_err()
+    };
+    let shared = step.adjustments[sample.adjustments.clone()].iter().copied().filter(stands);
+    let others = shared.chain(overrides.iter().map(|each| each.adjustment));
     let others = others.filter(|each| own.is_none() || each.token != input);
     for adjustment in others.chain(own.map(|own| Adjustment { token: input, ..*own })) {
         let logit = &mut logits[adjustment.token as usize];

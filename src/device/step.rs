@@ -16,6 +16,8 @@ pub struct Step {
     /// In row order, at most one for each row.
     pub samples: Vec<Sample>,
     pub adjustments: Vec<Adjustment>,
+    /// These are sorted by row and then by token, and no row has a token twice.
+    pub overrides: Vec<Override>,
     pub allowed: Vec<u32>,
 }
 
@@ -59,10 +61,11 @@ pub struct Sample {
     pub row: usize,
     pub pick: Pick,
     pub repetition_penalty: f32,
-    /// In `adjustments`; no token twice.
+    /// In `adjustments`; no token twice. A sequence's samples share one range, and differ from it
+    /// by their rows' [`Override`]s.
     pub adjustments: Range<usize>,
-    /// In `adjustments`. Unless it is empty, the row's own token gets the one of these that names
-    /// it, or else the last, in place of any above. So a penalty can count a [`Token::Sampled`].
+    /// In `adjustments`. If it is not empty, the row's own token gets the entry that names it, or
+    /// else the last entry, in place of any other. So a penalty can count a [`Token::Sampled`].
     pub if_input: Range<usize>,
     /// In `allowed`, ascending: the only tokens that may be picked. Empty for all.
     pub allowed: Range<usize>,
@@ -117,6 +120,13 @@ impl Adjustment {
     pub const OTHER: u32 = u32::MAX;
 }
 
+/// Takes the place of whatever the adjustments of one row's sample say of a token.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Override {
+    pub row: u32,
+    pub adjustment: Adjustment,
+}
+
 /// Asks for the picked token's log-probability, and for the `top` likeliest tokens'.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Report {
@@ -157,6 +167,12 @@ impl Step {
         &self.page_table[segment.pages.clone()]
     }
 
+    /// Where a sample's own entries lie in `overrides`.
+    pub fn overrides_of(&self, sample: &Sample) -> Range<usize> {
+        let before = |row| self.overrides.partition_point(|each| (each.row as usize) < row);
+        before(sample.row)..before(sample.row + 1)
+    }
+
     /// Whether each row is in exactly one segment, in order.
     pub fn segments_cover_rows(&self) -> bool {
         let end = self.segments.iter().try_fold(0, |end, Segment { rows, .. }| {
@@ -180,6 +196,7 @@ impl Step {
         self.page_table.clear();
         self.samples.clear();
         self.adjustments.clear();
+        self.overrides.clear();
         self.allowed.clear();
     }
 }

@@ -5,7 +5,7 @@ use anyhow::{Result, bail, ensure};
 
 use super::{ONE_LAYER, lone_step, zeros};
 use crate::device::{
-    Adjustment, Draw, Outcome, Pick, Report, Runner, Sample, Step, Token, reference,
+    Adjustment, Draw, Outcome, Override, Pick, Report, Runner, Sample, Step, Token, reference,
 };
 use crate::model::synthetic::{self, Shape, Style};
 use crate::model::{Linear, Model};
@@ -45,14 +45,20 @@ pub fn running_ahead(runner: &mut dyn Runner) -> Result<String> {
     Ok(format!("{STEPS} steps, one answer"))
 }
 
-/// For a row whose token is 0. Appends its adjustments and allowed tokens to `step`.
+/// For a row whose token is 0. Appends its adjustments, overrides and allowed tokens to `step`.
 pub fn random_sample(random: &mut fastrand::Rng, step: &mut Step, vocab: u32) -> Sample {
     fn one_of<T: Copy>(random: &mut fastrand::Rng, choices: &[T]) -> T {
         choices[random.usize(..choices.len())]
     }
     let (adjusted, allowed) = (step.adjustments.len(), step.allowed.len());
     let (share, allow) = (one_of(random, &[0.0, 0.02, 1.0]), one_of(random, &[0.0, 0.0, 0.05]));
+    let (row, overridden) = (step.samples.len(), one_of(random, &[0.0, 0.0, 0.01, 0.5]));
     for token in 0..vocab {
+        if random.f32() < overridden {
+            let add = one_of(random, &[0.0, 9.0, f32::NEG_INFINITY]);
+            let adjustment = Adjustment { token, repeated: random.bool(), add };
+            step.overrides.push(Override { row: row as u32, adjustment });
+        }
         if random.f32() < share {
             let add = one_of(random, &[0.0, -1.5, 4.0, f32::NEG_INFINITY]);
             step.adjustments.push(Adjustment { token, repeated: random.bool(), add });
@@ -79,7 +85,7 @@ pub fn random_sample(random: &mut fastrand::Rng, step: &mut Step, vocab: u32) ->
     let top = one_of(random, &[0, 1, 5, 20, Report::MAX_TOP]);
     let report = Report { top, adjusted_at: random.bool().then_some(0.7) };
     Sample {
-        row: step.samples.len(),
+        row,
         pick: one_of(random, &[Pick::Best, given, draw, draw, draw]),
         repetition_penalty: 1.3,
         adjustments: adjusted..listed,

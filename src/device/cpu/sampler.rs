@@ -42,7 +42,8 @@ impl Sampler {
     ) {
         answer.top.clear();
         (answer.token, answer.logprob) = (None, 0.0);
-        let adjusted = if [&sample.adjustments, &sample.if_input, &sample.allowed]
+        let overrides = step.overrides_of(sample);
+        let adjusted = if [&sample.adjustments, &overrides, &sample.if_input, &sample.allowed]
             .into_iter()
             .all(Range::is_empty)
         {

@@ -71,7 +71,9 @@ impl StepBounds {
             assert!(listed && !given, "a sample names an unknown token");
             checked = sample.adjustments.clone();
         }
-        assert!(step.allowed.iter().all(|&id| self.is_token(id)), "an allowed token is unknown");
+        let overridden = step.overrides.iter().map(|each| each.adjustment.token);
+        let mut listed = step.allowed.iter().copied().chain(overridden);
+        assert!(listed.all(|id| self.is_token(id)), "a list names an unknown token");
     }
 }
 
@@ -80,20 +82,22 @@ mod tests {
     use std::panic::catch_unwind;
 
     use super::*;
-    use crate::device::{PageCopy, Segment};
+    use crate::device::{Override, PageCopy, Segment};
 
     #[test]
     fn an_index_just_past_its_end_is_refused() {
         let bounds =
             StepBounds { max_rows: 2, vocab_size: 9, positions: 40, pages: 4, last_samples: 1 };
         let sample = Sample::plain(1, Pick::Given(8), None);
+        let adjustment = Adjustment { token: 8, repeated: false, add: 1.0 };
         let fitting = Step {
             copies: vec![PageCopy { from: 0, to: 3, tokens: PAGE_TOKENS }],
             tokens: vec![Token::Sampled(0), Token::Known(8)],
             segments: vec![Segment { rows: 0..2, position: 38, pages: 0..2 }],
             page_table: vec![1, 3],
             samples: vec![Sample { adjustments: 0..1, allowed: 0..1, ..sample }],
-            adjustments: vec![Adjustment { token: 8, repeated: false, add: 1.0 }],
+            adjustments: vec![adjustment],
+            overrides: vec![Override { row: 1, adjustment }],
             allowed: vec![8],
         };
         bounds.check(&fitting);
@@ -111,6 +115,7 @@ mod tests {
             |step| step.samples[0].if_input = 1..2,
             |step| step.samples[0].allowed = 0..2,
             |step| step.adjustments[0].token = 9,
+            |step| step.overrides[0].adjustment.token = 9,
             |step| step.allowed[0] = 9,
         ];
         for fault in faults {

@@ -7,9 +7,9 @@
 use super::attention_tiles::{PAGE_TOKENS, Tile, Tiler};
 use super::driver::Address;
 use crate::device::sampling::inverse_temperature;
-use crate::device::{Draw, Outcome, Pick, Picked, Report, Sample, Step, Token};
+use crate::device::{Adjustment, Draw, Outcome, Pick, Picked, Report, Sample, Step, Token};
 
-pub const REQUEST_WORDS: usize = 20;
+pub const REQUEST_WORDS: usize = 22;
 pub const PICKED_WORDS: usize = 4;
 const ADJUSTMENT_WORDS: usize = 3;
 /// The most that one sample adds to the results.
@@ -74,24 +74,19 @@ impl StepBuffer {
         let page_table =
             words.len() + REQUEST_WORDS * step.samples.len() + Tile::WORDS * tiles.len();
         let adjustments = page_table + step.page_table.len();
-        let allowed = adjustments + ADJUSTMENT_WORDS * step.adjustments.len();
+        let overrides = adjustments + ADJUSTMENT_WORDS * step.adjustments.len();
+        let allowed = overrides + ADJUSTMENT_WORDS * step.overrides.len();
+        let lists = Lists { ids: offsets.ids as usize, adjustments, overrides, allowed };
         self.result_words = PICKED_WORDS * step.samples.len();
         for sample in &step.samples {
-            words.extend(request(
-                sample,
-                offsets.ids as usize,
-                adjustments,
-                allowed,
-                self.result_words,
-            ));
+            words.extend(request(step, sample, &lists, self.result_words));
             self.result_words += 2 * top(sample);
         }
         offsets.tiles = words.len() as u64;
         words.extend(tiles.iter().flat_map(|tile| tile.words(page_table)));
         words.extend(&step.page_table);
-        for adjustment in &step.adjustments {
-            words.extend([adjustment.token, adjustment.repeated.into(), adjustment.add.to_bits()]);
-        }
+        words.extend(step.adjustments.iter().flat_map(adjustment_words));
+        words.extend(step.overrides.iter().flat_map(|each| adjustment_words(&each.adjustment)));
         words.extend(&step.allowed);
         offsets.copies = words.len() as u64;
         words.extend(step.copies.iter().flat_map(|copy| [copy.from, copy.to, copy.tokens as u32]));
@@ -115,14 +110,22 @@ fn top(sample: &Sample) -> usize {
     sample.report.map_or(0, |report| report.top.min(Report::MAX_TOP))
 }
 
-/// `Request` of `kernels/sample.cu`. The last four parameters are places, in words.
-fn request(
-    sample: &Sample,
+fn adjustment_words(adjustment: &Adjustment) -> [u32; ADJUSTMENT_WORDS] {
+    [adjustment.token, adjustment.repeated.into(), adjustment.add.to_bits()]
+}
+
+/// Where the lists that a request points into start, in words.
+struct Lists {
     ids: usize,
     adjustments: usize,
+    overrides: usize,
     allowed: usize,
-    top_at: usize,
-) -> [u32; REQUEST_WORDS] {
+}
+
+/// `Request` of `kernels/sample.cu`. `top_at` is a place in the results, in words.
+fn request(step: &Step, sample: &Sample, lists: &Lists, top_at: usize) -> [u32; REQUEST_WORDS] {
+    let Lists { ids, adjustments, overrides, allowed } = *lists;
+    let own = step.overrides_of(sample);
     let unused = Draw { temperature: 1.0, top_k: 0, top_p: 1.0, min_p: 0.0, random_bits: 0 };
     let (pick, given, draw) = match sample.pick {
         Pick::Given(token) => (PickCode::Given, token, unused),
@@ -148,6 +151,8 @@ fn request(
         sample.repetition_penalty.to_bits(),
         (adjustments + ADJUSTMENT_WORDS * sample.adjustments.start) as u32,
         sample.adjustments.len() as u32,
+        (overrides + ADJUSTMENT_WORDS * own.start) as u32,
+        own.len() as u32,
         (ids + sample.row) as u32,
         (adjustments + ADJUSTMENT_WORDS * sample.if_input.start) as u32,
         sample.if_input.len() as u32,

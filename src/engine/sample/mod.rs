@@ -4,13 +4,15 @@ mod constraint;
 mod endings;
 mod penalties;
 mod stops;
+#[cfg(test)]
+mod tests;
 
 use std::sync::Arc;
 
-use crate::device::{Draw, Outcome, Pick, Picked, Report, Sample, Step};
+use crate::device::{Draw, Outcome, Override, Pick, Picked, Report, Sample, Step};
 use crate::generation::{Error, Finish, Logprobs, MAX_BEAM_WIDTH, ValidRequest, random_bits};
 use constraint::PrefixConstraint;
-use penalties::Penalties;
+use penalties::{Penalties, SharedList};
 use stops::Stops;
 
 /// Beam search ranks this many next tokens of each beam for each unit of its width.
@@ -75,12 +77,13 @@ impl SamplingState {
         row: usize,
         step: &mut Step,
     ) {
-        self.add_sample(tokens, position, row, step);
+        let mut shared = self.penalties.share(tokens, position, step);
+        self.add_sample(tokens, position, row, &mut shared, step);
         let (known, constraint, top_p) = (tokens.len(), self.constraint.clone(), self.top_p);
         for (ahead, &guess) in (1..).zip(draft) {
             tokens.push(guess);
             self.push(guess);
-            self.add_sample(tokens, position + ahead, row + ahead, step);
+            self.add_sample(tokens, position + ahead, row + ahead, &mut shared, step);
         }
         tokens.truncate(known);
         (self.constraint, self.top_p) = (constraint, top_p);
@@ -101,18 +104,32 @@ impl SamplingState {
         not_finite(position)
     }
 
-    fn add_sample(&self, tokens: &[u32], position: usize, row: usize, step: &mut Step) {
+    fn add_sample(
+        &mut self,
+        tokens: &[u32],
+        position: usize,
+        row: usize,
+        shared: &mut SharedList,
+        step: &mut Step,
+    ) {
         let first_allowed = step.allowed.len();
         step.allowed.extend(self.constraint.allowed());
-        let (adjustments, if_input) =
-            self.penalties.add_to_step(tokens, position, self.constraint.allowed(), step);
+        self.penalties.renew(shared, tokens, position, step);
+        let overrides = self.penalties.overrides(shared, tokens, self.constraint.allowed(), step);
+        let overrides =
+            overrides.iter().map(|&adjustment| Override { row: row as u32, adjustment });
+        step.overrides.extend(overrides);
+        let first_if_input = step.adjustments.len();
+        if tokens.len() < position {
+            self.penalties.count_unread_token(shared, step);
+        }
         let (pick, report) = self.pick(position);
         step.samples.push(Sample {
             row,
             pick,
             repetition_penalty: self.request.sampling.repetition_penalty,
-            adjustments,
-            if_input,
+            adjustments: shared.range.clone(),
+            if_input: first_if_input..step.adjustments.len(),
             allowed: first_allowed..step.allowed.len(),
             report,
         });

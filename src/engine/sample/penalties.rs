@@ -20,6 +20,17 @@ pub struct Penalties {
     uses: Vec<Uses>,
     /// Each token's index in `adjustments` and `uses`.
     entries: HashMap<u32, usize>,
+    /// Room for one row's overrides, which is kept so that a step allocates nothing.
+    overrides: Vec<Adjustment>,
+}
+
+/// The copy of a sequence's adjustments in a step, which all of its samples there start from.
+pub struct SharedList {
+    /// It has the entries in their order.
+    pub range: Range<usize>,
+    /// How many tokens had been counted when it was made.
+    counted: usize,
+    bans_end_tokens: bool,
 }
 
 /// The bans that hold only at some positions.
@@ -48,6 +59,7 @@ impl Penalties {
             adjustments: Vec::new(),
             uses: Vec::new(),
             entries: HashMap::new(),
+            overrides: Vec::new(),
         };
         let sampling = &request.sampling;
         for &(token, bias) in &sampling.logit_bias {
@@ -75,7 +87,9 @@ impl Penalties {
         let end_tokens = request.end_tokens.iter().filter(may_ban);
         Bans {
             bad_words: Endings::new(bad_words.into_iter()),
-            end_tokens: end_tokens.map(|&token| self.update(token, |_| {})).collect(),
+            end_tokens: end_tokens
+                .map(|&token| self.update(token, |_| {}))
+                .collect(),
         }
     }
 
@@ -98,63 +112,95 @@ impl Penalties {
         }
     }
 
-    /// Adds the adjustments for the token at `position` to the step, and returns their ranges for
-    /// a sample's `adjustments` and `if_input`. If all of `allowed` are banned, none of them is.
-    pub fn add_to_step(
-        &self,
-        tokens: &[u32],
-        position: usize,
-        allowed: impl Iterator<Item = u32> + Clone,
-        step: &mut Step,
-    ) -> (Range<usize>, Range<usize>) {
-        let first = step.adjustments.len();
+    /// Adds to the step the adjustments for the token at `position`, less the bans of bad words.
+    pub fn share(&self, tokens: &[u32], position: usize, step: &mut Step) -> SharedList {
+        let (first, bans_end_tokens) = (step.adjustments.len(), self.is_too_short(position));
         step.adjustments.extend_from_slice(&self.adjustments);
-        let adjustments = &mut step.adjustments[first..];
-        self.ban(tokens, position, adjustments);
-        let banned = |token| {
-            self.entries.get(&token).is_some_and(|&entry| adjustments[entry].add.is_infinite())
+        for &entry in self.banned_end_tokens(position) {
+            step.adjustments[first + entry].add = f32::NEG_INFINITY;
+        }
+        SharedList { range: first..step.adjustments.len(), counted: tokens.len(), bans_end_tokens }
+    }
+
+    /// Starts a new list where `min_tokens` is reached, since the end tokens may be thousands.
+    pub fn renew(&self, shared: &mut SharedList, tokens: &[u32], position: usize, step: &mut Step) {
+        if shared.bans_end_tokens && !self.is_too_short(position) {
+            *shared = self.share(tokens, position, step);
+        }
+    }
+
+    /// How the adjustments after `tokens` differ from the shared ones, in order of token. If all of
+    /// `allowed` are banned, none of them is.
+    pub fn overrides(
+        &mut self,
+        shared: &SharedList,
+        tokens: &[u32],
+        allowed: impl Iterator<Item = u32> + Clone,
+        step: &Step,
+    ) -> &[Adjustment] {
+        let mut overrides = std::mem::take(&mut self.overrides);
+        overrides.clear();
+        let ban = |entry: usize| Adjustment { add: f32::NEG_INFINITY, ..self.adjustments[entry] };
+        overrides.extend(self.bans.bad_words.of(tokens).map(|&entry| ban(entry)));
+        // A guessed end token loses its ban here, but no row after such a guess is ever used.
+        let guesses = tokens[shared.counted..].iter().filter(|_| self.count_output());
+        overrides.extend(guesses.map(|token| self.adjustments[self.entries[token]]));
+        // A ban sorts first, so it is the entry that a token keeps.
+        overrides.sort_unstable_by(|a, b| a.token.cmp(&b.token).then(a.add.total_cmp(&b.add)));
+        overrides.dedup_by_key(|each| each.token);
+
+        let is_banned = |token| {
+            let own = overrides.binary_search_by_key(&token, |each| each.token).ok();
+            let listed = || step.adjustments[shared.range.clone()].get(*self.entries.get(&token)?);
+            own.map(|at| &overrides[at]).or_else(listed).is_some_and(|each| each.add.is_infinite())
         };
-        if allowed.clone().all(banned) {
-            for token in allowed {
-                let entry = self.entries[&token];
-                adjustments[entry] =
-                    self.adjustment(token, Uses { banned: false, ..self.uses[entry] });
+        if allowed.clone().next().is_some() && allowed.clone().all(is_banned) {
+            // No other token can be picked, so no other needs its override.
+            overrides.clear();
+            overrides.extend(allowed.map(|token| {
+                self.adjustment(token, Uses { banned: false, ..self.uses[self.entries[&token]] })
+            }));
+        }
+        self.overrides = overrides;
+        &self.overrides
+    }
+
+    /// Appends a sample's `if_input`: what a token's adjustment becomes if it is the one not yet
+    /// read. The last entry serves every token that would get the same, as a prompt's tokens do.
+    pub fn count_unread_token(&self, shared: &SharedList, step: &mut Step) {
+        if !self.count_output() {
+            return;
+        }
+        let once_more = |token, uses: Uses| {
+            self.adjustment(token, Uses { in_output: uses.in_output + 1, ..uses })
+        };
+        let other = once_more(Adjustment::OTHER, Uses::default());
+        for (at, &uses) in shared.range.clone().zip(&self.uses) {
+            let now = step.adjustments[at];
+            let then = if now.add == f32::NEG_INFINITY { now } else { once_more(now.token, uses) };
+            if then.add.to_bits() != other.add.to_bits() {
+                step.adjustments.push(then);
             }
         }
-        let listed = step.adjustments.len();
-        if tokens.len() < position && self.count_output() {
-            self.count_unread_token(first, step);
-        }
-        (first..listed, listed..step.adjustments.len())
+        step.adjustments.push(other);
     }
 
     /// How many different tokens may not follow `tokens`.
     pub fn banned_after(&self, tokens: &[u32]) -> usize {
         let mut adjustments = self.adjustments.clone();
-        self.ban(tokens, tokens.len(), &mut adjustments);
-        adjustments.iter().filter(|each| each.add == f32::NEG_INFINITY).count()
-    }
-
-    /// Appends what each adjustment from `first` on becomes if its token is the one not yet read.
-    fn count_unread_token(&self, first: usize, step: &mut Step) {
-        let once_more = |token, uses: Uses| {
-            self.adjustment(token, Uses { in_output: uses.in_output + 1, ..uses })
-        };
-        for (entry, &uses) in self.uses.iter().enumerate() {
-            let now = step.adjustments[first + entry];
-            let is_banned = now.add == f32::NEG_INFINITY;
-            step.adjustments.push(if is_banned { now } else { once_more(now.token, uses) });
-        }
-        step.adjustments.push(once_more(Adjustment::OTHER, Uses::default()));
-    }
-
-    /// Adds to a copy of `self.adjustments` the bans that hold only at `position`.
-    fn ban(&self, tokens: &[u32], position: usize, adjustments: &mut [Adjustment]) {
-        let too_short = position - self.request.prompt.len() < self.request.min_tokens;
-        let end_tokens = if too_short { &self.bans.end_tokens[..] } else { &[] };
+        let end_tokens = self.banned_end_tokens(tokens.len());
         for &entry in end_tokens.iter().chain(self.bans.bad_words.of(tokens)) {
             adjustments[entry].add = f32::NEG_INFINITY;
         }
+        adjustments.iter().filter(|each| each.add == f32::NEG_INFINITY).count()
+    }
+
+    fn is_too_short(&self, position: usize) -> bool {
+        position - self.request.prompt.len() < self.request.min_tokens
+    }
+
+    fn banned_end_tokens(&self, position: usize) -> &[usize] {
+        if self.is_too_short(position) { &self.bans.end_tokens } else { &[] }
     }
 
     /// Whether any penalty depends on the output.
