@@ -22,9 +22,9 @@ pub fn start_engine(options: &EngineOptions, checkpoint: &Checkpoint) -> Result<
     let name = options.model_name();
     check_room_before_download(options, checkpoint)
         .with_context(|| format!("cannot load {name}"))?;
-    let model = checkpoint.model().with_context(|| format!("cannot load {name}"))?;
-    let runner = device::open(options.device(), &model, &options.device_settings())
-        .with_context(|| format!("cannot load {name}"))?;
+    let open =
+        |model| Ok((device::open(options.device(), &model, &options.device_settings())?, model));
+    let (runner, model) = checkpoint.load(open).with_context(|| format!("cannot load {name}"))?;
     let capacity = runner.capacity();
     log::info!(
         "loaded {name} ({} M parameters) in {:.2} s on {}; the KV cache holds {} tokens",

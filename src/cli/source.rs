@@ -45,6 +45,8 @@ impl Source {
             (self.generator(&checkpoint, named.as_deref()), text.join())
         });
         let (generator, text) = (generator?, text.expect("loading the tokenizer does not panic")?);
+        // The tokenizer may have been read after the weights were checked.
+        checkpoint.check_unchanged().with_context(failed)?;
         Ok(Completer::new(text, generator, self.editor_context))
     }
 

@@ -5,13 +5,24 @@ use std::path::{Component, Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 
 use super::hub::{self, Repository};
+use super::watch::Watch;
 
-pub enum Files {
+pub struct Files {
+    pub place: Place,
+    /// It has every file that [`Files::get`] has found.
+    pub watch: Watch,
+}
+
+pub enum Place {
     Folder(PathBuf),
     Hub(Box<Repository>),
 }
 
 impl Files {
+    pub fn new(place: Place) -> Self {
+        Self { place, watch: Watch::default() }
+    }
+
     pub fn locate(name: &str) -> Result<Self> {
         // No shell has expanded a `~` that comes from a config file or an environment file.
         let path = match (name.strip_prefix("~/"), std::env::home_dir()) {
@@ -19,21 +30,22 @@ impl Files {
             _ => PathBuf::from(name),
         };
         if path.is_dir() {
-            return Ok(Self::Folder(path));
+            return Ok(Self::new(Place::Folder(path)));
         }
         ensure!(
             !path.exists(),
             "{name} is a file; give the folder that holds config.json and the weights"
         );
         ensure!(hub::is_id(name), "{name:?} is neither a folder nor a hub id such as owner/model");
-        Ok(Self::Hub(Box::new(Repository::new(name, hub::HubSettings::from_environment()?)?)))
+        let repository = Repository::new(name, hub::HubSettings::from_environment()?)?;
+        Ok(Self::new(Place::Hub(Box::new(repository))))
     }
 
     /// The hub id, or the folder's name.
     pub fn name(&self) -> String {
-        match self {
-            Self::Hub(repository) => repository.id().into(),
-            Self::Folder(path) => {
+        match &self.place {
+            Place::Hub(repository) => repository.id().into(),
+            Place::Folder(path) => {
                 let path = std::path::absolute(path).unwrap_or_else(|_| path.clone());
                 path.file_name().unwrap_or(path.as_os_str()).to_string_lossy().into()
             }
@@ -44,14 +56,17 @@ impl Files {
         // A shard's name comes from the checkpoint's own index.
         let inside = Path::new(name).components().all(|part| matches!(part, Component::Normal(_)));
         ensure!(inside && !name.is_empty(), "{name:?} is not a file inside the checkpoint");
-        let path = match self {
+        let path = match &self.place {
             // A dangling link counts, so that it is reported and not taken for an absent file.
-            Self::Folder(folder) => {
+            Place::Folder(folder) => {
                 Some(folder.join(name)).filter(|p| p.symlink_metadata().is_ok())
             }
-            Self::Hub(repository) => repository.get(name)?,
+            Place::Hub(repository) => repository.get(name)?,
         };
-        path.map(|path| file_size(&path).map(|_| path)).transpose()
+        let Some(path) = path else { return Ok(None) };
+        file_size(&path)?;
+        self.watch.add(&path)?;
+        Ok(Some(path))
     }
 
     pub fn require(&self, name: &str) -> Result<PathBuf> {
@@ -59,9 +74,9 @@ impl Files {
     }
 
     pub fn lacks(&self, what: &str) -> anyhow::Error {
-        match self {
-            Self::Folder(folder) => anyhow::anyhow!("{} has no {what}", folder.display()),
-            Self::Hub(repository) => repository.lacks(what),
+        match &self.place {
+            Place::Folder(folder) => anyhow::anyhow!("{} has no {what}", folder.display()),
+            Place::Hub(repository) => repository.lacks(what),
         }
     }
 }

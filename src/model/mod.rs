@@ -17,6 +17,7 @@ mod tensor;
 #[cfg(test)]
 pub mod tests;
 mod views;
+mod watch;
 mod weights;
 
 use std::path::PathBuf;
@@ -36,7 +37,7 @@ pub use weights::{
 
 use config::Config;
 use families::Family;
-use files::Files;
+use files::{Files, Place};
 use store::Store;
 
 /// A model's files: a folder, or a hub repository from which each is fetched when first needed.
@@ -52,9 +53,9 @@ impl Checkpoint {
     }
 
     fn of(files: Files) -> Result<Self> {
-        let fauxpilot = match &files {
-            Files::Folder(path) => fauxpilot::Folder::find(path)?,
-            Files::Hub(_) => None,
+        let fauxpilot = match &files.place {
+            Place::Folder(path) => fauxpilot::Folder::find(path, &files.watch)?,
+            Place::Hub(_) => None,
         };
         Ok(Self { files, fauxpilot })
     }
@@ -85,9 +86,9 @@ impl Checkpoint {
 
     /// The hub's count, for a model whose weights have yet to be downloaded.
     pub fn parameters_to_download(&self) -> Option<usize> {
-        match &self.files {
-            Files::Hub(repository) => repository.parameters_to_download(),
-            Files::Folder(_) => None,
+        match &self.files.place {
+            Place::Hub(repository) => repository.parameters_to_download(),
+            Place::Folder(_) => None,
         }
     }
 
@@ -97,10 +98,22 @@ impl Checkpoint {
         // Refuses an unknown rotary type before the weights are downloaded.
         rope::context_length(&config)?;
         let store = match &self.fauxpilot {
-            Some(folder) => folder.store(&config)?,
+            Some(folder) => folder.store(&config, &self.files.watch)?,
             None => Store::open(&self.files, &config)?,
         };
         family.build(&config, &store)
+    }
+
+    /// Gives the model to `open`, and fails if any file that was looked at has changed by the end.
+    /// That is then the likely cause of any other error, so it comes first.
+    pub fn load<T>(&self, open: impl FnOnce(Model) -> Result<T>) -> Result<T> {
+        let opened = self.model().and_then(open);
+        self.check_unchanged().and(opened)
+    }
+
+    /// Fails if a file has changed since it was first looked at.
+    pub fn check_unchanged(&self) -> Result<()> {
+        self.files.watch.check()
     }
 
     fn family(&self) -> Result<(&'static Family, Config)> {

@@ -11,6 +11,7 @@ use serde_json::{Map, Value};
 
 use super::config::Config;
 use super::read::read_text;
+use super::watch::Watch;
 
 pub struct Folder {
     /// The one that holds `config.pbtxt`.
@@ -20,7 +21,7 @@ pub struct Folder {
 
 impl Folder {
     /// `path` is the Triton repository, the model's folder in it, or one of that folder's own.
-    pub fn find(path: &Path) -> Result<Option<Self>> {
+    pub fn find(path: &Path, watch: &Watch) -> Result<Option<Self>> {
         if path.join("config.json").exists() {
             return Ok(None);
         }
@@ -32,6 +33,7 @@ impl Folder {
             return Ok(None);
         };
         let file = path.join("config.pbtxt");
+        watch.add(&file)?;
         let found = pbtxt::parameters(&read_text(&file)?)
             .with_context(|| format!("{} is malformed", file.display()))?;
         // Any other Triton config describes no weights.

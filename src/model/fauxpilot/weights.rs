@@ -9,11 +9,12 @@ use super::Folder;
 use crate::model::config::Config;
 use crate::model::files::file_size;
 use crate::model::store::{Element, Entry, Store, raw_tensor};
+use crate::model::watch::Watch;
 use crate::model::{Dtype, Tensor};
 
 impl Folder {
     /// `config` is what [`Folder::config`] gave, with its family's names.
-    pub fn store(&self, config: &Config) -> Result<Store> {
+    pub fn store(&self, config: &Config, watch: &Watch) -> Result<Store> {
         let parameters = &self.parameters;
         let shards = parameters.optional_size("tensor_para_size")?.unwrap_or(1);
         let (hidden, inner) = (config.size("hidden_size")?, config.size("intermediate_size")?);
@@ -23,7 +24,8 @@ impl Folder {
         );
         let folder = self.weights_folder(shards)?;
         let dtype = file_dtype(&folder, hidden);
-        let mut reader = Reader { folder, dtype, shards, hidden, inner, weights: Vec::new() };
+        let mut reader =
+            Reader { watch, folder, dtype, shards, hidden, inner, weights: Vec::new() };
         reader.ends(config.size("vocab_size")?)?;
         for layer in 0..config.size("num_hidden_layers")? {
             reader.layer(layer)?;
@@ -43,7 +45,8 @@ fn file_dtype(folder: &std::path::Path, hidden: usize) -> Dtype {
     if halves >= 2 { Dtype::F16 } else { Dtype::F32 }
 }
 
-struct Reader {
+struct Reader<'a> {
+    watch: &'a Watch,
     folder: PathBuf,
     dtype: Dtype,
     shards: usize,
@@ -52,7 +55,7 @@ struct Reader {
     weights: Vec<(String, Vec<usize>, Tensor)>,
 }
 
-impl Reader {
+impl Reader<'_> {
     /// A config may state the tokenizer's size, and so use only the start of the vocabulary's files.
     fn ends(&mut self, vocab: usize) -> Result<()> {
         self.matrix("wte.weight", self.open("wte", vocab, self.hidden, true)?);
@@ -123,11 +126,11 @@ impl Reader {
         let due = format!("{expected} bytes ({rows} by {columns} in {dtype})");
         let advice = "unpack or convert the model again, and check config.pbtxt against it";
         ensure!(path.exists(), "{shown} is missing; it should have {due}; {advice}");
-        let size = file_size(&path)?;
+        let (file, size) = (self.watch.add(&path)?, file_size(&path)?);
         ensure!(
             size == expected || may_be_longer && size > expected,
             "{shown} has {size} bytes; it should have {due}; {advice}"
         );
-        Ok(raw_tensor(path.into(), 0, Element::Float(self.dtype), rows, columns))
+        Ok(raw_tensor(file, 0, Element::Float(self.dtype), rows, columns))
     }
 }

@@ -8,7 +8,8 @@ mod torch;
 
 use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::{Path, PathBuf};
+use std::fs::File;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -20,9 +21,10 @@ pub use scope::Scope;
 use super::config::{Config, MAX_SIZE};
 use super::files::Files;
 use super::read::read_json;
+use super::watch::WatchedFile;
 use super::{Dtype, Tensor};
 
-type ReadEntries = fn(&Arc<Path>) -> Result<Vec<(String, Entry)>>;
+type ReadEntries = fn(&File, &Arc<WatchedFile>) -> Result<Vec<(String, Entry)>>;
 
 /// In order of preference. Each may instead be an index of shards.
 const FORMATS: [(&str, ReadEntries); 2] =
@@ -47,14 +49,15 @@ impl Entry {
     }
 
     fn in_file(
-        path: &Arc<Path>,
+        source: &Arc<WatchedFile>,
         start: u64,
         element: Result<Element, String>,
         shape: Vec<usize>,
     ) -> Self {
         let (&columns, outer) = shape.split_last().unwrap_or((&1, &[]));
         let rows = outer.iter().fold(1usize, |rows, &size| rows.saturating_mul(size));
-        let tensor = |element| (element, raw::tensor(path.clone(), start, element, rows, columns));
+        let tensor =
+            |element| (element, raw::tensor(source.clone(), start, element, rows, columns));
         Self { values: element.map(tensor), shape, used: Cell::new(false) }
     }
 
@@ -75,9 +78,10 @@ impl Store {
             let mut entries = BTreeMap::new();
             let Some(paths) = shards(files, name)? else { continue };
             for path in paths {
-                let found = read(&path.as_path().into()).with_context(|| {
-                    format!("{} is unusable; delete it and download it again", path.display())
-                })?;
+                let source = files.watch.add(&path)?;
+                let unusable =
+                    || format!("{} is unusable; delete it and download it again", path.display());
+                let found = source.read(|file| read(file, &source).with_context(unusable))?;
                 for (name, entry) in found {
                     ensure!(!entries.contains_key(&name), "two shards hold the weight {name}");
                     entries.insert(name, entry);

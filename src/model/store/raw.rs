@@ -3,13 +3,13 @@
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
-use std::path::Path;
 use std::sync::{Arc, LazyLock};
 
 use anyhow::Context;
 use half::f16;
 use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
 
+use crate::model::watch::WatchedFile;
 use crate::model::{Dtype, Tensor};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,7 +29,7 @@ impl Element {
 }
 
 pub fn tensor(
-    path: Arc<Path>,
+    source: Arc<WatchedFile>,
     start: u64,
     element: Element,
     rows: usize,
@@ -37,14 +37,14 @@ pub fn tensor(
 ) -> Tensor {
     Tensor::new(rows, columns, move |rows, out| {
         let offset = start + (rows.start * columns * element.bytes()) as u64;
-        read(&path, offset, element, out).with_context(|| format!("cannot read {}", path.display()))
+        let unreadable = || format!("cannot read {}", source.path().display());
+        source.read(|file| read(file, offset, element, out).with_context(unreadable))
     })
 }
 
-fn read(path: &Path, offset: u64, element: Element, out: &mut [f32]) -> std::io::Result<()> {
+fn read(file: &File, offset: u64, element: Element, out: &mut [f32]) -> std::io::Result<()> {
     /// Small enough to be widened while it is still in the cache.
     const CHUNK: usize = 16 << 10;
-    let file = File::open(path)?;
     if element == Element::Float(Dtype::F32) {
         return file.read_exact_at(bytemuck::cast_slice_mut(out), offset);
     }

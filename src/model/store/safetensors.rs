@@ -2,7 +2,6 @@
 
 use std::fs::File;
 use std::io::Read;
-use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
@@ -11,12 +10,12 @@ use safetensors::tensor::Metadata;
 
 use super::{Element, Entry};
 use crate::model::Dtype;
+use crate::model::watch::WatchedFile;
 
 /// The format's own limit.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
 
-pub fn entries(path: &Arc<Path>) -> Result<Vec<(String, Entry)>> {
-    let mut file = File::open(path)?;
+pub fn entries(mut file: &File, source: &Arc<WatchedFile>) -> Result<Vec<(String, Entry)>> {
     let size = file.metadata()?.len();
     let mut length = [0; 8];
     file.read_exact(&mut length).ok().context("it is cut short")?;
@@ -39,7 +38,7 @@ pub fn entries(path: &Arc<Path>) -> Result<Vec<(String, Entry)>> {
             other => Err(format!("{other:?}")),
         };
         let start = 8 + length + info.data_offsets.0 as u64;
-        (name, Entry::in_file(path, start, element, info.shape.clone()))
+        (name, Entry::in_file(source, start, element, info.shape.clone()))
     });
     Ok(entries.collect())
 }

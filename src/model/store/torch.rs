@@ -5,7 +5,6 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
-use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -14,14 +13,14 @@ use rawzip::{CompressionMethod, ZipArchive};
 use super::pickle::{Id, Pickle, Value};
 use super::{Element, Entry};
 use crate::model::Dtype;
+use crate::model::watch::WatchedFile;
 
 const MAX_PICKLE_BYTES: u64 = 100 << 20;
 const MAX_WEIGHTS: usize = 200_000;
 const MAX_NAME_BYTES: usize = 512;
 const MAX_AXES: usize = 8;
 
-pub fn entries(path: &Arc<Path>) -> Result<Vec<(String, Entry)>> {
-    let file = File::open(path)?;
+pub fn entries(file: &File, source: &Arc<WatchedFile>) -> Result<Vec<(String, Entry)>> {
     let members = members(file.try_clone()?)?;
     let read = |place: &Range<u64>| {
         ensure!(place.end - place.start <= MAX_PICKLE_BYTES, "its pickle is too large");
@@ -33,7 +32,7 @@ pub fn entries(path: &Arc<Path>) -> Result<Vec<(String, Entry)>> {
     ensure!(order.is_none_or(|order| order == b"little"), "its numbers are big-endian");
     let bytes = read(members.get("data.pkl").context("it has no data.pkl")?)?;
     let (pickle, root) = Pickle::parse(&bytes)?;
-    let contents = Contents { path, members, pickle };
+    let contents = Contents { source, members, pickle };
     let entry = |pair: &[Id]| {
         let name = contents.pickle.text(pair[0])?;
         ensure!(name.len() <= MAX_NAME_BYTES, "a weight's name is too long");
@@ -65,7 +64,7 @@ fn members(file: File) -> Result<HashMap<String, Range<u64>>> {
 }
 
 struct Contents<'a> {
-    path: &'a Arc<Path>,
+    source: &'a Arc<WatchedFile>,
     members: HashMap<String, Range<u64>>,
     pickle: Pickle<'a>,
 }
@@ -84,7 +83,7 @@ impl Contents<'_> {
         ensure!(shape.len() == strides.len(), "its shape and strides disagree");
         let (element, place) = self.storage(storage)?;
         let Ok(bytes) = element.as_ref().map(|element| element.bytes() as u64) else {
-            return Ok(Entry::in_file(self.path, 0, element, shape));
+            return Ok(Entry::in_file(self.source, 0, element, shape));
         };
         let count = shape.iter().try_fold(1usize, |count, &size| count.checked_mul(size));
         let end = count.and_then(|count| count.checked_add(offset));
@@ -92,13 +91,13 @@ impl Contents<'_> {
         let start = place.start.saturating_add((offset as u64).saturating_mul(bytes));
         Ok(match (&shape[..], &strides[..]) {
             _ if fits && is_row_major(&shape, &strides) => {
-                Entry::in_file(self.path, start, element, shape)
+                Entry::in_file(self.source, start, element, shape)
             }
             // Converters often save a transposed view as it is.
             (&[rows @ (1..), columns @ (1..)], &[1, stride]) if fits && stride == rows => {
-                Entry::in_file(self.path, start, element, vec![columns, rows]).transposed()
+                Entry::in_file(self.source, start, element, vec![columns, rows]).transposed()
             }
-            _ => Entry::in_file(self.path, 0, Err("scattered or missing numbers".into()), shape),
+            _ => Entry::in_file(self.source, 0, Err("scattered or missing numbers".into()), shape),
         })
     }
 

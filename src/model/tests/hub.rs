@@ -15,7 +15,7 @@ use tempfile::TempDir;
 
 use super::{assert_fails, oracle};
 use crate::model::Checkpoint;
-use crate::model::files::Files;
+use crate::model::files::{Files, Place};
 use crate::model::hub::{HubSettings, Repository};
 use crate::options::EngineOptions;
 use crate::startup::start_engine;
@@ -80,7 +80,7 @@ impl Hub {
         let timeout = Duration::from_secs(1);
         let settings = HubSettings { cache, endpoint, token: None, offline, timeout };
         let repository = Repository::new(id, settings)?;
-        Checkpoint::of(Files::Hub(Box::new(repository)))
+        Checkpoint::of(Files::new(Place::Hub(Box::new(repository))))
     }
 
     /// As a server does when it starts. Also checks that the weights are the hub's.

@@ -4,6 +4,7 @@ mod accuracy;
 mod cards;
 mod hub;
 mod refusals;
+mod replaced;
 
 use std::fs;
 use std::path::{Path, PathBuf};
