@@ -28,6 +28,8 @@ use crate::sync::lock;
 /// than `MANY_BYTES`.
 const MANY_TOKENS: usize = 1024;
 const MANY_BYTES: usize = 64 << 10;
+/// Searching this much of an echo costs about as much as writing one token.
+const BYTES_PER_TOKEN: usize = 8;
 
 pub async fn answer<D: Dialect>(State(proxy): State<Arc<Proxy>>, body: Body) -> Result<Response> {
     let Received { bytes, share } = proxy.intake.receive(body, proxy.client_timeout).await?;
@@ -147,8 +149,10 @@ fn event(json: &Value) -> String {
     format!("data: {json}\n\n")
 }
 
+/// In tokens. A scored echo is searched for its tokens, and may be far longer than they are.
 fn size(part: &Part) -> usize {
-    part.prompt.len() + part.tokens.len()
+    let searched = if part.prompt.is_empty() { 0 } else { part.echoed / BYTES_PER_TOKEN };
+    part.prompt.len().max(searched) + part.tokens.len()
 }
 
 /// A large text is written off the runtime's worker, so that other streams go on, and only one at a

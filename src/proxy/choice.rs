@@ -11,6 +11,8 @@ use crate::text::{Cut, Output, Vocabulary};
 pub struct Part {
     pub index: usize,
     pub text: String,
+    /// How many bytes at the start of `text` are the echoed prompt.
+    pub echoed: usize,
     /// In the first part, if the prompt is scored.
     pub prompt: Vec<Token>,
     /// The new tokens whose text has begun to be shown.
@@ -25,7 +27,8 @@ pub struct Token {
     pub id: u32,
     /// How many of its bytes were already in the prompt.
     pub repeated: usize,
-    /// In characters, from the start of the choice's text.
+    /// In characters, from the start of the choice's text. It is 0 for a prompt's token, which
+    /// only `echo_offsets` can place.
     pub offset: usize,
     pub logprobs: Option<Logprobs>,
 }
@@ -94,7 +97,8 @@ impl Choice {
         if let Some(echo) = self.echo.take() {
             self.echoed_characters = echo.text.chars().count();
             part.text = echo.text.clone();
-            part.prompt = self.prompt_tokens(&echo.tokens, event.prompt_logprobs, vocabulary);
+            part.echoed = echo.text.len();
+            part.prompt = prompt_tokens(&echo.tokens, event.prompt_logprobs);
         }
 
         let mut logprobs = event.logprobs.into_iter();
@@ -151,25 +155,12 @@ impl Choice {
         let enough = self.usage.completion == self.max_tokens || (ends_line && overdue());
         cut.map(End::Cut).or(enough.then_some(End::Length))
     }
+}
 
-    /// Offsets count back from the end, since a tokenizer may put a token or a space in front.
-    fn prompt_tokens(
-        &self,
-        ids: &[u32],
-        scores: Vec<Logprobs>,
-        vocabulary: &Vocabulary,
-    ) -> Vec<Token> {
-        let starts_character = |byte: &&u8| **byte & 0xc0 != 0x80;
-        let width = |&id: &u32| vocabulary.bytes(id).iter().filter(starts_character).count();
-        let mut rest: usize = ids.iter().map(width).sum();
-        let scores = [None].into_iter().chain(scores.into_iter().map(Some));
-        let token = |(id, logprobs)| {
-            let offset = self.echoed_characters.saturating_sub(rest);
-            rest -= width(&id);
-            Token { id, repeated: 0, offset, logprobs }
-        };
-        ids.iter().copied().zip(scores).map(token).collect()
-    }
+fn prompt_tokens(ids: &[u32], scores: Vec<Logprobs>) -> Vec<Token> {
+    let scores = [None].into_iter().chain(scores.into_iter().map(Some));
+    let token = |(&id, logprobs)| Token { id, repeated: 0, offset: 0, logprobs };
+    ids.iter().zip(scores).map(token).collect()
 }
 
 pub fn cut_short() -> Error {
@@ -179,6 +170,7 @@ pub fn cut_short() -> Error {
 impl Part {
     pub fn append(&mut self, next: Self) {
         self.text += &next.text;
+        self.echoed += next.echoed;
         self.prompt.extend(next.prompt);
         self.tokens.extend(next.tokens);
         (self.index, self.usage, self.end) = (next.index, next.usage, next.end);

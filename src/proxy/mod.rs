@@ -9,6 +9,7 @@ mod body;
 mod choice;
 mod completer;
 mod dialects;
+mod echo_offsets;
 mod error;
 mod fields;
 mod generator;

@@ -1,17 +1,23 @@
 //! Text to tokens.
 
 use std::borrow::Cow;
+use std::cell::Cell;
+use std::sync::LazyLock;
 
 use aho_corasick::AhoCorasick;
-use tokenizers::{Model, OffsetReferential, OffsetType, PreTokenizer};
+use tokenizers::normalizer::Range;
+use tokenizers::{
+    Model, NormalizedString, Normalizer, OffsetReferential, OffsetType, PreTokenizer,
+};
 
 use super::pieces::{self, PieceCache};
 use super::vocabulary::Vocabulary;
 use crate::generation::Error;
 
 /// Put inside a marker's text so that it is not recognised, and taken out again before the text is
-/// split into tokens. Unicode reserves it for such use.
-const BREAK: char = '\u{fdd0}';
+/// split into tokens. A prompt may hold any character, so these are three private ones drawn at random.
+static BREAK: LazyLock<String> =
+    LazyLock::new(|| (0..3).map(|_| fastrand::char('\u{f0000}'..=char::MAX)).collect());
 /// Put before a continuation to take SentencePiece's leading space. It merges with nothing.
 const LEAD: &str = "☺";
 
@@ -76,7 +82,7 @@ impl Tokenizer {
         for (at, character) in text.char_indices() {
             escaped.push(character);
             if starts.binary_search(&at).is_ok() {
-                escaped.push(BREAK);
+                escaped.push_str(&BREAK);
             }
         }
         Cow::Owned(escaped)
@@ -99,6 +105,30 @@ impl Tokenizer {
             tokens.iter().flat_map(|&id| self.vocabulary.bytes(id)).copied().collect();
         let text = bytes.strip_prefix(b" ").filter(|_| self.adds_space()).unwrap_or(&bytes);
         String::from_utf8_lossy(text).into()
+    }
+
+    /// The bytes that tokens of `text` would spell, once it is normalised. Each comes with the index
+    /// of the character in `text` that it stems from.
+    pub fn normalised(&self, text: &str) -> Vec<(u8, usize)> {
+        let mut normalised = NormalizedString::from(text);
+        if self
+            .inner
+            .get_normalizer()
+            .is_some_and(|steps| steps.normalize(&mut normalised).is_err())
+        {
+            normalised = text.into();
+        }
+        let starts: Vec<usize> = text.char_indices().map(|(start, _)| start).collect();
+        let has_space_sign = self.id("▁").is_some_and(|id| self.vocabulary.bytes(id) == b" ");
+        let mut bytes = Vec::with_capacity(normalised.len());
+        for (at, character) in normalised.get().char_indices() {
+            let source =
+                normalised.convert_offsets(Range::Normalized(at..at + character.len_utf8()));
+            let index = source.map_or(0, |source| starts.partition_point(|&at| at < source.start));
+            let spelled = if has_space_sign && character == '▁' { ' ' } else { character };
+            bytes.extend(spelled.encode_utf8(&mut [0; 4]).bytes().map(|byte| (byte, index)));
+        }
+        bytes
     }
 
     fn encode_pieces(&self, text: &str, continues: bool, salt: &[u8]) -> Result<Vec<u32>, Error> {
@@ -125,9 +155,9 @@ impl Tokenizer {
         let inner = &self.inner;
         let mut parts =
             inner.get_added_vocabulary().extract_and_normalize(inner.get_normalizer(), text);
-        if text.contains(BREAK) {
+        if text.contains(&*BREAK) {
             parts.normalize(|part| {
-                part.filter(|character| character != BREAK);
+                remove_breaks(part);
                 Ok(())
             })?;
         }
@@ -138,5 +168,32 @@ impl Tokenizer {
         let splits = parts.get_splits(OffsetReferential::Normalized, OffsetType::None);
         let tokens = splits.into_iter().flat_map(|(_, _, tokens)| tokens.iter().flatten());
         Ok(tokens.map(|token| token.id).collect())
+    }
+}
+
+fn remove_breaks(part: &mut NormalizedString) {
+    let starts: Vec<usize> = part.get().match_indices(&*BREAK).map(|(start, _)| start).collect();
+    let next = Cell::new(0);
+    part.filter(|character| {
+        let at = next.replace(next.get() + character.len_utf8());
+        let begun = &starts[..starts.partition_point(|&start| start <= at)];
+        begun.last().is_none_or(|start| at >= start + BREAK.len())
+    });
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::text::tests::{KINDS, QWEN, library_tokenizer, model};
+
+    #[test]
+    fn no_character_is_lost_to_escaping() {
+        let texts = ["a\u{fdd0}b", "<\u{fdd0}|fim_prefix|>", "\u{fdd0}</s>\u{f0000}\u{10ffff}</s>"];
+        for (kind, text) in KINDS.into_iter().flat_map(|kind| texts.map(|text| (kind, text))) {
+            let tokenizer = model(kind, QWEN).tokenizer;
+            let expected = library_tokenizer(kind, QWEN).encode_fast(text, false).unwrap();
+            assert_eq!(tokenizer.encode(text, b"").unwrap(), expected.get_ids());
+            let escaped = tokenizer.encode(&tokenizer.escape(text), b"").unwrap();
+            assert_eq!(tokenizer.decode(&escaped), text);
+        }
     }
 }

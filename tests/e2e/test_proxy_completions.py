@@ -50,6 +50,17 @@ def test_text_and_scores_are_those_of_transformers(tiny, tiny_model, tokenizer):
         assert choice["text"].startswith(token, offset)
 
 
+def test_an_echo_before_a_suffix_has_the_offsets_of_its_own_text(tiny):
+    body = {"suffix": "\nprint(a)\n", "echo": True, "logprobs": 0, "max_tokens": 0}
+    prompt = PROMPT + "    return a"
+    [choice] = complete(tiny, prompt, **body)["choices"]
+    tokens, offsets = choice["logprobs"]["tokens"], choice["logprobs"]["text_offset"]
+    shown = [prompt[start:end] for start, end in zip(offsets, [*offsets[1:], None], strict=True)]
+    suffix, middle = tokens.index("<|fim_suffix|>"), tokens.index("<|fim_middle|>")
+    assert choice["text"] == prompt == "".join(shown)
+    assert shown == ["", *tokens[1:suffix], *[""] * (middle + 1 - suffix), *tokens[middle + 1 :]]
+
+
 def test_a_whole_reply_has_every_field(tiny, tokenizer):
     reply = complete(tiny, PROMPT, model="anything", ignore_eos=True, user=None, unknown={"a": 1})
     count = len(tokenizer.encode(PROMPT).ids)

@@ -5,12 +5,13 @@ use serde_json::{Map, Value};
 use super::openai::{self, Envelope, label};
 use super::{Dialect, Reading};
 use crate::proxy::choice::{Part, Token};
+use crate::proxy::echo_offsets::echo_offsets;
 use crate::proxy::error::Result;
 use crate::proxy::fields::Fields;
 use crate::proxy::job::{Job, Prompt, Settings};
 use crate::proxy::limits;
 use crate::proxy::run::Run;
-use crate::text::{BlockRule, Cursor, Snippet, Vocabulary};
+use crate::text::{BlockRule, Cursor, Snippet, TextModel};
 
 const OBJECT: &str = "text_completion";
 const DEFAULT_MAX_TOKENS: usize = 16;
@@ -65,7 +66,7 @@ impl<const ENGINE_ROUTE: bool> Dialect for Completions<ENGINE_ROUTE> {
 
 impl<const ENGINE_ROUTE: bool> Completions<ENGINE_ROUTE> {
     fn choice(&self, run: &Run, part: &Part) -> Value {
-        let logprobs = self.with_logprobs.then(|| logprobs(part, run.text.vocabulary()));
+        let logprobs = self.with_logprobs.then(|| logprobs(part, &run.text));
         openai::choice(part, "text", part.text.as_str().into(), logprobs)
     }
 }
@@ -101,7 +102,11 @@ pub fn jobs(
     prompts.into_iter().map(job).collect()
 }
 
-fn logprobs(part: &Part, vocabulary: &Vocabulary) -> Value {
+fn logprobs(part: &Part, model: &TextModel) -> Value {
+    let vocabulary = model.vocabulary();
+    let prompt: Vec<u32> = part.prompt.iter().map(|token| token.id).collect();
+    let mut offsets = echo_offsets(model, &prompt, &part.text[..part.echoed]);
+    offsets.extend(part.tokens.iter().map(|token| token.offset));
     let column = |cell: &dyn Fn(&Token) -> Value| -> Value {
         part.prompt.iter().chain(&part.tokens).map(cell).collect()
     };
@@ -117,6 +122,6 @@ fn logprobs(part: &Part, vocabulary: &Vocabulary) -> Value {
         ("tokens", column(&|token| label(token.bytes(vocabulary)).into())),
         ("token_logprobs", column(&|token| token.logprob().into())),
         ("top_logprobs", column(&|token| top(token).into())),
-        ("text_offset", column(&|token| token.offset.into())),
+        ("text_offset", offsets.into()),
     ])
 }
