@@ -1,6 +1,7 @@
 //! Runs steps. The decoder is written once over [`operations::Device`], which each device and the
 //! plain reference implement; the engine sees only a [`Runner`].
 
+mod cache_size;
 pub mod conformance;
 pub mod cpu;
 pub mod cuda;

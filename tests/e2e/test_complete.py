@@ -9,8 +9,8 @@ from servers import MODEL, WINGBEAT
 SOURCE = "import math\n\n\ndef square_area(side):\n    return side * side\n\n\ndef circle_area(r):"
 
 
-def run(*arguments, stdin=b"", env=None):
-    command = [WINGBEAT, "complete", "--model", MODEL, "--device", "cpu", *arguments]
+def run(*arguments, stdin=b"", env=None, under=()):
+    command = [*under, WINGBEAT, "complete", "--model", MODEL, "--device", "cpu", *arguments]
     return subprocess.run(command, input=stdin, capture_output=True, timeout=600, env=env)
 
 
@@ -32,6 +32,14 @@ def test_an_empty_variable_counts_as_unset():
     empty = {f"WINGBEAT_{name}": "" for name in ("QUANTIZE", "THREADS", "TRITON", "TOKENIZER")}
     done = run("--max-tokens=2", "--", "-:5:9", stdin=SOURCE.encode(), env=os.environ | empty)
     assert done.stdout == b"rn side", done.stderr
+
+
+def test_under_a_memory_limit_only_a_default_cache_shrinks():
+    limited = {"stdin": SOURCE.encode(), "under": ["prlimit", f"--data={1 << 30}"]}
+    done = run("--max-tokens=2", "--threads=2", "--", "-:5:9", **limited)
+    assert done.stdout == b"rn side" and b"--kv-cache-size" in done.stderr, done.stderr
+    done = run("--kv-cache-size=1GiB", "--threads=2", "--", "-:5:9", **limited)
+    assert done.returncode == 1 and b"lower --kv-cache-size" in done.stderr, done.stderr
 
 
 @pytest.mark.parametrize("words", ["serve a/b", "serve -m a/b", "--model a/b"])

@@ -44,12 +44,13 @@ use self::kernels::Isa;
 use self::layout::PanelFormat;
 use self::matmul::{Matmul, Source, Target};
 use self::matrix::Matrix;
-use self::memory::{Buffer, Shared, at_least};
+use self::memory::{Buffer, Region, Shared, at_least};
 use self::moe::MoE;
 use self::profile::{Operation, Stopwatch};
 use self::rope_and_cache::Placement;
 use self::sampler::{Answer, Sampler};
 use self::thread_pool::{PerThread, ThreadPool};
+use super::cache_size::reserve_cache;
 use super::decoder::Decoder;
 use super::operations::{Device, Experts, Input, LayerAttention, Output, Precision};
 use super::{Capacity, DeviceSettings, Outcome, Picked, Runner, Step};
@@ -89,15 +90,23 @@ struct Cpu {
 
 impl Cpu {
     fn new(isa: Isa, model: &Model, settings: &DeviceSettings) -> Result<Self> {
-        let budget = Budget::new(isa, model, settings, host::available_memory())?;
+        let mut budget = Budget::new(isa, model, settings, host::available_memory())?;
         let pool = ThreadPool::new(settings.threads.unwrap_or_else(host::physical_cores))?;
         let max_rows = settings.max_rows.unwrap_or(USUAL_STEP_TILES * isa.tile_rows());
+        let arena = WeightArena::new(budget.weights, isa)?;
+        let cache;
+        (cache, budget.pages) = reserve_cache(settings, budget.pages, |pages| {
+            // A default size leaves as much again for everything else, under a `ulimit` too.
+            let spare = settings.cache_bytes.is_none().then_some(pages * budget.page.bytes);
+            let _spare = spare.map(Region::new).transpose()?;
+            Cache::new(budget.page, pages)
+        })?;
         Ok(Self {
             isa,
             max_rows,
             spec: model.spec.attention.clone(),
-            arena: WeightArena::new(budget.weights, isa)?,
-            cache: Cache::new(budget.page, budget.pages)?,
+            arena,
+            cache,
             matmul: Matmul::new(isa, &pool),
             placement: Placement::default(),
             attention: Attention::new(isa, &pool),

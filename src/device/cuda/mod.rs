@@ -41,6 +41,7 @@ use self::queue::{Call, Queue};
 use self::step_bounds::StepBounds;
 use self::step_buffer::{Addresses, PICKED_WORDS, REQUEST_WORDS, StepBuffer};
 use self::weights::{Buffer, Matrix, Norm};
+use super::cache_size::reserve_cache;
 use super::decoder::Decoder;
 use super::operations::{Device, Experts, Input, LayerAttention, Output, Precision};
 use super::{Capacity, DeviceSettings, Outcome, Runner, Step};
@@ -226,7 +227,8 @@ impl Device for Cuda {
         let (asked, page_bytes) = (self.settings.cache_bytes, self.attention.page_bytes());
         let pages =
             budget::cache_pages(asked, self.gpu.memory()?, page_bytes, self.context_length)?;
-        self.attention.allocate_cache(&self.gpu, pages)?;
+        let allocate = |pages| self.attention.allocate_cache(&self.gpu, pages);
+        let ((), pages) = reserve_cache(&self.settings, pages, allocate)?;
         self.gpu.finish()?;
         self.bounds.pages = pages;
         Ok(Capacity {
