@@ -75,6 +75,14 @@ impl Kind {
         *BEST.get_or_init(|| cuda::first_usable().map_or(Self::Cpu, Self::Cuda))
     }
 
+    /// Attention reads a context in splits of this many positions, and merges their results.
+    pub fn attention_split(self) -> usize {
+        match self {
+            Self::Cpu => cpu::SPLIT,
+            Self::Cuda(_) => cuda::SPLIT,
+        }
+    }
+
     /// In bytes, if it is known.
     pub fn free_memory(self) -> Result<Option<usize>> {
         match self {

@@ -32,6 +32,7 @@ use std::ops::Range;
 
 use anyhow::{Context, Result};
 
+pub use self::cache::SPLIT;
 pub use self::host::available_memory;
 pub use self::profile::{Cost, Timed, profile};
 pub use self::roofline::Roofline;

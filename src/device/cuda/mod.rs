@@ -47,6 +47,7 @@ use super::operations::{Device, Experts, Input, LayerAttention, Output, Precisio
 use super::{Capacity, DeviceSettings, Outcome, Runner, Step};
 use crate::model::{self, Convert, Linear, Model, Projection, Routing};
 
+pub const SPLIT: usize = attention_tiles::SPLIT_PAGES * PAGE_TOKENS;
 const OLDEST_ARCHITECTURE: usize = 80;
 const USUAL_ROWS: usize = 2048;
 /// With 16-bit weights, about this many rows take as long to compute as the weights take to read.

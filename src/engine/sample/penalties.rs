@@ -87,9 +87,7 @@ impl Penalties {
         let end_tokens = request.end_tokens.iter().filter(may_ban);
         Bans {
             bad_words: Endings::new(bad_words.into_iter()),
-            end_tokens: end_tokens
-                .map(|&token| self.update(token, |_| {}))
-                .collect(),
+            end_tokens: end_tokens.map(|&token| self.update(token, |_| {})).collect(),
         }
     }
 

@@ -2,7 +2,7 @@
 
 use super::workload::Workload;
 use super::{Answer, Conditions, Rig, SharedRunner, Stats, greedy, shared};
-use crate::device::{self, Capacity, DeviceSettings, Kind, Quantization, reference};
+use crate::device::{self, Capacity, DeviceSettings, Kind, Quantization, Segment, reference};
 use crate::generation::{Request, Sampling};
 use crate::model::synthetic::{self, Shape, Style};
 use crate::model::tests::{family_folders, load};
@@ -95,6 +95,53 @@ impl Devices {
         }
         self.check(&cases, workload.among([1, 3, 7, 13]));
     }
+
+    /// Attention starts a new split at `edge`, which the random requests are too short to reach.
+    /// Here a prompt's chunk, a draft and a sequence that was preempted each go across it.
+    fn check_across(&self, edge: usize) {
+        let cases = long_requests(edge).map(|request| {
+            let answer = self.alone(&request);
+            (request, answer)
+        });
+        let whole = Capacity { cheap_rows: 64, asynchronous: false, ..self.capacity() };
+        let roomy = Conditions { capacity: whole, prefix_cache: true, speculation: true };
+        let rig = self.crowd(&cases, roomy, 2);
+        assert!(rig.stats().cached_tokens > 0 && drafted_past(&rig, edge));
+
+        // Only one of the first two has a page for the far side.
+        let pages = 2 * edge / whole.page_tokens + 1;
+        let capacity = Capacity { pages, max_rows: 87, asynchronous: true, ..whole };
+        let tight = Conditions { capacity, prefix_cache: false, speculation: false };
+        assert!(self.crowd(&cases[..2], tight, 0).stats().preemptions > 0);
+    }
+}
+
+/// The outputs of the first two cross `edge`, and so does the prompt of the third.
+fn long_requests(edge: usize) -> [Request; 3] {
+    let mut random = fastrand::Rng::with_seed(7);
+    let text: Vec<u32> = (0..edge + 9).map(|_| random.u32(3..200)).collect();
+    let repetitive = [&text[..edge - 9], &[1, 2, 1, 2, 1]].concat();
+    [
+        greedy(&text[..edge - 4], 20),
+        Request { sampling: two_tokens(), ..greedy(&repetitive, 20) },
+        greedy(&text, 2),
+    ]
+    .map(|request| Request { logprobs: Some(2), ..request })
+}
+
+/// Whether some step checked a guess beyond `position`.
+fn drafted_past(rig: &Rig, position: usize) -> bool {
+    rig.history.lock().unwrap().iter().any(|(step, _)| {
+        step.segments.iter().any(|Segment { rows, position: start, .. }| {
+            let samples = step.samples.iter().filter(|sample| rows.contains(&sample.row));
+            start + rows.len() > position && samples.count() > 1
+        })
+    })
+}
+
+/// Draws between two tokens, so that guesses are sometimes right and sometimes wrong.
+fn two_tokens() -> Sampling {
+    Sampling { temperature: 50.0, logit_bias: vec![(1, 1e4), (2, 1e4)], ..Sampling::default() }
 }
 
 const FIXED_REQUESTS: usize = 4;
@@ -104,8 +151,6 @@ fn fixed_requests(page_tokens: usize) -> [Request; FIXED_REQUESTS] {
     let penalised =
         Sampling { repetition_penalty: 1.05, frequency_penalty: 0.02, ..Sampling::default() };
     let sampled = Sampling { temperature: 0.7, top_p: 0.9, seed: 5, ..penalised.clone() };
-    let two_tokens =
-        Sampling { temperature: 50.0, logit_bias: vec![(1, 1e4), (2, 1e4)], ..Sampling::default() };
     // They are served first, keep pace with each other, and together outgrow a tight cache.
     let twin = |salt| Request {
         sampling: sampled.clone(),
@@ -113,7 +158,7 @@ fn fixed_requests(page_tokens: usize) -> [Request; FIXED_REQUESTS] {
         ..greedy(&[1], 2 * page_tokens + 8)
     };
     let short = |sampling| Request { sampling, ..greedy(&[1, 2, 1, 2, 1], 20) };
-    [twin(0), twin(1), short(penalised), short(two_tokens)]
+    [twin(0), twin(1), short(penalised), short(two_tokens())]
         .map(|request| Request { logprobs: Some(2), ..request })
 }
 
@@ -150,6 +195,8 @@ fn on_the_cpu_for_every_style_and_type() {
         for (offset, dtype) in (0..).zip([Dtype::Bf16, Dtype::F16, Dtype::F32]) {
             let devices = Devices::open(Kind::Cpu, &model, &tiny_settings(dtype, None));
             devices.check_random_requests(3 * seed + offset, 12);
+            // It takes three splits for the order of merging to matter.
+            devices.check_across(2 * Kind::Cpu.attention_split());
         }
     }
 }
@@ -164,9 +211,14 @@ fn on_cuda_for_every_style() {
         (Dtype::F16, Some(Quantization::Int4)),
     ];
     for ((seed, style), (dtype, quantization)) in (0..).zip(Style::ALL).zip(types.iter().cycle()) {
-        let model = synthetic::model(style, Shape { layers: 1, ..Shape::TINY }, seed);
-        let settings = tiny_settings(*dtype, *quantization);
-        Devices::open(Kind::Cuda(0), &model, &settings).check_random_requests(seed, 3);
+        let open = |layers| {
+            let model = synthetic::model(style, Shape { layers, ..Shape::TINY }, seed);
+            Devices::open(Kind::Cuda(0), &model, &tiny_settings(*dtype, *quantization))
+        };
+        // The random requests take many steps, which an emulated GPU is slow at.
+        open(1).check_random_requests(seed, 3);
+        // Only from the second layer on do cached keys depend on attention and the MLP.
+        open(2).check_across(Kind::Cuda(0).attention_split());
     }
 }
 
@@ -175,7 +227,9 @@ fn on_the_cpu_for_every_family() {
     for (seed, folder) in (40..).zip(family_folders()) {
         println!("{}", folder.display());
         let (model, settings) = (load(&folder).unwrap(), tiny_settings(Dtype::Bf16, None));
-        Devices::open(Kind::Cpu, &model, &settings).check_random_requests(seed, 6);
+        let devices = Devices::open(Kind::Cpu, &model, &settings);
+        devices.check_random_requests(seed, 6);
+        devices.check_across(Kind::Cpu.attention_split());
     }
 }
 
@@ -184,6 +238,8 @@ fn on_the_cpu_with_quantized_weights() {
     let model = synthetic::model(Style::Llama, Shape::TINY, 1);
     for (seed, quantization) in (20..).zip([Quantization::Int8, Quantization::Int4]) {
         let settings = tiny_settings(Dtype::Bf16, Some(quantization));
-        Devices::open(Kind::Cpu, &model, &settings).check_random_requests(seed, 12);
+        let devices = Devices::open(Kind::Cpu, &model, &settings);
+        devices.check_random_requests(seed, 12);
+        devices.check_across(2 * Kind::Cpu.attention_split());
     }
 }
