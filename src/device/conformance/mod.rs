@@ -6,6 +6,7 @@ pub mod scoring;
 
 use anyhow::{Result, ensure};
 
+use self::scoring::Distance;
 use super::{Capacity, DeviceSettings, Kind, Quantization, Runner, Segment, Step, Token};
 use crate::model::synthetic::{self, Shape, Style};
 use crate::model::{Convert, Dtype, Linear, Model, Norm, Routing, Tensor};
@@ -25,8 +26,8 @@ enum Task {
     Scoring(Box<Model>, usize),
 }
 
-/// Several pages and splits of attention, and more rows than any tile.
-const TOKENS: usize = 170;
+/// A sequence goes this far past attention's first split. It then has more rows than any tile.
+const PAST_SPLIT: usize = 42;
 const ONE_LAYER: Shape = Shape { layers: 1, ..Shape::TINY };
 
 pub fn cases(kind: Kind) -> Vec<Case> {
@@ -42,7 +43,7 @@ pub fn cases(kind: Kind) -> Vec<Case> {
         };
         cases.push(Case { name: format!("{name} ({})", dtype.name()), settings, task });
     };
-    let scoring = |model| Task::Scoring(Box::new(model), TOKENS);
+    let scoring = |model| Task::Scoring(Box::new(model), kind.attention_split() + PAST_SPLIT);
     let model = |style, shape| synthetic::model(style, shape, 1);
 
     add("sampling", Dtype::Bf16, None, Task::Sampling);
@@ -102,23 +103,23 @@ impl Case {
             Task::Scoring(model, count) => {
                 let (mut runner, tokens) = (open(model)?, scoring::random_tokens(model, *count, 2));
                 let error = scoring::distance_from_reference(model, runner.as_mut(), &tokens)?;
-                let limit = self.tolerance();
+                let limit = self.tolerance().allowing_for_experts(model, &self.settings);
                 ensure!(
-                    error < limit,
-                    "log-probabilities err by {error:.1e}; the limit is {limit:.0e}"
+                    error.is_within(limit),
+                    "log-probabilities err by {error}; the limit is {limit}"
                 );
                 scoring::one_answer(runner.as_mut(), &tokens, 3)?;
-                Ok(format!("error {error:.1e}, one answer"))
+                Ok(format!("error {error}, one answer"))
             }
         }
     }
 
-    /// The mean error in a log-probability that rounding explains.
-    fn tolerance(&self) -> f32 {
+    /// The error in a log-probability that rounding explains.
+    fn tolerance(&self) -> Distance {
         match (self.settings.dtype, self.settings.quantization) {
-            (Some(Dtype::F32), None) => 2e-5,
-            (Some(Dtype::F16), None) => 1e-2,
-            _ => 6e-2,
+            (Some(Dtype::F32), None) => Distance { mean: 2e-5, max: 2e-4 },
+            (Some(Dtype::F16), None) => Distance { mean: 1e-2, max: 1e-1 },
+            _ => Distance { mean: 6e-2, max: 4e-1 },
         }
     }
 }
@@ -140,7 +141,7 @@ fn muted(attention: bool, mlp: bool) -> Model {
 
 /// Moves weights to 16 evenly spaced levels and puts both ends in every group. Quantising them
 /// then loses nothing, so that even int4 is held to rounding error.
-struct SixteenLevels;
+pub(super) struct SixteenLevels;
 
 impl Convert for SixteenLevels {
     type Linear = Linear;
@@ -197,6 +198,23 @@ mod tests {
             let result = case.run(&|model, settings| device::open(Kind::Cpu, model, settings));
             assert!(result.is_ok(), "{}: {result:?}", case.name);
         }
+    }
+
+    #[test]
+    fn a_device_that_is_wrong_in_a_few_rows_fails() {
+        let mut cases = cases(Kind::Cpu).into_iter();
+        let long = cases.find(|case| case.name.starts_with("a long context")).unwrap();
+        let Task::Scoring(model, count) = &long.task else { panic!("it scores") };
+        // The last rows miss the start of their context.
+        let mut wrong = Model::clone(model);
+        wrong.layers[0].window = Some(count - 100);
+        let mut runner = device::open(Kind::Cpu, &wrong, &long.settings).unwrap();
+        let tokens = scoring::random_tokens(model, *count, 2);
+        let error = scoring::distance_from_reference(model, runner.as_mut(), &tokens).unwrap();
+        assert!(
+            error.mean < long.tolerance().mean && !error.is_within(long.tolerance()),
+            "{error}"
+        );
     }
 
     #[test]

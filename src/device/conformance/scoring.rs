@@ -1,11 +1,14 @@
 //! Checks a device against the plain reference, and for one answer, by scoring random sequences.
 
+use std::fmt;
+
 use anyhow::{Context, Result, ensure};
 
 use crate::device::{
-    Capacity, Outcome, PageCopy, Pick, Report, Runner, Sample, Segment, Step, Token, reference,
+    Capacity, DeviceSettings, Outcome, PageCopy, Pick, Report, Runner, Sample, Segment, Step,
+    Token, reference,
 };
-use crate::model::Model;
+use crate::model::{Dtype, Model};
 
 /// A position's log-probability of the token that follows, and its likeliest tokens.
 type Score = (f32, Vec<(u32, f32)>);
@@ -15,17 +18,46 @@ pub fn random_tokens(model: &Model, count: usize, seed: u64) -> Vec<u32> {
     (0..count).map(|_| random.u32(..model.spec.vocab_size as u32)).collect()
 }
 
-/// The mean difference between two lists of log-probabilities.
-pub fn distance(got: &[Score], expected: &[Score]) -> f32 {
+/// How far two lists of log-probabilities are apart. A few wrong rows hardly move the mean.
+#[derive(Clone, Copy, Debug)]
+pub struct Distance {
+    pub mean: f32,
+    pub max: f32,
+}
+
+impl Distance {
+    /// A limit for `model`. Rounding to 16 bits or fewer may send a row to another expert, which
+    /// moves its score as far as a fault would, so such a model's single rows are left unbounded.
+    pub fn allowing_for_experts(self, model: &Model, settings: &DeviceSettings) -> Self {
+        let routes = model.layers.iter().any(|layer| layer.feed_forward.routed.is_some());
+        let rounds = settings.dtype != Some(Dtype::F32) || settings.quantization.is_some();
+        if routes && rounds { Self { max: f32::INFINITY, ..self } } else { self }
+    }
+
+    pub fn is_within(self, limit: Self) -> bool {
+        self.mean < limit.mean && self.max < limit.max
+    }
+}
+
+impl fmt::Display for Distance {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        write!(out, "{:.1e} on average and {:.1e} at most", self.mean, self.max)
+    }
+}
+
+pub fn distance(got: &[Score], expected: &[Score]) -> Distance {
     let errors = got.iter().zip(expected).map(|(got, expected)| (got.0 - expected.0).abs());
-    errors.sum::<f32>() / got.len() as f32
+    Distance {
+        mean: errors.clone().sum::<f32>() / got.len() as f32,
+        max: errors.fold(0.0, f32::max),
+    }
 }
 
 pub fn distance_from_reference(
     model: &Model,
     runner: &mut dyn Runner,
     tokens: &[u32],
-) -> Result<f32> {
+) -> Result<Distance> {
     Ok(distance(&score_alone(runner, tokens)?, &reference_scores(model, tokens)?))
 }
 
@@ -180,6 +212,6 @@ mod tests {
         let distance =
             distance_from_reference(&model, runner.as_mut(), &random_tokens(&model, 90, 2))
                 .unwrap();
-        assert!(distance > 0.1, "{distance:?}");
+        assert!(distance.mean > 0.1, "{distance:?}");
     }
 }

@@ -1,5 +1,6 @@
 use super::*;
-use crate::device::conformance::{picks::random_sample, scoring};
+use crate::device::conformance::scoring::{self, Distance};
+use crate::device::conformance::{SixteenLevels, picks::random_sample};
 use crate::device::{Quantization, Token, reference, sampling};
 use crate::model::synthetic::{self, Shape, Style};
 use crate::model::{Activation, Dtype, Tensor};
@@ -18,31 +19,38 @@ fn settings(dtype: Dtype, quantization: Option<Quantization>, threads: usize) ->
     }
 }
 
-/// Each with the mean error in a log-probability that its rounding explains.
-const NUMBERS: [(Dtype, Option<Quantization>, f32); 5] = [
-    (Dtype::F32, None, 2e-5),
-    (Dtype::F16, None, 5e-3),
-    (Dtype::Bf16, None, 5e-2),
-    (Dtype::F32, Some(Quantization::Int8), 8e-2),
-    (Dtype::F32, Some(Quantization::Int4), 9e-1),
+/// Each with the error in a log-probability that its rounding explains.
+const NUMBERS: [(Dtype, Option<Quantization>, Distance); 5] = [
+    (Dtype::F32, None, Distance { mean: 2e-5, max: 2e-4 }),
+    (Dtype::F16, None, Distance { mean: 5e-3, max: 5e-2 }),
+    (Dtype::Bf16, None, Distance { mean: 5e-2, max: 3e-1 }),
+    (Dtype::F32, Some(Quantization::Int8), Distance { mean: 8e-2, max: 6e-1 }),
+    (Dtype::F32, Some(Quantization::Int4), Distance { mean: 5e-3, max: 5e-3 }),
 ];
 
 #[test]
 fn every_style_agrees_with_the_reference() {
     for style in Style::ALL {
-        let model = synthetic::model(style, Shape::TINY, 1);
-        let tokens = scoring::random_tokens(&model, 300, 2);
-        let expected = scoring::reference_scores(&model, &tokens).unwrap();
+        let plain = synthetic::model(style, Shape::TINY, 1);
+        let tokens = scoring::random_tokens(&plain, 300, 2);
+        // Rounding other weights to int4 would move the scores as far as a wrong model does.
+        let levelled = plain.convert(&mut SixteenLevels).unwrap();
+        let models = [plain, levelled].map(|model| {
+            let expected = scoring::reference_scores(&model, &tokens).unwrap();
+            (model, expected)
+        });
         for (isa, (dtype, quantization, tolerance)) in
             every_isa().into_iter().flat_map(|isa| NUMBERS.map(|numbers| (isa, numbers)))
         {
+            let (model, expected) = &models[usize::from(quantization == Some(Quantization::Int4))];
             let settings = settings(dtype, quantization, 1);
-            let mut runner = open_with(isa, &model, &settings).unwrap();
+            let mut runner = open_with(isa, model, &settings).unwrap();
             let scores = scoring::score_alone(runner.as_mut(), &tokens).unwrap();
-            let distance = scoring::distance(&scores, &expected);
+            let distance = scoring::distance(&scores, expected);
+            let limit = tolerance.allowing_for_experts(model, &settings);
             assert!(
-                distance < tolerance,
-                "{style:?} on {}, {settings:?}: {distance:?}",
+                distance.is_within(limit),
+                "{style:?} on {}, {settings:?}: {distance}",
                 isa.name()
             );
         }
