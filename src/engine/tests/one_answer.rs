@@ -3,7 +3,7 @@
 use super::workload::Workload;
 use super::{Answer, Conditions, Rig, SharedRunner, Stats, greedy, shared};
 use crate::device::{self, Capacity, DeviceSettings, Kind, Quantization, Segment, reference};
-use crate::generation::{Request, Sampling};
+use crate::generation::{Request, Sampling, Standing};
 use crate::model::synthetic::{self, Shape, Style};
 use crate::model::tests::{family_folders, load};
 use crate::model::{Dtype, Model};
@@ -155,6 +155,7 @@ fn fixed_requests(page_tokens: usize) -> [Request; FIXED_REQUESTS] {
     let twin = |salt| Request {
         sampling: sampled.clone(),
         cache_salt: vec![9, salt],
+        standing: Standing { is_editor: true, ..Standing::default() },
         ..greedy(&[1], 2 * page_tokens + 8)
     };
     let short = |sampling| Request { sampling, ..greedy(&[1, 2, 1, 2, 1], 20) };
