@@ -9,6 +9,6 @@ pub use error::Error;
 pub use event::{Beam, Event, Finish, Logprobs, Sink};
 pub use request::{
     BeamSearch, Bounds, MAX_BEAM_WIDTH, MAX_BIAS_ENTRIES, MAX_SALT_BYTES, MAX_WORD_LIST_TOKENS,
-    Request, Standing, Transition, ValidRequest,
+    Request, SUGGESTION_TOKENS, Standing, Transition, ValidRequest,
 };
 pub use sampling::{Sampling, TopPDecay, random_bits};

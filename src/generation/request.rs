@@ -15,6 +15,9 @@ pub const MAX_BIAS_ENTRIES: usize = 4_096;
 pub const MAX_TRANSITIONS: usize = 1 << 20;
 pub const MAX_SALT_BYTES: usize = 1_024;
 
+/// Editors' suggestions are shorter than this. A longer answer is not one that a typist waits for.
+pub const SUGGESTION_TOKENS: usize = 256;
+
 /// One sequence to generate, as an edge has put it together.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Request {

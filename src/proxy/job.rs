@@ -61,9 +61,10 @@ pub struct Settings {
 
 /// Whether the jobs are an editor's, as far as that can be told before they are tokenised.
 pub fn is_keystroke(jobs: &[Job]) -> bool {
-    let at_cursor = |job: &Job| matches!(job.prompt, Prompt::Cursor(_));
-    jobs.len() <= limits::EDITOR_SEQUENCES
-        && jobs.iter().all(|job| at_cursor(job) && job.settings.priority == 0)
+    let [Job { prompt: Prompt::Cursor(_), settings }] = jobs else { return false };
+    settings.best_of.max(settings.n) <= Some(limits::EDITOR_SEQUENCES)
+        && settings.max_tokens != Some(0)
+        && settings.priority == 0
 }
 
 impl Settings {
@@ -102,7 +103,7 @@ impl Settings {
             ignore_eos: fields.is_set("ignore_eos")?,
             no_healing: fields.flag("token_healing")? == Some(false),
             cache_salt: cache_salt(fields)?.unwrap_or_default(),
-            priority: priority(fields)?.unwrap_or(0),
+            priority: priority(fields).unwrap_or(0),
             ..Self::default()
         };
         // Validation would catch these too, but only once they had been copied for each prompt.
@@ -118,9 +119,10 @@ pub(super) fn cache_salt(fields: &mut Fields) -> Result<Option<Vec<u8>>> {
     Ok(salt.map(String::into_bytes))
 }
 
-/// A request may lower its rank but not raise it, so a negative number is taken as 0.
-pub(super) fn priority(fields: &mut Fields) -> Result<Option<u32>> {
-    fields.read("priority", "a number", |value| Some(value.as_f64()?.ceil() as u32))
+/// A request may lower its rank but not raise it, so a negative number is taken as 0. It is only a
+/// hint, and some clients put a word there, so whatever is not a number is ignored.
+pub(super) fn priority(fields: &Fields) -> Option<u32> {
+    fields.peek("priority").as_f64().map(|number| number.ceil() as u32)
 }
 
 /// OpenAI's `{"id": bias}`, or llama.cpp's `[[id, bias]]`.

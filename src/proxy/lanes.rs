@@ -19,7 +19,7 @@ const QUICK_TOKENISE_BYTES: usize = 128 << 10;
 pub struct Lanes {
     parsing: [Lane; 2],
     tokenising: [Lane; 2],
-    /// An editor's prompt is trimmed before it is tokenised, so its body's size hardly matters.
+    /// Of an editor's one prompt, only what is near the cursor is tokenised, whatever its size.
     editors: Lane,
 }
 

@@ -21,7 +21,7 @@ pub const STOP_STRINGS: usize = 128;
 pub const STOP_BYTES: usize = 1024;
 /// This counts chosen tokens and their alternatives, over all of a request's sequences.
 pub const LOGPROBS: usize = 1 << 19;
-/// This bounds the healing tables, log-probabilities, echoes and copied prompts of all requests in
+/// This bounds the healing tables, log-probabilities, echoes and prompts of all requests in
 /// progress. A few bytes of a body can ask for megabytes of each.
 pub const WORKING_BYTES: usize = 512 << 20;
 /// One in this many of the pending bytes, and of the working bytes, is kept for editors.

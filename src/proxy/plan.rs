@@ -5,7 +5,9 @@ use std::sync::Arc;
 use super::choice::{Choice, Echo};
 use super::job::{Job, Prompt, Settings};
 use super::limits;
-use crate::generation::{Bounds, Error, Request, Sampling, Standing, ValidRequest, random_bits};
+use crate::generation::{
+    Bounds, Error, Request, SUGGESTION_TOKENS, Sampling, Standing, ValidRequest, random_bits,
+};
 use crate::model::SamplingDefaults;
 use crate::text::{Block, Cursor, Healing, LineEnds, Output, Room, TextModel};
 
@@ -22,16 +24,18 @@ pub struct Plan {
     logprobs: usize,
     /// Of stop strings, and of the prompts that each choice echoes.
     text_bytes: usize,
+    /// This counts each prompt once, since its sequences share it.
+    prompt_bytes: usize,
 }
 
 impl Plan {
-    /// About what it holds while it runs, if each sequence has `prompt_copies` of its prompt. The
+    /// About what it holds while it runs, if each sequence adds `prompt_copies` of its prompt. The
     /// engine has its own copy of an opening, and a log-probability ends up as text.
     pub fn working_bytes(&self, prompt_copies: usize) -> usize {
         let copies = self.requests.iter().map(|request| {
             2 * size_of_val(&request.opening[..]) + prompt_copies * size_of_val(&*request.prompt)
         });
-        copies.sum::<usize>() + 64 * self.logprobs + 2 * self.text_bytes
+        copies.sum::<usize>() + self.prompt_bytes + 64 * self.logprobs + 2 * self.text_bytes
     }
 
     pub fn is_editors(&self) -> bool {
@@ -133,6 +137,7 @@ impl Planner {
             plan.requests.push(request);
         }
         plan.groups.push(group);
+        plan.prompt_bytes += size_of_val(&*request.prompt);
         plan.text_bytes += settings.stops.iter().map(String::len).sum::<usize>();
         plan.text_bytes += echo.map_or(0, |echo| group.drawn * echo.text.len());
         plan.logprobs += settings.logprobs.map_or(0, |top| group.drawn * reported * (top + 1));
@@ -169,10 +174,10 @@ impl Planner {
         let healed = !(settings.no_healing || settings.echo || settings.max_tokens == Some(0));
         let room = |context| Room::new(context, settings.max_tokens, self.editor_context);
         let lay_out = |room| self.text.cursor_prompt(cursor, room, healed, &settings.cache_salt);
-        let (usual, cached) =
-            (room(self.text.card.context_length), room(self.bounds.context_length));
-        let (prompt, healing) = lay_out(usual)?;
-        match prompt.len() <= cached.tokens() {
+        let cached = room(self.bounds.context_length);
+        let (prompt, healing) = lay_out(room(self.text.card.context_length))?;
+        let leaves_enough = prompt.len() + SUGGESTION_TOKENS <= self.bounds.context_length;
+        match leaves_enough || prompt.len() <= cached.tokens() {
             true => Ok((prompt, healing)),
             false => lay_out(cached),
         }

@@ -16,6 +16,8 @@ const LLAMA_VIM_LINES: (usize, usize) = (256, 64);
 const FAUXPILOT_LINES: (usize, usize) = (32, 119);
 /// minuet sends 16,000 characters by default, and this many of them before the cursor.
 const MINUET_CHARACTERS_BEFORE: usize = 12_000;
+/// Other sizes that people set are multiples of this, or powers of two above it.
+const ROUND_SIZE: usize = 4000;
 
 /// The text has LF line ends and no byte order mark.
 pub struct Excerpt {
@@ -40,7 +42,8 @@ impl Excerpt {
 
         let (characters_before, characters_after) = (before.chars().count(), after.chars().count());
         let total = characters_before + characters_after;
-        let has_round_size = total % 4000 == 0 || total.is_power_of_two();
+        let has_round_size =
+            total >= ROUND_SIZE && (total.is_multiple_of(ROUND_SIZE) || total.is_power_of_two());
         // Near the top of a file, minuet gives the suffix all that the prefix leaves.
         let from_minuet = characters_before == MINUET_CHARACTERS_BEFORE
             || has_round_size && characters_before >= 3 * characters_after;

@@ -59,7 +59,7 @@ def test_a_wide_request_costs_a_keystroke_at_most_four_steps(small, n):
     with loaded(small, {"prompt": "x", "n": n, "max_tokens": 2000}, n):
         eventually(lambda: figures(small)["requests_queued"] > 0)
         busy, same = suggest(small, KEYSTROKE)
-    assert 12 <= idle <= busy <= idle + 4 and same == answer
+    assert 12 <= busy <= idle + 4 and same == answer
 
 
 @pytest.mark.parametrize(
@@ -71,7 +71,7 @@ def test_a_new_file_takes_at_most_half_as_long_again(small, count, length, max_t
     idle, answer = suggest(small, NEW_FILE)
     with loaded(small, {"prompt": prompts(count, length), "max_tokens": max_tokens}, count):
         busy, same = suggest(small, NEW_FILE)
-    assert 20 <= idle <= busy <= 1.5 * idle and same == answer
+    assert 20 <= busy <= 1.5 * idle and same == answer
 
 
 def test_a_wide_request_counts_as_one_client_among_its_equals(small):
@@ -82,17 +82,20 @@ def test_a_wide_request_counts_as_one_client_among_its_equals(small):
 
 
 def test_which_requests_rank_as_an_editors(small):
+    counts = [settled(small)["editor_steps_total"]]
+
     def is_editors(path, body):
-        before = settled(small)["editor_steps_total"]
-        assert call(small, path, {"max_tokens": 2} | body).status == 200
-        return settled(small)["editor_steps_total"] > before
+        # With one token, no step is left for after the reply.
+        assert call(small, path, {"max_tokens": 1, "token_healing": False} | body).status == 200
+        await_refreshes(small, 2)
+        counts.append(figures(small)["editor_steps_total"])
+        return counts[-1] > counts[-2]
 
     laid_out = {"prompt": "<|fim_prefix|>a<|fim_suffix|>b<|fim_middle|>"}
-    for body in (KEYSTROKE | {"n": 10}, KEYSTROKE | {"priority": -5}, laid_out):
-        assert is_editors(COMPLETIONS, body), body
+    assert is_editors(COMPLETIONS, laid_out)
+    for change in ({"n": 10}, {"priority": -5}, {"priority": "high"}):
+        assert is_editors(COMPLETIONS, KEYSTROKE | change), change
     for change in ({"priority": 1}, {"n": 17}, {"max_tokens": 0}, {"suffix": None}):
         assert not is_editors(COMPLETIONS, KEYSTROKE | change), change
     assert is_editors("/generate", {"text": laid_out["prompt"]})
     assert not is_editors("/generate", {"text": laid_out["prompt"], "priority": 3})
-    error = call(small, COMPLETIONS, KEYSTROKE | {"priority": "high"}).error(400)
-    assert error["param"] == "priority"

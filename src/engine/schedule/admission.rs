@@ -12,6 +12,8 @@ const MAX_FOLLOWERS: usize = 64;
 /// each one in the pool, or `LEAST_STARTED_TOKENS` if that is more.
 const STARTED_TOKENS_PER_POOL_TOKEN: usize = 4;
 const LEAST_STARTED_TOKENS: usize = 1 << 22;
+/// A client's first sequence starts even so, if it has at most this many tokens.
+const ALWAYS_STARTED_TOKENS: usize = 1 << 14;
 
 /// What admission has found so far in one step.
 #[derive(Default)]
@@ -76,12 +78,13 @@ impl Scheduler {
         true
     }
 
-    /// An editor's prompt is short enough to start whatever others have taken of the host's memory.
     fn may_take_pages(&self, sequence: &Sequence) -> bool {
         let pool_tokens = self.capacity.pages * self.capacity.page_tokens;
         let most = LEAST_STARTED_TOKENS.max(STARTED_TOKENS_PER_POOL_TOKEN * pool_tokens);
+        let is_small = !sequence.place.is_sibling && sequence.length() <= ALWAYS_STARTED_TOKENS;
         self.admission.open
-            && (self.admission.started_tokens < most
+            && (is_small
+                || self.admission.started_tokens < most
                 || sequence.has_started()
                 || sequence.table.is_editors)
     }

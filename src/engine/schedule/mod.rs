@@ -154,7 +154,7 @@ impl Scheduler {
         }
         result.beams.into_iter().for_each(|beam| self.insert(beam));
         self.sweep();
-        self.end_promotions();
+        self.demote();
     }
 
     /// Ends the requests of the step just scheduled, which never started.

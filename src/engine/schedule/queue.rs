@@ -66,10 +66,12 @@ impl Scheduler {
         }
     }
 
-    /// Sends the promoted sequences that have had their turn back to their own tiers.
-    pub(super) fn end_promotions(&mut self) {
-        let is_over =
-            |each: &Sequence| each.place.promoted_until.is_some_and(|end| each.length() >= end);
+    /// Moves to their own tiers the sequences that have had their turn in a better one.
+    pub(super) fn demote(&mut self) {
+        let is_over = |each: &Sequence| match each.place.promoted_until {
+            Some(end) => each.length() >= end,
+            None => each.place.rank.tier != Tier::of(each.standing()),
+        };
         while let Some(index) = self.sequences.iter().position(is_over) {
             self.sequences[index].place.promoted_until = None;
             self.move_to(index, Tier::of(self.sequences[index].standing()));

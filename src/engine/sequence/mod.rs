@@ -19,7 +19,7 @@ use super::draft::Drafter;
 use super::prompt_scores::PromptScores;
 use super::reply::Reply;
 use super::schedule::Place;
-use crate::generation::{Error, Finish, Standing, ValidRequest};
+use crate::generation::{Error, Finish, SUGGESTION_TOKENS, Standing, ValidRequest};
 use crate::sync::lock;
 use deferred::{LazySampling, Tokens};
 
@@ -140,8 +140,10 @@ impl Sequence {
         self.salt = salt.into();
     }
 
+    /// It stops being an editor's once its output is longer than a suggestion.
     pub fn standing(&self) -> Standing {
-        self.request.standing
+        let (asked, output) = (self.request.standing, self.tokens.len() - self.prompt().len());
+        Standing { is_editor: asked.is_editor && output < SUGGESTION_TOKENS, ..asked }
     }
 
     pub fn prompt(&self) -> &[u32] {

@@ -113,11 +113,14 @@ fn a_new_file_takes_at_most_half_as_long_again_beside_many_prompts() {
 
 #[test]
 fn a_new_file_takes_the_pages_of_a_long_answer_which_then_goes_on() {
-    for mut conditions in devices() {
+    // An answer at a cursor gives way too, once it is longer than any suggestion.
+    let cases = devices().into_iter().flat_map(|each| [(each, BATCH, 50), (each, KEYSTROKE, 300)]);
+    for (mut conditions, writer, head_start) in cases {
         conditions.capacity.pages = 160;
-        let (long, mut rig) = (greedy(&text(1, 1900), 500), NOISE.rig(conditions));
+        let long = standing(writer, greedy(&text(1, 1900), 500));
+        let mut rig = NOISE.rig(conditions);
         let answering = rig.submit(&long);
-        turn(&mut rig, 50);
+        turn(&mut rig, head_start);
         let new_file = standing(KEYSTROKE, greedy(&text(0, 2000), 8));
         assert!(2 * steps(&mut rig, &new_file) <= 3 * idle_steps(conditions, &new_file));
         assert!(!has_ended(&answering));

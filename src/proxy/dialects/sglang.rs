@@ -46,7 +46,7 @@ impl Dialect for Generate {
         let logprobs = fields.is_set("return_logprob")?.then_some(top);
         let scored_from = logprobs.and(fields.count_or_default("logprob_start_len")?);
         let cache_salt = cache_salt(&mut fields)?;
-        let priority = priority(&mut fields)?;
+        let priority = priority(&fields);
         let settings = |mut parameters: Fields| {
             parameters.refuse(&["json_schema", "regex", "ebnf", "structural_tag", "stop_regex"])?;
             let read = Settings::read(&mut parameters)?;

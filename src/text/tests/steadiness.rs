@@ -82,6 +82,15 @@ fn a_whole_file_that_fits_keeps_its_top_and_a_window_that_fits_is_steadied() {
 }
 
 #[test]
+fn a_short_file_keeps_its_top_at_every_length() {
+    let (file, model) = (lines(100).concat(), model(Kind::ByteLevel, QWEN));
+    for end in [512, 1023, 1024, 2048] {
+        let tokens = prompt(&model, &cursor(&String::from_iter(file.chars().take(end)), ""), 9000);
+        assert!(show(&model, &tokens).contains("import top"), "{end}");
+    }
+}
+
+#[test]
 fn what_a_plugin_puts_first_stays_first() {
     let file = lines(900)[300..].concat();
     for heading in [
