@@ -133,7 +133,8 @@ impl Choice {
         let mut bytes = vocabulary.bytes(id);
         let repeated = self.output.repeated().min(bytes.len());
         if repeated == 0 || repeated < bytes.len() {
-            let offset = self.echoed_characters + self.output.decoded();
+            let shown = if ends || vocabulary.is_marker(id) { &[] } else { bytes };
+            let offset = self.echoed_characters + self.output.offset_of(shown);
             self.held.push(Token { id, repeated, offset, logprobs });
             self.usage.completion += 1;
         }

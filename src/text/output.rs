@@ -54,9 +54,13 @@ impl Output {
         self.repeated
     }
 
-    /// The characters so far, shown or held back.
-    pub fn decoded(&self) -> usize {
-        self.decoded
+    /// How many characters, shown or held back, would come before `bytes` if they were next. A
+    /// character that they leave unfinished counts, since it becomes a replacement character.
+    pub fn offset_of(&self, bytes: &[u8]) -> usize {
+        let joined =
+            [&self.partial, bytes.get(self.repeated..=self.repeated).unwrap_or(&[])].concat();
+        let is_broken = str::from_utf8(&joined).is_err_and(|error| error.error_len().is_some());
+        self.decoded + usize::from(is_broken && !self.partial.is_empty())
     }
 
     /// The characters shown so far.

@@ -91,3 +91,15 @@ fn a_marker_is_never_shown_but_can_be_a_stop_string() {
     assert_eq!(output.push_marker(b"<|b|>", &mut text), Some(Cut::Stop("<|b|>".into())));
     assert_eq!(text, "x<");
 }
+
+#[test]
+fn a_token_after_a_broken_character_starts_after_its_replacement() {
+    let (mut output, mut text) = (Output::new(0, LineEnds::AsGenerated, &[], None), String::new());
+    let tokens: [&[u8]; 6] = [b"a", b"\xe5", b"\xad\x97", b"\xe5", b"b", b"\xff"];
+    let offsets = tokens.map(|bytes| {
+        let offset = output.offset_of(bytes);
+        output.push(bytes, &mut text);
+        offset
+    });
+    assert_eq!((offsets, text.as_str()), ([0, 1, 1, 2, 3, 4], "a字\u{fffd}b\u{fffd}"));
+}
