@@ -59,7 +59,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
 
 /// A pipe gets the suggestion alone, ready to insert. A terminal also gets a line end.
 async fn print(completer: &Completer, job: Job) -> Result<()> {
-    let plan = completer.planner().await?.plan(vec![job])?;
+    let plan = completer.planner().await?.plan(vec![job], || ())?;
     let mut run = completer.start(plan).await?;
     let mut out = io::stdout();
     while let Some(part) = run.next().await? {

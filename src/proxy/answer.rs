@@ -20,6 +20,7 @@ use super::dialects::{Dialect, Reading};
 use super::error::{ApiError, Result};
 use super::fields::{Fields, rename};
 use super::job::is_keystroke;
+use super::lanes::Waiting;
 use super::run::Run;
 use crate::generation::Error;
 use crate::sync::lock;
@@ -42,15 +43,17 @@ pub async fn answer<D: Dialect>(State(proxy): State<Arc<Proxy>>, body: Body) -> 
         Ok((D::read(fields, streamed)?, streamed, share))
     });
     let (Reading { dialect, jobs }, streamed, share) = read.await?;
-    let planned = proxy.lanes.tokenising(size, is_keystroke(&jobs)).run(move || {
+    let (from_editor, rest) = (is_keystroke(&jobs), proxy.lanes.rest(size));
+    let waiting = from_editor.then(|| proxy.lanes.editor_waits());
+    let planned = proxy.lanes.tokenising(size, from_editor).run(move || {
         let _share = share;
-        planner.plan(jobs).map_err(refusal::<D>)
+        planner.plan(jobs, rest).map_err(refusal::<D>)
     });
     let plan = planned.await?;
     let run = proxy.completer.start(plan).await.map_err(refusal::<D>)?;
 
     // Triton's refusals come as a first event, and must still get their status.
-    let mut answer = AnswerWriter { proxy, dialect, run, last_chunk_bytes: 0 };
+    let mut answer = AnswerWriter { proxy, dialect, run, _waiting: waiting, last_chunk_bytes: 0 };
     let first = answer.next().await?;
     answer.proxy.metrics.first_token(received.elapsed());
     let mut response = if streamed { answer.stream(first) } else { answer.whole(first).await? };
@@ -73,6 +76,7 @@ struct AnswerWriter<D> {
     proxy: Arc<Proxy>,
     dialect: D,
     run: Run,
+    _waiting: Option<Waiting>,
     /// This predicts the next chunk's size, since SGLang's chunks repeat all that came before.
     last_chunk_bytes: usize,
 }

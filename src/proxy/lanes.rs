@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 use std::thread;
+use std::time::{Duration, Instant};
 
-use tokio::sync::{Semaphore, oneshot};
+use tokio::sync::Semaphore;
 use tokio::task::spawn_blocking;
 
 use super::error::Result;
@@ -15,27 +16,30 @@ const QUICK_WIDTH: usize = 8;
 pub const QUICK_PARSE_BYTES: usize = 1 << 20;
 /// Tokenising takes some 50 ms for this many bytes.
 const QUICK_TOKENISE_BYTES: usize = 128 << 10;
+/// While an editor waits, a large body rests up to this many times as long as it has just worked.
+const REST_FACTOR: u32 = 15;
+const REST_POLL: Duration = Duration::from_millis(2);
 
 pub struct Lanes {
     parsing: [Lane; 2],
     tokenising: [Lane; 2],
     /// Of an editor's one prompt, only what is near the cursor is tokenised, whatever its size.
     editors: Lane,
+    /// Each editor's request in progress holds a clone of this.
+    waiting: Waiting,
 }
 
-pub struct Lane {
-    turns: Arc<Semaphore>,
-    is_bulk: bool,
-}
+pub struct Lane(Arc<Semaphore>);
+
+/// Whoever holds one counts as an editor who is waiting.
+pub type Waiting = Arc<()>;
 
 impl Default for Lanes {
     fn default() -> Self {
-        let lane = |is_bulk| {
-            let width = if is_bulk { 1 } else { QUICK_WIDTH };
-            Lane { turns: Arc::new(Semaphore::new(width)), is_bulk }
-        };
-        let pair = || [lane(false), lane(true)];
-        Self { parsing: pair(), tokenising: pair(), editors: lane(false) }
+        let lane = |width| Lane(Arc::new(Semaphore::new(width)));
+        let pair = || [QUICK_WIDTH, 1].map(lane);
+        let (editors, waiting) = (lane(QUICK_WIDTH), Waiting::default());
+        Self { parsing: pair(), tokenising: pair(), editors, waiting }
     }
 }
 
@@ -50,6 +54,24 @@ impl Lanes {
             false => &self.tokenising[usize::from(body_bytes > QUICK_TOKENISE_BYTES)],
         }
     }
+
+    pub fn editor_waits(&self) -> Waiting {
+        self.waiting.clone()
+    }
+
+    /// Gives what a body's tokenising calls between its prompts. On a CPU, a large body would
+    /// otherwise take a whole core from the model while it writes a suggestion.
+    pub fn rest(&self, body_bytes: usize) -> impl FnMut() + Send + use<> {
+        let (waiting, mut resumed) = (Arc::downgrade(&self.waiting), None::<Instant>);
+        move || {
+            let worked = resumed.filter(|_| body_bytes > QUICK_TOKENISE_BYTES);
+            let end = worked.map(|since| Instant::now() + since.elapsed() * REST_FACTOR);
+            while waiting.strong_count() > 1 && end.is_some_and(|end| Instant::now() < end) {
+                thread::sleep(REST_POLL);
+            }
+            resumed = Some(Instant::now());
+        }
+    }
 }
 
 impl Lane {
@@ -58,32 +80,11 @@ impl Lane {
         &self,
         work: impl FnOnce() -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let turn = self.turns.clone().acquire_owned().await;
-        let (sender, outcome) = oneshot::channel();
-        let work = move || {
+        let turn = self.0.clone().acquire_owned().await;
+        let outcome = spawn_blocking(move || {
             let _turn = turn;
-            sender.send(work()).ok();
-        };
-        if self.is_bulk {
-            // A thread cannot take its priority back, so this one is not the runtime's.
-            let yielding = || {
-                lower_priority();
-                work();
-            };
-            thread::Builder::new().name("wingbeat-bulk".into()).spawn(yielding).ok();
-        } else {
-            spawn_blocking(work);
-        }
+            work()
+        });
         outcome.await.map_err(|_| Error::Internal("reading the request failed".into()))?
-    }
-}
-
-/// On a CPU, a bulk thread would otherwise take a whole core from the model.
-fn lower_priority() {
-    const NICENESS: i32 = 10;
-    // Elsewhere the niceness is the whole process's.
-    if cfg!(target_os = "linux") {
-        // SAFETY: the call takes no pointers, and changes only how this thread is scheduled.
-        unsafe { libc::nice(NICENESS) };
     }
 }

@@ -59,8 +59,8 @@ pub struct Planner {
 }
 
 impl Planner {
-    /// Tokenises, and so may take long.
-    pub fn plan(&self, jobs: Vec<Job>) -> Result<Plan, Error> {
+    /// Tokenises, and so may take long. It calls `rest` before each job.
+    pub fn plan(&self, jobs: Vec<Job>, mut rest: impl FnMut()) -> Result<Plan, Error> {
         let groups = jobs.iter().map(|job| group(&job.settings)).collect::<Result<Vec<_>, _>>()?;
         let sequences = groups.iter().map(|group| group.drawn).sum();
         let field =
@@ -70,6 +70,7 @@ impl Planner {
         let is_editor = sequences <= limits::EDITOR_SEQUENCES;
         let client = Standing { is_editor, priority: 0, group: fastrand::u64(1..) };
         for (mut job, group) in jobs.into_iter().zip(groups) {
+            rest();
             if let (Prompt::Cursor(cursor), false) = (&mut job.prompt, job.settings.echo) {
                 *cursor = self.text.read_cursor(std::mem::take(cursor));
             }

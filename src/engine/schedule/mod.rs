@@ -46,6 +46,8 @@ pub struct Scheduler {
     committed_steps: u64,
     /// The latest step that was scheduled while an editor's request was there.
     last_editor_step: Option<u64>,
+    /// The latest step that was kept short for a suggestion, and the count of `arrivals` then.
+    last_keystroke: Option<(u64, u64)>,
     /// Whether the last step left a sequence without pages that it may take from others.
     short_of_pages: bool,
     /// The first sequence that claims pages. Those that it displaces sit the step out.
@@ -70,6 +72,7 @@ impl Scheduler {
             scheduled_steps: 0,
             committed_steps: 0,
             last_editor_step: None,
+            last_keystroke: None,
             short_of_pages: false,
             claim: None,
             admission: Admission::default(),

@@ -44,7 +44,7 @@ impl Scheduler {
         let (max_rows, cheap_rows) = (self.capacity.max_rows, self.capacity.cheap_rows);
         let rows = match self.steps_since_editor() {
             0 => cheap_rows,
-            1..=TYPING_STEPS => cheap_rows.max(max_rows / TYPING_SHARE),
+            1..=TYPING_STEPS => self.typing_rows(),
             _ => max_rows,
         };
         max_rows.min(taken + rows)
@@ -57,14 +57,28 @@ impl Scheduler {
         let later = self.sequences[tier.end..].iter().take(most_left);
         let left = later.map(Sequence::rows_to_go).sum::<usize>().min(most_left);
 
-        let is_answering = |each: &Sequence| each.standing().is_editor && !is_long(each);
-        let long_prompt_rows = match self.sequences[tier.start].place.rank.tier == Tier::EDITORS
-            && self.sequences[tier.clone()].iter().any(is_answering)
-        {
-            true => cheap_rows * self.count_clients(tier, is_long).max(1),
-            false => limit,
-        };
+        let is_editors = self.sequences[tier.start].place.rank.tier == Tier::EDITORS;
+        let long_prompt_rows = if is_editors { self.long_prompt_rows(tier) } else { limit };
         Share { limit: limit - left, long_prompt_rows }
+    }
+
+    /// The rows that the long prompts in the editors' tier may have together.
+    fn long_prompt_rows(&mut self, tier: Range<usize>) -> usize {
+        let editors = &self.sequences[tier.clone()];
+        if editors.iter().any(|each| each.standing().is_editor && !is_long(each)) {
+            self.last_keystroke = Some((self.scheduled_steps, self.arrivals));
+            return self.capacity.cheap_rows * self.count_clients(tier, is_long).max(1);
+        }
+        // A prompt that came after the last keystroke may be that typist's own.
+        let is_someone_typing = self.last_keystroke.is_some_and(|(step, arrivals)| {
+            self.scheduled_steps <= step + TYPING_STEPS
+                && editors.iter().any(|each| each.place.rank.arrival <= arrivals)
+        });
+        if is_someone_typing { self.typing_rows() } else { self.capacity.max_rows }
+    }
+
+    fn typing_rows(&self) -> usize {
+        self.capacity.cheap_rows.max(self.capacity.max_rows / TYPING_SHARE)
     }
 
     pub(super) fn steps_since_editor(&self) -> u64 {

@@ -159,6 +159,18 @@ fn steps_grow_back_once_the_typing_has_stopped() {
 }
 
 #[test]
+fn an_editors_new_file_gets_whole_steps_until_someone_else_types() {
+    let mut rig = NOISE.rig(with(|c| c.capacity.cheap_rows = 4));
+    let keystroke = standing(KEYSTROKE, greedy(&[1], 1));
+    steps(&mut rig, &keystroke);
+    rig.submit(&standing(KEYSTROKE, greedy(&text(1, 2000), 1)));
+    turn(&mut rig, 2);
+    steps(&mut rig, &keystroke);
+    turn(&mut rig, 2);
+    assert_eq!(rows_since(&rig, 1), [64, 64, 1 + 4, 16, 16]);
+}
+
+#[test]
 fn a_keystroke_does_not_wait_for_the_warm_up_of_its_own_prompt() {
     for conditions in devices() {
         let (file, mut rig) = (text(1, 2000), NOISE.rig(conditions));
