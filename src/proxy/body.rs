@@ -1,13 +1,12 @@
 //! Receives a request's body and parses it, in bounded time and memory.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use axum::body::{Body, BodyDataStream};
 use axum::http::StatusCode;
 use futures_util::StreamExt;
 use serde_json::{Map, Value};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::timeout;
 
 use super::error::{ApiError, Result};
@@ -20,7 +19,7 @@ const UNIT_BYTES: usize = 128 << 10;
 const LINGER: Duration = Duration::from_secs(1);
 
 pub struct Intake {
-    pending_bytes: Arc<Semaphore>,
+    pending_bytes: limits::Budget,
 }
 
 pub struct Received {
@@ -31,7 +30,7 @@ pub struct Received {
 
 impl Default for Intake {
     fn default() -> Self {
-        Self { pending_bytes: Arc::new(Semaphore::new(limits::PENDING_BODY_BYTES)) }
+        Self { pending_bytes: limits::Budget::new(limits::PENDING_BODY_BYTES) }
     }
 }
 
@@ -59,13 +58,7 @@ impl Intake {
             }
             while size > (body.share.len() + 1) * UNIT_BYTES {
                 let may_be_editors = size <= QUICK_PARSE_BYTES;
-                let total = limits::PENDING_BODY_BYTES;
-                body.share.push(limits::take(
-                    &self.pending_bytes,
-                    total,
-                    UNIT_BYTES,
-                    may_be_editors,
-                )?);
+                body.share.push(self.pending_bytes.take(UNIT_BYTES, may_be_editors)?);
             }
             body.bytes.extend_from_slice(&chunk);
         }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use futures_util::FutureExt;
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::watch;
 
 use super::generator::{Description, Generator};
 use super::job::Settings;
@@ -19,7 +19,7 @@ pub struct Completer {
     pub(super) generator: Arc<dyn Generator>,
     editor_context: Option<usize>,
     logged_editor_context: AtomicUsize,
-    working_bytes: Arc<Semaphore>,
+    working_bytes: limits::Budget,
     abandoned: watch::Sender<bool>,
 }
 
@@ -36,7 +36,7 @@ impl Completer {
             generator,
             editor_context,
             logged_editor_context: AtomicUsize::new(0),
-            working_bytes: Arc::new(Semaphore::new(limits::WORKING_BYTES)),
+            working_bytes: limits::Budget::new(limits::WORKING_BYTES),
             abandoned: watch::Sender::new(false),
         }
     }
@@ -63,8 +63,7 @@ impl Completer {
 
     pub async fn start(&self, plan: Plan) -> Result<Run, Error> {
         let bytes = plan.working_bytes(self.generator.prompt_copies());
-        let memory =
-            limits::take(&self.working_bytes, limits::WORKING_BYTES, bytes, plan.is_editors())?;
+        let memory = self.working_bytes.take(bytes, plan.is_editors())?;
         let events = self.generator.submit(plan.requests).await?;
         let mut flag = self.abandoned.subscribe();
         let abandoned = async move { flag.wait_for(|&abandoned| abandoned).await.is_ok() };

@@ -24,7 +24,7 @@ pub const LOGPROBS: usize = 1 << 19;
 /// This bounds the healing tables, log-probabilities, echoes and prompts of all requests in
 /// progress. A few bytes of a body can ask for megabytes of each.
 pub const WORKING_BYTES: usize = 512 << 20;
-/// One in this many of the pending bytes, and of the working bytes, is kept for editors.
+/// Editors may exceed the pending bytes, and the working bytes, by one part in this many.
 const EDITORS_SHARE: usize = 16;
 /// This bounds a request's chat messages, and its pieces of other files.
 pub const PARTS: usize = 4096;
@@ -41,20 +41,28 @@ pub fn check(field: &'static str, size: usize, limit: usize, unit: &str) -> Resu
     }
 }
 
-/// Takes `bytes` of a budget that has `total`, or as many as one request can ever have. It refuses
-/// a request that is within its own limits, if those in progress have taken the memory.
-pub fn take(
-    budget: &Arc<Semaphore>,
-    total: usize,
-    bytes: usize,
-    for_editor: bool,
-) -> Result<OwnedSemaphorePermit, Error> {
-    let kept = if for_editor { 0 } else { total / EDITORS_SHARE };
-    let bytes = bytes.min(total - kept);
-    let leaves_enough = bytes == 0 || bytes + kept <= budget.available_permits();
-    let share = leaves_enough.then(|| budget.clone().try_acquire_many_owned(bytes as u32).ok());
-    let busy = || Error::Unavailable("too many large requests at once; try again shortly".into());
-    share.flatten().ok_or_else(busy)
+/// Memory that the requests in progress share.
+pub struct Budget {
+    limit: usize,
+    /// This includes the editors' part.
+    left: Arc<Semaphore>,
+}
+
+impl Budget {
+    pub fn new(limit: usize) -> Self {
+        Self { limit, left: Arc::new(Semaphore::new(limit + limit / EDITORS_SHARE)) }
+    }
+
+    /// Takes `bytes`, or the whole limit if that is less. It refuses a request that is within its
+    /// own limits, if those in progress have taken the memory.
+    pub fn take(&self, bytes: usize, for_editor: bool) -> Result<OwnedSemaphorePermit, Error> {
+        let bytes = bytes.min(self.limit);
+        let kept = if for_editor { 0 } else { self.limit / EDITORS_SHARE };
+        let leaves_enough = bytes + kept <= self.left.available_permits();
+        let share = leaves_enough.then(|| self.left.clone().try_acquire_many_owned(bytes as u32));
+        let problem = "too many large requests at once; try again shortly";
+        share.and_then(Result::ok).ok_or_else(|| Error::Unavailable(problem.into()))
+    }
 }
 
 #[cfg(test)]
@@ -63,13 +71,12 @@ mod tests {
 
     #[test]
     fn others_cannot_take_the_last_of_a_budget_from_editors() {
-        let budget = Arc::new(Semaphore::new(1600));
-        let take = |bytes, for_editor| take(&budget, 1600, bytes, for_editor);
-        let batch = take(5000, false).unwrap();
-        assert!(take(1, false).is_err());
-        let keystroke = take(100, true).unwrap();
-        assert!(take(1, true).is_err() && take(0, false).is_ok());
+        let budget = Budget::new(1600);
+        let batch = budget.take(5000, false).unwrap();
+        assert!(budget.take(1, false).is_err());
+        let keystroke = budget.take(100, true).unwrap();
+        assert!(budget.take(1, true).is_err());
         drop((batch, keystroke));
-        assert!(take(5000, true).is_ok());
+        assert!(budget.take(5000, true).is_ok());
     }
 }

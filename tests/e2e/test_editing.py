@@ -141,7 +141,7 @@ def test_the_size_of_the_cache_does_not_change_an_answer_that_fits():
             fields = {"suffix": "".join(lines[330:340]), "logprobs": 1, "max_tokens": 16}
             replies = [complete(server, "".join(lines[at:330]), **fields) for at in (322, 290)]
             # With no limit on its output, a request fits as long as a suggestion has room.
-            open_ended = {"input_prefix": "".join(lines[280:330]), "input_suffix": "\n"}
+            open_ended = {"input_prefix": "".join(lines[250:330]), "input_suffix": "\n"}
             length, _ = ask(server, "/infill", open_ended | {"stop_token_ids": list(range(16_384))})
             assert 512 < length < 768
             answers.append(json.dumps([length, *(reply["choices"] for reply in replies)]))

@@ -202,7 +202,8 @@ def test_a_full_queue_answers_503_and_hanging_up_empties_it(start, tiny_flags):
             short = {"prompt": "a", "max_tokens": 1, "stream": True}
             # Triton takes the choices one by one, and a request among them would displace one.
             eventually(lambda: sequences_in(server) == 200)
-            reply = call(server, "/v1/engines/codegen/completions", short)
+            assert call(server, "/v1/engines/codegen/completions", short).status == 200
+            reply = call(server, COMPLETIONS, short)
             assert "queue is full" in reply.error(503)["message"]
             assert reply.headers["Retry-After"] == "1"
         eventually(lambda: call(server, COMPLETIONS, {"prompt": "a", "n": 200}).status == 200, 10)
