@@ -1,10 +1,20 @@
 //! The default of `--editor-context`. It follows from the device and the model, and never from a
 //! timing, so that a request gets the same prompt on every start and on every replica.
 
+use std::ops::RangeInclusive;
+
+use clap::builder::RangedU64ValueParser;
+
 use crate::device::Kind;
 
+/// What it may be set to.
+pub const RANGE: RangeInclusive<usize> = 16..=1 << 24;
 const SMALLEST: usize = 1024;
 pub const LARGEST: usize = 8192;
+
+pub fn parser() -> RangedU64ValueParser<usize> {
+    (*RANGE.start() as u64..=*RANGE.end() as u64).into()
+}
 
 /// Gives the largest power of two whose prefill stays within the device's budget of multiply-adds,
 /// which is a few seconds' work on a small CPU and a fraction of a second's on a GPU.

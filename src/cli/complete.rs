@@ -50,7 +50,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
     let job = Job { prompt: Prompt::Cursor(cursor), settings };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     runtime.block_on(async {
-        let completer = arguments.source.open()?;
+        let completer = arguments.source.open(None)?;
         let printed = print(&completer, job).await;
         completer.settle().await;
         printed

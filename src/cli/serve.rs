@@ -40,6 +40,9 @@ pub struct Arguments {
     /// How long requests in progress may go on after SIGTERM or Ctrl-C
     #[arg(long, env = "WINGBEAT_DRAIN_TIMEOUT", value_name = "SECONDS", default_value = "25")]
     drain_timeout: u32,
+    /// The temperature of requests that name none, next edits aside [default: 0.2 at a cursor; otherwise the model's, or 1]
+    #[arg(long, env = "WINGBEAT_TEMPERATURE", value_name = "T", value_parser = parse_temperature, allow_negative_numbers = true)]
+    temperature: Option<f32>,
     #[command(flatten)]
     source: Source,
 }
@@ -59,8 +62,16 @@ pub fn run(arguments: Arguments) -> Result<()> {
 }
 
 async fn serve(arguments: Arguments) -> Result<()> {
-    let Arguments { host, port, api_key, allow_origin, client_timeout, drain_timeout, source } =
-        arguments;
+    let Arguments {
+        host,
+        port,
+        api_key,
+        allow_origin,
+        client_timeout,
+        drain_timeout,
+        temperature,
+        source,
+    } = arguments;
     // The key is checked here, because an error from clap would show it.
     let key = api_key.as_deref().map(proxy::parse_key).transpose().map_err(anyhow::Error::msg)?;
     let address = resolve(&host, port)?;
@@ -72,7 +83,7 @@ async fn serve(arguments: Arguments) -> Result<()> {
 
     let mut stop = Box::pin(stop_signal()?);
     let completer = tokio::select! {
-        opened = spawn_blocking(move || source.open()) => opened??,
+        opened = spawn_blocking(move || source.open(temperature)) => opened??,
         () = &mut stop => return Ok(()),
     };
     let access = Access {
@@ -90,6 +101,11 @@ async fn serve(arguments: Arguments) -> Result<()> {
     let proxy = Proxy::new(completer, access, seconds(client_timeout));
     proxy::serve(proxy, listener, stop, seconds(drain_timeout)).await;
     Ok(())
+}
+
+fn parse_temperature(text: &str) -> Result<f32, &'static str> {
+    let number = text.trim().parse().ok().filter(|number| (0.0..=f32::MAX).contains(number));
+    number.ok_or("use a number of 0 or more")
 }
 
 /// Prefers IPv4, which is what editors try for `localhost`.

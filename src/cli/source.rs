@@ -6,13 +6,13 @@ use std::thread;
 
 use anyhow::{Context, Result};
 use clap::Args;
-use clap::builder::RangedU64ValueParser;
 
+use crate::editor_context;
 use crate::model::{Checkpoint, tokenizer_fingerprint};
 use crate::options::EngineOptions;
-use crate::proxy::{Completer, Generator};
+use crate::proxy::{Completer, Defaults, Generator};
 use crate::startup::start_engine;
-use crate::text::TextFiles;
+use crate::text::{BegunLines, TextFiles};
 use crate::triton_client::TritonClient;
 
 #[derive(Args)]
@@ -25,15 +25,24 @@ pub struct Source {
     #[arg(long, env = "WINGBEAT_TOKENIZER", value_name = "HUB_ID|PATH")]
     tokenizer: Option<String>,
     /// The most tokens around a cursor that go into a prompt; fewer make a file's first suggestion faster [default: 1024 to 8192, by device and model]
-    #[arg(long, env = "WINGBEAT_EDITOR_CONTEXT", value_name = "TOKENS", value_parser = RangedU64ValueParser::<usize>::from(16..=1 << 24))]
+    #[arg(long, env = "WINGBEAT_EDITOR_CONTEXT", value_name = "TOKENS", value_parser = editor_context::parser())]
     editor_context: Option<usize>,
+    /// Where the last lines before a cursor go in a fill-in-the-middle prompt
+    #[arg(
+        long,
+        env = "WINGBEAT_BEGUN_LINES",
+        value_name = "PLACE",
+        default_value = "middle",
+        ignore_case = true
+    )]
+    begun_lines: BegunLines,
     #[command(flatten)]
     engine: EngineOptions,
 }
 
 impl Source {
-    /// This must be called within a runtime.
-    pub fn open(&self) -> Result<Completer> {
+    /// This must be called within a runtime. `temperature` is for the requests that name none.
+    pub fn open(&self, temperature: Option<f32>) -> Result<Completer> {
         let name = self.engine.model_name();
         let checkpoint = Checkpoint::locate(name)?;
         let failed = || format!("cannot load {name}");
@@ -47,7 +56,8 @@ impl Source {
         let (generator, text) = (generator?, text.expect("loading the tokenizer does not panic")?);
         // The tokenizer may have been read after the weights were checked.
         checkpoint.check_unchanged().with_context(failed)?;
-        Ok(Completer::new(text, generator, self.editor_context))
+        let Self { editor_context, begun_lines, .. } = *self;
+        Ok(Completer::new(text, generator, Defaults { editor_context, begun_lines, temperature }))
     }
 
     /// `named` is the file of a tokenizer that takes the place of the checkpoint's.

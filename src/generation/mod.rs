@@ -8,7 +8,7 @@ mod sampling;
 pub use error::Error;
 pub use event::{Beam, Event, Finish, Logprobs, Sink};
 pub use request::{
-    BeamSearch, Bounds, MAX_BEAM_WIDTH, MAX_BIAS_ENTRIES, MAX_SALT_BYTES, MAX_WORD_LIST_TOKENS,
-    Request, SUGGESTION_TOKENS, Standing, Transition, ValidRequest,
+    BeamSearch, Bounds, MAX_BEAM_WIDTH, MAX_BIAS_ENTRIES, MAX_PREDICTION_TOKENS, MAX_SALT_BYTES,
+    MAX_WORD_LIST_TOKENS, Request, SUGGESTION_TOKENS, Standing, Transition, ValidRequest,
 };
 pub use sampling::{Sampling, TopPDecay, random_bits};

@@ -14,6 +14,7 @@ const MAX_END_TOKENS: usize = 2 * MAX_WORD_LIST_TOKENS;
 pub const MAX_BIAS_ENTRIES: usize = 4_096;
 pub const MAX_TRANSITIONS: usize = 1 << 20;
 pub const MAX_SALT_BYTES: usize = 1_024;
+pub const MAX_PREDICTION_TOKENS: usize = 16_384;
 
 /// Editors' suggestions are shorter than this. A longer answer is not one that a typist waits for.
 pub const SUGGESTION_TOKENS: usize = 256;
@@ -42,6 +43,8 @@ pub struct Request {
     /// take only a token that leaves its state. It is free once it reaches a state that nothing
     /// leaves. This outranks every ban. The first transition listed from each state is drafted.
     pub opening: Vec<Transition>,
+    /// What the output is expected to be, more or less. It is drafted, and never changes an answer.
+    pub prediction: Arc<[u32]>,
     pub beam_search: Option<BeamSearch>,
     /// Requests share cached prefixes only if their salts are equal.
     pub cache_salt: Vec<u8>,
@@ -145,6 +148,7 @@ impl Request {
             ("bad_words", total(&self.bad_words), MAX_WORD_LIST_TOKENS, "tokens"),
             ("logit_bias", self.sampling.logit_bias.len(), MAX_BIAS_ENTRIES, "entries"),
             ("opening", self.opening.len(), MAX_TRANSITIONS, "transitions"),
+            ("prediction", self.prediction.len(), MAX_PREDICTION_TOKENS, "tokens"),
             ("cache_salt", self.cache_salt.len(), MAX_SALT_BYTES, "bytes"),
         ];
         match sizes.into_iter().find(|&(_, size, limit, _)| size > limit) {
@@ -165,6 +169,7 @@ impl Request {
             _ => Ok(()),
         };
         check("prompt", self.prompt.iter().copied().max())?;
+        check("prediction", self.prediction.iter().copied().max())?;
         check("bad_words", self.bad_words.iter().flatten().copied().max())?;
         check("logit_bias", self.sampling.logit_bias.iter().map(|&(id, _)| id).max())?;
         check("opening", self.opening.iter().map(|edge| edge.token).max())

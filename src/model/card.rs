@@ -15,6 +15,8 @@ use super::read::read_json;
 pub struct Card {
     /// The hub id, or the folder's name.
     pub name: String,
+    /// As in `config.json`.
+    pub model_type: String,
     pub vocab_size: usize,
     pub context_length: usize,
     pub start_token: Option<u32>,
@@ -57,6 +59,7 @@ impl Card {
         };
         Ok(Self {
             name: name.into(),
+            model_type: config.get("model_type")?.unwrap_or_default(),
             vocab_size,
             context_length: super::rope::context_length(config)?,
             start_token: tokens("bos")?.first().copied(),

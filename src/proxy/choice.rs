@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::overlap::Overlap;
 use crate::generation::{Error, Event, Finish, Logprobs, Request};
 use crate::text::{Cut, Output, Vocabulary};
 
@@ -38,6 +39,9 @@ pub struct Usage {
     pub prompt: usize,
     pub cached: usize,
     pub completion: usize,
+    /// The tokens of the prediction, and how many of them the output has had.
+    pub predicted: usize,
+    pub accepted: usize,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -58,8 +62,10 @@ pub struct Choice {
     pub time_limit: Option<Duration>,
     /// Whether the text starts afresh, so that SentencePiece's leading space is no part of it.
     pub drops_space: bool,
+    pub shows_markers: bool,
     index: usize,
     output: Output,
+    overlap: Overlap,
     /// Tokens that only respell the prompt do not count.
     max_tokens: usize,
     usage: Usage,
@@ -75,10 +81,16 @@ impl Choice {
             echo: None,
             time_limit: None,
             drops_space: false,
+            shows_markers: false,
             index,
             output,
+            overlap: Overlap::new(request.prediction.clone()),
             max_tokens,
-            usage: Usage { prompt: request.prompt.len(), ..Usage::default() },
+            usage: Usage {
+                prompt: request.prompt.len(),
+                predicted: request.prediction.len(),
+                ..Usage::default()
+            },
             echoed_characters: 0,
             first_event: None,
             held: Vec::new(),
@@ -132,8 +144,10 @@ impl Choice {
     ) -> Option<End> {
         let mut bytes = vocabulary.bytes(id);
         let repeated = self.output.repeated().min(bytes.len());
+        let is_hidden = vocabulary.is_marker(id) && !self.shows_markers;
+        self.usage.accepted = self.overlap.push(id);
         if repeated == 0 || repeated < bytes.len() {
-            let shown = if ends || vocabulary.is_marker(id) { &[] } else { bytes };
+            let shown = if ends || is_hidden { &[] } else { bytes };
             let offset = self.echoed_characters + self.output.offset_of(shown);
             self.held.push(Token { id, repeated, offset, logprobs });
             self.usage.completion += 1;
@@ -144,7 +158,7 @@ impl Choice {
         if std::mem::take(&mut self.drops_space) {
             bytes = bytes.strip_prefix(b" ").unwrap_or(bytes);
         }
-        let cut = match vocabulary.is_marker(id) {
+        let cut = match is_hidden {
             true => self.output.push_marker(bytes, text),
             false => self.output.push(bytes, text),
         };

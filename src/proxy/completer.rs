@@ -6,10 +6,11 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use futures_util::FutureExt;
 use tokio::sync::watch;
 
+use super::defaults::{Defaults, Purpose};
 use super::generator::{Description, Generator};
 use super::job::Settings;
 use super::limits;
-use super::plan::{EDITOR_TEMPERATURE, Plan, Planner, sampling};
+use super::plan::{Plan, Planner};
 use super::run::Run;
 use crate::generation::{Error, Sampling};
 use crate::text::TextModel;
@@ -17,24 +18,18 @@ use crate::text::TextModel;
 pub struct Completer {
     pub text: Arc<TextModel>,
     pub(super) generator: Arc<dyn Generator>,
-    editor_context: Option<usize>,
+    defaults: Defaults,
     logged_editor_context: AtomicUsize,
     working_bytes: limits::Budget,
     abandoned: watch::Sender<bool>,
 }
 
 impl Completer {
-    /// `editor_context` is the most tokens in a prompt that is laid out for a cursor. With `None`,
-    /// the generator chooses it.
-    pub fn new(
-        text: TextModel,
-        generator: Arc<dyn Generator>,
-        editor_context: Option<usize>,
-    ) -> Self {
+    pub fn new(text: TextModel, generator: Arc<dyn Generator>, defaults: Defaults) -> Self {
         Self {
             text: Arc::new(text),
             generator,
-            editor_context,
+            defaults,
             logged_editor_context: AtomicUsize::new(0),
             working_bytes: limits::Budget::new(limits::WORKING_BYTES),
             abandoned: watch::Sender::new(false),
@@ -51,14 +46,14 @@ impl Completer {
                 bounds.vocab_size, card.name, card.vocab_size
             )));
         }
-        let editor_context = self.editor_context.unwrap_or(editor_context);
+        let editor_context = self.defaults.editor_context.unwrap_or(editor_context);
         // Triton may start after the proxy, or come back with another device.
         if self.logged_editor_context.swap(editor_context, Ordering::Relaxed) != editor_context {
             log::info!(
                 "an editor's prompt gets at most {editor_context} tokens (--editor-context)"
             );
         }
-        Ok(Planner { text: self.text.clone(), bounds, editor_context })
+        Ok(Planner { text: self.text.clone(), bounds, editor_context, defaults: self.defaults })
     }
 
     pub async fn start(&self, plan: Plan) -> Result<Run, Error> {
@@ -72,15 +67,22 @@ impl Completer {
 
     /// Logs the settings that a request gets when it names none.
     pub fn log_defaults(&self) {
+        let of = |purpose| {
+            self.defaults.sampling(&self.text.card.sampling, &Settings::default(), purpose)
+        };
         let Sampling { temperature, top_k, top_p, min_p, repetition_penalty, .. } =
-            sampling(&self.text.card.sampling, &Settings::default(), false);
+            of(Purpose::Other);
+        let at_cursor = of(Purpose::Suggestion).temperature;
         log::info!(
-            "sampling defaults: temperature {temperature} ({EDITOR_TEMPERATURE} at a cursor), \
+            "sampling defaults: temperature {temperature} ({at_cursor} at a cursor), \
              top_k {top_k}, top_p {top_p}, min_p {min_p}, repetition_penalty {repetition_penalty}"
         );
         match self.text.fim_family() {
             Some(family) => log::info!("filling in the middle in the format of {family}"),
             None => log::info!("the model cannot fill in the middle, so suffixes are ignored"),
+        }
+        if let Some(warning) = self.text.fim_warning() {
+            log::warn!("{warning}");
         }
         // This logs the editor's context if it is known already, and does not wait for Triton.
         self.planner().now_or_never();

@@ -14,7 +14,7 @@ pub fn echo_offsets(model: &TextModel, tokens: &[u32], text: &str) -> Vec<usize>
     let source = Source { vocabulary, bytes: &model.tokenizer.normalised(text) };
     let mut found = source.find(tokens, |_| true);
     let is_marker = |at: usize| vocabulary.is_marker(tokens[at]);
-    let prefix_marker = tokens.iter().position(|&token| model.middle_ends(&[token]).is_some());
+    let prefix_marker = tokens.iter().position(|&token| model.asks_for_middle(&[token]));
     // If the client did not write the markers, its text is only the prefix and the line at the end.
     if let Some(first) = prefix_marker
         && (first..tokens.len()).any(|at| is_marker(at) && found[at].is_none())
@@ -169,7 +169,11 @@ mod tests {
         let cursor =
             Cursor { before: before.into(), after: Some(after.into()), ..Cursor::default() };
         let room = Room::new(4096, None, 1000);
-        echo_offsets(model, &model.cursor_prompt(&cursor, room, false, b"").unwrap().0, before)
+        echo_offsets(
+            model,
+            &model.cursor_prompt(&cursor, room, Default::default(), b"").unwrap().0,
+            before,
+        )
     }
 
     #[test]
@@ -193,7 +197,8 @@ mod tests {
             let cursor = Cursor { before: before.clone(), after, ..Cursor::default() };
             for room in [4000, 100] {
                 let limit = Room::new(8192, None, room);
-                let tokens = model.cursor_prompt(&cursor, limit, false, b"").unwrap().0;
+                let tokens =
+                    model.cursor_prompt(&cursor, limit, Default::default(), b"").unwrap().0;
                 let offsets = echo_offsets(&model, &tokens, &before);
                 let ends = offsets.iter().skip(1).copied().chain([before.len()]);
                 for ((&token, &start), end) in tokens.iter().zip(&offsets).zip(ends) {

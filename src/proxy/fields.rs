@@ -93,6 +93,17 @@ impl Fields {
         Ok(texts?.unwrap_or_default())
     }
 
+    /// OpenAI's content: a string, or a list of parts that each have a `text`.
+    pub fn text_parts(&mut self, name: &str) -> Result<Vec<String>> {
+        if !self.peek(name).is_array() {
+            return Ok(self.text(name)?.into_iter().collect());
+        }
+        let text = |mut part: Self| {
+            part.text("text")?.ok_or_else(|| part.invalid("type", "only text is supported"))
+        };
+        self.objects(name)?.into_iter().map(text).collect()
+    }
+
     /// Empty if absent.
     pub fn object(&mut self, name: &str) -> Result<Self> {
         let map = self.read(name, "an object", object)?.unwrap_or_default();

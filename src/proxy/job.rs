@@ -3,13 +3,15 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use clap::ValueEnum;
 use serde_json::Value;
 
 use super::error::Result;
 use super::fields::{Fields, list, string, whole};
 use super::limits;
+use crate::editor_context;
 use crate::generation::{MAX_BIAS_ENTRIES, MAX_SALT_BYTES, MAX_WORD_LIST_TOKENS};
-use crate::text::{BlockRule, Cursor, Message};
+use crate::text::{BegunLines, BlockRule, Cursor, Message};
 
 /// One prompt, and the choices wanted for it.
 pub struct Job {
@@ -23,6 +25,11 @@ pub enum Prompt {
     Tokens(Vec<u32>),
     /// An editor's request, which the proxy lays out, trims and heals.
     Cursor(Cursor),
+    /// Laid out by its client too. `unchanged` is the answer that would make no edit.
+    NextEdit {
+        written: String,
+        unchanged: String,
+    },
     Chat(Vec<Message>),
 }
 
@@ -54,6 +61,13 @@ pub struct Settings {
     pub scores_prompt: bool,
     pub echo: bool,
     pub no_healing: bool,
+    /// This can only lower the server's.
+    pub editor_context: Option<usize>,
+    pub begun_lines: Option<BegunLines>,
+    /// Whether special tokens are left out of the text.
+    pub skips_markers: Option<bool>,
+    /// What the answer is expected to be, more or less.
+    pub prediction: Option<Arc<str>>,
     pub cache_salt: Vec<u8>,
     /// 0 is first; more is later.
     pub priority: u32,
@@ -61,7 +75,9 @@ pub struct Settings {
 
 /// Whether the jobs are an editor's, as far as that can be told before they are tokenised.
 pub fn is_keystroke(jobs: &[Job]) -> bool {
-    let [Job { prompt: Prompt::Cursor(_), settings }] = jobs else { return false };
+    let [Job { prompt: Prompt::Cursor(_) | Prompt::NextEdit { .. }, settings }] = jobs else {
+        return false;
+    };
     settings.best_of.max(settings.n) <= Some(limits::EDITOR_SEQUENCES)
         && settings.max_tokens != Some(0)
         && settings.priority == 0
@@ -79,10 +95,14 @@ impl Settings {
             let signed = value.as_i64().map(|seed| seed as u64);
             value.as_u64().or(signed).or_else(|| whole(value).map(u64::from))
         };
+        let tokens =
+            |value| Some(whole(value)? as usize).filter(|n| editor_context::RANGE.contains(n));
+        let begun_lines = |value: Value| BegunLines::from_str(value.as_str()?, true).ok();
         let unseeded = *fields.peek("seed") == -1;
         let settings = Self {
             n: fields.count("n")?,
-            max_tokens: fields.count("max_tokens")?,
+            // llama.cpp's clients use its name on OpenAI's routes too.
+            max_tokens: fields.count("max_tokens")?.or(fields.count_or_default("n_predict")?),
             min_tokens: fields.count("min_tokens")?.unwrap_or(0),
             temperature: fields.number("temperature")?,
             top_k: match *fields.peek("top_k") == -1 {
@@ -102,6 +122,14 @@ impl Settings {
                 .unwrap_or_default(),
             ignore_eos: fields.is_set("ignore_eos")?,
             no_healing: fields.flag("token_healing")? == Some(false),
+            editor_context: fields.read(
+                "editor_context",
+                "a whole number from 16 to 16777216",
+                tokens,
+            )?,
+            begun_lines: fields.read("begun_lines", "middle or prefix", begun_lines)?,
+            skips_markers: fields.flag("skip_special_tokens")?,
+            prediction: prediction(fields)?,
             cache_salt: cache_salt(fields)?.unwrap_or_default(),
             priority: priority(fields).unwrap_or(0),
             ..Self::default()
@@ -111,6 +139,16 @@ impl Settings {
         limits::check("stop_token_ids", settings.stop_tokens.len(), MAX_WORD_LIST_TOKENS, "ids")?;
         Ok(settings)
     }
+}
+
+/// OpenAI's predicted output.
+fn prediction(fields: &mut Fields) -> Result<Option<Arc<str>>> {
+    let mut prediction = fields.object("prediction")?;
+    if prediction.text("type")?.is_some_and(|kind| kind != "content") {
+        return Err(prediction.invalid("type", "must be content"));
+    }
+    let content = prediction.text_parts("content")?.concat();
+    Ok((!content.is_empty()).then(|| content.into()))
 }
 
 pub(super) fn cache_salt(fields: &mut Fields) -> Result<Option<Vec<u8>>> {

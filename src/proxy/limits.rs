@@ -28,6 +28,8 @@ pub const WORKING_BYTES: usize = 512 << 20;
 const EDITORS_SHARE: usize = 16;
 /// This bounds a request's chat messages, and its pieces of other files.
 pub const PARTS: usize = 4096;
+/// Only this much of a prediction is read.
+pub const PREDICTION_BYTES: usize = 128 << 10;
 
 /// A longer prompt is refused without being tokenised. Code takes about 4 bytes a token.
 pub fn prompt_bytes(context_length: usize) -> usize {

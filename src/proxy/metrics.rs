@@ -57,6 +57,7 @@ impl Metrics {
             End::Token(_) => "end_token",
             End::Cut(Cut::Stop(_)) => "stop_string",
             End::Cut(Cut::BlockEnd) => "block_end",
+            End::Cut(Cut::Unfit) => "unfit",
             End::Length => "length",
         };
         self.choices.get_or_create(&[("reason", reason)]).inc();

@@ -8,6 +8,7 @@ mod answer;
 mod body;
 mod choice;
 mod completer;
+mod defaults;
 mod dialects;
 mod echo_offsets;
 mod error;
@@ -18,7 +19,9 @@ mod lanes;
 mod limits;
 mod listener;
 mod metrics;
+mod overlap;
 mod plan;
+mod prompting;
 mod routes;
 mod run;
 
@@ -26,6 +29,7 @@ use std::time::Duration;
 
 pub use access::{Access, parse_key, parse_origin};
 pub use completer::Completer;
+pub use defaults::Defaults;
 pub use generator::{Description, Events, Generator};
 pub use job::{Job, Prompt, Settings};
 pub use listener::{bind, serve};

@@ -2,17 +2,12 @@
 
 use std::sync::Arc;
 
-use super::choice::{Choice, Echo};
+use super::choice::Choice;
+use super::defaults::{Defaults, Purpose};
 use super::job::{Job, Prompt, Settings};
 use super::limits;
-use crate::generation::{
-    Bounds, Error, Request, SUGGESTION_TOKENS, Sampling, Standing, ValidRequest, random_bits,
-};
-use crate::model::SamplingDefaults;
-use crate::text::{Block, Cursor, Healing, LineEnds, Output, Room, TextModel};
-
-/// For a suggestion at a cursor, when its client names no temperature.
-pub const EDITOR_TEMPERATURE: f32 = 0.2;
+use crate::generation::{Bounds, Error, Request, Standing, ValidRequest, random_bits};
+use crate::text::TextModel;
 
 #[derive(Default)]
 pub struct Plan {
@@ -30,10 +25,12 @@ pub struct Plan {
 
 impl Plan {
     /// About what it holds while it runs, if each sequence adds `prompt_copies` of its prompt. The
-    /// engine has its own copy of an opening, and a log-probability ends up as text.
+    /// engine has its own copy of an opening, a prediction is compared with each output, and a log-probability ends up as text.
     pub fn working_bytes(&self, prompt_copies: usize) -> usize {
         let copies = self.requests.iter().map(|request| {
-            2 * size_of_val(&request.opening[..]) + prompt_copies * size_of_val(&*request.prompt)
+            let predicted = size_of_val(&*request.prediction);
+            let copied = size_of_val(&*request.prompt) + predicted;
+            2 * (size_of_val(&request.opening[..]) + predicted) + prompt_copies * copied
         });
         copies.sum::<usize>() + self.prompt_bytes + 64 * self.logprobs + 2 * self.text_bytes
     }
@@ -56,6 +53,7 @@ pub struct Planner {
     pub bounds: Bounds,
     /// The most tokens in a prompt that the proxy lays out.
     pub editor_context: usize,
+    pub defaults: Defaults,
 }
 
 impl Planner {
@@ -85,38 +83,45 @@ impl Planner {
         let (prompt, healing) = self.encode(&job)?;
         let room = self.bounds.context_length.saturating_sub(prompt.len());
         let at_cursor = matches!(job.prompt, Prompt::Cursor(_));
+        let purpose = match job.prompt {
+            Prompt::NextEdit { .. } => Purpose::NextEdit,
+            _ if at_cursor || self.text.asks_for_middle(&prompt) => Purpose::Suggestion,
+            _ => Purpose::Other,
+        };
         let max_tokens = match settings.max_tokens {
-            Some(asked) if !at_cursor => asked,
+            Some(asked) if !at_cursor && purpose != Purpose::NextEdit => asked,
             Some(asked) => asked.min(room),
             None => room.min(
                 settings.logprobs.map_or(room, |top| limits::LOGPROBS / (group.drawn * (top + 1))),
             ),
         };
-        let middle_ends = self.text.middle_ends(&prompt);
         let mut end_tokens = settings.stop_tokens.clone();
         if !settings.ignore_eos {
             end_tokens.extend(&self.text.card.end_tokens);
-            let markers = self.text.vocabulary().markers();
-            end_tokens.extend(if at_cursor { markers } else { middle_ends.unwrap_or_default() });
+            end_tokens.extend(match purpose {
+                _ if at_cursor => self.text.vocabulary().markers(),
+                Purpose::Suggestion | Purpose::NextEdit => self.text.middle_ends(),
+                Purpose::Other => &[],
+            });
         }
 
         let reported = max_tokens + if settings.scores_prompt { prompt.len() } else { 0 };
         let output = self.output(&job, &healing);
         let echo = self.echo(&job, &prompt);
         let respelling = if max_tokens == 0 { 0 } else { healing.spelling_tokens };
-        let is_suggestion = at_cursor || middle_ends.is_some();
         let request = Request {
             max_tokens: (max_tokens + respelling).min(room.max(max_tokens)),
             min_tokens: settings.min_tokens,
-            sampling: sampling(&self.text.card.sampling, settings, is_suggestion),
+            sampling: self.defaults.sampling(&self.text.card.sampling, settings, purpose),
             end_tokens,
             logprobs: settings.logprobs.or((group.drawn > group.kept).then_some(0)),
             prompt_logprobs: settings.logprobs.filter(|_| settings.scores_prompt),
+            prediction: self.prediction(&job, &healing)?,
             opening: healing.opening,
             cache_salt: settings.cache_salt.clone(),
             standing: Standing {
                 // Nobody waits for a request that only warms the cache.
-                is_editor: client.is_editor && is_suggestion && max_tokens > 0,
+                is_editor: client.is_editor && purpose != Purpose::Other && max_tokens > 0,
                 priority: settings.priority,
                 ..client
             },
@@ -132,6 +137,8 @@ impl Planner {
             let mut choice = Choice::new(plan.choices.len(), &request, output.clone(), max_tokens);
             choice.echo = echo.clone();
             choice.time_limit = settings.time_limit;
+            // A next edit's client looks for its markers in the answer.
+            choice.shows_markers = !settings.skips_markers.unwrap_or(purpose != Purpose::NextEdit);
             choice.drops_space =
                 matches!(job.prompt, Prompt::Chat(_)) && self.text.tokenizer.adds_space();
             plan.choices.push(choice);
@@ -143,87 +150,6 @@ impl Planner {
         plan.text_bytes += echo.map_or(0, |echo| group.drawn * echo.text.len());
         plan.logprobs += settings.logprobs.map_or(0, |top| group.drawn * reported * (top + 1));
         limits::check("logprobs", plan.logprobs, limits::LOGPROBS, "log-probabilities in all")
-    }
-
-    fn encode(&self, Job { prompt, settings }: &Job) -> Result<(Vec<u32>, Healing), Error> {
-        let (text, salt) = (&self.text, &settings.cache_salt[..]);
-        let context = self.bounds.context_length;
-        let unit = format!("bytes of text, for a context of {context} tokens,");
-        let check = |bytes| limits::check("prompt", bytes, limits::prompt_bytes(context), &unit);
-        let tokens = match prompt {
-            Prompt::Tokens(tokens) => tokens.clone(),
-            Prompt::Text(written) => {
-                check(written.len())?;
-                text.written_prompt(written, salt)?
-            }
-            Prompt::Chat(messages) => {
-                check(messages.iter().map(|message| message.content.len()).sum())?;
-                text.chat.prompt(&text.tokenizer, messages, salt)?
-            }
-            Prompt::Cursor(cursor) => {
-                if settings.echo {
-                    check(cursor.before.len())?;
-                }
-                return self.lay_out(cursor, settings);
-            }
-        };
-        Ok((tokens, Healing::default()))
-    }
-
-    /// The size of the KV cache shapes a prompt only if it could not be served otherwise.
-    fn lay_out(&self, cursor: &Cursor, settings: &Settings) -> Result<(Vec<u32>, Healing), Error> {
-        let healed = !(settings.no_healing || settings.echo || settings.max_tokens == Some(0));
-        let room = |context| Room::new(context, settings.max_tokens, self.editor_context);
-        let lay_out = |room| self.text.cursor_prompt(cursor, room, healed, &settings.cache_salt);
-        let cached = room(self.bounds.context_length);
-        let (prompt, healing) = lay_out(room(self.text.card.context_length))?;
-        let leaves_enough = prompt.len() + SUGGESTION_TOKENS <= self.bounds.context_length;
-        match leaves_enough || prompt.len() <= cached.tokens() {
-            true => Ok((prompt, healing)),
-            false => lay_out(cached),
-        }
-    }
-
-    fn output(&self, Job { prompt, settings }: &Job, healing: &Healing) -> Output {
-        let Prompt::Cursor(cursor) = prompt else {
-            return Output::new(0, LineEnds::AsGenerated, &settings.stops, None);
-        };
-        let after = cursor.after.as_deref().unwrap_or_default();
-        let block = settings.block.map(|rule| Block::new(rule, cursor.line(), after));
-        Output::new(healing.removed_bytes, cursor.line_ends(), &settings.stops, block)
-    }
-
-    fn echo(&self, Job { prompt, settings }: &Job, tokens: &[u32]) -> Option<Arc<Echo>> {
-        let text = match prompt {
-            _ if !(settings.echo || settings.scores_prompt) => return None,
-            _ if !settings.echo => String::new(),
-            Prompt::Text(text) => text.clone(),
-            Prompt::Cursor(cursor) => cursor.before.clone(),
-            Prompt::Tokens(_) | Prompt::Chat(_) => self.text.tokenizer.decode(tokens),
-        };
-        let tokens = if settings.scores_prompt { tokens.to_vec() } else { Vec::new() };
-        Some(Arc::new(Echo { text, tokens }))
-    }
-}
-
-/// What was asked for, and the model's defaults for the rest.
-pub fn sampling(model: &SamplingDefaults, asked: &Settings, at_cursor: bool) -> Sampling {
-    // OpenAI's clients expect a sample unless they ask otherwise, whatever the model prefers.
-    let usual = model.temperature.filter(|&temperature| temperature > 0.0).unwrap_or(1.0);
-    Sampling {
-        temperature: asked.temperature.unwrap_or(if at_cursor {
-            EDITOR_TEMPERATURE
-        } else {
-            usual
-        }),
-        top_k: asked.top_k.or(model.top_k).unwrap_or(0),
-        top_p: asked.top_p.or(model.top_p).unwrap_or(1.0),
-        min_p: asked.min_p.or(model.min_p).unwrap_or(0.0),
-        repetition_penalty: asked.repetition_penalty.or(model.repetition_penalty).unwrap_or(1.0),
-        presence_penalty: asked.presence_penalty,
-        frequency_penalty: asked.frequency_penalty,
-        logit_bias: asked.logit_bias.clone(),
-        ..Sampling::default()
     }
 }
 

@@ -100,6 +100,8 @@ impl Run {
             total.prompt += begun().next().map_or(0, |usage| usage.prompt);
             total.cached += begun().map(|usage| usage.cached).min().unwrap_or(0);
             total.completion += begun().map(|usage| usage.completion).sum::<usize>();
+            total.predicted += begun().map(|usage| usage.predicted).sum::<usize>();
+            total.accepted += begun().map(|usage| usage.accepted).sum::<usize>();
             rest = others;
         }
         total

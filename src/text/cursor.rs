@@ -8,6 +8,11 @@ pub struct Cursor {
     pub before: String,
     /// `None` if the client gave no suffix, and so may have written markers into `before`.
     pub after: Option<String>,
+    /// Copilot leaves out the rest of the cursor's line, and the blanks before the next text. If
+    /// this is set, `after` begins at that text, which is indented so far.
+    pub next_line_indent: Option<usize>,
+    /// The current file's path, if the client gave it apart from any text.
+    pub path: Option<String>,
     /// Parts of other files, the most relevant last.
     pub snippets: Vec<Snippet>,
     /// What a client wrote before its own fill-in-the-middle markers. It may hold others.
@@ -39,19 +44,23 @@ impl Cursor {
 
 impl TextModel {
     /// The cursor that a client means, if it has written fill-in-the-middle markers into `before`.
-    pub fn read_cursor(&self, cursor: Cursor) -> Cursor {
+    pub fn read_cursor(&self, mut cursor: Cursor) -> Cursor {
         if cursor.after.is_some() {
             return cursor;
         }
-        let own = self.fim.as_ref().and_then(|fim| fim.read(&cursor.before));
-        match own.or_else(|| read_foreign(&cursor.before)) {
-            Some(Written { preamble, prefix, suffix, middle }) => Cursor {
-                preamble: preamble.into(),
-                before: [prefix, middle].concat(),
-                after: Some(suffix.into()),
-                ..cursor
-            },
-            None => cursor,
-        }
+        let text = std::mem::take(&mut cursor.before);
+        let Written { prefix, suffix, middle, .. } =
+            if let Some(own) = self.fim.as_ref().and_then(|fim| fim.read(&text)) {
+                cursor.preamble = own.preamble.into();
+                own
+            } else if let Some((foreign, repository)) = read_foreign(&text) {
+                if let Some(repository) = repository {
+                    repository.read(foreign.preamble, &mut cursor);
+                }
+                foreign
+            } else {
+                return Cursor { before: text, ..cursor };
+            };
+        Cursor { before: [prefix, middle].concat(), after: Some(suffix.into()), ..cursor }
     }
 }

@@ -60,6 +60,14 @@ impl Excerpt {
             end_slides: after.len() >= LEAST_WINDOW_BYTES && (start_slides || has_round_size),
         }
     }
+
+    /// The path that the heading gives for the current file. Continue's ends with it, bare, after
+    /// other files that it labels as Copilot labels this one.
+    pub fn labelled_path(&self) -> Option<&str> {
+        let mut texts = self.heading.lines().filter_map(comment).map(|(_, text)| text);
+        let bare = texts.clone().next_back().filter(|text| is_path(text));
+        bare.or_else(|| texts.find_map(|text| text.strip_prefix("Path: ")))
+    }
 }
 
 pub fn with_lf(text: &str) -> String {

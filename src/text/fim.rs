@@ -1,6 +1,7 @@
 //! Fill-in-the-middle formats, and which of them a tokenizer has.
 
 use super::Tokenizer;
+use super::repository::Repository;
 use crate::model::Card;
 
 struct Format {
@@ -12,10 +13,9 @@ struct Format {
     suffix: &'static str,
     /// With none, the middle simply carries on from the prefix.
     middle: Option<&'static str>,
-    /// What may end a middle, besides the markers above and the model's end tokens.
+    /// What may end a middle, besides the format's other markers and the model's end tokens.
     ends: &'static [&'static str],
-    /// The markers before the repository's name and before each file, where the model has both.
-    repository: Option<[&'static str; 2]>,
+    repository: Option<Repository<&'static str>>,
 }
 
 const STARCODER: Format = Format {
@@ -26,7 +26,11 @@ const STARCODER: Format = Format {
     suffix: "<fim_suffix>",
     middle: Some("<fim_middle>"),
     ends: &["<|endoftext|>", "<fim_pad>", "<file_sep>"],
-    repository: Some(["<repo_name>", "<file_sep>"]),
+    repository: Some(Repository {
+        name: Some(("<repo_name>", "")),
+        file: "<file_sep>",
+        has_path_in_prefix: true,
+    }),
 };
 
 static FORMATS: [Format; 7] = [
@@ -40,16 +44,24 @@ static FORMATS: [Format; 7] = [
         ends: &[
             "<|endoftext|>",
             "<|fim_pad|>",
-            "<|file_sep|>",
-            "<|repo_name|>",
             "<|im_end|>",
             "<|file_separator|>",
             "<eos>",
             "<end_of_turn>",
         ],
-        repository: Some(["<|repo_name|>", "<|file_sep|>"]),
+        repository: Some(Repository {
+            name: Some(("<|repo_name|>", "\n")),
+            file: "<|file_sep|>",
+            has_path_in_prefix: false,
+        }),
     },
-    Format { family: "Mellum", named: "mellum", suffix_first: true, repository: None, ..STARCODER },
+    Format {
+        family: "Mellum",
+        named: "mellum",
+        suffix_first: true,
+        repository: Some(Repository { name: None, file: "<filename>", has_path_in_prefix: false }),
+        ..STARCODER
+    },
     STARCODER,
     Format {
         family: "Seed-Coder",
@@ -95,7 +107,12 @@ static FORMATS: [Format; 7] = [
 
 impl Format {
     fn names(&self) -> impl Iterator<Item = &'static str> {
-        [self.prefix, self.suffix].into_iter().chain(self.middle).chain(self.ends.iter().copied())
+        let own = [self.prefix, self.suffix].into_iter().chain(self.middle);
+        own.chain(self.repository_markers()).chain(self.ends.iter().copied())
+    }
+
+    fn repository_markers(&self) -> impl Iterator<Item = &'static str> {
+        self.repository.into_iter().flat_map(Repository::markers)
     }
 
     /// CodeLlama's markers begin with SentencePiece's sign for a space. Clients write them as
@@ -144,14 +161,15 @@ pub struct Written<'a> {
     pub middle: &'a str,
 }
 
-/// Reads a prompt that a client has laid out for another model, and drops its preamble. Nothing
-/// else may stand outside the markers, or a file that mentions them could pass for such a prompt.
-pub fn read_foreign(text: &str) -> Option<Written<'_>> {
+/// Reads a prompt that a client has laid out for another model, and gives that model's markers of
+/// files. Nothing but files may stand outside the markers, or a file that mentions them could pass
+/// for such a prompt.
+pub fn read_foreign(text: &str) -> Option<(Written<'_>, Option<Repository<&'static str>>)> {
     FORMATS.iter().find_map(|format| {
         let written = format.read(text)?;
-        let mut headings = format.repository.into_iter().flatten();
+        let mut headings = format.repository_markers();
         let starts = written.preamble.is_empty() || headings.any(|marker| text.starts_with(marker));
-        (starts && written.middle.is_empty()).then_some(Written { preamble: "", ..written })
+        (starts && written.middle.is_empty()).then_some((written, format.repository))
     })
 }
 
@@ -167,7 +185,7 @@ pub struct Fim {
     suffix: u32,
     middle: Option<u32>,
     pub ends: Vec<u32>,
-    pub repository: Option<[u32; 2]>,
+    pub repository: Option<Repository<u32>>,
 }
 
 impl Fim {
@@ -188,7 +206,7 @@ impl Fim {
                     None => None,
                 },
                 ends: format.names().filter_map(id).collect(),
-                repository: format.repository.and_then(|[name, file]| Some([id(name)?, id(file)?])),
+                repository: format.repository.and_then(|markers| markers.with_ids(id)),
             })
         })
     }

@@ -1,110 +1,183 @@
 //! A cursor may stand inside a token. The prompt then ends in tokens that the model never saw
 //! before the rest of the word, so they are taken off, and the output must spell them again.
+//!
+//! However the text goes on, the tokenizer's own spelling of it must be allowed. Other spellings
+//! must not. Left free, a model takes a likely short token such as ` re`, and is then forced through
+//! a spelling of ` retu` that it has never seen. So the tokenizer is asked, with trial continuations.
 
-use std::collections::BTreeSet;
-use std::mem::replace;
+use std::collections::{BTreeSet, HashSet};
 
-use super::Tokenizer;
+use super::{Tokenizer, Vocabulary};
 use crate::generation::Transition;
 
 /// How far back from the cursor a token may begin.
-const REACH_BYTES: usize = 64;
-/// How many of the commonest tokens are tried, to see whether a token can begin inside another.
-const TRIALS: usize = 4;
+const REACH_BYTES: usize = 256;
+/// A token that begins elsewhere can change this many of the tokens before it.
+const LEAD_TOKENS: usize = 2;
+/// How many of the commonest tokens are tried, to see whether any can begin at a given byte. In
+/// real code the first one nearly always settles it.
+const TRIALS: usize = 32;
+/// What follows can also change how words are split: `\t\t` is one token, but two before a letter.
+const NEXT_WORDS: [&str; 5] = ["x", "0", ".", " ", "\n"];
 
 #[derive(Debug, Default)]
 pub struct Healing {
-    /// How many bytes of output only repeat the prompt.
-    pub removed_bytes: usize,
+    /// The bytes with which the output only repeats the prompt.
+    pub removed: Vec<u8>,
     /// The most tokens that this can take.
     pub spelling_tokens: usize,
-    /// States are offsets into the removed bytes. The removed tokens come first, as the likeliest.
+    /// States are offsets into the removed bytes. The likeliest spelling comes first.
     pub opening: Vec<Transition>,
 }
 
-/// Takes off the end of `prompt` whatever a longer token might replace.
-///
-/// Not every spelling of those bytes is allowed, only those that the tokenizer itself might give
-/// for some continuation. Left free, a model takes a likely short token such as ` re`, and is then
-/// forced through a spelling of ` retu` that it has never seen.
+/// Takes off the end of `prompt` whatever the text after it might change.
 pub fn heal(tokenizer: &Tokenizer, prompt: &mut Vec<u32>) -> Healing {
     let vocabulary = tokenizer.vocabulary();
-    let mut reach = 0;
-    let within_reach = prompt.iter().rev().take_while(|&&token| {
-        let length = vocabulary.bytes(token).len();
-        reach += length;
-        reach <= REACH_BYTES && length > 0 && !vocabulary.is_marker(token)
-    });
-    let first = prompt.len() - within_reach.count();
-    let mut tail: Vec<u8> =
-        prompt[first..].iter().flat_map(|&token| vocabulary.bytes(token)).copied().collect();
-
-    for index in first..prompt.len() {
-        if !ways_in(tokenizer, prompt[index], &tail).is_empty() {
-            return reopen(tokenizer, &prompt.split_off(index), &tail);
-        }
-        tail.drain(..vocabulary.bytes(prompt[index]).len());
-    }
-    Healing::default()
-}
-
-/// `tail` runs from `token` to the cursor. Gives each way of spelling a proper start of `token`
-/// after which one token reaches past the cursor.
-fn ways_in(tokenizer: &Tokenizer, token: u32, tail: &[u8]) -> Vec<Vec<u32>> {
-    let vocabulary = tokenizer.vocabulary();
-    let way_to = |cut: usize| {
-        let (start, rest) = tail.split_at(cut);
-        let candidates = vocabulary.starting_with(rest).iter().copied();
-        let mut longer = candidates.filter(|&id| vocabulary.bytes(id).len() > rest.len());
-        if cut == 0 {
-            return longer.next().map(|_| Vec::new());
-        }
-        // A lower id was merged earlier: it is commoner, and likelier to win a contested letter.
-        let mut commonest: Vec<u32> = longer.collect();
-        if commonest.len() > TRIALS {
-            commonest.select_nth_unstable(TRIALS);
-            commonest.truncate(TRIALS);
-        }
-        commonest.into_iter().find_map(|id| {
-            let text = String::from_utf8([start, vocabulary.bytes(id)].concat()).ok()?;
-            let mut way = tokenizer.encode_whole(&text, true).ok()?;
-            let ends_there = way.pop() == Some(id);
-            let spelled = way.iter().flat_map(|&id| vocabulary.bytes(id));
-            (ends_there && spelled.eq(start)).then_some(way)
-        })
+    let Some(tail) = Tail::of(tokenizer, prompt) else { return Healing::default() };
+    let spellings = tail.spellings();
+    let agreed = |spelling: &Vec<u32>| {
+        spelling.iter().zip(&tail.tokens).take_while(|(one, other)| one == other).count()
     };
-    (0..vocabulary.bytes(token).len()).filter_map(way_to).collect()
+    let kept = spellings.iter().map(agreed).min().unwrap_or(0);
+    let removed = prompt.split_off(prompt.len() - (tail.tokens.len() - kept));
+    let spellings = spellings.iter().map(|spelling| &spelling[kept..]);
+    reopen(vocabulary, vocabulary.spell(&removed), spellings)
 }
 
-fn reopen(tokenizer: &Tokenizer, removed: &[u32], bytes: &[u8]) -> Healing {
-    let vocabulary = tokenizer.vocabulary();
-    let length = |token| vocabulary.bytes(token).len();
-    let mut steps = BTreeSet::new();
-    let mut boundary = 0;
-    for &token in removed {
-        for way in ways_in(tokenizer, token, &bytes[boundary..]).into_iter().chain([vec![token]]) {
-            let mut at = boundary;
-            for token in way {
-                steps.insert((at, token));
-                at += length(token);
+/// The last tokens of a prompt, which the tokenizer spells the same with nothing before them.
+struct Tail<'a> {
+    tokenizer: &'a Tokenizer,
+    tokens: Vec<u32>,
+    bytes: Vec<u8>,
+}
+
+impl<'a> Tail<'a> {
+    fn of(tokenizer: &'a Tokenizer, prompt: &[u32]) -> Option<Self> {
+        let vocabulary = tokenizer.vocabulary();
+        let mut reach = 0;
+        let within_reach = prompt.iter().rev().take_while(|&&token| {
+            let length = vocabulary.bytes(token).len();
+            reach += length;
+            reach <= REACH_BYTES && length > 0 && !vocabulary.is_marker(token)
+        });
+        let tokens = &prompt[prompt.len() - within_reach.count()..];
+        let bytes = vocabulary.spell(tokens);
+        let earliest =
+            (0..bytes.len()).find(|&at| !vocabulary.starting_with(&bytes[at..]).is_empty());
+        let settled = ends(vocabulary, tokens).take_while(|&end| Some(end) <= earliest).count();
+        // Some tokenizers split a number into threes, from its start.
+        let is_in_number = |first: usize| {
+            vocabulary.bytes(tokens[first - 1]).last().is_some_and(u8::is_ascii_digit)
+        };
+        let preferred = (1..=settled.saturating_sub(LEAD_TOKENS))
+            .rfind(|&first| !is_in_number(first))
+            .unwrap_or(0);
+        (0..=preferred).rev().chain(preferred + 1..tokens.len()).find_map(|first| {
+            let tokens = tokens[first..].to_vec();
+            let tail = Self { tokenizer, bytes: vocabulary.spell(&tokens), tokens };
+            (tail.spelling_before(b"")? == tail.tokens).then_some(tail)
+        })
+    }
+
+    /// Every way in which the tokenizer spells these bytes before some text, the likeliest first.
+    /// Each stops short of any token that reaches past the cursor.
+    fn spellings(&self) -> Vec<Vec<u32>> {
+        let vocabulary = self.tokenizer.vocabulary();
+        let mut found = vec![self.tokens.clone()];
+        found.extend(NEXT_WORDS.iter().filter_map(|word| self.spelling_before(word.as_bytes())));
+        // A word is likelier after a blank than more blanks are.
+        if found.len() > 1 && matches!(self.bytes.last(), Some(b' ' | b'\t')) {
+            found.swap(0, 1);
+        }
+        let length = |spelling: &[u32]| ends(vocabulary, spelling).last().unwrap_or(0);
+        let mut last_starts: HashSet<usize> = found.iter().map(|each| length(each)).collect();
+        let mut tried = HashSet::new();
+        for start in 0..self.bytes.len() {
+            if last_starts.contains(&start) {
+                continue;
+            }
+            let rest = &self.bytes[start..];
+            for token in commonest(vocabulary.starting_with(rest)) {
+                let next = &vocabulary.bytes(token)[rest.len()..];
+                if tried.insert(next)
+                    && let Some(spelling) = self.spelling_before(next)
+                {
+                    last_starts.insert(length(&spelling));
+                    found.push(spelling);
+                }
+                if last_starts.contains(&start) {
+                    break;
+                }
             }
         }
-        boundary += length(token);
+        found
     }
 
-    let end = bytes.len();
+    /// The tokens that end by the cursor, if `next` follows it.
+    fn spelling_before(&self, next: &[u8]) -> Option<Vec<u32>> {
+        let vocabulary = self.tokenizer.vocabulary();
+        let mut bytes = [&self.bytes, next].concat();
+        // A token may end inside a character, which any continuation byte will finish.
+        while str::from_utf8(&bytes).is_err_and(|error| error.error_len().is_none()) {
+            bytes.push(0xa0);
+        }
+        let text = self.tokenizer.escape(str::from_utf8(&bytes).ok()?);
+        let mut tokens = self.tokenizer.encode_whole(&text, true).ok()?;
+        // A tokenizer that normalises may have made other bytes of them.
+        let is_faithful = vocabulary.spell(&tokens).starts_with(&self.bytes);
+        tokens
+            .truncate(ends(vocabulary, &tokens).take_while(|&end| end <= self.bytes.len()).count());
+        is_faithful.then_some(tokens)
+    }
+}
+
+/// The offset at which each token ends.
+fn ends(vocabulary: &Vocabulary, tokens: &[u32]) -> impl Iterator<Item = usize> {
+    tokens.iter().scan(0, |end, &token| {
+        *end += vocabulary.bytes(token).len();
+        Some(*end)
+    })
+}
+
+/// A lower id was merged earlier: it is commoner, and likelier to win a contested letter.
+fn commonest(tokens: &[u32]) -> Vec<u32> {
+    let mut tokens = tokens.to_vec();
+    if tokens.len() > TRIALS {
+        tokens.select_nth_unstable(TRIALS);
+        tokens.truncate(TRIALS);
+    }
+    tokens.sort_unstable();
+    tokens
+}
+
+/// Allows each of the `spellings`, and wherever one of their tokens begins or ends, any token that
+/// reaches the end of `removed`.
+fn reopen<'a>(
+    vocabulary: &Vocabulary,
+    removed: Vec<u8>,
+    spellings: impl Iterator<Item = &'a [u32]>,
+) -> Healing {
+    let end = removed.len();
+    let (mut opening, mut taken) = (Vec::new(), HashSet::new());
+    let mut states = BTreeSet::from([0]);
     let edge =
         |from: usize, token, to: usize| Transition { from: from as u32, token, to: to as u32 };
-    steps.retain(|&(from, token)| from + length(token) < end);
-    let mut opening: Vec<Transition> =
-        steps.iter().map(|&(from, token)| edge(from, token, from + length(token))).collect();
-    let states: BTreeSet<usize> = opening.iter().map(|step| step.to as usize).chain([0]).collect();
-    for &state in &states {
-        let last_tokens = vocabulary.starting_with(&bytes[state..]);
-        opening.extend(last_tokens.iter().map(|&token| edge(state, token, end)));
+    for spelling in spellings {
+        let mut from = 0;
+        for (&token, to) in spelling.iter().zip(ends(vocabulary, spelling)) {
+            if taken.insert((from, token)) {
+                opening.push(edge(from, token, to));
+            }
+            states.insert(to);
+            from = to;
+        }
     }
-    let starts = removed.iter().scan(0, |at, &token| Some(replace(at, *at + length(token)) as u32));
-    let typed: Vec<(u32, u32)> = starts.zip(removed.iter().copied()).collect();
-    opening.sort_by_key(|edge| !typed.contains(&(edge.from, edge.token)));
-    Healing { removed_bytes: end, spelling_tokens: states.len(), opening }
+    states.remove(&end);
+    for &state in &states {
+        let last_tokens = vocabulary.starting_with(&removed[state..]).iter();
+        let is_whole = |token| vocabulary.bytes(token).len() == end - state;
+        let others = last_tokens.filter(|&&id| !(is_whole(id) && taken.contains(&(state, id))));
+        opening.extend(others.map(|&token| edge(state, token, end)));
+    }
+    Healing { removed, spelling_tokens: states.len(), opening }
 }

@@ -2,11 +2,14 @@
 //!
 //! It is a function of the request alone. The cache's contents never choose it.
 
-use super::cuts::{middle_start, steady_end, steady_start};
+use clap::ValueEnum;
+
+use super::cuts::{boundary, middle_start, steady_end, steady_start};
 use super::excerpt::{Excerpt, with_lf};
 use super::fim::Fim;
 use super::healing::{Healing, heal};
-use super::other_files::{as_paragraphs, as_repository, first_and_last_lines};
+use super::other_files::{as_paragraphs, first_and_last_lines};
+use super::repository::Files;
 use super::ruler::Ruler;
 use super::{Cursor, TextModel};
 use crate::generation::Error;
@@ -21,6 +24,25 @@ const SUFFIX_SHARE: usize = 4;
 const MIDDLE_LINES: usize = 24;
 /// A suffix of this many tokens is cheap to compute again on each new line.
 const SHORT_SUFFIX_TOKENS: usize = 16;
+
+/// Healing looks at this much of a prefix, to choose what the middle must spell again.
+const HEALED_BYTES: usize = 256;
+
+/// Where the last lines before the cursor go, in a format that has a middle marker.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]
+pub enum BegunLines {
+    /// After the middle marker, so that a keystroke computes only a few tokens
+    #[default]
+    Middle,
+    /// In the prefix, as most clients put them; each keystroke computes the suffix again
+    Prefix,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Style {
+    pub is_healed: bool,
+    pub begun_lines: BegunLines,
+}
 
 /// The tokens that a cursor's prompt may take.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -51,10 +73,10 @@ impl TextModel {
         &self,
         cursor: &Cursor,
         room: Room,
-        healed: bool,
+        style: Style,
         salt: &[u8],
     ) -> Result<(Vec<u32>, Healing), Error> {
-        let layout = Layout::new(self, cursor, room.other_files, salt)?;
+        let layout = Layout::new(self, cursor, style, room.other_files, salt)?;
         let mut file_room = room.tokens.saturating_sub(layout.fixed_tokens);
         let mut prompt = layout.prompt(file_room)?;
         // The cuts are made by estimate, so the prompt can come out a little long.
@@ -63,7 +85,8 @@ impl TextModel {
             prompt = layout.prompt(file_room)?;
         }
         prompt.drain(..prompt.len().saturating_sub(room.tokens));
-        let healing = if healed { heal(&self.tokenizer, &mut prompt) } else { Healing::default() };
+        let healing =
+            if style.is_healed { heal(&self.tokenizer, &mut prompt) } else { Healing::default() };
         Ok((self.never_empty(prompt), healing))
     }
 }
@@ -73,6 +96,7 @@ struct Layout<'a> {
     model: &'a TextModel,
     /// `None` if the prompt only carries on from the cursor.
     fim: Option<&'a Fim>,
+    style: Style,
     ruler: Ruler<'a>,
     /// The tokens before any fill-in-the-middle marker.
     front: Vec<u32>,
@@ -87,6 +111,7 @@ impl<'a> Layout<'a> {
     fn new(
         model: &'a TextModel,
         cursor: &Cursor,
+        style: Style,
         share: usize,
         salt: &'a [u8],
     ) -> Result<Self, Error> {
@@ -95,29 +120,34 @@ impl<'a> Layout<'a> {
         let marked = Ruler { reads_markers: true, ..plain };
         let ruler = if cursor.after.is_some() { plain } else { marked };
 
-        let snippets = &cursor.snippets;
-        let are_named = snippets.iter().any(|snippet| snippet.path.is_some());
-        let (mut front, quoted) = match fim.map(|fim| (fim.repository, fim.is_suffix_first())) {
-            Some((Some(markers), _)) if are_named => {
-                (as_repository(plain, markers, snippets, share)?, Vec::new())
+        let mut excerpt = Excerpt::read(cursor);
+        let files = Files::read(cursor, excerpt.labelled_path());
+        // A client that wrote a preamble has laid out the repository itself.
+        let is_ours = files.have_paths() && cursor.preamble.is_empty();
+        let ([mut front, mut quoted], texts) = match fim.and_then(|fim| fim.repository) {
+            Some(repository) if is_ours => {
+                (repository.lay_out(plain, &files, share)?, files.unnamed)
             }
-            // Behind the suffix they could not be cached ahead of a keystroke.
-            Some((_, true)) => (as_paragraphs(plain, snippets, share)?, Vec::new()),
-            _ => (Vec::new(), as_paragraphs(plain, snippets, share)?),
+            _ => (Default::default(), cursor.snippets.iter().map(|it| &*it.text).collect()),
         };
+        let paragraphs = as_paragraphs(plain, &texts, share - front.len() - quoted.len())?;
+        match fim.is_some_and(Fim::is_suffix_first) {
+            // Behind the suffix they could not be cached ahead of a keystroke.
+            true => front = [paragraphs, front].concat(),
+            false => quoted.extend(paragraphs),
+        }
         if fim.is_some() {
             let left = share.saturating_sub(front.len() + quoted.len());
             let preamble = first_and_last_lines(marked, &with_lf(&cursor.preamble), left)?;
             front.splice(..0, marked.encode(&preamble, false)?);
         }
 
-        let mut excerpt = Excerpt::read(cursor);
         let left = share.saturating_sub(front.len() + quoted.len()).max(share / HEADING_SHARE);
         excerpt.heading = first_and_last_lines(ruler, &excerpt.heading, left)?;
         let markers = model.tokenizer.start().len() + fim.map_or(0, |_| Fim::MARKERS);
         let heading = ruler.encode(&excerpt.heading, true)?.len();
         let fixed_tokens = markers + front.len() + quoted.len() + heading;
-        Ok(Self { model, fim, ruler, front, quoted, excerpt, fixed_tokens })
+        Ok(Self { model, fim, style, ruler, front, quoted, excerpt, fixed_tokens })
     }
 
     /// The whole prompt, with about `room` tokens or fewer from around the cursor.
@@ -132,7 +162,7 @@ impl<'a> Layout<'a> {
         prompt.extend(match self.fim {
             Some(fim) => {
                 let suffix = self.ruler.encode(after, true)?;
-                let (earlier, middle) = before.split_at(split(fim, &before, suffix.len()));
+                let (earlier, middle) = before.split_at(self.split(fim, &before, suffix.len())?);
                 fim.arrange(&prefix(earlier)?, &suffix, &self.ruler.encode(middle, true)?)
             }
             None if self.ruler.reads_markers && self.quoted.is_empty() => {
@@ -168,16 +198,22 @@ impl<'a> Layout<'a> {
         let end = if keeps_end { after.len() } else { steady_end(after, suffix.bytes) };
         Ok((&before[start..], &after[..end]))
     }
-}
 
-/// Where the prefix ends. The text from there to the cursor goes after the middle marker. To the
-/// model it is a middle already begun, so it can be healed, and typing only appends to it.
-fn split(fim: &Fim, before: &str, suffix_tokens: usize) -> usize {
-    if !fim.has_middle_marker() {
-        before.len()
-    } else if fim.is_suffix_first() || suffix_tokens <= SHORT_SUFFIX_TOKENS {
-        middle_start(before, 1)
-    } else {
-        middle_start(before, MIDDLE_LINES)
+    /// Where the prefix ends. The text from there to the cursor goes after the middle marker. To the
+    /// model it is a middle already begun, so it can be healed, and typing only appends to it.
+    fn split(&self, fim: &Fim, before: &str, suffix_tokens: usize) -> Result<usize, Error> {
+        let is_suffix_cheap = fim.is_suffix_first() || suffix_tokens <= SHORT_SUFFIX_TOKENS;
+        Ok(match self.style.begun_lines {
+            _ if !fim.has_middle_marker() => before.len(),
+            BegunLines::Middle => {
+                middle_start(before, if is_suffix_cheap { 1 } else { MIDDLE_LINES })
+            }
+            BegunLines::Prefix if self.style.is_healed => {
+                let end = &before[boundary(before, before.len().saturating_sub(HEALED_BYTES))..];
+                let healing = heal(self.ruler.tokenizer, &mut self.ruler.encode(end, true)?);
+                boundary(before, before.len().saturating_sub(healing.removed.len()))
+            }
+            BegunLines::Prefix => before.len(),
+        })
     }
 }

@@ -104,7 +104,7 @@ impl Tokenizer {
     /// With no model, and so no start token. `name` is as for `--tokenizer`.
     pub fn alone(name: &str) -> Result<Self> {
         let inner = Files::named(name)?.read_tokenizer()?;
-        let size = inner.get_vocab_size(false);
+        let size = inner.get_vocab_size(true);
         Self::new(inner, Vec::new(), size)
     }
 }

@@ -1,6 +1,5 @@
 //! Text to tokens and back.
 
-mod block;
 mod chat;
 mod cursor;
 mod cuts;
@@ -9,23 +8,29 @@ mod fim;
 mod healing;
 mod layout;
 mod load;
+mod next_edit;
 mod other_files;
 mod output;
 mod pieces;
+mod repository;
 mod ruler;
 mod stops;
+mod suggestion;
 #[cfg(test)]
 pub mod tests;
 mod tokenizer;
 mod vocabulary;
 
-pub use block::{Block, BlockRule};
 pub use chat::{ChatTemplate, Message};
 pub use cursor::{Cursor, Snippet};
+pub use cuts::boundary;
+pub use excerpt::with_lf;
 pub use healing::Healing;
-pub use layout::Room;
+pub use layout::{BegunLines, Room, Style};
 pub use load::TextFiles;
+pub use next_edit::unchanged_answer;
 pub use output::{Cut, LineEnds, Output};
+pub use suggestion::{Block, BlockRule, Suggestion};
 pub use tokenizer::Tokenizer;
 pub use vocabulary::Vocabulary;
 
@@ -56,6 +61,19 @@ impl TextModel {
         self.fim.as_ref().map(Fim::family)
     }
 
+    /// Why the model may not fill in the middle, although it has the markers.
+    pub fn fim_warning(&self) -> Option<String> {
+        let Card { name, model_type, .. } = &self.card;
+        let is_coder = name.to_lowercase().contains("coder");
+        (self.fim.is_some() && model_type.starts_with("qwen") && !is_coder).then(|| {
+            format!(
+                "every Qwen model has the markers for filling in the middle, but only the Coder \
+                 ones were trained on them, and {name} is not named as one; if its suggestions \
+                 are poor, serve Qwen2.5-Coder or Qwen3-Coder"
+            )
+        })
+    }
+
     /// A prompt that its client has laid out: markers written in it become their tokens.
     pub fn written_prompt(&self, text: &str, salt: &[u8]) -> Result<Vec<u32>, Error> {
         let mut tokens = self.written_tokens(text, salt)?;
@@ -66,9 +84,13 @@ impl TextModel {
         Ok(self.never_empty(tokens))
     }
 
-    /// The tokens that end a middle, if `prompt` asks for one.
-    pub fn middle_ends(&self, prompt: &[u32]) -> Option<&[u32]> {
-        self.fim.as_ref().filter(|fim| prompt.contains(&fim.prefix)).map(|fim| &fim.ends[..])
+    pub fn asks_for_middle(&self, prompt: &[u32]) -> bool {
+        self.fim.as_ref().is_some_and(|fim| prompt.contains(&fim.prefix))
+    }
+
+    /// The tokens that end a middle, or a file among others.
+    pub fn middle_ends(&self) -> &[u32] {
+        self.fim.as_ref().map_or(&[], |fim| &fim.ends)
     }
 
     fn written_tokens(&self, text: &str, salt: &[u8]) -> Result<Vec<u32>, Error> {

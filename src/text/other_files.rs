@@ -1,36 +1,17 @@
 //! Fits what a plugin quotes from other files into their share of a prompt.
 
-use super::Snippet;
 use super::excerpt::with_lf;
 use super::ruler::Ruler;
 use crate::generation::Error;
 
-/// The last snippets as files of one repository, in at most `room` tokens.
-pub fn as_repository(
-    ruler: Ruler,
-    [repository, separator]: [u32; 2],
-    snippets: &[Snippet],
-    room: usize,
-) -> Result<Vec<u32>, Error> {
-    let heading = [vec![repository], ruler.encode("project\n", true)?].concat();
-    let current = [vec![separator], ruler.encode("current\n", true)?].concat();
-    let files = snippets.iter().map(|Snippet { path, text }| {
-        format!("{}\n{}", path.as_deref().unwrap_or_default(), with_lf(text))
-    });
-    let room = room.saturating_sub(heading.len() + current.len());
-    let files = last_that_fit(ruler, files, &[separator], room)?;
-    Ok(if files.is_empty() { files } else { [heading, files, current].concat() })
-}
-
-/// The last snippets as paragraphs of plain text, in at most `room` tokens.
-pub fn as_paragraphs(ruler: Ruler, snippets: &[Snippet], room: usize) -> Result<Vec<u32>, Error> {
-    let paragraph =
-        |snippet: &Snippet| format!("{}\n\n", with_lf(&snippet.text).trim_end_matches('\n'));
-    last_that_fit(ruler, snippets.iter().map(paragraph), &[], room)
+/// The last texts as paragraphs, in at most `room` tokens.
+pub fn as_paragraphs(ruler: Ruler, texts: &[&str], room: usize) -> Result<Vec<u32>, Error> {
+    let paragraph = |text: &&str| format!("{}\n\n", with_lf(text).trim_end_matches('\n'));
+    last_that_fit(ruler, texts.iter().map(paragraph), &[], room)
 }
 
 /// The last texts, each behind `marker`. The earliest of them may keep only its first lines.
-fn last_that_fit(
+pub fn last_that_fit(
     ruler: Ruler,
     texts: impl DoubleEndedIterator<Item = String>,
     marker: &[u32],

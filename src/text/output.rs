@@ -3,8 +3,8 @@
 //! Text is held back until it is certain, so the parts join to the same whole however the bytes
 //! were split.
 
-use super::block::Block;
 use super::stops::Stops;
+use super::suggestion::Suggestion;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum LineEnds {
@@ -18,6 +18,8 @@ pub enum LineEnds {
 pub enum Cut {
     Stop(String),
     BlockEnd,
+    /// The rest would have repeated the file or itself, or shown a marker.
+    Unfit,
 }
 
 #[derive(Clone)]
@@ -28,7 +30,7 @@ pub struct Output {
     partial: Vec<u8>,
     line_ends: LineEnds,
     stops: Stops,
-    block: Option<Block>,
+    suggestion: Suggestion,
     decoded: usize,
     released: usize,
 }
@@ -38,7 +40,7 @@ impl Output {
         repeated: usize,
         line_ends: LineEnds,
         stops: &[String],
-        block: Option<Block>,
+        suggestion: Suggestion,
     ) -> Self {
         let in_lf = |stop: &String| match line_ends {
             LineEnds::AsGenerated => stop.clone(),
@@ -46,7 +48,15 @@ impl Output {
         };
         let stops: Vec<String> = stops.iter().filter(|s| !s.is_empty()).map(in_lf).collect();
         let stops = Stops::new(stops);
-        Self { repeated, partial: Vec::new(), line_ends, stops, block, decoded: 0, released: 0 }
+        Self {
+            repeated,
+            partial: Vec::new(),
+            line_ends,
+            stops,
+            suggestion,
+            decoded: 0,
+            released: 0,
+        }
     }
 
     /// How many of the next bytes only repeat the prompt.
@@ -107,20 +117,13 @@ impl Output {
     }
 
     fn release(&mut self, text: &str, last: bool, out: &mut String) -> Option<Cut> {
-        let mut inside = String::new();
-        let (text, ended) = match &mut self.block {
-            Some(block) => {
-                let ended = block.push(text, &mut inside) || (last && block.finish(&mut inside));
-                (&*inside, ended)
-            }
-            None => (text, false),
-        };
-        self.released += self.width(text);
+        let (text, cut) = self.suggestion.push(text, last);
+        self.released += self.width(&text);
         match self.line_ends {
             LineEnds::CrLf => *out += &text.replace('\n', "\r\n"),
-            _ => *out += text,
+            _ => *out += &text,
         }
-        ended.then_some(Cut::BlockEnd)
+        cut
     }
 
     /// How many characters `text` has as the client will see it.

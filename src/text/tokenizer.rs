@@ -101,8 +101,7 @@ impl Tokenizer {
     /// The text that encodes to `tokens`, markers included.
     pub fn decode(&self, tokens: &[u32]) -> String {
         let tokens = tokens.strip_prefix(self.start()).unwrap_or(tokens);
-        let bytes: Vec<u8> =
-            tokens.iter().flat_map(|&id| self.vocabulary.bytes(id)).copied().collect();
+        let bytes = self.vocabulary.spell(tokens);
         let text = bytes.strip_prefix(b" ").filter(|_| self.adds_space()).unwrap_or(&bytes);
         String::from_utf8_lossy(text).into()
     }

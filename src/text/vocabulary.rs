@@ -54,6 +54,10 @@ impl Vocabulary {
         self.bytes.get(token as usize).map_or(&[], |bytes| bytes)
     }
 
+    pub fn spell(&self, tokens: &[u32]) -> Vec<u8> {
+        tokens.iter().flat_map(|&token| self.bytes(token)).copied().collect()
+    }
+
     pub fn markers(&self) -> &[u32] {
         &self.markers
     }

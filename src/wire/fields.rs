@@ -30,6 +30,8 @@ pub struct OwnFields {
     pub priority: u32,
     #[prost(fixed64, tag = "5")]
     pub group: u64,
+    #[prost(uint32, repeated, tag = "6")]
+    pub prediction: Vec<u32>,
 }
 
 impl OwnFields {

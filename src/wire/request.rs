@@ -39,6 +39,7 @@ pub fn encode(
         logprobs,
         prompt_logprobs,
         opening,
+        prediction,
         beam_search,
         cache_salt,
         standing,
@@ -70,14 +71,14 @@ pub fn encode(
     }
     encode_sampling(sampling, &mut tensors);
     let Standing { is_editor, priority, group } = *standing;
-    let tokenizers = tokenizers.to_vec();
-    let fields = OwnFields { needs_version: 0, tokenizers, is_editor, priority, group };
+    let (tokenizers, prediction) = (tokenizers.to_vec(), prediction.to_vec());
+    let fields = OwnFields { needs_version: 0, tokenizers, is_editor, priority, group, prediction };
     tensors.extend(fields.write(backend)?);
     Ok(tensors)
 }
 
 pub fn decode(row: Row, defaults: &Defaults) -> Result<Request, Error> {
-    let OwnFields { needs_version: _, tokenizers, is_editor, priority, group } =
+    let OwnFields { needs_version: _, tokenizers, is_editor, priority, group, prediction } =
         OwnFields::read(row)?;
     // A probe checks this too, but it may be out of date, or have reached another replica.
     check_tokenizer(defaults.tokenizer, &tokenizers)?;
@@ -104,6 +105,7 @@ pub fn decode(row: Row, defaults: &Defaults) -> Result<Request, Error> {
         logprobs: count(NUM_TOP_LOG_PROBS)?.or(return_logprobs.then_some(0)),
         prompt_logprobs: count(NUM_PROMPT_TOP_LOG_PROBS)?,
         opening: decode_opening(row)?,
+        prediction: prediction.into(),
         beam_search,
         cache_salt: row.scalar(CACHE_SALT)?.unwrap_or_default(),
         standing: Standing { is_editor, priority, group },

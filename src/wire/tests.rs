@@ -82,6 +82,7 @@ fn any_request(r: &mut Rng) -> Request {
         logprobs: maybe(r, |r| r.usize(..3)),
         prompt_logprobs: maybe(r, |r| r.usize(..3)),
         opening: some(r, |r| Transition { from: id(r), token: id(r), to: id(r) }),
+        prediction: some(r, id).into(),
         beam_search: maybe(r, |r| BeamSearch {
             width: r.usize(2..5),
             length_penalty: r.f32(),

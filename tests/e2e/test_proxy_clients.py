@@ -35,21 +35,44 @@ except openai.error.InvalidRequestError as error:
 """
 
 
-def test_copilots_own_code_gets_a_suggestion_through_a_key_in_its_address():
+def ask_copilot(url, before, after):
     install(INSTALL_COPILOT)
+    command = ["node", ROOT / "tests/e2e/copilot/suggest.cjs", url, before, after]
+    environment = os.environ | {"NODE_PATH": str(TOOLS / "copilot/node_modules")}
+    return json.loads(subprocess.check_output(command, env=environment, timeout=120))
+
+
+def test_copilots_own_code_gets_a_suggestion_through_a_key_in_its_address():
     flags = ("--model", MODEL, "--device", "cpu", "--api-key", "sesame")
     with serve(*flags, env={"WINGBEAT_LOG": "trace"}) as server:
         before = "import math\n\n\ndef circle_area(radius):\n    return math.p"
-        command = ["node", ROOT / "tests/e2e/copilot/suggest.cjs", f"{server.url}/key/sesame"]
-        environment = os.environ | {"NODE_PATH": str(TOOLS / "copilot/node_modules")}
-        output = subprocess.check_output([*command, before, "\n"], env=environment, timeout=120)
+        result = ask_copilot(f"{server.url}/key/sesame", before, "\n")
         # Its log is complete only once it has exited.
         server.process.terminate()
         server.process.wait(60)
         assert "token-from-github" not in server.log()
-    result = json.loads(output)
     assert result["requests"][0]["address"].endswith("/v1/engines/wingbeat/completions")
     assert result["suggestions"][0].startswith("i * "), result
+
+
+@pytest.mark.parametrize(
+    ("before", "added", "after"),
+    [
+        # Copilot replaces the closers after the cursor with the suggestion's own.
+        ("print(len(apples))\nprint(len(plu", "ms", "))\n"),
+        # It sends the next line's closer as if it followed the cursor.
+        ("sizes = (\n    len(apples),\n    len(plu", "ms),", "\n)\n"),
+        (
+            "def first(f):\n    data = f.read()\n    f.close()\n    return data\n\n\n"
+            "def second(f):\n    ",
+            "data = f.read()",
+            "\n    f.close()\n    return data\n",
+        ),
+    ],
+)
+def test_the_file_comes_out_right_when_copilot_trims_too(in_process, before, added, after):
+    result = ask_copilot(in_process.url, before, after)
+    assert result["files"] == [before + added + after], result
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -66,6 +89,12 @@ def test_the_current_openai_package(server):
     said = client.chat.completions.create(**fields).choices[0].message.content
     with client.chat.completions.stream(**fields) as stream:
         assert "".join(event.delta for event in stream if event.type == "content.delta") == said
+    predicted = client.chat.completions.create(
+        prediction={"type": "content", "content": said}, **fields
+    )
+    assert predicted.choices[0].message.content == said
+    details = predicted.usage.completion_tokens_details
+    assert details.accepted_prediction_tokens > 1 > details.rejected_prediction_tokens
     with pytest.raises(openai.BadRequestError) as refusal:
         client.completions.create(model="m", prompt=PROMPT, top_p=2)
     assert refusal.value.param == "top_p"

@@ -1,12 +1,10 @@
 """Suggestions at a cursor, and each editor's request replayed with what it needs back."""
 
 import json
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from servers import MODEL, ROOT, serve
+from servers import ROOT
 from tokenizers import Tokenizer
 from wire import COMPLETIONS, call, complete, eventually, joined, metrics, text
 
@@ -39,14 +37,6 @@ def test_a_cursor_inside_a_token_is_healed(server, before, start):
     plain = text(server, before, max_tokens=6)
     assert text(server, before, ENGINE, max_tokens=6, token_healing=False) == plain
     assert text(server, before, ENGINE, max_tokens=6, echo=True) == before + plain
-
-
-def test_healing_wins_the_quality_benchmark():
-    with serve("--model", MODEL, "--device", "cpu", "--editor-context", 256) as server:
-        command = [sys.executable, ROOT / "scripts/quality", "--url", server.url, "--samples=24"]
-        table = subprocess.check_output([*command, SAMPLE], text=True)
-    healed, plain = (int(row.split()[2]) for row in table.splitlines()[1:])
-    assert healed > plain, table
 
 
 def test_a_suggestion_ends_with_its_block_and_crlf_gets_the_same(server):

@@ -3,6 +3,8 @@
 mod gpu;
 mod kernels;
 mod perplexity;
+mod quality;
+mod server;
 mod serving;
 
 use anyhow::Result;
@@ -12,6 +14,8 @@ use clap::{Arg, Subcommand};
 pub enum Benchmark {
     /// Time code-completion workloads against any OpenAI-style server
     Serving(serving::Arguments),
+    /// Score a running server's suggestions on your own code
+    Quality(quality::Arguments),
     /// Time a GPU on models with random weights, beside its limits and cuBLAS
     Gpu(gpu::Arguments),
     /// Time each CPU operation at a model's shapes, beside this machine's limits
@@ -32,6 +36,7 @@ fn hide_engine_flag(flag: Arg) -> Arg {
 pub fn run(benchmark: Benchmark) -> Result<()> {
     match benchmark {
         Benchmark::Serving(arguments) => serving::run(&arguments),
+        Benchmark::Quality(arguments) => quality::run(&arguments),
         Benchmark::Gpu(arguments) => gpu::run(&arguments),
         Benchmark::Kernels(arguments) => kernels::run(&arguments),
         Benchmark::Perplexity(arguments) => perplexity::run(&arguments),

@@ -1,5 +1,7 @@
 //! Decides which guesses get a row in one step.
 
+use super::MAX_DRAFT;
+
 /// Below this chance a row is not worth even its sampling.
 const MIN_CHANCE: f32 = 0.12;
 
@@ -7,14 +9,18 @@ const MIN_CHANCE: f32 = 0.12;
 /// guess pays if its chance is above the tokens that the step already expects per row of that time.
 /// So drafts are long when the device is idle and all but stop when it is busy.
 pub struct DraftBudget {
+    /// The most guesses for one sequence.
+    pub longest: usize,
     rows_left: usize,
     expected_tokens: f32,
     time: f32,
 }
 
 impl DraftBudget {
-    pub fn new(decoding: usize, spare_rows: usize, cheap_rows: usize) -> Self {
+    pub fn new(decoding: usize, is_alone: bool, spare_rows: usize, cheap_rows: usize) -> Self {
         Self {
+            // A long draft would hold up each token of the other sequences.
+            longest: if is_alone { spare_rows } else { MAX_DRAFT.max(cheap_rows) },
             rows_left: spare_rows,
             expected_tokens: decoding as f32,
             time: (cheap_rows + decoding) as f32,

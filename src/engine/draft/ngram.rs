@@ -4,7 +4,10 @@
 //! A guess is made and checked for every token, whether or not it is drafted. Learning how good the
 //! guesses are therefore costs no rows, and rows are spent only on those likely to repay them.
 
-use super::MAX_DRAFT;
+use std::sync::Arc;
+
+use super::prediction::{Follower, Lead};
+use super::{MAX_DRAFT, MAX_PREDICTED_DRAFT};
 use crate::engine::cache::CachedContinuation;
 
 /// How many earlier places with the same last two tokens are compared.
@@ -29,6 +32,7 @@ const MEMORY: f32 = 0.97;
 pub struct Drafter {
     /// What followed the start of this prompt when it was last seen.
     pub continuation: CachedContinuation,
+    follower: Option<Follower>,
     /// The text that is searched. It holds the prompt and then the output. If there is a
     /// continuation, that and the prompt's end again come between them.
     text: Vec<u32>,
@@ -50,12 +54,19 @@ struct Repeat {
 }
 
 impl Drafter {
+    pub fn new(prediction: &Arc<[u32]>) -> Self {
+        Self { follower: Follower::new(prediction), ..Self::default() }
+    }
+
     /// This must be called after each new token. The first call indexes the prompt, and makes room
     /// for `new_tokens` more.
     pub fn observe(&mut self, tokens: &[u32], new_tokens: usize) {
         let Some((&token, before)) = tokens.split_last() else { return };
         if self.text.is_empty() {
             self.start(before, new_tokens);
+        }
+        if let Some(follower) = &mut self.follower {
+            follower.observe(tokens);
         }
         self.text.push(token);
         for position in self.earlier.len()..self.text.len() {
@@ -76,15 +87,27 @@ impl Drafter {
 
     /// Yields a guess for each coming token, with the chance that it and all before it are right.
     pub fn guesses(&self) -> impl Iterator<Item = (u32, f32)> {
-        self.repeat.into_iter().flat_map(move |Repeat { next, length }| {
-            // A repeat that catches up with the text's end is a loop.
-            let tokens = self.text[next..].iter().cycle().take_while(|&&token| token != GAP);
-            tokens.zip(length..).take(MAX_DRAFT).scan(1.0, move |chance, (&token, length)| {
-                let (hits, tries) = self.records[class(length)];
-                *chance *= hits / tries;
-                Some((token, *chance))
-            })
-        })
+        let repeated = self.repeat.map(|Repeat { next, length }| Lead {
+            tokens: &self.text[next..],
+            length,
+            chance: None,
+        });
+        let predicted = self.follower.as_ref().and_then(Follower::lead).filter(|lead| {
+            lead.chance.is_some() || repeated.as_ref().is_none_or(|it| it.length <= lead.length)
+        });
+        // A repeat that catches up with the text's end is a loop, but a prediction just ends.
+        let end = predicted.as_ref().map(|_| &GAP);
+        predicted.or(repeated).into_iter().flat_map(
+            move |Lead { tokens, length, chance: known }| {
+                let tokens = tokens.iter().chain(end).cycle().take_while(|&&token| token != GAP);
+                let most = if known.is_some() { MAX_PREDICTED_DRAFT } else { MAX_DRAFT };
+                tokens.zip(length..).take(most).scan(1.0, move |chance, (&token, length)| {
+                    let (hits, tries) = self.records[class(length)];
+                    *chance *= known.unwrap_or(hits / tries);
+                    Some((token, *chance))
+                })
+            },
+        )
     }
 
     fn start(&mut self, prompt: &[u32], new_tokens: usize) {

@@ -258,7 +258,7 @@ impl Scheduler {
         if decoding < tier.len() {
             spare_rows /= DRAFT_SHARE_BESIDE_PREFILL;
         }
-        DraftBudget::new(decoding, spare_rows, self.capacity.cheap_rows)
+        DraftBudget::new(decoding, tier.len() == 1, spare_rows, self.capacity.cheap_rows)
     }
 
     fn fail(&mut self, error: &Error, affected: impl Fn(&Sequence) -> bool) {

@@ -25,6 +25,8 @@ use deferred::{LazySampling, Tokens};
 
 /// A sequence that starts sets room aside for up to this many new tokens.
 const RESERVED_OUTPUT: usize = 4096;
+/// An editor's answer may be longer than a suggestion by its prediction, up to this many tokens.
+const REWRITTEN_TOKENS: usize = 1024;
 
 pub struct Sequence {
     pub place: Place,
@@ -87,7 +89,7 @@ impl Sequence {
                 let search = Search::new(request.clone(), settings, (*sampling).clone(), reply);
                 (Client::Beam(Arc::new(Mutex::new(search)), 0), None)
             }
-            None => (Client::Direct(reply), speculate.then(Drafter::default)),
+            None => (Client::Direct(reply), speculate.then(|| Drafter::new(&request.prediction))),
         };
         let tokens = Tokens::Shared(request.prompt.clone());
         let client_id = Some(request.standing.group).filter(|&group| group != 0);
@@ -143,7 +145,8 @@ impl Sequence {
     /// It stops being an editor's once its output is longer than a suggestion.
     pub fn standing(&self) -> Standing {
         let (asked, output) = (self.request.standing, self.tokens.len() - self.prompt().len());
-        Standing { is_editor: asked.is_editor && output < SUGGESTION_TOKENS, ..asked }
+        let most = SUGGESTION_TOKENS + self.request.prediction.len().min(REWRITTEN_TOKENS);
+        Standing { is_editor: asked.is_editor && output < most, ..asked }
     }
 
     pub fn prompt(&self) -> &[u32] {

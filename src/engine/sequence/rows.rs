@@ -3,7 +3,7 @@
 use super::{InFlight, Prefill, Sequence};
 use crate::device::{Segment, Step, Token};
 use crate::engine::cache::PagePool;
-use crate::engine::draft::DraftBudget;
+use crate::engine::draft::{DraftBudget, MAX_DRAFT};
 
 impl Sequence {
     /// Whether its next rows should not be chosen until the step in flight has been read.
@@ -24,7 +24,8 @@ impl Sequence {
             return;
         }
         let known = self.tokens.len();
-        for (guess, chance) in drafter.guesses().take(self.max_length().saturating_sub(known + 1)) {
+        let most = budget.longest.min(self.max_length().saturating_sub(known + 1));
+        for (guess, chance) in drafter.guesses().take(most) {
             if !budget.would_pay(chance)
                 || !pool.grow(&mut self.table, known + self.draft.len() + 1)
             {
@@ -36,13 +37,18 @@ impl Sequence {
     }
 
     /// Lets up to `most` guesses follow the last rows of its prompt. A healed cursor's output often
-    /// begins by spelling again what was typed, which would take a step for each token.
+    /// begins by spelling again what was typed, which would take a step for each token. The start
+    /// of a prediction is tried there too.
     pub fn draft_opening(&mut self, pool: &mut PagePool, most: usize) {
         if self.drafter.is_none() || self.prefill.is_none() || self.is_in_flight() {
             return;
         }
-        let likely = self.sampling.constraint().likely_tokens();
-        let count = likely.len().min(most).min(self.request.max_tokens.saturating_sub(1));
+        let likely = match &*self.request.prediction {
+            [] => self.sampling.constraint().likely_tokens(),
+            predicted => predicted,
+        };
+        let count =
+            likely.len().min(most).min(MAX_DRAFT).min(self.request.max_tokens.saturating_sub(1));
         if pool.grow(&mut self.table, self.tokens.len() + count) {
             self.draft.extend(&likely[..count]);
         }

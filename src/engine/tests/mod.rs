@@ -4,6 +4,7 @@ mod faults;
 mod model_based;
 mod one_answer;
 mod plain;
+mod predictions;
 mod priorities;
 mod scheduling;
 mod toy;

@@ -29,8 +29,9 @@ fn check(seed: u64) -> (Stats, usize) {
     let mut calls = Vec::new();
     let pace = workload.among([1, 4, 40]);
     for _ in 0..30 {
-        let request = workload.request();
+        let mut request = workload.request();
         let expected = plain::answer(model, &request);
+        workload.predict(&mut request, &expected.tokens);
         workload.remember(&request, &expected.tokens);
         let clients = rig.submit_copies(&request, workload.among([1, 1, 1, 3]));
         calls.extend(clients.into_iter().map(|client| (client, expected.clone())));

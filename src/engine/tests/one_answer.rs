@@ -88,8 +88,9 @@ impl Devices {
         });
         let mut cases = Vec::from(fixed);
         for _ in 0..count {
-            let request = workload.request();
+            let mut request = workload.request();
             let answer = self.alone(&request);
+            workload.predict(&mut request, &answer.tokens);
             workload.remember(&request, &answer.tokens);
             cases.push((request, answer));
         }

@@ -37,6 +37,7 @@ impl Workload {
             logprobs: Some(self.random.usize(..4)).filter(|_| self.random.usize(..4) > 0),
             prompt_logprobs: self.sometimes(3, |w| w.random.usize(..3)),
             opening: self.sometimes(6, Self::opening).unwrap_or_default(),
+            prediction: Default::default(),
             beam_search: self.sometimes(10, |w| BeamSearch {
                 width: w.random.usize(1..=3),
                 length_penalty: w.among([0.0, 1.0, -0.5]),
@@ -49,6 +50,18 @@ impl Workload {
                 group: self.among([0, 0, 1, 2]),
             },
         }
+    }
+
+    /// Often gives the request a prediction: its `output`, with some runs of tokens replaced.
+    pub fn predict(&mut self, request: &mut Request, output: &[u32]) {
+        let mut prediction = self.sometimes(2, |_| output.to_vec()).unwrap_or_default();
+        for _ in 0..self.among([0, 0, 1, 3]) {
+            let start = self.random.usize(..=prediction.len());
+            let end = self.random.usize(start..=prediction.len().min(start + 4));
+            let others: Vec<u32> = (0..self.random.usize(..4)).map(|_| self.token()).collect();
+            prediction.splice(start..end, others);
+        }
+        request.prediction = prediction.into();
     }
 
     fn prompt(&mut self) -> Vec<u32> {

@@ -11,7 +11,7 @@ use crate::proxy::error::Result;
 use crate::proxy::fields::{Fields, Names};
 use crate::proxy::job::{Job, Prompt, Settings};
 use crate::proxy::run::Run;
-use crate::text::{Message, Vocabulary};
+use crate::text::{Cursor, Message, Vocabulary};
 
 const CHUNK: &str = "chat.completion.chunk";
 
@@ -43,7 +43,7 @@ impl<const AT_CURSOR: bool> Dialect for Chat<AT_CURSOR> {
             begun: HashSet::new(),
         };
         let jobs = match AT_CURSOR {
-            true => completions::jobs(&mut fields, &settings, Vec::new(), true)?,
+            true => completions::jobs(&mut fields, &settings, Cursor::default(), true)?,
             false => vec![Job { prompt: Prompt::Chat(messages(&mut fields)?), settings }],
         };
         Ok(Reading { dialect, jobs })
@@ -93,14 +93,7 @@ fn message(mut fields: Fields) -> Result<Message> {
         "assistant" => "assistant",
         _ => return Err(fields.invalid("role", "must be system, developer, user or assistant")),
     };
-    if !fields.peek("content").is_array() {
-        return Ok(Message { role, content: fields.text("content")?.unwrap_or_default() });
-    }
-    let text = |mut part: Fields| {
-        part.text("text")?.ok_or_else(|| part.invalid("type", "only text is supported"))
-    };
-    let parts: Result<Vec<_>> = fields.objects("content")?.into_iter().map(text).collect();
-    Ok(Message { role, content: parts?.join("\n") })
+    Ok(Message { role, content: fields.text_parts("content")?.join("\n") })
 }
 
 fn logprobs(token: &Token, vocabulary: &Vocabulary) -> Value {

@@ -11,7 +11,7 @@ use crate::proxy::fields::Fields;
 use crate::proxy::job::{Job, Prompt, Settings};
 use crate::proxy::limits;
 use crate::proxy::run::Run;
-use crate::text::{BlockRule, Cursor, Snippet, TextModel};
+use crate::text::{BlockRule, Cursor, Snippet, TextModel, unchanged_answer};
 
 const OBJECT: &str = "text_completion";
 const DEFAULT_MAX_TOKENS: usize = 16;
@@ -42,12 +42,18 @@ impl<const ENGINE_ROUTE: bool> Dialect for Completions<ENGINE_ROUTE> {
             extra.is_set("trim_by_indentation")?.then_some(BlockRule::AtCursor { next_indent });
         let context = extra.texts("context")?;
         limits::check("extra.context", context.len(), limits::PARTS, "entries")?;
+        let cursor = Cursor {
+            snippets: context.into_iter().map(|text| Snippet { path: None, text }).collect(),
+            // Other clients borrow `next_indent`, but only Copilot counts its tokens.
+            next_line_indent: extra.take("suffix_tokens").map(|_| next_indent),
+            ..Cursor::default()
+        };
 
         let dialect = Self {
             envelope: Envelope::read(&mut fields, "cmpl")?,
             with_logprobs: settings.logprobs.is_some(),
         };
-        Ok(Reading { dialect, jobs: jobs(&mut fields, &settings, context, ENGINE_ROUTE)? })
+        Ok(Reading { dialect, jobs: jobs(&mut fields, &settings, cursor, ENGINE_ROUTE)? })
     }
 
     fn whole(&self, run: &Run, choices: Vec<Part>) -> Value {
@@ -71,27 +77,38 @@ impl<const ENGINE_ROUTE: bool> Completions<ENGINE_ROUTE> {
     }
 }
 
-/// Reads `prompt` and `suffix`. `context` is text from other files.
+/// Reads `prompt` and `suffix`. `cursor` has all else that is known of an editor's place.
 pub fn jobs(
     fields: &mut Fields,
     settings: &Settings,
-    context: Vec<String>,
+    cursor: Cursor,
     from_editor: bool,
 ) -> Result<Vec<Job>> {
     let (prompts, _) =
         Prompt::read(fields, "prompt")?.ok_or_else(|| fields.invalid("prompt", "is required"))?;
     let suffix = fields.text("suffix")?;
-    let shared: usize = context.iter().chain(&suffix).map(|text| text.len() + 1).sum();
+    let context = cursor.snippets.iter().map(|snippet| &snippet.text);
+    let shared: usize = context.chain(&suffix).map(|text| text.len() + 1).sum();
     limits::check("suffix", shared * prompts.len(), limits::BODY_BYTES, "bytes over all prompts")?;
-    let snippets: Vec<_> = context.into_iter().map(|text| Snippet { path: None, text }).collect();
+    let predicted =
+        settings.prediction.as_ref().map_or(0, |text| text.len().min(limits::PREDICTION_BYTES));
+    limits::check(
+        "prediction",
+        predicted * prompts.len(),
+        limits::BODY_BYTES,
+        "bytes over all prompts",
+    )?;
+    let read =
+        |written: String| match suffix.is_none().then(|| unchanged_answer(&written)).flatten() {
+            Some(unchanged) => Prompt::NextEdit { written, unchanged },
+            None if from_editor || suffix.is_some() => {
+                Prompt::Cursor(Cursor { before: written, after: suffix.clone(), ..cursor.clone() })
+            }
+            None => Prompt::Text(written),
+        };
     let job = |prompt| {
         let prompt = match prompt {
-            Prompt::Text(before) if from_editor || suffix.is_some() => Prompt::Cursor(Cursor {
-                before,
-                after: suffix.clone(),
-                snippets: snippets.clone(),
-                ..Cursor::default()
-            }),
+            Prompt::Text(written) => read(written),
             Prompt::Tokens(_) if suffix.as_ref().is_some_and(|suffix| !suffix.is_empty()) => {
                 return Err(fields.invalid("suffix", "needs a prompt of text, not of token ids"));
             }

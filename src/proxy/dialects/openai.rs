@@ -50,6 +50,12 @@ impl Envelope {
                 "total_tokens": usage.prompt + usage.completion,
                 "prompt_tokens_details": {"cached_tokens": usage.cached},
             });
+            if usage.predicted > 0 {
+                reply["usage"]["completion_tokens_details"] = json!({
+                    "accepted_prediction_tokens": usage.accepted,
+                    "rejected_prediction_tokens": usage.predicted - usage.accepted,
+                });
+            }
         }
         reply
     }

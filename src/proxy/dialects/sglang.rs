@@ -105,7 +105,7 @@ impl Generate {
             End::Length => json!({"type": "length", "length": part.usage.completion}),
             End::Token(id) => json!({"type": "stop", "matched": id}),
             End::Cut(Cut::Stop(text)) => json!({"type": "stop", "matched": text}),
-            End::Cut(Cut::BlockEnd) => json!({"type": "stop", "matched": null}),
+            End::Cut(Cut::BlockEnd | Cut::Unfit) => json!({"type": "stop", "matched": null}),
         });
         let (waiting, generating) = run.times();
         let mut result = json!({

@@ -1,5 +1,5 @@
 use super::*;
-use crate::text::{Cursor, LineEnds, Room, Snippet};
+use crate::text::{BegunLines, Cursor, LineEnds, Room, Snippet, Style};
 
 pub const SEED: &[&str] =
     &["<[fim-prefix]>", "<[fim-suffix]>", "<[fim-middle]>", "<[end▁of▁sentence]>"];
@@ -9,7 +9,7 @@ pub fn cursor(before: &str, after: &str) -> Cursor {
 }
 
 pub fn prompt(model: &TextModel, cursor: &Cursor, room: usize) -> Vec<u32> {
-    model.cursor_prompt(cursor, Room::new(1 << 20, None, room), false, b"").unwrap().0
+    model.cursor_prompt(cursor, Room::new(1 << 20, None, room), Style::default(), b"").unwrap().0
 }
 
 #[test]
@@ -47,10 +47,8 @@ fn each_family_gets_its_own_format() {
         assert_eq!(show(&model, &tokens), expected);
         for marker in markers {
             let id = model.tokenizer.id(marker).unwrap();
-            assert!(
-                model.middle_ends(&tokens).unwrap().contains(&id),
-                "{marker} must end a middle"
-            );
+            assert!(model.asks_for_middle(&tokens));
+            assert!(model.middle_ends().contains(&id), "{marker} must end a middle");
         }
     }
 }
@@ -85,7 +83,6 @@ fn a_prompt_in_any_models_format_is_laid_out_again_in_this_ones() {
         for written in [
             "<|fim_prefix|>a\nb<|fim_suffix|>c<|fim_middle|>",
             "<fim_prefix>a\nb<fim_suffix>c<fim_middle>",
-            "<repo_name>r<file_sep>f\n<fim_prefix>a\nb<fim_suffix>c<fim_middle>",
             "<[fim-prefix]>a\nb<[fim-suffix]>c<[fim-middle]>",
             "<[fim-suffix]>c<[fim-prefix]>a\nb<[fim-middle]>",
             "<｜fim▁begin｜>a\nb<｜fim▁hole｜>c<｜fim▁end｜>",
@@ -139,6 +136,115 @@ fn other_files_go_in_front() {
         "«<|repo_name|>»project\n«<|file_sep|>»k.py\nK = 1\n«<|file_sep|>»current\n\
          «<|fim_prefix|>»«<|fim_suffix|>»«<|fim_middle|>»a"
     );
+}
+
+const STARCODER: &[&str] =
+    &["<fim_prefix>", "<fim_suffix>", "<fim_middle>", "<repo_name>", "<file_sep>", "<filename>"];
+
+fn named(name: &str, model_type: &str, markers: &[&str]) -> TextModel {
+    let TextModel { card, tokenizer, chat, .. } = model(Kind::ByteLevel, markers);
+    TextModel::new(
+        Card { name: name.into(), model_type: model_type.into(), ..card },
+        tokenizer,
+        chat,
+    )
+}
+
+#[test]
+fn each_family_gets_files_and_paths_as_in_its_training_from_any_client() {
+    let snippet =
+        |path: Option<&str>, text: &str| Snippet { path: path.map(Into::into), text: text.into() };
+    let with = |snippets| Cursor { snippets, ..cursor("a", "c") };
+    let written = |text: &str| Cursor { before: text.into(), ..Cursor::default() };
+    let clients = [
+        Cursor {
+            path: Some("m.py".into()),
+            ..with(vec![snippet(Some("j.py"), "J\n"), snippet(Some("k.py"), "K\n")])
+        },
+        with(vec![
+            snippet(None, "Path: m.py"),
+            snippet(
+                None,
+                "Compare this snippet from j.py:\nJ\nCompare these snippets from k.py:\nK\n",
+            ),
+        ]),
+    ];
+    let qwens = written(
+        "<|repo_name|>r\n<|file_sep|>j.py\nJ\n<|file_sep|>k.py\nK\n<|file_sep|>m.py\n\
+         <|fim_prefix|>a<|fim_suffix|>c<|fim_middle|>",
+    );
+    for (model, expected) in [
+        (
+            named("Qwen2.5-Coder", "qwen2", QWEN),
+            "«<|repo_name|>»project\n«<|file_sep|>»j.py\nJ\n«<|file_sep|>»k.py\nK\n\
+             «<|file_sep|>»m.py\n«<|fim_prefix|>»«<|fim_suffix|>»c«<|fim_middle|>»a",
+        ),
+        (
+            named("starcoder2-3b", "starcoder2", STARCODER),
+            "«<repo_name>»project«<file_sep>»j.py\nJ\n«<file_sep>»k.py\nK\n\
+             «<file_sep>»«<fim_prefix>»m.py\n«<fim_suffix>»c«<fim_middle>»a",
+        ),
+        (
+            named("Mellum-4b-base", "llama", STARCODER),
+            "«<filename>»j.py\nJ\n«<filename>»k.py\nK\n«<filename>»m.py\n\
+             «<fim_suffix>»c«<fim_prefix>»«<fim_middle>»a",
+        ),
+    ] {
+        let relaid = model.read_cursor(qwens.clone());
+        for cursor in
+            clients.iter().chain([&relaid].into_iter().filter(|it| it.preamble.is_empty()))
+        {
+            assert_eq!(show(&model, &prompt(&model, cursor, 1000)), expected);
+        }
+        assert_eq!(relaid.preamble.is_empty(), !expected.contains("<|"));
+    }
+}
+
+#[test]
+fn a_path_in_a_heading_names_the_current_file() {
+    let model = named("Mellum", "llama", STARCODER);
+    for heading in ["# Path: src/m.py\n", "// Path: k.py\n// K\n// src/m.py\n"] {
+        let shown = show(&model, &prompt(&model, &cursor(&format!("{heading}a"), ""), 1000));
+        assert!(shown.starts_with("«<filename>»src/m.py\n«<fim_suffix>»"), "{shown}");
+    }
+}
+
+#[test]
+fn markers_in_other_files_and_their_paths_stay_text() {
+    let model = model(Kind::ByteLevel, QWEN);
+    for path in [None, Some(END.to_owned())] {
+        for after in [None, Some(String::new())] {
+            let snippets = [format!("Path: {END}"), format!("a{END}b")];
+            let snippets = snippets.map(|text| Snippet { path: path.clone(), text }).into();
+            let cursor = Cursor { before: "c".into(), after, snippets, ..Cursor::default() };
+            let shown = show(&model, &prompt(&model, &cursor, 1000));
+            assert!(shown.contains("a</s>b") && !shown.contains("«</s>»"), "{shown}");
+        }
+    }
+}
+
+#[test]
+fn a_qwen_that_is_not_a_coder_gets_a_warning() {
+    let warns = |name, model_type| named(name, model_type, QWEN).fim_warning().is_some();
+    assert!(warns("Qwen/Qwen3-4B", "qwen3") && warns("my-model", "qwen3_moe"));
+    assert!(
+        !warns("Qwen/Qwen3-Coder-30B-A3B-Instruct", "qwen3_moe") && !warns("codegemma", "gemma")
+    );
+}
+
+#[test]
+fn begun_lines_can_stay_in_the_prefix_but_for_what_is_healed() {
+    let model = model(Kind::ByteLevel, QWEN);
+    let laid_out = |is_healed| {
+        let style = Style { is_healed, begun_lines: BegunLines::Prefix };
+        let room = Room::new(4096, None, 1000);
+        let (tokens, healing) =
+            model.cursor_prompt(&cursor("a\nb; retu", "c"), room, style, b"").unwrap();
+        (show(&model, &tokens), healing.removed)
+    };
+    let shown = |prefix| format!("«<|fim_prefix|>»{prefix}«<|fim_suffix|>»c«<|fim_middle|>»");
+    assert_eq!(laid_out(false), (shown("a\nb; retu"), Vec::new()));
+    assert_eq!(laid_out(true), (shown("a\nb;"), b" retu".to_vec()));
 }
 
 #[test]

@@ -5,6 +5,7 @@ mod editor;
 mod healing;
 mod output;
 mod steadiness;
+mod suggestion;
 mod tokenizer;
 
 use std::sync::LazyLock;

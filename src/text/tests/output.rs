@@ -1,5 +1,5 @@
 use super::*;
-use crate::text::{Block, BlockRule, Cut, LineEnds, Output};
+use crate::text::{Block, BlockRule, Cursor, Cut, LineEnds, Output, Suggestion};
 
 const PARTS: &[&str] =
     &["a", "b", "ab", " ", "  ", "\n", "\n  ", "é", "字", "🐦", "else", "}", "\r\n"];
@@ -38,7 +38,7 @@ fn any_split_gives_the_text_before_the_first_stop() {
             let real = stops.iter().filter(|stop| !stop.is_empty());
             real.filter_map(|stop| start.strip_suffix(&**stop)).min_by_key(|rest| rest.len())
         });
-        let output = Output::new(0, LineEnds::AsGenerated, &stops, None);
+        let output = Output::new(0, LineEnds::AsGenerated, &stops, Suggestion::default());
         let (stages, cut) = shown(output, &split(&mut random, text.as_bytes()));
         assert_eq!(stages.last().unwrap(), expected.unwrap_or(&text), "{text:?} {stops:?}");
         assert_eq!(cut.is_some(), expected.is_some());
@@ -57,9 +57,15 @@ fn no_split_changes_a_suggestion() {
         }
         let stops = [random_text(&mut random, PARTS, 3)];
         let rule = BlockRule::AtCursor { next_indent: random.usize(..3) };
-        let block = Block::new(rule, ["", "  ", "  if a:"][random.usize(..3)], "");
+        let cursor = Cursor {
+            before: ["", "  ", "  if a:"][random.usize(..3)].into(),
+            after: Some(random_text(&mut random, PARTS, 4)),
+            ..Cursor::default()
+        };
+        let block = random.bool().then(|| Block::new(rule, cursor.line(), ""));
+        let suggestion = Suggestion::within(block).fitted_to(&cursor);
         let line_ends = [LineEnds::Lf, LineEnds::CrLf][random.usize(..2)];
-        let output = Output::new(random.usize(..3), line_ends, &stops, Some(block));
+        let output = Output::new(random.usize(..3), line_ends, &stops, suggestion);
         let (whole, split) =
             (shown(output.clone(), &[&bytes]), shown(output, &split(&mut random, &bytes)));
         assert_eq!((whole.0.last(), whole.1), (split.0.last(), split.1), "{bytes:?} {stops:?}");
@@ -68,7 +74,7 @@ fn no_split_changes_a_suggestion() {
 
 #[test]
 fn text_is_held_only_while_it_is_uncertain() {
-    let output = Output::new(0, LineEnds::AsGenerated, &["END".into()], None);
+    let output = Output::new(0, LineEnds::AsGenerated, &["END".into()], Suggestion::default());
     let bird = "🐦".as_bytes();
     let (stages, _) = shown(output, &[b"aE", b"Nb", &bird[..2], &bird[2..], b"E", &bird[..3]]);
     assert_eq!(stages, ["a", "aENb", "aENb", "aENb🐦", "aENb🐦", "aENb🐦", "aENb🐦E"]);
@@ -77,14 +83,15 @@ fn text_is_held_only_while_it_is_uncertain() {
 #[test]
 fn a_crlf_file_gets_its_own_line_ends_and_stops_in_either_form() {
     for stop in ["\n\n", "\r\n\r\n"] {
-        let output = Output::new(0, LineEnds::CrLf, &[stop.into()], None);
+        let output = Output::new(0, LineEnds::CrLf, &[stop.into()], Suggestion::default());
         assert_eq!(shown(output, &[b"a\nb\r\nc\n\nd"]).0.last().unwrap(), "a\r\nb\r\nc");
     }
 }
 
 #[test]
 fn a_marker_is_never_shown_but_can_be_a_stop_string() {
-    let mut output = Output::new(0, LineEnds::AsGenerated, &["<|b|>".into()], None);
+    let mut output =
+        Output::new(0, LineEnds::AsGenerated, &["<|b|>".into()], Suggestion::default());
     let mut text = String::new();
     assert_eq!(output.push(b"x<", &mut text), None);
     assert_eq!(output.push_marker(b"<|a|>", &mut text), None);
@@ -94,7 +101,8 @@ fn a_marker_is_never_shown_but_can_be_a_stop_string() {
 
 #[test]
 fn a_token_after_a_broken_character_starts_after_its_replacement() {
-    let (mut output, mut text) = (Output::new(0, LineEnds::AsGenerated, &[], None), String::new());
+    let (mut output, mut text) =
+        (Output::new(0, LineEnds::AsGenerated, &[], Suggestion::default()), String::new());
     let tokens: [&[u8]; 6] = [b"a", b"\xe5", b"\xad\x97", b"\xe5", b"b", b"\xff"];
     let offsets = tokens.map(|bytes| {
         let offset = output.offset_of(bytes);

@@ -103,7 +103,8 @@ fn what_a_plugin_puts_first_stays_first() {
         for markers in [QWEN, &[]] {
             let model = model(Kind::ByteLevel, markers);
             let tokens = prompt(&model, &cursor(&format!("{heading}{file}"), "\n"), ROOM);
-            let shown = show(&model, &tokens).replace("«<|fim_prefix|>»", "");
+            let shown = show(&model, &tokens);
+            let shown = shown.split_once("«<|fim_prefix|>»").map_or(&*shown, |(_, prefix)| prefix);
             assert!(shown.starts_with(heading) && !shown.contains("# 301\n"), "{heading:?}");
         }
     }

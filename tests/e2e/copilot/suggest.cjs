@@ -1,5 +1,6 @@
 // Asks Copilot's own completion code for a suggestion, with a server's address as its override.
-// Usage: node suggest.cjs URL BEFORE AFTER. Prints the suggestions and the requests made, as JSON.
+// Usage: node suggest.cjs URL BEFORE AFTER. Prints as JSON the suggestions, the file as each would
+// leave it, and the requests made.
 const [url, before, after] = process.argv.slice(2);
 const internal = path => require(`@vscode/chat-lib/dist/src/_internal/${path}.js`);
 const { createInlineCompletionsProvider } = require("@vscode/chat-lib");
@@ -69,5 +70,9 @@ const provider = createInlineCompletionsProvider({
 const document = CopilotTextDocument.create("file:///project/shapes.py", "python", 1, before + after);
 provider.getInlineCompletions(document, document.positionAt(before.length)).then(suggestions => {
   const texts = (suggestions ?? []).map(suggestion => suggestion.displayText);
-  process.stdout.write(JSON.stringify({ suggestions: texts, requests }), () => process.exit());
+  const file = before + after;
+  const accept = ({ range, insertText }) =>
+    file.slice(0, document.offsetAt(range.start)) + insertText + file.slice(document.offsetAt(range.end));
+  const files = (suggestions ?? []).map(accept);
+  process.stdout.write(JSON.stringify({ suggestions: texts, files, requests }), () => process.exit());
 });

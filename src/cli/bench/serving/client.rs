@@ -1,21 +1,17 @@
 //! Makes one streamed completion and notes when each part of it came.
 
 use std::io::{BufRead, BufReader};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Value, json};
 
 use super::crowding::Load;
 use super::job::Job;
-
-/// An overloaded server may keep a request queued for minutes.
-const PATIENCE: Duration = Duration::from_secs(1800);
+use crate::cli::bench::server::{Server, explain};
 
 pub struct Client {
-    agent: ureq::Agent,
-    base: String,
-    api_key: Option<String>,
+    server: Server,
     model: String,
 }
 
@@ -32,17 +28,14 @@ pub struct Timing {
 }
 
 impl Client {
-    pub fn new(url: &str, api_key: Option<String>, model: Option<String>) -> Result<Self> {
-        let base = url.trim_end_matches('/').trim_end_matches("/completions");
-        let scheme = if base.contains("://") { "" } else { "http://" };
-        let mut client = Self {
-            agent: ureq::builder().timeout_read(PATIENCE).max_idle_connections_per_host(64).build(),
-            base: format!("{scheme}{}", base.trim_end_matches("/v1")),
-            api_key,
-            model: String::new(),
+    pub fn new(server: Server, model: Option<String>) -> Result<Self> {
+        let model = match model {
+            Some(name) => name,
+            None => (server.first_model()?["id"].as_str())
+                .context("the server lists no model; name one with --model")?
+                .into(),
         };
-        client.model = model.map_or_else(|| client.first_model(), Ok)?;
-        Ok(client)
+        Ok(Self { server, model })
     }
 
     pub fn model(&self) -> &str {
@@ -71,7 +64,7 @@ impl Client {
                 "infill"
             }
         };
-        let request = self.request("POST", route).set("Content-Type", "application/json");
+        let request = self.server.post(route);
         let body = body.to_string();
 
         let sent = Instant::now();
@@ -91,40 +84,12 @@ impl Client {
         let mut body = load.body.clone();
         body["model"] = json!(self.model);
         body["cache_salt"] = json!(fastrand::u64(..).to_string());
-        let request =
-            self.request("POST", "v1/completions").set("Content-Type", "application/json");
-        match request.send_string(&body.to_string()) {
+        match self.server.post("v1/completions").send_string(&body.to_string()) {
             Ok(_) => ensure!(load.status == 200, "the server took a request that it should refuse"),
             Err(ureq::Error::Status(status, _)) if status == load.status => {}
             Err(error) => return Err(explain(error)),
         }
         Ok(())
-    }
-
-    fn first_model(&self) -> Result<String> {
-        let list = self.request("GET", "v1/models").call().map_err(explain)?.into_string()?;
-        let list: Value = serde_json::from_str(&list).unwrap_or_default();
-        let id = list["data"][0]["id"].as_str();
-        Ok(id.context("the server lists no model; name one with --model")?.to_owned())
-    }
-
-    fn request(&self, method: &str, route: &str) -> ureq::Request {
-        let request = self.agent.request(method, &format!("{}/{route}", self.base));
-        // Compression would hold pieces back.
-        let request = request.set("Accept-Encoding", "identity");
-        match &self.api_key {
-            Some(key) => request.set("Authorization", &format!("Bearer {key}")),
-            None => request,
-        }
-    }
-}
-
-fn explain(error: ureq::Error) -> anyhow::Error {
-    match error {
-        ureq::Error::Status(status, response) => {
-            anyhow!("the server answered {status}: {}", response.into_string().unwrap_or_default())
-        }
-        ureq::Error::Transport(error) => anyhow!("cannot reach the server: {error}"),
     }
 }
 

@@ -7,7 +7,7 @@ use std::process::Command;
 use anyhow::{Context, Result, bail};
 use fastrand::Rng;
 
-use crate::text::Tokenizer;
+use crate::text::{Tokenizer, boundary};
 
 /// An excerpt has this much text, which is enough for the longest prompt and the typing after it.
 const EXCERPT_BYTES: usize = 12_000;
@@ -55,8 +55,7 @@ impl Corpus {
         for _ in 0..ATTEMPTS {
             let (file, start) = self.starts[random.usize(..self.starts.len())];
             let rest = &self.files[file][start..];
-            let end = (0..=EXCERPT_BYTES).rfind(|&end| rest.is_char_boundary(end)).unwrap_or(0);
-            let text = &rest[..end];
+            let text = &rest[..boundary(rest, EXCERPT_BYTES)];
             let ids = self.token_ids(text)?;
             if ids.len() <= tokens + TOKENS_AFTER {
                 continue;

@@ -6,6 +6,7 @@ mod crowding;
 mod editing;
 mod job;
 mod report;
+mod rewriting;
 mod workloads;
 
 use std::path::PathBuf;
@@ -16,6 +17,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use clap::Args;
 
+use super::server::{Address, Server};
 use client::{Client, Timing};
 use corpus::Corpus;
 use crowding::Load;
@@ -28,12 +30,8 @@ const PAUSE: Duration = Duration::from_millis(200);
 
 #[derive(Args)]
 pub struct Arguments {
-    /// The server's address, with or without /v1
-    #[arg(long, default_value = "http://127.0.0.1:5000")]
-    url: String,
-    /// Sent as the bearer token
-    #[arg(long, env = "WINGBEAT_API_KEY", value_name = "KEY", hide_env_values = true)]
-    api_key: Option<String>,
+    #[command(flatten)]
+    address: Address,
     /// The model's name in requests [default: the first that the server lists]
     #[arg(long, value_name = "NAME")]
     model: Option<String>,
@@ -58,11 +56,11 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments) -> Result<()> {
-    let client = Client::new(&arguments.url, arguments.api_key.clone(), arguments.model.clone())?;
+    let client = Client::new(Server::at(&arguments.address), arguments.model.clone())?;
     let tokenizer = arguments.tokenizer.as_deref().unwrap_or(client.model());
     let corpus = Corpus::load(arguments.code.as_deref(), tokenizer)?;
     let seed = arguments.seed.unwrap_or_else(|| fastrand::u32(..));
-    let mut report = Report::start(&arguments.url, client.model(), seed);
+    let mut report = Report::start(&arguments.address.url, client.model(), seed);
     // A wrong path is found now, and a later failure keeps the rows before it.
     report.save(arguments.json.as_deref())?;
     client.complete(&Job::greedy("import os\n", 8))?;
@@ -78,6 +76,10 @@ pub fn run(arguments: &Arguments) -> Result<()> {
 
 /// Each timed request's course, and the seconds that they took in all.
 fn time(client: &Client, plan: &Plan) -> Result<(Vec<Timing>, f64)> {
+    let in_turn = |timings: Vec<Timing>| {
+        let seconds = timings.iter().map(|timing| timing.done).sum();
+        (timings, seconds)
+    };
     match plan {
         Plan::InTurn(jobs) => {
             let mut timings = Vec::new();
@@ -85,8 +87,10 @@ fn time(client: &Client, plan: &Plan) -> Result<(Vec<Timing>, f64)> {
                 let timing = client.complete(job)?;
                 timings.extend(job.timed.then_some(timing));
             }
-            let seconds = timings.iter().map(|timing| timing.done).sum();
-            Ok((timings, seconds))
+            Ok(in_turn(timings))
+        }
+        Plan::Predicted(jobs) => {
+            jobs.iter().map(|job| rewriting::time(client, job)).collect::<Result<_>>().map(in_turn)
         }
         Plan::Arrivals(jobs) => thread::scope(|scope| {
             let start = Instant::now();
@@ -98,11 +102,7 @@ fn time(client: &Client, plan: &Plan) -> Result<(Vec<Timing>, f64)> {
             let timings = calls.into_iter().map(|call| call.join().expect("a call does not panic"));
             Ok((timings.collect::<Result<_>>()?, start.elapsed().as_secs_f64()))
         }),
-        Plan::Beside(jobs, load) => {
-            let timings = time_beside(client, jobs, load)?;
-            let seconds = timings.iter().map(|timing| timing.done).sum();
-            Ok((timings, seconds))
-        }
+        Plan::Beside(jobs, load) => time_beside(client, jobs, load).map(in_turn),
     }
 }
 

@@ -47,6 +47,9 @@ pub enum Workload {
     /// 20 keystrokes in a cached file of 200 KB, + 16 each time: alone, beside cold prompts, beside
     /// another editor's, and beside four bodies of 7 MB. It needs /infill too
     Crowding,
+    /// Three cached prompts of about 430 + 300 whose answers copy them, each with a prediction that
+    /// has one name wrong
+    Rewriting,
 }
 
 #[derive(Args)]
@@ -68,6 +71,8 @@ pub struct Variants {
 pub enum Plan {
     /// Each is sent when the one before it is done.
     InTurn(Vec<Job>),
+    /// They are sent in turn, each with a prediction of its answer.
+    Predicted(Vec<Job>),
     /// Each is sent this long after the start, whatever has become of the others.
     Arrivals(Vec<(Duration, Job)>),
     /// They are sent in turn with a typist's pauses, and the load runs from the second one on.
@@ -95,7 +100,8 @@ impl Workload {
             Self::Single => ("single", Plan::InTurn(maker.greedy(&[(135, 500)])?)),
             Self::Prefill => ("prefill", Plan::InTurn(maker.greedy(&[(1600, 1)])?)),
             Self::Typing => ("typing", Plan::InTurn(maker.typing()?)),
-            Self::Copying => ("copying", Plan::InTurn(maker.copying()?)),
+            Self::Copying => ("copying", Plan::InTurn(maker.copying(200)?)),
+            Self::Rewriting => ("rewriting", Plan::Predicted(maker.copying(300)?)),
             Self::Lines => ("lines", Plan::InTurn(maker.lines()?)),
             Self::Noise => ("noise", Plan::InTurn(maker.noise()?)),
             Self::Sampled => {
@@ -177,8 +183,8 @@ impl Maker<'_> {
     }
 
     /// A passage, and then its beginning again.
-    fn copying(&mut self) -> Result<Vec<Job>> {
-        let mut jobs = self.greedy(&[(400, 200); 3])?;
+    fn copying(&mut self, new_tokens: usize) -> Result<Vec<Job>> {
+        let mut jobs = self.greedy(&[(400, new_tokens); 3])?;
         for Job { prompt, .. } in &mut jobs {
             let beginning: String = prompt.chars().take(120).collect();
             *prompt = format!("{prompt}\n\n\n{}", beginning.trim_end());

@@ -1,8 +1,9 @@
 //! Ends a suggestion where its block ends, judging by indentation alone.
 
+use super::CLOSERS;
+
 /// Words that carry on a statement at its own indentation.
 const CONTINUATIONS: [&str; 7] = ["else", "elif", "elsif", "except", "finally", "catch", "end"];
-const CLOSERS: [char; 3] = [')', ']', '}'];
 const LONGEST_CONTINUATION: usize = "finally".len();
 
 #[derive(Clone, Copy, Debug)]

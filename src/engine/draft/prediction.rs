@@ -1,0 +1,109 @@
+//! Keeps an output's place in its prediction, and finds the place again after an edit.
+
+use std::sync::Arc;
+
+/// An edit is taken to replace at most this many tokens, and to write at most as many. A match that
+/// would end such an edit is near.
+const EDIT_TOKENS: usize = 48;
+/// A near match is as good as one elsewhere that is longer by this much.
+const NEAR_CREDIT: usize = 3;
+/// It loses that credit once this many matches have led nowhere.
+const FALSE_LEADS: usize = 6;
+/// The output is back on its prediction after a near match of this many tokens, or a far one of that.
+const NEAR_PROOF: usize = 5;
+const FAR_PROOF: usize = 16;
+/// How many tokens are expected between two edits, until the output's own edits show otherwise.
+const USUAL_RUN: f32 = 800.0;
+
+pub struct Follower {
+    prediction: Arc<[u32]>,
+    place: Option<Place>,
+    /// The position at which the output last left the prediction, and how many tokens ago that was.
+    left_at: usize,
+    tokens_since: usize,
+    /// How many of its places have been wrong since then.
+    false_leads: usize,
+    usual_run: f32,
+}
+
+/// The output ends with the same `length` tokens as come before position `next`.
+#[derive(Clone, Copy)]
+struct Place {
+    next: usize,
+    length: usize,
+    is_near: bool,
+}
+
+/// Tokens that may come next, since the `length` tokens before them have just come.
+pub struct Lead<'a> {
+    pub tokens: &'a [u32],
+    pub length: usize,
+    /// The chance of each, if more is known than that length.
+    pub chance: Option<f32>,
+}
+
+impl Follower {
+    pub fn new(prediction: &Arc<[u32]>) -> Option<Self> {
+        (!prediction.is_empty()).then(|| Self {
+            prediction: prediction.clone(),
+            place: Some(Place { next: 0, length: 0, is_near: true }),
+            left_at: 0,
+            tokens_since: 0,
+            false_leads: 0,
+            usual_run: USUAL_RUN,
+        })
+    }
+
+    /// This must be called after each new token, which is the last of `tokens`.
+    pub fn observe(&mut self, tokens: &[u32]) {
+        self.tokens_since += 1;
+        match &mut self.place {
+            Some(place) if self.prediction.get(place.next) == tokens.last() => {
+                (place.next, place.length) = (place.next + 1, place.length + 1);
+                return;
+            }
+            Some(place) if place.is_proven() => {
+                self.usual_run = (self.usual_run + place.length as f32) / 2.0;
+                (self.left_at, self.tokens_since, self.false_leads) = (place.next, 0, 0);
+            }
+            Some(_) => self.false_leads += 1,
+            None => {}
+        }
+        self.place = self.search(tokens);
+    }
+
+    pub fn lead(&self) -> Option<Lead<'_>> {
+        let place = self.place.filter(|place| place.next < self.prediction.len())?;
+        let run = self.usual_run.max(place.length as f32);
+        Some(Lead {
+            tokens: &self.prediction[place.next..],
+            length: place.credit(),
+            chance: place.is_proven().then(|| 1.0 - run.recip()),
+        })
+    }
+
+    /// Finds the best match of the end of `tokens`. Among equals it takes the first after the edit.
+    fn search(&self, tokens: &[u32]) -> Option<Place> {
+        let ends = (1..self.prediction.len())
+            .filter(|&next| Some(&self.prediction[next - 1]) == tokens.last());
+        let places = ends.map(|next| {
+            let pairs = self.prediction[..next].iter().rev().zip(tokens.iter().rev());
+            let length = pairs.take(FAR_PROOF).take_while(|(one, other)| one == other).count();
+            let is_near = self.tokens_since <= EDIT_TOKENS
+                && self.false_leads < FALSE_LEADS
+                && (self.left_at + 1..=self.left_at + EDIT_TOKENS).contains(&next);
+            Place { next, length, is_near }
+        });
+        places.max_by_key(|place| (place.credit(), self.left_at.wrapping_sub(place.next)))
+    }
+}
+
+impl Place {
+    fn credit(self) -> usize {
+        self.length + if self.is_near { NEAR_CREDIT } else { 0 }
+    }
+
+    fn is_proven(self) -> bool {
+        self.length >= if self.is_near { NEAR_PROOF } else { FAR_PROOF }
+    }
+}

@@ -1,0 +1,108 @@
+//! A job's text becomes tokens, and its settings the rules by which the answer is read.
+
+use std::sync::Arc;
+
+use super::choice::Echo;
+use super::job::{Job, Prompt, Settings};
+use super::limits;
+use super::plan::Planner;
+use crate::generation::{Error, MAX_PREDICTION_TOKENS, SUGGESTION_TOKENS};
+use crate::text::{
+    Block, Cursor, Healing, LineEnds, Output, Room, Style, Suggestion, boundary, with_lf,
+};
+
+impl Planner {
+    pub(super) fn encode(
+        &self,
+        Job { prompt, settings }: &Job,
+    ) -> Result<(Vec<u32>, Healing), Error> {
+        let (text, salt) = (&self.text, &settings.cache_salt[..]);
+        let context = self.bounds.context_length;
+        let unit = format!("bytes of text, for a context of {context} tokens,");
+        let check = |bytes| limits::check("prompt", bytes, limits::prompt_bytes(context), &unit);
+        let tokens = match prompt {
+            Prompt::Tokens(tokens) => tokens.clone(),
+            Prompt::Text(written) | Prompt::NextEdit { written, .. } => {
+                check(written.len())?;
+                text.written_prompt(written, salt)?
+            }
+            Prompt::Chat(messages) => {
+                check(messages.iter().map(|message| message.content.len()).sum())?;
+                text.chat.prompt(&text.tokenizer, messages, salt)?
+            }
+            Prompt::Cursor(cursor) => {
+                if settings.echo {
+                    check(cursor.before.len())?;
+                }
+                return self.lay_out(cursor, settings);
+            }
+        };
+        Ok((tokens, Healing::default()))
+    }
+
+    /// The size of the KV cache shapes a prompt only if it could not be served otherwise.
+    fn lay_out(&self, cursor: &Cursor, settings: &Settings) -> Result<(Vec<u32>, Healing), Error> {
+        let style = Style {
+            is_healed: !(settings.no_healing || settings.echo || settings.max_tokens == Some(0)),
+            begun_lines: settings.begun_lines.unwrap_or(self.defaults.begun_lines),
+        };
+        let most = self.editor_context.min(settings.editor_context.unwrap_or(usize::MAX));
+        let room = |context| Room::new(context, settings.max_tokens, most);
+        let lay_out = |room| self.text.cursor_prompt(cursor, room, style, &settings.cache_salt);
+        let cached = room(self.bounds.context_length);
+        let (prompt, healing) = lay_out(room(self.text.card.context_length))?;
+        let leaves_enough = prompt.len() + SUGGESTION_TOKENS <= self.bounds.context_length;
+        match leaves_enough || prompt.len() <= cached.tokens() {
+            true => Ok((prompt, healing)),
+            false => lay_out(cached),
+        }
+    }
+
+    /// The tokens that the job's answer is expected to have, spelled as the model would write them.
+    pub(super) fn prediction(&self, job: &Job, healing: &Healing) -> Result<Arc<[u32]>, Error> {
+        let text = match (&job.settings.prediction, &job.prompt) {
+            (Some(given), _) => given,
+            (None, Prompt::NextEdit { unchanged, .. }) => &unchanged[..],
+            (None, _) => return Ok(Arc::default()),
+        };
+        let text = &text[..boundary(text, limits::PREDICTION_BYTES)];
+        let (tokenizer, salt) = (&self.text.tokenizer, &job.settings.cache_salt);
+        let mut tokens = match job.prompt {
+            Prompt::Chat(_) => tokenizer.encode(text, salt)?,
+            Prompt::Cursor(_) => {
+                let respelled = String::from_utf8_lossy(&healing.removed);
+                tokenizer.encode_continuation(&format!("{respelled}{}", with_lf(text)), salt)?
+            }
+            _ => tokenizer.encode_continuation(text, salt)?,
+        };
+        tokens.retain(|&token| (token as usize) < self.bounds.vocab_size);
+        tokens.truncate(MAX_PREDICTION_TOKENS);
+        Ok(tokens.into())
+    }
+
+    pub(super) fn output(&self, Job { prompt, settings }: &Job, healing: &Healing) -> Output {
+        let Prompt::Cursor(cursor) = prompt else {
+            return Output::new(0, LineEnds::AsGenerated, &settings.stops, Suggestion::default());
+        };
+        let after = cursor.after.as_deref().unwrap_or_default();
+        let block = settings.block.map(|rule| Block::new(rule, cursor.line(), after));
+        let suggestion = match settings.ignore_eos || settings.echo {
+            // These ask for the model's own text, and not for something to put into a file.
+            true => Suggestion::within(block),
+            false => Suggestion::within(block).fitted_to(cursor),
+        };
+        Output::new(healing.removed.len(), cursor.line_ends(), &settings.stops, suggestion)
+    }
+
+    pub(super) fn echo(&self, Job { prompt, settings }: &Job, tokens: &[u32]) -> Option<Arc<Echo>> {
+        let text = match prompt {
+            _ if !(settings.echo || settings.scores_prompt) => return None,
+            _ if !settings.echo => String::new(),
+            Prompt::Text(written) | Prompt::NextEdit { written, .. } => written.clone(),
+            Prompt::Cursor(cursor) => cursor.before.clone(),
+            Prompt::Tokens(_) | Prompt::Chat(_) => self.text.tokenizer.decode(tokens),
+        };
+        let tokens = if settings.scores_prompt { tokens.to_vec() } else { Vec::new() };
+        Some(Arc::new(Echo { text, tokens }))
+    }
+}

@@ -1,0 +1,144 @@
+//! Ends a suggestion before lines that the file has next, or that go round in a loop.
+
+use std::ops::Range;
+
+use super::nesting::Nesting;
+use super::{CLOSERS, LINE_BYTES};
+use crate::text::cuts::boundary;
+
+/// The most lines in one round of a loop.
+const LONGEST_LOOP: usize = 8;
+/// This many of the file's lines are a repeat, however little they say.
+const LINES_BELOW: usize = 2;
+
+#[derive(Clone)]
+pub struct Repeats {
+    /// The cursor's line, and then the suggestion.
+    text: String,
+    /// How much of `text` is passed on, or was there before.
+    passed: usize,
+    /// The finished lines of `text`.
+    lines: Vec<Range<usize>>,
+    /// For each length of a loop, how many of the last lines equal the one so far above.
+    looped: [usize; LONGEST_LOOP],
+    /// The file's next lines that are not blank, each as its indentation and its text.
+    below: Vec<(usize, String)>,
+    /// The line at which the suggestion began to repeat those, and how many it has repeated.
+    copied: Option<(usize, usize)>,
+    nesting: Nesting,
+    /// Whether the present line is the suggestion's own, with none of its brackets left open.
+    may_copy: bool,
+}
+
+impl Repeats {
+    /// `below` begins on the line after the cursor's, which lacks its `first_indent` if one is given.
+    pub fn new(line: &str, below: &str, mut first_indent: Option<usize>) -> Self {
+        let lines = below.lines().map(split_indent).filter(|(_, text)| !text.is_empty());
+        let own = |(indent, text): (usize, &str)| {
+            (first_indent.take().unwrap_or(indent), text[..boundary(text, LINE_BYTES)].into())
+        };
+        Self {
+            text: line.into(),
+            passed: line.len(),
+            lines: Vec::new(),
+            looped: [0; LONGEST_LOOP],
+            below: lines.take(LINES_BELOW).map(own).collect(),
+            copied: None,
+            nesting: Nesting::after(line).afresh(),
+            may_copy: line.trim().is_empty(),
+        }
+    }
+
+    /// Adds to `out` what is no repeat, and says whether the suggestion has ended.
+    pub fn push(&mut self, character: char, out: &mut String) -> bool {
+        self.nesting.push(character);
+        if character == '\n'
+            && let Some(first) = self.end_line()
+        {
+            self.pass(self.end_before(first), out);
+            return true;
+        }
+        self.text.push(character);
+        let doubtful = self.first_doubtful_line();
+        self.pass(doubtful.map_or(self.text.len(), |first| self.end_before(first)), out);
+        false
+    }
+
+    /// The text is over. Says whether it ended in a repeat.
+    pub fn finish(&mut self, out: &mut String) -> bool {
+        let goes_on = self.copied.filter(|&(_, count)| self.begins_line_below(count));
+        let first = self.end_line().or(goes_on.or(self.copied).map(|(first, _)| first));
+        self.pass(first.map_or(self.text.len(), |first| self.end_before(first)), out);
+        first.is_some()
+    }
+
+    /// Finishes the present line. If that settles a repeat, it gives the repeat's first line.
+    fn end_line(&mut self) -> Option<usize> {
+        let (index, range) = (self.lines.len(), self.line_start()..self.text.len());
+        let line = &self.text[range.clone()];
+        for (looped, earlier) in self.looped.iter_mut().zip(self.lines.iter().rev()) {
+            *looped = if self.text[earlier.clone()] == *line { *looped + 1 } else { 0 };
+        }
+        let (indent, text) = split_indent(line);
+        if !text.is_empty() {
+            let is_next =
+                |at: usize| self.below.get(at).is_some_and(|it| (it.0, &*it.1) == (indent, text));
+            let going_on = self.copied.filter(|&(_, count)| is_next(count));
+            let begun = (self.may_copy && is_next(0)).then_some((index, 0));
+            self.copied = going_on.or(begun).map(|(first, count)| (first, count + 1));
+        }
+        let copy = self.copied.filter(|&(_, count)| count == self.below.len() || is_telling(text));
+        self.lines.push(range);
+        self.may_copy = self.nesting.depth == 0;
+        // Code often says a thing twice. It is a loop once a third round has begun with a whole line.
+        let loops = (1..).zip(self.looped).filter(|&(length, looped)| looped > length);
+        loops.map(|(_, looped)| index + 1 - looped).chain(copy.map(|(first, _)| first)).min()
+    }
+
+    /// The first line of the longest repeat that the present line may yet turn out to be in.
+    fn first_doubtful_line(&self) -> Option<usize> {
+        let (index, begun) = (self.lines.len(), &self.text[self.line_start()..]);
+        let rounds = self.looped.iter().zip(self.lines.iter().rev());
+        let loops = rounds.filter(|(_, earlier)| self.text[(*earlier).clone()].starts_with(begun));
+        let copy = self.copied.filter(|&(_, count)| self.begins_line_below(count));
+        let may_begin_one = (self.may_copy && self.begins_line_below(0))
+            || (index > 0 && begun.trim_start().is_empty());
+        let firsts = loops.map(|(looped, _)| index - looped).chain(copy.map(|(first, _)| first));
+        firsts.chain(may_begin_one.then_some(index)).min()
+    }
+
+    fn begins_line_below(&self, index: usize) -> bool {
+        let (indent, begun) = split_indent(&self.text[self.line_start()..]);
+        let begins = |line: &(usize, String)| line.0 == indent && line.1.starts_with(begun);
+        self.below.get(index).is_some_and(|line| begun.is_empty() || begins(line))
+    }
+
+    fn line_start(&self) -> usize {
+        self.lines.last().map_or(0, |line| line.end + 1)
+    }
+
+    /// Where the text ends if it stops before this line, and before any blank lines above it.
+    fn end_before(&self, line: usize) -> usize {
+        let start = self.lines.get(line).map_or(self.line_start(), |line| line.start);
+        self.text[..start].trim_end().len()
+    }
+
+    fn pass(&mut self, end: usize, out: &mut String) {
+        let end = end.max(self.passed);
+        *out += &self.text[self.passed..end];
+        self.passed = end;
+    }
+}
+
+fn split_indent(line: &str) -> (usize, &str) {
+    let text = line.trim_start_matches([' ', '\t']);
+    (line.len() - text.len(), text.trim_end())
+}
+
+/// Whether one such line is enough to tell a repeat. A new function may well begin with the same
+/// `@property` or `try:` as the next one does.
+fn is_telling(text: &str) -> bool {
+    let words = text.split(|c: char| !(c.is_alphanumeric() || c == '_')).filter(|w| !w.is_empty());
+    let is_attribute = text.starts_with('@') || text.starts_with("#[");
+    text.starts_with(CLOSERS) || (words.count() > 1 && !is_attribute)
+}
