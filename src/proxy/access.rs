@@ -13,7 +13,7 @@ use percent_encoding::percent_decode_str;
 use subtle::ConstantTimeEq;
 
 use super::error::{ApiError, Result};
-use super::{Proxy, body};
+use super::{Proxy, body, playground};
 
 /// These routes need no key: they neither generate nor describe the model.
 const PUBLIC_ROUTES: [&str; 3] = ["/", "/health", "/copilot_internal/v2/token"];
@@ -48,12 +48,14 @@ pub async fn guard(State(proxy): State<Arc<Proxy>>, mut request: Request, next: 
     let headers = request.headers();
     let invited = headers.get(header::ORIGIN).filter(|origin| access.invites(origin)).cloned();
     let admitted = match invited {
-        Some(_) => Ok(()),
-        None => access.check_origin(headers),
+        // The playground must load wherever it is opened, if only to say why it is turned away.
+        _ if playground::is_file(request.uri().path()) => Ok(()),
+        Some(_) => access.check_key(&request, path_key),
+        None => access.check_origin(headers).and_then(|()| access.check_key(&request, path_key)),
     };
     let mut response = if invited.is_some() && request.method() == Method::OPTIONS {
         preflight(headers)
-    } else if let Err(error) = admitted.and_then(|()| access.check_key(&request, path_key)) {
+    } else if let Err(error) = admitted {
         body::discard(request.into_body().into_data_stream()).await;
         let response = error.into_response();
         proxy.metrics.answered("refused", response.status());

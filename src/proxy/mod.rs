@@ -21,6 +21,7 @@ mod listener;
 mod metrics;
 mod overlap;
 mod plan;
+mod playground;
 mod prompting;
 mod routes;
 mod run;

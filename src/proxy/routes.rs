@@ -5,7 +5,7 @@ use std::sync::Arc;
 use axum::extract::{Request, State};
 use axum::http::{Method, StatusCode, Uri, header};
 use axum::middleware::{Next, from_fn_with_state};
-use axum::response::{Html, IntoResponse, Response};
+use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Json, Router};
 use serde_json::{Value, json};
@@ -14,7 +14,7 @@ use super::answer::answer;
 use super::dialects::{Chat, Completions, Copilot, Fim, Generate, Infill};
 use super::error::{ApiError, Result};
 use super::run::unix_time;
-use super::{Proxy, access};
+use super::{Proxy, access, playground};
 
 type Shared = State<Arc<Proxy>>;
 
@@ -33,7 +33,7 @@ pub fn router(proxy: Arc<Proxy>) -> Router {
         .route("/copilot_internal/v2/token", get(copilot_token))
         .route("/health", get(health))
         .route("/metrics", get(metrics))
-        .route("/", get(playground))
+        .merge(playground::routes())
         .method_not_allowed_fallback(wrong_method)
         .fallback(async || not_found())
         .layer(from_fn_with_state(proxy.clone(), count))
@@ -46,7 +46,8 @@ pub fn router(proxy: Arc<Proxy>) -> Router {
 async fn count(State(proxy): Shared, request: Request, next: Next) -> Response {
     let uri = request.uri().clone();
     let response = next.run(request).await;
-    let named = ["/v1/engines", "/v1/models"].into_iter().find(|&s| uri.path().starts_with(s));
+    let groups = ["/v1/engines", "/v1/models", playground::FOLDER];
+    let named = groups.into_iter().find(|&group| uri.path().starts_with(group));
     let route = match response.status() {
         StatusCode::NOT_FOUND => "unknown",
         _ => named.unwrap_or(uri.path()),
@@ -55,11 +56,16 @@ async fn count(State(proxy): Shared, request: Request, next: Next) -> Response {
     response
 }
 
-/// An engine may be named by a hub id, which has a slash in it.
+/// An engine may be named by a hub id, which has a slash in it. A client whose base address is an
+/// engine's sends its chats there too.
 async fn engine(proxy: Shared, request: Request) -> Result<Response> {
-    match request.uri().path().ends_with("/completions") {
-        true => answer::<Copilot>(proxy, request.into_body()).await,
-        false => Err(not_found()),
+    let segments: Vec<&str> = request.uri().path().split('/').collect();
+    match segments[..] {
+        ["", "v1", "engines", _name, .., "chat", "completions"] => {
+            answer::<Chat>(proxy, request.into_body()).await
+        }
+        [.., "completions"] => answer::<Copilot>(proxy, request.into_body()).await,
+        _ => Err(not_found()),
     }
 }
 
@@ -113,14 +119,6 @@ async fn health(State(proxy): Shared) -> Result<Json<Value>> {
 async fn metrics(State(proxy): Shared) -> impl IntoResponse {
     let kind = "application/openmetrics-text; version=1.0.0; charset=utf-8";
     ([(header::CONTENT_TYPE, kind)], proxy.metrics.text())
-}
-
-async fn playground() -> impl IntoResponse {
-    let policy = "default-src 'none'; connect-src 'self'; img-src data:; frame-ancestors 'none'; \
-                  script-src 'unsafe-inline'; style-src 'unsafe-inline'";
-    let headers =
-        [(header::CONTENT_SECURITY_POLICY, policy), (header::REFERRER_POLICY, "no-referrer")];
-    (headers, Html(include_str!("playground.html")))
 }
 
 async fn wrong_method(method: Method) -> ApiError {
