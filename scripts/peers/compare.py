@@ -38,6 +38,7 @@ SERVERS = {
     "llama.cpp": '"$SCRIPTS/peers/llama-cpp" bf16',
     "llama.cpp-f16": '"$SCRIPTS/peers/llama-cpp" f16',
     "llama.cpp-q8_0": '"$SCRIPTS/peers/llama-cpp" q8_0',
+    "llama.cpp-ngram": '"$SCRIPTS/peers/llama-cpp" f16 --spec-type ngram-mod',
     "vllm": '"$SCRIPTS/peers/vllm"',
 }
 STOP_SECONDS = 30

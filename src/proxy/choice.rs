@@ -84,17 +84,19 @@ impl Choice {
             shows_markers: false,
             index,
             output,
-            overlap: Overlap::new(request.prediction.clone()),
+            overlap: Overlap::default(),
             max_tokens,
-            usage: Usage {
-                prompt: request.prompt.len(),
-                predicted: request.prediction.len(),
-                ..Usage::default()
-            },
+            usage: Usage { prompt: request.prompt.len(), ..Usage::default() },
             echoed_characters: 0,
             first_event: None,
             held: Vec::new(),
         }
+    }
+
+    /// Has its usage count the tokens of `prediction` that the output has.
+    pub fn compare_with(&mut self, prediction: Arc<[u32]>) {
+        self.usage.predicted = prediction.len();
+        self.overlap = Overlap::new(prediction);
     }
 
     /// Must not be called again after an error, or a part that has an end.
@@ -145,12 +147,12 @@ impl Choice {
         let mut bytes = vocabulary.bytes(id);
         let repeated = self.output.repeated().min(bytes.len());
         let is_hidden = vocabulary.is_marker(id) && !self.shows_markers;
-        self.usage.accepted = self.overlap.push(id);
         if repeated == 0 || repeated < bytes.len() {
             let shown = if ends || is_hidden { &[] } else { bytes };
             let offset = self.echoed_characters + self.output.offset_of(shown);
             self.held.push(Token { id, repeated, offset, logprobs });
             self.usage.completion += 1;
+            self.usage.accepted = self.overlap.push(id);
         }
         if ends {
             return Some(End::Token(id));

@@ -25,11 +25,6 @@ pub enum Prompt {
     Tokens(Vec<u32>),
     /// An editor's request, which the proxy lays out, trims and heals.
     Cursor(Cursor),
-    /// Laid out by its client too. `unchanged` is the answer that would make no edit.
-    NextEdit {
-        written: String,
-        unchanged: String,
-    },
     Chat(Vec<Message>),
 }
 
@@ -68,6 +63,8 @@ pub struct Settings {
     pub skips_markers: Option<bool>,
     /// What the answer is expected to be, more or less.
     pub prediction: Option<Arc<str>>,
+    /// If the prompt asks for a next edit, this is the answer that would make none.
+    pub unchanged: Option<Arc<str>>,
     pub cache_salt: Vec<u8>,
     /// 0 is first; more is later.
     pub priority: u32,
@@ -75,10 +72,17 @@ pub struct Settings {
 
 /// Whether the jobs are an editor's, as far as that can be told before they are tokenised.
 pub fn is_keystroke(jobs: &[Job]) -> bool {
-    let [Job { prompt: Prompt::Cursor(_) | Prompt::NextEdit { .. }, settings }] = jobs else {
-        return false;
+    let [Job { prompt, settings }] = jobs else { return false };
+    let is_at_cursor = match prompt {
+        Prompt::Cursor(_) => true,
+        // A next edit's prompt is tokenised whole, so only a short one is quick.
+        Prompt::Text(text) => {
+            settings.unchanged.is_some() && text.len() <= limits::PREDICTION_BYTES
+        }
+        Prompt::Tokens(_) | Prompt::Chat(_) => false,
     };
-    settings.best_of.max(settings.n) <= Some(limits::EDITOR_SEQUENCES)
+    is_at_cursor
+        && settings.best_of.max(settings.n) <= Some(limits::EDITOR_SEQUENCES)
         && settings.max_tokens != Some(0)
         && settings.priority == 0
 }
@@ -98,11 +102,12 @@ impl Settings {
         let tokens =
             |value| Some(whole(value)? as usize).filter(|n| editor_context::RANGE.contains(n));
         let begun_lines = |value: Value| BegunLines::from_str(value.as_str()?, true).ok();
+        // llama.cpp's clients use its name on OpenAI's routes too, and make it negative for no limit.
+        let n_predict = whole(fields.peek("n_predict").clone());
         let unseeded = *fields.peek("seed") == -1;
         let settings = Self {
             n: fields.count("n")?,
-            // llama.cpp's clients use its name on OpenAI's routes too.
-            max_tokens: fields.count("max_tokens")?.or(fields.count_or_default("n_predict")?),
+            max_tokens: fields.count("max_tokens")?.or(n_predict.map(|count| count as usize)),
             min_tokens: fields.count("min_tokens")?.unwrap_or(0),
             temperature: fields.number("temperature")?,
             top_k: match *fields.peek("top_k") == -1 {

@@ -5,6 +5,7 @@
 
 use std::sync::Arc;
 
+#[derive(Default)]
 pub struct Overlap {
     prediction: Arc<[u32]>,
     /// For each start of the prediction, how many tokens it has in common with the output.

@@ -24,8 +24,8 @@ pub struct Plan {
 }
 
 impl Plan {
-    /// About what it holds while it runs, if each sequence adds `prompt_copies` of its prompt. The
-    /// engine has its own copy of an opening, a prediction is compared with each output, and a log-probability ends up as text.
+    /// About what it holds while it runs, if each sequence adds `prompt_copies` of its prompt. An
+    /// opening and a prediction are each held twice, and a log-probability ends up as text.
     pub fn working_bytes(&self, prompt_copies: usize) -> usize {
         let copies = self.requests.iter().map(|request| {
             let predicted = size_of_val(&*request.prediction);
@@ -83,10 +83,10 @@ impl Planner {
         let (prompt, healing) = self.encode(&job)?;
         let room = self.bounds.context_length.saturating_sub(prompt.len());
         let at_cursor = matches!(job.prompt, Prompt::Cursor(_));
-        let purpose = match job.prompt {
-            Prompt::NextEdit { .. } => Purpose::NextEdit,
-            _ if at_cursor || self.text.asks_for_middle(&prompt) => Purpose::Suggestion,
-            _ => Purpose::Other,
+        let purpose = match settings.unchanged {
+            Some(_) => Purpose::NextEdit,
+            None if at_cursor || self.text.asks_for_middle(&prompt) => Purpose::Suggestion,
+            None => Purpose::Other,
         };
         let max_tokens = match settings.max_tokens {
             Some(asked) if !at_cursor && purpose != Purpose::NextEdit => asked,
@@ -109,6 +109,8 @@ impl Planner {
         let output = self.output(&job, &healing);
         let echo = self.echo(&job, &prompt);
         let respelling = if max_tokens == 0 { 0 } else { healing.spelling_tokens };
+        let prediction = self.prediction(&job, &healing)?;
+        let predicted = self.new_in(&prediction, &healing);
         let request = Request {
             max_tokens: (max_tokens + respelling).min(room.max(max_tokens)),
             min_tokens: settings.min_tokens,
@@ -116,7 +118,7 @@ impl Planner {
             end_tokens,
             logprobs: settings.logprobs.or((group.drawn > group.kept).then_some(0)),
             prompt_logprobs: settings.logprobs.filter(|_| settings.scores_prompt),
-            prediction: self.prediction(&job, &healing)?,
+            prediction,
             opening: healing.opening,
             cache_salt: settings.cache_salt.clone(),
             standing: Standing {
@@ -135,6 +137,7 @@ impl Planner {
             request.sampling.seed = if draw == 0 { seed } else { random_bits(seed, draw) };
             let request = request.validate(self.bounds)?;
             let mut choice = Choice::new(plan.choices.len(), &request, output.clone(), max_tokens);
+            choice.compare_with(predicted.clone());
             choice.echo = echo.clone();
             choice.time_limit = settings.time_limit;
             // A next edit's client looks for its markers in the answer.

@@ -22,7 +22,7 @@ impl Planner {
         let check = |bytes| limits::check("prompt", bytes, limits::prompt_bytes(context), &unit);
         let tokens = match prompt {
             Prompt::Tokens(tokens) => tokens.clone(),
-            Prompt::Text(written) | Prompt::NextEdit { written, .. } => {
+            Prompt::Text(written) => {
                 check(written.len())?;
                 text.written_prompt(written, salt)?
             }
@@ -60,10 +60,9 @@ impl Planner {
 
     /// The tokens that the job's answer is expected to have, spelled as the model would write them.
     pub(super) fn prediction(&self, job: &Job, healing: &Healing) -> Result<Arc<[u32]>, Error> {
-        let text = match (&job.settings.prediction, &job.prompt) {
-            (Some(given), _) => given,
-            (None, Prompt::NextEdit { unchanged, .. }) => &unchanged[..],
-            (None, _) => return Ok(Arc::default()),
+        let Settings { prediction, unchanged, .. } = &job.settings;
+        let Some(text) = prediction.as_ref().or(unchanged.as_ref()) else {
+            return Ok(Arc::default());
         };
         let text = &text[..boundary(text, limits::PREDICTION_BYTES)];
         let (tokenizer, salt) = (&self.text.tokenizer, &job.settings.cache_salt);
@@ -80,9 +79,21 @@ impl Planner {
         Ok(tokens.into())
     }
 
+    /// The tokens of `prediction` that add to the prompt, and do not only spell it again.
+    pub(super) fn new_in(&self, prediction: &[u32], healing: &Healing) -> Arc<[u32]> {
+        let mut spelled = 0;
+        let is_old = |token: &&u32| {
+            spelled += self.text.vocabulary().bytes(**token).len();
+            spelled <= healing.removed.len()
+        };
+        prediction.iter().skip_while(is_old).copied().collect()
+    }
+
     pub(super) fn output(&self, Job { prompt, settings }: &Job, healing: &Healing) -> Output {
         let Prompt::Cursor(cursor) = prompt else {
-            return Output::new(0, LineEnds::AsGenerated, &settings.stops, Suggestion::default());
+            let is_rewrite = settings.unchanged.is_some() && settings.skips_markers != Some(false);
+            let rules = if is_rewrite { Suggestion::of_next_edit() } else { Suggestion::default() };
+            return Output::new(0, LineEnds::AsGenerated, &settings.stops, rules);
         };
         let after = cursor.after.as_deref().unwrap_or_default();
         let block = settings.block.map(|rule| Block::new(rule, cursor.line(), after));
@@ -98,7 +109,7 @@ impl Planner {
         let text = match prompt {
             _ if !(settings.echo || settings.scores_prompt) => return None,
             _ if !settings.echo => String::new(),
-            Prompt::Text(written) | Prompt::NextEdit { written, .. } => written.clone(),
+            Prompt::Text(written) => written.clone(),
             Prompt::Cursor(cursor) => cursor.before.clone(),
             Prompt::Tokens(_) | Prompt::Chat(_) => self.text.tokenizer.decode(tokens),
         };

@@ -92,6 +92,8 @@ async fn model(State(proxy): Shared) -> Result<Json<Value>> {
         "max_model_len": planner.bounds.context_length,
         "editor_context": planner.editor_context,
         "fill_in_the_middle": planner.text.fim_family(),
+        "fill_in_the_middle_warning": planner.text.fim_warning(),
+        "begun_lines": planner.defaults.begun_lines,
     })))
 }
 

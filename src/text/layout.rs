@@ -3,6 +3,7 @@
 //! It is a function of the request alone. The cache's contents never choose it.
 
 use clap::ValueEnum;
+use serde::Serialize;
 
 use super::cuts::{boundary, middle_start, steady_end, steady_start};
 use super::excerpt::{Excerpt, with_lf};
@@ -29,7 +30,8 @@ const SHORT_SUFFIX_TOKENS: usize = 16;
 const HEALED_BYTES: usize = 256;
 
 /// Where the last lines before the cursor go, in a format that has a middle marker.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, ValueEnum)]
+#[serde(rename_all = "lowercase")]
 pub enum BegunLines {
     /// After the middle marker, so that a keystroke computes only a few tokens
     #[default]

@@ -28,7 +28,7 @@ pub use excerpt::with_lf;
 pub use healing::Healing;
 pub use layout::{BegunLines, Room, Style};
 pub use load::TextFiles;
-pub use next_edit::unchanged_answer;
+pub use next_edit::{unchanged_answer, unchanged_reply};
 pub use output::{Cut, LineEnds, Output};
 pub use suggestion::{Block, BlockRule, Suggestion};
 pub use tokenizer::Tokenizer;
@@ -37,6 +37,9 @@ pub use vocabulary::Vocabulary;
 use crate::generation::Error;
 use crate::model::Card;
 use fim::{Fim, Written};
+
+/// Qwen's models for code have one of these in their names, as do the next-edit models made of them.
+const CODER_NAMES: [&str; 4] = ["coder", "sweep", "zeta", "instinct"];
 
 /// All of a model but its weights.
 pub struct TextModel {
@@ -64,7 +67,7 @@ impl TextModel {
     /// Why the model may not fill in the middle, although it has the markers.
     pub fn fim_warning(&self) -> Option<String> {
         let Card { name, model_type, .. } = &self.card;
-        let is_coder = name.to_lowercase().contains("coder");
+        let is_coder = CODER_NAMES.iter().any(|coder| name.to_lowercase().contains(coder));
         (self.fim.is_some() && model_type.starts_with("qwen") && !is_coder).then(|| {
             format!(
                 "every Qwen model has the markers for filling in the middle, but only the Coder \

@@ -2,15 +2,26 @@
 //!
 //! The client lays out the whole prompt, and most of the answer is a copy of the window.
 
+pub const SWEEP_CURSOR: &str = "<|cursor|>";
 /// The ways in which a window marks the cursor.
-pub const CURSORS: [&str; 3] = ["<|cursor|>", "<|user_cursor|>", "<|user_cursor_is_here|>"];
+pub const CURSORS: [&str; 3] = [SWEEP_CURSOR, "<|user_cursor|>", "<|user_cursor_is_here|>"];
 
-/// The answer that would leave the window as it is, if `prompt` asks for a next edit.
+const REGION_START: &str = "<|editable_region_start|>";
+const REGION_END: &str = "<|editable_region_end|>";
+const SEED_MIDDLE: &str = "<[fim-middle]>";
+
+/// The answer that would leave the window as it is, if `prompt` asks for a next edit. The readers
+/// are strict about how a prompt ends, since a file may only mention their markers.
 pub fn unchanged_answer(prompt: &str) -> Option<String> {
     let readers = [sweep, merge_markers, numbered_markers, editable_region];
     let (answer, begun) = readers.iter().find_map(|read| read(prompt))?;
     let (answer, begun) = (without_cursor(&answer), without_cursor(begun));
-    Some(answer.strip_prefix(&begun).unwrap_or(&answer).into())
+    Some(answer.strip_prefix(&begun)?.into())
+}
+
+/// The same for the last message of a chat, which is how Continue asks Instinct.
+pub fn unchanged_reply(message: &str) -> Option<String> {
+    region(message).map(without_cursor)
 }
 
 /// The whole answer, and as much of it as the client has written itself.
@@ -39,22 +50,25 @@ fn merge_markers(prompt: &str) -> Reading<'_> {
 fn numbered_markers(prompt: &str) -> Reading<'_> {
     let (prefix, begun) = prompt.rsplit_once(SEED_MIDDLE)?;
     let window = &prefix[prefix.rfind("<|marker_1|>")?..];
-    has_cursor(window).then(|| (window.trim_end().into(), begun))
+    let window = window.trim_end();
+    (has_cursor(window) && window.ends_with("|>")).then(|| (window.into(), begun))
 }
 
 /// Zeta 1's answer repeats the markers around the region, and Instinct's does not.
 fn editable_region(prompt: &str) -> Reading<'_> {
-    const START: &str = "<|editable_region_start|>";
-    const END: &str = "<|editable_region_end|>";
-    let (window, _) = prompt.rsplit_once(START)?.1.split_once(END)?;
-    let answer = match prompt.starts_with("### Instruction:") {
-        true => format!("{START}{window}{END}"),
-        false => window.strip_prefix('\n').unwrap_or(window).into(),
-    };
-    has_cursor(window).then_some((answer, ""))
+    let ends_with = |heading| prompt.trim_end().ends_with(heading);
+    let window = region(prompt)
+        .filter(|_| ends_with("### Response:") || ends_with("<|im_start|>assistant"))?;
+    match prompt.starts_with("### Instruction:") {
+        true => Some((format!("{REGION_START}\n{window}{REGION_END}"), "")),
+        false => Some((window.into(), "")),
+    }
 }
 
-const SEED_MIDDLE: &str = "<[fim-middle]>";
+fn region(text: &str) -> Option<&str> {
+    let (window, _) = text.rsplit_once(REGION_START)?.1.split_once(REGION_END)?;
+    window.strip_prefix('\n').filter(|window| has_cursor(window))
+}
 
 /// Without one, this is only a file that has such lines in it.
 fn has_cursor(window: &str) -> bool {
@@ -78,7 +92,7 @@ mod tests {
         for (prompt, answer) in [
             (sweep.into(), "\na\nb\n"),
             (format!("{sweep}\n"), "a\nb\n"),
-            (format!("{sweep}\na\n"), "b\n"),
+            (format!("{sweep}:1:2\na\n"), "b\n"),
             (
                 format!("{zeta}<<<<<<< CURRENT\na<|user_cursor|>\n=======\n<[fim-middle]>"),
                 "a\n>>>>>>> UPDATED\n",
@@ -91,7 +105,12 @@ mod tests {
                 format!("### Instruction:\nEdit.\n```a.py\n{region}\n```\n### Response:\n"),
                 "<|editable_region_start|>\na\n<|editable_region_end|>",
             ),
-            (format!("<|im_start|>system\n{region}<|im_start|>user\n{region}\n"), "a\n"),
+            (
+                format!(
+                    "<|im_start|>system\n{region}<|im_start|>user\n{region}<|im_start|>assistant\n"
+                ),
+                "a\n",
+            ),
         ] {
             assert_eq!(unchanged_answer(&prompt).as_deref(), Some(answer), "{prompt}");
         }
@@ -104,6 +123,11 @@ mod tests {
             "<|file_sep|>current/a.py\na\n<|file_sep|>updated/a.py\nb\n<|file_sep|>c.py\n",
             "<<<<<<< CURRENT\na\n=======\n",
             "START, END = '<|editable_region_start|>', '<|editable_region_end|>'\n",
+            "<|file_sep|>current/a.py\na\n<|file_sep|>updated/a.py\n'\nprint(1)",
+            "A = '<<<<<<< CURRENT\na<|user_cursor|>\n=======\n'\nB = ",
+            "A = '<|editable_region_start|>\n<|user_cursor|>\n<|editable_region_end|>'\n",
+            "<[fim-suffix]><[fim-prefix]>A = '<|marker_1|><|user_cursor|>'\n<[fim-middle]>",
+            include_str!("next_edit.rs"),
             "<[fim-suffix]>a<[fim-prefix]>b<[fim-middle]>",
         ] {
             assert_eq!(unchanged_answer(prompt), None, "{prompt}");

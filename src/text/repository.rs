@@ -11,7 +11,8 @@ const REPOSITORY: &str = "project";
 const CURRENT_FILE: &str = "current";
 /// Anything longer is not a path.
 const PATH_BYTES: usize = 256;
-const COPILOT_QUOTES: [&str; 2] = ["Compare this snippet from ", "Compare these snippets from "];
+const COPILOT_FILE_HEADINGS: [&str; 2] =
+    ["Compare this snippet from ", "Compare these snippets from "];
 
 /// A family's markers, as names or as ids.
 #[derive(Clone, Copy)]
@@ -40,11 +41,11 @@ impl<'a> Files<'a> {
         for Snippet { path, text } in &cursor.snippets {
             match (path, text.strip_prefix("Path: ").map(str::trim)) {
                 (Some(path), _) => files.named.push((path, text)),
-                (None, Some(path)) if is_path(path) => given = Some(path),
+                (None, Some(path)) if can_be_path(path) => given = Some(path),
                 (None, _) => files.add_quotes(text),
             }
         }
-        files.current_path = given.or(labelled_path).filter(|path| is_path(path));
+        files.current_path = given.or(labelled_path).filter(|path| can_be_path(path));
         files
     }
 
@@ -56,7 +57,7 @@ impl<'a> Files<'a> {
     fn add_quotes(&mut self, text: &'a str) {
         let (mut path, mut start, mut end) = (None, 0, 0);
         for line in text.split_inclusive('\n') {
-            let named = COPILOT_QUOTES.iter().find_map(|words| line.strip_prefix(words));
+            let named = COPILOT_FILE_HEADINGS.iter().find_map(|words| line.strip_prefix(words));
             if let Some(next) = named.and_then(|rest| rest.strip_suffix(":\n")) {
                 self.add(path.replace(next), &text[start..end]);
                 start = end + line.len();
@@ -74,7 +75,7 @@ impl<'a> Files<'a> {
     }
 }
 
-fn is_path(text: &str) -> bool {
+fn can_be_path(text: &str) -> bool {
     (1..=PATH_BYTES).contains(&text.len()) && !text.contains('\n')
 }
 

@@ -50,6 +50,20 @@ def test_a_next_edit_prompt_passes_whole_and_is_greedy_on_every_address(editor, 
         assert sum(reply["usage"]["completion_tokens_details"].values()) > 0
 
 
+def test_continues_next_edit_comes_as_a_chat(tiny):
+    region = "<|editable_region_start|>\nb = <|user_cursor_is_here|>\n<|editable_region_end|>"
+    body = {"messages": [{"role": "user", "content": region}], "max_tokens": 8}
+    reply = call(tiny, CHAT, body).json()
+    assert reply["choices"] == call(tiny, CHAT, body | {"temperature": 0}).json()["choices"]
+    assert sum(reply["usage"]["completion_tokens_details"].values()) > 0
+
+
+def test_a_file_that_only_mentions_the_markers_is_an_editors(editor):
+    for prompt in PROMPTS.values():
+        reply = complete(editor, f"PROMPT = '''{prompt}'''\n{SAMPLE}", ENGINE, max_tokens=1)
+        assert reply["usage"]["prompt_tokens"] <= 256
+
+
 def test_markers_are_shown_on_request_and_in_a_next_edit(editor, tokenizer):
     marker = "<|im_start|>"
     fields = {"max_tokens": 2, "logit_bias": {tokenizer.token_to_id(marker): 100}}
@@ -116,7 +130,8 @@ def test_a_prediction_at_a_healed_cursor_counts_in_full(in_process):
     suggestion = text(in_process, before, **fields)
     reply = complete(in_process, before, prediction={"content": suggestion}, **fields)
     assert reply["choices"][0]["text"] == suggestion
-    assert reply["usage"]["completion_tokens_details"]["rejected_prediction_tokens"] == 0
+    counts = {"accepted_prediction_tokens": 6, "rejected_prediction_tokens": 0}
+    assert reply["usage"]["completion_tokens_details"] == counts
 
 
 @pytest.mark.parametrize(
@@ -141,6 +156,7 @@ def test_only_the_start_of_a_huge_prediction_is_read(tiny):
 
 def test_llama_vims_warm_up_on_the_chat_route_generates_nothing(tiny):
     body = {"messages": [{"role": "user", "content": "a"}], "ignore_eos": True}
+    assert complete(tiny, "a", n_predict=-2)["choices"] == complete(tiny, "a")["choices"]
     for asked in (0, 3):
         reply = call(tiny, CHAT, body | {"n_predict": asked}).json()
         assert reply["usage"]["completion_tokens"] == asked

@@ -39,7 +39,7 @@ def test_a_suggestion_fits_its_file(server, before, after, fields, expected):
 def test_a_loop_is_cut_and_its_generation_ends(in_process):
     before, fields = "import os\nimport sys\nimport ", {"suffix": "\n", "seed": 1}
     fields["temperature"] = 0.2
-    looping = text(in_process, before, max_tokens=140, ignore_eos=True, **fields)
+    looping = text(in_process, before, max_tokens=160, ignore_eos=True, **fields)
     earlier = metrics(in_process)
     cut = text(in_process, before, max_tokens=2000, **fields)
     lines = (before + cut).split("\n")
@@ -102,6 +102,7 @@ def test_begun_lines_can_go_into_the_prefix(tiny, tiny_flags):
     assert answer(tiny, begun_lines="Prefix") == expected != answer(tiny)
     with serve(*tiny_flags, "--begun-lines=prefix") as flagged:
         assert answer(flagged) == expected
+        assert call(flagged, "/v1/models/m").json()["begun_lines"] == "prefix"
 
 
 def test_a_request_can_lower_the_editor_context_but_not_raise_it(tiny):
@@ -131,5 +132,6 @@ def test_a_chat_models_penalty_is_not_for_cursors_and_plain_qwen_is_warned_of(tm
         assert answer() == answer(repetition_penalty=50) != answer(repetition_penalty=1)
         unpenalised = answer(suffix="", repetition_penalty=1)
         assert answer(suffix="") == unpenalised != answer(suffix="", repetition_penalty=50)
-        warning = "Qwen3-4B is not named as one"
+        warning = call(server, "/v1/models/m").json()["fill_in_the_middle_warning"]
+        assert "Qwen3-4B is not named as one" in warning
         eventually(lambda: warning in server.log())

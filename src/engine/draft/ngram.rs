@@ -85,6 +85,11 @@ impl Drafter {
         self.repeat = continued.or_else(|| self.search());
     }
 
+    /// How many tokens of the output have kept to its prediction.
+    pub fn followed(&self) -> usize {
+        self.follower.as_ref().map_or(0, |follower| follower.followed)
+    }
+
     /// Yields a guess for each coming token, with the chance that it and all before it are right.
     pub fn guesses(&self) -> impl Iterator<Item = (u32, f32)> {
         let repeated = self.repeat.map(|Repeat { next, length }| Lead {

@@ -24,6 +24,8 @@ pub struct Follower {
     /// How many of its places have been wrong since then.
     false_leads: usize,
     usual_run: f32,
+    /// How many tokens of the output have kept to the prediction.
+    pub followed: usize,
 }
 
 /// The output ends with the same `length` tokens as come before position `next`.
@@ -51,6 +53,7 @@ impl Follower {
             tokens_since: 0,
             false_leads: 0,
             usual_run: USUAL_RUN,
+            followed: 0,
         })
     }
 
@@ -60,6 +63,7 @@ impl Follower {
         match &mut self.place {
             Some(place) if self.prediction.get(place.next) == tokens.last() => {
                 (place.next, place.length) = (place.next + 1, place.length + 1);
+                self.followed += usize::from(place.is_proven());
                 return;
             }
             Some(place) if place.is_proven() => {
@@ -77,7 +81,7 @@ impl Follower {
         let run = self.usual_run.max(place.length as f32);
         Some(Lead {
             tokens: &self.prediction[place.next..],
-            length: place.credit(),
+            length: self.credit(place),
             chance: place.is_proven().then(|| 1.0 - run.recip()),
         })
     }
@@ -90,19 +94,18 @@ impl Follower {
             let pairs = self.prediction[..next].iter().rev().zip(tokens.iter().rev());
             let length = pairs.take(FAR_PROOF).take_while(|(one, other)| one == other).count();
             let is_near = self.tokens_since <= EDIT_TOKENS
-                && self.false_leads < FALSE_LEADS
                 && (self.left_at + 1..=self.left_at + EDIT_TOKENS).contains(&next);
             Place { next, length, is_near }
         });
-        places.max_by_key(|place| (place.credit(), self.left_at.wrapping_sub(place.next)))
+        places.max_by_key(|&place| (self.credit(place), self.left_at.wrapping_sub(place.next)))
+    }
+
+    fn credit(&self, place: Place) -> usize {
+        place.length + if place.is_near && self.false_leads < FALSE_LEADS { NEAR_CREDIT } else { 0 }
     }
 }
 
 impl Place {
-    fn credit(self) -> usize {
-        self.length + if self.is_near { NEAR_CREDIT } else { 0 }
-    }
-
     fn is_proven(self) -> bool {
         self.length >= if self.is_near { NEAR_PROOF } else { FAR_PROOF }
     }

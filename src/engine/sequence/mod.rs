@@ -25,7 +25,7 @@ use deferred::{LazySampling, Tokens};
 
 /// A sequence that starts sets room aside for up to this many new tokens.
 const RESERVED_OUTPUT: usize = 4096;
-/// An editor's answer may be longer than a suggestion by its prediction, up to this many tokens.
+/// An editor's answer may be longer than a suggestion by this many tokens that were predicted.
 const REWRITTEN_TOKENS: usize = 1024;
 
 pub struct Sequence {
@@ -145,7 +145,8 @@ impl Sequence {
     /// It stops being an editor's once its output is longer than a suggestion.
     pub fn standing(&self) -> Standing {
         let (asked, output) = (self.request.standing, self.tokens.len() - self.prompt().len());
-        let most = SUGGESTION_TOKENS + self.request.prediction.len().min(REWRITTEN_TOKENS);
+        let most = SUGGESTION_TOKENS
+            + self.drafter.as_ref().map_or(0, Drafter::followed).min(REWRITTEN_TOKENS);
         Standing { is_editor: asked.is_editor && output < most, ..asked }
     }
 

@@ -35,18 +35,22 @@ fn cost(conditions: Conditions, request: &Request) -> (u64, u64) {
 }
 
 #[test]
-fn a_window_with_one_line_changed_takes_at_most_twelve_steps() {
+fn a_window_with_a_few_tokens_changed_takes_at_most_twelve_steps() {
     for conditions in devices() {
         let (steps, wasted) = cost(conditions, &predicted(0, |_| {}));
         assert!(steps <= 4 && wasted == 0, "{steps} steps and {wasted} rows");
-        for at in (0..WINDOW - 5).step_by(7) {
-            // A name is changed, an argument is added, or a line is deleted.
-            for (written, replaced) in [(3, 2), (4, 0), (0, 12)] {
+        for at in (0..WINDOW - 12).step_by(11) {
+            // A name is changed, an argument is added, or a line is deleted. A line that is written
+            // anew takes a step for each of its tokens.
+            for (written, replaced, most) in [(3, 2, 12), (4, 0, 12), (0, 12, 12), (12, 10, 22)] {
                 let request = predicted(at as u64, |prediction| {
                     prediction.splice(at..at + written, vec![POISON; replaced]);
                 });
                 let (steps, _) = cost(conditions, &request);
-                assert!(steps <= 12, "{steps} steps for {written} tokens at {at}: {conditions:?}");
+                assert!(
+                    steps <= most,
+                    "{steps} steps for {written} tokens at {at}: {conditions:?}"
+                );
             }
         }
     }
@@ -92,4 +96,16 @@ fn a_long_draft_does_not_hold_up_another_editors_tokens() {
     }
     assert!((100..WINDOW).contains(&rewrite.tokens()), "{}", rewrite.tokens());
     rig.finish();
+}
+
+#[test]
+fn only_a_prediction_that_is_followed_lengthens_an_editors_rank() {
+    let [conditions, ..] = devices();
+    let editor_steps_left_out = |request: Request| {
+        let mut rig = NOISE.rig(conditions);
+        rig.run(&Request { max_tokens: WINDOW + 50, ..request });
+        rig.stats().steps - rig.stats().editor_steps
+    };
+    assert_eq!(editor_steps_left_out(predicted(6, |_| {})), 0);
+    assert!(editor_steps_left_out(predicted(6, |prediction| *prediction = text(9, 1000))) > 50);
 }

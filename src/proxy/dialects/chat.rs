@@ -11,7 +11,7 @@ use crate::proxy::error::Result;
 use crate::proxy::fields::{Fields, Names};
 use crate::proxy::job::{Job, Prompt, Settings};
 use crate::proxy::run::Run;
-use crate::text::{Cursor, Message, Vocabulary};
+use crate::text::{Cursor, Message, Vocabulary, unchanged_reply};
 
 const CHUNK: &str = "chat.completion.chunk";
 
@@ -44,7 +44,12 @@ impl<const AT_CURSOR: bool> Dialect for Chat<AT_CURSOR> {
         };
         let jobs = match AT_CURSOR {
             true => completions::jobs(&mut fields, &settings, Cursor::default(), true)?,
-            false => vec![Job { prompt: Prompt::Chat(messages(&mut fields)?), settings }],
+            false => {
+                let messages = messages(&mut fields)?;
+                let unchanged = messages.last().and_then(|last| unchanged_reply(&last.content));
+                settings.unchanged = unchanged.map(Into::into);
+                vec![Job { prompt: Prompt::Chat(messages), settings }]
+            }
         };
         Ok(Reading { dialect, jobs })
     }

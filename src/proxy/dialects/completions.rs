@@ -98,23 +98,22 @@ pub fn jobs(
         limits::BODY_BYTES,
         "bytes over all prompts",
     )?;
-    let read =
-        |written: String| match suffix.is_none().then(|| unchanged_answer(&written)).flatten() {
-            Some(unchanged) => Prompt::NextEdit { written, unchanged },
-            None if from_editor || suffix.is_some() => {
-                Prompt::Cursor(Cursor { before: written, after: suffix.clone(), ..cursor.clone() })
-            }
-            None => Prompt::Text(written),
-        };
     let job = |prompt| {
+        let unchanged = match (&prompt, &suffix) {
+            (Prompt::Text(written), None) => unchanged_answer(written).map(Into::into),
+            _ => None,
+        };
+        let is_at_cursor = (from_editor || suffix.is_some()) && unchanged.is_none();
         let prompt = match prompt {
-            Prompt::Text(written) => read(written),
+            Prompt::Text(before) if is_at_cursor => {
+                Prompt::Cursor(Cursor { before, after: suffix.clone(), ..cursor.clone() })
+            }
             Prompt::Tokens(_) if suffix.as_ref().is_some_and(|suffix| !suffix.is_empty()) => {
                 return Err(fields.invalid("suffix", "needs a prompt of text, not of token ids"));
             }
             other => other,
         };
-        Ok(Job { prompt, settings: settings.clone() })
+        Ok(Job { prompt, settings: Settings { unchanged, ..settings.clone() } })
     };
     prompts.into_iter().map(job).collect()
 }

@@ -1,42 +1,52 @@
 //! Ends a suggestion where it writes again what follows the cursor on its line.
 
-use super::nesting::{Closes, Nesting};
+use super::nesting::Nesting;
 
 #[derive(Clone)]
 pub struct LineRest {
     /// The text after the cursor, which is not blank.
     rest: String,
-    /// The first bracket in `rest` that closes one from before the cursor.
+    /// The first bracket or quote in `rest` that closes one from before the cursor.
     closer: Option<char>,
-    /// How many brackets the line has left open, which the suggestion may close.
+    /// How many of its kind the line has left open, which the suggestion may close.
     unclosed: usize,
-    /// Whether the suggestion is still in the string that the cursor is in, and `rest` closes it.
-    in_closed_string: bool,
     nesting: Nesting,
-    /// The end of the suggestion, for as long as it may be the start of `rest`.
-    held: String,
-    /// The offsets in `held` at which the suggestion had nothing left to close.
+    /// What opens and closes a tag or a type's arguments, if `rest` begins by closing one.
+    angles: Option<[String; 2]>,
+    /// How many of those the suggestion has open.
+    open_angles: usize,
+    /// The suggestion so far, and how much of it is passed on.
+    text: String,
+    passed: usize,
+    /// The places from which it spells the start of `rest`, with nothing of its own left open.
     starts: Vec<usize>,
 }
 
 impl LineRest {
     pub fn new(line: &str, rest: &str) -> Self {
-        let before = Nesting::after(line);
-        let (opened, nesting) = (before.depth, before.afresh());
-        let mut trial = nesting.clone();
-        let in_closed_string = nesting.quote.is_some()
-            && rest.chars().any(|character| trial.push(character) == Some(Closes::String));
-        // If `rest` does not close the cursor's string, the suggestion will, and `rest` is code.
-        let mut after = if in_closed_string { nesting.clone() } else { Nesting::default() };
-        let closes = |&character: &char| after.push(character) == Some(Closes::OuterBracket);
-        let closers: Vec<char> = rest.chars().filter(closes).collect();
+        let nesting = Nesting::after(line);
+        let closers_from =
+            |mut nesting: Nesting| rest.chars().filter(|&c| nesting.push(c)).collect::<Vec<_>>();
+        let mut closers = closers_from(nesting.clone());
+        if closers.is_empty() {
+            // If `rest` does not close the cursor's string, the suggestion will, and `rest` is code.
+            let mut outside = nesting.clone();
+            outside.leave_string();
+            closers = closers_from(outside);
+        }
+        let closer = closers.first().copied();
+        let closed = closers.iter().filter(|&&each| Some(each) == closer).count();
+        let tag = rest.strip_prefix("</").and_then(|tag| tag.split_once('>')).map(|(name, _)| name);
         Self {
             rest: rest.into(),
-            closer: closers.first().copied(),
-            unclosed: opened.saturating_sub(closers.len()),
-            in_closed_string,
+            closer,
+            unclosed: closer.map_or(0, |closer| nesting.count_open(closer).saturating_sub(closed)),
             nesting,
-            held: String::new(),
+            angles: (tag.map(|name| [format!("<{name}"), format!("</{name}")]))
+                .or(rest.starts_with('>').then(|| ["<".into(), ">".into()])),
+            open_angles: 0,
+            text: String::new(),
+            passed: 0,
             starts: Vec::new(),
         }
     }
@@ -46,34 +56,37 @@ impl LineRest {
         if character == '\n' && self.finish(out) {
             return true;
         }
-        let in_own_string = self.nesting.quote.is_some() && !self.in_closed_string;
-        let mut may_start = self.nesting.depth == 0 && !in_own_string;
-        let is_doubled = match self.nesting.push(character) {
-            Some(Closes::OuterBracket) if self.unclosed > 0 => {
-                (self.unclosed, may_start) = (self.unclosed - 1, false);
-                false
-            }
-            Some(Closes::OuterBracket) => self.closer == Some(character),
-            Some(Closes::String) => self.in_closed_string,
-            None => false,
-        };
-        self.in_closed_string &= character != '\n';
+        let is_closed = !self.nesting.has_own_open() && self.open_angles == 0;
+        let closes_same = self.nesting.push(character) && self.closer == Some(character);
+        let is_doubled = closes_same && self.unclosed == 0;
+        let is_needed = closes_same && !is_doubled;
+        self.unclosed -= usize::from(is_needed);
 
-        self.starts.extend(may_start.then_some(self.held.len()));
-        self.held.push(character);
-        self.starts.retain(|&start| self.rest.starts_with(&self.held[start..]));
-        let unmatched = self.held.len() - if is_doubled { character.len_utf8() } else { 0 };
-        let certain = self.starts.first().copied().unwrap_or(unmatched);
-        out.extend(self.held.drain(..certain));
-        self.starts.iter_mut().for_each(|start| *start -= certain);
+        let at = self.text.len();
+        self.text.push(character);
+        if let Some([opening, closing]) = &self.angles {
+            self.open_angles += usize::from(self.text.ends_with(opening));
+            self.open_angles = self.open_angles.saturating_sub(self.text.ends_with(closing).into());
+        }
+        self.starts.extend((is_closed && !is_needed).then_some(at));
+        self.starts.retain(|&start| self.rest.starts_with(&self.text[start..]));
+        let unmatched = if is_doubled { at } else { self.text.len() };
+        self.pass(self.starts.first().copied().unwrap_or(unmatched), out);
         is_doubled
     }
 
     /// A line of the suggestion is over. Says whether it ended with all of the rest.
     pub fn finish(&mut self, out: &mut String) -> bool {
-        let is_rest = self.held == self.rest;
-        out.extend(self.held.drain(..).filter(|_| !is_rest));
+        let is_rest = self.text[self.passed..] == self.rest;
+        if !is_rest {
+            self.pass(self.text.len(), out);
+        }
         self.starts.clear();
         is_rest
+    }
+
+    fn pass(&mut self, end: usize, out: &mut String) {
+        *out += &self.text[self.passed..end];
+        self.passed = end;
     }
 }

@@ -5,6 +5,7 @@
 
 mod block;
 mod line_rest;
+mod lines_below;
 mod nesting;
 mod repeats;
 mod stray_markers;
@@ -13,8 +14,10 @@ mod stutter;
 pub use block::{Block, BlockRule};
 
 use super::cuts::boundary;
+use super::next_edit::SWEEP_CURSOR;
 use super::{Cursor, Cut};
 use line_rest::LineRest;
+use lines_below::telling_lines;
 use repeats::Repeats;
 use stray_markers::StrayMarkers;
 use stutter::Stutter;
@@ -42,6 +45,11 @@ impl Suggestion {
         Self(block.map(Rule::Block).into_iter().collect())
     }
 
+    /// A rewritten window leaves out Sweep's cursor, which its clients would write into the file.
+    pub fn of_next_edit() -> Self {
+        Self(vec![Rule::StrayMarkers(StrayMarkers::dropping(SWEEP_CURSOR))])
+    }
+
     /// It also ends where it would repeat the file at `cursor`, or itself.
     pub fn fitted_to(mut self, cursor: &Cursor) -> Self {
         let line = cursor.line();
@@ -58,7 +66,7 @@ impl Suggestion {
         }
         // Before the rest of a line, the lines below are not what comes next.
         let below = if rest.is_empty() { below } else { "" };
-        self.0.push(Rule::Repeats(Repeats::new(line, below, cursor.next_line_indent)));
+        self.0.push(Rule::Repeats(Repeats::new(line, &telling_lines(cursor, below))));
         self.0.push(Rule::Stutter(Stutter::default()));
         self
     }

@@ -2,14 +2,13 @@
 
 use std::ops::Range;
 
+use super::lines_below::Line;
 use super::nesting::Nesting;
-use super::{CLOSERS, LINE_BYTES};
-use crate::text::cuts::boundary;
 
 /// The most lines in one round of a loop.
 const LONGEST_LOOP: usize = 8;
-/// This many of the file's lines are a repeat, however little they say.
-const LINES_BELOW: usize = 2;
+/// Data often has a few equal lines, so a loop repeats at least this many.
+const LEAST_LOOPED: usize = 5;
 
 #[derive(Clone)]
 pub struct Repeats {
@@ -21,7 +20,7 @@ pub struct Repeats {
     lines: Vec<Range<usize>>,
     /// For each length of a loop, how many of the last lines equal the one so far above.
     looped: [usize; LONGEST_LOOP],
-    /// The file's next lines that are not blank, each as its indentation and its text.
+    /// The lines that would repeat the file, each as its indentation and its text.
     below: Vec<(usize, String)>,
     /// The line at which the suggestion began to repeat those, and how many it has repeated.
     copied: Option<(usize, usize)>,
@@ -31,20 +30,16 @@ pub struct Repeats {
 }
 
 impl Repeats {
-    /// `below` begins on the line after the cursor's, which lacks its `first_indent` if one is given.
-    pub fn new(line: &str, below: &str, mut first_indent: Option<usize>) -> Self {
-        let lines = below.lines().map(split_indent).filter(|(_, text)| !text.is_empty());
-        let own = |(indent, text): (usize, &str)| {
-            (first_indent.take().unwrap_or(indent), text[..boundary(text, LINE_BYTES)].into())
-        };
+    /// `line` is the cursor's, up to the cursor.
+    pub fn new(line: &str, below: &[Line]) -> Self {
         Self {
             text: line.into(),
             passed: line.len(),
             lines: Vec::new(),
             looped: [0; LONGEST_LOOP],
-            below: lines.take(LINES_BELOW).map(own).collect(),
+            below: below.iter().map(|line| (line.indent, line.text.into())).collect(),
             copied: None,
-            nesting: Nesting::after(line).afresh(),
+            nesting: Nesting::after(line),
             may_copy: line.trim().is_empty(),
         }
     }
@@ -79,7 +74,7 @@ impl Repeats {
         for (looped, earlier) in self.looped.iter_mut().zip(self.lines.iter().rev()) {
             *looped = if self.text[earlier.clone()] == *line { *looped + 1 } else { 0 };
         }
-        let (indent, text) = split_indent(line);
+        let Line { indent, text } = Line::read(line);
         if !text.is_empty() {
             let is_next =
                 |at: usize| self.below.get(at).is_some_and(|it| (it.0, &*it.1) == (indent, text));
@@ -87,11 +82,13 @@ impl Repeats {
             let begun = (self.may_copy && is_next(0)).then_some((index, 0));
             self.copied = going_on.or(begun).map(|(first, count)| (first, count + 1));
         }
-        let copy = self.copied.filter(|&(_, count)| count == self.below.len() || is_telling(text));
+        let copy = self.copied.filter(|&(_, count)| count == self.below.len());
         self.lines.push(range);
-        self.may_copy = self.nesting.depth == 0;
+        self.may_copy = self.nesting.balance <= 0;
         // Code often says a thing twice. It is a loop once a third round has begun with a whole line.
-        let loops = (1..).zip(self.looped).filter(|&(length, looped)| looped > length);
+        let loops = (1..)
+            .zip(self.looped)
+            .filter(|&(length, looped)| looped > length && looped >= LEAST_LOOPED);
         loops.map(|(_, looped)| index + 1 - looped).chain(copy.map(|(first, _)| first)).min()
     }
 
@@ -108,7 +105,7 @@ impl Repeats {
     }
 
     fn begins_line_below(&self, index: usize) -> bool {
-        let (indent, begun) = split_indent(&self.text[self.line_start()..]);
+        let Line { indent, text: begun } = Line::read(&self.text[self.line_start()..]);
         let begins = |line: &(usize, String)| line.0 == indent && line.1.starts_with(begun);
         self.below.get(index).is_some_and(|line| begun.is_empty() || begins(line))
     }
@@ -128,17 +125,4 @@ impl Repeats {
         *out += &self.text[self.passed..end];
         self.passed = end;
     }
-}
-
-fn split_indent(line: &str) -> (usize, &str) {
-    let text = line.trim_start_matches([' ', '\t']);
-    (line.len() - text.len(), text.trim_end())
-}
-
-/// Whether one such line is enough to tell a repeat. A new function may well begin with the same
-/// `@property` or `try:` as the next one does.
-fn is_telling(text: &str) -> bool {
-    let words = text.split(|c: char| !(c.is_alphanumeric() || c == '_')).filter(|w| !w.is_empty());
-    let is_attribute = text.starts_with('@') || text.starts_with("#[");
-    text.starts_with(CLOSERS) || (words.count() > 1 && !is_attribute)
 }

@@ -7,7 +7,7 @@ const LONGEST_ROUND: usize = 64;
 /// Text is held back once a whole round has come again, and at least this many characters.
 const DOUBTFUL: usize = 8;
 /// This many repeated characters are a loop. A rule across a comment is shorter.
-const LOOP: usize = 160;
+const LOOP: usize = 256;
 
 #[derive(Clone, Default)]
 pub struct Stutter {

@@ -37,6 +37,10 @@ fn a_closer_that_the_line_has_is_not_written_again() {
     check("print(\"hel¦\")", "lo¦\")");
     check("print(f'¦')", "it\\'s {x}¦')");
     check("print(\"hel¦)", "lo\"¦)");
+    check("print(rows[¦]", "0¦])");
+    check("print(\"hel¦\"", "lo¦\")");
+    check("source \"$(¦)/lib.sh\"", "dirname \"$0\"¦)/lib.sh\"");
+    check("\"\"\"¦\"\"\"", "The \"best\" one.\n¦\"\"\"\n");
 }
 
 #[test]
@@ -46,6 +50,12 @@ fn a_closer_that_the_suggestion_needs_stays() {
     check("print(len(plu¦\n", "ms))");
     check("print(¦)", "\":)\", ')'¦)");
     check("f(¦, \"a\")", "\"b\"");
+    check("cd \"¦\"", "$(dirname \"$0\")/..");
+    check("`${¦}`", "xs.map(x => `<li>${x}`)");
+    check("puts \"¦\"", "Hi #{h[\"name\"]}");
+    check("f\"{d[¦]}\"", "\"key\"");
+    check("<div>¦</div>", "\n  <div>a</div>\n  <div>b</div>\n¦</div>\n");
+    check("let v: Vec<¦>", "Option<u8>");
     check("fn get<'a>(¦)", "text: &'a str¦) -> &'a str");
     check("# don't (¦)", "it's so¦) now");
 }
@@ -70,6 +80,13 @@ fn the_lines_below_are_not_written_again() {
     check("    ¦\n    f.close()\n", "¦f.close()\n");
     check("if (a) {¦\n}\n", "\n  if (b) {\n  }¦\n}\nnext();");
     check("¦\n}\n", "if (b) {\n}");
+    check("if (a) {\n  ¦\n}", "x();\n} else {\n  y();¦\n}");
+    check("if a; then\n  ¦\nfi\necho done", "go¦\nfi\n\nother thing");
+    check("f(() => {\n  ¦\n})", "x();¦\n});\n");
+    let check_error = "if err != nil {\n\treturn err\n}\n";
+    check(&format!("a()\n{check_error}b()¦\n{check_error}d()\n"), &format!("\n{check_error}c()"));
+    check("¦\ndef next(a):\n    pass\n", "x = 1¦\ndef next(a):\n    return a\n");
+    check("¦\n@slow\n@flaky\ndef old():\n", "@slow\n@flaky\ndef new():\n");
     let tests = "¦\n#[test]\nfn old() {\n";
     check(tests, "#[test]\nfn new() {}¦\n\n#[test]\nfn old() {\n");
     check(tests, "fn new() {}¦\n#[test]\nfn o");
@@ -88,6 +105,8 @@ fn a_loop_is_cut_where_it_starts() {
     check("¦", &format!("a()\nb()¦{}", "\na()\nb()".repeat(5)));
     check("x = ¦", &format!("1¦{}", "\n".repeat(9)));
     check("¦", "next(it)\nnext(it)\nlast = next(it)\n\n\ndef f():\n");
+    check("¦", &format!("{}[0, 1],", "[0, 0],\n".repeat(4)));
+    check("x = [¦", &"0, ".repeat(64));
     check("¦", &format!("# {}\n", "-".repeat(118)));
     check("x = [¦", &format!("a, b, a, b, a¦{}", ", b, a".repeat(50)));
 }
@@ -98,7 +117,7 @@ fn it_ends_as_soon_as_that_is_certain() {
         |before, after, generated: &str| fit(&cursor(before, after), &generated.repeat(9)).1;
     assert_eq!(ended("f(g(", "))", "ab))"), Some(3));
     assert_eq!(ended("a", "\nf.close()\n", "\nf.close()"), Some(11));
-    assert_eq!(ended("", "", "ab\n"), Some(9));
+    assert_eq!(ended("", "", "ab\n"), Some(18));
 }
 
 #[test]
@@ -107,6 +126,8 @@ fn a_marker_that_is_spelled_as_text_is_never_shown() {
     check("x = ¦", "1¦<|fim_mid");
     check("x = ¦", "f <| g <|");
     check("MARK = '<|cursor|>'\nx = ¦", "'<|cursor|>'");
+    let rewrite = Suggestion::of_next_edit().push("a<|cursor|>b<|user_cursor|>\n<", true);
+    assert_eq!(rewrite, ("ab<|user_cursor|>\n<".into(), None));
 }
 
 #[test]

@@ -7,6 +7,8 @@ use anyhow::{Context, Result, ensure};
 
 use crate::text::{boundary, with_lf};
 
+/// A larger file in a folder was generated, or is no source.
+const SOURCE_BYTES: u64 = 256 << 10;
 /// The server is sent at most this much on each side of a cut, which is more than a prompt holds.
 const SIDE_BYTES: usize = 1 << 20;
 
@@ -24,7 +26,8 @@ pub struct Sample<'a> {
     pub after: &'a str,
 }
 
-/// The text of each file, and of those in each folder. Hidden and binary files are left out.
+/// The text of each file, and of those in each folder. What is hidden, binary, built or installed
+/// is left out.
 pub fn read_files(paths: &[PathBuf]) -> Result<Vec<String>> {
     let mut texts = Vec::new();
     for path in paths {
@@ -45,9 +48,11 @@ fn read_into(path: &Path, texts: &mut Vec<String>) -> Result<()> {
     let mut entries = fs::read_dir(path)?.collect::<Result<Vec<_>, _>>()?;
     entries.sort_by_key(fs::DirEntry::file_name);
     for entry in entries {
-        let (kind, is_hidden) =
-            (entry.file_type()?, entry.file_name().as_encoded_bytes()[0] == b'.');
-        if (kind.is_file() || kind.is_dir()) && !is_hidden {
+        let (facts, name) = (entry.metadata()?, entry.file_name());
+        let is_source = facts.is_file() && facts.len() <= SOURCE_BYTES;
+        let is_own =
+            facts.is_dir() && name != "node_modules" && !entry.path().join("CACHEDIR.TAG").exists();
+        if (is_source || is_own) && !name.as_encoded_bytes().starts_with(b".") {
             read_into(&entry.path(), texts)?;
         }
     }
