@@ -4,11 +4,14 @@ CXXFLAGS = -std=c++20 -O2 -g1 -march=x86-64-v3 -ffp-contract=off -fno-strict-ali
 	-fno-semantic-interposition -fcf-protection=none -Wall -Werror -isystem $(CUDA)/include $(SANITIZE)
 HEADERS = $(wildcard *.h) Makefile
 
-$(OUT)/libcuda.so: $(addprefix $(OUT)/,bf16.o f16.o driver.o machine.o counts.o)
+$(OUT)/libcuda.so: $(addprefix $(OUT)/,bf16.o f16.o driver.o machine.o counts.o tensor_core.o)
 	$(CXX) -shared -Wl,-z,nodelete $(SANITIZE) $^ -o $@
 
 $(OUT)/bf16.o $(OUT)/f16.o: kernels.cpp $(HEADERS) $(wildcard ../../kernels/*)
 	$(CXX) $(CXXFLAGS) -DWINGBEAT_F16=$(if $(findstring bf16,$(@F)),0,1) -c $< -o $@
+
+# Its operands are registers, which the sanitizer has no need to watch.
+$(OUT)/tensor_core.o: override SANITIZE =
 
 $(OUT)/%.o: %.cpp $(HEADERS)
 	$(CXX) $(CXXFLAGS) -c $< -o $@

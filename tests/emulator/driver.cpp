@@ -36,12 +36,14 @@ struct CUgraphExec_st : CUgraph_st {};
 
 namespace {
 
-// The least of any supported GPU.
-constexpr int MOST_SHARED_BYTES = 99 << 10;
-
 long setting(const char* name, long otherwise) {
     const char* text = getenv(name);
     return text ? atol(text) : otherwise;
+}
+
+// A block may have as much as on a real GPU of this architecture.
+int most_shared_bytes() {
+    return (architecture < 80 ? 64 : architecture == 80 ? 163 : architecture == 90 ? 227 : 99) << 10;
 }
 
 thread_local CUcontext context;
@@ -60,6 +62,8 @@ void count(const char* name, uint64_t amount = 1) {
 }
 
 }  // namespace
+
+const int emulator::architecture = setting("WINGBEAT_EMULATED_ARCH", 90);
 
 struct CUstream_st {
     std::deque<std::function<void()>> queue;
@@ -175,12 +179,11 @@ CUresult cuDeviceGetName(char* name, int size, CUdevice) {
 }
 
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice) {
-    long architecture = setting("WINGBEAT_EMULATED_ARCH", 90);
     switch (attribute) {
         case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: return answer(value, architecture / 10);
         case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: return answer(value, architecture % 10);
         case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: return answer(value, 4);
-        case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: return answer(value, MOST_SHARED_BYTES);
+        case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: return answer(value, most_shared_bytes());
         default: fail("an attribute is not emulated");
     }
 }
@@ -273,7 +276,7 @@ CUresult cuFuncGetAttribute(int* value, CUfunction_attribute attribute, CUfuncti
 CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute, int value) {
     if (attribute == CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT) return CUDA_SUCCESS;
     if (attribute != CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES) fail("an attribute is not emulated");
-    return value > MOST_SHARED_BYTES ? CUDA_ERROR_INVALID_VALUE : answer(&function->most_shared_bytes, value);
+    return value > most_shared_bytes() ? CUDA_ERROR_INVALID_VALUE : answer(&function->most_shared_bytes, value);
 }
 
 CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void** arguments, void**) {

@@ -61,6 +61,9 @@ struct Thread {
 
 extern __thread Thread* current __attribute__((tls_model("initial-exec")));
 
+// This is 90 for sm_90.
+extern const int architecture;
+
 std::vector<const Kernel*>& kernels();
 void run(const Launch& launch);
 

@@ -8,6 +8,7 @@
 
 #include "counts.h"
 #include "machine.h"
+#include "tensor_core.h"
 
 #define DEVICE inline
 #define UNROLL
@@ -190,36 +191,31 @@ struct Mma {
     float* c;
     const u32* a;
     u32 b[2];
+    int architecture;
 
     // The sanitizer would spend most of a run here, on operands that are registers.
     __attribute__((no_sanitize_address)) static void compute(Mma* const* lanes) {
-        typedef float Row __attribute__((vector_size(32)));
-        float a[16][16];
-        Row b[16], c[16];
+        emulator::MmaOperands all;
         for (int lane = 0; lane < 32; lane++) {
-            int g = lane / 4, t = lane % 4 * 2;
+            int g = lane / 4, t = lane % 4;
             const Mma& own = *lanes[lane];
 #pragma GCC unroll 4
             for (int i = 0; i < 4; i++) {
-                a[g + i % 2 * 8][t + i / 2 * 8] = widen(own.a[i]);
-                a[g + i % 2 * 8][t + i / 2 * 8 + 1] = widen(own.a[i] >> 16);
-                b[t + i / 2 * 8 + i % 2][g] = widen(own.b[i / 2] >> i % 2 * 16);
-                c[g + i / 2 * 8][t + i % 2] = own.c[i];
+                all.a[g + i % 2 * 8][t + i / 2 * 4] = own.a[i];
+                all.c[g + i / 2 * 8][2 * t + i % 2] = own.c[i];
             }
+            all.b[t][g] = own.b[0], all.b[t + 4][g] = own.b[1];
         }
-        for (int k = 0; k < 16; k++) {
-#pragma GCC unroll 16
-            for (int row = 0; row < 16; row++) c[row] += a[row][k] * b[k];
-        }
+        emulator::multiply_accumulate(all, WINGBEAT_F16, lanes[0]->architecture);
         for (int lane = 0; lane < 32; lane++) {
 #pragma GCC unroll 4
-            for (int i = 0; i < 4; i++) lanes[lane]->c[i] = c[lane / 4 + i / 2 * 8][lane % 4 * 2 + i % 2];
+            for (int i = 0; i < 4; i++) lanes[lane]->c[i] = all.c[lane / 4 + i / 2 * 8][lane % 4 * 2 + i % 2];
         }
     }
 };
 
 DEVICE void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
-    Mma own = {c, a, {b0, b1}};
+    Mma own = {c, a, {b0, b1}, emulator::architecture};
     as_warp(own);
 }
 

@@ -32,7 +32,7 @@ int wrong_products() {
             c_registers[lane][i] = c[Atom::CLayout()(lane, i)];
         }
         u32 b0 = pair(b, Atom::BLayout(), 0), b1 = pair(b, Atom::BLayout(), 1);
-        operands[lane] = {c_registers[lane], a_registers[lane], {b0, b1}};
+        operands[lane] = {c_registers[lane], a_registers[lane], {b0, b1}, 90};
         lanes[lane] = &operands[lane];
     }
     Mma::compute(lanes);

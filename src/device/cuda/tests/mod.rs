@@ -2,6 +2,7 @@
 
 mod emulated;
 mod machine_code;
+mod products;
 
 use super::matmul_tiling::Tiling;
 use super::*;
