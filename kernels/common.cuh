@@ -23,6 +23,10 @@ DEVICE u32 order_of(float value) {
     return bits >> 31 ? ~bits : bits | 0x80000000;
 }
 
+// Keys rank entries by their order, and equals by the lower index. No key is zero.
+DEVICE u64 rank_key(int index, u32 order) { return u64(order) << 32 | ~u32(index); }
+DEVICE int key_index(u64 key) { return ~u32(key); }
+
 DEVICE float shuffle_xor(float value, int mask) {
     return float_of(shuffle_xor(bits_of(value), mask));
 }
@@ -62,20 +66,34 @@ DEVICE T reduce_block(T value, Combine combine, void* scratch) {
     return value;
 }
 
-// Adds this block's `share` to a counter that is zero between launches. The block that completes
-// `total` gets true, and then sees with load_fresh() what the others wrote. No block waits for
-// another. It takes the first word of shared memory.
+// One thread adds `share` to a counter that is zero between launches, and gets true if that
+// completes `total`. What it announces must have been written before a fence and a barrier.
+DEVICE bool completes(u32* counter, u32 share, u32 total) {
+    bool last = atomic_add(counter, share) + share == total;
+    if (last) *counter = 0;
+    fence();
+    return last;
+}
+
+// The block whose `share` completes `total` gets true, and then sees with load_fresh() what the
+// others wrote. No block waits for another. It overwrites the first word of shared memory.
 DEVICE bool arrives_last(u32* counter, u32 share, u32 total) {
     u32* flag = reinterpret_cast<u32*>(shared_memory());
     fence();
     sync_block();
-    if (threadIdx.x == 0) {
-        *flag = atomic_add(counter, share) + share == total;
-        if (*flag) *counter = 0;
-        fence();
-    }
+    if (threadIdx.x == 0) *flag = completes(counter, share, total);
     sync_block();
-    return *flag;
+    bool last = *flag;
+    sync_block();
+    return last;
+}
+
+// Waits until at most `pending` groups of copies are unfinished. The instruction takes a constant.
+template <int Most> DEVICE void wait_until_pending(int pending) {
+    wait_for_copies<Most>();
+    if constexpr (Most > 0) {
+        if (pending < Most) wait_until_pending<Most - 1>(pending);
+    }
 }
 
 // The whole block asks for these bytes in L2.

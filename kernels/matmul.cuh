@@ -2,7 +2,7 @@
 //
 // To fix the order of summation, the steps are cut into `splits` equal runs, a number that the
 // weights' shape alone decides. Each run is one chain of `mma`s from zero, and the runs are added
-// in order.
+// in order. Several blocks may share an output's runs, and the last of them to finish adds them.
 #pragma once
 #include "cache.cuh"
 #include "norm.cuh"
@@ -10,13 +10,24 @@
 
 enum Activation { IDENTITY, SILU, GELU, GELU_TANH };
 // NORM_HEADS places values, and leaves queries and keys in the output until their heads are whole.
-enum Destination { STORE_HALF, STORE_FULL, ADD_FULL, PLACE_HEADS, NORM_HEADS };
+// MIX_EXPERTS stores as STORE_FULL does, until a row has the results of all its experts.
+enum Destination { STORE_HALF, STORE_FULL, ADD_FULL, PLACE_HEADS, NORM_HEADS, MIX_EXPERTS };
 
 // A group is some rows that one block of weights multiplies.
 struct Group {
     int block;
     int first;
     int count;
+};
+
+// Member m is one of the `chosen` experts of row m / chosen.
+struct Mixture {
+    const float* weights;
+    // Its rows have the stride of the matmul's output.
+    float* hidden;
+    // This is indexed by [row][block of outputs].
+    u32* counters;
+    int chosen;
 };
 
 struct Matmul {
@@ -36,6 +47,10 @@ struct Matmul {
     Norm query_norm;
     Norm key_norm;
     u32* head_counters;
+    Mixture mixture;
+    // Blocks that share runs leave their sums here, and count themselves.
+    float* run_sums;
+    u32* run_counters;
     int fan_out;
     int rows;
     // This counts one block's inputs, padded to a multiple of 8.
@@ -43,8 +58,14 @@ struct Matmul {
     // This counts one block's outputs, after gating.
     int outputs;
     int splits;
-    // A warp of the streaming kernel has `stages` records in flight, in a ring of `ring_bytes`.
+    // The runs are shared evenly among this many blocks of threads.
+    int shares;
+    // A block of threads takes this many packed outputs.
+    int block_outputs;
+    // A stage of a ring holds one step's weights and inputs. Each warp of the streaming kernel has
+    // its own ring, of `ring_bytes`.
     int stages;
+    int stage_bytes;
     int ring_bytes;
     int input_stride;
     int output_stride;
@@ -54,10 +75,16 @@ struct Matmul {
     int destination;
 };
 
+// The grid is [group of rows][block of outputs][block of the matrix, then share].
+DEVICE int matrix_block(const Matmul& m) { return blockIdx.z / m.shares; }
+DEVICE int block_runs(const Matmul& m) { return m.splits / m.shares; }
+DEVICE int first_run(const Matmul& m) { return blockIdx.z % m.shares * block_runs(m); }
+DEVICE int run_steps(const Matmul& m) { return divide_up(m.weights.steps, m.splits); }
+
 DEVICE Group find_group(const Matmul& m, int most_rows) {
     if (m.groups) return m.groups[blockIdx.x];
     int first = blockIdx.x * most_rows;
-    return {int(blockIdx.z), first, min(most_rows, m.rows - first)};
+    return {matrix_block(m), first, min(most_rows, m.rows - first)};
 }
 
 DEVICE int output_row(const Matmul& m, const Group& group, int i) {
@@ -67,5 +94,5 @@ DEVICE int output_row(const Matmul& m, const Group& group, int i) {
 // Returns where a row starts, in elements from the start of the input.
 DEVICE u32 input_offset(const Matmul& m, const Group& group, int i) {
     int row = m.members ? m.members[group.first + i] / m.fan_out : group.first + i;
-    return u32(row) * m.input_stride + blockIdx.z * m.inputs;
+    return u32(row) * m.input_stride + matrix_block(m) * m.inputs;
 }

@@ -1,17 +1,7 @@
-// All that follows a matmul's sums: bias, activation, residual, and the way to the KV cache.
+// All that follows a matmul's sums: bias, activation, residual, the mixing of experts, and the way
+// to the KV cache.
 #pragma once
-#include "matmul.cuh"
-
-// The sums pass through shared memory as [row][output], with this many floats to a row. The
-// padding spreads both the writes and the reads over all banks.
-template <int Outputs> constexpr int STAGING_PITCH = Outputs + 4;
-
-// Writes one `mma`'s sums, whose first row and output are at `corner`.
-template <int Outputs> DEVICE void stage_sums(float* corner, const float (&sums)[4]) {
-    float* at = corner + lane_index() % 4 * 2 * STAGING_PITCH<Outputs> + lane_index() / 4 * 2;
-    store(at, float2{sums[0], sums[2]});
-    store(at + STAGING_PITCH<Outputs>, float2{sums[1], sums[3]});
-}
+#include "matmul_sums.cuh"
 
 DEVICE void load_8(const float* from, float (&to)[8]) {
     spread(load<float4>(from), to);
@@ -46,7 +36,7 @@ DEVICE void place_8(const Placement& p, int row, int column, float (&v)[8]) {
 
 // Writes the first `Count` of `v` from output `first` on, in 16 bits.
 template <int Count> DEVICE void write_outputs(const Matmul& m, int row, int first, float (&v)[8]) {
-    u64 at = u64(row) * m.output_stride + m.output_column + blockIdx.z * m.outputs + first;
+    u64 at = u64(row) * m.output_stride + m.output_column + matrix_block(m) * m.outputs + first;
     Half* out = static_cast<Half*>(m.output) + at;
     if (first + Count <= m.outputs && at % Count == 0) {
         return Count == 8 ? store(out, narrow_8(v)) : store(out, narrow_4(v));
@@ -76,30 +66,6 @@ DEVICE void finish_8(const Matmul& m, int row, int first, float (&v)[8]) {
     UNROLL for (int i = 0; i < 4; i++) v[i] = v[2 * i] * v[2 * i + 1];
     write_outputs<4>(m, row, first / 2, v);
 }
-
-// Each row of a block's sums in shared memory is `splits` runs of `outputs`. A thread takes `Count`
-// outputs of a row. Eight neighbouring threads take eight rows, which lie in different banks.
-template <int Staged, int Count> struct StagedSums {
-    const Group& group;
-    int outputs;
-    int splits;
-
-    DEVICE int pieces() const { return divide_up(group.count, 8) * 8 * (outputs / Count); }
-    DEVICE int row(u32 piece) const { return piece / (8 * outputs / Count) * 8 + piece % 8; }
-    DEVICE int first(u32 piece) const { return piece / 8 % (outputs / Count) * Count; }
-    DEVICE int column(u32 piece) const { return blockIdx.y * outputs + first(piece); }
-
-    DEVICE void add_up(int piece, float (&v)[Count]) const {
-        const float* from = reinterpret_cast<float*>(shared_memory()) + row(piece) * STAGING_PITCH<Staged> + first(piece);
-        NO_UNROLL for (int split = 0; split < splits; split++) {
-            UNROLL for (int i = 0; i < Count; i += 4) {
-                float part[4];
-                load_4(from + split * outputs + i, part);
-                UNROLL for (int j = 0; j < 4; j++) v[i + j] += part[j];
-            }
-        }
-    }
-};
 
 // An f32 output has one block, no activation, and padding that may be overwritten. A thread asks
 // for `AtOnce` pieces of the residual before it needs the first.
@@ -146,9 +112,9 @@ DEVICE void norm_head(const Matmul& m, const Group& group, int head) {
 }
 
 // A head may be the work of several blocks. The last of them to finish norms it.
-DEVICE void norm_whole_heads(const Matmul& m, const Group& group, int outputs) {
+DEVICE void norm_whole_heads(const Matmul& m, const Group& group) {
     const Heads& h = m.placement.heads;
-    int first = blockIdx.y * outputs, end = min(first + outputs, turned_columns(h));
+    int first = blockIdx.y * m.block_outputs, end = min(first + m.block_outputs, turned_columns(h));
     NO_UNROLL for (int head = first / h.key_size; head * h.key_size < end; head++) {
         int share = min(end, (head + 1) * h.key_size) - max(first, head * h.key_size);
         u32* counter = m.head_counters + blockIdx.x * (h.heads + h.kv_heads) + head;
@@ -156,10 +122,39 @@ DEVICE void norm_whole_heads(const Matmul& m, const Group& group, int outputs) {
     }
 }
 
+// A row's experts are the work of different blocks. The last of them to finish adds their weighted
+// results to the row, in the order of the experts' indices.
+DEVICE void mix_whole_rows(const Matmul& m, const Group& group) {
+    const Mixture& mixture = m.mixture;
+    int* whole_rows = reinterpret_cast<int*>(shared_memory());
+    fence();
+    sync_block();
+    if (int(threadIdx.x) < group.count) {
+        int row = output_row(m, group, threadIdx.x) / mixture.chosen;
+        bool last = completes(mixture.counters + row * gridDim.y + blockIdx.y, 1, mixture.chosen);
+        whole_rows[threadIdx.x] = last ? row : -1;
+    }
+    sync_block();
+    int fours = m.block_outputs / 4;
+    NO_UNROLL for (int piece = threadIdx.x; piece < group.count * fours; piece += blockDim.x) {
+        int row = whole_rows[piece / fours], column = blockIdx.y * m.block_outputs + piece % fours * 4;
+        if (row < 0 || column >= m.outputs) continue;
+        float* out = mixture.hidden + u64(row) * m.output_stride + column;
+        float old[4], sum[4] = {};
+        load_4(out, old);
+        UNROLL_4 for (int member = row * mixture.chosen; member < (row + 1) * mixture.chosen; member++) {
+            float result[4];
+            spread(load_fresh<float4>(static_cast<float*>(m.output) + u64(member) * m.output_stride + column), result);
+            UNROLL for (int j = 0; j < 4; j++) sum[j] = fmaf(mixture.weights[member], result[j], sum[j]);
+        }
+        store(out, float4{old[0] + sum[0], old[1] + sum[1], old[2] + sum[2], old[3] + sum[3]});
+    }
+}
+
 // What finish_staged() reads was last used a layer or a step ago, so it has left the cache.
-DEVICE void prefetch_finish(const Matmul& m, const Group& group, int outputs) {
-    int first = blockIdx.y * outputs;
-    if (m.bias) prefetch_bytes(m.bias + first, 4 * min(outputs, m.weights.tiles * TILE_OUTPUTS - first));
+DEVICE void prefetch_finish(const Matmul& m, const Group& group) {
+    int first = blockIdx.y * m.block_outputs;
+    if (m.bias) prefetch_bytes(m.bias + first, 4 * min(m.block_outputs, m.weights.tiles * TILE_OUTPUTS - first));
     if (!m.placement.rows) return;
     prefetch_bytes(m.placement.rows + group.first, sizeof(RowPlace) * group.count);
     prefetch_bytes(m.placement.rope.frequencies, 4 * m.placement.rope.pairs);
@@ -167,17 +162,23 @@ DEVICE void prefetch_finish(const Matmul& m, const Group& group, int outputs) {
     prefetch_norm(m.key_norm);
 }
 
-template <int Staged, int AtOnce>
-DEVICE void finish_staged(const Matmul& m, const Group& group, int outputs, int splits) {
-    if (m.destination == STORE_FULL || m.destination == ADD_FULL) {
-        return finish_full<AtOnce>(m, StagedSums<Staged, 4>{group, outputs, splits});
+// The block has staged `splits` runs for each of its outputs. A group has up to `Rows`.
+template <int Staged, int Rows> DEVICE void finish_staged(const Matmul& m, const Group& group, int splits) {
+    if (m.shares > 1) {
+        if (!gather_runs<Staged, Rows, Rows == 8 ? 1 : 2>(m, group)) return;
+        splits = 1;
     }
-    StagedSums<Staged, 8> sums = {group, outputs, splits};
+    if (m.destination == STORE_FULL || m.destination == ADD_FULL || m.destination == MIX_EXPERTS) {
+        finish_full<Rows < 64 ? Rows / 8 : 8>(m, StagedSums<Staged, 4>{group, m.block_outputs, splits});
+        if (m.destination == MIX_EXPERTS) mix_whole_rows(m, group);
+        return;
+    }
+    StagedSums<Staged, 8> sums = {group, m.block_outputs, splits};
     NO_UNROLL for (int piece = threadIdx.x; piece < sums.pieces(); piece += blockDim.x) {
         if (sums.row(piece) >= group.count) continue;
         float v[8] = {};
         sums.add_up(piece, v);
         finish_8(m, output_row(m, group, sums.row(piece)), sums.column(piece), v);
     }
-    if (m.destination == NORM_HEADS) norm_whole_heads(m, group, outputs);
+    if (m.destination == NORM_HEADS) norm_whole_heads(m, group);
 }

@@ -7,11 +7,9 @@
 // differently.
 
 #include "attention.cu"
-#include "combine_experts.cu"
 #include "copy_pages.cu"
 #include "embed.cu"
 #include "gather.cu"
-#include "group_experts.cu"
 #include "matmul_stream.cu"
 #include "matmul_tiled.cu"
 #include "place.cu"

@@ -74,6 +74,12 @@ DEVICE void copy_async_or_zero(void* to, const void* from, bool valid) {
                  :: "r"(shared_address(to)), "l"(from), "r"(valid ? 16 : 0) : "memory");
 }
 
+// Starts a copy by way of L1, for bytes that other warps of the multiprocessor also read.
+DEVICE void copy_cached_async(void* to, const void* from) {
+    asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 16;"
+                 :: "r"(shared_address(to)), "l"(from) : "memory");
+}
+
 // Weights never change, so this copy may come before wait_for_inputs().
 DEVICE void copy_weights_async(void* to, const void* from) { copy_async(to, from); }
 

@@ -71,10 +71,6 @@ struct SampleMemory {
 };
 static_assert(sizeof(SampleMemory) <= 20 << 10, "the host launches with this much");
 
-// Orders tokens by logit, and equals by the lower id.
-DEVICE u64 rank_key(int id, float x) { return u64(order_of(x)) << 32 | ~u32(id); }
-DEVICE int key_token(u64 key) { return ~u32(key); }
-
 struct Scanned {
     Logits logits;
     // -1 if every token is banned.
@@ -93,7 +89,7 @@ DEVICE Scanned scan(Selector& selector, Logits logits) {
         finite += fabsf(x) < infinity();
         if (x > own_best) own_best = x, own_token = id;
     });
-    int token = key_token(selector.reduce(rank_key(own_token, own_best), Max()));
+    int token = key_index(selector.reduce(rank_key(own_token, order_of(own_best)), Max()));
     bool all_finite = selector.reduce(finite, Sum()) == u32(logits.count);
     return {logits, token, logits.values[max(token, 0)], own_best, all_finite};
 }
@@ -187,7 +183,7 @@ DEVICE int find_top(SampleMemory& memory, int top, const Scanned& row) {
     }
     return selector.collect(
         row.logits, [&](int id, float x) { return order_of(x) > bar || (order_of(x) == bar && id <= last_tie); },
-        [&](u32 place, int id, float x) { memory.top[place] = rank_key(id, x); });
+        [&](u32 place, int id, float x) { memory.top[place] = rank_key(id, order_of(x)); });
 }
 
 DEVICE void report(SampleMemory& memory, const Sample& s, const Request& r, const Scanned& row, Picked& picked) {
@@ -203,7 +199,7 @@ DEVICE void report(SampleMemory& memory, const Sample& s, const Request& r, cons
     u64 key = memory.top[threadIdx.x];
     int rank = 0;
     for (int i = 0; i < picked.top_count; i++) rank += memory.top[i] > key;
-    reinterpret_cast<Alternative*>(s.results + r.top_at)[rank] = {key_token(key), logprob(key_token(key))};
+    reinterpret_cast<Alternative*>(s.results + r.top_at)[rank] = {key_index(key), logprob(key_index(key))};
 }
 
 DEVICE void sample_row(const Sample& s) {

@@ -125,19 +125,8 @@ impl<D: Device> Buffers<D> {
         if let Some(RoutedExperts { router, routing, experts: weights }) =
             &layer.feed_forward.routed
         {
-            let norm = &layer.feed_forward_norm;
-            device.linear(
-                rows,
-                Input::normed(&self.hidden, norm),
-                router,
-                Output::Store(&mut self.scores, 0),
-            );
-            device.mix_experts(
-                rows,
-                Experts { norm, routing, weights },
-                &self.scores,
-                &mut self.hidden,
-            );
+            let experts = Experts { norm: &layer.feed_forward_norm, router, routing, weights };
+            device.mix_experts(rows, experts, &mut self.scores, &mut self.hidden);
         }
         if let Some(mlp) = &layer.feed_forward.dense {
             device.linear(

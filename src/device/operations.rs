@@ -66,12 +66,12 @@ pub trait Device: Convert<Linear: Send, Norm: Send, Routing: Send> + Send + Size
     );
 
     /// Adds each row's weighted experts to `hidden`, summed in the order of their indices.
-    /// The experts read `norm(hidden)`, and `scores` holds the router's output.
+    /// The router and the experts read `norm(hidden)`, and `scores` takes the router's output.
     fn mix_experts(
         &mut self,
         rows: usize,
         experts: Experts<Self>,
-        scores: &Self::Buffer,
+        scores: &mut Self::Buffer,
         hidden: &mut Self::Buffer,
     );
 
@@ -118,6 +118,7 @@ pub struct LayerAttention<'a, D: Device> {
 
 pub struct Experts<'a, D: Device> {
     pub norm: &'a D::Norm,
+    pub router: &'a D::Linear,
     pub routing: &'a D::Routing,
     pub weights: &'a Mlp<D::Linear>,
 }

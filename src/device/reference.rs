@@ -165,9 +165,15 @@ impl Device for Reference {
         &mut self,
         rows: usize,
         experts: Experts<Self>,
-        scores: &Self::Buffer,
+        scores: &mut Self::Buffer,
         hidden: &mut Self::Buffer,
     ) {
+        self.linear(
+            rows,
+            Input::normed(hidden, experts.norm),
+            experts.router,
+            Output::Store(scores, 0),
+        );
         for (hidden, scores) in hidden.iter_mut().zip(scores).take(rows) {
             let x = normed(hidden, Some(experts.norm));
             for &(expert, weight) in Router::default().route(experts.routing, scores) {

@@ -117,6 +117,10 @@ DEVICE void copy_async_or_zero(void* to, const void* from, bool valid, Site site
     start_copy(to, valid ? from : nullptr, emulator::READ, site);
 }
 
+DEVICE void copy_cached_async(void* to, const void* from, Site site = Site::here()) {
+    start_copy(to, from, emulator::READ, site);
+}
+
 DEVICE void copy_weights_async(void* to, const void* from, Site site = Site::here()) {
     start_copy(to, from, emulator::READ_WEIGHTS, site);
 }

@@ -283,9 +283,15 @@ impl Device for Cpu {
         &mut self,
         rows: usize,
         experts: Experts<Self>,
-        scores: &Buffer,
+        scores: &mut Buffer,
         hidden: &mut Buffer,
     ) {
+        self.linear(
+            rows,
+            Input::normed(hidden, experts.norm),
+            experts.router,
+            Output::Store(scores, 0),
+        );
         self.moe.route(self.isa, rows, &experts, scores, hidden);
         let used = self.moe.mix(self.isa, &mut self.pool, &mut self.matmul, &experts, hidden);
         for matrix in [&experts.weights.up, &experts.weights.down] {

@@ -27,6 +27,27 @@ structs! {
     }
     Rope { frequencies: Address, offset: i32, pairs: i32, adjacent: i32, scale: f32 }
     Placement { heads: Heads, rope: Rope, rows: Address }
+    Mixture { weights: Address, hidden: Address, counters: Address, chosen: i32 }
+    Routing {
+        choice_bias: Address,
+        experts: i32,
+        chosen: i32,
+        use_sigmoid: i32,
+        groups: i32,
+        groups_kept: i32,
+        group_best: i32,
+        normalise: i32,
+        scale: f32,
+    }
+    GroupExperts {
+        choices: Address,
+        members: Address,
+        groups: Address,
+        count: i32,
+        experts: i32,
+        group_rows: i32,
+        most_groups: i32,
+    }
 
     Attention {
         heads: Heads,
@@ -42,14 +63,6 @@ structs! {
         stages: i32,
         score_scale: f32,
     }
-    CombineExperts {
-        results: Address,
-        weights: Address,
-        hidden: Address,
-        stride: i32,
-        width: i32,
-        chosen: i32,
-    }
     CopyPages { heads: Heads, copies: Address, count: i32, layer_pages: i32 }
     Embed {
         tokens: Table,
@@ -61,15 +74,6 @@ structs! {
         output_stride: i32,
     }
     Gather { input: Address, output: Address, rows: Address, stride: i32 }
-    GroupExperts {
-        choices: Address,
-        members: Address,
-        groups: Address,
-        count: i32,
-        experts: i32,
-        group_rows: i32,
-        most_groups: i32,
-    }
     Matmul {
         weights: Weights,
         bias: Address,
@@ -82,12 +86,18 @@ structs! {
         query_norm: Norm,
         key_norm: Norm,
         head_counters: Address,
+        mixture: Mixture,
+        run_sums: Address,
+        run_counters: Address,
         fan_out: i32,
         rows: i32,
         inputs: i32,
         outputs: i32,
         splits: i32,
+        shares: i32,
+        block_outputs: i32,
         stages: i32,
+        stage_bytes: i32,
         ring_bytes: i32,
         input_stride: i32,
         output_stride: i32,
@@ -108,19 +118,11 @@ structs! {
         block_size: i32,
     }
     Route {
-        logits: Address,
-        choice_bias: Address,
-        choices: Address,
+        logits: Matmul,
+        routing: Routing,
+        grouping: GroupExperts,
         weights: Address,
-        logits_stride: i32,
-        experts: i32,
-        chosen: i32,
-        use_sigmoid: i32,
-        groups: i32,
-        groups_kept: i32,
-        group_best: i32,
-        normalise: i32,
-        scale: f32,
+        counters: Address,
     }
     Sample {
         step_buffer: Address,
@@ -153,4 +155,5 @@ pub enum Destination {
     AddFull,
     PlaceHeads,
     NormHeads,
+    MixExperts,
 }

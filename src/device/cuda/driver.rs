@@ -17,6 +17,8 @@ pub type Address = u64;
 const OLDEST_DRIVER: i32 = 12_080;
 /// The shared memory that the driver takes beside each block's own.
 const RESERVED_SHARED_BYTES: usize = 1024;
+/// A block's shared memory is rounded up to a multiple of this, or of half of it.
+const SHARED_UNIT_BYTES: usize = 256;
 /// Far longer than any step takes.
 const PATIENCE: Duration = Duration::from_secs(120);
 /// A sleep overshoots by about 0.1 ms, which only matters to a short wait.
@@ -92,14 +94,33 @@ impl Properties {
         })
     }
 
+    /// An H100, an A100, an RTX 4090 and an RTX 5090.
     #[cfg(test)]
-    pub fn imagined(multiprocessors: usize, shared_bytes: usize) -> Self {
-        Self { device: 0, name: String::new(), architecture: 0, multiprocessors, shared_bytes }
+    pub fn known() -> Vec<Self> {
+        let gpus = [
+            ("H100", 90, 132, 227),
+            ("A100", 80, 108, 163),
+            ("RTX 4090", 89, 128, 99),
+            ("RTX 5090", 120, 170, 99),
+        ];
+        let gpu = |(name, architecture, multiprocessors, kib): (&str, _, _, usize)| Self {
+            device: 0,
+            name: name.into(),
+            architecture,
+            multiprocessors,
+            shared_bytes: kib << 10,
+        };
+        gpus.map(gpu).into()
+    }
+
+    /// The most shared memory that each of so many blocks on a multiprocessor may have.
+    pub fn shared_bytes_each(&self, blocks: usize) -> usize {
+        ((self.shared_bytes + RESERVED_SHARED_BYTES) / blocks).saturating_sub(RESERVED_SHARED_BYTES)
     }
 
     /// Whether a multiprocessor has the shared memory for so many blocks at once.
     pub fn fits(&self, blocks: usize, shared_bytes: usize) -> bool {
-        blocks * (shared_bytes + RESERVED_SHARED_BYTES) <= self.shared_bytes + RESERVED_SHARED_BYTES
+        shared_bytes.next_multiple_of(SHARED_UNIT_BYTES) <= self.shared_bytes_each(blocks)
     }
 
     /// Fails unless the driver supports this version of CUDA.

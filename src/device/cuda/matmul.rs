@@ -1,12 +1,13 @@
 //! Lists a matmul's launch, and the one that prepares its input if it needs that.
 
 use super::arguments::{self, Activation, Destination};
-use super::driver::Address;
-use super::matmul_tiling::{SCRATCH_BYTES, Tiling};
+use super::matmul_choice::Load;
+use super::matmul_tiling::{Layout, SCRATCH_BYTES};
 use super::queue::{Call, Queue};
 use super::weights::{Buffer, Matrix, Norm};
 use crate::device::operations::Precision;
 
+#[derive(Clone, Copy)]
 pub struct Source<'a> {
     pub buffer: &'a Buffer,
     pub norm: Option<&'a Norm>,
@@ -21,63 +22,84 @@ pub struct Target<'a> {
     pub add: bool,
 }
 
-/// Rows sorted by expert, in groups that each suit one block of `tiling`.
-#[derive(Clone, Copy)]
-pub struct Grouping {
-    pub tiling: Tiling,
-    pub groups: Address,
-    pub most_groups: usize,
-    pub members: Address,
-    /// How many members read each row of the source.
-    pub fan_out: usize,
+impl Source<'_> {
+    /// Whether a streaming matmul could apply its norm.
+    pub fn is_normed(&self) -> bool {
+        self.norm.is_some() && self.buffer.precision == Precision::Full
+    }
+
+    /// Returns rows that a matmul with this layout can read, and lists the launch that makes them
+    /// if these will not do. Each row has `blocks` runs of `size` inputs.
+    pub fn readable(self, queue: &mut Queue, layout: Layout, blocks: usize, size: usize) -> Self {
+        assert!(self.norm.is_none() || blocks == 1, "a norm covers one block's inputs");
+        let full = self.buffer.precision == Precision::Full;
+        if layout.norms_inside || self.norm.is_none() && !full && size.is_multiple_of(8) {
+            return self;
+        }
+        assert!(blocks * size.next_multiple_of(8) <= self.scratch.stride);
+        let arguments = arguments::Prepare {
+            input: self.buffer.address(),
+            output: self.scratch.address(),
+            norm: Norm::argument(self.norm),
+            input_is_full: full.into(),
+            input_stride: self.buffer.stride as i32,
+            output_stride: self.scratch.stride as i32,
+            blocks: blocks as i32,
+            block_size: size as i32,
+        };
+        queue.push([self.rows, 1, 1], SCRATCH_BYTES, Call::Prepare(arguments));
+        Self { buffer: self.scratch, norm: None, ..self }
+    }
 }
 
-pub fn multiply(
+pub fn multiply(queue: &mut Queue, source: Source, matrix: &Matrix, target: Target) {
+    let load = Load::dense(matrix.dimensions.blocks, source.rows, source.is_normed());
+    multiply_as(queue, queue.chooser(matrix, load).choose(), source, matrix, target);
+}
+
+pub fn multiply_as(
     queue: &mut Queue,
+    layout: Layout,
     source: Source,
     matrix: &Matrix,
-    grouping: Option<Grouping>,
     target: Target,
 ) {
-    let (rows, chooser) = (source.rows, queue.chooser(matrix));
-    let (tiling, groups, blocks) = match grouping {
-        Some(grouping) => (grouping.tiling, grouping.most_groups, 1),
-        None => {
-            let tiling = chooser.tiling(matrix.dimensions.blocks, rows);
-            (tiling, rows.div_ceil(tiling.rows()), matrix.dimensions.blocks)
-        }
-    };
-    assert!(source.norm.is_none() || blocks == 1, "a norm covers one block's inputs");
+    let blocks = matrix.dimensions.blocks;
     let plain = blocks == 1 && target.column == 0 && matrix.activation == Activation::Identity;
     assert!(plain || target.buffer.precision == Precision::Working, "f32 rows take plain sums");
+    let source = source.readable(queue, layout, blocks, matrix.inputs);
+    let arguments = describe(queue, layout, source, matrix, target);
+    let grid = [source.rows.div_ceil(layout.tiling.rows()), layout.across, blocks * layout.shares];
+    let call = Call::Matmul(layout.tiling, matrix.dimensions.format, arguments);
+    queue.push(grid, layout.shared_bytes, call);
+}
 
-    let full = source.buffer.precision == Precision::Full;
-    let to_norm = (source.norm.is_some() && full).then_some(rows);
-    let layout = chooser.layout(tiling, groups * blocks, to_norm);
-    let input = if layout.norms_inside {
-        source.buffer
-    } else if source.norm.is_some() || full || !matrix.inputs.is_multiple_of(8) {
-        prepare(queue, &source, blocks, matrix.inputs)
-    } else {
-        source.buffer
-    };
-
-    let arguments = arguments::Matmul {
+/// The source must be [`Source::readable`].
+pub fn describe(
+    queue: &Queue,
+    layout: Layout,
+    source: Source,
+    matrix: &Matrix,
+    target: Target,
+) -> arguments::Matmul {
+    arguments::Matmul {
         weights: matrix.weights(),
         bias: matrix.bias.address(),
-        input: input.address(),
+        input: source.buffer.address(),
         output: target.buffer.address(),
-        groups: grouping.map_or(0, |grouping| grouping.groups),
-        members: grouping.map_or(0, |grouping| grouping.members),
-        norm: Norm::argument(source.norm.filter(|_| layout.norms_inside)),
-        fan_out: grouping.map_or(1, |grouping| grouping.fan_out as i32),
-        rows: rows as i32,
+        norm: Norm::argument(source.norm),
+        run_sums: queue.run_sums.address(),
+        run_counters: queue.run_counters.address(),
+        rows: source.rows as i32,
         inputs: matrix.inputs.next_multiple_of(8) as i32,
         outputs: matrix.outputs as i32,
         splits: layout.splits as i32,
+        shares: layout.shares as i32,
+        block_outputs: layout.block_outputs as i32,
         stages: layout.stages as i32,
+        stage_bytes: layout.stage_bytes as i32,
         ring_bytes: layout.ring_bytes as i32,
-        input_stride: input.stride as i32,
+        input_stride: source.buffer.stride as i32,
         output_stride: target.buffer.stride as i32,
         output_column: target.column as i32,
         activation: matrix.activation,
@@ -89,23 +111,5 @@ pub fn multiply(
             (Precision::Working, true) => unreachable!("only the residual stream is added to"),
         },
         ..Default::default()
-    };
-    let call = Call::Matmul(layout.tiling, matrix.dimensions.format, arguments);
-    queue.push([groups, layout.across, blocks], layout.shared_bytes, call);
-}
-
-fn prepare<'a>(queue: &mut Queue, source: &Source<'a>, blocks: usize, size: usize) -> &'a Buffer {
-    assert!(blocks * size.next_multiple_of(8) <= source.scratch.stride);
-    let arguments = arguments::Prepare {
-        input: source.buffer.address(),
-        output: source.scratch.address(),
-        norm: Norm::argument(source.norm),
-        input_is_full: (source.buffer.precision == Precision::Full).into(),
-        input_stride: source.buffer.stride as i32,
-        output_stride: source.scratch.stride as i32,
-        blocks: blocks as i32,
-        block_size: size as i32,
-    };
-    queue.push([source.rows, 1, 1], SCRATCH_BYTES, Call::Prepare(arguments));
-    source.scratch
+    }
 }

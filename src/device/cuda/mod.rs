@@ -9,6 +9,7 @@ mod cublas;
 mod driver;
 mod exchange;
 mod matmul;
+mod matmul_choice;
 mod matmul_tiling;
 mod moe;
 mod packing;
@@ -299,7 +300,7 @@ impl Device for Cuda {
             Output::Store(buffer, column) => Target { buffer, column, add: false },
             Output::Add(buffer) => Target { buffer, column: 0, add: true },
         };
-        matmul::multiply(&mut self.queue, source, weights, None, target);
+        matmul::multiply(&mut self.queue, source, weights, target);
     }
 
     fn attend(
@@ -317,12 +318,12 @@ impl Device for Cuda {
         &mut self,
         rows: usize,
         experts: Experts<Self>,
-        scores: &Buffer,
+        scores: &mut Buffer,
         hidden: &mut Buffer,
     ) {
         let source =
             Source { buffer: hidden, norm: Some(experts.norm), rows, scratch: &self.prepared };
-        self.moe.mix(&mut self.queue, source, experts.routing, scores, experts.weights);
+        self.moe.mix(&mut self.queue, source, experts, scores);
     }
 
     fn gather(&mut self, _: &Step, samples: Range<usize>, from: &Buffer, out: &mut Buffer) {

@@ -2,18 +2,20 @@
 
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
-use super::arguments::{CombineExperts, GroupExperts, Route};
+use super::Cuda;
+use super::arguments::{self, Destination, GroupExperts, Matmul, Mixture, Route};
 use super::driver::{Gpu, Memory};
-use super::matmul::{Grouping, Source, Target, multiply};
-use super::matmul_tiling::SCRATCH_BYTES;
+use super::matmul::{Source, Target, describe};
+use super::matmul_choice::Load;
+use super::matmul_tiling::{Layout, STREAM_WARPS, Tiling};
+use super::packing::{TILE_OUTPUTS, WeightFormat};
 use super::queue::{Call, Queue};
 use super::weights::{Buffer, Matrix, Vector};
-use crate::device::operations::Precision;
-use crate::model::{Mlp, Model, Routing, Scoring};
+use crate::device::operations::{Experts, Precision};
+use crate::model::{Model, Routing, Scoring};
 
-const COMBINE_THREADS: usize = 256;
 const GROUP_BYTES: usize = 12;
 
 pub struct LoadedRouting {
@@ -23,11 +25,40 @@ pub struct LoadedRouting {
 
 impl LoadedRouting {
     pub fn load(gpu: &Arc<Gpu>, routing: &Routing) -> Result<Self> {
-        Ok(Self { routing: routing.clone(), choice_bias: Vector::load(gpu, &routing.choice_bias)? })
+        let choice_bias = Vector::load(gpu, &routing.choice_bias)?;
+        let loaded = Self { routing: routing.clone(), choice_bias };
+        ensure!(
+            gpu.properties.fits(1, loaded.shared_bytes()),
+            "{} experts are too many for {}; use --device cpu",
+            routing.experts,
+            gpu.properties.name,
+        );
+        Ok(loaded)
+    }
+
+    /// Each warp has the `ExpertLists` of `kernels/choose_experts.cuh`.
+    fn shared_bytes(&self) -> usize {
+        let Routing { experts, groups, chosen, .. } = self.routing;
+        4 * STREAM_WARPS * (2 * experts + groups + chosen)
+    }
+
+    fn argument(&self) -> arguments::Routing {
+        let routing = &self.routing;
+        arguments::Routing {
+            choice_bias: self.choice_bias.address(),
+            experts: routing.experts as i32,
+            chosen: routing.chosen as i32,
+            use_sigmoid: (routing.scoring == Scoring::Sigmoid).into(),
+            groups: routing.groups as i32,
+            groups_kept: routing.groups_kept as i32,
+            group_best: routing.group_best as i32,
+            normalise: routing.normalise.into(),
+            scale: routing.scale,
+        }
     }
 }
 
-/// Each of these has an entry for every member: a row together with one of its experts.
+/// All but the counters have an entry for every member: a row together with one of its experts.
 pub struct MoE {
     choices: Memory,
     weights: Memory,
@@ -36,6 +67,8 @@ pub struct MoE {
     inner: Buffer,
     padded_inner: Buffer,
     results: Buffer,
+    route_counters: Memory,
+    mix_counters: Memory,
 }
 
 impl MoE {
@@ -46,6 +79,8 @@ impl MoE {
                 (moe.routing.chosen.max(chosen), moe.experts.down.inputs().max(inner));
         }
         let members = rows * chosen;
+        let most_across =
+            if chosen > 0 { 2 * model.spec.hidden_size.div_ceil(TILE_OUTPUTS) } else { 0 };
         Ok(Self {
             choices: Memory::new(gpu, 4 * members)?,
             weights: Memory::new(gpu, 4 * members)?,
@@ -54,79 +89,103 @@ impl MoE {
             inner: Buffer::new(gpu, members, inner, Precision::Working)?,
             padded_inner: Buffer::new(gpu, members, inner, Precision::Working)?,
             results: Buffer::new(gpu, members, model.spec.hidden_size, Precision::Full)?,
+            route_counters: Memory::zeroed(gpu, 4 * (1 + rows))?,
+            mix_counters: Memory::zeroed(gpu, 4 * rows * most_across)?,
         })
     }
 
-    /// Adds the experts' outputs to the buffer that `source` reads.
-    pub fn mix(
-        &self,
-        queue: &mut Queue,
-        source: Source,
-        router: &LoadedRouting,
-        scores: &Buffer,
-        experts: &Mlp<Matrix>,
-    ) {
-        let (rows, hidden, chosen) = (source.rows, source.buffer, router.routing.chosen);
-        self.route(queue, rows, router, scores);
-        let grouping = self.group(queue, rows, &router.routing, &experts.up);
-
-        let target = |buffer| Target { buffer, column: 0, add: false };
-        multiply(queue, source, &experts.up, Some(grouping), target(&self.inner));
-        let (buffer, scratch) = (&self.inner, &self.padded_inner);
-        let inner = Source { buffer, norm: None, rows: rows * chosen, scratch };
-        let grouping = Grouping { fan_out: 1, ..grouping };
-        multiply(queue, inner, &experts.down, Some(grouping), target(&self.results));
-
-        let arguments = CombineExperts {
-            results: self.results.address(),
-            weights: self.weights.address(),
-            hidden: hidden.address(),
-            stride: hidden.stride as i32,
-            width: hidden.width as i32,
-            chosen: chosen as i32,
-        };
-        let grid = [rows, hidden.width.div_ceil(COMBINE_THREADS), 1];
-        queue.push(grid, 0, Call::CombineExperts(arguments));
-    }
-
-    fn route(&self, queue: &mut Queue, rows: usize, router: &LoadedRouting, scores: &Buffer) {
-        let routing = &router.routing;
-        let arguments = Route {
-            logits: scores.address(),
-            choice_bias: router.choice_bias.address(),
-            choices: self.choices.address(),
-            weights: self.weights.address(),
-            logits_stride: scores.stride as i32,
-            experts: routing.experts as i32,
-            chosen: routing.chosen as i32,
-            use_sigmoid: (routing.scoring == Scoring::Sigmoid).into(),
-            groups: routing.groups as i32,
-            groups_kept: routing.groups_kept as i32,
-            group_best: routing.group_best as i32,
-            normalise: routing.normalise.into(),
-            scale: routing.scale,
-        };
-        // The kernel keeps six lists with a word for each expert.
-        queue.push([rows, 1, 1], SCRATCH_BYTES + 24 * routing.experts, Call::Route(arguments));
-    }
-
-    fn group(&self, queue: &mut Queue, rows: usize, routing: &Routing, up: &Matrix) -> Grouping {
-        let count = rows * routing.chosen;
-        let used = count.min(routing.experts);
+    /// Adds the experts' outputs to the buffer that `source` reads. The router, the experts' first
+    /// matrix and their second take a launch each.
+    pub fn mix(&self, queue: &mut Queue, source: Source, experts: Experts<Cuda>, scores: &Buffer) {
+        let (rows, hidden) = (source.rows, source.buffer);
+        let (routing, up, down) =
+            (&experts.routing.routing, &experts.weights.up, &experts.weights.down);
+        let members = rows * routing.chosen;
+        let used = members.min(routing.experts);
         // Routing is uneven, so a group has room for twice the average.
-        let tiling = queue.chooser(up).tiling(used, rows.min(2 * count.div_ceil(used)));
-        let most_groups = used + (count - used) / tiling.rows();
-        let arguments = GroupExperts {
+        let usual_rows = rows.min(2 * members.div_ceil(used));
+        let load =
+            Load { most_rows: rows, may_share: false, ..Load::dense(used, usual_rows, false) };
+        let layouts = |normed| {
+            let load = Load { normed, ..load };
+            let router = queue.chooser(experts.router, Load { blocks: 1, rows, ..load });
+            [
+                router.choose_among(|tiling| tiling == Tiling::Stream),
+                queue.chooser(up, load).choose(),
+            ]
+        };
+        // The router and the experts read the same normed rows.
+        let inside = layouts(source.is_normed());
+        let [router_layout, up_layout] =
+            if inside.iter().all(|layout| layout.norms_inside) { inside } else { layouts(false) };
+        let source = source.readable(queue, up_layout, 1, up.inputs);
+
+        let group_rows = up_layout.tiling.rows();
+        let grouping = GroupExperts {
             choices: self.choices.address(),
             members: self.members.address(),
             groups: self.groups.address(),
-            count: count as i32,
+            count: members as i32,
             experts: routing.experts as i32,
-            group_rows: tiling.rows() as i32,
-            most_groups: most_groups as i32,
+            group_rows: group_rows as i32,
+            most_groups: (used + (members - used) / group_rows) as i32,
         };
-        queue.push([1; 3], 8 * routing.experts, Call::GroupExperts(arguments));
-        let (groups, members) = (arguments.groups, arguments.members);
-        Grouping { tiling, groups, most_groups, members, fan_out: routing.chosen }
+        let target = |buffer| Target { buffer, column: 0, add: false };
+        let route = Route {
+            logits: describe(queue, router_layout, source, experts.router, target(scores)),
+            routing: experts.routing.argument(),
+            grouping,
+            weights: self.weights.address(),
+            counters: self.route_counters.address(),
+        };
+        let call = match experts.router.dimensions.format {
+            WeightFormat::Plain => Call::RoutePlain(route),
+            WeightFormat::Int8 => Call::RouteInt8(route),
+            WeightFormat::Int4 => unreachable!("a router is sensitive"),
+        };
+        let shared_bytes = router_layout.shared_bytes.max(experts.routing.shared_bytes());
+        queue.push(
+            [rows.div_ceil(Tiling::Stream.rows()), router_layout.across, 1],
+            shared_bytes,
+            call,
+        );
+
+        let expand = describe(queue, up_layout, source, up, target(&self.inner));
+        push_grouped(
+            queue,
+            up_layout,
+            up,
+            grouping,
+            Matmul { fan_out: routing.chosen as i32, ..expand },
+        );
+
+        let layout = queue.chooser(down, load).choose_among(|tiling| tiling.rows() == group_rows);
+        let inner =
+            Source { buffer: &self.inner, norm: None, rows: members, scratch: &self.padded_inner };
+        let inner = inner.readable(queue, layout, 1, down.inputs);
+        let contract = Matmul {
+            fan_out: 1,
+            destination: Destination::MixExperts,
+            mixture: Mixture {
+                weights: self.weights.address(),
+                hidden: hidden.address(),
+                counters: self.mix_counters.address(),
+                chosen: routing.chosen as i32,
+            },
+            ..describe(queue, layout, inner, down, target(&self.results))
+        };
+        push_grouped(queue, layout, down, grouping, contract);
     }
+}
+
+fn push_grouped(
+    queue: &mut Queue,
+    layout: Layout,
+    matrix: &Matrix,
+    grouping: GroupExperts,
+    matmul: Matmul,
+) {
+    let matmul = Matmul { groups: grouping.groups, members: grouping.members, ..matmul };
+    let call = Call::Matmul(layout.tiling, matrix.dimensions.format, matmul);
+    queue.push([grouping.most_groups as usize, layout.across, 1], layout.shared_bytes, call);
 }

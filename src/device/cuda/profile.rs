@@ -110,7 +110,6 @@ impl Profiler {
                     &mut queue,
                     source,
                     matrix,
-                    None,
                     Target { buffer: &out, column: 0, add: false },
                 );
             }

@@ -6,15 +6,18 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 
 use super::arguments::{
-    Attention, CombineExperts, CopyPages, Embed, Gather, GroupExperts, Matmul, Place, Prepare,
-    Route, Sample,
+    Attention, CopyPages, Embed, Gather, Matmul, Place, Prepare, Route, Sample,
 };
-use super::driver::{Function, Gpu, Module};
-use super::matmul_tiling::{Chooser, Tiling};
+use super::driver::{Function, Gpu, Memory, Module};
+use super::matmul_choice::{Chooser, Load, run_sums_bytes};
+use super::matmul_tiling::Tiling;
 use super::packing::WeightFormat;
 use super::tuning::Tuning;
 use super::weights::Matrix;
 use crate::model::Dtype;
+
+/// The sums of the smallest block that shares its runs, which have one counter.
+const LEAST_RUN_SUMS_BYTES: usize = 4 * 2 * 8 * 8;
 
 /// The driver reads a fatbin's header as 64-bit words.
 #[repr(C, align(16))]
@@ -30,10 +33,10 @@ pub fn fatbin(dtype: Dtype) -> &'static [u8] {
 
 /// Lists every kernel but the matmuls: its parameter, its name and the threads in its blocks.
 macro_rules! kernels {
-    ($($arguments:ident: $name:ident, $threads:literal;)*) => {
+    ($($call:ident($arguments:ident): $name:ident, $threads:literal;)*) => {
         pub enum Call {
             Matmul(Tiling, WeightFormat, Matmul),
-            $($arguments($arguments)),*
+            $($call($arguments)),*
         }
 
         struct Functions {
@@ -65,7 +68,7 @@ macro_rules! kernels {
                             let function = &self.matmuls[&(*tiling, *format)];
                             function.launch(grid, shared_bytes, arguments, overlap)
                         }
-                        $(Call::$arguments(arguments) => {
+                        $(Call::$call(arguments) => {
                             self.$name.launch(grid, shared_bytes, arguments, overlap)
                         })*
                     }
@@ -76,16 +79,15 @@ macro_rules! kernels {
 }
 
 kernels! {
-    Attention: attention, 128;
-    CombineExperts: combine_experts, 256;
-    CopyPages: copy_pages, 256;
-    Embed: embed, 256;
-    Gather: gather, 256;
-    GroupExperts: group_experts, 256;
-    Place: place, 128;
-    Prepare: prepare, 256;
-    Route: route, 128;
-    Sample: sample, 512;
+    Attention(Attention): attention, 128;
+    CopyPages(CopyPages): copy_pages, 256;
+    Embed(Embed): embed, 256;
+    Gather(Gather): gather, 256;
+    Place(Place): place, 128;
+    Prepare(Prepare): prepare, 256;
+    RouteInt8(Route): route_int8, 256;
+    RoutePlain(Route): route_plain, 256;
+    Sample(Sample): sample, 512;
 }
 
 struct Launch {
@@ -97,6 +99,9 @@ struct Launch {
 pub struct Queue {
     pub gpu: Arc<Gpu>,
     pub tuning: Tuning,
+    /// Where the blocks of one matmul that share runs meet.
+    pub run_sums: Memory,
+    pub run_counters: Memory,
     functions: Functions,
     launches: Vec<Launch>,
 }
@@ -111,11 +116,19 @@ impl Queue {
             let name = format!("{name}_{}", dtype.name());
             module.function(&name, threads, argument_bytes).context(name)
         })?;
-        Ok(Self { gpu: gpu.clone(), tuning, functions, launches: Vec::new() })
+        let sums_bytes = run_sums_bytes(&gpu.properties);
+        Ok(Self {
+            gpu: gpu.clone(),
+            tuning,
+            run_sums: Memory::new(gpu, sums_bytes)?,
+            run_counters: Memory::zeroed(gpu, 4 * (sums_bytes / LEAST_RUN_SUMS_BYTES))?,
+            functions,
+            launches: Vec::new(),
+        })
     }
 
-    pub fn chooser(&self, matrix: &Matrix) -> Chooser<'_> {
-        Chooser { gpu: &self.gpu.properties, tuning: &self.tuning, matrix: matrix.dimensions }
+    pub fn chooser(&self, matrix: &Matrix, load: Load) -> Chooser<'_> {
+        Chooser { gpu: &self.gpu.properties, tuning: &self.tuning, matrix: matrix.dimensions, load }
     }
 
     pub fn clear(&mut self) {

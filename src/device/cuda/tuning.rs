@@ -32,14 +32,18 @@ table! {
     /// Up to 8 rows take half tiles, unless whole ones make this many blocks for each 100
     /// multiprocessors.
     whole_tiles = 100, or [0, 200];
-    /// A streaming block's rings are half as deep, unless this many fit on a multiprocessor.
+    /// A streaming block's rings are as deep as lets this many blocks fit on a multiprocessor.
     deep_rings = 2, or [1, 4];
     /// Up to this many rows always use the streaming matmul.
-    stream_rows = 32, or [8, 64, 128];
-    /// More rows use tiles of 64 if there are this many for each 100 multiprocessors.
-    small_tiles = 25, or [0, 50, 100];
+    stream_rows = 8, or [16, 32];
+    /// A matmul for up to 32 rows is cut finer until its waves are this percentage full.
+    wave_fill = 80, or [0, 60];
+    /// Tiles of 64 rows are used if their waves are this percentage full.
+    small_tiles = 80, or [0, 60];
     /// The same for tiles of 128.
-    large_tiles = 70, or [35, 140, 280];
+    large_tiles = 80, or [35, 70];
+    /// Blocks share the runs of K never (0), where that fills the waves (1), or wherever they can (2).
+    shared_runs = 1, or [0];
     /// Up to this many rows are normed inside the matmul, by each of its blocks.
     fused_norm_rows = 2, or [0, 8];
     /// Attention splits a context that is longer than this percentage of a block's fair share.

@@ -60,6 +60,7 @@ extern "C" __global__ void copy(const uint4* from, bool valid) {
     EITHER(copy_async_or_zero(to + 1, from + 1, valid),
            cute::SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<uint4>::copy(from[1], to[1], valid));
     EITHER(commit_copies(), cute::cp_async_fence());
+    EITHER(copy_cached_async(to + 2, from + 2), cute::SM80_CP_ASYNC_CACHEALWAYS<uint4>::copy(from[2], to[2]));
     EITHER(wait_for_copies<1>(), cute::cp_async_wait<1>());
 }
 

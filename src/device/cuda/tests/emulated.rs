@@ -39,6 +39,13 @@ unsafe fn hook<F: Copy>(name: &str) -> F {
     *unsafe { cudarc::driver::sys::culib().get(name.as_bytes()) }.expect("the driver is emulated")
 }
 
+/// Counts a step with so many rows and one sample.
+fn count_prompt(runner: &mut dyn Runner, rows: usize) -> Counts {
+    let mut step = lone_step(runner.capacity(), 0, vec![Token::Known(2); rows]);
+    step.samples.push(Sample::plain(0, Pick::Best, None));
+    Counts::of(|| drop(run(runner, &step).unwrap()))
+}
+
 fn faulty_runner(launches: c_long, hang: bool) -> Box<dyn Runner> {
     // SAFETY: `tests/emulator/driver.cpp` defines it so.
     let plant = unsafe { hook::<extern "C" fn(c_long, bool)>("emulator_plant_fault") };
@@ -115,10 +122,23 @@ fn a_dense_layer_takes_at_most_seven_launches() {
     for model in [dense, head_norms].into_iter().chain(others) {
         let mut runner = open(0, &model, &settings(Dtype::Bf16, None, 70)).unwrap();
         for (rows, per_layer) in [(1, 5), (2, 5), (3, 7), (20, 7), (70, 7)] {
-            let mut step = lone_step(runner.capacity(), 0, vec![Token::Known(2); rows]);
-            step.samples.push(Sample::plain(0, Pick::Best, None));
-            let counts = Counts::of(|| drop(run(runner.as_mut(), &step).unwrap()));
+            let counts = count_prompt(runner.as_mut(), rows);
             assert_eq!(counts.sum("", "launches"), per_layer * shape.layers + 4, "{counts:?}");
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs the emulated GPU"]
+fn a_layer_of_experts_takes_six_launches_and_its_two_norms() {
+    let shape = Shape { hidden: 64, inner: 64, layers: 2, ..ROUND };
+    let model = synthetic::model(Style::Experts, shape, 1);
+    for quantization in [None, Some(Quantization::Int4)] {
+        let mut runner = open(0, &model, &settings(Dtype::Bf16, quantization, 40)).unwrap();
+        for (rows, norms) in [(1, 0), (2, 0), (3, 2), (40, 2)] {
+            let counts = count_prompt(runner.as_mut(), rows);
+            assert_eq!(counts.sum("prepare", "launches"), norms * shape.layers, "{counts:?}");
+            assert_eq!(counts.sum("", "launches"), (6 + norms) * shape.layers + 4, "{counts:?}");
         }
     }
 }
@@ -134,9 +154,7 @@ fn the_hot_kernels_have_no_bank_conflicts_and_read_whole_sectors() {
             let rows = rows.min(66);
             let settings = settings(Dtype::Bf16, quantization, rows);
             let mut runner = open_with(&gpu(), tuning, &model, &settings).unwrap();
-            let mut step = lone_step(runner.capacity(), 0, vec![Token::Known(1); rows]);
-            step.samples.push(Sample::plain(0, Pick::Best, None));
-            let mut counts = Counts::of(|| drop(run(runner.as_mut(), &step).unwrap()));
+            let mut counts = count_prompt(runner.as_mut(), rows);
             counts.0.retain(|name, _| name.starts_with("attention") || matmul_of(name).is_some());
             assert!(counts.sum("", "shared_passes") > 0);
             assert_eq!(counts.sum("", "bank_conflicts"), 0, "{counts:?}");

@@ -86,15 +86,15 @@ fn the_hot_loops_have_wide_loads_and_tensor_cores() {
             continue;
         }
         let body = hot_loop(&code);
-        let mut fetches = body.iter().filter(|opcode| opcode.starts_with("LDGSTS"));
-        assert!(
-            fetches.all(|opcode| opcode.contains("BYPASS") && opcode.contains(".128")),
-            "{place}"
-        );
+        let fetches: Vec<_> = body.iter().filter(|opcode| opcode.starts_with("LDGSTS")).collect();
+        assert!(fetches.iter().all(|opcode| opcode.contains(".128")), "{place}");
+        // Only the two halves of a streamed step's inputs go through L1.
+        let cached = fetches.iter().filter(|opcode| !opcode.contains("BYPASS")).count();
+        assert_eq!(cached, if tiling.is_some_and(Tiling::streams) { 2 } else { 0 }, "{place}");
         // For one step of 64 inputs, or one page.
         let (mmas, barriers) = match tiling {
-            Some(Tiling::Narrow | Tiling::Stream8) => (4, 0),
-            Some(Tiling::Stream32) => (16, 0),
+            Some(Tiling::Narrow | Tiling::Stream) => (4, 0),
+            Some(Tiling::Short) => (16, 1),
             Some(Tiling::Small) => (32, 1),
             Some(Tiling::Large) => (64, 1),
             Some(Tiling::Unsplit) => (128, 1),
@@ -108,8 +108,7 @@ fn the_hot_loops_have_wide_loads_and_tensor_cores() {
                 "{place}"
             );
         } else {
-            let loads = ["LDG.", "LD."].map(|kind| count(&body, kind));
-            assert_eq!(loads, ["LDG.E.128", "LD.E.128"].map(|kind| count(&body, kind)), "{place}");
+            assert_eq!(count(&body, "LDG.") + count(&body, "LD."), 0, "{place}");
         }
         checked += 1;
     }

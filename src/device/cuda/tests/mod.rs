@@ -47,24 +47,19 @@ const QUANTIZATIONS: [Option<Quantization>; 3] =
     [None, Some(Quantization::Int8), Some(Quantization::Int4)];
 
 /// Tunings and row limits that force each matmul kernel, and each way through attention.
-fn forced(split_warps: usize) -> [(Tuning, usize); 5] {
-    let usual = Tuning { split_warps, ..Tuning::USUAL };
-    let tiles = Tuning { stream_rows: 0, small_tiles: 0, ..usual };
+fn forced(split_warps: usize) -> [(Tuning, usize); 6] {
+    const NEVER: usize = 1 << 20;
+    let usual = Tuning { split_warps, shared_runs: 0, ..Tuning::USUAL };
+    let small = Tuning { small_tiles: 0, large_tiles: NEVER, ..usual };
+    let whole = Tuning { whole_tiles: 0, deep_rings: 1, ..usual };
+    let narrow = Tuning { whole_tiles: NEVER, deep_rings: 99, shared_runs: 2, ..usual };
     [
-        (
-            Tuning {
-                fused_norm_rows: 8,
-                attention_split: 0,
-                whole_tiles: 0,
-                deep_rings: 1,
-                ..usual
-            },
-            7,
-        ),
-        (Tuning { stream_rows: usize::MAX, graph_rows: 0, deep_rings: 99, ..usual }, 45),
-        (Tuning { large_tiles: 1 << 20, attention_split: 0, ..tiles }, 140),
-        (Tuning { large_tiles: 0, attention_split: 1 << 20, ..tiles }, 140),
-        (Tuning { fused_norm_rows: 0, overlap: 0, whole_tiles: 1 << 20, ..usual }, 8),
+        (Tuning { fused_norm_rows: 8, attention_split: 0, ..whole }, 7),
+        (Tuning { small_tiles: NEVER, graph_rows: 0, shared_runs: 2, ..small }, 45),
+        (Tuning { attention_split: 0, ..small }, 140),
+        (Tuning { large_tiles: 0, attention_split: NEVER, ..small }, 140),
+        (Tuning { large_tiles: 0, shared_runs: 2, ..small }, 66),
+        (Tuning { fused_norm_rows: 0, overlap: 0, stream_rows: NEVER, ..narrow }, 13),
     ]
 }
 

@@ -1,8 +1,11 @@
 //! Single matmuls, bit for bit.
 
+use std::collections::HashSet;
+
 use half::{bf16, f16};
 
 use super::super::driver::Pinned;
+use super::super::matmul_choice::Load;
 use super::super::packing::Packing;
 use super::*;
 
@@ -84,7 +87,7 @@ impl Chain {
         let product = Product::new(gpu, packing, &spread(&self.rows));
         let tuning = Tuning { split_warps: 0, ..Tuning::USUAL };
         product.sums(&mut Queue::new(gpu, self.dtype, tuning).unwrap(), |queue, source, target| {
-            matmul::multiply(queue, source, &product.matrix, None, target)
+            matmul::multiply(queue, source, &product.matrix, target)
         })
     }
 
@@ -151,4 +154,35 @@ fn the_kernels_would_give_other_bits_if_they_regrouped_k() {
     assert_eq!(in_groups_of(8) == usual, gpu.properties.architecture < 90);
     assert_ne!(in_groups_of(4), usual);
     assert_ne!(chain.on_gpu(&gpu, |k| k + 2), usual);
+}
+
+#[test]
+#[ignore = "needs CUDA"]
+fn the_kernels_give_a_product_the_same_bits_in_every_layout() {
+    let (gpu, mut random) = (gpu(), fastrand::Rng::with_seed(3));
+    let mut values = |count| (0..count).map(|_| random.f32() - 0.5).collect::<Vec<_>>();
+    let mut queue = Queue::new(&gpu, Dtype::F16, Tuning::USUAL).unwrap();
+    let (mut kernels, mut sharing) = (HashSet::new(), HashSet::new());
+    // Eight runs of which the last are short or empty, and two runs.
+    for (outputs, inputs, rows) in [(100, 648, 3), (100, 648, 19), (150, 136, 70)] {
+        let weights = model::Tensor::from_values(inputs, values(outputs * inputs));
+        let linear = Linear::plain(weights, Some(values(outputs)));
+        for format in WeightFormat::ALL {
+            let packing = Packing { linear: &linear, format, dtype: Dtype::F16 };
+            let product = Product::new(&gpu, packing, &values(rows * inputs));
+            let chooser = queue.chooser(&product.matrix, Load::dense(1, rows, false));
+            let mut first = None;
+            for layout in chooser.layouts().collect::<Vec<_>>() {
+                let sums = product.sums(&mut queue, |queue, source, target| {
+                    matmul::multiply_as(queue, layout, source, &product.matrix, target)
+                });
+                assert!(sums == *first.get_or_insert_with(|| sums.clone()), "{layout:?}");
+                kernels.insert((layout.tiling, format));
+                sharing.extend((layout.shares > 1).then_some((layout.tiling, format)));
+            }
+        }
+    }
+    assert_eq!(sharing, kernels);
+    // Only an H100 or its like has the shared memory for every kernel.
+    assert!(gpu.properties.architecture != 90 || kernels == Tiling::kernels().collect());
 }
