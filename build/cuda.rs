@@ -8,7 +8,7 @@ use std::{env, fs};
 use super::Result;
 
 const TYPES: [&str; 2] = ["bf16", "f16"];
-const ARCHITECTURES: &str = "80,89,90";
+const ARCHITECTURES: &str = "75,80,89,90";
 /// The RTX 50 series, and the first `nvcc` that knows it.
 const NEWEST_ARCHITECTURE: (u32, u32) = (120, 12_080);
 const OLDEST_NVCC: u32 = 12;
@@ -34,7 +34,7 @@ pub fn compile_kernels() -> Result {
     println!("cargo::rustc-env=WINGBEAT_BUILT_CUDA={}", nvcc.release);
 
     // Above `OUT_DIR`, so that clippy, the tests and every set of features share it.
-    let flags = flags(&list)?;
+    let flags = [flags(&list, TYPES[0])?, flags(&list, TYPES[1])?];
     let cache = out.join("../../../kernels").join(fingerprint(&nvcc, &flags)?);
     if !cache.exists() {
         nvcc.compile(&flags, &cache)?;
@@ -72,14 +72,13 @@ impl Nvcc {
         Ok(Some(Self { program, version, release: 1000 * major + 10 * minor }))
     }
 
-    fn compile(&self, flags: &[String], folder: &Path) -> Result {
+    fn compile(&self, flags: &[Vec<String>], folder: &Path) -> Result {
         let draft = folder.with_extension("draft");
         fs::create_dir_all(&draft)?;
         let mut running = Vec::new();
-        for name in TYPES {
+        for (name, flags) in TYPES.into_iter().zip(flags) {
             let mut command = Command::new(&self.program);
-            command.args(flags).arg(format!("-DWINGBEAT_F16={}", u8::from(name == "f16")));
-            running.push(command.arg("-o").arg(draft.join(fatbin(name))).spawn()?);
+            running.push(command.args(flags).arg("-o").arg(draft.join(fatbin(name))).spawn()?);
         }
         for mut compiler in running {
             if !compiler.wait()?.success() {
@@ -96,21 +95,28 @@ fn fatbin(name: &str) -> String {
 
 /// Machine code for each architecture, and PTX for any other from sm_90 on. Older PTX would not
 /// wait for the kernel before it, on GPUs where kernels overlap.
-fn flags(list: &str) -> std::result::Result<Vec<String>, String> {
+fn flags(list: &str, dtype: &str) -> std::result::Result<Vec<String>, String> {
     let mut flags: Vec<String> =
         ["kernels/module.cu", "--fatbin", "--std=c++17", "--fmad=false"].map(Into::into).into();
+    flags.push(format!("-DWINGBEAT_F16={}", u8::from(dtype == "f16")));
     for name in list.split(',') {
-        let number = name.trim().parse::<u32>().ok().filter(|&number| number >= 80);
+        let number = name.trim().parse::<u32>().ok().filter(|&number| number >= 75);
         let number = number.ok_or("WINGBEAT_CUDA_ARCHS must be a list such as 80,89,120")?;
-        // The source has only two variants, and each costs a run of the front end.
-        let variant = if number < 90 { 80 } else { 90 };
+        // The source has only three variants, and each costs a run of the front end.
+        let variant = match number {
+            // Turing has no bf16.
+            ..80 if dtype == "bf16" => continue,
+            ..80 => 75,
+            80..90 => 80,
+            _ => 90,
+        };
         flags.push(format!("--generate-code=arch=compute_{variant},code=sm_{number}"));
     }
     flags.push("--generate-code=arch=compute_90,code=compute_90".into());
     Ok(flags)
 }
 
-fn fingerprint(nvcc: &Nvcc, flags: &[String]) -> std::io::Result<String> {
+fn fingerprint(nvcc: &Nvcc, flags: &[Vec<String>]) -> std::io::Result<String> {
     let sources = fs::read_dir("kernels")?.map(|entry| fs::read(entry?.path()));
     let mut sources = sources.collect::<std::io::Result<Vec<_>>>()?;
     sources.sort();

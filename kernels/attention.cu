@@ -1,249 +1,244 @@
 // Flash attention over pages, for prefill and decode rows alike.
 //
 // A tile's queries are consecutive (row, head of the group) pairs, so one read of a KV head serves
-// its whole group. A warp takes 16 queries and up to 128 dimensions of the values.
-#include "attention.cuh"
+// its whole group. A warp takes 32 queries of a large tile or 16 of a smaller one, and up to 128
+// dimensions of the values. Where there are few queries, the warps share out the dimensions instead.
+#include "attention_slabs.cuh"
 
-constexpr int WARP_VALUES = 128;
-constexpr int MOST_STAGES = 4;
+// Values are dealt to the warps that share them in strips of 16 dimensions.
+constexpr int WARP_STRIPS = 8;
+constexpr int KEY_TILES = SPLIT_TOKENS / 8;
 
-// Shared memory holds a flag, the queries, then a ring of pages. A row is an odd number of 16-byte
-// chunks long, which spreads the rows of a matrix over all banks.
-struct AttentionMemory {
-    int query_bytes;
-    int slot_bytes;
-    char* queries;
-    char* ring;
+// A warp holds `Tiles` times 16 queries. Each lane has a share of two in every 16: g and g + 8.
+template <int Tiles> struct WarpQueries {
+    using Scores = float[Tiles][KEY_TILES][4];
+    // This many float4s hold a thread's results so far.
+    static constexpr int CARRIED = 1 + Tiles * 2 * WARP_STRIPS;
 
-    DEVICE AttentionMemory(const Attention& a)
-        : query_bytes(2 * a.heads.key_pitch + 16), slot_bytes(2 * a.heads.slot_pitch + 16),
-          queries(shared_memory() + 128),
-          ring(queries + 16 * ATTENTION_WARPS / a.value_warps * query_bytes) {}
+    const TileWork& work;
+    int value_warps;
+    // Each slab of queries has this many rows.
+    int query_rows;
+    bool active;
+    // Four lanes share the same queries, and each keeps the state of one.
+    Running running;
+    // These are the weighted sums of values.
+    float totals[Tiles][2 * WARP_STRIPS][4];
 
-    DEVICE char* page(int stage) const { return ring + stage * PAGE_TOKENS * slot_bytes; }
-};
+    DEVICE WarpQueries(const TileWork& work, int value_warps)
+        : work(work), value_warps(value_warps), query_rows((ATTENTION_WARPS >> value_warps / 2) * 16 * Tiles),
+          active(first_query() < work.tile().queries && 16 * first_strip() < work.a.value_pitch) {}
 
-// Starts to copy rows of `width` values, eight threads to a row. Rows from `present` on are zeros.
-template <class Source>
-DEVICE void fetch_rows(char* to, int to_pitch, int rows, int present, int width, Source source) {
-    for (int row = threadIdx.x / 8; row < rows; row += 4 * ATTENTION_WARPS) {
-        const Half* from = source(min(row, present - 1));
-        for (int column = threadIdx.x % 8 * 8; column < width; column += 64) {
-            copy_async_or_zero(to + row * to_pitch + 2 * column, from + column, row < present);
+    // One, two or four warps share the values.
+    DEVICE int first_query() const { return (own_thread() / 32 >> value_warps / 2) * 16 * Tiles; }
+    DEVICE int first_strip() const { return own_thread() / 32 & (value_warps - 1); }
+    DEVICE int query(int t, int i) const { return first_query() + 16 * t + 8 * i + own_thread() % 32 / 4; }
+
+    DEVICE void clear() {
+        running = Running();
+        UNROLL for (int t = 0; t < Tiles; t++) {
+            UNROLL for (int j = 0; j < 8 * WARP_STRIPS; j++) totals[t][j / 4][j % 4] = 0.0f;
         }
     }
-}
 
-DEVICE void wait_for_page(int stages) {
-    if (stages == 4) wait_for_copies<2>();
-    else if (stages == 3) wait_for_copies<1>();
-    else wait_for_copies<0>();
-    sync_block();
-}
-
-// A warp holds 16 queries. Each lane has a share of two of them: g and g + 8.
-struct WarpState {
-    static constexpr int VALUE_TILES = WARP_VALUES / 8;
-    Running whole[2];
-    Running span[2];
-    Running split[2];
-    // These are the weighted sums of values, for the span and for the split.
-    float totals[VALUE_TILES][4] = {};
-    float values[VALUE_TILES][4] = {};
-
-    // Turns the scores into weights, relative to the best so far.
-    DEVICE void weigh(float (&scores)[4][4], int i) {
-        float best = split[i].best;
-        UNROLL for (int k = 0; k < 4; k++) best = fmaxf(best, fmaxf(scores[k][2 * i], scores[k][2 * i + 1]));
-        best = reduce_warp<4>(best, Max());
-        float keep = fast_exp2(split[i].best - best), sum = 0.0f;
-        UNROLL for (int k = 0; k < 8; k++) {
-            float& score = scores[k / 2][2 * i + k % 2];
-            score = fast_exp2(score - best);
-            sum += score;
-        }
-        split[i].best = best;
-        split[i].sum = fmaf(split[i].sum, keep, sum);
-        UNROLL for (int v = 0; v < VALUE_TILES; v++) values[v][2 * i] *= keep, values[v][2 * i + 1] *= keep;
-    }
-
-    DEVICE void end_split() {
-        UNROLL for (int i = 0; i < 2; i++) {
-            float2 factors = span[i].fold(split[i].best, reduce_warp<4>(split[i].sum, Sum()));
-            split[i] = Running();
-            UNROLL for (int v = 0; v < VALUE_TILES; v++) {
-                UNROLL for (int j = 2 * i; j < 2 * i + 2; j++) {
-                    totals[v][j] = Running::blend(totals[v][j], values[v][j], factors);
-                    values[v][j] = 0.0f;
+    DEVICE void score(SlabRing& ring, Scores& scores) const {
+        NO_UNROLL for (int slab = 0; slab < work.a.key_slabs; slab++) {
+            int keys = ring.next();
+            u32 lane = own_thread() % 32;
+            keys += slab_offset(lane % 8 + lane / 16 * 8, lane / 8 % 2);
+            int queries = 128 * query_rows * slab + slab_offset(first_query() + lane % 16, lane / 16);
+            UNROLL for (int strip = 0; strip < 4; strip++) {
+                if (!active || SLAB_VALUES * slab + 16 * strip >= work.heads().key_pitch) break;
+                u32 q[Tiles][4], k[4];
+                UNROLL for (int t = 0; t < Tiles; t++) {
+                    load_matrices(q[t], shared_memory() + (queries ^ 32 * strip) + 2048 * t);
+                }
+                UNROLL for (int n = 0; n < KEY_TILES; n += 2) {
+                    load_matrices(k, shared_memory() + (keys ^ 32 * strip) + 1024 * n);
+                    UNROLL for (int t = 0; t < Tiles; t++) {
+                        mma(scores[t][n], q[t], k[0], k[1]);
+                        mma(scores[t][n + 1], q[t], k[2], k[3]);
+                    }
                 }
             }
         }
     }
 
-    // Earlier spans' values wait in `carried`, because no registers are left for a third set. After
-    // the last span, the span's registers hold the whole result.
-    DEVICE void end_span(float4* carried, bool first, bool last) {
-        float2 factors[2];
-        UNROLL for (int i = 0; i < 2; i++) {
-            factors[i] = whole[i].fold(span[i].best, span[i].sum);
-            span[i] = last ? whole[i] : Running();
-        }
-        float before[VALUE_TILES][4] = {};
-        UNROLL for (int v = 0; v < VALUE_TILES; v++) {
-            if (!first) spread(load<float4>(carried + v * 32 * ATTENTION_WARPS), before[v]);
-        }
-        UNROLL for (int v = 0; v < VALUE_TILES; v++) {
-            float x[4];
-            UNROLL for (int j = 0; j < 4; j++) x[j] = Running::blend(before[v][j], totals[v][j], factors[j / 2]);
-            if (!last) store(carried + v * 32 * ATTENTION_WARPS, float4{x[0], x[1], x[2], x[3]});
-            UNROLL for (int j = 0; j < 4; j++) totals[v][j] = last ? x[j] : 0.0f;
+    DEVICE void mask(Scores& scores, int split) const {
+        UNROLL for (int row = 0; row < 2 * Tiles; row++) {
+            int ahead = work.position(query(row / 2, row % 2)) - split * SPLIT_TOKENS - own_thread() % 4 * 2;
+            UNROLL for (int k = 0; k < 2 * KEY_TILES; k++) {
+                float& score = scores[row / 2][k / 2][row % 2 * 2 + k % 2];
+                if (u32(ahead - k / 2 * 8 - k % 2) >= u32(work.a.window)) score = -infinity();
+            }
         }
     }
 
-    // `queries` is this lane's row for `ldmatrix`, and `ahead` is how far each of its two queries
-    // is past the page's first position.
-    DEVICE void attend(const Attention& a, const char* queries, const char* page, int slot_bytes,
-                       int first_value, int value_count, const int (&ahead)[2]) {
-        int lane = lane_index();
-        float scores[4][4] = {};
-        const char* keys = page + (lane % 8 + lane / 16 * 8) * slot_bytes + lane / 8 % 2 * 16;
-        UNROLL_4 for (int at = 0; at < 2 * a.heads.key_pitch; at += 32) {
-            u32 q[4], k[4];
-            load_matrices(q, queries + at);
-            UNROLL for (int half = 0; half < 2; half++) {
-                load_matrices(k, keys + 16 * half * slot_bytes + at);
-                mma(scores[2 * half], q, k[0], k[1]);
-                mma(scores[2 * half + 1], q, k[2], k[3]);
-            }
+    // Turns a query's scores into weights, relative to their best.
+    DEVICE Running weigh(float (&scores)[KEY_TILES][4], int i) const {
+        float best = NO_SCORE, sum = 0.0f;
+        UNROLL for (int k = 0; k < 2 * KEY_TILES; k++) {
+            best = fmaxf(best, scores[k / 2][2 * i + k % 2] *= work.a.score_scale);
         }
-        UNROLL for (int k = 0; k < 4; k++) {
-            UNROLL for (int j = 0; j < 4; j++) {
-                u32 distance = ahead[j / 2] - (8 * k + lane % 4 * 2 + j % 2);
-                scores[k][j] = distance < u32(a.window) ? scores[k][j] * a.score_scale : -infinity();
-            }
+        best = reduce_warp<4>(best, Max());
+        UNROLL for (int k = 0; k < 2 * KEY_TILES; k++) {
+            float& score = scores[k / 2][2 * i + k % 2];
+            score = fast_exp2(score - best);
+            sum += score;
         }
-        weigh(scores, 0);
-        weigh(scores, 1);
+        return {best, reduce_warp<4>(sum, Sum())};
+    }
 
-        const char* rows = page + lane % 16 * slot_bytes + 2 * (a.heads.value_start + first_value) + lane / 16 * 16;
-        UNROLL for (int half = 0; half < 2; half++) {
-            uint2 low = narrow_4(scores[2 * half]), high = narrow_4(scores[2 * half + 1]);
-            u32 weights[4] = {low.x, low.y, high.x, high.y};
-            UNROLL for (int v = 0; v < VALUE_TILES; v += 2) {
-                if (8 * v >= value_count) break;
+    // Each lane has the factors for one query, and needs them for all.
+    static DEVICE void share(float2 own, float2 (&factors)[2 * Tiles]) {
+        UNROLL for (int row = 0; row < 2 * Tiles; row++) factors[row] = {from_quad(own.x, row), from_quad(own.y, row)};
+    }
+
+    // Each strip of the split's values is summed from zero and folded in at once, so the split needs
+    // no second set of sums.
+    DEVICE void attend(SlabRing& ring, int split, bool masked) {
+        Scores scores = {};
+        score(ring, scores);
+        u32 weights[Tiles][KEY_TILES / 2][4] = {};
+        float2 factors[2 * Tiles] = {};
+        // A large tile has no registers for the way around this, so its idle warps go through it.
+        if (active || Tiles > 1) {
+            if (masked) mask(scores, split);
+            Running own;
+            UNROLL for (int t = 0; t < Tiles; t++) {
+                UNROLL for (int i = 0; i < 2; i++) {
+                    Running part = weigh(scores[t], i);
+                    if (int(own_thread() % 4) == 2 * t + i) own = part;
+                }
+                UNROLL for (int n = 0; n < KEY_TILES; n++) {
+                    uint2 pairs = narrow_4(scores[t][n]);
+                    weights[t][n / 2][n % 2 * 2] = pairs.x, weights[t][n / 2][n % 2 * 2 + 1] = pairs.y;
+                }
+            }
+            share(running.fold(own.best, own.sum), factors);
+        }
+        int values = 0, own_strip = first_strip();
+        UNROLL for (int s = 0; s < WARP_STRIPS; s++) {
+            int round = s * value_warps, strip = round + own_strip;
+            if (16 * round >= work.a.value_pitch) break;
+            if (round % 4 == 0) values = ring.next() + slab_offset(own_thread() % 16, own_thread() / 16 % 2);
+            if (!active || 16 * strip >= work.a.value_pitch) continue;
+            float part[Tiles][2][4] = {};
+            UNROLL for (int n = 0; n < KEY_TILES / 2; n++) {
                 u32 b[4];
-                load_matrices_transposed(b, rows + 16 * half * slot_bytes + 16 * v);
-                mma(values[v], weights, b[0], b[1]);
-                mma(values[v + 1], weights, b[2], b[3]);
+                load_matrices_transposed(b, shared_memory() + (values ^ 32 * (strip & 3)) + 2048 * n);
+                UNROLL for (int t = 0; t < Tiles; t++) {
+                    mma(part[t][0], weights[t][n], b[0], b[1]);
+                    mma(part[t][1], weights[t][n], b[2], b[3]);
+                }
+            }
+            UNROLL for (int j = 0; j < 8 * Tiles; j++) {
+                float& total = totals[j / 8][2 * s + j / 4 % 2][j % 4];
+                total = Running::blend(total, part[j / 8][j / 4 % 2][j % 4], factors[j / 8 * 2 + j / 2 % 2]);
             }
         }
     }
 
-    DEVICE void write(const TileWork& work, int into, int first_query, int first_value, int value_count) const {
-        UNROLL for (int i = 0; i < 2; i++) {
-            int query = first_query + lane_index() / 4 + 8 * i;
-            if (query >= work.tile.queries) continue;
-            Half* out = work.output(query);
-            float* partial = into == OUTPUT ? nullptr : work.partial(into, query);
-            int first = first_value + lane_index() % 4 * 2;
-            if (partial && first == 0) store(partial, float2{span[i].best, span[i].sum});
-            UNROLL for (int v = 0; v < VALUE_TILES; v++) {
-                if (8 * v >= value_count) break;
-                float x = totals[v][2 * i], y = totals[v][2 * i + 1];
-                if (partial) store(partial + 4 + first + 8 * v, float2{x, y});
-                else work.write(out, first + 8 * v, x, y, span[i].sum);
+    // Earlier spans' results wait in global memory, because no registers are left for them.
+    DEVICE float4* carried() const {
+        return work.a.carried + (blockIdx.y * gridDim.x + blockIdx.x) * WarpQueries<2>::CARRIED * ATTENTION_THREADS +
+               own_thread();
+    }
+
+    DEVICE void carry() const {
+        float4* to = carried();
+        store(to, float4{running.best, running.sum, 0.0f, 0.0f});
+        UNROLL for (int v = 0; v < CARRIED - 1; v++) {
+            const float* x = totals[v / (2 * WARP_STRIPS)][v % (2 * WARP_STRIPS)];
+            store(to + (1 + v) * ATTENTION_THREADS, float4{x[0], x[1], x[2], x[3]});
+        }
+    }
+
+    DEVICE void fold_into_carried() {
+        const float4* from = carried();
+        float before[4];
+        spread(load<float4>(from), before);
+        Running whole = {before[0], before[1]};
+        float2 factors[2 * Tiles];
+        share(whole.fold(running.best, running.sum), factors);
+        running = whole;
+        UNROLL for (int v = 0; v < CARRIED - 1; v++) {
+            int t = v / (2 * WARP_STRIPS);
+            float* x = totals[t][v % (2 * WARP_STRIPS)];
+            // This keeps the compiler from loading everything at once, for which it has no registers.
+            if (v % 4 == 0) sync_warp();
+            spread(load<float4>(from + (1 + v) * ATTENTION_THREADS), before);
+            UNROLL for (int j = 0; j < 4; j++) x[j] = Running::blend(before[j], x[j], factors[2 * t + j / 2]);
+        }
+    }
+
+    DEVICE void write(int into) const {
+        UNROLL for (int row = 0; row < 2 * Tiles; row++) {
+            int t = row / 2, i = row % 2, first = 16 * first_strip() + own_thread() % 4 * 2;
+            float best = from_quad(running.best, row), sum = from_quad(running.sum, row);
+            if (query(t, i) >= work.tile().queries) continue;
+            Half* out = work.output(query(t, i));
+            float* partial = into == OUTPUT ? nullptr : work.partial(into, query(t, i));
+            if (partial && first == 0) store(partial, float2{best, sum});
+            UNROLL for (int v = 0; v < 2 * WARP_STRIPS; v++) {
+                int dimension = first + v / 2 * 16 * value_warps + v % 2 * 8;
+                if (dimension >= work.a.value_pitch) break;
+                float x = totals[t][v][2 * i], y = totals[t][v][2 * i + 1];
+                if (partial) store(partial + 4 + dimension, float2{x, y});
+                else work.write(out, dimension, x, y, sum);
             }
         }
     }
 };
 
-DEVICE void attend_pages(const TileWork& work, int first_page, int last_page, int into) {
-    const Attention& a = work.a;
-    const Tile& tile = work.tile;
-    AttentionMemory memory(a);
-    int lane = lane_index(), last_position = work.last_position();
-    // Pages are looked up well before their turn, the first ones while the last kernel still runs.
-    auto look_up = [&](int page) { return a.step_buffer[tile.pages + min(page, last_page)]; };
-    int coming[MOST_STAGES];
-    UNROLL for (int i = 0; i < MOST_STAGES; i++) coming[i] = look_up(first_page + i);
-    // The next kernels are already fetching weights, so these pages are asked for early.
-    UNROLL for (int i = 0; i < MOST_STAGES; i++) {
-        if (first_page + i > last_page) break;
-        prefetch_bytes(page_address(a.heads, coming[i], work.kv_head), 2 * PAGE_TOKENS * a.heads.slot_pitch);
-    }
+template <int Tiles> DEVICE void attend_splits(const TileWork& work, int value_warps) {
+    WarpQueries<Tiles> warp(work, value_warps);
+    SlabRing ring(work, 128 * warp.query_rows * work.a.key_slabs);
+    ring.prefetch_pages();
     wait_for_inputs();
-    fetch_rows(memory.queries, memory.query_bytes, divide_up(tile.queries, 16) * 16, tile.queries,
-               a.heads.key_pitch, [&](int query) {
-                   return query_address(a.heads, tile.row + work.row_offset(query), work.head(query));
-               });
-    // Slots past the tile's last position may hold anything, and zero times NaN is NaN.
-    auto fetch = [&](int page, int stage) {
-        if (page <= last_page) {
-            const Half* from = page_address(a.heads, coming[0], work.kv_head);
-            fetch_rows(memory.page(stage), memory.slot_bytes, PAGE_TOKENS,
-                       last_position + 1 - page * PAGE_TOKENS, a.heads.slot_pitch,
-                       [&](int slot) { return from + slot * a.heads.slot_pitch; });
-            UNROLL for (int i = 1; i < MOST_STAGES; i++) coming[i - 1] = coming[i];
-            coming[MOST_STAGES - 1] = look_up(page + MOST_STAGES);
-        }
-        commit_copies();
-    };
-    NO_UNROLL for (int stage = 0; stage < a.stages - 1; stage++) fetch(first_page + stage, stage);
+    fetch_queries(work, warp.query_rows);
+    spoil_overflowed_keys(work.a.placement, work.a.rows, kv_head());
+    ring.fill();
 
-    int first_query = warp_index() / a.value_warps * 16;
-    int first_value = warp_index() % a.value_warps * WARP_VALUES;
-    int value_count = work.value_pitch() - first_value;
-    bool active = first_query < tile.queries && value_count > 0;
-    const char* queries = memory.queries + (first_query + lane % 16) * memory.query_bytes + lane / 16 * 16;
-    int ahead[2];
-    UNROLL for (int i = 0; i < 2; i++) {
-        ahead[i] = work.position(first_query + lane / 4 + 8 * i) - first_page * PAGE_TOKENS;
+    // The splits go in stretches that are all masked or all plain, and that end where a part does.
+    warp.clear();
+    NO_UNROLL for (int split = work.piece_first(); split <= work.piece_last();) {
+        int first_plain = divide_up(max(work.last_position() - work.a.window + 1, 0), SPLIT_TOKENS);
+        int last_plain = (work.position(0) + 1) / SPLIT_TOKENS - 1;
+        bool masked = split < first_plain || split > last_plain;
+        int end = masked ? split : min(last_plain, work.part_last(split));
+        NO_UNROLL for (; split <= end; split++) warp.attend(ring, split, masked);
+        if (!warp.active || end < work.part_last(end)) continue;
+
+        int into = work.keeps_splits_apart() ? work.split_part(end)
+                   : work.tile().piece_splits ? work.span_part(end) : OUTPUT;
+        if (into == OUTPUT && work.span_part(end) > work.span_part(work.first_split())) warp.fold_into_carried();
+        if (into == OUTPUT && end < work.last_split()) warp.carry();
+        else warp.write(into);
+        warp.clear();
     }
-    WarpState state;
-    int stage = 0, first_span = first_page / SPAN_PAGES, last_span = last_page / SPAN_PAGES;
-    NO_UNROLL for (int span = first_span, page = first_page; span <= last_span; span++) {
-        NO_UNROLL for (int end = min(last_page + 1, (span + 1) * SPAN_PAGES); page < end; page++) {
-            wait_for_page(a.stages);
-            fetch(page + a.stages - 1, (stage ? stage : a.stages) - 1);
-            if (active) {
-                state.attend(a, queries, memory.page(stage), memory.slot_bytes, first_value, value_count, ahead);
-                if (page % SPLIT_PAGES == SPLIT_PAGES - 1 || page == last_page) state.end_split();
-            }
-            stage = stage + 1 == a.stages ? 0 : stage + 1;
-            ahead[0] -= PAGE_TOKENS, ahead[1] -= PAGE_TOKENS;
-        }
-        if (active && first_span < last_span) {
-            float4* carried = a.carried + blockIdx.x * WarpState::VALUE_TILES * 32 * ATTENTION_WARPS + threadIdx.x;
-            state.end_span(carried, span == first_span, span == last_span);
-        }
-    }
-    if (active) state.write(work, into, first_query, first_value, value_count);
+}
+
+DEVICE void attend_tile(const TileWork& work) {
+    int queries = work.tile().queries, value_warps = work.a.value_warps;
+    // Turing's copies pass through registers, which leaves too few for a large tile.
+    if (!TURING && queries * value_warps > 16 * ATTENTION_WARPS) attend_splits<2>(work, value_warps);
+    else attend_splits<1>(work, ATTENTION_WARPS / divide_up(queries, 16));
+    if (work.tile().piece_splits) fold_if_last(work);
+    sync_block();
 }
 
 // The grid is fixed and the step buffer gives the amount of work, so a graph can replay the launch.
 // A block with no work leaves at once, which makes room for the next kernel.
 DEVICE void attend_tiles(const Attention& a) {
     let_next_start();
-    int kv_heads = a.heads.kv_heads, count = a.step_buffer[0] * kv_heads;
     // The longest tiles come first, so dealing them back and forth evens out the blocks' shares.
-    NO_UNROLL for (int round = 0;; round++) {
-        int i = round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
-        if (i >= count) break;
-        TileWork work = {a, a.tiles[i / kv_heads], i % kv_heads, a.heads.heads / kv_heads};
-        int first_page = work.first_page(), last_page = work.last_page(), into = OUTPUT;
-        int piece_pages = work.tile.piece_pages;
-        if (piece_pages) {
-            first_page = max(first_page, work.tile.piece_start);
-            last_page = min(last_page, work.tile.piece_start + piece_pages - 1);
-            // This piece lies wholly before the sliding window.
-            if (first_page > last_page) continue;
-            into = piece_pages == SPLIT_PAGES ? work.split_part(first_page) : work.span_part(first_page);
-        }
-        attend_pages(work, first_page, last_page, into);
-        if (piece_pages) fold_if_last(work);
-        sync_block();
+    NO_UNROLL for (int i = blockIdx.x; i < a.step_buffer[0]; i = 2 * gridDim.x * (afresh(i) / gridDim.x + 1) - 1 - i) {
+        TileWork work = {a, i};
+        // A piece may lie wholly before the sliding window.
+        if (work.piece_first() <= work.piece_last()) attend_tile(work);
     }
     if (blockIdx.x == 0) wait_for_inputs();
 }
 
-KERNEL(attention, Attention, 32 * ATTENTION_WARPS, 2, attend_tiles)
+KERNEL(attention, Attention, ATTENTION_THREADS, 2, attend_tiles)

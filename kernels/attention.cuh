@@ -1,15 +1,17 @@
 // Attention's arguments, and how the results of its parts are folded into one.
 //
-// To fix the order of summation, positions are cut into splits of 4 pages and spans of 64. A split
-// is an online softmax of its own pages. A span's splits are folded in order, and then the
-// spans are. One block may do all of that for a tile, or each span or each split may have a block,
-// and the last to finish folds them. Each way gives the same bits.
+// To fix the order of summation, positions are cut into splits of 64 and spans of 2,048. A split
+// is a softmax of its own. A span's splits are folded in order, and then the spans are. One block
+// may do all of that for a tile, or blocks may take a span or a few splits each, and the last to
+// finish folds them. Each way gives the same bits.
 #pragma once
 #include "cache.cuh"
 
 constexpr int ATTENTION_WARPS = 4;
-constexpr int SPLIT_PAGES = 4;
-constexpr int SPAN_PAGES = 64;
+constexpr int ATTENTION_THREADS = 32 * ATTENTION_WARPS;
+constexpr int SPLIT_PAGES = 2;
+constexpr int SPLIT_TOKENS = SPLIT_PAGES * PAGE_TOKENS;
+constexpr int SPAN_SPLITS = 32;
 // Given as a part's number, this names the final output.
 constexpr int OUTPUT = -1;
 // This is below any real score but finite, so that a wholly masked split changes nothing.
@@ -24,16 +26,16 @@ struct Tile {
     int queries;
     // The segment's page table starts this many words into the step buffer.
     int pages;
-    // The tile covers one split or span, given in pages. Zero pages means the whole context.
+    // The tile covers a span or a few splits, given in splits. Zero splits means the whole context.
     int piece_start;
-    int piece_pages;
+    int piece_splits;
     // The pieces of one tile share partial results and counters, which start at these indices.
     int partials;
     int counter;
 };
 
 struct Attention {
-    Heads heads;
+    Placement placement;
     // Its first word is the number of tiles.
     const int* step_buffer;
     const Tile* tiles;
@@ -48,8 +50,14 @@ struct Attention {
     Half* output;
     int output_stride;
     int window;
+    int rows;
+    // The values are padded to a multiple of 16, and at least this many warps share them.
+    int value_pitch;
     int value_warps;
-    int stages;
+    // A split is this many slabs, of which the keys' come first.
+    int slabs;
+    int key_slabs;
+    int shared_bytes;
     // The scale includes log2(e), because the softmax works in powers of two.
     float score_scale;
 };
@@ -73,50 +81,65 @@ struct Running {
     }
 };
 
-// A block works on one tile and one KV head at a time.
+// The sums leave few registers, so what follows from the thread's index is found again at each use.
+DEVICE u32 own_thread() { return afresh(threadIdx.x); }
+
+// The grid is [share of the tiles][KV head].
+DEVICE int kv_head() { return blockIdx.y; }
+
+// A block works on one tile at a time.
 struct TileWork {
     const Attention& a;
-    Tile tile;
-    int kv_head;
-    int group;
+    int index;
 
-    DEVICE int row_offset(int query) const { return (tile.first_query + query) / group; }
-    DEVICE int position(int query) const { return tile.position + row_offset(query); }
-    DEVICE int head(int query) const { return kv_head * group + (tile.first_query + query) % group; }
-    DEVICE int last_position() const { return position(tile.queries - 1); }
-    DEVICE int first_page() const { return max(position(0) - a.window + 1, 0) / PAGE_TOKENS; }
-    DEVICE int last_page() const { return last_position() / PAGE_TOKENS; }
-    DEVICE int value_pitch() const { return divide_up(a.heads.value_size, 16) * 16; }
+    DEVICE const Tile& tile() const { return a.tiles[afresh(index)]; }
+    DEVICE const Heads& heads() const { return a.placement.heads; }
+    DEVICE int group() const { return heads().heads / heads().kv_heads; }
+    DEVICE int row_offset(int query) const { return (tile().first_query + query) / group(); }
+    DEVICE int position(int query) const { return tile().position + row_offset(query); }
+    DEVICE int head(int query) const { return kv_head() * group() + (tile().first_query + query) % group(); }
+    DEVICE int last_position() const { return position(tile().queries - 1); }
+    DEVICE int first_split() const { return max(position(0) - a.window + 1, 0) / SPLIT_TOKENS; }
+    DEVICE int last_split() const { return last_position() / SPLIT_TOKENS; }
+    DEVICE int piece_first() const { return max(first_split(), tile().piece_start); }
+    DEVICE int piece_last() const {
+        return tile().piece_splits ? min(last_split(), tile().piece_start + tile().piece_splits - 1) : last_split();
+    }
+    DEVICE bool keeps_splits_apart() const { return tile().piece_splits > 0 && tile().piece_splits < SPAN_SPLITS; }
+    // A block folds splits in its registers up to this one.
+    DEVICE int part_last(int split) const {
+        return keeps_splits_apart() ? split : min(last_split(), split | (SPAN_SPLITS - 1));
+    }
 
-    DEVICE int span_part(int page) const { return page / SPAN_PAGES; }
-    DEVICE int split_part(int page) const { return span_part(last_page()) + 1 + page / SPLIT_PAGES; }
+    DEVICE int span_part(int split) const { return split / SPAN_SPLITS; }
+    DEVICE int split_part(int split) const { return span_part(last_split()) + 1 + split; }
 
     DEVICE float* partial(int part, int query) const {
-        int index = tile.partials + (part * a.heads.kv_heads + kv_head) * tile.queries + query;
-        return a.partials + u64(index) * (4 + value_pitch());
+        int index = tile().partials + (part * heads().kv_heads + kv_head()) * tile().queries + query;
+        return a.partials + u64(index) * (4 + a.value_pitch);
     }
 
     DEVICE Half* output(int query) const {
-        return a.output + u64(tile.row + row_offset(query)) * a.output_stride +
-               head(query) * a.heads.value_size;
+        return a.output + u64(tile().row + row_offset(query)) * a.output_stride +
+               head(query) * heads().value_size;
     }
 
     // Writes two neighbouring dimensions.
     DEVICE void write(Half* out, int dimension, float first, float second, float sum) const {
         float scale = fast_divide(1.0f, sum);
         u32 pair = narrow_pair(first * scale, second * scale);
-        if (dimension >= a.heads.value_size) return;
-        if (a.heads.value_size % 2 == 0) return store(out + dimension, pair);
+        if (dimension >= heads().value_size) return;
+        if (heads().value_size % 2 == 0) return store(out + dimension, pair);
         out[dimension] = Half(pair);
-        if (dimension + 1 < a.heads.value_size) out[dimension + 1] = Half(pair >> 16);
+        if (dimension + 1 < heads().value_size) out[dimension + 1] = Half(pair >> 16);
     }
 };
 
 // Folds a run of partial results into part `into`, or into the output.
 DEVICE void fold_parts(const TileWork& work, int first_part, int last_part, int into) {
-    constexpr int AT_ONCE = SPAN_PAGES / SPLIT_PAGES;
-    int fours = work.value_pitch() / 4;
-    NO_UNROLL for (int i = threadIdx.x; i < work.tile.queries * fours; i += 32 * ATTENTION_WARPS) {
+    constexpr int AT_ONCE = 16;
+    int fours = work.a.value_pitch / 4;
+    NO_UNROLL for (int i = threadIdx.x; i < work.tile().queries * fours; i += ATTENTION_THREADS) {
         int query = i / fours, first = i % fours * 4;
         Running whole;
         float totals[4] = {};
@@ -150,18 +173,18 @@ DEVICE void fold_parts(const TileWork& work, int first_part, int last_part, int 
 // A block calls this after writing its piece. The last block of a span folds the span's splits,
 // and the last span to be folded goes on to fold the tile's spans.
 DEVICE void fold_if_last(const TileWork& work) {
-    const Tile& tile = work.tile;
-    int first_page = work.first_page(), last_page = work.last_page(), span = tile.piece_start / SPAN_PAGES;
-    NO_UNROLL for (bool splits = tile.piece_pages == SPLIT_PAGES;; splits = false) {
-        int first = work.span_part(first_page), last = work.span_part(last_page), counter = 0, into = OUTPUT;
+    int first_split = work.first_split(), last_split = work.last_split(), span = work.tile().piece_start / SPAN_SPLITS;
+    NO_UNROLL for (bool splits = work.keeps_splits_apart();; splits = false) {
+        int first = work.span_part(first_split), last = work.span_part(last_split), counter = 0, into = OUTPUT;
+        int parts = splits ? work.piece_last() - work.piece_first() + 1 : 1;
         if (splits) {
             if (first < last) into = span;
             counter = 1 + span;
-            first = work.split_part(max(first_page, span * SPAN_PAGES));
-            last = work.split_part(min(last_page, (span + 1) * SPAN_PAGES - 1));
+            first = work.split_part(max(first_split, span * SPAN_SPLITS));
+            last = work.split_part(min(last_split, (span + 1) * SPAN_SPLITS - 1));
         }
-        u32* counters = work.a.counters + tile.counter + work.kv_head;
-        if (!arrives_last(counters + counter * work.a.heads.kv_heads, 1, last - first + 1)) return;
+        u32* counters = work.a.counters + work.tile().counter + kv_head();
+        if (!arrives_last(counters + counter * work.heads().kv_heads, parts, last - first + 1)) return;
         fold_parts(work, first, last, into);
         if (into == OUTPUT) return;
     }

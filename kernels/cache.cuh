@@ -38,6 +38,8 @@ struct Placement {
     Heads heads;
     Rope rope;
     const RowPlace* rows;
+    // These flags are zero when a step starts: one for the whole step, and then one for each row.
+    int* overflows;
 };
 
 DEVICE Half* query_address(const Heads& h, int row, int head) {
@@ -58,9 +60,28 @@ DEVICE Half* head_address(const Heads& h, int row, int slot, int head) {
 }
 
 // A row multiplies the values of later rows by zero, so those must be finite whatever went wrong.
-DEVICE float cacheable(float value) {
+// What does not fit the 16-bit type becomes zero, and its row is flagged for spoil_overflowed_keys().
+template <int Count> DEVICE void keep_finite(const Placement& p, int row, float (&v)[Count]) {
     constexpr float LARGEST = WINGBEAT_F16 ? 65504.0f : 3.38e38f;
-    return fminf(fmaxf(value, -LARGEST), LARGEST);
+    bool fits = true;
+    UNROLL for (int i = 0; i < Count; i++) fits &= fabsf(v[i]) <= LARGEST;
+    if (fits) return;
+    p.overflows[0] = p.overflows[1 + row] = 1;
+    UNROLL for (int i = 0; i < Count; i++) v[i] = 0.0f;
+}
+
+// Puts NaN in the keys of the flagged rows. So exactly the rows that attend to one of them fail, in
+// this step or a later one. Every block that reads a head's keys writes the same.
+DEVICE void spoil_overflowed_keys(const Placement& p, int rows, int kv_head) {
+    constexpr Half NOT_A_NUMBER = 0x7fff;
+    if (!load_fresh<int>(p.overflows)) return;
+    NO_UNROLL for (int row = threadIdx.x; row < rows; row += blockDim.x) {
+        Half* key = head_address(p.heads, row, p.rows[row].slot, p.heads.heads + kv_head);
+        // A key's last dimension is no part of a value, even in latent attention.
+        if (load_fresh<int>(p.overflows + 1 + row)) key[p.heads.key_size - 1] = NOT_A_NUMBER;
+    }
+    fence();
+    sync_block();
 }
 
 DEVICE void rotate(const Rope& rope, int position, int pair, float& x, float& y) {

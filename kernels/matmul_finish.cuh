@@ -30,7 +30,7 @@ DEVICE void place_8(const Placement& p, int row, int column, float (&v)[8]) {
             rotate(p.rope, place.position, pair, v[i], v[i + 1]);
         }
     }
-    UNROLL for (int i = 0; i < 8; i++) v[i] = is_value ? cacheable(v[i]) : v[i];
+    keep_finite(p, row, v);
     store(head_address(h, row, place.slot, head) + start, narrow_8(v));
 }
 

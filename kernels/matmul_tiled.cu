@@ -45,12 +45,13 @@ template <class Format, class T> struct TileFetcher {
     }
 
     DEVICE void fetch_weights(int step, char* stage) const {
-        int block_tiles = m.block_outputs / TILE_OUTPUTS;
+        int block_tiles = m.block_outputs / TILE_OUTPUTS, first_tile = blockIdx.y * block_tiles;
+        const char* records = first_record<Format>(m.weights, group.block, first_tile);
         UNROLL for (int start = 0; start < T::OUTPUTS / TILE_OUTPUTS; start += T::WARPS) {
-            int i = start + warp_index(), tile = min(int(blockIdx.y) * block_tiles + i, m.weights.tiles - 1);
+            int i = start + warp_index(), tile = min(i, m.weights.tiles - 1 - first_tile);
             if (step >= end_step || i >= block_tiles) continue;
             Format::fetch(stage + INPUT_BYTES + i * Format::BYTES,
-                          first_record<Format>(m.weights, group.block, tile) + step * Format::BYTES);
+                          records + u32(tile * m.weights.steps + step) * Format::BYTES);
         }
     }
 
@@ -61,7 +62,9 @@ template <class Format, class T> struct TileFetcher {
             const Half* input = static_cast<const Half*>(m.input) + (present ? column : 0);
             char* to = stage + swizzled(threadIdx.x / 8, lane_index() % 8);
             UNROLL for (int i = 0; i < T::ROWS / ROWS_AT_ONCE; i++) {
-                if (needs_row(ROWS_AT_ONCE * i)) copy_async_or_zero(to + 128 * ROWS_AT_ONCE * i, input + offsets[i], present);
+                if (needs_row(ROWS_AT_ONCE * i)) {
+                    copy_async_or_zero(to + 128 * ROWS_AT_ONCE * i, input + offsets[i], present);
+                }
             }
         }
         commit_copies();
@@ -110,7 +113,8 @@ template <class Format, class T> DEVICE void multiply_tiles(const Matmul& m) {
             UNROLL for (int t = 0; t < T::WARP_TILES; t++) {
                 if (t == T::WARP_TILES - 1 && !has_last_tile) break;
                 u32 a[2][4];
-                Format::unpack(stage + fetcher.INPUT_BYTES + (first_tile + t * T::COLUMN_WARPS) * Format::BYTES, half, lane, a);
+                int tile = first_tile + t * T::COLUMN_WARPS;
+                Format::unpack(stage + fetcher.INPUT_BYTES + tile * Format::BYTES, half, lane, a);
                 UNROLL for (int r = 0; r < T::WARP_ROW_TILES; r++) {
                     if (fetcher.needs_row(8 * r)) multiply_half(sums[t][r], a, x[r]);
                 }
@@ -133,7 +137,8 @@ template <class Format, class T> DEVICE void multiply_tiles(const Matmul& m) {
     float* staged = reinterpret_cast<float*>(shared_memory()) + first_row * STAGING_PITCH<T::OUTPUTS>;
     UNROLL for (int t = 0; t < T::WARP_TILES; t++) {
         UNROLL for (int r = 0; r < T::WARP_ROW_TILES; r++) {
-            float* corner = staged + 8 * r * STAGING_PITCH<T::OUTPUTS> + (first_tile + t * T::COLUMN_WARPS) * TILE_OUTPUTS;
+            int tile = first_tile + t * T::COLUMN_WARPS;
+            float* corner = staged + 8 * r * STAGING_PITCH<T::OUTPUTS> + tile * TILE_OUTPUTS;
             stage_sums<T::OUTPUTS>(corner, T::SPLITS ? totals[t][r] : sums[t][r]);
         }
     }
@@ -147,9 +152,12 @@ KERNEL(short_int4, Matmul, 32 * Short::WARPS, 4, multiply_tiles<Int4, Short>)
 KERNEL(small_plain, Matmul, 32 * Small::WARPS, 2, multiply_tiles<Plain, Small>)
 KERNEL(small_int8, Matmul, 32 * Small::WARPS, 2, multiply_tiles<Int8, Small>)
 KERNEL(small_int4, Matmul, 32 * Small::WARPS, 2, multiply_tiles<Int4, Small>)
+// Turing's shared memory cannot hold the sums of these.
+#if !TURING
 KERNEL(large_plain, Matmul, 32 * Large::WARPS, 1, multiply_tiles<Plain, Large>)
 KERNEL(large_int8, Matmul, 32 * Large::WARPS, 1, multiply_tiles<Int8, Large>)
 KERNEL(large_int4, Matmul, 32 * Large::WARPS, 1, multiply_tiles<Int4, Large>)
 KERNEL(unsplit_plain, Matmul, 32 * Unsplit::WARPS, 2, multiply_tiles<Plain, Unsplit>)
 KERNEL(unsplit_int8, Matmul, 32 * Unsplit::WARPS, 2, multiply_tiles<Int8, Unsplit>)
 KERNEL(unsplit_int4, Matmul, 32 * Unsplit::WARPS, 2, multiply_tiles<Int4, Unsplit>)
+#endif

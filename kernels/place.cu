@@ -23,9 +23,14 @@ DEVICE void place_head(const Place& p) {
     RowPlace place = p.to.rows[row];
     Half* out = head_address(h, row, place.slot, head);
     const Half* in = p.input + u64(row) * p.input_stride + min(head, turned_heads) * h.key_size;
+    auto put = [&](int i, float x) {
+        float v[1] = {x};
+        keep_finite(p.to, row, v);
+        out[i] = narrow(v[0]);
+    };
     if (head >= turned_heads) {
         in += (head - turned_heads) * h.value_size;
-        for (int i = lane; i < h.value_size; i += 32) out[i] = narrow(cacheable(widen(in[i])));
+        for (int i = lane; i < h.value_size; i += 32) put(i, widen(in[i]));
         return;
     }
 
@@ -47,8 +52,6 @@ DEVICE void place_head(const Place& p) {
         if (i >= normed) return x;
         return fmaf((x - mean) * scale, norm.weight[i], norm.bias ? norm.bias[i] : 0.0f);
     };
-    bool holds_values = head >= h.heads && !h.value_start;
-    auto put = [&](int i, float x) { out[i] = narrow(holds_values ? cacheable(x) : x); };
 
     for (int i = lane; i < h.key_size; i += 32) {
         if (i < rope.offset || i >= rope.offset + 2 * rope.pairs) put(i, value(i));

@@ -15,6 +15,9 @@
 #define TYPED(name) name##_bf16
 #endif
 
+// Turing has f16 alone, no asynchronous copies, and an `mma` half as deep.
+#define TURING (__CUDA_ARCH__ == 750)
+
 // Exports a function of `Arguments` as a kernel, with registers left for `blocks` blocks on an SM.
 #define KERNEL(name, Arguments, threads, blocks, ...)                                    \
     extern "C" __global__ void __launch_bounds__(threads, blocks)                        \
@@ -36,6 +39,8 @@ DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_sh
 DEVICE void sync_block() { __syncthreads(); }
 DEVICE void sync_warp() { __syncwarp(); }
 DEVICE u32 shuffle_xor(u32 value, int mask) { return __shfl_xor_sync(~0u, value, mask); }
+// Returns the value of one of the four lanes 4g to 4g + 3, of which this is one.
+DEVICE float from_quad(float value, int lane) { return __shfl_sync(~0u, value, lane, 4); }
 DEVICE u32 atomic_add(u32* counter, u32 amount) { return atomicAdd(counter, amount); }
 DEVICE void fence() { __threadfence(); }
 
@@ -53,6 +58,12 @@ DEVICE void wait_for_inputs() {
 #endif
 }
 
+// Returns `value`, but the compiler keeps nothing that follows from it in registers across a loop.
+DEVICE u32 afresh(u32 value) {
+    asm volatile("" : "+r"(value));
+    return value;
+}
+
 // Plain accesses go through these, so that the emulator can check alignment and count conflicts.
 template <class T> DEVICE T load(const void* from) { return *static_cast<const T*>(from); }
 template <class T> DEVICE void store(void* to, T value) { *static_cast<T*>(to) = value; }
@@ -62,6 +73,17 @@ template <class T> DEVICE T load_fresh(const void* from) {
     return __ldcg(static_cast<const T*>(from));
 }
 
+#if TURING
+// A copy has finished when it returns, so there is nothing to wait for.
+DEVICE void copy_async(void* to, const void* from) { store(to, load<uint4>(from)); }
+DEVICE void copy_cached_async(void* to, const void* from) { copy_async(to, from); }
+DEVICE void commit_copies() {}
+template <int Pending> DEVICE void wait_for_copies() {}
+
+DEVICE void copy_async_or_zero(void* to, const void* from, bool valid) {
+    store(to, valid ? load<uint4>(from) : uint4{});
+}
+#else
 // Starts to copy 16 bytes to shared memory.
 DEVICE void copy_async(void* to, const void* from) {
     asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;"
@@ -80,18 +102,19 @@ DEVICE void copy_cached_async(void* to, const void* from) {
                  :: "r"(shared_address(to)), "l"(from) : "memory");
 }
 
-// Weights never change, so this copy may come before wait_for_inputs().
-DEVICE void copy_weights_async(void* to, const void* from) { copy_async(to, from); }
-
-// Asks for a line in L2. It too may come before wait_for_inputs(), as every write passes through L2.
-DEVICE void prefetch(const void* line) { asm volatile("prefetch.global.L2 [%0];" :: "l"(line)); }
-
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits until at most `Pending` of this thread's committed groups are unfinished.
 template <int Pending> DEVICE void wait_for_copies() {
     asm volatile("cp.async.wait_group %0;" :: "n"(Pending) : "memory");
 }
+#endif
+
+// Weights never change, so this copy may come before wait_for_inputs().
+DEVICE void copy_weights_async(void* to, const void* from) { copy_async(to, from); }
+
+// Asks for a line in L2. It too may come before wait_for_inputs(), as every write passes through L2.
+DEVICE void prefetch(const void* line) { asm volatile("prefetch.global.L2 [%0];" :: "l"(line)); }
 
 // Loads four 8x8 matrices. Lanes 8i to 8i + 7 point at the rows of matrix i.
 DEVICE void load_matrices(u32 (&out)[4], const void* row) {
@@ -111,10 +134,19 @@ DEVICE void load_matrices_transposed(u32 (&out)[4], const void* row) {
 //   b: (2t, g), (2t + 8, g), paired down the column
 //   c: (g, 2t), (g + 8, 2t), paired along the row
 DEVICE void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+#if TURING
+    UNROLL for (int half = 0; half < 2; half++) {
+        asm volatile("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 "
+                     "{%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+                     : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+                     : "r"(a[2 * half]), "r"(a[2 * half + 1]), "r"(half ? b1 : b0));
+    }
+#else
     asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." HALF_TYPE "." HALF_TYPE ".f32 "
                  "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
                  : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+#endif
 }
 
 DEVICE u32 bits_of(float value) { return __float_as_uint(value); }
@@ -133,7 +165,12 @@ DEVICE float widen(Half value) {
 // Rounds two values to nearest and packs them.
 DEVICE u32 narrow_pair(float low, float high) {
     u32 pair;
+#if TURING
+    asm("{.reg .f16 low, high; cvt.rn.f16.f32 low, %1; cvt.rn.f16.f32 high, %2; mov.b32 %0, {low, high};}"
+        : "=r"(pair) : "f"(low), "f"(high));
+#else
     asm("cvt.rn." HALF_TYPE "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+#endif
     return pair;
 }
 

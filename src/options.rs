@@ -44,8 +44,12 @@ pub struct EngineOptions {
 
 impl EngineOptions {
     pub fn device(&self) -> Kind {
-        // Only the CPU computes in f32.
-        let best = || if self.dtype == Some(Dtype::F32) { Kind::Cpu } else { Kind::best() };
+        // Only the CPU computes in f32, and not every GPU does in bf16.
+        let best = || match self.dtype {
+            Some(Dtype::F32) => Kind::Cpu,
+            Some(dtype) if !Kind::best().computes_in(dtype) => Kind::Cpu,
+            _ => Kind::best(),
+        };
         self.device.unwrap_or_else(best)
     }
 

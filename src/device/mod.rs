@@ -75,6 +75,14 @@ impl Kind {
         *BEST.get_or_init(|| cuda::first_usable().map_or(Self::Cpu, Self::Cuda))
     }
 
+    pub fn computes_in(self, dtype: Dtype) -> bool {
+        match (self, dtype) {
+            (Self::Cuda(_), Dtype::F32) => false,
+            (Self::Cuda(index), Dtype::Bf16) => !cuda::lacks_bf16(index),
+            _ => true,
+        }
+    }
+
     /// Attention reads a context in splits of this many positions, and merges their results.
     pub fn attention_split(self) -> usize {
         match self {

@@ -58,7 +58,7 @@ def test_a_fault_under_triton_fails_the_containers_check_or_ends_it(driver, tiny
 
 @pytest.mark.parametrize(
     ("variable", "value", "cause"),
-    [("ARCH", "75", "need sm_80 or newer"), ("DRIVER", "12040", "update the driver")],
+    [("ARCH", "70", "need sm_75 or newer"), ("DRIVER", "12040", "update the driver")],
 )
 def test_a_gpu_that_cannot_be_used_is_explained(driver, variable, value, cause):
     env = {**driver, f"WINGBEAT_EMULATED_{variable}": value}
@@ -69,6 +69,21 @@ def test_a_gpu_that_cannot_be_used_is_explained(driver, variable, value, cause):
     demanded = run(WINGBEAT, "check", "--device", "cuda", **env)
     assert demanded.returncode == 1
     assert cause in demanded.stderr
+
+
+def test_turing_computes_in_f16_and_leaves_bf16_to_the_cpu(driver, tiny_model):
+    env = {**driver, "WINGBEAT_EMULATED_ARCH": "75"}
+    with serve("--model", tiny_model, env=env) as server:
+        assert "Emulated GPU (CUDA, sm_75, f16)" in server.log()
+        answer = call(server, COMPLETIONS, {"prompt": "def", "max_tokens": 3, "ignore_eos": True})
+        assert answer.json()["usage"]["completion_tokens"] == 3
+    with serve("--model", tiny_model, "--dtype", "bf16", env=env) as server:
+        assert "Emulated GPU" not in server.log()
+    demanded = run(
+        WINGBEAT, "serve", "--model", tiny_model, "--dtype", "bf16", "--device", "cuda", **env
+    )
+    assert demanded.returncode == 1
+    assert "computes in f16 alone" in demanded.stderr
 
 
 def test_check_fails_on_a_faulty_gpu(driver):

@@ -7,9 +7,10 @@ namespace emulator {
 
 __thread Counts* counting;
 
-void Counts::begin_launch(const char* name) {
+void Counts::begin_launch(const char* name, unsigned blocks) {
     kernel = &totals[name];
     (*kernel)["launches"]++;
+    (*kernel)["blocks"] += blocks;
 }
 
 void Counts::record(Site site, Access access, const void* address, unsigned size) {

@@ -36,7 +36,7 @@ class Counts {
 
 public:
     void add(const char* name, uint64_t amount = 1) { totals["host"][name] += amount; }
-    void begin_launch(const char* name);
+    void begin_launch(const char* name, unsigned blocks);
     void record(Site site, Access access, const void* address, unsigned size);
     // Called wherever a warp's lanes have met.
     void settle_warp();

@@ -257,6 +257,7 @@ CUresult cuModuleLoadData(CUmodule* out, const void* image) {
 CUresult cuModuleUnload(CUmodule module) { return destroy(module); }
 
 CUresult cuModuleGetFunction(CUfunction* out, CUmodule module, const char* name) {
+    if (architecture < 80 && strstr(name, "_bf16")) return CUDA_ERROR_NOT_FOUND;
     for (const Kernel* kernel : kernels()) {
         if (!strcmp(kernel->name, name)) return answer(out, &module->functions.emplace_back(CUfunc_st{kernel}));
     }

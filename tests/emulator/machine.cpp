@@ -136,8 +136,8 @@ std::vector<const Kernel*>& kernels() {
 
 void run(const Launch& launch) {
     thread_local Machine machine;
-    if (counting) counting->begin_launch(launch.kernel->name);
     Index grid = launch.grid;
+    if (counting) counting->begin_launch(launch.kernel->name, grid.x * grid.y * grid.z);
     for (unsigned i : in_order(grid.x * grid.y * grid.z)) {
         machine.run_block(launch, {i % grid.x, i / grid.x % grid.y, i / grid.x / grid.y});
     }

@@ -10,6 +10,8 @@
 #include "machine.h"
 #include "tensor_core.h"
 
+// One build serves every architecture. A copy that is late is as lawful on Turing as on the others.
+#define TURING 0
 #define DEVICE inline
 #define UNROLL
 #define UNROLL_4
@@ -82,6 +84,7 @@ DEVICE void sync_block() { emulator::join_block(); }
 DEVICE void sync_warp() { emulator::join_warp([](void* const*) {}, nullptr); }
 DEVICE u32 atomic_add(u32* counter, u32 amount) { return (*counter += amount) - amount; }
 DEVICE void fence() {}
+DEVICE u32 afresh(u32 value) { return value; }
 DEVICE void let_next_start() {}
 DEVICE void wait_for_inputs() { emulator::current->inputs_ready = true; }
 
@@ -145,18 +148,23 @@ template <class Operands> DEVICE void as_warp(Operands& own) {
 
 struct Shuffle {
     u32 value;
-    int mask;
+    u32 source;
     u32 result;
 
     static void compute(Shuffle* const* lanes) {
-        for (int i = 0; i < 32; i++) lanes[i]->result = lanes[i ^ lanes[i]->mask]->value;
+        for (int i = 0; i < 32; i++) lanes[i]->result = lanes[lanes[i]->source]->value;
     }
 };
 
-DEVICE u32 shuffle_xor(u32 value, int mask) {
-    Shuffle own = {value, mask, 0};
+DEVICE u32 shuffle(u32 value, u32 source) {
+    Shuffle own = {value, source, 0};
     as_warp(own);
     return own.result;
+}
+
+DEVICE u32 shuffle_xor(u32 value, int mask) { return shuffle(value, threadIdx.x % 32 ^ mask); }
+DEVICE float from_quad(float value, int lane) {
+    return float_of(shuffle(bits_of(value), threadIdx.x % 32 / 4 * 4 + lane));
 }
 
 template <bool Transposed> struct LoadMatrices {

@@ -148,10 +148,11 @@ impl Bench {
     fn steps(&self, design: Design, quantization: Option<Quantization>, copy: f64) -> Result<()> {
         let (model, settings) = (self.model(design), self.settings(quantization));
         let mut runner = self.profiler.runner(self.profiler.tuning, &model, &settings)?;
-        let weights = Profiler::weight_bytes(&model, &settings)?;
+        let weights = self.profiler.weight_bytes(&model, &settings)?;
         let token_bytes = 4 * model.layers.len() * model.spec.attention.key_width();
-        let format =
-            quantization.map_or("bf16".into(), |format| format!("{format:?}").to_lowercase());
+        let format = quantization.map_or(self.profiler.dtype().name().into(), |format| {
+            format!("{format:?}").to_lowercase()
+        });
         for (name, work) in self.works() {
             let seconds = self.profiler.step_seconds(runner.as_mut(), work)?;
             let bytes = weights + work.sequences * work.context * token_bytes;

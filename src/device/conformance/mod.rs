@@ -33,6 +33,7 @@ const ONE_LAYER: Shape = Shape { layers: 1, ..Shape::TINY };
 pub fn cases(kind: Kind) -> Vec<Case> {
     let mut cases = Vec::new();
     let mut add = |name: &str, dtype: Dtype, quantization, task| {
+        let dtype = if kind.computes_in(dtype) { dtype } else { Dtype::F16 };
         let (cache_bytes, max_rows) = (Some(8 << 20), Some(140));
         let settings = DeviceSettings {
             dtype: Some(dtype),
@@ -59,8 +60,8 @@ pub fn cases(kind: Kind) -> Vec<Case> {
             Style::Experts => "query and key norms, experts",
             Style::Latent => "latent attention, grouped experts",
         };
-        let full = (kind == Kind::Cpu).then_some(Dtype::F32);
-        for dtype in [Dtype::Bf16, Dtype::F16].into_iter().chain(full) {
+        let types = [Dtype::Bf16, Dtype::F16, Dtype::F32];
+        for dtype in types.into_iter().filter(|&dtype| kind.computes_in(dtype)) {
             add(name, dtype, None, scoring(model(style, Shape::TINY)));
         }
     }

@@ -26,7 +26,7 @@ structs! {
         value_start: i32,
     }
     Rope { frequencies: Address, offset: i32, pairs: i32, adjacent: i32, scale: f32 }
-    Placement { heads: Heads, rope: Rope, rows: Address }
+    Placement { heads: Heads, rope: Rope, rows: Address, overflows: Address }
     Mixture { weights: Address, hidden: Address, counters: Address, chosen: i32 }
     Routing {
         choice_bias: Address,
@@ -50,7 +50,7 @@ structs! {
     }
 
     Attention {
-        heads: Heads,
+        placement: Placement,
         step_buffer: Address,
         tiles: Address,
         partials: Address,
@@ -59,8 +59,12 @@ structs! {
         output: Address,
         output_stride: i32,
         window: i32,
+        rows: i32,
+        value_pitch: i32,
         value_warps: i32,
-        stages: i32,
+        slabs: i32,
+        key_slabs: i32,
+        shared_bytes: i32,
         score_scale: f32,
     }
     CopyPages { heads: Heads, copies: Address, count: i32, layer_pages: i32 }
@@ -131,6 +135,9 @@ structs! {
         adjusted: Address,
         picks: Address,
         results: Address,
+        findings: Address,
+        lists: Address,
+        counters: Address,
         stride: i32,
         vocabulary: i32,
     }

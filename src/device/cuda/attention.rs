@@ -7,21 +7,16 @@ use anyhow::{Result, bail};
 
 use super::Cuda;
 use super::arguments::{self, Destination, Heads, Placement};
-use super::attention_tiles::{PAGE_TOKENS, SPAN_PAGES, SPLIT_PAGES, Tiler};
+use super::attention_layout::{CARRIED_BYTES, Layout, WARP_QUERIES};
+use super::attention_tiles::{PAGE_TOKENS, SPAN_SPLITS, SPLIT_TOKENS, Tiler};
 use super::driver::{Address, Gpu, Memory};
-use super::matmul_tiling::SCRATCH_BYTES;
 use super::queue::{Call, Queue};
 use super::step_buffer::Addresses;
 use super::weights::{Buffer, Norm, Vector};
 use crate::device::operations::LayerAttention;
 use crate::model::{AttentionSpec, Model, Pairing, Projection, Tensor};
 
-const WARPS: usize = 4;
-const WARP_QUERIES: usize = 16;
-const WARP_VALUES: usize = 128;
 const PLACE_WARPS: usize = 4;
-/// Blocks on a multiprocessor, and pages in each one's ring, best first.
-const OCCUPANCIES: [(usize, usize); 6] = [(2, 4), (2, 3), (2, 2), (1, 4), (1, 3), (1, 2)];
 /// The largest head that a matmul can norm.
 const NORMED_HEAD: usize = 128;
 /// Partial results take at most one part in this many of the GPU's memory.
@@ -30,8 +25,7 @@ const PARTIALS_SHARE: usize = 128;
 pub struct Attention {
     spec: AttentionSpec,
     layers: usize,
-    value_warps: usize,
-    stages: usize,
+    layout: Layout,
     blocks: usize,
     partial_results: usize,
     frequencies: Vector,
@@ -56,43 +50,35 @@ fn slot_pitch(spec: &AttentionSpec) -> usize {
     key_pitch(spec) + if spec.values_in_keys { 0 } else { value_pitch(spec) }
 }
 
-fn shared_bytes(spec: &AttentionSpec, value_warps: usize, stages: usize) -> usize {
-    let queries = WARP_QUERIES * WARPS / value_warps * (2 * key_pitch(spec) + 16);
-    SCRATCH_BYTES + queries + stages * PAGE_TOKENS * (2 * slot_pitch(spec) + 16)
-}
-
 impl Attention {
     pub fn new(gpu: &Arc<Gpu>, model: &Model, rows: usize) -> Result<Self> {
         let (spec, properties) = (&model.spec.attention, &gpu.properties);
-        let value_warps = spec.value_size.div_ceil(WARP_VALUES).next_power_of_two();
-        let fits = |&(blocks, stages): &(usize, usize)| {
-            value_warps <= WARPS && properties.fits(blocks, shared_bytes(spec, value_warps, stages))
-        };
-        let Some((together, stages)) = OCCUPANCIES.into_iter().find(fits) else {
+        let Some(layout) = Layout::choose(properties, spec) else {
             let (size, name) = (spec.key_size, &properties.name);
             bail!("attention heads of size {size} are too large for {name}; use --device cpu");
         };
-        let blocks = together * properties.multiprocessors;
-        // Fewer tiles are cut than there are blocks, and into splits only if that makes less than a
-        // span for each block.
-        let spans = model.spec.context_length.div_ceil(SPAN_PAGES * PAGE_TOKENS);
+        // Every KV head has as many blocks.
+        let blocks =
+            (layout.together * properties.multiprocessors / spec.kv_heads).max(1) * spec.kv_heads;
+        // Fewer tiles are cut than there are blocks. Only the smallest are cut into splits, and
+        // only if that makes less than a span for each block.
+        let spans = model.spec.context_length.div_ceil(SPAN_SPLITS * SPLIT_TOKENS);
         let partial_bytes = 4 * (4 + value_pitch(spec));
-        let partial_results = (blocks * WARP_QUERIES * WARPS / value_warps)
-            .saturating_mul(spans.max(SPAN_PAGES / SPLIT_PAGES))
+        let partial_results = (blocks * layout.small_tile_queries())
+            .saturating_mul(spans.max(SPAN_SPLITS / 2))
             .min(gpu.memory()?.1 / PARTIALS_SHARE / partial_bytes);
         let frequencies = spec.rope.as_ref().map_or(&[][..], |rope| &rope.frequencies);
         Ok(Self {
             spec: spec.clone(),
             layers: model.layers.len(),
-            value_warps,
-            stages,
+            layout,
             blocks,
             partial_results,
             frequencies: Vector::load(gpu, frequencies)?,
             queries: Memory::zeroed(gpu, 2 * rows * spec.heads * key_pitch(spec))?,
             partials: Memory::new(gpu, partial_results * partial_bytes)?,
             counters: Memory::zeroed(gpu, 4 * partial_results)?,
-            carried: Memory::new(gpu, 4 * blocks * WARPS * WARP_QUERIES * WARP_VALUES)?,
+            carried: Memory::new(gpu, blocks * CARRIED_BYTES)?,
             head_counters: Memory::zeroed(gpu, 4 * rows * (spec.heads + spec.kv_heads))?,
             cache: None,
         })
@@ -102,7 +88,13 @@ impl Attention {
         Tiler {
             group_size: self.spec.group_size(),
             kv_heads: self.spec.kv_heads,
-            tile_queries: WARP_QUERIES * WARPS / self.value_warps,
+            most_queries: self.layout.tile_queries,
+            // A decode row's group stays in one tile, so that it reads the cache once.
+            least_queries: self
+                .spec
+                .group_size()
+                .max(2 * WARP_QUERIES)
+                .min(self.layout.small_tile_queries()),
             blocks: self.blocks,
             partial_results: self.partial_results,
             split_percent,
@@ -137,6 +129,18 @@ impl Attention {
         (heads, *pages)
     }
 
+    fn placement(&self, addresses: &Addresses, layer: &LayerAttention<Cuda>) -> Placement {
+        let rope = self.spec.rope.as_ref().map_or_else(Default::default, |rope| arguments::Rope {
+            frequencies: self.frequencies.address(),
+            offset: rope.offset as i32,
+            pairs: rope.frequencies.len() as i32,
+            adjacent: (rope.pairing == Pairing::Adjacent).into(),
+            scale: rope.scale,
+        });
+        let (heads, _) = self.heads(layer.index);
+        Placement { heads, rope, rows: addresses.places, overflows: addresses.overflows }
+    }
+
     pub fn copy_pages(&self, queue: &mut Queue, copies: Address, count: usize) {
         let (heads, pages) = self.heads(0);
         let arguments =
@@ -155,14 +159,8 @@ impl Attention {
         qkv: &Buffer,
     ) {
         let spec = &self.spec;
-        let rope = spec.rope.as_ref().map_or_else(Default::default, |rope| arguments::Rope {
-            frequencies: self.frequencies.address(),
-            offset: rope.offset as i32,
-            pairs: rope.frequencies.len() as i32,
-            adjacent: (rope.pairing == Pairing::Adjacent).into(),
-            scale: rope.scale,
-        });
-        let to = Placement { heads: self.heads(layer.index).0, rope, rows: addresses.places };
+        let to = self.placement(addresses, layer);
+        let rope = to.rope;
         let [query_norm, key_norm] = [layer.query_norm, layer.key_norm].map(Norm::argument);
         let normed = spec.key_size <= NORMED_HEAD
             && [query_norm, key_norm]
@@ -198,10 +196,12 @@ impl Attention {
         queue: &mut Queue,
         addresses: &Addresses,
         layer: &LayerAttention<Cuda>,
+        rows: usize,
         out: &Buffer,
     ) {
+        let Layout { value_warps, key_slabs, value_slabs, shared_bytes, .. } = self.layout;
         let arguments = arguments::Attention {
-            heads: self.heads(layer.index).0,
+            placement: self.placement(addresses, layer),
             step_buffer: addresses.start,
             tiles: addresses.tiles,
             partials: self.partials.address(),
@@ -210,12 +210,16 @@ impl Attention {
             output: out.address(),
             output_stride: out.stride as i32,
             window: layer.window.and_then(|window| window.try_into().ok()).unwrap_or(i32::MAX),
-            value_warps: self.value_warps as i32,
-            stages: self.stages as i32,
+            rows: rows as i32,
+            value_pitch: value_pitch(&self.spec) as i32,
+            value_warps: value_warps as i32,
+            slabs: (key_slabs + value_slabs) as i32,
+            key_slabs: key_slabs as i32,
+            shared_bytes: shared_bytes as i32,
             score_scale: layer.score_scale * LOG2_E,
         };
-        let shared_bytes = shared_bytes(&self.spec, self.value_warps, self.stages);
-        queue.push([self.blocks, 1, 1], shared_bytes, Call::Attention(arguments));
+        let kv_heads = self.spec.kv_heads;
+        queue.push([self.blocks / kv_heads, kv_heads, 1], shared_bytes, Call::Attention(arguments));
     }
 }
 

@@ -3,6 +3,7 @@
 use anyhow::{Result, ensure};
 
 use super::attention_tiles::PAGE_TOKENS;
+use super::driver::Properties;
 use super::packing::{Packing, WeightFormat};
 use crate::device::{DeviceSettings, Quantization};
 use crate::model::{Convert, Dtype, Linear, Model, Norm, Routing};
@@ -21,18 +22,28 @@ pub struct Formats {
 }
 
 impl Formats {
-    pub fn choose(model: &Model, settings: &DeviceSettings) -> Result<Self> {
+    pub fn choose(gpu: &Properties, model: &Model, settings: &DeviceSettings) -> Result<Self> {
         ensure!(
             settings.dtype != Some(Dtype::F32),
             "a GPU computes in bf16 or f16; for --dtype f32 use --device cpu"
         );
-        let own = if model.spec.stored == Dtype::F16 { Dtype::F16 } else { Dtype::Bf16 };
+        ensure!(
+            settings.dtype != Some(Dtype::Bf16) || !gpu.is_turing(),
+            "{} computes in f16 alone; for --dtype bf16 use --device cpu",
+            gpu.name,
+        );
+        let own = if model.spec.stored == Dtype::F16 { Dtype::F16 } else { Self::widest(gpu) };
         let weights = match settings.quantization {
             None => WeightFormat::Plain,
             Some(Quantization::Int8) => WeightFormat::Int8,
             Some(Quantization::Int4) => WeightFormat::Int4,
         };
         Ok(Self { dtype: settings.dtype.unwrap_or(own), weights })
+    }
+
+    /// The type with the widest range that the GPU computes in.
+    pub fn widest(gpu: &Properties) -> Dtype {
+        if gpu.is_turing() { Dtype::F16 } else { Dtype::Bf16 }
     }
 
     pub fn packing(self, linear: &Linear, sensitive: bool) -> Packing<'_> {

@@ -9,6 +9,7 @@ use cudarc::cublas::sys::{self, cublasOperation_t, cublasStatus_t};
 
 use super::driver::{Address, Gpu, Memory};
 use super::weights::{Buffer, Matrix};
+use crate::model::Dtype;
 
 /// What NVIDIA advises for Hopper. With its own workspace, a call can be captured.
 const WORKSPACE_BYTES: usize = 32 << 20;
@@ -44,20 +45,26 @@ impl Cublas {
         Ok(cublas)
     }
 
-    /// Reads a plain bf16 matrix as if it were not packed, which changes the product but not the
+    /// Reads a plain matrix as if it were not packed, which changes the product but not the
     /// time that it takes.
     ///
     /// # Safety
     ///
-    /// The matrix must be in bf16, and both buffers must have `rows` rows of its sizes.
+    /// The matrix must be in 16 bits, and both buffers must have `rows` rows of its sizes.
     pub unsafe fn multiply(
         &self,
+        dtype: Dtype,
         rows: usize,
         input: &Buffer,
         matrix: &Matrix,
         out: &Buffer,
     ) -> Result<()> {
-        let (one, zero, bf16) = (1.0f32, 0.0f32, sys::cudaDataType::CUDA_R_16BF);
+        let (one, zero) = (1.0f32, 0.0f32);
+        let half = if dtype == Dtype::F16 {
+            sys::cudaDataType::CUDA_R_16F
+        } else {
+            sys::cudaDataType::CUDA_R_16BF
+        };
         // SAFETY: the two scalars are on the host, and the caller vouches for the sizes.
         checked(unsafe {
             sys::cublasGemmEx(
@@ -69,14 +76,14 @@ impl Cublas {
                 matrix.inputs as i32,
                 from_ref(&one).cast(),
                 pointer(matrix.weights().records),
-                bf16,
+                half,
                 matrix.inputs as i32,
                 pointer(input.address()),
-                bf16,
+                half,
                 input.stride as i32,
                 from_ref(&zero).cast(),
                 pointer(out.address()),
-                bf16,
+                half,
                 out.stride as i32,
                 sys::cublasComputeType_t::CUBLAS_COMPUTE_32F,
                 sys::cublasGemmAlgo_t::CUBLAS_GEMM_DEFAULT,

@@ -15,7 +15,7 @@ pub type Address = u64;
 
 /// CUDA 12.8 has every call that is made here.
 const OLDEST_DRIVER: i32 = 12_080;
-/// The shared memory that the driver takes beside each block's own.
+/// The shared memory that the driver takes beside each block's own, from Ampere on.
 const RESERVED_SHARED_BYTES: usize = 1024;
 /// A block's shared memory is rounded up to a multiple of this, or of half of it.
 const SHARED_UNIT_BYTES: usize = 256;
@@ -94,7 +94,7 @@ impl Properties {
         })
     }
 
-    /// An H100, an A100, an RTX 4090 and an RTX 5090.
+    /// An H100, an A100, an RTX 4090, an RTX 5090 and a T4.
     #[cfg(test)]
     pub fn known() -> Vec<Self> {
         let gpus = [
@@ -102,6 +102,7 @@ impl Properties {
             ("A100", 80, 108, 163),
             ("RTX 4090", 89, 128, 99),
             ("RTX 5090", 120, 170, 99),
+            ("T4", 75, 40, 64),
         ];
         let gpu = |(name, architecture, multiprocessors, kib): (&str, _, _, usize)| Self {
             device: 0,
@@ -113,9 +114,15 @@ impl Properties {
         gpus.map(gpu).into()
     }
 
+    /// Turing has no bf16, and its copies to shared memory are not asynchronous.
+    pub fn is_turing(&self) -> bool {
+        self.architecture < 80
+    }
+
     /// The most shared memory that each of so many blocks on a multiprocessor may have.
-    pub fn shared_bytes_each(&self, blocks: usize) -> usize {
-        ((self.shared_bytes + RESERVED_SHARED_BYTES) / blocks).saturating_sub(RESERVED_SHARED_BYTES)
+    fn shared_bytes_each(&self, blocks: usize) -> usize {
+        let reserved = if self.is_turing() { 0 } else { RESERVED_SHARED_BYTES };
+        ((self.shared_bytes + reserved) / blocks).saturating_sub(reserved)
     }
 
     /// Whether a multiprocessor has the shared memory for so many blocks at once.

@@ -66,7 +66,7 @@ impl Chooser<'_> {
             1 => false,
             _ => layout.shares == 1,
         };
-        // Half tiles are only forced on a matrix, or kept from it, where there is a choice.
+        // A misfit is still taken where there is nothing else, as with quantised weights.
         let whole_blocks = self.groups(Tiling::Stream)
             * (self.matrix.tiles * self.splits()).div_ceil(STREAM_WARPS);
         let misfit = |layout: &Layout| match layout.tiling {
@@ -211,7 +211,8 @@ impl Chooser<'_> {
                 norms_inside,
             }
         };
-        let least_stages = 2;
+        // Turing's copies are over before a step starts, so one stage serves it as well as more.
+        let least_stages = if self.gpu.is_turing() { 1 } else { 2 };
         let norms_inside = self.load.normed
             && rows <= self.tuning.fused_norm_rows.min(tiling.rows())
             && self.gpu.fits(1, layout(least_stages, true).shared_bytes);

@@ -20,10 +20,11 @@ pub enum Tiling {
 }
 
 impl Tiling {
-    pub fn kernels() -> impl Iterator<Item = (Self, WeightFormat)> {
+    /// Those that are built for an architecture. Turing has no room for the largest tiles.
+    pub fn kernels(architecture: usize) -> impl Iterator<Item = (Self, WeightFormat)> {
         let tilings = [Self::Stream, Self::Short, Self::Small, Self::Large, Self::Unsplit];
-        let kernels =
-            tilings.into_iter().flat_map(|own| WeightFormat::ALL.map(|format| (own, format)));
+        let built = tilings.into_iter().filter(move |own| architecture >= 80 || own.rows() < 128);
+        let kernels = built.flat_map(|own| WeightFormat::ALL.map(|format| (own, format)));
         kernels.chain([(Self::Narrow, WeightFormat::Plain)])
     }
 

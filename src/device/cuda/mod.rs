@@ -3,6 +3,7 @@
 
 mod arguments;
 mod attention;
+mod attention_layout;
 mod attention_tiles;
 mod budget;
 mod cublas;
@@ -15,6 +16,7 @@ mod moe;
 mod packing;
 mod profile;
 mod queue;
+mod sampler;
 mod step_bounds;
 mod step_buffer;
 #[cfg(test)]
@@ -39,8 +41,9 @@ use self::matmul::{Source, Target};
 use self::moe::{LoadedRouting, MoE};
 use self::packing::WeightFormat;
 use self::queue::{Call, Queue};
+use self::sampler::Sampler;
 use self::step_bounds::StepBounds;
-use self::step_buffer::{Addresses, PICKED_WORDS, REQUEST_WORDS, StepBuffer};
+use self::step_buffer::{Addresses, StepBuffer};
 use self::weights::{Buffer, Matrix, Norm};
 use super::cache_size::reserve_cache;
 use super::decoder::Decoder;
@@ -48,22 +51,26 @@ use super::operations::{Device, Experts, Input, LayerAttention, Output, Precisio
 use super::{Capacity, DeviceSettings, Outcome, Runner, Step};
 use crate::model::{self, Convert, Linear, Model, Projection, Routing};
 
-pub const SPLIT: usize = attention_tiles::SPLIT_PAGES * PAGE_TOKENS;
-const OLDEST_ARCHITECTURE: usize = 80;
+/// The least of a context that attention gives to a block.
+pub const SPLIT: usize = attention_tiles::PIECE_SPLITS * attention_tiles::SPLIT_TOKENS;
+const OLDEST_ARCHITECTURE: usize = 75;
 const USUAL_ROWS: usize = 2048;
 /// With 16-bit weights, about this many rows take as long to compute as the weights take to read.
 const CHEAP_ROWS: usize = 64;
 /// Quantised weights are read sooner, so they hide the arithmetic of fewer rows.
 const CHEAP_QUANTISED_ROWS: usize = 32;
 const SAMPLES_AT_ONCE: usize = 128;
-/// At least `SampleMemory` of `kernels/sample.cu`.
-const SAMPLE_SHARED_BYTES: usize = 20 << 10;
 
 /// The first GPU that this build can use. If there are only others, the log says why not.
 pub fn first_usable() -> Option<usize> {
     let explain = |error: &anyhow::Error| log::warn!("not using the GPU: {error:#}");
     let count = driver::count().inspect_err(explain).ok()?;
     (0..count).find(|&index| usable(index).inspect_err(explain).is_ok())
+}
+
+/// A GPU that cannot be found has nothing against bf16, and fails when it is opened.
+pub fn lacks_bf16(index: usize) -> bool {
+    Properties::of(index).is_ok_and(|gpu| gpu.is_turing())
 }
 
 pub fn free_memory(index: usize) -> Result<usize> {
@@ -119,8 +126,7 @@ struct Cuda {
     moe: MoE,
     /// A matmul's input, once it is normed or padded.
     prepared: Buffer,
-    /// Logits after their penalties.
-    adjusted: Buffer,
+    sampler: Sampler,
     tiler: Tiler,
     bounds: StepBounds,
     step_buffer: StepBuffer,
@@ -136,7 +142,7 @@ impl Cuda {
         model: &Model,
         settings: &DeviceSettings,
     ) -> Result<Self> {
-        let formats = Formats::choose(model, settings)?;
+        let formats = Formats::choose(&gpu.properties, model, settings)?;
         formats.check_room(model, settings.cache_bytes, gpu.memory()?.0)?;
         let max_rows = settings.max_rows.unwrap_or(USUAL_ROWS);
         let attention = Attention::new(gpu, model, max_rows)?;
@@ -151,7 +157,7 @@ impl Cuda {
             queue: Queue::new(gpu, formats.dtype, tuning)?,
             moe: MoE::new(gpu, model, max_rows)?,
             prepared: Buffer::new(gpu, max_rows, widest_input(model), Precision::Working)?,
-            adjusted: Buffer::new(gpu, samples, vocabulary, Precision::Full)?,
+            sampler: Sampler::new(gpu, tuning, samples, vocabulary)?,
             tiler: attention.tiler(tuning.attention_split),
             attention,
             bounds: StepBounds::new(model, max_rows),
@@ -311,7 +317,7 @@ impl Device for Cuda {
         out: &mut Buffer,
     ) {
         self.attention.place(&mut self.queue, &self.addresses, &layer, step.rows(), qkv);
-        self.attention.attend(&mut self.queue, &self.addresses, &layer, out);
+        self.attention.attend(&mut self.queue, &self.addresses, &layer, step.rows(), out);
     }
 
     fn mix_experts(
@@ -337,16 +343,7 @@ impl Device for Cuda {
     }
 
     fn sample(&mut self, _: &Step, samples: Range<usize>, logits: &mut Buffer) {
-        let arguments = arguments::Sample {
-            step_buffer: self.addresses.start,
-            requests: self.addresses.requests + (4 * REQUEST_WORDS * samples.start) as u64,
-            logits: logits.address(),
-            adjusted: self.adjusted.address(),
-            picks: self.exchange.results() + (4 * PICKED_WORDS * samples.start) as u64,
-            results: self.exchange.results(),
-            stride: logits.stride as i32,
-            vocabulary: logits.width as i32,
-        };
-        self.queue.push([samples.len(), 1, 1], SAMPLE_SHARED_BYTES, Call::Sample(arguments));
+        let results = self.exchange.results();
+        self.sampler.sample(&mut self.queue, &self.addresses, samples, logits, results);
     }
 }

@@ -19,7 +19,6 @@ use crate::model::{Dtype, Linear, Model};
 
 /// Several times any GPU's L2 cache.
 const UNCACHED_BYTES: usize = 256 << 20;
-const FORMATS: Formats = Formats { dtype: Dtype::Bf16, weights: WeightFormat::Plain };
 
 pub struct Profiler {
     gpu: Arc<Gpu>,
@@ -57,9 +56,14 @@ impl Profiler {
         super::open_with(&self.gpu, tuning, model, settings)
     }
 
+    /// The type that the GPU is timed in.
+    pub fn dtype(&self) -> Dtype {
+        Formats::widest(&self.gpu.properties)
+    }
+
     /// As they are stored on the GPU.
-    pub fn weight_bytes(model: &Model, settings: &DeviceSettings) -> Result<usize> {
-        Formats::choose(model, settings)?.weight_bytes(model)
+    pub fn weight_bytes(&self, model: &Model, settings: &DeviceSettings) -> Result<usize> {
+        Formats::choose(&self.gpu.properties, model, settings)?.weight_bytes(model)
     }
 
     /// Bytes read and written in a second.
@@ -77,7 +81,8 @@ impl Profiler {
         rows: &[usize],
     ) -> Result<Vec<(f64, Option<f64>)>> {
         let linear = Linear::plain(linear.blocks[0].clone(), None);
-        let (gpu, packing) = (&self.gpu, FORMATS.packing(&linear, false));
+        let formats = Formats { dtype: self.dtype(), weights: WeightFormat::Plain };
+        let (gpu, packing) = (&self.gpu, formats.packing(&linear, false));
         let copies = if self.rehearsal { 1 } else { UNCACHED_BYTES.div_ceil(packing.bytes()) };
         let (threads, mut staging) = (std::thread::available_parallelism()?.get(), Vec::new());
         let matrices = (0..copies).map(|_| Matrix::load(gpu, packing, threads, &mut staging));
@@ -91,10 +96,10 @@ impl Profiler {
         let mut random = fastrand::Rng::with_seed(1);
         let values: Vec<f32> = (0..most * input.stride).map(|_| random.f32() - 0.5).collect();
         let mut bits = vec![0; values.len()];
-        packing::narrow(FORMATS.dtype, &values, &mut bits);
+        packing::narrow(formats.dtype, &values, &mut bits);
         input.memory().write(0, bytemuck::cast_slice(&bits))?;
 
-        let mut queue = Queue::new(gpu, FORMATS.dtype, self.tuning)?;
+        let mut queue = Queue::new(gpu, formats.dtype, self.tuning)?;
         let each = |work: &dyn Fn() -> Result<()>| {
             // Once outside the graph, for what cuBLAS sets up on first use.
             work()?;
@@ -115,8 +120,10 @@ impl Profiler {
             }
             let theirs = self.cublas.as_ref().ok().map(|cublas| {
                 each(&|| {
-                    // SAFETY: `FORMATS` is bf16, and the buffers have the most rows at these sizes.
-                    let multiply = |matrix| unsafe { cublas.multiply(rows, &input, matrix, &out) };
+                    // SAFETY: the matrices are plain, and the buffers have the most rows of them.
+                    let multiply = |matrix| unsafe {
+                        cublas.multiply(formats.dtype, rows, &input, matrix, &out)
+                    };
                     matrices.iter().try_for_each(multiply)
                 })
             });

@@ -45,8 +45,11 @@ macro_rules! kernels {
         }
 
         impl Functions {
-            fn find(find: impl Fn(&str, usize, usize) -> Result<Function>) -> Result<Self> {
-                let matmuls = Tiling::kernels().map(|(tiling, format)| {
+            fn find(
+                architecture: usize,
+                find: impl Fn(&str, usize, usize) -> Result<Function>,
+            ) -> Result<Self> {
+                let matmuls = Tiling::kernels(architecture).map(|(tiling, format)| {
                     let name = format!("{tiling:?}_{format:?}").to_lowercase();
                     Ok(((tiling, format), find(&name, tiling.threads(), size_of::<Matmul>())?))
                 });
@@ -88,6 +91,7 @@ kernels! {
     RouteInt8(Route): route_int8, 256;
     RoutePlain(Route): route_plain, 256;
     Sample(Sample): sample, 512;
+    Scan(Sample): scan, 512;
 }
 
 struct Launch {
@@ -112,10 +116,11 @@ impl Queue {
         // SAFETY: an image that is not empty is what the build script had `nvcc` write.
         let module = unsafe { Module::load(gpu, fatbin(dtype)) };
         let module = Arc::new(module.context("cannot load the CUDA kernels")?);
-        let functions = Functions::find(|name, threads, argument_bytes| {
-            let name = format!("{name}_{}", dtype.name());
-            module.function(&name, threads, argument_bytes).context(name)
-        })?;
+        let functions =
+            Functions::find(gpu.properties.architecture, |name, threads, argument_bytes| {
+                let name = format!("{name}_{}", dtype.name());
+                module.function(&name, threads, argument_bytes).context(name)
+            })?;
         let sums_bytes = run_sums_bytes(&gpu.properties);
         Ok(Self {
             gpu: gpu.clone(),

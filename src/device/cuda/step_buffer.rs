@@ -1,8 +1,9 @@
 //! A step as the kernels read it, and its results as they write them: one list of words each way.
 //!
-//! The buffer holds the number of tiles, each row's token, each row's place, each sample's row, each
-//! sample's request, and then lists of any length. So whatever a launch points at has an address
-//! that the numbers of rows and samples decide, and a graph can be replayed.
+//! The buffer holds the number of tiles, each row's token, each row's place, the overflow flags,
+//! each sample's row, each sample's request, and then lists of any length. So whatever a launch
+//! points at has an address that the numbers of rows and samples decide, and a graph can be
+//! replayed.
 
 use super::attention_tiles::{PAGE_TOKENS, Tile, Tiler};
 use super::driver::Address;
@@ -15,14 +16,14 @@ const ADJUSTMENT_WORDS: usize = 3;
 /// The most that one sample adds to the results.
 pub const RESULT_WORDS: usize = PICKED_WORDS + 2 * Report::MAX_TOP;
 
-/// The values of `Request::pick` in `kernels/sample.cu`.
+/// The values of `Request::pick` in `kernels/sample.cuh`.
 enum PickCode {
     Given = 0,
     Best = 1,
     Draw = 2,
 }
 
-/// The values of `Request::report` in `kernels/sample.cu`.
+/// The values of `Request::report` in `kernels/sample.cuh`.
 enum ReportCode {
     None = 0,
     Raw = 1,
@@ -35,6 +36,7 @@ pub struct Addresses {
     pub start: Address,
     pub ids: Address,
     pub places: Address,
+    pub overflows: Address,
     pub sample_rows: Address,
     pub requests: Address,
     pub tiles: Address,
@@ -67,6 +69,8 @@ impl StepBuffer {
             let page = step.pages(segment)[position / PAGE_TOKENS] as usize;
             words.extend([position, page * PAGE_TOKENS + position % PAGE_TOKENS].map(|n| n as u32));
         }
+        offsets.overflows = words.len() as u64;
+        words.resize(words.len() + 1 + step.rows(), 0);
         offsets.sample_rows = words.len() as u64;
         words.extend(step.samples.iter().map(|sample| sample.row as u32));
 
@@ -98,6 +102,7 @@ impl StepBuffer {
             start,
             ids: at(offsets.ids),
             places: at(offsets.places),
+            overflows: at(offsets.overflows),
             sample_rows: at(offsets.sample_rows),
             requests: at(offsets.requests),
             tiles: at(offsets.tiles),
@@ -122,7 +127,7 @@ struct Lists {
     allowed: usize,
 }
 
-/// `Request` of `kernels/sample.cu`. `top_at` is a place in the results, in words.
+/// `Request` of `kernels/sample.cuh`. `top_at` is a place in the results, in words.
 fn request(step: &Step, sample: &Sample, lists: &Lists, top_at: usize) -> [u32; REQUEST_WORDS] {
     let Lists { ids, adjustments, overrides, allowed } = *lists;
     let own = step.overrides_of(sample);

@@ -42,12 +42,15 @@ table! {
     small_tiles = 80, or [0, 60];
     /// The same for tiles of 128.
     large_tiles = 80, or [35, 70];
-    /// Blocks share the runs of K never (0), where that fills the waves (1), or wherever they can (2).
+    /// Blocks share the runs of K never (0), to fill the waves (1), or wherever they can (2).
     shared_runs = 1, or [0];
     /// Up to this many rows are normed inside the matmul, by each of its blocks.
     fused_norm_rows = 2, or [0, 8];
     /// Attention splits a context that is longer than this percentage of a block's fair share.
     attention_split = 150, or [50, 400];
+    /// A sample takes up to 16 blocks, while all samples have at most this many for each 100
+    /// multiprocessors.
+    sample_blocks = 100, or [0];
     /// Whether a kernel starts to fetch weights while the one before it runs (sm_90 and newer).
     overlap = 1, or [0];
     /// Steps of up to this many rows are replayed as graphs.

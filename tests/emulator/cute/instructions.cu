@@ -8,6 +8,7 @@
 
 #include <cute/arch/copy_sm75.hpp>
 #include <cute/arch/copy_sm80.hpp>
+#include <cute/arch/mma_sm75.hpp>
 #include <cute/arch/mma_sm80.hpp>
 
 #if WINGBEAT_F16
@@ -34,8 +35,14 @@ extern "C" __global__ void multiply(const uint4* as, const uint2* bs, float4* cs
     float4 c4 = cs[threadIdx.x];
     u32 a[4] = {a4.x, a4.y, a4.z, a4.w};
     float c[4] = {c4.x, c4.y, c4.z, c4.w};
+#if TURING && THEIRS
+    using Shallow = cute::SM75_16x8x8_F32F16F16F32_TN;
+    Shallow::fma(c[0], c[1], c[2], c[3], a[0], a[1], b.x, c[0], c[1], c[2], c[3]);
+    Shallow::fma(c[0], c[1], c[2], c[3], a[2], a[3], b.y, c[0], c[1], c[2], c[3]);
+#else
     EITHER(mma(c, a, b.x, b.y),
            Atom::fma(c[0], c[1], c[2], c[3], a[0], a[1], a[2], a[3], b.x, b.y, c[0], c[1], c[2], c[3]));
+#endif
     cs[threadIdx.x] = {c[0], c[1], c[2], c[3]};
 }
 
@@ -53,6 +60,7 @@ extern "C" __global__ void load_transposed(uint4* out) {
     *out = {r[0], r[1], r[2], r[3]};
 }
 
+#if !TURING
 extern "C" __global__ void copy(const uint4* from, bool valid) {
     uint4* to = reinterpret_cast<uint4*>(shared_memory());
     EITHER(copy_async(to, from), cute::SM80_CP_ASYNC_CACHEGLOBAL<uint4>::copy(*from, *to));
@@ -63,6 +71,7 @@ extern "C" __global__ void copy(const uint4* from, bool valid) {
     EITHER(copy_cached_async(to + 2, from + 2), cute::SM80_CP_ASYNC_CACHEALWAYS<uint4>::copy(from[2], to[2]));
     EITHER(wait_for_copies<1>(), cute::cp_async_wait<1>());
 }
+#endif
 
 extern "C" __global__ void narrow_two(float low, float high, u32* out) {
     *out = EITHER(narrow_pair(low, high), recast<u32>(NARROW(low, high)));
@@ -72,8 +81,10 @@ extern "C" __global__ void multiply_and_add(u32 a, u32 b, u32 c, u32* out) {
     *out = EITHER(fma_pair(a, b, c), recast<u32>(__hfma2(recast<Pair>(a), recast<Pair>(b), recast<Pair>(c))));
 }
 
+#if !TURING
 extern "C" __global__ void overlap(int* out) {
     EITHER(let_next_start(), cudaTriggerProgrammaticLaunchCompletion());
     EITHER(wait_for_inputs(), cudaGridDependencySynchronize());
     *out = 1;
 }
+#endif

@@ -5,6 +5,7 @@ use std::ffi::{CStr, c_char, c_long};
 use std::time::Duration;
 
 use super::*;
+use crate::device::Draw;
 
 /// By kernel, or `host` for the driver's calls, and then by what is counted.
 #[derive(Debug, serde::Deserialize)]
@@ -75,7 +76,10 @@ fn a_decode_step_is_one_graph_that_reads_the_weights_once() {
     let prompt = 140;
     for quantization in QUANTIZATIONS {
         let settings = settings(Dtype::Bf16, quantization, prompt);
-        let weights = Formats::choose(&model, &settings).unwrap().weight_bytes(&model).unwrap();
+        let weights = Formats::choose(&gpu().properties, &model, &settings)
+            .unwrap()
+            .weight_bytes(&model)
+            .unwrap();
         let mut runner = open(0, &model, &settings).unwrap();
         let step = lone_step(runner.capacity(), 0, vec![Token::Known(1); prompt]);
         run(runner.as_mut(), &step).unwrap();
@@ -98,7 +102,7 @@ fn a_decode_step_is_one_graph_that_reads_the_weights_once() {
             assert_eq!(counts.sum("", "launches"), per_layer * ROUND.layers + outside);
             assert_eq!(counts.sum("", "weight_bytes"), weights);
             if rows == 1 {
-                // Each cached key and value once, and a little more to merge the two splits.
+                // Each cached key and value once, and a little more to merge the splits.
                 let heads = 2 * ROUND.kv_heads * (prompt + 1);
                 let least = ROUND.layers * heads * 2 * ROUND.head_size;
                 let read = counts.sum("attention", "other_bytes");
@@ -145,6 +149,32 @@ fn a_layer_of_experts_takes_six_launches_and_its_two_norms() {
 
 #[test]
 #[ignore = "needs the emulated GPU"]
+fn a_draw_is_shared_among_blocks_and_gives_the_same_bits() {
+    let shape = Shape { vocab: 33_000, hidden: 8, layers: 1, ..Shape::TINY };
+    let model = synthetic::model(Style::Llama, shape, 1);
+    let [(one, alone), (many, shared)] = [0, 1 << 20].map(|sample_blocks| {
+        let tuning = Tuning { sample_blocks, ..Tuning::USUAL };
+        let mut runner = open_with(&gpu(), tuning, &model, &settings(Dtype::F16, None, 6)).unwrap();
+        let mut step = lone_step(runner.capacity(), 0, vec![Token::Known(2); 6]);
+        for (row, (top_k, top_p)) in
+            [(0, 0.95), (40, 0.9), (0, 1.0)].repeat(2).into_iter().enumerate()
+        {
+            let random_bits = fastrand::Rng::with_seed(row as u64).u64(..);
+            let draw =
+                Draw { temperature: [0.2, 1.0][row / 3], top_k, top_p, min_p: 0.0, random_bits };
+            let report = Some(Report { top: 3, adjusted_at: None });
+            step.samples.push(Sample::plain(row, Pick::Draw(draw), report));
+        }
+        let mut outcome = Outcome::default();
+        let counts = Counts::of(|| outcome = run(runner.as_mut(), &step).unwrap());
+        (["scan", "sample"].map(|kernel| counts.sum(kernel, "blocks")), outcome)
+    });
+    assert_eq!((one, many), ([0, 6], [6 * 16, 6 * 16]));
+    assert_eq!(alone, shared);
+}
+
+#[test]
+#[ignore = "needs the emulated GPU"]
 fn the_hot_kernels_have_no_bank_conflicts_and_read_whole_sectors() {
     let shape = Shape { layers: 1, hidden: 512, inner: 64, heads: 2, kv_heads: 1, ..ROUND };
     let model = synthetic::model(Style::Llama, shape, 1);
@@ -162,7 +192,7 @@ fn the_hot_kernels_have_no_bank_conflicts_and_read_whole_sectors() {
             seen.extend(counts.0.into_keys());
         }
     }
-    assert_eq!(seen.len(), hot_kernels(), "{seen:?}");
+    assert_eq!(seen.len(), hot_kernels(gpu().properties.architecture), "{seen:?}");
 }
 
 #[test]

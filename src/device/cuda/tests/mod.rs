@@ -7,17 +7,19 @@ mod products;
 use super::matmul_tiling::Tiling;
 use super::*;
 use crate::device::conformance::{self, lone_step, scoring};
-use crate::device::{Adjustment, Kind, Pick, Quantization, Report, Sample, Token, reference};
+use crate::device::{
+    Adjustment, Kind, Pick, Quantization, Report, Sample, Segment, Token, reference,
+};
 use crate::model::Dtype;
 use crate::model::synthetic::{self, Shape, Style};
 
 /// The matmuls and attention.
-fn hot_kernels() -> usize {
-    Tiling::kernels().count() + 1
+fn hot_kernels(architecture: usize) -> usize {
+    Tiling::kernels(architecture).count() + 1
 }
 
 fn matmul_of(kernel: &str) -> Option<Tiling> {
-    let mut tilings = Tiling::kernels().map(|(tiling, _)| tiling);
+    let mut tilings = Tiling::kernels(90).map(|(tiling, _)| tiling);
     tilings.find(|tiling| kernel.starts_with(&format!("{tiling:?}_").to_lowercase()))
 }
 
@@ -25,7 +27,9 @@ fn gpu() -> Arc<Gpu> {
     Arc::new(Gpu::open(usable(0).unwrap()).unwrap())
 }
 
+/// Turing takes f16 for bf16.
 fn settings(dtype: Dtype, quantization: Option<Quantization>, max_rows: usize) -> DeviceSettings {
+    let dtype = if dtype == Dtype::Bf16 && lacks_bf16(0) { Dtype::F16 } else { dtype };
     let (cache_bytes, max_rows) = (Some(4 << 20), Some(max_rows));
     DeviceSettings { dtype: Some(dtype), quantization, threads: None, cache_bytes, max_rows }
 }
@@ -98,11 +102,13 @@ fn the_kernels_all_give_the_same_bits() {
 #[test]
 #[ignore = "needs CUDA"]
 fn the_kernels_fold_long_contexts_alike_however_they_are_cut() {
-    const SPAN: usize = attention_tiles::SPAN_PAGES * PAGE_TOKENS;
+    const SPAN: usize = attention_tiles::SPAN_SPLITS * attention_tiles::SPLIT_TOKENS;
     // Whole, in spans and in splits, on the emulated GPU and on a large one.
     let percents = [1 << 20, 150, 5000, 0];
-    for (head_size, window) in [(16, None), (136, Some(SPAN + 70)), (16, Some(100))] {
-        let shape = Shape { layers: 1, heads: 4, head_size, context: 4 * SPAN, ..Shape::TINY };
+    // With 24 heads, the rows' queries make a large tile.
+    let cases = [(4, 16, None), (4, 136, Some(SPAN + 70)), (4, 16, Some(100)), (24, 16, None)];
+    for (heads, head_size, window) in cases {
+        let shape = Shape { layers: 1, heads, head_size, context: 4 * SPAN, ..Shape::TINY };
         let mut model = synthetic::model(Style::Llama, shape, 1);
         // Turned keys would look alike from so far away.
         (model.layers[0].window, model.spec.attention.rope) = (window, None);
@@ -119,7 +125,7 @@ fn the_kernels_fold_long_contexts_alike_however_they_are_cut() {
             let last = step.page_table.len() as u32 - 1;
             for page in &mut step.page_table {
                 *page = if *page + 1 < last {
-                    *page / attention_tiles::SPAN_PAGES as u32
+                    *page / (SPAN / PAGE_TOKENS) as u32
                 } else {
                     3 + last - *page
                 };
@@ -159,6 +165,77 @@ fn a_row_that_is_not_finite_spoils_no_earlier_row() {
         assert!(alone[0].token.is_some());
         assert_eq!([drafted[0].token, drafted[1].token], [alone[0].token, None], "{style:?}");
     }
+}
+
+/// Only token 0 has a first dimension, and one output of `part` multiplies that past f16's range.
+fn overflowing(head_size: usize, part: &str) -> Model {
+    let shape = Shape { layers: 1, head_size, ..Shape::TINY };
+    let mut model = synthetic::model(Style::Llama, shape, 1);
+    let edit = |linear: &mut Linear, change: &dyn Fn(usize, &mut [f32])| {
+        let (mut values, inputs) = (linear.blocks[0].to_vec().unwrap(), linear.inputs());
+        values.chunks_mut(inputs).enumerate().for_each(|(output, row)| change(output, row));
+        linear.blocks[0] = model::Tensor::from_values(inputs, values);
+    };
+    edit(&mut model.embedding, &|token, row| row[0] = if token == 0 { 100.0 } else { 0.0 });
+    let (spec, layer) = (&model.spec.attention, &mut model.layers[0]);
+    edit(&mut layer.attention_output, &|output, row| {
+        row.iter_mut().filter(|_| output == 0).for_each(|x| *x = 0.0)
+    });
+    let Projection::Fused(qkv) = &mut layer.projection else { panic!("it is a Llama") };
+    let (linear, outputs) = match part {
+        "key" => (qkv, [spec.query_width(); 2]),
+        "value" => (qkv, [spec.query_width() + spec.key_width(); 2]),
+        _ => (&mut layer.feed_forward.dense.as_mut().unwrap().up, [0, shape.inner]),
+    };
+    edit(linear, &|output, row| row[0] = if outputs.contains(&output) { 6e4 } else { row[0] });
+    model
+}
+
+#[test]
+#[ignore = "needs CUDA"]
+fn the_kernels_fail_only_the_rows_that_an_f16_overflow_reaches() {
+    // A matmul places heads of 16, and a launch of its own places heads of 20.
+    for (head_size, part) in [(16, "key"), (16, "value"), (20, "key"), (20, "value"), (16, "MLP")] {
+        let mut runner =
+            open(0, &overflowing(head_size, part), &settings(Dtype::F16, None, 8)).unwrap();
+        // Two sequences with a page each, and so many tokens at a time.
+        let mut picks = |tokens: [u32; 3], at_once: usize| {
+            let mut picks = [Vec::new(), Vec::new()];
+            for position in (0..3).step_by(at_once) {
+                let mut step = Step { page_table: vec![0, 1], ..Step::default() };
+                for (page, tokens) in [tokens, [4, 5, 6]].iter().enumerate() {
+                    let rows = step.rows()..step.rows() + at_once;
+                    step.tokens
+                        .extend(tokens[position..][..at_once].iter().map(|&id| Token::Known(id)));
+                    step.segments.push(Segment { rows, position, pages: page..page + 1 });
+                }
+                let report = Some(Report { top: 0, adjusted_at: None });
+                step.samples
+                    .extend((0..2 * at_once).map(|row| Sample::plain(row, Pick::Best, report)));
+                for (row, pick) in run(runner.as_mut(), &step).unwrap().picks.iter().enumerate() {
+                    picks[row / at_once].push(pick.token.map(|token| (token, pick.logprob)));
+                }
+            }
+            picks
+        };
+        let sound = picks([1, 2, 3], 3);
+        assert!(sound.as_slice().concat().iter().all(Option::is_some));
+        for at_once in [3, 1] {
+            let [spoilt, beside] = picks([1, 0, 3], at_once);
+            assert_eq!((&spoilt[..2], &beside), (&[sound[0][0], None][..], &sound[1]), "{part}");
+            // No later row reads the last layer's MLP.
+            assert_eq!(spoilt[2].is_some(), part == "MLP", "{part}");
+        }
+        assert_eq!(picks([1, 2, 3], 1), sound, "{part}");
+    }
+}
+
+#[test]
+#[ignore = "needs CUDA"]
+fn the_kernels_sample_by_the_rule_in_many_blocks() {
+    let (tuning, settings) =
+        (Tuning { sample_blocks: 1 << 20, ..Tuning::USUAL }, settings(Dtype::F16, None, 140));
+    conformance::picks::sampling(&|model| open_with(&gpu(), tuning, model, &settings)).unwrap();
 }
 
 #[test]

@@ -128,7 +128,8 @@ fn the_kernels_add_as_the_published_model_of_tensor_cores_does() {
         (Dtype::Bf16, -75..-62),
         (Dtype::Bf16, -20..58),
     ];
-    for (dtype, exponents) in ranges {
+    for (dtype, exponents) in ranges.into_iter().filter(|range| Kind::Cuda(0).computes_in(range.0))
+    {
         let signed = Chain::new(dtype, || {
             let sign = [-1.0, 1.0, -1.0, 1.0, 0.0][random.usize(..5)];
             sign * (1.0 + random.f32()) * 2f32.powi(random.i32(exponents.clone()))
@@ -184,5 +185,5 @@ fn the_kernels_give_a_product_the_same_bits_in_every_layout() {
     }
     assert_eq!(sharing, kernels);
     // Only an H100 or its like has the shared memory for every kernel.
-    assert!(gpu.properties.architecture != 90 || kernels == Tiling::kernels().collect());
+    assert!(gpu.properties.architecture != 90 || kernels == Tiling::kernels(90).collect());
 }
