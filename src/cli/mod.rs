@@ -6,6 +6,8 @@ mod complete;
 mod init;
 mod launch;
 mod logging;
+mod models;
+mod pull;
 mod serve;
 mod source;
 
@@ -32,6 +34,10 @@ enum Command {
     Serve(serve::Arguments),
     /// Print one suggestion for a place in a file
     Complete(complete::Arguments),
+    /// Download a model, or update it to its latest commit
+    Pull(pull::Arguments),
+    /// List the models on disk, with their sizes
+    Models,
     /// Measure speed and accuracy
     #[command(subcommand)]
     Bench(bench::Benchmark),
@@ -54,6 +60,8 @@ pub fn run() -> ExitCode {
     let outcome = match program.command {
         Command::Serve(arguments) => serve::run(arguments),
         Command::Complete(arguments) => complete::run(arguments),
+        Command::Pull(arguments) => pull::run(&arguments),
+        Command::Models => models::run(),
         Command::Bench(benchmark) => bench::run(benchmark),
         Command::Init(arguments) => init::run(arguments),
         Command::Launch(arguments) => launch::run(arguments),

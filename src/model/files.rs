@@ -4,7 +4,7 @@ use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::hub::{self, Repository};
+use super::hub::{Commit, HubName, HubSettings, Repository};
 use super::watch::Watch;
 
 pub struct Files {
@@ -36,8 +36,12 @@ impl Files {
             !path.exists(),
             "{name} is a file; give the folder that holds config.json and the weights"
         );
-        ensure!(hub::is_id(name), "{name:?} is neither a folder nor a hub id such as owner/model");
-        let repository = Repository::new(name, hub::HubSettings::from_environment()?)?;
+        let not_found = || format!("{name:?} is neither a folder nor a hub id such as owner/model");
+        Self::on_hub(&HubName::parse(name).with_context(not_found)?, Commit::Cached)
+    }
+
+    pub fn on_hub(name: &HubName, commit: Commit) -> Result<Self> {
+        let repository = Repository::new(name, HubSettings::from_environment()?, commit)?;
         Ok(Self::new(Place::Hub(Box::new(repository))))
     }
 
@@ -71,6 +75,14 @@ impl Files {
 
     pub fn require(&self, name: &str) -> Result<PathBuf> {
         self.get(name)?.ok_or_else(|| self.lacks(name))
+    }
+
+    /// Whether it has the file, which is not fetched.
+    pub fn has(&self, name: &str) -> bool {
+        match &self.place {
+            Place::Folder(folder) => folder.join(name).exists(),
+            Place::Hub(repository) => repository.has(name),
+        }
     }
 
     pub fn lacks(&self, what: &str) -> anyhow::Error {

@@ -22,11 +22,12 @@ mod weights;
 
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Context, Result, bail, ensure};
 
 pub use card::{Card, SamplingDefaults};
 pub use fauxpilot::pbtxt;
 pub use fingerprint::tokenizer_fingerprint;
+pub use hub::{HubSettings, cached_models};
 pub use read::{read_json, read_text};
 pub use spec::{AttentionSpec, Pairing, Rope, Routing, Scoring, Spec};
 pub use tensor::{Dtype, Tensor};
@@ -38,6 +39,7 @@ pub use weights::{
 use config::Config;
 use families::Family;
 use files::{Files, Place};
+use hub::{Commit, HubName};
 use store::Store;
 
 /// A model's files: a folder, or a hub repository from which each is fetched when first needed.
@@ -50,6 +52,19 @@ impl Checkpoint {
     /// `name` is a hub id, a Hugging Face folder, or a FauxPilot repository or model folder.
     pub fn locate(name: &str) -> Result<Self> {
         Self::of(Files::locate(name)?)
+    }
+
+    /// Gives the hub's latest commit of `name` to `fetch`, and makes it the cache's if that succeeds.
+    /// Returns that commit, and the one that the cache had.
+    pub fn pull(
+        name: &str,
+        fetch: impl FnOnce(&Self) -> Result<()>,
+    ) -> Result<(String, Option<String>)> {
+        let name = HubName::parse(name).context("that is not a hub id such as owner/model")?;
+        let checkpoint = Self::of(Files::on_hub(&name, Commit::Latest)?)?;
+        fetch(&checkpoint)?;
+        let Place::Hub(repository) = &checkpoint.files.place else { bail!("{name} is a folder") };
+        Ok((repository.commit().into(), repository.make_current()?))
     }
 
     fn of(files: Files) -> Result<Self> {
@@ -117,6 +132,11 @@ impl Checkpoint {
     }
 
     fn family(&self) -> Result<(&'static Family, Config)> {
+        ensure!(
+            self.files.has("config.json") || !self.files.has("adapter_config.json"),
+            "it is a LoRA adapter, not a whole model; merge it into its base model, as with PEFT's \
+             merge_and_unload, and serve the result"
+        );
         Family::of(match &self.fauxpilot {
             Some(folder) => folder.config()?,
             None => Config::read(&self.files.require("config.json")?)?,

@@ -25,6 +25,7 @@ mod playground;
 mod prompting;
 mod routes;
 mod run;
+mod tokenize;
 
 use std::time::Duration;
 

@@ -14,6 +14,7 @@ use super::answer::answer;
 use super::dialects::{Chat, Completions, Copilot, Fim, Generate, Infill};
 use super::error::{ApiError, Result};
 use super::run::unix_time;
+use super::tokenize::tokenize;
 use super::{Proxy, access, playground};
 
 type Shared = State<Arc<Proxy>>;
@@ -26,6 +27,7 @@ pub fn router(proxy: Arc<Proxy>) -> Router {
         .route("/v1/fim/completions", post(answer::<Fim>))
         .route("/infill", post(answer::<Infill>))
         .route("/generate", post(answer::<Generate>))
+        .route("/tokenize", post(tokenize))
         .route("/v1/models", get(models))
         .route("/v1/models/{*model}", get(model))
         .route("/get_model_info", get(model_info))

@@ -1,6 +1,7 @@
 """Chat, `/infill` and `/generate` give what the same request gives as a completion."""
 
 import pytest
+from tokenizers import Tokenizer
 from wire import call, complete, text
 
 CHAT = "/v1/chat/completions"
@@ -112,3 +113,18 @@ def test_generate_scores_the_prompt_from_a_position(tiny):
 )
 def test_an_error_names_the_field_as_its_dialect_does(tiny, path, body, param):
     assert call(tiny, path, body).error(400)["param"] == param
+
+
+def test_tokenize_agrees_with_the_models_tokenizer(tiny, tiny_model):
+    def tokens(**fields):
+        return call(tiny, "/tokenize", {"content": content, **fields}).json()["tokens"]
+
+    tokenizer = Tokenizer.from_file(str(tiny_model / "tokenizer.json"))
+    content = "é = 1\r\n<|fim_prefix|>"
+    assert tokens() == tokenizer.encode(content, add_special_tokens=False).ids
+    assert tokens(add_special=True) == tokenizer.encode(content).ids
+    as_text = tokens(parse_special=False)
+    assert tokenizer.decode(as_text) == content and len(as_text) > len(tokens())
+    assert call(tiny, "/tokenize", {}).json() == {"tokens": []}
+    for content in (1, "a" * (1 << 20) + "a"):
+        assert call(tiny, "/tokenize", {"content": content}).error(400)["param"] == "content"

@@ -1,26 +1,26 @@
 //! The hub's two routes that are used here. Neither waits for ever, and a download is tried again.
 
 use std::fs::File;
-use std::io::{ErrorKind, Read, Write};
+use std::io::{ErrorKind, Read, Seek, Write};
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail};
 use indicatif::HumanBytes;
+use ring::digest::{Context as Digest, SHA256};
 use serde::Deserialize;
-use ureq::{Agent, RedirectAuthHeaders, Request, Response};
+use ureq::Response;
 
 use super::HubSettings;
+use super::http::{Failure, Http, Part, Reply};
 use crate::model::progress::Progress;
 
 const DESCRIBE_TIMEOUT: Duration = Duration::from_secs(15);
 /// A download is given up after this many tries in a row that bring nothing new.
 const TRIES: u32 = 4;
+const BUFFER_BYTES: usize = 1 << 18;
 
-pub struct Client {
-    agent: Agent,
-    settings: HubSettings,
-}
+pub struct Client(Http);
 
 /// One commit of a model.
 #[derive(Deserialize)]
@@ -41,6 +41,17 @@ pub struct Weights {
     pub total: Option<usize>,
 }
 
+/// One file of a commit, on its way into the cache.
+pub struct Download<'a> {
+    pub id: &'a str,
+    pub commit: &'a str,
+    pub name: &'a str,
+    /// This is filled, going on from whatever it holds: a commit's files never change.
+    pub draft: &'a Path,
+    /// Nothing is fetched if this folder has a file that is named by the same SHA-256.
+    pub blobs: &'a Path,
+}
+
 /// Why one try at a download ended early.
 enum Setback {
     Passing(anyhow::Error),
@@ -55,34 +66,23 @@ impl From<std::io::Error> for Setback {
 
 impl Client {
     pub fn new(settings: HubSettings) -> Result<Self> {
-        // The HTTP client would quote a malformed header, token and all, in its error.
-        let printable = |token: &String| token.bytes().all(|byte| byte.is_ascii_graphic());
-        ensure!(settings.token.iter().all(printable), "the hub token holds a stray character");
-        let agent = ureq::builder()
-            .user_agent(concat!("wingbeat/", env!("CARGO_PKG_VERSION")))
-            .try_proxy_from_env(true)
-            .redirect_auth_headers(RedirectAuthHeaders::SameHost)
-            .timeout_connect(settings.timeout)
-            .timeout_read(settings.timeout)
-            // A connection that is used again would wait for its headers with no timeout.
-            .max_idle_connections(0);
-        Ok(Self { agent: agent.build(), settings })
+        Http::new(settings).map(Self)
     }
 
     pub fn describe(&self, id: &str, revision: &str) -> Result<Description> {
-        let request = self.request(&format!("api/models/{id}/revision/{revision}"))?;
-        Ok(request.timeout(DESCRIBE_TIMEOUT).call().map_err(explain)?.into_json()?)
+        let route =
+            ["api", "models"].into_iter().chain(id.split('/')).chain(["revision", revision]);
+        let reply = self.0.get(&route.collect::<Vec<_>>(), Part::Within(DESCRIBE_TIMEOUT));
+        Ok(reply.map_err(Failure::explain)?.response.into_json()?)
     }
 
-    /// Fills `draft`, going on from whatever it holds: a commit's files never change.
-    pub fn download(&self, id: &str, commit: &str, name: &str, draft: &Path) -> Result<()> {
-        let request = self.request(&format!("{id}/resolve/{commit}/{name}"))?;
-        let label = format!("downloading {name} of {id}");
-        let mut file = File::options().create(true).append(true).open(draft)?;
+    /// Gives the file's SHA-256 if the hub names one, which the file then has.
+    pub fn download(&self, download: &Download) -> Result<Option<String>> {
+        let mut file = File::options().create(true).read(true).append(true).open(download.draft)?;
         let (mut furthest, mut tries) = (0, 0);
         loop {
-            let why = match append_rest(request.clone(), &mut file, &label) {
-                Ok(()) => return Ok(file.sync_all()?),
+            let why = match self.append_rest(download, &mut file) {
+                Ok(sha256) => return Ok(file.sync_all().map(|()| sha256)?),
                 Err(Setback::Lasting(why)) => return Err(why),
                 Err(Setback::Passing(why)) => why,
             };
@@ -91,63 +91,85 @@ impl Client {
             if tries == TRIES {
                 bail!("{why:#}; start again to resume");
             }
-            log::warn!("{label}: {why:#}; trying again");
-            std::thread::sleep(self.settings.timeout.min(Duration::from_secs(30)) / 10 * tries);
+            log::warn!("{}: {why:#}; trying again", download.label());
+            std::thread::sleep(self.0.settings.timeout.min(Duration::from_secs(30)) / 10 * tries);
         }
     }
 
-    fn request(&self, route: &str) -> Result<Request> {
-        let HubSettings { endpoint, token, offline, .. } = &self.settings;
-        ensure!(!offline, "HF_HUB_OFFLINE is set");
-        let request = self.agent.get(&format!("{endpoint}/{route}"));
-        Ok(match token {
-            Some(token) => request.set("Authorization", &format!("Bearer {token}")),
-            None => request,
-        })
+    fn append_rest(&self, download: &Download, file: &mut File) -> Result<Option<String>, Setback> {
+        let &Download { id, commit, name, blobs, .. } = download;
+        let route: Vec<_> =
+            id.split('/').chain(["resolve", commit]).chain(name.split('/')).collect();
+        let held = file.metadata()?.len();
+        // From the last byte held, since a range that starts at a whole file's end is refused.
+        let Reply { response, sha256 } =
+            match self.0.get(&route, Part::From(held.saturating_sub(1))) {
+                Ok(reply) => reply,
+                Err(Failure::Status(416)) => return Err(start_over(file)?),
+                Err(failure @ (Failure::Status(408 | 429 | 500..) | Failure::Unreachable(_))) => {
+                    return Err(Setback::Passing(failure.explain()));
+                }
+                Err(failure) => return Err(Setback::Lasting(failure.explain())),
+            };
+        if sha256.as_ref().is_some_and(|sha256| blobs.join(sha256).is_file()) {
+            return Ok(sha256);
+        }
+        let span = span(&response).context("the hub did not give the file's size");
+        let (start, size) = span.map_err(Setback::Lasting)?;
+        if start > held {
+            return Err(start_over(file)?);
+        }
+        // A mirror may send a file from its start, whatever was asked.
+        file.set_len(start)?;
+        receive(response, file, start, size, download.label())?;
+        match sha256 {
+            Some(stated) if stated != hash(file)? => {
+                file.set_len(0)?;
+                let problem = anyhow!("the file does not have the SHA-256 that the hub names");
+                // What an earlier try left may be the damaged part.
+                Err(if start > 0 { Setback::Passing(problem) } else { Setback::Lasting(problem) })
+            }
+            sha256 => Ok(sha256),
+        }
     }
 }
 
-fn append_rest(request: Request, file: &mut File, label: &str) -> Result<(), Setback> {
-    let held = file.metadata()?.len();
-    // From the last byte held, since a range that starts at a whole file's end is refused.
-    let response = match request.set("Range", &format!("bytes={}-", held.saturating_sub(1))).call()
-    {
-        Ok(response) => response,
-        Err(error) => {
-            return Err(match error {
-                ureq::Error::Status(416, _) => start_over(file)?,
-                ureq::Error::Status(408 | 429 | 500.., _) | ureq::Error::Transport(_) => {
-                    Setback::Passing(explain(error))
-                }
-                ureq::Error::Status(..) => Setback::Lasting(explain(error)),
-            });
-        }
-    };
-    let span = span(&response).context("the hub did not give the file's size");
-    let (start, size) = span.map_err(Setback::Lasting)?;
-    if start > held {
-        return Err(start_over(file)?);
+impl Download<'_> {
+    fn label(&self) -> String {
+        format!("downloading {} of {}", self.name, self.id)
     }
-    // A mirror may send a file from its start, whatever was asked.
-    file.set_len(start)?;
-    if size > 10 << 20 {
+}
+
+/// Appends a body that begins at byte `start` of a file of `size` bytes.
+fn receive(
+    response: Response,
+    file: &mut File,
+    start: u64,
+    size: Option<u64>,
+    label: String,
+) -> Result<(), Setback> {
+    if let Some(size) = size.filter(|&size| size > 10 << 20) {
         log::info!("{label} ({})", HumanBytes(size));
     }
-    let progress = Progress::new(label.into(), size);
+    let progress = Progress::new(label, size.unwrap_or(0));
     progress.advance(start);
-    let mut body = response.into_reader().take(size - start);
-    let mut buffer = vec![0; 1 << 18];
-    while body.limit() > 0 {
-        let cause = match body.read(&mut buffer) {
+    let (mut body, mut held) = (response.into_reader(), start);
+    let mut buffer = vec![0; BUFFER_BYTES];
+    while Some(held) != size {
+        let wanted =
+            size.map_or(BUFFER_BYTES, |size| (size - held).min(BUFFER_BYTES as u64) as usize);
+        let cause = match body.read(&mut buffer[..wanted]) {
+            Ok(0) if size.is_none() => break,
             Ok(count @ 1..) => {
                 file.write_all(&buffer[..count])?;
                 progress.advance(count as u64);
+                held += count as u64;
                 continue;
             }
             Err(error) if error.kind() == ErrorKind::TimedOut => "stalled",
             _ => "broke off",
         };
-        let held = size - body.limit();
+        let size = size.map_or("its".into(), |size| size.to_string());
         return Err(Setback::Passing(anyhow!("the download {cause} at {held} of {size} bytes")));
     }
     Ok(())
@@ -157,28 +179,24 @@ fn start_over(file: &File) -> std::io::Result<Setback> {
     file.set_len(0).map(|()| Setback::Passing(anyhow!("the hub cannot resume the file")))
 }
 
-/// The first byte that a response holds, and the size of the whole file.
-fn span(response: &Response) -> Option<(u64, u64)> {
+/// The first byte that a response holds, and the size of the whole file. A body in chunks needs no
+/// size, since its last chunk shows that it is whole.
+fn span(response: &Response) -> Option<(u64, Option<u64>)> {
     if response.status() != 206 {
-        return Some((0, response.header("Content-Length")?.parse().ok()?));
+        let size = response.header("Content-Length").and_then(|size| size.parse().ok());
+        return (size.is_some() || response.has("Transfer-Encoding")).then_some((0, size));
     }
     let (start, rest) =
         response.header("Content-Range")?.strip_prefix("bytes ")?.split_once('-')?;
     let (start, size) = (start.parse().ok()?, rest.split_once('/')?.1.parse().ok()?);
-    (start <= size).then_some((start, size))
+    (start <= size).then_some((start, Some(size)))
 }
 
-fn explain(error: ureq::Error) -> anyhow::Error {
-    match error {
-        ureq::Error::Status(status @ (401 | 403 | 404), _) => anyhow!(
-            "the hub answered {status}; check the name, and for a gated or private model accept \
-             its terms and set HF_TOKEN"
-        ),
-        ureq::Error::Status(status, _) => anyhow!("the hub answered {status}"),
-        // Not its URL, which after a redirect holds a signature.
-        ureq::Error::Transport(why) => match std::error::Error::source(&why) {
-            Some(cause) => anyhow!("the hub cannot be reached ({}: {cause})", why.kind()),
-            None => anyhow!("the hub cannot be reached ({})", why.kind()),
-        },
+fn hash(file: &mut File) -> std::io::Result<String> {
+    file.rewind()?;
+    let (mut digest, mut buffer) = (Digest::new(&SHA256), vec![0; BUFFER_BYTES]);
+    while let count @ 1.. = file.read(&mut buffer)? {
+        digest.update(&buffer[..count]);
     }
+    Ok(digest.finish().as_ref().iter().map(|byte| format!("{byte:02x}")).collect())
 }

@@ -1,74 +1,41 @@
 //! A Hugging Face repository, through the cache that the other hub clients use.
 //!
-//! All files come from one commit, the one that the cache's `refs/main` names. The list of that
-//! commit's files is kept too. So a second start never asks the network, and a file that an
+//! All files come from one commit, the one that the cache's `refs/` has for the revision. The list of
+//! that commit's files is kept too. So a second start never asks the network, and a file that an
 //! interrupted download left out is never taken for one that the model does not have.
 
+mod cached;
 mod client;
+mod http;
+mod name;
+mod proxies;
+mod settings;
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
-use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 
+pub use cached::cached_models;
+pub use name::HubName;
+pub use settings::HubSettings;
+
 use super::read::read_json;
-use client::{Client, Description};
+use client::{Client, Description, Download};
 
-const USUAL_TIMEOUT: Duration = Duration::from_secs(30);
-
-pub struct HubSettings {
-    pub cache: PathBuf,
-    pub endpoint: String,
-    pub token: Option<String>,
-    pub offline: bool,
-    /// How long a download may wait for its next byte.
-    pub timeout: Duration,
-}
-
-impl HubSettings {
-    pub fn from_environment() -> Result<Self> {
-        Self::from_variables(|name| std::env::var(name).ok())
-    }
-
-    pub fn from_variables(lookup: impl Fn(&str) -> Option<String>) -> Result<Self> {
-        let variable = |name| lookup(name).filter(|value| !value.trim().is_empty());
-        let folder = |name| variable(name).map(PathBuf::from);
-        let home = folder("HF_HOME").or_else(|| {
-            let cache = folder("XDG_CACHE_HOME").or(std::env::home_dir().map(|h| h.join(".cache")));
-            cache.map(|cache| cache.join("huggingface"))
-        });
-        let cache = folder("HF_HUB_CACHE").or(home.as_ref().map(|home| home.join("hub")));
-        let token_file = folder("HF_TOKEN_PATH").or(home.map(|home| home.join("token")));
-        let token = variable("HF_TOKEN").or_else(|| fs::read_to_string(token_file?).ok());
-        let endpoint = variable("HF_ENDPOINT").unwrap_or("https://huggingface.co".into());
-        let offline = variable("HF_HUB_OFFLINE").unwrap_or_default().to_ascii_lowercase();
-        let timeout = variable("HF_HUB_DOWNLOAD_TIMEOUT").map_or(Some(USUAL_TIMEOUT), |text| {
-            let timeout = Duration::try_from_secs_f64(text.trim().parse().ok()?).ok();
-            timeout.filter(|timeout| !timeout.is_zero())
-        });
-        Ok(Self {
-            cache: std::path::absolute(cache.context("set HF_HOME to a folder for downloads")?)?,
-            endpoint: endpoint.trim().trim_end_matches('/').into(),
-            token: token.map(|token| token.trim().to_owned()).filter(|token| !token.is_empty()),
-            offline: ["1", "true", "yes", "on"].contains(&offline.trim()),
-            timeout: timeout
-                .context("HF_HUB_DOWNLOAD_TIMEOUT must be a number of seconds above 0")?,
-        })
-    }
-}
-
-pub fn is_id(name: &str) -> bool {
-    let is_part = |part: &str| {
-        part.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_')
-            && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
-    };
-    name.split('/').count() <= 2 && name.split('/').all(is_part)
+/// Which commit of a revision is taken.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Commit {
+    /// The cache's, if it has one.
+    Cached,
+    /// The hub's, which others get only after [`Repository::make_current`].
+    Latest,
 }
 
 pub struct Repository {
     id: String,
+    revision: String,
     folder: PathBuf,
     commit: String,
     client: Client,
@@ -77,30 +44,55 @@ pub struct Repository {
 }
 
 impl Repository {
-    pub fn new(id: &str, settings: HubSettings) -> Result<Self> {
+    pub fn new(name: &HubName, settings: HubSettings, commit: Commit) -> Result<Self> {
+        let HubName { id, revision } = name;
         let mut repository = Self {
-            id: id.into(),
-            folder: settings.cache.join(format!("models--{}", id.replace('/', "--"))),
+            id: id.clone(),
+            revision: revision.clone(),
+            folder: settings.cache.join(name.folder()),
             commit: String::new(),
             client: Client::new(settings)?,
             listing: OnceLock::new(),
         };
-        repository.commit = repository.main_commit().with_context(|| {
-            format!("{id} is neither a folder nor in the hub cache, and cannot be downloaded")
+        let cached = repository.current_commit().filter(|_| commit == Commit::Cached);
+        let is_known = cached.is_some();
+        let latest = || repository.describe(revision).map(|(commit, _)| commit);
+        repository.commit = cached.map_or_else(latest, Ok).with_context(|| match commit {
+            Commit::Cached => {
+                format!("{name} is neither a folder nor in the hub cache, and cannot be downloaded")
+            }
+            Commit::Latest => format!("{name} cannot be downloaded"),
         })?;
+        if commit == Commit::Cached && !is_known {
+            repository.make_current()?;
+        }
         Ok(repository)
+    }
+
+    pub fn commit(&self) -> &str {
+        &self.commit
+    }
+
+    /// Has later starts take this commit for its revision. Gives the one that they took before.
+    pub fn make_current(&self) -> Result<Option<String>> {
+        let earlier = self.current_commit();
+        write(&self.reference(), &self.commit).map(|()| earlier)
     }
 
     pub fn id(&self) -> &str {
         &self.id
     }
 
+    pub fn has(&self, name: &str) -> bool {
+        self.path(name).exists()
+            || self.listing().is_ok_and(|names| names.iter().any(|each| each == name))
+    }
+
     pub fn get(&self, name: &str) -> Result<Option<PathBuf>> {
         let path = self.path(name);
         // Python's client notes each file that it asked for in vain.
         let absent = self.folder.join(".no_exist").join(&self.commit).join(name);
-        let is_listed = || self.listing().is_ok_and(|names| names.iter().any(|each| each == name));
-        if !path.exists() && !absent.exists() && is_listed() {
+        if !path.exists() && !absent.exists() && self.has(name) {
             self.download(name, &path)
                 .with_context(|| format!("cannot download {name} of {}", self.id))?;
         }
@@ -133,16 +125,17 @@ impl Repository {
         self.folder.join("snapshots").join(&self.commit).join(name)
     }
 
-    fn main_commit(&self) -> Result<String> {
-        let reference = self.folder.join("refs/main");
-        match fs::read_to_string(&reference) {
-            Ok(commit) if is_commit(commit.trim()) => Ok(commit.trim().into()),
-            _ => {
-                let (commit, _) = self.describe("main")?;
-                write(&reference, &commit)?;
-                Ok(commit)
-            }
-        }
+    fn reference(&self) -> PathBuf {
+        self.folder.join("refs").join(&self.revision)
+    }
+
+    fn current_commit(&self) -> Option<String> {
+        let is_fetched = is_commit(&self.revision)
+            && self.folder.join("snapshots").join(&self.revision).is_dir();
+        let text = fs::read_to_string(self.reference())
+            .ok()
+            .or(is_fetched.then(|| self.revision.clone()))?;
+        is_commit(text.trim()).then(|| text.trim().into())
     }
 
     fn listing(&self) -> Result<&Vec<String>, &String> {
@@ -182,9 +175,25 @@ impl Repository {
         }
         let draft = self.folder.join(".wingbeat").join(&self.commit).join(name);
         [path, &draft].into_iter().filter_map(Path::parent).try_for_each(fs::create_dir_all)?;
-        self.client.download(&self.id, &self.commit, name, &draft)?;
-        Ok(fs::rename(draft, path)?)
+        let (id, commit, blobs) = (&self.id, &self.commit, &self.folder.join("blobs"));
+        match self.client.download(&Download { id, commit, name, draft: &draft, blobs })? {
+            Some(sha256) => store_once(&draft, &blobs.join(&sha256), path, name),
+            None => Ok(fs::rename(draft, path)?),
+        }
     }
+}
+
+/// Keeps a large file as `blob`, with a link at `path`, so that commits share it as they do under
+/// Python's client. `name` is its path within the commit.
+fn store_once(draft: &Path, blob: &Path, path: &Path, name: &str) -> Result<()> {
+    fs::create_dir_all(blob.parent().unwrap_or(blob))?;
+    if blob.is_file() { fs::remove_file(draft) } else { fs::rename(draft, blob) }?;
+    // The link is relative, since containers mount the cache in other places.
+    let up = "../".repeat(1 + name.split('/').count());
+    let link = Path::new(&up).join("blobs").join(blob.file_name().unwrap_or_default());
+    // Some shared drives have no links.
+    let made = std::os::unix::fs::symlink(link, draft).map(|()| draft).unwrap_or(blob);
+    Ok(fs::rename(made, path)?)
 }
 
 fn is_commit(text: &str) -> bool {

@@ -166,6 +166,11 @@ fn scale_block(config: &Config) -> Result<Option<[usize; 2]>> {
     let advice = "the only quantised checkpoints read here are block-scaled FP8; use the model's \
                   unquantised checkpoint, with --quantize if memory is short";
     let method = quantization.get::<String>("quant_method")?;
+    // Its first checkpoints name no method.
+    ensure!(
+        !["load_in_4bit", "load_in_8bit"].iter().any(|key| quantization.states(key)),
+        "its weights are quantised by bitsandbytes; {advice}"
+    );
     ensure!(method.as_deref() == Some("fp8"), quantization.fault("quant_method", advice));
     match quantization.get::<[usize; 2]>("weight_block_size")? {
         Some(block) if block.iter().all(|size| (1..=MAX_SIZE).contains(size)) => Ok(Some(block)),

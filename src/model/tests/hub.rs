@@ -16,7 +16,7 @@ use tempfile::TempDir;
 use super::{assert_fails, oracle};
 use crate::model::Checkpoint;
 use crate::model::files::{Files, Place};
-use crate::model::hub::{HubSettings, Repository};
+use crate::model::hub::{Commit, HubName, HubSettings, Repository};
 use crate::options::EngineOptions;
 use crate::startup::start_engine;
 use crate::triton::config::engine_parameters;
@@ -78,8 +78,15 @@ impl Hub {
     fn open(&self, id: &str, offline: bool) -> Result<Checkpoint> {
         let (cache, endpoint) = (self.cache.path().into(), self.endpoint.clone());
         let timeout = Duration::from_secs(1);
-        let settings = HubSettings { cache, endpoint, token: None, offline, timeout };
-        let repository = Repository::new(id, settings)?;
+        let settings = HubSettings {
+            cache,
+            endpoint,
+            token: None,
+            offline,
+            timeout,
+            proxies: Default::default(),
+        };
+        let repository = Repository::new(&HubName::parse(id).unwrap(), settings, Commit::Cached)?;
         Checkpoint::of(Files::new(Place::Hub(Box::new(repository))))
     }
 

@@ -26,13 +26,18 @@ fn replace(old: &'static [u8], new: &'static [u8]) -> impl FnOnce(Vec<u8>) -> Ve
 
 #[test]
 fn a_config_that_is_unknown_or_not_of_these_weights() {
-    let cases: [(&str, Value, &[&str]); 17] = [
+    let cases: [(&str, Value, &[&str]); 18] = [
         ("qwen2", json!({"model_type": "mamba"}), &["mamba", "pick a model", "starcoder2"]),
         ("qwen2", json!({"model_type": null}), &["model_type"]),
         ("qwen2", json!({"rope_scaling": {"rope_type": "longrope"}}), &["longrope", "yarn"]),
         ("qwen2", json!({"rope_scaling": {"type": "linear"}}), &["factor is absent"]),
         ("qwen2", json!({"hidden_act": "relu2"}), &["relu2", "SiLU"]),
         ("qwen2", json!({"quantization_config": {"quant_method": "awq"}}), &["awq", "--quantize"]),
+        (
+            "qwen2",
+            json!({"quantization_config": {"load_in_4bit": true}}),
+            &["bitsandbytes", "--quantize"],
+        ),
         ("qwen2", json!({"hidden_size": "140"}), &["config.json: hidden_size"]),
         ("qwen2", json!({"num_attention_heads": 0}), &["num_attention_heads is 0"]),
         ("qwen2", json!({"num_key_value_heads": 2}), &["num_key_value_heads", "divide"]),
@@ -55,8 +60,9 @@ fn damaged_files() {
     let (qwen, codegen) = (|| Copied::of_family("qwen2"), || Copied::of_family("codegen"));
     let pointer = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n";
     let outside = json!({"weight_map": {"lm_head.weight": "../model.safetensors"}});
-    let cases: [(Copied, &[&str]); 11] = [
+    let cases: [(Copied, &[&str]); 12] = [
         (qwen().remove("config.json"), &["has no config.json"]),
+        (qwen().remove("config.json").write("adapter_config.json", "{}"), &["LoRA", "merge"]),
         (qwen().edit("config.json", cut), &["config.json is malformed"]),
         (qwen().remove(WEIGHTS), &["has no model.safetensors"]),
         (qwen().edit(WEIGHTS, cut), &[WEIGHTS, "cut short", "download it again"]),

@@ -1,0 +1,153 @@
+//! One GET from the hub, through its redirects, its rate limit and any proxy.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use anyhow::{Result, anyhow, ensure};
+use ureq::Response;
+use url::Url;
+
+use super::HubSettings;
+
+const MOST_REDIRECTS: usize = 10;
+/// The hub's limits are counted over five minutes.
+const LONGEST_WAIT: Duration = Duration::from_secs(600);
+const MOST_WAITS: usize = 5;
+
+pub struct Http {
+    pub settings: HubSettings,
+    is_token_refused: AtomicBool,
+}
+
+pub struct Reply {
+    pub response: Response,
+    /// The hub gives this for its large files.
+    pub sha256: Option<String>,
+}
+
+pub enum Failure {
+    Status(u16),
+    Unreachable(anyhow::Error),
+    /// Trying again would not help.
+    Lasting(anyhow::Error),
+}
+
+/// What a request may ask besides its route.
+#[derive(Clone, Copy)]
+pub enum Part {
+    /// All of a short answer, within this time.
+    Within(Duration),
+    From(u64),
+}
+
+impl Http {
+    pub fn new(settings: HubSettings) -> Result<Self> {
+        // The HTTP client would quote a malformed header, token and all, in its error.
+        let printable = |token: &String| token.bytes().all(|byte| byte.is_ascii_graphic());
+        ensure!(settings.token.iter().all(printable), "the hub token holds a stray character");
+        Ok(Self { settings, is_token_refused: AtomicBool::new(false) })
+    }
+
+    pub fn get(&self, route: &[&str], part: Part) -> Result<Reply, Failure> {
+        let lasting = |problem: &str| Failure::Lasting(anyhow!("{problem}"));
+        if self.settings.offline {
+            return Err(lasting("HF_HUB_OFFLINE is set"));
+        }
+        let hub = Url::parse(&self.settings.endpoint).ok().filter(Url::has_host);
+        let hub =
+            hub.ok_or_else(|| lasting("HF_ENDPOINT must be an address such as https://HOST"))?;
+        let mut address = hub.clone();
+        address.path_segments_mut().expect("it has a host").pop_if_empty().extend(route);
+
+        let (mut sha256, mut redirects, mut waits) = (None, 0, 0);
+        loop {
+            let is_hub = address.origin() == hub.origin();
+            // The hub sends a download on to a store, which must not get the token.
+            let has_token = address.host() == hub.host()
+                && (is_hub || address.scheme() == "https")
+                && !self.is_token_refused.load(Ordering::Relaxed);
+            let token = self.settings.token.as_deref().filter(|_| has_token);
+            let response = self.send(&address, token, part)?;
+            // A store's own tags look the same, but are another hash.
+            sha256 = sha256.or(stated_sha256(&response).filter(|_| is_hub));
+            match (response.status(), response.header("Location"), named_wait(&response)) {
+                (200..=299, ..) => return Ok(Reply { response, sha256 }),
+                (300..=399, Some(next), _) if redirects < MOST_REDIRECTS => {
+                    address = address
+                        .join(next)
+                        .map_err(|_| lasting("the hub's redirect is malformed"))?;
+                    redirects += 1;
+                }
+                (401, ..) if token.is_some() => {
+                    log::warn!("the hub refused the token; going on without it");
+                    self.is_token_refused.store(true, Ordering::Relaxed);
+                }
+                (429, _, Some(wait)) if wait <= LONGEST_WAIT && waits < MOST_WAITS => {
+                    log::warn!("the hub limits the rate of requests; waiting {} s", wait.as_secs());
+                    std::thread::sleep(wait);
+                    waits += 1;
+                }
+                (status, ..) => return Err(Failure::Status(status)),
+            }
+        }
+    }
+
+    fn send(&self, address: &Url, token: Option<&str>, part: Part) -> Result<Response, Failure> {
+        // Each request has its own connection. One that is used again would wait for its headers
+        // with no timeout.
+        let mut agent = ureq::builder()
+            .user_agent(concat!("wingbeat/", env!("CARGO_PKG_VERSION")))
+            .redirects(0)
+            .timeout_connect(self.settings.timeout)
+            .timeout_read(self.settings.timeout);
+        if let Some(proxy) = self.settings.proxies.for_address(address).map_err(Failure::Lasting)? {
+            agent = agent.proxy(proxy);
+        }
+        let mut request = agent.build().request_url("GET", address);
+        if let Some(token) = token {
+            request = request.set("Authorization", &format!("Bearer {token}"));
+        }
+        request = match part {
+            Part::Within(time) => request.timeout(time),
+            Part::From(start) => {
+                request.set("Range", &format!("bytes={start}-")).set("Accept-Encoding", "identity")
+            }
+        };
+        match request.call() {
+            Ok(response) | Err(ureq::Error::Status(_, response)) => Ok(response),
+            // Not its URL, which after a redirect holds a signature.
+            Err(ureq::Error::Transport(why)) => {
+                let cause = std::error::Error::source(&why).map(|cause| format!(": {cause}"));
+                let (kind, cause) = (why.kind(), cause.unwrap_or_default());
+                Err(Failure::Unreachable(anyhow!("the hub cannot be reached ({kind}{cause})")))
+            }
+        }
+    }
+}
+
+impl Failure {
+    pub fn explain(self) -> anyhow::Error {
+        match self {
+            Self::Status(status @ (401 | 403 | 404)) => anyhow!(
+                "the hub answered {status}; check the name, and for a gated or private model accept \
+                 its terms and set HF_TOKEN"
+            ),
+            Self::Status(status) => anyhow!("the hub answered {status}"),
+            Self::Unreachable(error) | Self::Lasting(error) => error,
+        }
+    }
+}
+
+fn stated_sha256(response: &Response) -> Option<String> {
+    let tag = response.header("X-Linked-Etag").or(response.header("ETag"))?;
+    let tag = tag.trim_start_matches("W/").trim_matches('"');
+    (tag.len() == 64 && tag.bytes().all(|byte| byte.is_ascii_hexdigit()))
+        .then(|| tag.to_lowercase())
+}
+
+/// The hub writes `RateLimit: "api";r=0;t=55`, and its mirrors `Retry-After: 55`.
+fn named_wait(response: &Response) -> Option<Duration> {
+    let mut parameters = response.header("RateLimit").into_iter().flat_map(|it| it.split(';'));
+    let seconds = parameters.find_map(|parameter| parameter.trim().strip_prefix("t="));
+    Some(Duration::from_secs(seconds.or(response.header("Retry-After"))?.trim().parse().ok()?))
+}

@@ -1,0 +1,45 @@
+//! A model's name on the hub: `owner/name`, maybe with `@revision`.
+
+use std::fmt;
+
+const MAIN: &str = "main";
+const FOLDER_PREFIX: &str = "models--";
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct HubName {
+    pub id: String,
+    /// A branch, a tag, a reference such as `refs/pr/1`, or a commit.
+    pub revision: String,
+}
+
+impl HubName {
+    pub fn parse(text: &str) -> Option<Self> {
+        let (id, revision) = text.split_once('@').unwrap_or((text, MAIN));
+        // Each becomes a path in the cache, which it must not lead out of.
+        let is_part = |part: &str| {
+            part.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_')
+                && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+        };
+        let is_name =
+            id.split('/').count() <= 2 && id.split('/').chain(revision.split('/')).all(is_part);
+        is_name.then(|| Self { id: id.into(), revision: revision.into() })
+    }
+
+    /// The name of its folder in the cache.
+    pub fn folder(&self) -> String {
+        format!("{FOLDER_PREFIX}{}", self.id.replace('/', "--"))
+    }
+
+    pub fn of_folder(folder: &str) -> Option<Self> {
+        Self::parse(&folder.strip_prefix(FOLDER_PREFIX)?.replacen("--", "/", 1))
+    }
+}
+
+impl fmt::Display for HubName {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        match &*self.revision {
+            MAIN => write!(out, "{}", self.id),
+            revision => write!(out, "{}@{revision}", self.id),
+        }
+    }
+}

@@ -1,0 +1,86 @@
+//! The proxy for each address, from the variables that Python's clients read.
+
+use anyhow::{Result, anyhow};
+use ureq::Proxy;
+use url::Url;
+
+#[derive(Clone, Default)]
+pub struct Proxies {
+    http: Option<Setting>,
+    https: Option<Setting>,
+    /// The hosts that are reached directly, each with any of its subdomains, and maybe a port.
+    exempt: Vec<String>,
+}
+
+/// A variable's name and its value.
+type Setting = (String, String);
+
+impl Proxies {
+    pub fn from_variables(variable: impl Fn(&str) -> Option<String>) -> Self {
+        let either_case = |name: &str| {
+            let names = [name.to_lowercase(), name.to_uppercase()];
+            names.into_iter().find_map(|name| Some((variable(&name)?, name))).map(|(v, n)| (n, v))
+        };
+        let exempt = either_case("no_proxy").unwrap_or_default().1.to_lowercase();
+        Self {
+            // A proxy that is named for only one scheme is taken for the other too.
+            http: ["http_proxy", "all_proxy", "https_proxy"].into_iter().find_map(either_case),
+            https: ["https_proxy", "all_proxy", "http_proxy"].into_iter().find_map(either_case),
+            exempt: exempt
+                .split(',')
+                .map(|host| host.trim().trim_start_matches('.').into())
+                .collect(),
+        }
+    }
+
+    /// A proxy that cannot be used is an error, since going around it may be forbidden.
+    pub fn for_address(&self, address: &Url) -> Result<Option<Proxy>> {
+        let setting = if address.scheme() == "https" { &self.https } else { &self.http };
+        let Some((name, value)) = setting.as_ref().filter(|_| !self.is_exempt(address)) else {
+            return Ok(None);
+        };
+        // The client always leaves names for a SOCKS5 proxy to resolve, which is what the `h` asks.
+        let proxy = Proxy::new(value.trim().replacen("socks5h://", "socks5://", 1));
+        // The value may hold a password.
+        proxy.map(Some).map_err(|_| anyhow!("{name} must be an http:// or socks5:// address"))
+    }
+
+    fn is_exempt(&self, address: &Url) -> bool {
+        let host = address.host_str().unwrap_or_default();
+        let with_port = format!("{host}:{}", address.port_or_known_default().unwrap_or_default());
+        let covers = |entry: &String| {
+            let is_within = |name: &str| {
+                name.strip_suffix(&**entry)
+                    .is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
+            };
+            entry == "*" || is_within(host.trim_matches(['[', ']'])) || is_within(&with_port)
+        };
+        self.exempt.iter().filter(|entry| !entry.is_empty()).any(covers)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_proxy_names_hosts_with_their_subdomains() {
+        let proxies = Proxies::from_variables(|name| match name {
+            "HTTPS_PROXY" => Some("proxy.example:3128".into()),
+            "no_proxy" => Some(" .Corp.example, mirror.example:8443,,::1".into()),
+            _ => None,
+        });
+        for (address, is_proxied) in [
+            ("https://hub.corp.example", false),
+            ("https://corp.example", false),
+            ("https://notcorp.example", true),
+            ("https://mirror.example:8443", false),
+            ("https://mirror.example", true),
+            ("https://[::1]", false),
+            ("http://mirror.example", true),
+        ] {
+            let proxy = proxies.for_address(&address.parse().unwrap()).unwrap();
+            assert_eq!(proxy.is_some(), is_proxied, "{address}");
+        }
+    }
+}

@@ -1,0 +1,139 @@
+"""`wingbeat pull`, `wingbeat models` and the hub client, against a stand-in for the hub."""
+
+import json
+import os
+import subprocess
+import time
+
+import pytest
+from hub import ID, running_hub, socks_proxy
+from servers import WINGBEAT
+
+WEIGHTS = "model.safetensors"
+
+
+@pytest.fixture
+def files(tiny_model):
+    return {path.name: path.read_bytes() for path in tiny_model.iterdir()}
+
+
+@pytest.fixture
+def hub(files):
+    with running_hub() as hub:
+        hub.commit(files)
+        yield hub
+
+
+@pytest.fixture
+def run(hub, tmp_path):
+    """Runs the program with only these variables, and gives all that it printed."""
+
+    def run(*words, status=0, **variables):
+        own = {"HF_HOME": str(tmp_path), "HF_ENDPOINT": f"http://127.0.0.1:{hub.port}"}
+        environment = {"PATH": os.environ["PATH"], **own, **variables}
+        done = subprocess.run(
+            [WINGBEAT, *words], env=environment, input="a", capture_output=True, text=True
+        )
+        assert done.returncode == status, done.stderr
+        return done.stdout + done.stderr
+
+    return run
+
+
+def complete(run, model, **variables):
+    flags = ["--device=cpu", "--kv-cache-size=4MiB", "--max-tokens=4", "--model", model]
+    return run("complete", "-", *flags, **variables)
+
+
+def stored(hub):
+    return [path for path, _ in hub.requests if path.startswith("/store")]
+
+
+def test_a_pulled_model_is_listed_and_needs_no_network(hub, run, files):
+    assert "holds no model" in run("models")
+    assert hub.revisions["main"][:7] in run("pull", ID)
+    hub.requests.clear()
+    complete(run, ID)
+    assert hub.requests == []
+    name, size, unit, revision, folder = run("models").splitlines()[1].split()
+    assert (name, revision) == (ID, "main") and os.path.isdir(folder)
+    listed = float(size) * {"KiB": 1 << 10, "MiB": 1 << 20}[unit]
+    assert len(files[WEIGHTS]) <= listed <= 1.01 * sum(map(len, files.values()))
+
+
+def test_only_a_pull_updates_and_only_to_a_commit_that_can_be_served(hub, run, files, tmp_path):
+    reference = tmp_path / "hub/models--owner--tiny/refs/main"
+    run("pull", ID)
+    first = hub.revisions["main"]
+    unknown = json.loads(files["config.json"]) | {"model_type": "mamba"}
+    hub.commit(files | {"config.json": json.dumps(unknown).encode()})
+    complete(run, ID)
+    assert "mamba" in run("pull", ID, status=1) and reference.read_text() == first
+
+    latest = hub.commit(files | {"README.md": b"New words."})
+    # The weights are the same, so what the store sends is not even read.
+    hub.is_damaged = True
+    assert f"from {first[:7]} to {latest[:7]}" in run("pull", ID)
+    assert reference.read_text() == latest
+    complete(run, ID, HF_HUB_OFFLINE="1")
+
+
+def test_a_revision_is_a_branch_a_reference_or_a_commit(hub, run, files):
+    broken = files | {"config.json": b"{"}
+    commits = {name: hub.commit(files, name) for name in ("v1.0", "refs/pr/7")}
+    hub.commit(broken)
+    for revision in [*commits, commits["v1.0"]]:
+        assert complete(run, f"{ID}@{revision}") == complete(
+            run, f"{ID}@{revision}", HF_HUB_OFFLINE="1"
+        )
+    assert "malformed" in complete(run, ID, status=1)
+    assert "404" in complete(run, f"{ID}@absent", status=1)
+    assert "neither a folder nor a hub id" in complete(run, f"{ID}@../../main", status=1)
+
+
+def test_a_damaged_file_is_never_kept(hub, run):
+    hub.is_damaged = True
+    assert "SHA-256" in run("pull", ID, status=1)
+    hub.is_damaged = False
+    run("pull", ID)
+    assert len(stored(hub)) == 2
+
+
+def test_a_body_in_chunks_needs_no_length(hub, run):
+    hub.is_chunked = True
+    run("pull", ID)
+    complete(run, ID)
+
+
+@pytest.mark.parametrize("headers", [{"Retry-After": "1"}, {"RateLimit": '"api";r=0;t=1'}])
+def test_a_limit_of_rate_is_waited_out(hub, run, headers):
+    hub.refusals, start = [(429, headers)], time.monotonic()
+    assert "waiting 1 s" in run("pull", ID)
+    assert time.monotonic() - start >= 1
+
+
+def test_a_token_goes_only_to_the_hub(hub, run):
+    run("pull", ID, HF_TOKEN="good")
+    assert stored(hub)
+    assert all((token is None) == (path in stored(hub)) for path, token in hub.requests)
+
+
+def test_a_stale_token_does_not_block_a_public_model(hub, run):
+    assert "refused the token" in run("pull", ID, HF_TOKEN="stale")
+    hub.requests.clear()
+    run("pull", ID, HF_TOKEN="good", HF_HUB_DISABLE_IMPLICIT_TOKEN="1")
+    assert {token for _, token in hub.requests} == {None}
+
+
+def test_a_socks_proxy_gets_the_names_that_no_proxy_does_not_list(hub, run, tmp_path):
+    with socks_proxy(hub) as (port, hosts):
+        proxy = {"all_proxy": f"socks5h://127.0.0.1:{port}"}
+        run("pull", ID, NO_PROXY="*", HF_HOME=str(tmp_path / "direct"), **proxy)
+        assert hosts == []
+        run("pull", ID, NO_PROXY="other.example, 127.0.0.1", **proxy)
+        assert hosts == ["localhost"]
+
+
+def test_a_proxy_that_cannot_be_used_is_not_gone_around(hub, run):
+    output = run("pull", ID, status=1, HTTP_PROXY="ftp://user:secret@127.0.0.1:1")
+    assert "HTTP_PROXY" in output and "secret" not in output and hub.requests == []
