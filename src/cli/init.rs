@@ -47,8 +47,11 @@ pub fn run(arguments: Arguments) -> Result<()> {
     if let Some((_, model)) = parameters.iter_mut().find(|(name, _)| name == "model") {
         Checkpoint::locate(model)?.card().with_context(|| format!("cannot use {model}"))?;
         // Triton will run in another folder.
-        if let Ok(folder) = Path::new(model).canonicalize() {
-            *model = folder.to_str().context("the model's path is not UTF-8")?.into();
+        // A file is not followed to where its link leads, since its name finds a GGUF's other parts.
+        let path = Path::new(model);
+        let whole = if path.is_file() { std::path::absolute(path) } else { path.canonicalize() };
+        if let Ok(whole) = whole {
+            *model = whole.to_str().context("the model's path is not UTF-8")?.into();
         }
     }
     let configs = [UNARY_MODEL, STREAMING_MODEL]

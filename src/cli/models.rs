@@ -3,20 +3,32 @@
 use anyhow::Result;
 use indicatif::HumanBytes;
 
-use crate::model::{HubSettings, cached_models};
+use crate::model::{CachedModel, HubSettings, OllamaModel, cached_models};
 
 pub fn run() -> Result<()> {
     let settings = HubSettings::from_environment()?;
-    let models = cached_models(&settings);
-    if models.is_empty() {
+    let size = |bytes| HumanBytes(bytes).to_string();
+    let mut rows = vec![["MODEL", "SIZE", "REVISIONS", "PLACE"].map(String::from)];
+    for CachedModel { id, bytes, revisions, folder } in cached_models(&settings) {
+        rows.push([id, size(bytes), revisions.join(","), folder.display().to_string()]);
+    }
+    for model in OllamaModel::all() {
+        // Those that cannot be served are left out.
+        let Ok((bytes, path)) = model.gguf().and_then(|path| Ok((path.metadata()?.len(), path)))
+        else {
+            continue;
+        };
+        rows.push([
+            format!("ollama:{}", model.name),
+            size(bytes),
+            "-".into(),
+            path.display().to_string(),
+        ]);
+    }
+    if rows.len() == 1 {
         println!("{} holds no model; `wingbeat pull` fetches one", settings.cache.display());
         return Ok(());
     }
-    let mut rows = vec![["MODEL", "SIZE", "REVISIONS", "FOLDER"].map(String::from)];
-    rows.extend(models.into_iter().map(|model| {
-        let (size, folder) = (HumanBytes(model.bytes), model.folder.display());
-        [model.id.clone(), size.to_string(), model.revisions.join(","), folder.to_string()]
-    }));
     let [names, sizes, revisions] =
         [0, 1, 2].map(|at| rows.iter().map(|row| row[at].len()).fold(0, usize::max));
     for [name, size, revision, folder] in &rows {

@@ -9,10 +9,11 @@ use crate::text::TextFiles;
 #[derive(Args)]
 #[command(after_help = "Examples:
   wingbeat pull Qwen/Qwen2.5-Coder-1.5B
-  wingbeat pull Qwen/Qwen2.5-Coder-1.5B@COMMIT")]
+  wingbeat pull Qwen/Qwen2.5-Coder-1.5B@COMMIT
+  wingbeat pull OWNER/NAME-GGUF:Q4_K_M")]
 pub struct Arguments {
-    /// A hub id, maybe with a branch, a tag or a commit
-    #[arg(value_name = "OWNER/NAME[@REVISION]")]
+    /// A hub id, maybe with a branch, a tag or a commit, and with the GGUF to take
+    #[arg(value_name = "OWNER/NAME[@REVISION][:QUANTIZATION]")]
     model: String,
 }
 

@@ -1,6 +1,5 @@
 //! Where `serve` and `complete` get their completions.
 
-use std::path::Path;
 use std::sync::Arc;
 use std::thread;
 
@@ -8,7 +7,7 @@ use anyhow::{Context, Result};
 use clap::Args;
 
 use crate::editor_context;
-use crate::model::{Checkpoint, tokenizer_fingerprint};
+use crate::model::Checkpoint;
 use crate::options::EngineOptions;
 use crate::proxy::{Completer, Defaults, Generator};
 use crate::startup::start_engine;
@@ -47,11 +46,12 @@ impl Source {
         let checkpoint = Checkpoint::locate(name)?;
         let failed = || format!("cannot load {name}");
         let files = TextFiles::find(&checkpoint, self.tokenizer.as_deref()).with_context(failed)?;
-        let named = self.tokenizer.as_ref().and(files.tokenizer_path()).map(Path::to_owned);
+        let is_compared = self.tokenizer.is_some() && self.triton.is_some();
+        let named = is_compared.then(|| files.tokenizer_fingerprint()).flatten();
         // The tokenizer takes about as long to load as the weights.
         let (generator, text) = thread::scope(|scope| {
             let text = scope.spawn(|| files.read().with_context(failed));
-            (self.generator(&checkpoint, named.as_deref()), text.join())
+            (self.generator(&checkpoint, named), text.join())
         });
         let (generator, text) = (generator?, text.expect("loading the tokenizer does not panic")?);
         // The tokenizer may have been read after the weights were checked.
@@ -60,12 +60,8 @@ impl Source {
         Ok(Completer::new(text, generator, Defaults { editor_context, begun_lines, temperature }))
     }
 
-    /// `named` is the file of a tokenizer that takes the place of the checkpoint's.
-    fn generator(
-        &self,
-        checkpoint: &Checkpoint,
-        named: Option<&Path>,
-    ) -> Result<Arc<dyn Generator>> {
+    /// `named` is the fingerprint of a tokenizer that takes the place of the checkpoint's.
+    fn generator(&self, checkpoint: &Checkpoint, named: Option<u64>) -> Result<Arc<dyn Generator>> {
         Ok(match &self.triton {
             Some(address) => Arc::new(TritonClient::new(address, tokenizers(checkpoint, named))?),
             None => Arc::new(start_engine(&self.engine, checkpoint)?),
@@ -75,7 +71,7 @@ impl Source {
 
 /// Gives the fingerprints that Triton's model may have. `--tokenizer` need not match it, since the
 /// option is there to replace the model's own. So a checkpoint with none leaves nothing to compare.
-fn tokenizers(checkpoint: &Checkpoint, named: Option<&Path>) -> Vec<u64> {
+fn tokenizers(checkpoint: &Checkpoint, named: Option<u64>) -> Vec<u64> {
     let Some(own) = checkpoint.tokenizer_fingerprint() else { return Vec::new() };
-    [own].into_iter().chain(named.and_then(|path| tokenizer_fingerprint(path).ok())).collect()
+    [own].into_iter().chain(named).collect()
 }

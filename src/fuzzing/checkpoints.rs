@@ -8,6 +8,7 @@ use anyhow::Result;
 use super::{data, generate, named, start};
 use crate::generation::Request;
 use crate::model::Checkpoint;
+use crate::text::TextFiles;
 
 pub fn run(input: &[u8]) {
     let Some((name, contents)) = named(input) else { return };
@@ -25,6 +26,7 @@ pub fn run(input: &[u8]) {
 fn load(folder: &Path) -> Result<()> {
     let checkpoint = Checkpoint::locate(folder.to_str().unwrap())?;
     checkpoint.card()?;
+    let _refusal = TextFiles::find(&checkpoint, None).and_then(TextFiles::read);
     let engine = start(&checkpoint.model()?)?;
     let request = Request { prompt: [0].into(), max_tokens: 1, ..Request::default() };
     generate(&engine, request.validate(engine.bounds())?);

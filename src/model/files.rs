@@ -5,6 +5,7 @@ use std::path::{Component, Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 
 use super::hub::{Commit, HubName, HubSettings, Repository};
+use super::read::entries;
 use super::watch::Watch;
 
 pub struct Files {
@@ -16,28 +17,13 @@ pub struct Files {
 pub enum Place {
     Folder(PathBuf),
     Hub(Box<Repository>),
+    /// The model of this name needs no file but its GGUF.
+    Alone(String),
 }
 
 impl Files {
     pub fn new(place: Place) -> Self {
         Self { place, watch: Watch::default() }
-    }
-
-    pub fn locate(name: &str) -> Result<Self> {
-        // No shell has expanded a `~` that comes from a config file or an environment file.
-        let path = match (name.strip_prefix("~/"), std::env::home_dir()) {
-            (Some(rest), Some(home)) => home.join(rest),
-            _ => PathBuf::from(name),
-        };
-        if path.is_dir() {
-            return Ok(Self::new(Place::Folder(path)));
-        }
-        ensure!(
-            !path.exists(),
-            "{name} is a file; give the folder that holds config.json and the weights"
-        );
-        let not_found = || format!("{name:?} is neither a folder nor a hub id such as owner/model");
-        Self::on_hub(&HubName::parse(name).with_context(not_found)?, Commit::Cached)
     }
 
     pub fn on_hub(name: &HubName, commit: Commit) -> Result<Self> {
@@ -49,6 +35,7 @@ impl Files {
     pub fn name(&self) -> String {
         match &self.place {
             Place::Hub(repository) => repository.id().into(),
+            Place::Alone(name) => name.clone(),
             Place::Folder(path) => {
                 let path = std::path::absolute(path).unwrap_or_else(|_| path.clone());
                 path.file_name().unwrap_or(path.as_os_str()).to_string_lossy().into()
@@ -66,6 +53,7 @@ impl Files {
                 Some(folder.join(name)).filter(|p| p.symlink_metadata().is_ok())
             }
             Place::Hub(repository) => repository.get(name)?,
+            Place::Alone(_) => None,
         };
         let Some(path) = path else { return Ok(None) };
         file_size(&path)?;
@@ -82,6 +70,19 @@ impl Files {
         match &self.place {
             Place::Folder(folder) => folder.join(name).exists(),
             Place::Hub(repository) => repository.has(name),
+            Place::Alone(_) => false,
+        }
+    }
+
+    /// The names of a repository's files, or of those directly in a folder.
+    pub fn names(&self) -> Vec<String> {
+        match &self.place {
+            Place::Folder(folder) => entries(folder)
+                .iter()
+                .filter_map(|path| Some(path.file_name()?.to_str()?.into()))
+                .collect(),
+            Place::Hub(repository) => repository.names(),
+            Place::Alone(_) => Vec::new(),
         }
     }
 
@@ -89,6 +90,7 @@ impl Files {
         match &self.place {
             Place::Folder(folder) => anyhow::anyhow!("{} has no {what}", folder.display()),
             Place::Hub(repository) => repository.lacks(what),
+            Place::Alone(name) => anyhow::anyhow!("{name} has no {what}"),
         }
     }
 }

@@ -2,21 +2,13 @@
 
 use std::collections::BTreeMap;
 use std::hash::Hasher;
-use std::path::Path;
 
-use anyhow::{Context, Result};
 use fnv::FnvHasher;
 use serde_json::Value;
 
-use super::read::read_json;
-
 /// Hashes every id and its token in a `tokenizer.json`. Proxies and backends of different releases
 /// compare the results, so the hash must never change.
-pub fn tokenizer_fingerprint(path: &Path) -> Result<u64> {
-    hash(&read_json(path)?).with_context(|| format!("{} holds no vocabulary", path.display()))
-}
-
-fn hash(tokenizer: &Value) -> Option<u64> {
+pub fn hash(tokenizer: &Value) -> Option<u64> {
     let mut tokens: BTreeMap<u64, &str> = match &tokenizer["model"]["vocab"] {
         Value::Object(ids) => {
             ids.iter().map(|(token, id)| Some((id.as_u64()?, &**token))).collect::<Option<_>>()?

@@ -1,6 +1,6 @@
-//! Reads a whole text or JSON file, with errors that name it.
+//! Reads a whole text or JSON file, with errors that name it, and lists folders.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use serde::de::DeserializeOwned;
@@ -15,4 +15,27 @@ pub fn read_text(path: &Path) -> Result<String> {
 pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
     serde_json::from_str(&read_text(path)?)
         .with_context(|| format!("{} is malformed", path.display()))
+}
+
+/// The paths in a folder, in order. One that cannot be read has none.
+pub fn entries(folder: &Path) -> Vec<PathBuf> {
+    let entries = std::fs::read_dir(folder).into_iter().flatten().flatten();
+    let mut paths: Vec<_> = entries.map(|entry| entry.path()).collect();
+    paths.sort();
+    paths
+}
+
+/// The files and links in a folder, at any depth.
+pub fn files_in(folder: &Path) -> Vec<PathBuf> {
+    let files = |path: PathBuf| match path.symlink_metadata() {
+        Ok(facts) if facts.is_dir() => files_in(&path),
+        _ => vec![path],
+    };
+    entries(folder).into_iter().flat_map(files).collect()
+}
+
+/// The same, as paths within the folder.
+pub fn names_in(folder: &Path) -> Vec<String> {
+    let name = |path: &PathBuf| Some(path.strip_prefix(folder).ok()?.to_str()?.into());
+    files_in(folder).iter().filter_map(name).collect()
 }

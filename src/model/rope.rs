@@ -43,6 +43,16 @@ pub fn read(config: &Config, size: usize, pairing: Pairing) -> Result<Rope> {
         Kind::Llama3 => settings.llama3(&mut rope)?,
         Kind::Yarn => settings.yarn(&mut rope)?,
     }
+    // A GGUF gives Llama 3's scaling as its result.
+    let key = "rope_divisors";
+    if let Some(divisors) = config.get::<Vec<f32>>(key)? {
+        let fit = divisors.len() == size / 2 && divisors.iter().all(|&divisor| divisor > 1e-6);
+        ensure!(fit, config.fault(key, "each pair of a head needs one, above 0"));
+        rope.frequencies
+            .iter_mut()
+            .zip(divisors)
+            .for_each(|(frequency, divisor)| *frequency /= divisor);
+    }
     Ok(rope)
 }
 

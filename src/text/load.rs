@@ -7,8 +7,9 @@ use serde_json::Value;
 use tokenizers::AddedToken;
 
 use super::{ChatTemplate, TextModel, Tokenizer};
-use crate::model::{Card, Checkpoint, read_json, read_text};
+use crate::model::{Card, Checkpoint, TokenizerJson, read_json, read_text};
 
+const TEMPLATE: &str = "chat_template.jinja";
 /// CodeGen's tokenizer is this one, and runs of spaces and tabs.
 const CODEGEN_BASE: &str = "openai-community/gpt2";
 /// From the size of CodeGen's tokenizer to that of its padded checkpoints.
@@ -16,46 +17,50 @@ const CODEGEN_SIZES: std::ops::RangeInclusive<usize> = 50_295..=51_200;
 
 struct Files {
     /// `None` stands for CodeGen's.
-    tokenizer: Option<PathBuf>,
-    config: Option<PathBuf>,
+    tokenizer: Option<TokenizerJson>,
+    config: Value,
     template: Option<PathBuf>,
 }
 
 impl Files {
-    fn find(file: impl Fn(&str) -> Result<Option<PathBuf>>) -> Result<Self> {
+    fn of(checkpoint: &Checkpoint) -> Result<Self> {
+        let tokenizer = checkpoint.tokenizer()?;
+        ensure!(
+            tokenizer.is_some()
+                || checkpoint.is_fauxpilot()
+                    && CODEGEN_SIZES.contains(&checkpoint.card()?.vocab_size),
+            "it has no tokenizer.json, vocab.json or tokenizer.model; name one with --tokenizer"
+        );
         Ok(Self {
-            tokenizer: file("tokenizer.json")?,
-            config: file("tokenizer_config.json")?,
-            template: file("chat_template.jinja")?,
+            tokenizer,
+            config: checkpoint.tokenizer_config()?,
+            template: checkpoint.file(TEMPLATE)?,
         })
     }
 
-    fn of(checkpoint: &Checkpoint) -> Result<Self> {
-        let files = Self::find(|file| checkpoint.file(file))?;
-        ensure!(
-            files.tokenizer.is_some()
-                || checkpoint.is_fauxpilot()
-                    && CODEGEN_SIZES.contains(&checkpoint.card()?.vocab_size),
-            "it has no tokenizer.json; name one with --tokenizer"
-        );
-        Ok(files)
-    }
-
-    /// `name` is a `tokenizer.json`, a folder or a hub id.
+    /// `name` is a `tokenizer.json`, or whatever names a model.
     fn named(name: &str) -> Result<Self> {
         let path = Path::new(name);
-        if !path.is_file() {
+        if !path.is_file() || path.extension().is_some_and(|extension| extension == "gguf") {
             ensure!(!name.ends_with(".json"), "there is no such file");
             return Self::of(&Checkpoint::locate(name)?);
         }
-        let beside =
-            Self::find(|file| Ok(Some(path.with_file_name(file)).filter(|p| p.is_file())))?;
-        Ok(Self { tokenizer: Some(path.into()), ..beside })
+        let beside = |file| Some(path.with_file_name(file)).filter(|path| path.is_file());
+        Ok(Self {
+            tokenizer: Some(TokenizerJson::File(path.into())),
+            config: beside("tokenizer_config.json")
+                .map_or(Ok(Value::Null), |path| read_json(&path))?,
+            template: beside(TEMPLATE),
+        })
     }
 
     fn read_tokenizer(&self) -> Result<tokenizers::Tokenizer> {
-        let Some(path) = &self.tokenizer else { return codegen() };
-        read_text(path)?.parse().map_err(|error| anyhow!("cannot read {}: {error}", path.display()))
+        let (json, origin) = match &self.tokenizer {
+            None => return codegen(),
+            Some(TokenizerJson::File(path)) => (read_text(path)?, path.display().to_string()),
+            Some(TokenizerJson::Built(json)) => (json.to_string(), "the tokenizer".into()),
+        };
+        json.parse().map_err(|error| anyhow!("cannot read {origin}: {error}"))
     }
 }
 
@@ -76,9 +81,9 @@ impl TextFiles {
         Ok(Self { card, files })
     }
 
-    /// Gives `None` for CodeGen's tokenizer, which has no file.
-    pub fn tokenizer_path(&self) -> Option<&Path> {
-        self.files.tokenizer.as_deref()
+    /// Gives `None` for CodeGen's tokenizer, and for one that cannot be read.
+    pub fn tokenizer_fingerprint(&self) -> Option<u64> {
+        self.files.tokenizer.as_ref()?.fingerprint().ok()
     }
 
     pub fn read(self) -> Result<TextModel> {
@@ -92,7 +97,7 @@ impl TextFiles {
                 card.vocab_size
             );
         }
-        let config = files.config.as_deref().map_or(Ok(Value::Null), read_json)?;
+        let config = files.config;
         let template = files.template.as_deref().map(read_text).transpose()?;
         let start = start_tokens(&inner, &config, &card)?;
         let tokenizer = Tokenizer::new(inner, start, card.vocab_size)?;

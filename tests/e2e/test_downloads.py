@@ -7,7 +7,7 @@ import time
 
 import pytest
 from hub import ID, running_hub, socks_proxy
-from servers import WINGBEAT
+from servers import WINGBEAT, oracle
 
 WEIGHTS = "model.safetensors"
 
@@ -89,6 +89,23 @@ def test_a_revision_is_a_branch_a_reference_or_a_commit(hub, run, files):
     assert "malformed" in complete(run, ID, status=1)
     assert "404" in complete(run, f"{ID}@absent", status=1)
     assert "neither a folder nor a hub id" in complete(run, f"{ID}@../../main", status=1)
+
+
+def test_a_repository_of_ggufs_gives_q8_0_or_the_one_that_is_named(hub, run):
+    def fetched():
+        names = {path.split("/", 6)[6] for path in stored(hub)}
+        hub.requests.clear()
+        return names
+
+    whole = (oracle("gguf-files") / "gguf-qwen3/tiny.gguf").read_bytes()
+    split = sorted((oracle("gguf-files") / "gguf-qwen2").glob("*.gguf"))
+    parts = {f"Q4_K_M/{part.name.replace('tiny', 'm-Q4_K_M')}": part.read_bytes() for part in split}
+    hub.commit({"config.json": b"{}", "m-q8_0.gguf": whole, "m-f16.gguf": whole + b"\0"} | parts)
+    assert "another of Q4_K_M, F16, Q8_0" in run("pull", ID) and fetched() == {"m-q8_0.gguf"}
+    run("pull", f"{ID}:q4_k_m")
+    assert fetched() == set(parts)
+    assert complete(run, f"{ID}:Q4_K_M", HF_HUB_OFFLINE="1") == complete(run, split[0])
+    assert "Q4_K_M, F16, Q8_0" in complete(run, f"{ID}:Q5_K_S", status=1)
 
 
 def test_a_damaged_file_is_never_kept(hub, run):

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 HERE = Path(__file__).parent
-PARTS = ["tiny-llama", "tiny-editor", "fauxpilot", "families", "real", "qwen-shaped"]
+PARTS = ["tiny-llama", "tiny-editor", "fauxpilot", "families", "gguf-files", "real", "qwen-shaped"]
 SHARED = ["common.py", "sample.txt", "../../scripts/requirements/oracle.txt"]
 
 

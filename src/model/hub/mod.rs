@@ -17,11 +17,11 @@ use std::sync::OnceLock;
 
 use anyhow::{Context, Result, anyhow, ensure};
 
-pub use cached::cached_models;
+pub use cached::{CachedModel, cached_models};
 pub use name::HubName;
 pub use settings::HubSettings;
 
-use super::read::read_json;
+use super::read::{names_in, read_json};
 use client::{Client, Description, Download};
 
 /// Which commit of a revision is taken.
@@ -45,7 +45,7 @@ pub struct Repository {
 
 impl Repository {
     pub fn new(name: &HubName, settings: HubSettings, commit: Commit) -> Result<Self> {
-        let HubName { id, revision } = name;
+        let HubName { id, revision, .. } = name;
         let mut repository = Self {
             id: id.clone(),
             revision: revision.clone(),
@@ -86,6 +86,11 @@ impl Repository {
     pub fn has(&self, name: &str) -> bool {
         self.path(name).exists()
             || self.listing().is_ok_and(|names| names.iter().any(|each| each == name))
+    }
+
+    /// With no list of the commit's files, these are the ones that are here.
+    pub fn names(&self) -> Vec<String> {
+        self.listing().cloned().unwrap_or_else(|_| names_in(&self.path("")))
     }
 
     pub fn get(&self, name: &str) -> Result<Option<PathBuf>> {

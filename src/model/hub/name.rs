@@ -1,4 +1,4 @@
-//! A model's name on the hub: `owner/name`, maybe with `@revision`.
+//! A model's name on the hub: `owner/name`, maybe with `@revision` and `:quantization`.
 
 use std::fmt;
 
@@ -10,19 +10,28 @@ pub struct HubName {
     pub id: String,
     /// A branch, a tag, a reference such as `refs/pr/1`, or a commit.
     pub revision: String,
+    /// This picks one of a repository's GGUFs.
+    pub quantization: Option<String>,
 }
 
 impl HubName {
     pub fn parse(text: &str) -> Option<Self> {
-        let (id, revision) = text.split_once('@').unwrap_or((text, MAIN));
+        let after =
+            |sign| text.split_once(sign).and_then(|(_, rest)| rest.split(['@', ':']).next());
+        let (id, revision, quantization) =
+            (text.split(['@', ':']).next()?, after('@').unwrap_or(MAIN), after(':'));
         // Each becomes a path in the cache, which it must not lead out of.
         let is_part = |part: &str| {
             part.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_')
                 && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
         };
-        let is_name =
-            id.split('/').count() <= 2 && id.split('/').chain(revision.split('/')).all(is_part);
-        is_name.then(|| Self { id: id.into(), revision: revision.into() })
+        let is_name = id.split('/').count() <= 2
+            && id.split('/').chain(revision.split('/')).chain(quantization).all(is_part);
+        is_name.then(|| Self {
+            id: id.into(),
+            revision: revision.into(),
+            quantization: quantization.map(Into::into),
+        })
     }
 
     /// The name of its folder in the cache.

@@ -72,6 +72,11 @@ impl Store {
         Self { entries, scale_block: None }
     }
 
+    /// Whether `files` has weights that `open` reads.
+    pub fn is_in(files: &Files) -> bool {
+        FORMATS.iter().any(|(name, _)| files.has(name) || files.has(&format!("{name}.index.json")))
+    }
+
     pub fn open(files: &Files, config: &Config) -> Result<Self> {
         let scale_block = scale_block(config)?;
         for (name, read) in FORMATS {

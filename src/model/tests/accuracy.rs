@@ -8,7 +8,7 @@ use std::sync::mpsc;
 use clap::Parser;
 use serde::Deserialize;
 
-use super::{family_folders, oracle};
+use super::{family_folders, folders_in, oracle};
 use crate::engine::Engine;
 use crate::generation::{Event, Request, Sampling, Sink};
 use crate::model::Checkpoint;
@@ -153,6 +153,15 @@ fn fauxpilot(layouts: &[&str]) -> Vec<Expected> {
 #[test]
 fn every_family_in_f32() {
     families().for_each(|expected| expected.check_f32(F32_TOLERANCE));
+}
+
+#[test]
+fn every_architecture_and_type_of_gguf_in_f32() {
+    let folders = folders_in("gguf-files");
+    let with_weights: Vec<_> =
+        folders.iter().filter(|folder| folder.join("expected.json").exists()).collect();
+    assert!(with_weights.len() > 10);
+    with_weights.iter().for_each(|folder| Expected::in_folder(folder).check_f32(F32_TOLERANCE));
 }
 
 #[test]

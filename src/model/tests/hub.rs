@@ -87,7 +87,7 @@ impl Hub {
             proxies: Default::default(),
         };
         let repository = Repository::new(&HubName::parse(id).unwrap(), settings, Commit::Cached)?;
-        Checkpoint::of(Files::new(Place::Hub(Box::new(repository))))
+        Checkpoint::of(Files::new(Place::Hub(Box::new(repository))), None)
     }
 
     /// As a server does when it starts. Also checks that the weights are the hub's.

@@ -2,6 +2,7 @@
 
 mod accuracy;
 mod cards;
+mod gguf;
 mod hub;
 mod refusals;
 mod replaced;
@@ -27,7 +28,11 @@ fn oracle(part: &str) -> PathBuf {
 
 /// A tiny checkpoint of each family, and of each variant of one.
 pub fn family_folders() -> Vec<PathBuf> {
-    let entries = fs::read_dir(oracle("families")).unwrap().map(|entry| entry.unwrap().path());
+    folders_in("families")
+}
+
+fn folders_in(part: &str) -> Vec<PathBuf> {
+    let entries = fs::read_dir(oracle(part)).unwrap().map(|entry| entry.unwrap().path());
     let mut folders: Vec<_> = entries.filter(|path| path.is_dir()).collect();
     folders.sort();
     assert!(!folders.is_empty());

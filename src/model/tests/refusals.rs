@@ -16,7 +16,7 @@ fn cut(mut bytes: Vec<u8>) -> Vec<u8> {
 }
 
 /// In place, so the two must be of one length.
-fn replace(old: &'static [u8], new: &'static [u8]) -> impl FnOnce(Vec<u8>) -> Vec<u8> {
+pub fn replace(old: &'static [u8], new: &'static [u8]) -> impl FnOnce(Vec<u8>) -> Vec<u8> {
     move |mut bytes| {
         let start = bytes.windows(old.len()).position(|window| window == old).unwrap();
         bytes[start..][..old.len()].copy_from_slice(new);

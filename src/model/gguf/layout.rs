@@ -1,0 +1,109 @@
+//! Undoes what GGUF's converter does to a checkpoint's matrices.
+
+use anyhow::{Context, Result, bail, ensure};
+
+use super::Weights;
+use super::architectures::Architecture;
+use super::tensors::Weight;
+use crate::model::Tensor;
+use crate::model::config::Config;
+
+/// This is above any model's heads or experts. Each makes a view, so a file must not claim more.
+const MOST_PARTS: usize = 1 << 12;
+
+pub fn as_in_transformers(
+    architecture: &Architecture,
+    config: &Config,
+    mut weights: Weights,
+) -> Result<Weights> {
+    let (heads, kv_heads) =
+        (config.size("num_attention_heads")?, config.size("num_key_value_heads")?);
+    // The config has it.
+    weights.remove("rope_freqs.weight");
+    let mut restored = Weights::new();
+    while let Some((name, weight)) = weights.pop_first() {
+        let mut partner = |own, other| {
+            let other = name.replace(own, other);
+            weights.remove(&other).with_context(|| format!("{other} is missing"))
+        };
+        let part = name.rsplit('.').nth(1).unwrap_or_default();
+        let (new_part, weight) = match (architecture.name, part) {
+            ("llama", "attn_q") => (part, weight.with_rows(|rows| unpair(rows, heads))),
+            ("llama", "attn_k") => (part, weight.with_rows(|rows| unpair(rows, kv_heads))),
+            (_, "attn_qkv") if kv_heads > 1 => {
+                (part, weight.with_rows(|rows| by_head(rows, heads)))
+            }
+            (_, "ffn_gate_exps") => (
+                "ffn_gate_up_exps",
+                partner(part, "ffn_up_exps").and_then(|up| join_experts(weight, up)),
+            ),
+            (_, "attn_k_b") => (
+                "attn_kv_b",
+                partner(part, "attn_v_b").and_then(|values| join_latent(weight, values)),
+            ),
+            _ => (part, Ok(weight)),
+        };
+        let weight = weight.with_context(|| format!("cannot use the tensor {name:.100?}"))?;
+        restored.insert(architecture.weight_name(&name.replacen(part, new_part, 1)), weight);
+    }
+    Ok(restored)
+}
+
+/// GGUF puts side by side the rows that the rotary embedding turns together. They go back to the two
+/// halves of their head.
+fn unpair(source: Tensor, heads: usize) -> Result<Tensor> {
+    ensure!(source.rows.is_multiple_of(2 * heads), "its rows do not make {heads} heads");
+    let (size, columns) = (source.rows / heads, source.columns);
+    Ok(Tensor::new(source.rows, columns, move |rows, out| {
+        let first = rows.start / size * size;
+        let paired = source.slice(first..rows.end.next_multiple_of(size)).to_vec()?;
+        for (row, out) in rows.zip(out.chunks_mut(columns)) {
+            let (head, half, pair) = (row / size, row % size / (size / 2), row % (size / 2));
+            out.copy_from_slice(
+                &paired[(head * size + 2 * pair + half - first) * columns..][..columns],
+            );
+        }
+        Ok(())
+    }))
+}
+
+/// From all queries, then keys, then values, to each head's query, key and value in turn.
+fn by_head(source: Tensor, heads: usize) -> Result<Tensor> {
+    let slabs = slabs(&source, 3 * heads)?;
+    let of_head = |head| slabs[head..].iter().step_by(heads).cloned();
+    Ok(Tensor::stack((0..heads).flat_map(of_head).collect()))
+}
+
+fn join_experts(gates: Weight, ups: Weight) -> Result<Weight> {
+    let (&[experts, inner, hidden], true) = (&gates.shape[..], gates.shape == ups.shape) else {
+        bail!("it and its partner have the shapes {:?} and {:?}", gates.shape, ups.shape);
+    };
+    let pairs = slabs(&gates.tensor, experts)?.into_iter().zip(slabs(&ups.tensor, experts)?);
+    let tensor = Tensor::stack(pairs.flat_map(<[Tensor; 2]>::from).collect());
+    Ok(Weight { shape: vec![experts, 2 * inner, hidden], tensor, ..gates })
+}
+
+/// GGUF splits the matrix that expands a latent cache, and transposes each head's keys.
+fn join_latent(keys: Weight, values: Weight) -> Result<Weight> {
+    let (heads, rank) = match (&keys.shape[..], &values.shape[..]) {
+        (&[heads, rank, _], &[same_heads, _, same_rank])
+            if (heads, rank) == (same_heads, same_rank) =>
+        {
+            (heads, rank)
+        }
+        shapes => bail!("it and its partner have the shapes {shapes:?}"),
+    };
+    let pairs = slabs(&keys.tensor, heads)?.into_iter().zip(slabs(&values.tensor, heads)?);
+    let tensor =
+        Tensor::stack(pairs.flat_map(|(keys, values)| [keys.transposed(), values]).collect());
+    Ok(Weight { shape: vec![tensor.rows, rank], tensor, ..values })
+}
+
+fn slabs(source: &Tensor, count: usize) -> Result<Vec<Tensor>> {
+    ensure!(
+        count <= MOST_PARTS && source.rows.is_multiple_of(count),
+        "its rows do not make {count} equal parts"
+    );
+    let rows = source.rows / count;
+    Ok((0..count).map(|index| source.slice(index * rows..(index + 1) * rows)).collect())
+}

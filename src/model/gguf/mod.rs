@@ -1,0 +1,94 @@
+//! A GGUF model, in one file or several, as the config, weights and tokenizer of one of our families.
+
+mod architectures;
+mod blocks;
+mod header;
+mod layout;
+pub mod names;
+mod tensors;
+mod vocabulary;
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+
+use super::config::Config;
+use super::store::{Entry, Store};
+use super::watch::Watch;
+use architectures::Architecture;
+use blocks::BlockType;
+use header::Header;
+use tensors::Weight;
+
+type Weights = BTreeMap<String, Weight>;
+
+pub struct Gguf {
+    metadata: Config,
+    /// By GGUF's names.
+    weights: Weights,
+    is_quantised: bool,
+}
+
+impl Gguf {
+    /// Reads the headers of all the parts. The first has the metadata.
+    pub fn open(parts: &[PathBuf], watch: &Watch) -> Result<Self> {
+        let (mut metadata, mut weights, mut is_quantised) = (None, Weights::new(), false);
+        for path in parts {
+            let (source, failed) = (watch.add(path)?, || format!("cannot use {}", path.display()));
+            let header = source.read(Header::read).with_context(failed)?;
+            let origin = path.file_name().unwrap_or_default().to_string_lossy();
+            metadata.get_or_insert_with(|| Config::new(&origin, header.metadata));
+            for listed in &header.tensors {
+                is_quantised |= BlockType::of(listed.type_id).is_some();
+                let (name, weight) =
+                    (&listed.name, Weight::in_file(listed, &source, header.file_bytes));
+                let weight =
+                    weight.with_context(|| format!("{}: at the tensor {name:.100?}", failed()))?;
+                ensure!(
+                    weights.insert(name.clone(), weight).is_none(),
+                    "{}: it has {name:.100?} twice",
+                    failed()
+                );
+            }
+        }
+        let metadata = metadata.context("a GGUF has at least one part")?;
+        ensure!(
+            metadata.get::<usize>("split.count")?.is_none_or(|count| count.max(1) == parts.len()),
+            metadata.fault(
+                "split.count",
+                "give a part under the name that it was published with, beside the others"
+            )
+        );
+        Ok(Self { metadata, weights, is_quantised })
+    }
+
+    /// What `config.json` would hold.
+    pub fn config(&self) -> Result<Config> {
+        let mut fields = Architecture::of(&self.metadata)?.fields(&self.metadata, &self.weights)?;
+        fields.extend(vocabulary::special_fields(&self.metadata)?);
+        Ok(Config::new("the config that follows from the GGUF", fields))
+    }
+
+    pub fn store(&self, config: &Config) -> Result<Store> {
+        if self.is_quantised {
+            log::info!(
+                "the GGUF's quantised weights are widened as they load; --quantize int8 takes less memory"
+            );
+        }
+        let architecture = Architecture::of(&self.metadata)?;
+        let weights = layout::as_in_transformers(architecture, config, self.weights.clone())?;
+        let entry =
+            |(name, Weight { shape, dtype, tensor })| (name, Entry::new(shape, dtype, tensor));
+        Ok(Store::new(weights.into_iter().map(entry).collect()))
+    }
+
+    pub fn tokenizer(&self) -> Result<Value> {
+        vocabulary::tokenizer(&self.metadata)
+    }
+
+    pub fn tokenizer_config(&self) -> Result<Value> {
+        vocabulary::tokenizer_config(&self.metadata)
+    }
+}

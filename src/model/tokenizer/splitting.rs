@@ -1,0 +1,104 @@
+//! How each byte-level tokenizer splits text into words, under GGUF's name for it.
+
+pub struct Splitting {
+    names: &'static [&'static str],
+    /// Each splits further what the ones before it have left.
+    pub patterns: &'static [&'static str],
+    /// Whether a word that is a token is taken as that, whatever the merges would make of it.
+    pub takes_whole_words: bool,
+    /// Whether accents are first composed with their letters.
+    pub composes: bool,
+    pub has_start_token: bool,
+}
+
+const GPT2_WORDS: &str =
+    r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+";
+const DEEPSEEK_IDEOGRAPHS: &str = r"[\x{4e00}-\x{9fa5}\x{800}-\x{4e00}\x{ac00}-\x{d7ff}]+";
+
+const GPT2: Splitting = Splitting {
+    names: &["gpt-2", "mellum", "olmo", "mpt"],
+    patterns: &[GPT2_WORDS],
+    takes_whole_words: false,
+    composes: false,
+    has_start_token: false,
+};
+
+static ALL: [Splitting; 9] = [
+    GPT2,
+    Splitting {
+        names: &["starcoder", "refact", "smollm", "codeshell", "mellum2"],
+        patterns: &[r"\p{N}", GPT2_WORDS],
+        ..GPT2
+    },
+    Splitting {
+        names: &["qwen2", "deepseek-r1-qwen"],
+        patterns: &[
+            r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+        ],
+        composes: true,
+        ..GPT2
+    },
+    Splitting {
+        names: &["seed-coder"],
+        patterns: &[
+            r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}\r\n]+|\s*[\r\n]+|\s+(?!\S)|\s+",
+        ],
+        ..GPT2
+    },
+    Splitting {
+        names: &["llama3", "llama-v3", "llama-bpe"],
+        patterns: &[
+            r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+        ],
+        takes_whole_words: true,
+        has_start_token: true,
+        ..GPT2
+    },
+    Splitting {
+        names: &["tekken"],
+        patterns: &[concat!(
+            r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|",
+            r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|",
+            r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+        )],
+        takes_whole_words: true,
+        has_start_token: true,
+        ..GPT2
+    },
+    Splitting {
+        names: &["deepseek-coder"],
+        patterns: &[r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", DEEPSEEK_IDEOGRAPHS, r"\p{N}"],
+        ..GPT2
+    },
+    Splitting {
+        names: &["deepseek-llm"],
+        patterns: &[
+            r"[\r\n]",
+            // These are the letters that have a case, less those of a few scripts.
+            concat!(
+                r"\s?[\p{Lu}\p{Ll}\p{Lt}&&[^\x{560}-\x{588}\x{10c7}-\x{10ff}\x{1c80}-\x{1c8a}\x{2d00}-\x{2d2d}",
+                r"\x{a790}-\x{ab68}\x{10570}-\x{105bc}\x{16e40}-\x{1df2a}]]+",
+            ),
+            r"\s?[!-/:-~\x{ff01}-\x{ff0f}\x{ff1a}-\x{ff5e}\x{2018}-\x{201f}\x{3000}-\x{3002}]+",
+            r"\s+$",
+            DEEPSEEK_IDEOGRAPHS,
+            r"\p{N}+",
+        ],
+        ..GPT2
+    },
+    Splitting {
+        names: &["deepseek-v3"],
+        patterns: &[
+            r"\p{N}{1,3}",
+            r"[\x{4e00}-\x{9fa5}\x{3040}-\x{30ff}]+",
+            r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+        ],
+        ..GPT2
+    },
+];
+
+impl Splitting {
+    pub fn named(name: &str) -> Option<&'static Self> {
+        ALL.iter().find(|splitting| splitting.names.contains(&name))
+    }
+}
