@@ -1,50 +1,82 @@
-// A stand-in for libcuda with one small GPU. It has the calls that Wingbeat makes, declared by
-// NVIDIA's own header. A stream's work runs only once the host waits for it, so a host that reads
-// a result early, or reuses a staging buffer early, gets wrong answers.
+// A stand-in for libcuda with small GPUs. It has the calls that Wingbeat makes, declared by NVIDIA's
+// own header.
 #include <cuda.h>
 
+#include <atomic>
 #include <chrono>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
-#include <deque>
-#include <functional>
-#include <memory>
-#include <mutex>
 #include <utility>
 
 #include "counts.h"
-#include "memory.h"
+#include "heap.h"
+#include "stream.h"
+#include "tensor_core.h"
 
 using namespace emulator;
 using Clock = std::chrono::steady_clock;
 
+constexpr int MOST_GPUS = 16;
+
+struct CUctx_st {
+    Heap memory;
+    std::atomic<bool> reaches[MOST_GPUS] = {};
+};
+
 struct CUfunc_st {
     const Kernel* kernel;
+    CUcontext context;
     unsigned most_shared_bytes = 48 << 10;
 };
 
 struct CUmod_st {
+    CUcontext context;
     std::deque<CUfunc_st> functions;
 };
 
+struct CUevent_st {
+    CUcontext context;
+    Mark mark;
+    Clock::time_point time;
+};
+
+struct QueuedLaunch {
+    Launch launch;
+    bool faults;
+    float sum_error;
+};
+
 struct CUgraph_st {
-    std::vector<Launch> launches;
+    std::vector<QueuedLaunch> launches;
 };
 
 struct CUgraphExec_st : CUgraph_st {};
 
 namespace {
 
-long setting(const char* name, long otherwise) {
+// Reads entry `index` of a list of numbers, whose last entry repeats.
+long setting(const char* name, long otherwise, int index = 0) {
     const char* text = getenv(name);
-    return text ? atol(text) : otherwise;
+    if (!text) return otherwise;
+    for (; index > 0 && strchr(text, ','); index--) text = strchr(text, ',') + 1;
+    return atol(text);
 }
 
 // A block may have as much as on a real GPU of this architecture.
 int most_shared_bytes() {
     return (architecture < 80 ? 64 : architecture == 80 ? 163 : architecture == 90 ? 227 : 99) << 10;
 }
+
+const int gpu_count = std::min<long>(setting("WINGBEAT_EMULATED_GPUS", 1), MOST_GPUS);
+
+// These are never destroyed, as threads may still be running when the process exits.
+Heap& pinned = *new Heap;
+CUctx_st* const gpus = [] {
+    auto gpus = new CUctx_st[MOST_GPUS];
+    for (int i = 0; i < MOST_GPUS; i++) gpus[i].memory.capacity = setting("WINGBEAT_EMULATED_MIB", 1024, i) << 20;
+    return gpus;
+}();
 
 thread_local CUcontext context;
 
@@ -57,93 +89,23 @@ struct Fault {
 // For the next stream of this thread.
 thread_local Fault planted;
 
+// One of these, or empty:
+//   overlap, graphs   The last bits of sums are wrong in overlapped launches, or in a graph's.
+//   one-race          They are in one overlapped launch only.
+//   no-overlap        An overlapped launch is refused.
+//   fatal-overlap     An overlapped launch faults, and so does every launch after it.
+//   sums              The last GPU's sums are far off.
+//   spoilt-captures   Each capture is invalidated, as by another thread that waits for the GPU.
+//   no-peers          No GPU can reach another.
+//   peer-copies       A peer copy delivers zeros.
+thread_local std::string flaw = getenv("WINGBEAT_EMULATED_FLAW") ?: "";
+
+constexpr float LAST_BITS = 0x1p-21f;
+constexpr float FAR_OFF = 0.25f;
+
 void count(const char* name, uint64_t amount = 1) {
     if (counting) counting->add(name, amount);
 }
-
-}  // namespace
-
-const int emulator::architecture = setting("WINGBEAT_EMULATED_ARCH", 90);
-
-struct CUstream_st {
-    std::deque<std::function<void()>> queue;
-    uint64_t finished = 0;
-    CUgraph capture = nullptr;
-    Fault fault = std::exchange(planted, {});
-    CUresult status = CUDA_SUCCESS;
-
-    CUresult add(std::function<void()> work) {
-        if (!context) return CUDA_ERROR_INVALID_CONTEXT;
-        if (capture) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
-        queue.push_back(std::move(work));
-        return status == CUDA_ERROR_NOT_READY ? CUDA_SUCCESS : status;
-    }
-
-    void execute(const Launch& launch) {
-        if (fault.launches-- == 0) status = fault.status;
-        if (status == CUDA_SUCCESS) run(launch);
-    }
-
-    CUresult finish(uint64_t until) {
-        if (capture) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
-        for (; finished < until; finished++, queue.pop_front()) {
-            if (status == CUDA_SUCCESS) queue.front()();
-        }
-        return status;
-    }
-};
-
-struct CUevent_st {
-    CUstream stream = nullptr;
-    uint64_t place = 0;
-    Clock::time_point time;
-};
-
-namespace {
-
-struct Heap {
-    std::mutex mutex;
-    std::map<const char*, std::unique_ptr<GuardedMemory>> blocks;
-    size_t used = 0;
-
-    // New memory reads as NaN.
-    CUresult allocate(void* address, size_t bytes, size_t capacity) {
-        if (!context) return CUDA_ERROR_INVALID_CONTEXT;
-        if (bytes == 0) return CUDA_ERROR_INVALID_VALUE;
-        std::lock_guard lock(mutex);
-        if (bytes > capacity - used) return CUDA_ERROR_OUT_OF_MEMORY;
-        count("allocations");
-        auto block = std::make_unique<GuardedMemory>(bytes);
-        char* start = static_cast<char*>(memset(block->start(), 0xff, bytes));
-        memcpy(address, &start, sizeof start);
-        blocks[start] = std::move(block);
-        used += bytes;
-        return CUDA_SUCCESS;
-    }
-
-    CUresult release(const void* start) {
-        if (!context) return CUDA_ERROR_INVALID_CONTEXT;
-        std::lock_guard lock(mutex);
-        auto block = blocks.find(static_cast<const char*>(start));
-        if (block == blocks.end()) fail("memory was freed that is not allocated");
-        count("frees");
-        used -= block->second->bytes;
-        blocks.erase(block);
-        return CUDA_SUCCESS;
-    }
-
-    bool holds(const void* start, size_t bytes) {
-        std::lock_guard lock(mutex);
-        auto after = blocks.upper_bound(static_cast<const char*>(start));
-        return after != blocks.begin() && static_cast<const char*>(start) + bytes <= (--after)->second->end();
-    }
-};
-
-// Never destroyed, as threads may still be running when the process exits.
-Heap& device = *new Heap;
-Heap& pinned = *new Heap;
-
-size_t total_memory() { return setting("WINGBEAT_EMULATED_MIB", 1024) << 20; }
 
 char* pointer(CUdeviceptr address) { return reinterpret_cast<char*>(address); }
 
@@ -157,18 +119,73 @@ template <class T> CUresult destroy(T* object) {
     return CUDA_SUCCESS;
 }
 
+CUresult add(CUstream stream, std::function<void()> work, Mark awaited = {}) {
+    return stream->context == context ? stream->add({std::move(work), awaited}) : CUDA_ERROR_INVALID_CONTEXT;
+}
+
+bool is_own(CUstream stream, CUdeviceptr start, size_t bytes) {
+    return stream->context->memory.holds(pointer(start), bytes);
+}
+
+// Every address that a kernel touches comes from its parameter, and guard pages part the allocations.
+bool names_another_gpu(const Launch& launch) {
+    for (CUcontext gpu = gpus; gpu < gpus + gpu_count; gpu++) {
+        auto lies_there = [gpu](uint64_t word) { return gpu->memory.holds(pointer(word), 1); };
+        if (gpu != context && std::ranges::any_of(launch.arguments, lies_there)) return true;
+    }
+    return false;
+}
+
+QueuedLaunch with_flaws(Launch launch, bool overlaps) {
+    QueuedLaunch queued = {launch, names_another_gpu(launch), 0.0f};
+    if (overlaps && flaw == "fatal-overlap") flaw = "lost";
+    if (flaw == "lost") queued.faults = true;
+    if (flaw == "sums" && context == gpus + gpu_count - 1) queued.sum_error = FAR_OFF;
+    if (overlaps && flaw == "overlap") queued.sum_error = LAST_BITS;
+    if (overlaps && flaw == "one-race" && strstr(launch.kernel->name, "attention")) {
+        queued.sum_error = FAR_OFF, flaw = "";
+    }
+    return queued;
+}
+
+void execute(CUstream stream, const QueuedLaunch& queued) {
+    if (stream->launches_left-- == 0) stream->status = stream->fault;
+    if (queued.faults) stream->status = CUDA_ERROR_ILLEGAL_ADDRESS;
+    sum_error = queued.sum_error;
+    if (stream->status == CUDA_SUCCESS) run(queued.launch);
+}
+
+CUresult allocate(Heap& heap, void* out, size_t bytes) {
+    CUresult status = heap.allocate(out, bytes);
+    if (status != CUDA_SUCCESS) return status;
+    count("allocations");
+    if (&heap != &pinned) count("allocated_bytes", bytes);
+    return status;
+}
+
+CUresult release(Heap& heap, const void* start) {
+    heap.release(start);
+    count("frees");
+    return CUDA_SUCCESS;
+}
+
 }  // namespace
+
+const int emulator::architecture = setting("WINGBEAT_EMULATED_ARCH", 90);
 
 // For tests: the next stream that this thread creates faults, or hangs, after so many kernels.
 extern "C" void emulator_plant_fault(long launches, bool hang) {
     planted = {launches, hang ? CUDA_ERROR_NOT_READY : CUDA_ERROR_ILLEGAL_ADDRESS};
 }
 
+// For tests: the work that this thread starts from now on has the flaw.
+extern "C" void emulator_plant_flaw(const char* name) { flaw = name; }
+
 CUresult cuInit(unsigned) { return CUDA_SUCCESS; }
 CUresult cuDriverGetVersion(int* version) { return answer(version, setting("WINGBEAT_EMULATED_DRIVER", CUDA_VERSION)); }
-CUresult cuDeviceGetCount(int* devices) { return answer(devices, 1); }
-CUresult cuDeviceGet(CUdevice* out, int index) { return index ? CUDA_ERROR_INVALID_DEVICE : answer(out, 0); }
-CUresult cuDevicePrimaryCtxRetain(CUcontext* out, CUdevice) { return answer(out, reinterpret_cast<CUcontext>(&device)); }
+CUresult cuDeviceGetCount(int* devices) { return answer(devices, gpu_count); }
+CUresult cuDeviceGet(CUdevice* out, int index) { return index < gpu_count ? answer(out, index) : CUDA_ERROR_INVALID_DEVICE; }
+CUresult cuDevicePrimaryCtxRetain(CUcontext* out, CUdevice device) { return answer(out, gpus + device); }
 CUresult cuDevicePrimaryCtxRelease(CUdevice) { return CUDA_SUCCESS; }
 CUresult cuCtxSetCurrent(CUcontext chosen) { return answer(&context, chosen); }
 CUresult cuGetErrorString(CUresult, const char** text) { return answer(text, "reported by the emulated driver"); }
@@ -188,59 +205,83 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice
     }
 }
 
-CUresult cuMemGetInfo(size_t* available, size_t* total) {
-    if (!context) return CUDA_ERROR_INVALID_CONTEXT;
-    std::lock_guard lock(device.mutex);
-    *total = total_memory();
-    return answer(available, *total - device.used);
+CUresult cuDeviceCanAccessPeer(int* possible, CUdevice device, CUdevice peer) {
+    return answer(possible, device != peer && flaw != "no-peers");
 }
 
-CUresult cuMemAlloc(CUdeviceptr* out, size_t bytes) { return device.allocate(out, bytes, total_memory()); }
-CUresult cuMemFree(CUdeviceptr address) { return device.release(pointer(address)); }
-CUresult cuMemHostAlloc(void** out, size_t bytes, unsigned) { return pinned.allocate(out, bytes, SIZE_MAX); }
-CUresult cuMemFreeHost(void* address) { return pinned.release(address); }
+CUresult cuCtxEnablePeerAccess(CUcontext peer, unsigned) {
+    if (!context || context == peer) return CUDA_ERROR_INVALID_CONTEXT;
+    if (flaw == "no-peers") return CUDA_ERROR_PEER_ACCESS_UNSUPPORTED;
+    return context->reaches[peer - gpus].exchange(true) ? CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED : CUDA_SUCCESS;
+}
+
+CUresult cuMemGetInfo(size_t* available, size_t* total) {
+    if (!context) return CUDA_ERROR_INVALID_CONTEXT;
+    *total = context->memory.capacity;
+    return answer(available, context->memory.available());
+}
+
+CUresult cuMemAlloc(CUdeviceptr* out, size_t bytes) { return context ? allocate(context->memory, out, bytes) : CUDA_ERROR_INVALID_CONTEXT; }
+CUresult cuMemFree(CUdeviceptr address) { return context ? release(context->memory, pointer(address)) : CUDA_ERROR_INVALID_CONTEXT; }
+CUresult cuMemHostAlloc(void** out, size_t bytes, unsigned) { return context ? allocate(pinned, out, bytes) : CUDA_ERROR_INVALID_CONTEXT; }
+CUresult cuMemFreeHost(void* address) { return context ? release(pinned, address) : CUDA_ERROR_INVALID_CONTEXT; }
 
 CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, size_t bytes, CUstream stream) {
-    if (!device.holds(pointer(to), bytes)) return CUDA_ERROR_INVALID_VALUE;
-    return stream->add([=] { memset(pointer(to), value, bytes); });
+    if (!is_own(stream, to, bytes)) return CUDA_ERROR_INVALID_VALUE;
+    return add(stream, [=] { memset(pointer(to), value, bytes); });
 }
 
 CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void* from, size_t bytes, CUstream stream) {
-    if (!device.holds(pointer(to), bytes)) return CUDA_ERROR_INVALID_VALUE;
+    if (!is_own(stream, to, bytes)) return CUDA_ERROR_INVALID_VALUE;
     count(pinned.holds(from, bytes) ? "uploads" : "unpinned_copies");
     count("uploaded_bytes", bytes);
-    return stream->add([=] { memcpy(pointer(to), from, bytes); });
+    return add(stream, [=] { memcpy(pointer(to), from, bytes); });
 }
 
 CUresult cuMemcpyDtoHAsync(void* to, CUdeviceptr from, size_t bytes, CUstream stream) {
-    if (!device.holds(pointer(from), bytes)) return CUDA_ERROR_INVALID_VALUE;
+    if (!is_own(stream, from, bytes)) return CUDA_ERROR_INVALID_VALUE;
     count(pinned.holds(to, bytes) ? "downloads" : "unpinned_copies");
     count("downloaded_bytes", bytes);
-    return stream->add([=] { memcpy(to, pointer(from), bytes); });
+    return add(stream, [=] { memcpy(to, pointer(from), bytes); });
 }
 
 CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream stream) {
-    if (!device.holds(pointer(to), bytes) || !device.holds(pointer(from), bytes)) return CUDA_ERROR_INVALID_VALUE;
-    return stream->add([=] { memcpy(pointer(to), pointer(from), bytes); });
+    if (!is_own(stream, to, bytes) || !is_own(stream, from, bytes)) return CUDA_ERROR_INVALID_VALUE;
+    return add(stream, [=] { memcpy(pointer(to), pointer(from), bytes); });
 }
 
-CUresult cuStreamCreate(CUstream* out, unsigned) { return context ? answer(out, new CUstream_st) : CUDA_ERROR_INVALID_CONTEXT; }
+// Without peer access the real driver would go through the host unasked, which no test could see.
+CUresult cuMemcpyPeerAsync(CUdeviceptr to, CUcontext target, CUdeviceptr from, CUcontext source, size_t bytes, CUstream stream) {
+    if (!target->memory.holds(pointer(to), bytes) || !source->memory.holds(pointer(from), bytes)) return CUDA_ERROR_INVALID_VALUE;
+    if (source != target && (flaw == "no-peers" || !source->reaches[target - gpus])) return CUDA_ERROR_PEER_ACCESS_NOT_ENABLED;
+    count("peer_bytes", bytes);
+    if (flaw == "peer-copies") return add(stream, [=] { memset(pointer(to), 0, bytes); });
+    return add(stream, [=] { memcpy(pointer(to), pointer(from), bytes); });
+}
+
+CUresult cuStreamCreate(CUstream* out, unsigned) {
+    if (!context) return CUDA_ERROR_INVALID_CONTEXT;
+    Fault fault = std::exchange(planted, {});
+    return answer(out, new CUstream_st(context, fault.launches, fault.status));
+}
 
 CUresult cuStreamQuery(CUstream stream) {
     count("stream_waits");
-    return stream->finish(stream->finished + stream->queue.size());
+    return stream->finish(stream->end().place);
 }
 
-CUresult cuStreamDestroy(CUstream stream) { return destroy(stream); }
+CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned) { return add(stream, nullptr, event->mark); }
+CUresult cuStreamDestroy(CUstream) { return CUDA_SUCCESS; }
 
-CUresult cuEventCreate(CUevent* out, unsigned) { return answer(out, new CUevent_st); }
+CUresult cuEventCreate(CUevent* out, unsigned) { return answer(out, new CUevent_st{context}); }
 CUresult cuEventDestroy(CUevent event) { return destroy(event); }
-CUresult cuEventQuery(CUevent event) { return event->stream ? event->stream->finish(event->place) : CUDA_SUCCESS; }
+CUresult cuEventQuery(CUevent event) { return event->mark.stream ? event->mark.stream->finish(event->mark.place) : CUDA_SUCCESS; }
 
 CUresult cuEventRecord(CUevent event, CUstream stream) {
-    event->stream = stream;
-    event->place = stream->finished + stream->queue.size() + 1;
-    return stream->add([=] { event->time = Clock::now(); });
+    if (event->context != stream->context) return CUDA_ERROR_INVALID_HANDLE;
+    CUresult status = add(stream, [=] { event->time = Clock::now(); });
+    event->mark = stream->end();
+    return status;
 }
 
 CUresult cuEventElapsedTime(float* milliseconds, CUevent start, CUevent end) {
@@ -251,7 +292,7 @@ CUresult cuEventElapsedTime(float* milliseconds, CUevent start, CUevent end) {
 CUresult cuModuleLoadData(CUmodule* out, const void* image) {
     if (!context) return CUDA_ERROR_INVALID_CONTEXT;
     bool is_fatbin = uintptr_t(image) % 8 == 0 && *static_cast<const uint32_t*>(image) == 0xba55ed50;
-    return is_fatbin ? answer(out, new CUmod_st) : CUDA_ERROR_INVALID_IMAGE;
+    return is_fatbin ? answer(out, new CUmod_st{context}) : CUDA_ERROR_INVALID_IMAGE;
 }
 
 CUresult cuModuleUnload(CUmodule module) { return destroy(module); }
@@ -259,7 +300,7 @@ CUresult cuModuleUnload(CUmodule module) { return destroy(module); }
 CUresult cuModuleGetFunction(CUfunction* out, CUmodule module, const char* name) {
     if (architecture < 80 && strstr(name, "_bf16")) return CUDA_ERROR_NOT_FOUND;
     for (const Kernel* kernel : kernels()) {
-        if (!strcmp(kernel->name, name)) return answer(out, &module->functions.emplace_back(CUfunc_st{kernel}));
+        if (!strcmp(kernel->name, name)) return answer(out, &module->functions.emplace_back(CUfunc_st{kernel, module->context}));
     }
     return CUDA_ERROR_NOT_FOUND;
 }
@@ -290,22 +331,33 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
     Launch launch = {kernel, grid, config->blockDimX, config->sharedMemBytes,
                      std::vector<uint64_t>((kernel->argument_bytes + 7) / 8)};
     memcpy(launch.arguments.data(), arguments[0], kernel->argument_bytes);
+    kernel->clear_padding(launch.arguments.data());
     CUstream stream = config->hStream;
+    if (function->context != context || stream->context != context) return CUDA_ERROR_INVALID_HANDLE;
+    if (config->numAttrs && flaw == "no-overlap") return CUDA_ERROR_NOT_SUPPORTED;
     if (config->numAttrs) count("overlapped_launches");
+    QueuedLaunch queued = with_flaws(std::move(launch), config->numAttrs);
     if (stream->capture) {
-        stream->capture->launches.push_back(launch);
-        return CUDA_SUCCESS;
+        if (flaw == "graphs") queued.sum_error = LAST_BITS;
+        stream->capture->launches.push_back(queued);
+        return stream->capture_is_spoilt ? CUDA_ERROR_STREAM_CAPTURE_INVALIDATED : CUDA_SUCCESS;
     }
     count("kernel_launches");
-    return stream->add([=] { stream->execute(launch); });
+    return add(stream, [=] { execute(stream, queued); });
 }
 
 CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode) {
+    count("captures");
+    stream->capture_is_spoilt = flaw == "spoilt-captures";
     return stream->capture ? CUDA_ERROR_ILLEGAL_STATE : answer(&stream->capture, new CUgraph_st);
 }
 
 CUresult cuStreamEndCapture(CUstream stream, CUgraph* out) {
-    return stream->capture ? answer(out, std::exchange(stream->capture, nullptr)) : CUDA_ERROR_ILLEGAL_STATE;
+    if (!stream->capture) return CUDA_ERROR_ILLEGAL_STATE;
+    *out = std::exchange(stream->capture, nullptr);
+    if (!stream->capture_is_spoilt) return CUDA_SUCCESS;
+    delete std::exchange(*out, nullptr);
+    return CUDA_ERROR_STREAM_CAPTURE_INVALIDATED;
 }
 
 CUresult cuGraphInstantiateWithFlags(CUgraphExec* out, CUgraph graph, unsigned long long) {
@@ -319,7 +371,7 @@ CUresult cuGraphExecDestroy(CUgraphExec graph) { return destroy(graph); }
 
 CUresult cuGraphLaunch(CUgraphExec graph, CUstream stream) {
     count("graph_launches");
-    return stream->add([stream, launches = graph->launches] {
-        for (const Launch& launch : launches) stream->execute(launch);
+    return add(stream, [stream, launches = graph->launches] {
+        for (const QueuedLaunch& queued : launches) execute(stream, queued);
     });
 }

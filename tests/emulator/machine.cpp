@@ -4,8 +4,6 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
-#include <numeric>
-#include <random>
 #include <string>
 
 #include "counts.h"
@@ -31,34 +29,46 @@ __thread Thread* current;
 
 namespace {
 
-constexpr size_t STACK_BYTES = 128 << 10;
+// An odd number of cache lines, or the tops of all stacks would compete for the same cache sets.
+constexpr size_t STACK_BYTES = (36 << 10) + 5 * 64;
 constexpr size_t MOST_THREADS = 1024;
 constexpr size_t MOST_SHARED_BYTES = 256 << 10;
 
 __thread void* scheduler __attribute__((tls_model("initial-exec")));
 
-// The order of blocks, of warps and of lanes.
-std::vector<unsigned> in_order(unsigned count) {
-    static const char* setting = getenv("WINGBEAT_EMULATED_ORDER");
-    static const std::string order = setting ? setting : "forward";
-    thread_local std::minstd_rand random;
-    std::vector<unsigned> indices(count);
-    std::iota(indices.begin(), indices.end(), 0);
-    if (order == "reverse") {
-        std::reverse(indices.begin(), indices.end());
-    } else if (order == "shuffled") {
-        std::shuffle(indices.begin(), indices.end(), random);
-    } else if (order != "forward") {
-        fail("WINGBEAT_EMULATED_ORDER must be forward, reverse or shuffled");
-    }
-    return indices;
+enum class Order { FORWARD, REVERSE, SHUFFLED };
+
+Order read_order() {
+    const char* setting = getenv("WINGBEAT_EMULATED_ORDER");
+    std::string name = setting ? setting : "forward";
+    if (name == "forward") return Order::FORWARD;
+    if (name == "reverse") return Order::REVERSE;
+    if (name == "shuffled") return Order::SHUFFLED;
+    fail("WINGBEAT_EMULATED_ORDER must be forward, reverse or shuffled");
 }
 
-void pause(Thread::State state) {
-    Thread* self = current;
+// Fills in the order of so many blocks, warps or lanes.
+void put_in_order(unsigned* indices, unsigned count) {
+    static const Order order = read_order();
+    static __thread uint64_t random __attribute__((tls_model("initial-exec")));
+    for (unsigned i = 0; i < count; i++) {
+        indices[i] = order == Order::REVERSE ? count - 1 - i : i;
+        if (order != Order::SHUFFLED) continue;
+        random = random * 6364136223846793005 + 1442695040888963407;
+        std::swap(indices[i], indices[(random >> 32) * (i + 1) >> 32]);
+    }
+}
+
+inline void pause(Thread::State state) {
+    Thread *self = current, *next = self->next;
     self->state = state;
-    if (self->next) current = self->next;
-    switch_stack(&self->stack_pointer, self->next ? self->next->stack_pointer : scheduler);
+    if (!next) return switch_stack(&self->stack_pointer, scheduler);
+    current = next;
+    // A switch mostly waits for the stack that it resumes.
+    if (next->next) {
+        for (int at = 0; at < 256; at += 64) __builtin_prefetch(static_cast<char*>(next->next->stack_pointer) + at);
+    }
+    switch_stack(&self->stack_pointer, next->stack_pointer);
 }
 
 void start_thread() {
@@ -72,7 +82,8 @@ void start_thread() {
 
 // Until every lane is at a barrier or done.
 void run_warp(Thread* lanes) {
-    std::vector<unsigned> order = in_order(32);
+    unsigned order[32];
+    put_in_order(order, 32);
     while (true) {
         Thread* first = nullptr;
         for (int i = 31; i >= 0; i--) {
@@ -102,6 +113,9 @@ struct Machine {
     GuardedMemory shared{MOST_SHARED_BYTES};
     std::vector<Thread> threads{MOST_THREADS};
 
+    // Otherwise each switch would also miss the TLB.
+    Machine() { madvise(stacks.start(), stacks.bytes, MADV_HUGEPAGE); }
+
     void run_block(const Launch& launch, Index index) {
         Block block = {&launch, index, {launch.threads, 1, 1},
                        shared.end() - (launch.shared_bytes + 127) / 128 * 128};
@@ -112,13 +126,14 @@ struct Machine {
             thread.block = &block;
             thread.state = Thread::RUNNING;
             thread.inputs_ready = false;
-            // Staggered, or the tops of all stacks would compete for the same cache sets.
-            auto top = reinterpret_cast<void**>(stacks.end() - i * STACK_BYTES - i % 32 * 1088);
+            auto top = reinterpret_cast<void**>(stacks.start() + (i + 1) * STACK_BYTES);
             top[-2] = reinterpret_cast<void*>(start_thread);
             thread.stack_pointer = top - 8;
         }
         for (unsigned done = 0; done < launch.threads;) {
-            for (unsigned warp : in_order(launch.threads / 32)) run_warp(&threads[32 * warp]);
+            unsigned warps[MOST_THREADS / 32];
+            put_in_order(warps, launch.threads / 32);
+            for (unsigned i = 0; i < launch.threads / 32; i++) run_warp(&threads[32 * warps[i]]);
             done = std::count_if(threads.begin(), threads.begin() + launch.threads,
                                  [](const Thread& thread) { return thread.state == Thread::DONE; });
             if (done != 0 && done != launch.threads) fail("threads are missing from a barrier");
@@ -138,7 +153,9 @@ void run(const Launch& launch) {
     thread_local Machine machine;
     Index grid = launch.grid;
     if (counting) counting->begin_launch(launch.kernel->name, grid.x * grid.y * grid.z);
-    for (unsigned i : in_order(grid.x * grid.y * grid.z)) {
+    std::vector<unsigned> blocks(grid.x * grid.y * grid.z);
+    put_in_order(blocks.data(), blocks.size());
+    for (unsigned i : blocks) {
         machine.run_block(launch, {i % grid.x, i / grid.x % grid.y, i / grid.x / grid.y});
     }
 }

@@ -16,6 +16,7 @@ struct Kernel {
     size_t argument_bytes;
     unsigned most_threads;
     void (*body)(const void* arguments);
+    void (*clear_padding)(void* arguments);
 };
 
 struct Launch {

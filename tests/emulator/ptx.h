@@ -24,7 +24,8 @@
 #define KERNEL(name, Arguments, threads, blocks, ...)                                            \
     const emulator::Kernel name##_kernel = {                                                     \
         WINGBEAT_F16 ? #name "_f16" : #name "_bf16", sizeof(Arguments), threads,                 \
-        [](const void* arguments) { __VA_ARGS__(*static_cast<const Arguments*>(arguments)); }};  \
+        [](const void* arguments) { __VA_ARGS__(*static_cast<const Arguments*>(arguments)); },   \
+        [](void* arguments) { __builtin_clear_padding(static_cast<Arguments*>(arguments)); }};   \
     const bool name##_listed = (emulator::kernels().push_back(&name##_kernel), true);
 
 // Each 16-bit type has its own copy of everything.

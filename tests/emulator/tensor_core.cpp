@@ -109,9 +109,15 @@ template <bool F16, int Count, int Bits> void multiply(MmaOperands& operands) {
 
 }  // namespace
 
+__thread float sum_error;
+
 void multiply_accumulate(MmaOperands& operands, bool is_f16, int architecture) {
-    if (architecture >= 90) return is_f16 ? multiply<true, 8, 25>(operands) : multiply<false, 8, 25>(operands);
-    return is_f16 ? multiply<true, 4, 24>(operands) : multiply<false, 4, 24>(operands);
+    if (architecture >= 90) is_f16 ? multiply<true, 8, 25>(operands) : multiply<false, 8, 25>(operands);
+    else is_f16 ? multiply<true, 4, 24>(operands) : multiply<false, 4, 24>(operands);
+    if (sum_error == 0.0f) return;
+    for (auto& row : operands.c) {
+        for (float& sum : row) sum += sum * sum_error;
+    }
 }
 
 }  // namespace emulator

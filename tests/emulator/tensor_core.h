@@ -16,6 +16,9 @@ struct alignas(32) MmaOperands {
     float c[16][8];
 };
 
+// A flawed GPU's sums are too large by this fraction.
+extern __thread float sum_error __attribute__((tls_model("initial-exec")));
+
 // Computes c += a * b as a GPU of this architecture does.
 void multiply_accumulate(MmaOperands& operands, bool is_f16, int architecture);
 
