@@ -1,4 +1,4 @@
-# Triton on a GPU, and the proxy. docs/deploy.md lists the settings.
+# Triton on the GPUs in GPUS, and the proxy. docs/deploy.md lists the settings.
 name: wingbeat
 
 x-model: &model
@@ -9,7 +9,7 @@ services:
     extends: { file: compose.cpu.yaml, service: triton }
     environment:
       <<: *model
-      WINGBEAT_DEVICE: cuda
+      WINGBEAT_DEVICE: cuda:all
       CUDA_VISIBLE_DEVICES: ${GPUS:-0}
     deploy:
       resources:

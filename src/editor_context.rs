@@ -29,6 +29,7 @@ pub fn default_for(device: Kind, active_parameters: usize) -> usize {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::device::Gpus;
     use crate::model::synthetic::{self, Shape, Style};
 
     #[test]
@@ -58,7 +59,7 @@ mod tests {
             (400_000_000_000, 1024, 1024),
         ] {
             assert_eq!(default_for(Kind::Cpu, parameters), on_cpu, "{parameters}");
-            assert_eq!(default_for(Kind::Cuda(1), parameters), on_gpu, "{parameters}");
+            assert_eq!(default_for(Kind::Cuda(Gpus::All), parameters), on_gpu, "{parameters}");
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use clap::Args;
 
-use crate::device::{self, Kind, Quantization};
+use crate::device::{self, Gpus, Kind, Quantization};
 use crate::model::Dtype;
 
 /// `None` stands for `auto`. The alias keeps clap from reading it as an absent flag.
@@ -13,8 +13,8 @@ pub struct EngineOptions {
     /// A Hugging Face hub id or a folder [default: Qwen/Qwen2.5-Coder-1.5B on a GPU, 0.5B on a CPU]
     #[arg(long, env = "WINGBEAT_MODEL", value_name = "HUB_ID|DIR")]
     pub model: Option<String>,
-    /// Where to compute; auto takes a GPU if there is one
-    #[arg(long, env = "WINGBEAT_DEVICE", value_name = "auto|cpu|cuda[:N]", default_value = "auto", value_parser = parse_device)]
+    /// Where to compute; auto takes a GPU if there is one, and cuda:0,1 or cuda:all shares the layers among several
+    #[arg(long, env = "WINGBEAT_DEVICE", value_name = "auto|cpu|cuda[:N,...]", default_value = "auto", value_parser = parse_device)]
     pub device: Auto<Kind>,
     /// The type of the weights and the KV cache; auto keeps a 16-bit checkpoint's own
     #[arg(long, env = "WINGBEAT_DTYPE", value_name = "auto|bf16|f16|f32", default_value = "auto", value_parser = parse_dtype)]
@@ -79,11 +79,18 @@ pub fn parse_device(text: &str) -> Result<Auto<Kind>, String> {
     match text.to_ascii_lowercase().as_str() {
         "auto" => Ok(None),
         "cpu" => Ok(Some(Kind::Cpu)),
-        "cuda" => Ok(Some(Kind::Cuda(0))),
-        other => match other.strip_prefix("cuda:").and_then(|index| index.parse().ok()) {
-            Some(index) => Ok(Some(Kind::Cuda(index))),
-            None => Err("use auto, cpu, cuda or cuda:N".into()),
-        },
+        "cuda" => Ok(Some(Kind::Cuda(Gpus::one(0)))),
+        "cuda:all" => Ok(Some(Kind::Cuda(Gpus::All))),
+        other => {
+            let index = |text: &str| text.trim().trim_start_matches("cuda:").parse().ok();
+            let list = other.strip_prefix("cuda:");
+            let indices: Option<Vec<_>> =
+                list.and_then(|list| list.split(',').map(index).collect());
+            let indices = indices
+                .ok_or("use auto, cpu, cuda, cuda:N, a list such as cuda:0,1, or cuda:all")?;
+            let gpus = Gpus::of(&indices).ok_or(format!("name at most {} GPUs", Gpus::MOST))?;
+            Ok(Some(Kind::Cuda(gpus)))
+        }
     }
 }
 
@@ -127,6 +134,29 @@ fn parse_size(text: &str) -> Result<usize, String> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_device_may_be_a_list_of_gpus() {
+        let shown = |text| match parse_device(text) {
+            Ok(Some(Kind::Cuda(gpus))) => gpus.to_string(),
+            other => format!("{other:?}"),
+        };
+        for (text, meaning) in [
+            ("cuda", "cuda:0"),
+            ("CUDA:3", "cuda:3"),
+            ("cuda:2, 0,0", "cuda:2,0,0"),
+            ("cuda:0,cuda:1", "cuda:0,1"),
+            ("cuda:all", "cuda:all"),
+        ] {
+            assert_eq!(shown(text), meaning);
+        }
+        for bad in ["cuda:", "cuda:0,", "cuda:0,-1", "cuda:0;1", "0,1", "cuda:0,all", "gpu"] {
+            assert!(shown(bad).contains("such as cuda:0,1"), "{bad}");
+        }
+        assert!(
+            parse_device(&format!("cuda:0{}", ",0".repeat(16))).unwrap_err().contains("at most 16")
+        );
+    }
 
     #[test]
     fn sizes_are_read_as_people_type_them() {

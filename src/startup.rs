@@ -22,8 +22,9 @@ pub fn start_engine(options: &EngineOptions, checkpoint: &Checkpoint) -> Result<
     let name = options.model_name();
     check_room_before_download(options, checkpoint)
         .with_context(|| format!("cannot load {name}"))?;
-    let open =
-        |model| Ok((device::open(options.device(), &model, &options.device_settings())?, model));
+    let open = |model| {
+        Ok((device::open_checked(options.device(), &model, &options.device_settings())?, model))
+    };
     let (runner, model) = checkpoint.load(open).with_context(|| format!("cannot load {name}"))?;
     let capacity = runner.capacity();
     log::info!(
@@ -54,13 +55,19 @@ fn check_room_before_download(options: &EngineOptions, checkpoint: &Checkpoint) 
         None => 8 * options.dtype.unwrap_or(Dtype::Bf16).bytes(),
     };
     let bytes = (parameters / 8).saturating_mul(bits);
+    // The groups' scales, the buffers and a cache need room too.
+    let more_gpus = || {
+        let gpus = options.device().extended_to(bytes.saturating_add(bytes / 4))?;
+        Some(format!("--device {gpus}, or else "))
+    };
     // The hub also counts weights that are never loaded, such as a second copy of the embeddings.
     ensure!(
         bytes / 4 * 3 < free,
         "its weights need about {} MiB and {} MiB of memory are available, so they were not \
-         downloaded; use --quantize int8 or int4, or a smaller model",
+         downloaded; use {}--quantize int8 or int4, or a smaller model",
         bytes >> 20,
         free >> 20,
+        more_gpus().unwrap_or_default(),
     );
     Ok(())
 }

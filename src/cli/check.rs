@@ -3,25 +3,46 @@
 use anyhow::{Result, ensure};
 use clap::Args;
 
-use crate::device::{self, DeviceSettings, Kind, Runner, conformance};
+use crate::device::{self, DeviceSettings, Kind, Runner, conformance, cuda};
 use crate::model::synthetic::{self, Shape, Style};
 use crate::options::{Auto, parse_device};
 
 #[derive(Args)]
 pub struct Arguments {
     /// The device to check; auto takes a GPU if there is one
-    #[arg(long, env = "WINGBEAT_DEVICE", value_name = "auto|cpu|cuda[:N]", default_value = "auto", value_parser = parse_device)]
+    #[arg(long, env = "WINGBEAT_DEVICE", value_name = "auto|cpu|cuda[:N,...]", default_value = "auto", value_parser = parse_device)]
     device: Auto<Kind>,
+    /// Take a tiny model for the check at real sizes, as the emulated GPU needs
+    #[arg(long, env = "WINGBEAT_REHEARSE", value_parser = clap::builder::BoolishValueParser::new())]
+    rehearse: bool,
     /// Run only the checks whose names contain one of these
     #[arg(value_name = "WORDS")]
     filters: Vec<String>,
 }
 
-pub fn run(Arguments { device, filters }: Arguments) -> Result<()> {
+/// Its name, and what says how it went.
+type Check = (String, Box<dyn Fn() -> Result<String>>);
+
+fn checks(kind: Kind, rehearse: bool) -> Vec<Check> {
+    let mut checks: Vec<Check> = Vec::new();
+    for case in conformance::cases(kind) {
+        let open = move |model: &_, settings: &_| device::open(kind, model, settings);
+        checks.push((case.name.clone(), Box::new(move || case.run(&open))));
+    }
+    if let Kind::Cuda(gpus) = kind {
+        let at_start = move || cuda::check_as_at_start(gpus);
+        let at_scale = move || cuda::check_at_scale(gpus, rehearse);
+        checks.push(("the check at a server's start".into(), Box::new(at_start)));
+        checks.push(("real sizes, from 1 to 2,048 rows".into(), Box::new(at_scale)));
+    }
+    checks
+}
+
+pub fn run(Arguments { device, rehearse, filters }: Arguments) -> Result<()> {
     let kind = device.unwrap_or_else(Kind::best);
-    let mut cases = conformance::cases(kind);
-    cases.retain(|case| {
-        let name = case.name.to_lowercase();
+    let mut cases = checks(kind, rehearse);
+    cases.retain(|(name, _)| {
+        let name = name.to_lowercase();
         filters.is_empty() || filters.iter().any(|words| name.contains(&words.to_lowercase()))
     });
     ensure!(!cases.is_empty(), "no check's name contains any of {filters:?}");
@@ -30,13 +51,13 @@ pub fn run(Arguments { device, filters }: Arguments) -> Result<()> {
     println!("Checking {} against the plain reference", first.describe());
     let mut kept_open = Some(first);
 
-    let width = cases.iter().map(|case| case.name.len()).max().unwrap_or(0);
+    let width = cases.iter().map(|(name, _)| name.len()).max().unwrap_or(0);
     let mut failures = 0;
-    for case in &cases {
-        match case.run(&|model, settings| device::open(kind, model, settings)) {
-            Ok(measured) => println!("ok    {:width$}  {measured}", case.name),
+    for (name, run) in &cases {
+        match run() {
+            Ok(measured) => println!("ok    {name:width$}  {measured}"),
             Err(error) => {
-                println!("FAIL  {:width$}  {error:#}", case.name);
+                println!("FAIL  {name:width$}  {error:#}");
                 failures += 1;
                 // A fault may have spoilt the context.
                 drop(kept_open.take());

@@ -1,18 +1,19 @@
 //! The forward pass, for every model and every device.
 
+use std::ops::Range;
+
 use anyhow::Result;
 
 use super::operations::{Device, Experts, Input, LayerAttention, Output, Precision};
+use super::part::Part;
 use super::{Capacity, Outcome, Runner, Step};
 use crate::model::{Convert, Layer, Linear, Model, Projection, RoutedExperts, Spec};
 
-type Weights<D> = Model<<D as Convert>::Linear, <D as Convert>::Norm, <D as Convert>::Routing>;
 type LayerWeights<D> = Layer<<D as Convert>::Linear, <D as Convert>::Norm, <D as Convert>::Routing>;
 
 pub struct Decoder<D: Device> {
-    weights: Weights<D>,
+    weights: Part<D>,
     buffers: Buffers<D>,
-    capacity: Capacity,
     device: D,
 }
 
@@ -30,11 +31,21 @@ struct Buffers<D: Device> {
 }
 
 impl<D: Device> Decoder<D> {
-    pub fn load(model: &Model, mut device: D) -> Result<Self> {
-        let weights = model.convert(&mut device)?;
+    pub fn load(model: &Model, device: D) -> Result<Self> {
+        Self::load_layers(model, 0..model.layers.len(), device)
+    }
+
+    /// A step then starts from [`Self::hidden`] unless these are the model's first layers, and ends
+    /// there unless they are its last. The device counts them from zero.
+    pub fn load_layers(model: &Model, layers: Range<usize>, mut device: D) -> Result<Self> {
+        let weights = Part::convert(model, layers, &mut device)?;
         let buffers = Buffers::new(model, &mut device)?;
-        let capacity = device.allocate_cache()?;
-        Ok(Self { weights, buffers, capacity, device })
+        Ok(Self { weights, buffers, device })
+    }
+
+    /// The residual stream.
+    pub fn hidden(&self) -> &D::Buffer {
+        &self.buffers.hidden
     }
 
     pub fn device(&mut self) -> &mut D {
@@ -48,23 +59,26 @@ impl<D: Device> Runner for Decoder<D> {
     }
 
     fn capacity(&self) -> Capacity {
-        self.capacity
+        self.device.capacity()
     }
 
     fn launch(&mut self, step: &Step) -> Result<()> {
-        let Self { weights, buffers, device, .. } = self;
+        let Self { weights, buffers, device } = self;
         let forward = |device: &mut D| {
-            device.embed(step, &weights.embedding, weights.positions.as_ref(), &mut buffers.hidden);
+            if let Some(tokens) = &weights.embedding {
+                device.embed(step, tokens, weights.positions.as_ref(), &mut buffers.hidden);
+            }
+            // Within a prompt, nothing reads the output of the model's last layer.
+            let output_is_read = weights.final_norm.is_none() || !step.samples.is_empty();
             for (index, layer) in weights.layers.iter().enumerate() {
                 buffers.attend(device, step, &weights.spec, index, layer);
-                // Within a prompt, nothing reads the last layer's output.
-                if index + 1 < weights.layers.len() || !step.samples.is_empty() {
+                if index + 1 < weights.layers.len() || output_is_read {
                     buffers.update_hidden(device, step.rows(), &weights.spec, layer);
                 }
             }
             buffers.sample(device, step, weights);
         };
-        // SAFETY: `load` had the device make these weights and buffers, at the model's sizes and for
+        // SAFETY: `load_layers` had the device make these weights and buffers, at the model's sizes and for
         // its most rows, and they are never replaced.
         unsafe { device.run(step, forward) }
     }
@@ -207,13 +221,14 @@ impl<D: Device> Buffers<D> {
     }
 
     /// A few rows at a time, so that scoring a long prompt needs no more memory than decoding.
-    fn sample(&mut self, device: &mut D, step: &Step, weights: &Weights<D>) {
-        let head = weights.head.as_ref().unwrap_or(&weights.embedding);
+    fn sample(&mut self, device: &mut D, step: &Step, weights: &Part<D>) {
+        let head = weights.head.as_ref().or(weights.embedding.as_ref());
+        let Some((norm, head)) = weights.final_norm.as_ref().zip(head) else { return };
         let (_, at_once) = device.row_limits();
         for start in (0..step.samples.len()).step_by(at_once) {
             let samples = start..step.samples.len().min(start + at_once);
             device.gather(step, samples.clone(), &self.hidden, &mut self.sampled);
-            let input = Input::normed(&self.sampled, &weights.final_norm);
+            let input = Input::normed(&self.sampled, norm);
             device.linear(samples.len(), input, head, Output::Store(&mut self.logits, 0));
             device.sample(step, samples, &mut self.logits);
         }

@@ -6,7 +6,9 @@ pub mod conformance;
 pub mod cpu;
 pub mod cuda;
 mod decoder;
+mod gpus;
 mod operations;
+mod part;
 pub mod reference;
 mod routing;
 pub mod sampling;
@@ -16,6 +18,7 @@ use std::sync::OnceLock;
 
 use anyhow::Result;
 
+pub use gpus::Gpus;
 pub use step::{
     Adjustment, Draw, Outcome, Override, PageCopy, Pick, Picked, Report, Sample, Segment, Step,
     Token,
@@ -49,7 +52,7 @@ pub struct Capacity {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
     Cpu,
-    Cuda(usize),
+    Cuda(Gpus),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -72,13 +75,13 @@ impl Kind {
     /// A GPU if there is one that this build can use.
     pub fn best() -> Self {
         static BEST: OnceLock<Kind> = OnceLock::new();
-        *BEST.get_or_init(|| cuda::first_usable().map_or(Self::Cpu, Self::Cuda))
+        *BEST.get_or_init(|| cuda::first_usable().map(Gpus::one).map_or(Self::Cpu, Self::Cuda))
     }
 
     pub fn computes_in(self, dtype: Dtype) -> bool {
         match (self, dtype) {
             (Self::Cuda(_), Dtype::F32) => false,
-            (Self::Cuda(index), Dtype::Bf16) => !cuda::lacks_bf16(index),
+            (Self::Cuda(gpus), Dtype::Bf16) => !cuda::lacks_bf16(gpus),
             _ => true,
         }
     }
@@ -95,7 +98,15 @@ impl Kind {
     pub fn free_memory(self) -> Result<Option<usize>> {
         match self {
             Self::Cpu => Ok(cpu::available_memory()),
-            Self::Cuda(index) => cuda::free_memory(index).map(Some),
+            Self::Cuda(gpus) => cuda::free_memory(gpus).map(Some),
+        }
+    }
+
+    /// These GPUs and as many others as it takes to have so many bytes free, if the machine has them.
+    pub fn extended_to(self, bytes: usize) -> Option<Gpus> {
+        match self {
+            Self::Cpu => None,
+            Self::Cuda(gpus) => cuda::extended_to(gpus, bytes),
         }
     }
 }
@@ -103,6 +114,18 @@ impl Kind {
 pub fn open(kind: Kind, model: &Model, settings: &DeviceSettings) -> Result<Box<dyn Runner>> {
     match kind {
         Kind::Cpu => cpu::open(model, settings),
-        Kind::Cuda(index) => cuda::open(index, model, settings),
+        Kind::Cuda(gpus) => cuda::open(gpus, model, settings),
+    }
+}
+
+/// As [`open`], but a GPU must first pass a quick check, and loses the features that fail it.
+pub fn open_checked(
+    kind: Kind,
+    model: &Model,
+    settings: &DeviceSettings,
+) -> Result<Box<dyn Runner>> {
+    match kind {
+        Kind::Cpu => cpu::open(model, settings),
+        Kind::Cuda(gpus) => cuda::open_checked(gpus, model, settings),
     }
 }

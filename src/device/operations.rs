@@ -22,8 +22,7 @@ pub trait Device: Convert<Linear: Send, Norm: Send, Routing: Send> + Send + Size
 
     fn buffer(&mut self, rows: usize, width: usize, precision: Precision) -> Result<Self::Buffer>;
 
-    /// Called once, after the weights and buffers, so that the cache can take the memory left.
-    fn allocate_cache(&mut self) -> Result<Capacity>;
+    fn capacity(&self) -> Capacity;
 
     /// Does the step's page copies and starts `forward`, whose calls depend only on the step's
     /// numbers of rows and samples.

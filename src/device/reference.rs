@@ -72,8 +72,8 @@ impl Device for Reference {
         Ok(vec![vec![0.0; width]; rows])
     }
 
-    fn allocate_cache(&mut self) -> Result<Capacity> {
-        Ok(self.capacity)
+    fn capacity(&self) -> Capacity {
+        self.capacity
     }
 
     unsafe fn run(&mut self, step: &Step, forward: impl FnOnce(&mut Self)) -> Result<()> {

@@ -29,6 +29,18 @@ impl Shape {
         head_size: 20,
         context: 2048,
     };
+
+    /// Qwen2.5-Coder-1.5B's.
+    pub const QWEN_CODER_SMALL: Self = Self {
+        vocab: 151_936,
+        hidden: 1536,
+        inner: 8960,
+        layers: 28,
+        heads: 12,
+        kv_heads: 2,
+        head_size: 128,
+        context: 4096,
+    };
 }
 
 /// Between them these use everything that a [`Model`] can express.

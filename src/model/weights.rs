@@ -212,7 +212,7 @@ impl Layer {
         all
     }
 
-    fn convert<C: Convert>(&self, to: &mut C) -> Result<Layer<C::Linear, C::Norm, C::Routing>> {
+    pub fn convert<C: Convert>(&self, to: &mut C) -> Result<Layer<C::Linear, C::Norm, C::Routing>> {
         let FeedForward { dense, routed } = &self.feed_forward;
         Ok(Layer {
             attention_norm: to.convert_norm(&self.attention_norm)?,

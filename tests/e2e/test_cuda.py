@@ -1,12 +1,13 @@
 """The program on the emulated GPU."""
 
 import os
+import re
 import subprocess
 
 import pytest
-from servers import ROOT, WINGBEAT, serve
+from servers import MODEL, ROOT, WINGBEAT, serve
 from tensors import bare_triton, release
-from wire import COMPLETIONS, call
+from wire import COMPLETIONS, call, complete
 
 EMULATED = ROOT / "scripts/emulated-gpu"
 
@@ -100,9 +101,94 @@ def test_a_driver_that_refuses_graphs_only_costs_speed(driver):
     assert result.stderr.count("without new CUDA graphs") == 1
 
 
+def answer(server):
+    """A prompt of several steps, and a draw that counts its own tokens."""
+    fields = {"temperature": 0.8, "seed": 1, "frequency_penalty": 0.5, "logprobs": 2}
+    prompt = list(range(100, 140))
+    return complete(server, prompt, max_tokens=6, ignore_eos=True, **fields)["choices"]
+
+
+@pytest.fixture(scope="module")
+def one_gpus_answer(driver, tiny_model):
+    with serve("--model", tiny_model, "--device", "cuda", env=driver) as server:
+        assert "turned" not in server.log()
+        return answer(server)
+
+
+def test_triton_shares_the_layers_among_all_gpus(driver, tiny_model, one_gpus_answer):
+    under = ["env", *map("=".join, driver.items())]
+    settings = {"device": "cuda:all", "emulated_gpus": 2, "max_batch_tokens": 16}
+    with (
+        bare_triton(model=tiny_model, under=under, **settings) as server,
+        serve("--triton", server.grpc, "--model", tiny_model) as proxy,
+    ):
+        assert answer(proxy) == one_gpus_answer
+        assert re.search(r"as cuda:0 with .* as cuda:1 with .* by peer copy", server.log())
+        assert re.search(r"cuda_memory_pool_byte_size\{1\} +\| 0 ", server.log())
+
+
+def test_a_feature_that_fails_at_the_start_is_turned_off(driver, tiny_model, one_gpus_answer):
+    env = {**driver, "WINGBEAT_EMULATED_GPUS": "2", "WINGBEAT_EMULATED_FLAW": "peer-copies"}
+    with serve("--model", tiny_model, "--device", "cuda:1,0", env=env) as server:
+        assert answer(server) == one_gpus_answer
+        assert "turned peer copies off" in server.log() and "through the host" in server.log()
+
+
+def test_a_gpu_that_gives_nonsense_serves_nobody(driver, tiny_model):
+    command = [WINGBEAT, "serve", "--model", tiny_model, "--port", "0"]
+    refused = run("timeout", "60", *command, **driver, WINGBEAT_EMULATED_FLAW="sums")
+    assert refused.returncode == 1
+    assert "cuda:0 (Emulated GPU) failed the check at the start" in refused.stderr
+
+
+def test_a_model_too_large_for_one_gpu_is_served_by_the_flag_in_its_refusal(driver):
+    env = {**driver, "WINGBEAT_EMULATED_GPUS": "2", "WINGBEAT_EMULATED_MIB": "150,250"}
+    flags = ["--model", MODEL, "--max-batch-tokens", "16"]
+    refused = run("timeout", "600", WINGBEAT, "serve", "--port", "0", *flags, **env)
+    [device] = re.findall(r"--device (cuda:[\d,]*\d)", refused.stderr)
+    with serve(*flags, "--device", device, env=env) as server:
+        layers = re.findall(r"as cuda:(\d) with (\d+) layers", server.log())
+        # Beside its 54 MiB of embeddings, the second GPU has twice the room of the first.
+        assert layers == [("0", "10"), ("1", "20")]
+
+
+def test_the_check_at_real_sizes_passes_4_gib_and_sees_a_last_bit(driver):
+    command = [WINGBEAT, "check", "--rehearse", "real sizes"]
+    passed = run(*command, **driver, WINGBEAT_EMULATED_MIB="20000")
+    assert passed.returncode == 0, passed.stdout
+    assert "12 passes, with pages up to 9.0 GiB" in passed.stdout
+    for flaw, way in [("overlap", "overlap=1,graph_rows=0"), ("graphs", "graph_rows=128")]:
+        failed = run(*command, **driver, WINGBEAT_EMULATED_FLAW=flaw)
+        assert failed.returncode == 1 and way in failed.stdout, failed.stdout
+
+
+def test_the_driver_is_found_behind_a_toolkits_stub(driver, tmp_path):
+    stubs, real = tmp_path / "stubs", tmp_path / "real"
+    stubs.mkdir()
+    real.mkdir()
+    # 34 is CUDA_ERROR_STUB_LIBRARY.
+    (tmp_path / "stub.c").write_text("int cuInit(unsigned flags) { return 34; }")
+    build = ["cc", "-shared", "-Wl,-soname,libcuda.so.1", "-o", stubs / "libcuda.so"]
+    assert run(*build, tmp_path / "stub.c").returncode == 0
+    (real / "libcuda.so.1").symlink_to(driver["LD_LIBRARY_PATH"].split(":")[0] + "/libcuda.so")
+
+    def checked():
+        return run(WINGBEAT, "check", "gated", LD_LIBRARY_PATH=f"{stubs}:{real}").stdout
+
+    assert checked().startswith("Checking Emulated GPU")
+    # Container builds often give the stub the driver's own name too.
+    (stubs / "libcuda.so.1").symlink_to("libcuda.so")
+    assert checked().startswith("Checking Emulated GPU")
+    alone = run(WINGBEAT, "check", "gated", LD_LIBRARY_PATH=str(stubs))
+    # Unless this machine has a driver of its own.
+    assert "toolkit's stub" in alone.stderr or "(CUDA, sm_" in alone.stdout
+
+
 def test_the_report_for_a_gpu_machine_can_be_rehearsed(driver, tmp_path):
     result = run(ROOT / "scripts/gpu-report", "--rehearse", tmp_path / "report.md", **driver)
     assert result.returncode == 0, result.stdout
     report = (tmp_path / "report.md").read_text()
     for part in ["Emulated GPU", "| int4 | decode 1 |", "six requests", "×", "| overlap=0 |"]:
+        assert part in report
+    for part in ["ok    real sizes", "no feature is turned off", "| cuda:0,0 through the host |"]:
         assert part in report

@@ -86,6 +86,7 @@ def test_fauxpilots_env_file_is_understood(tmp_path):
     settings |= {"MODEL_DIR": "/models/codegen-2B-multi-2gpu", "HF_CACHE_DIR": "/models/cache"}
     services = compose("compose.yaml", tmp_path, **settings)
     assert services["triton"]["environment"]["CUDA_VISIBLE_DEVICES"] == "2,3"
+    assert services["triton"]["environment"]["WINGBEAT_DEVICE"] == "cuda:all"
     assert "--grpc-port=8123" in services["triton"]["command"]
     assert services["proxy"]["environment"]["WINGBEAT_TRITON"] == "triton:8123"
     assert [port["published"] for port in services["proxy"]["ports"]] == ["5123"]

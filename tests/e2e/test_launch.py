@@ -44,6 +44,15 @@ def test_options_and_the_exit_status_pass_through(launch):
     assert "--drain-timeout" in launch("proxy", "--help").stdout
 
 
+def test_triton_is_told_to_make_no_pool_on_any_gpu(launch):
+    def pools(**settings):
+        lines = launch("triton", **settings).stdout.splitlines()
+        return [line.partition("=")[2] for line in lines if line.startswith("--cuda-memory-pool")]
+
+    assert pools(CUDA_VISIBLE_DEVICES="2,3") == ["0:0", "1:0"]
+    assert pools() == [f"{gpu}:0" for gpu in range(16)]
+
+
 def test_every_start_uses_one_folder_and_finds_the_configs_changes(launch, tmp_path):
     own, added = repositories(launch("triton"))
     assert own == tmp_path / "models"

@@ -8,7 +8,7 @@ use clap::{Args, ValueEnum};
 
 use crate::device::conformance::scoring;
 use crate::device::cuda::{Profiler, Tuning, Work};
-use crate::device::{DeviceSettings, Quantization};
+use crate::device::{DeviceSettings, Gpus, Quantization, Runner};
 use crate::engine::{self, Engine};
 use crate::generation::{Bounds, Error, Event, Finish, Request, Sampling, Sink};
 use crate::model::synthetic::{self, Shape, Style};
@@ -37,11 +37,13 @@ enum Table {
     Matmuls,
     /// Steps under each other value of each tuning choice
     Sweep,
+    /// Steps with the layers split in two on this GPU, and across all GPUs
+    Split,
 }
 
 type Design = (&'static str, Style, Shape);
 
-const SMALL: Design = ("Qwen2.5-Coder-1.5B", Style::Llama, shape([151_936, 1536, 8960, 28, 12, 2]));
+const SMALL: Design = ("Qwen2.5-Coder-1.5B", Style::Llama, Shape::QWEN_CODER_SMALL);
 const LARGE: Design = ("Qwen2.5-Coder-7B", Style::Llama, shape([152_064, 3584, 18_944, 28, 28, 4]));
 const CODEGEN: Design = ("CodeGen-6B", Style::GptJ, shape([51_200, 4096, 16_384, 33, 16, 16]));
 const CONTEXT: usize = 1024;
@@ -103,6 +105,7 @@ pub fn run(Arguments { tables, gpu, rehearse }: &Arguments) -> Result<()> {
             Table::Sweep => {
                 [SMALL, LARGE].into_iter().for_each(|design| attempt(bench.sweep(design)))
             }
+            Table::Split => attempt(bench.split(LARGE)),
         }
     }
     ensure!(failures == 0, "{failures} measurements failed");
@@ -168,7 +171,7 @@ impl Bench {
     }
 
     fn matmuls(&self, design: Design) -> Result<()> {
-        let rows = [1, 8, 32, 128, 512, 2048].map(|rows| self.scaled(rows));
+        let rows = [1, 8, 32, 64, 128, 256, 512, 2048].map(|rows| self.scaled(rows));
         for linear in self.model(design).layers[0].linears() {
             let times = self.profiler.matmul_seconds(linear, &rows)?;
             for (rows, (ours, theirs)) in rows.into_iter().zip(times) {
@@ -178,14 +181,7 @@ impl Bench {
         Ok(())
     }
 
-    /// A quarter of the layers keeps each reload short.
-    fn sweep(&self, (name, style, shape): Design) -> Result<()> {
-        let model = self.model((name, style, Shape { layers: shape.layers / 4, ..shape }));
-        let mut settings = self.settings(None);
-        settings.cache_bytes.get_or_insert(1 << 30);
-        let (names, works): (Vec<_>, Vec<_>) = self.works().into_iter().unzip();
-        let title = format!("Sweep: ms for {} layers of {name}", model.layers.len());
-        heading(&title, &format!("Tuning|{}", names.join("|")));
+    fn sweep(&self, design: Design) -> Result<()> {
         let mut tunings = vec![("as it is".to_owned(), self.profiler.tuning)];
         for &(choice, values) in Tuning::SWEEP {
             let with = |&value| {
@@ -193,8 +189,50 @@ impl Bench {
             };
             tunings.extend(values.iter().filter_map(with));
         }
-        for (name, tuning) in tunings {
-            let mut runner = self.profiler.runner(tuning, &model, &settings)?;
+        let model = self.shortened(design);
+        let open = |tuning, settings: &_| self.profiler.runner(tuning, &model, settings);
+        let title = format!("Sweep: ms for {} layers of {}", model.layers.len(), design.0);
+        self.compare(&title, "Tuning", tunings, open)
+    }
+
+    fn split(&self, design: Design) -> Result<()> {
+        let (usual, mut ways) = (self.profiler.tuning, Vec::new());
+        for gpus in self.profiler.splits()? {
+            ways.push((gpus.to_string(), (gpus, usual)));
+            if gpus.listed().is_none_or(|listed| listed.len() > 1) {
+                let through_host = Tuning { peer_copies: 0, ..usual };
+                ways.push((format!("{gpus} through the host"), (gpus, through_host)));
+            }
+        }
+        let mut model = self.shortened(design);
+        // That makes eight, and two in a rehearsal.
+        model.layers.push(model.layers[0].clone());
+        let open = |(gpus, tuning): (Gpus, _), settings: &_| {
+            Profiler::runner_on(gpus, tuning, &model, settings)
+        };
+        let title = format!("Split: ms for {} layers of {}", model.layers.len(), design.0);
+        self.compare(&title, "Device", ways, open)
+    }
+
+    /// A quarter of the layers keeps each reload short.
+    fn shortened(&self, (name, style, shape): Design) -> Model {
+        self.model((name, style, Shape { layers: shape.layers / 4, ..shape }))
+    }
+
+    /// Prints a table with a row of step times for each way.
+    fn compare<Way>(
+        &self,
+        title: &str,
+        first_column: &str,
+        ways: Vec<(String, Way)>,
+        open: impl Fn(Way, &DeviceSettings) -> Result<Box<dyn Runner>>,
+    ) -> Result<()> {
+        let mut settings = self.settings(None);
+        settings.cache_bytes.get_or_insert(1 << 30);
+        let (names, works): (Vec<_>, Vec<_>) = self.works().into_iter().unzip();
+        heading(title, &format!("{first_column}|{}", names.join("|")));
+        for (name, way) in ways {
+            let mut runner = open(way, &settings)?;
             let times = works.iter().map(|&work| {
                 Ok(format!("{:.3}", self.profiler.step_seconds(runner.as_mut(), work)? * 1e3))
             });

@@ -14,6 +14,7 @@ use anyhow::{Context, Result};
 use clap::Args;
 use clap::error::ErrorKind;
 
+use crate::device::Gpus;
 use repository::Repository;
 
 const TRITON_OPTIONS: [&str; 3] = [
@@ -66,7 +67,14 @@ fn triton() -> Result<Command> {
         triton.arg("--model-repository").arg(folder);
     }
     triton.arg("--backend-directory").arg(release(&program).join("backends")).args(TRITON_OPTIONS);
+    triton.args((0..visible_gpus()).map(|gpu| format!("--cuda-memory-pool-byte-size={gpu}:0")));
     Ok(triton)
+}
+
+/// At least as many as Triton will see. It makes a pool on each unless told not to, and ignores
+/// what it is told of any other.
+fn visible_gpus() -> usize {
+    env::var("CUDA_VISIBLE_DEVICES").map_or(Gpus::MOST, |list| list.split(',').count())
 }
 
 fn proxy() -> Result<Command> {

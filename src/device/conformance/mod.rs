@@ -104,7 +104,7 @@ impl Case {
             Task::Scoring(model, count) => {
                 let (mut runner, tokens) = (open(model)?, scoring::random_tokens(model, *count, 2));
                 let error = scoring::distance_from_reference(model, runner.as_mut(), &tokens)?;
-                let limit = self.tolerance().allowing_for_experts(model, &self.settings);
+                let limit = tolerance(&self.settings).allowing_for_experts(model, &self.settings);
                 ensure!(
                     error.is_within(limit),
                     "log-probabilities err by {error}; the limit is {limit}"
@@ -114,14 +114,14 @@ impl Case {
             }
         }
     }
+}
 
-    /// The error in a log-probability that rounding explains.
-    fn tolerance(&self) -> Distance {
-        match (self.settings.dtype, self.settings.quantization) {
-            (Some(Dtype::F32), None) => Distance { mean: 2e-5, max: 2e-4 },
-            (Some(Dtype::F16), None) => Distance { mean: 1e-2, max: 1e-1 },
-            _ => Distance { mean: 6e-2, max: 4e-1 },
-        }
+/// The error in a log-probability that rounding explains.
+pub(super) fn tolerance(settings: &DeviceSettings) -> Distance {
+    match (settings.dtype, settings.quantization) {
+        (Some(Dtype::F32), None) => Distance { mean: 2e-5, max: 2e-4 },
+        (Some(Dtype::F16), None) => Distance { mean: 1e-2, max: 1e-1 },
+        _ => Distance { mean: 6e-2, max: 4e-1 },
     }
 }
 
@@ -213,7 +213,8 @@ mod tests {
         let tokens = scoring::random_tokens(model, *count, 2);
         let error = scoring::distance_from_reference(model, runner.as_mut(), &tokens).unwrap();
         assert!(
-            error.mean < long.tolerance().mean && !error.is_within(long.tolerance()),
+            error.mean < tolerance(&long.settings).mean
+                && !error.is_within(tolerance(&long.settings)),
             "{error}"
         );
     }

@@ -45,6 +45,26 @@ pub fn running_ahead(runner: &mut dyn Runner) -> Result<String> {
     Ok(format!("{STEPS} steps, one answer"))
 }
 
+/// A greedy pick and a draw from the best two must be among the likeliest tokens that they report.
+pub fn among_the_likeliest(runner: &mut dyn Runner) -> Result<()> {
+    let draw = Draw { temperature: 9.0, top_k: 2, top_p: 0.99, min_p: 0.0, random_bits: u64::MAX };
+    let mut step = lone_step(runner.capacity(), 0, vec![Token::Known(0); 2]);
+    for (row, pick) in [Pick::Best, Pick::Draw(draw)].into_iter().enumerate() {
+        step.samples.push(Sample::plain(
+            row,
+            pick,
+            Some(Report { top: row + 1, adjusted_at: None }),
+        ));
+    }
+    runner.launch(&step)?;
+    let Outcome { picks, top } = collect(runner)?;
+    for pick in picks {
+        let is_listed = top[pick.top].iter().any(|&(token, _)| Some(token) == pick.token);
+        ensure!(is_listed, "a token was picked that is not among the likeliest");
+    }
+    Ok(())
+}
+
 /// For a row whose token is 0. Appends its adjustments, overrides and allowed tokens to `step`.
 pub fn random_sample(random: &mut fastrand::Rng, step: &mut Step, vocab: u32) -> Sample {
     fn one_of<T: Copy>(random: &mut fastrand::Rng, choices: &[T]) -> T {

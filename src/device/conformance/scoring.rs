@@ -4,6 +4,7 @@ use std::fmt;
 
 use anyhow::{Context, Result, ensure};
 
+use super::lone_step;
 use crate::device::{
     Capacity, DeviceSettings, Outcome, PageCopy, Pick, Report, Runner, Sample, Segment, Step,
     Token, reference,
@@ -11,7 +12,7 @@ use crate::device::{
 use crate::model::{Dtype, Model};
 
 /// A position's log-probability of the token that follows, and its likeliest tokens.
-type Score = (f32, Vec<(u32, f32)>);
+pub type Score = (f32, Vec<(u32, f32)>);
 
 pub fn random_tokens(model: &Model, count: usize, seed: u64) -> Vec<u32> {
     let mut random = fastrand::Rng::with_seed(seed);
@@ -112,14 +113,52 @@ pub fn score_alone(runner: &mut dyn Runner, tokens: &[u32]) -> Result<Vec<Score>
     Ok(scoring.scores)
 }
 
+/// Runs `tokens` in these `pages` and in steps of these `sizes`, and scores the steps from position
+/// `first_scored` on. Each is launched before the last is read, and a lone row takes its token from
+/// the pick before it.
+pub fn score_in_steps(
+    runner: &mut dyn Runner,
+    tokens: &[u32],
+    pages: &[u32],
+    sizes: &[usize],
+    first_scored: usize,
+) -> Result<Vec<Score>> {
+    let (mut scores, mut position, mut uncollected) = (Vec::new(), 0, None);
+    for &rows in sizes {
+        let known = tokens[position..][..rows].iter().map(|&id| Token::Known(id));
+        let mut step = lone_step(runner.capacity(), position, known.collect());
+        step.page_table = pages[..step.page_table.len()].to_vec();
+        if let (1, Some(samples @ 1..)) = (rows, uncollected) {
+            step.tokens[0] = Token::Sampled(samples as u32 - 1);
+        }
+        if position >= first_scored {
+            step.samples.extend((0..rows).map(|row| scored(row, tokens[position + row + 1])));
+        }
+        runner.launch(&step)?;
+        if let Some(samples) = uncollected.replace(step.samples.len()) {
+            scores.extend(collect(runner, samples)?);
+        }
+        position += rows;
+    }
+    if let Some(samples) = uncollected {
+        scores.extend(collect(runner, samples)?);
+    }
+    Ok(scores)
+}
+
+fn scored(row: usize, next: u32) -> Sample {
+    Sample::plain(row, Pick::Given(next), Some(Report { top: 2, adjusted_at: None }))
+}
+
 fn run(runner: &mut dyn Runner, step: &Step) -> Result<Vec<Score>> {
-    let mut outcome = Outcome::default();
     runner.launch(step)?;
+    collect(runner, step.samples.len())
+}
+
+fn collect(runner: &mut dyn Runner, samples: usize) -> Result<Vec<Score>> {
+    let mut outcome = Outcome::default();
     runner.collect(&mut outcome)?;
-    ensure!(
-        outcome.picks.len() == step.samples.len(),
-        "the device answered a wrong number of samples"
-    );
+    ensure!(outcome.picks.len() == samples, "the device answered a wrong number of samples");
     let scores = outcome.picks.iter().map(|pick| {
         pick.token.context("a logit was not finite")?;
         Ok((pick.logprob, outcome.top[pick.top.clone()].to_vec()))
@@ -176,11 +215,7 @@ impl<'a> Scoring<'a> {
             pages: first_page..step.page_table.len(),
         });
         for pair in self.tokens[position..=position + rows].windows(2) {
-            step.samples.push(Sample::plain(
-                step.rows(),
-                Pick::Given(pair[1]),
-                Some(Report { top: 2, adjusted_at: None }),
-            ));
+            step.samples.push(scored(step.rows(), pair[1]));
             step.tokens.push(Token::Known(pair[0]));
         }
     }

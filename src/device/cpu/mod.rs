@@ -177,19 +177,19 @@ impl Device for Cpu {
         Buffer::new(rows, width)
     }
 
-    fn allocate_cache(&mut self) -> Result<Capacity> {
+    fn capacity(&self) -> Capacity {
         // About 4 on AVX2 with 16-bit weights. It grows with the multiplications in an instruction
         // and with the bytes in a weight.
         let format = self.budget.format;
         let cheap_rows =
             (self.isa.panel_width() * format.values_per_word() * format.bits() / 64).max(2);
-        Ok(Capacity {
+        Capacity {
             page_tokens: PAGE_TOKENS,
             pages: self.budget.pages,
             max_rows: self.max_rows,
             cheap_rows,
             asynchronous: false,
-        })
+        }
     }
 
     unsafe fn run(&mut self, step: &Step, forward: impl FnOnce(&mut Self)) -> Result<()> {

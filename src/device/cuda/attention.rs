@@ -20,7 +20,7 @@ const PLACE_WARPS: usize = 4;
 /// The largest head that a matmul can norm.
 const NORMED_HEAD: usize = 128;
 /// Partial results take at most one part in this many of the GPU's memory.
-const PARTIALS_SHARE: usize = 128;
+pub const PARTIALS_SHARE: usize = 128;
 
 pub struct Attention {
     spec: AttentionSpec,
@@ -50,8 +50,13 @@ fn slot_pitch(spec: &AttentionSpec) -> usize {
     key_pitch(spec) + if spec.values_in_keys { 0 } else { value_pitch(spec) }
 }
 
+/// Of one layer.
+pub fn page_bytes(spec: &AttentionSpec) -> usize {
+    2 * spec.kv_heads * PAGE_TOKENS * slot_pitch(spec)
+}
+
 impl Attention {
-    pub fn new(gpu: &Arc<Gpu>, model: &Model, rows: usize) -> Result<Self> {
+    pub fn new(gpu: &Arc<Gpu>, model: &Model, layers: usize, rows: usize) -> Result<Self> {
         let (spec, properties) = (&model.spec.attention, &gpu.properties);
         let Some(layout) = Layout::choose(properties, spec) else {
             let (size, name) = (spec.key_size, &properties.name);
@@ -70,7 +75,7 @@ impl Attention {
         let frequencies = spec.rope.as_ref().map_or(&[][..], |rope| &rope.frequencies);
         Ok(Self {
             spec: spec.clone(),
-            layers: model.layers.len(),
+            layers,
             layout,
             blocks,
             partial_results,
@@ -101,22 +106,21 @@ impl Attention {
         }
     }
 
-    /// Of all layers.
-    pub fn page_bytes(&self) -> usize {
-        2 * self.layers * self.spec.kv_heads * PAGE_TOKENS * slot_pitch(&self.spec)
-    }
-
     pub fn allocate_cache(&mut self, gpu: &Arc<Gpu>, pages: usize) -> Result<()> {
         let padded = [self.spec.key_size, self.spec.value_size].iter().any(|size| size % 16 != 0);
         let allocate = if padded { Memory::zeroed } else { Memory::new };
-        self.cache = Some((allocate(gpu, pages * self.page_bytes())?, pages));
+        self.cache = Some((allocate(gpu, self.layers * pages * page_bytes(&self.spec))?, pages));
         Ok(())
+    }
+
+    pub fn free_cache(&mut self) {
+        self.cache = None;
     }
 
     fn heads(&self, layer: usize) -> (Heads, usize) {
         let (spec, (cache, pages)) = (&self.spec, self.cache.as_ref().expect("it is allocated"));
         let heads = Heads {
-            cache: cache.address() + (layer * pages * self.page_bytes() / self.layers) as u64,
+            cache: cache.address() + (layer * pages * page_bytes(spec)) as u64,
             queries: self.queries.address(),
             heads: spec.heads as i32,
             kv_heads: spec.kv_heads as i32,

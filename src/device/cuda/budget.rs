@@ -1,10 +1,13 @@
 //! The number formats, and how the GPU's memory is shared between the weights and the cache.
 
+use std::ops::Range;
+
 use anyhow::{Result, ensure};
 
 use super::attention_tiles::PAGE_TOKENS;
 use super::driver::Properties;
 use super::packing::{Packing, WeightFormat};
+use crate::device::part::Part;
 use crate::device::{DeviceSettings, Quantization};
 use crate::model::{Convert, Dtype, Linear, Model, Norm, Routing};
 
@@ -13,7 +16,7 @@ const LEAST_SPARE_BYTES: usize = 512 << 20;
 /// The same beside a cache of a given size. A step that outgrows its buffer cannot do without.
 const RESERVED_BYTES: usize = 64 << 20;
 /// A cache that sizes itself stops at this many whole contexts.
-const MOST_CONTEXTS: usize = 256;
+pub const MOST_CONTEXTS: usize = 256;
 
 #[derive(Clone, Copy)]
 pub struct Formats {
@@ -22,7 +25,9 @@ pub struct Formats {
 }
 
 impl Formats {
-    pub fn choose(gpu: &Properties, model: &Model, settings: &DeviceSettings) -> Result<Self> {
+    /// All of the GPUs compute in the same type, so the oldest decides.
+    pub fn choose(gpus: &[Properties], model: &Model, settings: &DeviceSettings) -> Result<Self> {
+        let gpu = gpus.iter().min_by_key(|gpu| gpu.architecture).expect("there is a GPU");
         ensure!(
             settings.dtype != Some(Dtype::F32),
             "a GPU computes in bf16 or f16; for --dtype f32 use --device cpu"
@@ -55,27 +60,36 @@ impl Formats {
         }
     }
 
-    pub fn weight_bytes(self, model: &Model) -> Result<usize> {
+    /// Of a stage with these layers.
+    pub fn weight_bytes(self, model: &Model, layers: Range<usize>) -> usize {
         let mut total = Total { formats: self, bytes: 0 };
-        model.convert(&mut total)?;
-        Ok(total.bytes)
-    }
-
-    /// Refuses what cannot fit before any time goes into loading it.
-    pub fn check_room(self, model: &Model, cache: Option<usize>, free: usize) -> Result<()> {
-        let bytes = self.weight_bytes(model)?;
-        ensure!(
-            bytes < free,
-            "its weights need {} MiB and the GPU has {} MiB free; use --quantize int8 or int4, a smaller model, or --device cpu",
-            mebibytes(bytes),
-            mebibytes(free),
-        );
-        cache.map_or(Ok(()), |asked| check_cache(asked, free - bytes))
+        Part::convert(model, layers, &mut total).expect("counting cannot fail");
+        total.bytes
     }
 }
 
-fn check_cache(asked: usize, free: usize) -> Result<()> {
-    let room = free.saturating_sub(RESERVED_BYTES);
+/// A GPU's memory beside the weights, and how many layers' cache it is to hold.
+#[derive(Clone, Copy)]
+pub struct Room {
+    pub free: usize,
+    pub total: usize,
+    pub layers: usize,
+}
+
+/// What a cache that sizes itself leaves free.
+pub fn spare_bytes(free: usize, total: usize) -> usize {
+    LEAST_SPARE_BYTES.max(total / 20).min(free / 2)
+}
+
+/// Every layer has as many pages, so the GPU with the least room for each layer limits them all.
+fn largest_cache(rooms: &[Room], left_free: impl Fn(&Room) -> usize) -> usize {
+    let layers: usize = rooms.iter().map(|room| room.layers).sum();
+    let each = |room: &Room| room.free.saturating_sub(left_free(room)) * layers / room.layers;
+    rooms.iter().map(each).min().unwrap_or(0)
+}
+
+pub fn check_cache(asked: usize, rooms: &[Room]) -> Result<()> {
+    let room = largest_cache(rooms, |_| RESERVED_BYTES);
     ensure!(
         asked <= room,
         "--kv-cache-size asks for {} MiB, and the model leaves at most {} MiB of GPU memory for it; lower it, or leave it out to take what is free",
@@ -114,22 +128,25 @@ impl Convert for Total {
     }
 }
 
+/// The size that is asked for, and that of a page, are over all layers and all GPUs.
 pub fn cache_pages(
     asked: Option<usize>,
-    (free, total): (usize, usize),
+    rooms: &[Room],
     page_bytes: usize,
     context_length: usize,
 ) -> Result<usize> {
     // The kernels count slots in an `int`.
     let most = i32::MAX as usize / PAGE_TOKENS;
     let Some(asked) = asked else {
-        let spare = LEAST_SPARE_BYTES.max(total / 20).min(free / 2);
-        let pages = (free - spare) / page_bytes;
-        ensure!(pages > 0, "the weights leave no GPU memory for a KV cache; use --quantize");
+        let pages = largest_cache(rooms, |room| spare_bytes(room.free, room.total)) / page_bytes;
+        ensure!(
+            pages > 0,
+            "the weights leave no GPU memory for a KV cache; use --quantize, or more GPUs in --device"
+        );
         let useful = context_length.div_ceil(PAGE_TOKENS).saturating_mul(MOST_CONTEXTS);
         return Ok(pages.min(useful).min(most));
     };
-    check_cache(asked, free)?;
+    check_cache(asked, rooms)?;
     ensure!(
         asked >= page_bytes,
         "a KV cache of {asked} bytes cannot hold one page of {PAGE_TOKENS} tokens; --kv-cache-size must be at least {} KiB",
@@ -149,7 +166,10 @@ mod tests {
     #[test]
     fn the_cache_takes_what_is_free_but_for_a_margin() {
         const MIB: usize = 1 << 20;
-        let pages = |asked, free, total| cache_pages(asked, (free * MIB, total * MIB), MIB, 32_768);
+        let pages = |asked, free, total| {
+            let room = Room { free: free * MIB, total: total * MIB, layers: 3 };
+            cache_pages(asked, &[room], MIB, 32_768)
+        };
         assert_eq!(pages(None, 3000, 8000).unwrap(), 3000 - 512);
         assert_eq!(pages(None, 70_000, 80_000).unwrap(), 70_000 - 4000);
         assert_eq!(pages(None, 600, 80_000).unwrap(), 300);
@@ -163,5 +183,18 @@ mod tests {
         ] {
             assert!(pages(asked, free, 8000).unwrap_err().to_string().contains(cause));
         }
+    }
+
+    #[test]
+    fn the_gpu_with_the_least_room_for_each_layer_limits_the_cache() {
+        const MIB: usize = 1 << 20;
+        let rooms = [(2512, 1), (3512, 3)].map(|(free, layers)| Room {
+            free: free * MIB,
+            total: 8000 * MIB,
+            layers,
+        });
+        assert_eq!(cache_pages(None, &rooms, 4 * MIB, 32_768).unwrap(), 1000);
+        assert_eq!(cache_pages(Some(4596 * MIB), &rooms, 4 * MIB, 32_768).unwrap(), 1149);
+        assert!(cache_pages(Some(4598 * MIB), &rooms, 4 * MIB, 32_768).is_err());
     }
 }

@@ -19,6 +19,10 @@ const MOST_GRAPHS: usize = 256;
 const DECODE_SIGHTINGS: usize = 2;
 /// A prefill step's shape must be seen more often, because someone is waiting for its first token.
 const PREFILL_SIGHTINGS: usize = 8;
+/// A capture fails when another backend of Triton waits for the whole GPU just then. The next
+/// attempt comes so many steps later, and twice as late after each further failure, up to a limit.
+const FIRST_PAUSE: usize = 16;
+const LONGEST_PAUSE: usize = 4096;
 
 pub struct Exchange {
     gpu: Arc<Gpu>,
@@ -34,6 +38,9 @@ pub struct Exchange {
     /// Both are by rows and samples.
     graphs: HashMap<(usize, usize), Graph>,
     sightings: HashMap<(usize, usize), usize>,
+    /// In steps that would have been captured. It is zero unless the last capture failed.
+    pause: usize,
+    pause_left: usize,
 }
 
 impl Exchange {
@@ -51,6 +58,8 @@ impl Exchange {
             started: VecDeque::with_capacity(2),
             graphs: HashMap::new(),
             sightings: HashMap::new(),
+            pause: 0,
+            pause_left: 0,
         })
     }
 
@@ -74,43 +83,55 @@ impl Exchange {
         self.graphs.get(&shape(step))
     }
 
+    pub fn forget_graphs(&mut self) {
+        self.graphs.clear();
+        self.sightings.clear();
+    }
+
     /// Starts the step's launches, and captures them as a graph once their shape has recurred.
     ///
     /// # Safety
     ///
     /// The queue must meet the terms of [`Queue::start`].
-    pub unsafe fn start(&mut self, step: &Step, queue: &mut Queue) -> Result<()> {
+    pub unsafe fn start(&mut self, step: &Step, queue: &Queue) -> Result<()> {
         // SAFETY: the caller vouches for the launches.
-        let start = |queue: &Queue| unsafe { queue.start() };
+        let start = || unsafe { queue.start() };
         if step.rows() > queue.tuning.graph_rows {
-            return start(queue);
+            return start();
         }
         let seen = self.sightings.entry(shape(step)).or_default();
         *seen += 1;
         let is_decode = step.rows() == step.samples.len();
         if *seen < if is_decode { DECODE_SIGHTINGS } else { PREFILL_SIGHTINGS } {
-            return start(queue);
+            return start();
+        }
+        if self.pause_left > 0 {
+            self.pause_left -= 1;
+            return start();
         }
         if self.graphs.len() == MOST_GRAPHS {
-            self.graphs.clear();
-            self.sightings.clear();
+            self.forget_graphs();
         }
-        match self.gpu.capture(|| start(queue)) {
-            // SAFETY: the graph holds the same launches.
-            Ok(graph) => unsafe {
-                self.graphs.entry(shape(step)).insert_entry(graph).get().launch()
-            },
+        match self.gpu.capture(start) {
+            Ok(graph) => {
+                self.pause = 0;
+                // SAFETY: the graph holds the same launches.
+                unsafe { self.graphs.entry(shape(step)).insert_entry(graph).get().launch() }
+            }
             Err(error) => {
-                log::warn!("going on without new CUDA graphs: {error:#}");
-                queue.tuning.graph_rows = 0;
-                start(queue)
+                if self.pause == 0 {
+                    log::warn!("going on without new CUDA graphs for a while: {error:#}");
+                }
+                self.pause = (2 * self.pause).clamp(FIRST_PAUSE, LONGEST_PAUSE);
+                self.pause_left = self.pause;
+                start()
             }
         }
     }
 
-    pub fn download(&mut self, step: &Step, step_buffer: &StepBuffer) -> Result<()> {
-        self.downloads[self.turn].download(step_buffer.result_words, &self.results)?;
-        self.started.push_back((self.turn, step.samples.len()));
+    pub fn download(&mut self, samples: usize, words: usize) -> Result<()> {
+        self.downloads[self.turn].download(words, &self.results)?;
+        self.started.push_back((self.turn, samples));
         self.turn ^= 1;
         Ok(())
     }

@@ -14,11 +14,16 @@ mod matmul_choice;
 mod matmul_tiling;
 mod moe;
 mod packing;
+mod pipeline;
+mod plan;
 mod profile;
 mod queue;
 mod sampler;
+mod selection;
+mod self_check;
 mod step_bounds;
 mod step_buffer;
+mod stress;
 #[cfg(test)]
 mod tests;
 mod tuning;
@@ -27,9 +32,12 @@ mod weights;
 use std::ops::Range;
 use std::sync::Arc;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 
 pub use self::profile::{Profiler, Work};
+pub use self::selection::{extended_to, first_usable, free_memory, lacks_bf16};
+pub use self::self_check::check_as_at_start;
+pub use self::stress::check_at_scale;
 pub use self::tuning::Tuning;
 
 use self::attention::Attention;
@@ -40,20 +48,19 @@ use self::exchange::Exchange;
 use self::matmul::{Source, Target};
 use self::moe::{LoadedRouting, MoE};
 use self::packing::WeightFormat;
+use self::pipeline::{Inbound, Pipeline, Stage};
+use self::plan::{Card, Plan};
 use self::queue::{Call, Queue};
 use self::sampler::Sampler;
 use self::step_bounds::StepBounds;
 use self::step_buffer::{Addresses, StepBuffer};
 use self::weights::{Buffer, Matrix, Norm};
-use super::cache_size::reserve_cache;
-use super::decoder::Decoder;
 use super::operations::{Device, Experts, Input, LayerAttention, Output, Precision};
-use super::{Capacity, DeviceSettings, Outcome, Runner, Step};
+use super::{Capacity, DeviceSettings, Gpus, Outcome, Runner, Step};
 use crate::model::{self, Convert, Linear, Model, Projection, Routing};
 
 /// The least of a context that attention gives to a block.
 pub const SPLIT: usize = attention_tiles::PIECE_SPLITS * attention_tiles::SPLIT_TOKENS;
-const OLDEST_ARCHITECTURE: usize = 75;
 const USUAL_ROWS: usize = 2048;
 /// With 16-bit weights, about this many rows take as long to compute as the weights take to read.
 const CHEAP_ROWS: usize = 64;
@@ -61,65 +68,68 @@ const CHEAP_ROWS: usize = 64;
 const CHEAP_QUANTISED_ROWS: usize = 32;
 const SAMPLES_AT_ONCE: usize = 128;
 
-/// The first GPU that this build can use. If there are only others, the log says why not.
-pub fn first_usable() -> Option<usize> {
-    let explain = |error: &anyhow::Error| log::warn!("not using the GPU: {error:#}");
-    let count = driver::count().inspect_err(explain).ok()?;
-    (0..count).find(|&index| usable(index).inspect_err(explain).is_ok())
+pub fn open(gpus: Gpus, model: &Model, settings: &DeviceSettings) -> Result<Box<dyn Runner>> {
+    open_with(&selection::open(gpus)?, Tuning::from_environment()?, model, settings)
 }
 
-/// A GPU that cannot be found has nothing against bf16, and fails when it is opened.
-pub fn lacks_bf16(index: usize) -> bool {
-    Properties::of(index).is_ok_and(|gpu| gpu.is_turing())
-}
-
-pub fn free_memory(index: usize) -> Result<usize> {
-    Ok(Gpu::open(usable(index)?)?.memory()?.0)
-}
-
-fn usable(index: usize) -> Result<Properties> {
-    let properties = Properties::of(index)?;
-    let Properties { name, architecture, .. } = &properties;
-    let nvcc: i32 = env!("WINGBEAT_BUILT_CUDA").parse()?;
-    ensure!(
-        *architecture >= OLDEST_ARCHITECTURE,
-        "{name} is sm_{architecture}, and the kernels need sm_{OLDEST_ARCHITECTURE} or newer"
-    );
-    ensure!(nvcc > 0, "this build has no CUDA kernels for {name}; build with scripts/build-cuda");
-    let mut built = env!("WINGBEAT_BUILT_ARCHS").split(',').flat_map(|name| name.trim().parse());
-    let assembled =
-        built.any(|built: usize| built / 10 == architecture / 10 && built <= *architecture);
-    ensure!(
-        assembled || *architecture >= 90,
-        "this build has no code for {name}; add {architecture} to WINGBEAT_CUDA_ARCHS"
-    );
-    // Machine code runs on any driver of its major version, but PTX needs one that is as new.
-    properties.check_driver(if assembled { nvcc / 1000 * 1000 } else { nvcc })?;
-    Ok(properties)
-}
-
-pub fn open(index: usize, model: &Model, settings: &DeviceSettings) -> Result<Box<dyn Runner>> {
-    let gpu = Arc::new(Gpu::open(usable(index)?)?);
-    open_with(&gpu, Tuning::from_environment()?, model, settings)
+/// Opens a model to serve it, with the features that pass the check at the start.
+pub fn open_checked(
+    gpus: Gpus,
+    model: &Model,
+    settings: &DeviceSettings,
+) -> Result<Box<dyn Runner>> {
+    let (tuning, gpus) = (Tuning::from_environment()?, selection::open(gpus)?);
+    let (formats, stages) = place(&gpus, model, settings)?;
+    let used = Vec::from_iter(stages.iter().map(|stage| stage.gpu.properties.clone()));
+    if used.iter().any(|gpu| gpu.architecture != used[0].architecture) {
+        log::warn!(
+            "the GPUs are of different generations, so the last bits of an answer may depend on \
+             which of them has which layers"
+        );
+    }
+    let verdict = self_check::run(&used, formats, tuning, model)?;
+    verdict.complaints.iter().for_each(|complaint| log::warn!("{complaint}"));
+    Ok(Box::new(Pipeline::load(&stages, formats, verdict.tuning, model, settings)?))
 }
 
 fn open_with(
-    gpu: &Arc<Gpu>,
+    gpus: &[Arc<Gpu>],
     tuning: Tuning,
     model: &Model,
     settings: &DeviceSettings,
 ) -> Result<Box<dyn Runner>> {
-    let reordered = attention::with_adjacent_pairs(model);
-    let model = reordered.as_ref().unwrap_or(model);
-    Ok(Box::new(Decoder::load(model, Cuda::new(gpu, tuning, model, settings)?)?))
+    let (formats, stages) = place(gpus, model, settings)?;
+    Ok(Box::new(Pipeline::load(&stages, formats, tuning, model, settings)?))
 }
 
+/// Shares the layers out, or refuses what cannot fit before any time goes into loading it.
+fn place(
+    gpus: &[Arc<Gpu>],
+    model: &Model,
+    settings: &DeviceSettings,
+) -> Result<(Formats, Vec<Stage>)> {
+    let cards = selection::cards(gpus)?;
+    let plan = Plan::new(&cards, model, settings)?;
+    if !plan.holds_weights() {
+        let serves = |cards: &[Card]| {
+            Plan::new(cards, model, settings).is_ok_and(|plan| plan.has_room_to_run())
+        };
+        return Err(plan.refusal(selection::extended_until(cards, serves)));
+    }
+    plan.check_cache(settings.cache_bytes)?;
+    let shares = plan.shares.into_iter();
+    let stages = shares.map(|share| Stage { gpu: gpus[share.card].clone(), layers: share.layers });
+    Ok((plan.formats, stages.collect()))
+}
+
+/// One stage of a [`Pipeline`].
 struct Cuda {
     gpu: Arc<Gpu>,
     formats: Formats,
-    settings: DeviceSettings,
+    threads: Option<usize>,
     max_rows: usize,
-    context_length: usize,
+    /// This is zero in every stage but the last.
+    max_samples: usize,
     staging: Vec<u8>,
     queue: Queue,
     attention: Attention,
@@ -133,45 +143,64 @@ struct Cuda {
     /// Of the step that is being listed.
     addresses: Addresses,
     exchange: Exchange,
+    /// From the stage before.
+    inbound: Option<Inbound>,
 }
 
 impl Cuda {
+    /// It has no cache yet, and refuses every step until it does.
     fn new(
-        gpu: &Arc<Gpu>,
+        Stage { gpu, layers }: &Stage,
+        formats: Formats,
         tuning: Tuning,
         model: &Model,
         settings: &DeviceSettings,
     ) -> Result<Self> {
-        let formats = Formats::choose(&gpu.properties, model, settings)?;
-        formats.check_room(model, settings.cache_bytes, gpu.memory()?.0)?;
-        let max_rows = settings.max_rows.unwrap_or(USUAL_ROWS);
-        let attention = Attention::new(gpu, model, max_rows)?;
-        let (samples, vocabulary) = (max_rows.min(SAMPLES_AT_ONCE), model.spec.vocab_size);
+        let (max_rows, max_samples) = row_limits(model, layers, settings);
+        let attention = Attention::new(gpu, model, layers.len(), max_rows)?;
         Ok(Self {
             gpu: gpu.clone(),
             formats,
-            settings: settings.clone(),
+            threads: settings.threads,
             max_rows,
-            context_length: model.spec.context_length,
+            max_samples,
             staging: Vec::new(),
             queue: Queue::new(gpu, formats.dtype, tuning)?,
             moe: MoE::new(gpu, model, max_rows)?,
             prepared: Buffer::new(gpu, max_rows, widest_input(model), Precision::Working)?,
-            sampler: Sampler::new(gpu, tuning, samples, vocabulary)?,
+            sampler: Sampler::new(gpu, tuning, max_samples, model.spec.vocab_size)?,
             tiler: attention.tiler(tuning.attention_split),
             attention,
             bounds: StepBounds::new(model, max_rows),
             step_buffer: StepBuffer::default(),
             addresses: Addresses::default(),
             exchange: Exchange::new(gpu, max_rows)?,
+            inbound: None,
         })
+    }
+
+    fn allocate_cache(&mut self, pages: usize) -> Result<()> {
+        self.attention.allocate_cache(&self.gpu, pages)?;
+        self.bounds.pages = pages;
+        self.gpu.finish()
+    }
+
+    fn free_cache(&mut self) {
+        self.bounds.pages = 0;
+        self.attention.free_cache();
     }
 
     fn load(&mut self, linear: &Linear, sensitive: bool) -> Result<Matrix> {
         let cores = || std::thread::available_parallelism().map_or(1, usize::from);
-        let threads = *self.settings.threads.get_or_insert_with(cores);
+        let threads = *self.threads.get_or_insert_with(cores);
         Matrix::load(&self.gpu, self.formats.packing(linear, sensitive), threads, &mut self.staging)
     }
+}
+
+/// The most rows in a step, and the most samples at once, of a stage with these layers.
+fn row_limits(model: &Model, layers: &Range<usize>, settings: &DeviceSettings) -> (usize, usize) {
+    let rows = settings.max_rows.unwrap_or(USUAL_ROWS);
+    (rows, if layers.end == model.layers.len() { rows.min(SAMPLES_AT_ONCE) } else { 0 })
 }
 
 /// The most columns that any matmul reads from one row, with each block's inputs padded.
@@ -223,32 +252,24 @@ impl Device for Cuda {
     }
 
     fn row_limits(&self) -> (usize, usize) {
-        (self.max_rows, self.max_rows.min(SAMPLES_AT_ONCE))
+        (self.max_rows, self.max_samples)
     }
 
     fn buffer(&mut self, rows: usize, width: usize, precision: Precision) -> Result<Buffer> {
         Buffer::new(&self.gpu, rows, width, precision)
     }
 
-    fn allocate_cache(&mut self) -> Result<Capacity> {
-        self.staging = Vec::new();
-        let (asked, page_bytes) = (self.settings.cache_bytes, self.attention.page_bytes());
-        let pages =
-            budget::cache_pages(asked, self.gpu.memory()?, page_bytes, self.context_length)?;
-        let allocate = |pages| self.attention.allocate_cache(&self.gpu, pages);
-        let ((), pages) = reserve_cache(&self.settings, pages, allocate)?;
-        self.gpu.finish()?;
-        self.bounds.pages = pages;
-        Ok(Capacity {
+    fn capacity(&self) -> Capacity {
+        Capacity {
             page_tokens: PAGE_TOKENS,
-            pages,
+            pages: self.bounds.pages,
             max_rows: self.max_rows,
             cheap_rows: match self.formats.weights {
                 WeightFormat::Plain => CHEAP_ROWS,
                 WeightFormat::Int8 | WeightFormat::Int4 => CHEAP_QUANTISED_ROWS,
             },
             asynchronous: true,
-        })
+        }
     }
 
     unsafe fn run(&mut self, step: &Step, forward: impl FnOnce(&mut Self)) -> Result<()> {
@@ -256,6 +277,10 @@ impl Device for Cuda {
         self.gpu.enter()?;
         self.step_buffer.write(step, &self.tiler);
         self.addresses = self.exchange.upload(&self.step_buffer)?;
+        if let Some(inbound) = &mut self.inbound {
+            // SAFETY: the step's rows were checked, and the addresses are those of its upload.
+            unsafe { inbound.receive(step.rows(), &self.addresses)? };
+        }
         if !step.copies.is_empty() {
             self.queue.clear();
             self.attention.copy_pages(&mut self.queue, self.addresses.copies, step.copies.len());
@@ -270,10 +295,13 @@ impl Device for Cuda {
             self.queue.clear();
             forward(self);
             // SAFETY: the caller vouches for the buffers, and every index in the step was checked.
-            unsafe { self.exchange.start(step, &mut self.queue)? };
+            unsafe { self.exchange.start(step, &self.queue)? };
         }
         self.bounds.last_samples = step.samples.len();
-        self.exchange.download(step, &self.step_buffer)
+        match self.max_samples {
+            0 => self.exchange.download(0, 0),
+            _ => self.exchange.download(step.samples.len(), self.step_buffer.result_words),
+        }
     }
 
     fn collect(&mut self, outcome: &mut Outcome) -> Result<()> {

@@ -11,10 +11,11 @@ use super::driver::{Event, Gpu, Memory};
 use super::matmul::{Source, Target, multiply};
 use super::packing::{self, WeightFormat};
 use super::queue::Queue;
+use super::selection;
 use super::tuning::Tuning;
 use super::weights::{Buffer, Matrix};
 use crate::device::operations::Precision;
-use crate::device::{DeviceSettings, Outcome, Pick, Runner, Sample, Segment, Step, Token};
+use crate::device::{DeviceSettings, Gpus, Outcome, Pick, Runner, Sample, Segment, Step, Token};
 use crate::model::{Dtype, Linear, Model};
 
 /// Several times any GPU's L2 cache.
@@ -38,7 +39,7 @@ pub struct Work {
 
 impl Profiler {
     pub fn open(index: usize, rehearsal: bool) -> Result<Self> {
-        let gpu = Arc::new(Gpu::open(super::usable(index)?)?);
+        let gpu = Arc::new(Gpu::open(selection::usable(index)?)?);
         Ok(Self { cublas: Cublas::open(&gpu), gpu, tuning: Tuning::from_environment()?, rehearsal })
     }
 
@@ -53,7 +54,23 @@ impl Profiler {
         model: &Model,
         settings: &DeviceSettings,
     ) -> Result<Box<dyn Runner>> {
-        super::open_with(&self.gpu, tuning, model, settings)
+        super::open_with(std::slice::from_ref(&self.gpu), tuning, model, settings)
+    }
+
+    /// This GPU alone, as two stages, and with the machine's others if there are any.
+    pub fn splits(&self) -> Result<Vec<Gpus>> {
+        let index = self.gpu.properties.index;
+        let all = (selection::resolve(Gpus::All)?.len() > 1).then_some(Gpus::All);
+        Ok([Gpus::of(&[index]), Gpus::of(&[index; 2]), all].into_iter().flatten().collect())
+    }
+
+    pub fn runner_on(
+        gpus: Gpus,
+        tuning: Tuning,
+        model: &Model,
+        settings: &DeviceSettings,
+    ) -> Result<Box<dyn Runner>> {
+        super::open_with(&selection::open(gpus)?, tuning, model, settings)
     }
 
     /// The type that the GPU is timed in.
@@ -63,7 +80,8 @@ impl Profiler {
 
     /// As they are stored on the GPU.
     pub fn weight_bytes(&self, model: &Model, settings: &DeviceSettings) -> Result<usize> {
-        Formats::choose(&self.gpu.properties, model, settings)?.weight_bytes(model)
+        let formats = Formats::choose(std::slice::from_ref(&self.gpu.properties), model, settings)?;
+        Ok(formats.weight_bytes(model, 0..model.layers.len()))
     }
 
     /// Bytes read and written in a second.
@@ -162,10 +180,15 @@ impl Profiler {
         };
         let mut outcome = Outcome::default();
         let mut repeat = |step: &Step, times: usize| {
+            // A decode step waits for the picks of the one before.
+            let mut later = step.clone();
+            if step.rows() == step.samples.len() {
+                later.tokens = (0..step.rows() as u32).map(Token::Sampled).collect();
+            }
             let started = Instant::now();
             runner.launch(step)?;
             for _ in 1..times {
-                runner.launch(step)?;
+                runner.launch(&later)?;
                 runner.collect(&mut outcome)?;
             }
             runner.collect(&mut outcome)?;

@@ -55,6 +55,8 @@ table! {
     overlap = 1, or [0];
     /// Steps of up to this many rows are replayed as graphs.
     graph_rows = 128, or [0];
+    /// Whether rows go straight from one GPU to the next where they can, and not through the host.
+    peer_copies = 1, or [];
 }
 
 impl Tuning {

@@ -2,7 +2,7 @@
 
 use super::workload::Workload;
 use super::{Answer, Conditions, Rig, SharedRunner, Stats, greedy, shared};
-use crate::device::{self, Capacity, DeviceSettings, Kind, Quantization, Segment, reference};
+use crate::device::{self, Capacity, DeviceSettings, Gpus, Kind, Quantization, Segment, reference};
 use crate::generation::{Request, Sampling, Standing};
 use crate::model::synthetic::{self, Shape, Style};
 use crate::model::tests::{family_folders, load};
@@ -17,11 +17,19 @@ struct Devices {
 
 impl Devices {
     fn open(kind: Kind, model: &Model, settings: &DeviceSettings) -> Self {
-        let open = |threads| {
+        Self::open_on([kind; 2], model, settings)
+    }
+
+    fn open_on([single, several]: [Kind; 2], model: &Model, settings: &DeviceSettings) -> Self {
+        let open = |kind, threads| {
             let settings = DeviceSettings { threads: Some(threads), ..settings.clone() };
             shared(device::open(kind, model, &settings).unwrap())
         };
-        Self { single: open(1), several: open(3), vocab_size: model.spec.vocab_size }
+        Self {
+            single: open(single, 1),
+            several: open(several, 3),
+            vocab_size: model.spec.vocab_size,
+        }
     }
 
     fn capacity(&self) -> Capacity {
@@ -215,12 +223,14 @@ fn on_cuda_for_every_style() {
     for ((seed, style), (dtype, quantization)) in (0..).zip(Style::ALL).zip(types.iter().cycle()) {
         let open = |layers| {
             let model = synthetic::model(style, Shape { layers, ..Shape::TINY }, seed);
-            Devices::open(Kind::Cuda(0), &model, &tiny_settings(*dtype, *quantization))
+            // Two layers run alone on one GPU, and in a crowd as two stages.
+            let kinds = [1, layers].map(|stages| Kind::Cuda(Gpus::of(&vec![0; stages]).unwrap()));
+            Devices::open_on(kinds, &model, &tiny_settings(*dtype, *quantization))
         };
         // The random requests take many steps, which an emulated GPU is slow at.
         open(1).check_random_requests(seed, 3);
         // Only from the second layer on do cached keys depend on attention and the MLP.
-        open(2).check_across(Kind::Cuda(0).attention_split());
+        open(2).check_across(device::cuda::SPLIT);
     }
 }
 

@@ -9,10 +9,10 @@ use crate::device::Draw;
 
 /// By kernel, or `host` for the driver's calls, and then by what is counted.
 #[derive(Debug, serde::Deserialize)]
-struct Counts(BTreeMap<String, BTreeMap<String, usize>>);
+pub struct Counts(BTreeMap<String, BTreeMap<String, usize>>);
 
 impl Counts {
-    fn of(work: impl FnOnce()) -> Self {
+    pub fn of(work: impl FnOnce()) -> Self {
         // SAFETY: `tests/emulator/counts.cpp` defines them so.
         let (start, stop) = unsafe {
             (
@@ -27,7 +27,7 @@ impl Counts {
     }
 
     /// Over the kernels whose names start with `prefix`.
-    fn sum(&self, prefix: &str, what: &str) -> usize {
+    pub fn sum(&self, prefix: &str, what: &str) -> usize {
         let named = self.0.iter().filter(|(name, _)| name.starts_with(prefix));
         named.filter_map(|(_, counts)| counts.get(what)).sum()
     }
@@ -47,14 +47,30 @@ fn count_prompt(runner: &mut dyn Runner, rows: usize) -> Counts {
     Counts::of(|| drop(run(runner, &step).unwrap()))
 }
 
-fn faulty_runner(launches: c_long, hang: bool) -> Box<dyn Runner> {
+/// This thread's GPUs have the flaw from now on. `tests/emulator/driver.cpp` lists the names.
+pub fn plant_flaw(name: &CStr) {
+    // SAFETY: that file defines it so, and it copies the text.
+    unsafe { hook::<extern "C" fn(*const c_char)>("emulator_plant_flaw")(name.as_ptr()) };
+}
+
+pub fn faulty_gpu(index: usize, launches: c_long, hang: bool) -> Arc<Gpu> {
     // SAFETY: `tests/emulator/driver.cpp` defines it so.
     let plant = unsafe { hook::<extern "C" fn(c_long, bool)>("emulator_plant_fault") };
     plant(launches, hang);
-    let mut gpu = Gpu::open(usable(0).unwrap()).unwrap();
+    let mut gpu = Gpu::open(usable(index).unwrap()).unwrap();
     gpu.patience = Duration::from_millis(50);
+    Arc::new(gpu)
+}
+
+fn faulty_runner(launches: c_long, hang: bool) -> Box<dyn Runner> {
     let model = synthetic::model(Style::Llama, Shape::TINY, 1);
-    open_with(&Arc::new(gpu), Tuning::USUAL, &model, &settings(Dtype::Bf16, None, 8)).unwrap()
+    open_with(
+        &[faulty_gpu(0, launches, hang)],
+        Tuning::USUAL,
+        &model,
+        &settings(Dtype::Bf16, None, 8),
+    )
+    .unwrap()
 }
 
 /// Whole tiles, as real models have.
@@ -76,11 +92,10 @@ fn a_decode_step_is_one_graph_that_reads_the_weights_once() {
     let prompt = 140;
     for quantization in QUANTIZATIONS {
         let settings = settings(Dtype::Bf16, quantization, prompt);
-        let weights = Formats::choose(&gpu().properties, &model, &settings)
+        let weights = Formats::choose(&[usable(0).unwrap()], &model, &settings)
             .unwrap()
-            .weight_bytes(&model)
-            .unwrap();
-        let mut runner = open(0, &model, &settings).unwrap();
+            .weight_bytes(&model, 0..ROUND.layers);
+        let mut runner = open(FIRST, &model, &settings).unwrap();
         let step = lone_step(runner.capacity(), 0, vec![Token::Known(1); prompt]);
         run(runner.as_mut(), &step).unwrap();
         for (rows, per_layer) in [(1, 5), (6, 7)] {
@@ -124,7 +139,7 @@ fn a_dense_layer_takes_at_most_seven_launches() {
     }
     let others = [Style::GptJ, Style::Positions].map(|style| synthetic::model(style, shape, 1));
     for model in [dense, head_norms].into_iter().chain(others) {
-        let mut runner = open(0, &model, &settings(Dtype::Bf16, None, 70)).unwrap();
+        let mut runner = open(FIRST, &model, &settings(Dtype::Bf16, None, 70)).unwrap();
         for (rows, per_layer) in [(1, 5), (2, 5), (3, 7), (20, 7), (70, 7)] {
             let counts = count_prompt(runner.as_mut(), rows);
             assert_eq!(counts.sum("", "launches"), per_layer * shape.layers + 4, "{counts:?}");
@@ -138,7 +153,7 @@ fn a_layer_of_experts_takes_six_launches_and_its_two_norms() {
     let shape = Shape { hidden: 64, inner: 64, layers: 2, ..ROUND };
     let model = synthetic::model(Style::Experts, shape, 1);
     for quantization in [None, Some(Quantization::Int4)] {
-        let mut runner = open(0, &model, &settings(Dtype::Bf16, quantization, 40)).unwrap();
+        let mut runner = open(FIRST, &model, &settings(Dtype::Bf16, quantization, 40)).unwrap();
         for (rows, norms) in [(1, 0), (2, 0), (3, 2), (40, 2)] {
             let counts = count_prompt(runner.as_mut(), rows);
             assert_eq!(counts.sum("prepare", "launches"), norms * shape.layers, "{counts:?}");
@@ -154,7 +169,8 @@ fn a_draw_is_shared_among_blocks_and_gives_the_same_bits() {
     let model = synthetic::model(Style::Llama, shape, 1);
     let [(one, alone), (many, shared)] = [0, 1 << 20].map(|sample_blocks| {
         let tuning = Tuning { sample_blocks, ..Tuning::USUAL };
-        let mut runner = open_with(&gpu(), tuning, &model, &settings(Dtype::F16, None, 6)).unwrap();
+        let mut runner =
+            open_with(&[gpu()], tuning, &model, &settings(Dtype::F16, None, 6)).unwrap();
         let mut step = lone_step(runner.capacity(), 0, vec![Token::Known(2); 6]);
         for (row, (top_k, top_p)) in
             [(0, 0.95), (40, 0.9), (0, 1.0)].repeat(2).into_iter().enumerate()
@@ -183,7 +199,7 @@ fn the_hot_kernels_have_no_bank_conflicts_and_read_whole_sectors() {
         for (tuning, rows) in forced(1 << 20).into_iter().chain([forced(0)[3]]) {
             let rows = rows.min(66);
             let settings = settings(Dtype::Bf16, quantization, rows);
-            let mut runner = open_with(&gpu(), tuning, &model, &settings).unwrap();
+            let mut runner = open_with(&[gpu()], tuning, &model, &settings).unwrap();
             let mut counts = count_prompt(runner.as_mut(), rows);
             counts.0.retain(|name, _| name.starts_with("attention") || matmul_of(name).is_some());
             assert!(counts.sum("", "shared_passes") > 0);
@@ -214,11 +230,32 @@ fn a_fault_or_a_hang_is_an_error_from_then_on() {
 
 #[test]
 #[ignore = "needs the emulated GPU"]
+fn graphs_come_back_after_their_captures_were_spoilt() {
+    let model = synthetic::model(Style::Llama, Shape { layers: 1, hidden: 8, ..Shape::TINY }, 1);
+    let mut runner = open(FIRST, &model, &settings(Dtype::Bf16, None, 1)).unwrap();
+    let mut step = decoding(runner.as_ref(), 0);
+    step.samples[0].report = Some(Report { top: 0, adjusted_at: None });
+    let expected = run(runner.as_mut(), &step).unwrap();
+    let mut repeat = |steps| {
+        let once = |_| assert_eq!(run(runner.as_mut(), &step).unwrap(), expected);
+        let counts = Counts::of(|| (0..steps).for_each(once));
+        ["captures", "graph_launches"].map(|what| counts.sum("host", what))
+    };
+    plant_flaw(c"spoilt-captures");
+    assert_eq!(repeat(40), [2, 0], "it pauses for 16 steps, and then for 32");
+    plant_flaw(c"");
+    assert_eq!(repeat(14), [1, 4]);
+}
+
+#[test]
+#[ignore = "needs the emulated GPU"]
 fn closing_a_model_frees_all_that_it_took() {
     let model = synthetic::model(Style::Latent, Shape::TINY, 1);
     let counts = Counts::of(|| {
-        let mut runner = open(0, &model, &settings(Dtype::F16, None, 8)).unwrap();
-        runner.launch(&decoding(runner.as_ref(), 0)).unwrap();
+        for gpus in [FIRST, Gpus::of(&[0, 1]).unwrap()] {
+            let mut runner = open(gpus, &model, &settings(Dtype::F16, None, 8)).unwrap();
+            runner.launch(&decoding(runner.as_ref(), 0)).unwrap();
+        }
     });
     assert!(counts.sum("host", "allocations") > 20);
     assert_eq!(counts.sum("host", "allocations"), counts.sum("host", "frees"));

@@ -1,10 +1,14 @@
-//! These run on a GPU or on the emulated one, except that `emulated` needs the latter.
+//! These run on a GPU or on the emulated one, except that `emulated`, `several` and `start` need the
+//! latter, with three GPUs.
 
 mod emulated;
 mod machine_code;
 mod products;
+mod several;
+mod start;
 
 use super::matmul_tiling::Tiling;
+use super::selection::usable;
 use super::*;
 use crate::device::conformance::{self, lone_step, scoring};
 use crate::device::{
@@ -23,13 +27,15 @@ fn matmul_of(kernel: &str) -> Option<Tiling> {
     tilings.find(|tiling| kernel.starts_with(&format!("{tiling:?}_").to_lowercase()))
 }
 
+const FIRST: Gpus = Gpus::one(0);
+
 fn gpu() -> Arc<Gpu> {
     Arc::new(Gpu::open(usable(0).unwrap()).unwrap())
 }
 
 /// Turing takes f16 for bf16.
 fn settings(dtype: Dtype, quantization: Option<Quantization>, max_rows: usize) -> DeviceSettings {
-    let dtype = if dtype == Dtype::Bf16 && lacks_bf16(0) { Dtype::F16 } else { dtype };
+    let dtype = if dtype == Dtype::Bf16 && lacks_bf16(FIRST) { Dtype::F16 } else { dtype };
     let (cache_bytes, max_rows) = (Some(4 << 20), Some(max_rows));
     DeviceSettings { dtype: Some(dtype), quantization, threads: None, cache_bytes, max_rows }
 }
@@ -70,8 +76,8 @@ fn forced(split_warps: usize) -> [(Tuning, usize); 6] {
 #[test]
 #[ignore = "needs CUDA"]
 fn the_kernels_pass_every_check() {
-    for case in conformance::cases(Kind::Cuda(0)) {
-        let result = case.run(&|model, settings| open(0, model, settings));
+    for case in conformance::cases(Kind::Cuda(FIRST)) {
+        let result = case.run(&|model, settings| open(FIRST, model, settings));
         assert!(result.is_ok(), "{}: {result:?}", case.name);
     }
 }
@@ -89,7 +95,7 @@ fn the_kernels_all_give_the_same_bits() {
         let model = synthetic::model(style, shape, 1);
         let tokens = scoring::random_tokens(&model, 142, 2);
         let scores = forced(split_warps).map(|(tuning, rows)| {
-            let runner = open_with(&gpu(), tuning, &model, &settings(dtype, quantization, rows));
+            let runner = open_with(&[gpu()], tuning, &model, &settings(dtype, quantization, rows));
             scoring::score_alone(runner.unwrap().as_mut(), &tokens).unwrap()
         });
         for (other, way) in scores.iter().zip(forced(split_warps)) {
@@ -136,7 +142,7 @@ fn the_kernels_fold_long_contexts_alike_however_they_are_cut() {
         };
         let mut runners = percents.map(|attention_split| {
             let tuning = Tuning { attention_split, ..Tuning::USUAL };
-            open_with(&gpu(), tuning, &model, &settings(Dtype::F16, None, tokens.len())).unwrap()
+            open_with(&[gpu()], tuning, &model, &settings(Dtype::F16, None, tokens.len())).unwrap()
         });
         let expected = scores(reference::open(&model, runners[0].capacity()).unwrap().as_mut());
         let got = runners.each_mut().map(|runner| scores(runner.as_mut()));
@@ -156,7 +162,7 @@ fn a_row_that_is_not_finite_spoils_no_earlier_row() {
         let mut table = model.embedding.blocks[0].to_vec().unwrap();
         table[0] = f32::NAN;
         model.embedding.blocks[0] = model::Tensor::from_values(Shape::TINY.hidden, table);
-        let mut runner = open(0, &model, &settings(Dtype::F16, None, 8)).unwrap();
+        let mut runner = open(FIRST, &model, &settings(Dtype::F16, None, 8)).unwrap();
         let alone = decoding(runner.as_ref(), 0);
         let mut drafted = lone_step(runner.capacity(), 0, vec![alone.tokens[0], Token::Known(0)]);
         drafted.samples.extend([0, 1].map(|row| Sample::plain(row, Pick::Best, None)));
@@ -167,9 +173,10 @@ fn a_row_that_is_not_finite_spoils_no_earlier_row() {
     }
 }
 
-/// Only token 0 has a first dimension, and one output of `part` multiplies that past f16's range.
-fn overflowing(head_size: usize, part: &str) -> Model {
-    let shape = Shape { layers: 1, head_size, ..Shape::TINY };
+/// Only token 0 has a first dimension, and one output of `part` in the first layer multiplies that
+/// past f16's range.
+fn overflowing(layers: usize, head_size: usize, part: &str) -> Model {
+    let shape = Shape { layers, head_size, ..Shape::TINY };
     let mut model = synthetic::model(Style::Llama, shape, 1);
     let edit = |linear: &mut Linear, change: &dyn Fn(usize, &mut [f32])| {
         let (mut values, inputs) = (linear.blocks[0].to_vec().unwrap(), linear.inputs());
@@ -197,7 +204,7 @@ fn the_kernels_fail_only_the_rows_that_an_f16_overflow_reaches() {
     // A matmul places heads of 16, and a launch of its own places heads of 20.
     for (head_size, part) in [(16, "key"), (16, "value"), (20, "key"), (20, "value"), (16, "MLP")] {
         let mut runner =
-            open(0, &overflowing(head_size, part), &settings(Dtype::F16, None, 8)).unwrap();
+            open(FIRST, &overflowing(1, head_size, part), &settings(Dtype::F16, None, 8)).unwrap();
         // Two sequences with a page each, and so many tokens at a time.
         let mut picks = |tokens: [u32; 3], at_once: usize| {
             let mut picks = [Vec::new(), Vec::new()];
@@ -235,14 +242,14 @@ fn the_kernels_fail_only_the_rows_that_an_f16_overflow_reaches() {
 fn the_kernels_sample_by_the_rule_in_many_blocks() {
     let (tuning, settings) =
         (Tuning { sample_blocks: 1 << 20, ..Tuning::USUAL }, settings(Dtype::F16, None, 140));
-    conformance::picks::sampling(&|model| open_with(&gpu(), tuning, model, &settings)).unwrap();
+    conformance::picks::sampling(&|model| open_with(&[gpu()], tuning, model, &settings)).unwrap();
 }
 
 #[test]
 #[ignore = "needs CUDA"]
 fn a_step_may_outgrow_its_buffer_between_replays() {
     let model = synthetic::model(Style::Llama, Shape::TINY, 1);
-    let mut runner = open(0, &model, &settings(Dtype::Bf16, None, 1)).unwrap();
+    let mut runner = open(FIRST, &model, &settings(Dtype::Bf16, None, 1)).unwrap();
     let short = decoding(runner.as_ref(), 0);
     let expected = [(); 3].map(|()| run(runner.as_mut(), &short).unwrap());
 
@@ -274,7 +281,7 @@ fn what_a_gpu_cannot_do_is_refused_with_its_cause() {
         (0, unread(1 << 24, 1 << 16), usual.clone(), "use --quantize"),
         (0, wide, usual.clone(), "heads of size 1024"),
     ] {
-        let error = format!("{:#}", open(index, &model, &settings).err().expect(cause));
+        let error = format!("{:#}", open(Gpus::one(index), &model, &settings).err().expect(cause));
         assert!(error.contains(cause), "{error}");
     }
 }
@@ -295,7 +302,7 @@ fn the_stream_runs_again_after_a_capture_fails_or_panics() {
 #[ignore = "needs CUDA"]
 fn a_step_that_leaves_the_cache_reaches_no_kernel() {
     let model = synthetic::model(Style::Llama, Shape::TINY, 1);
-    let mut runner = open(0, &model, &settings(Dtype::Bf16, None, 1)).unwrap();
+    let mut runner = open(FIRST, &model, &settings(Dtype::Bf16, None, 1)).unwrap();
     let good = decoding(runner.as_ref(), 0);
     let stray = Step { page_table: vec![runner.capacity().pages as u32], ..good.clone() };
     let launch = std::panic::AssertUnwindSafe(|| runner.launch(&stray));

@@ -128,7 +128,8 @@ fn the_kernels_add_as_the_published_model_of_tensor_cores_does() {
         (Dtype::Bf16, -75..-62),
         (Dtype::Bf16, -20..58),
     ];
-    for (dtype, exponents) in ranges.into_iter().filter(|range| Kind::Cuda(0).computes_in(range.0))
+    for (dtype, exponents) in
+        ranges.into_iter().filter(|range| Kind::Cuda(FIRST).computes_in(range.0))
     {
         let signed = Chain::new(dtype, || {
             let sign = [-1.0, 1.0, -1.0, 1.0, 0.0][random.usize(..5)];

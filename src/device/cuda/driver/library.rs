@@ -1,0 +1,163 @@
+//! Finds NVIDIA's driver and looks up its functions. A CUDA toolkit has a stub of the same name, for
+//! linking against, which may come first on the library path.
+
+use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use std::path::PathBuf;
+use std::sync::OnceLock;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use cudarc::driver::sys::{self, *};
+
+const NAMES: [&str; 2] = ["libcuda.so", "libcuda.so.1"];
+/// Where distributions, NVIDIA's containers and WSL put the driver.
+const USUAL_FOLDERS: [&str; 7] = [
+    "/usr/lib/x86_64-linux-gnu",
+    "/usr/lib/aarch64-linux-gnu",
+    "/usr/lib64",
+    "/usr/lib",
+    "/usr/local/nvidia/lib64",
+    "/usr/lib/wsl/lib",
+    "/run/opengl-driver/lib",
+];
+/// What a stub answers to every call. Old ones have no name for it.
+const STUB_STATUSES: [c_int; 2] = [CUresult::CUDA_ERROR_STUB_LIBRARY as c_int, -1];
+
+static LIBRARY: OnceLock<Result<Option<Library>>> = OnceLock::new();
+
+macro_rules! functions {
+    ($($name:ident($($parameter:ty),*);)*) => {
+        #[allow(non_snake_case, reason = "they are the driver's names")]
+        pub struct Library {
+            _loaded: libloading::Library,
+            $(pub $name: unsafe extern "C" fn($($parameter),*) -> CUresult),*
+        }
+
+        impl Library {
+            fn look_up(loaded: libloading::Library) -> Result<Self> {
+                $(const _: unsafe fn($($parameter),*) -> CUresult = sys::$name;)*
+                let lacks = |name| format!("the NVIDIA driver has no {name}; update the driver");
+                Ok(Self {
+                    // SAFETY: the constants above hold each type to NVIDIA's header, and the
+                    // library stays loaded beside its functions.
+                    $($name: *unsafe { loaded.get(stringify!($name)) }
+                        .with_context(|| lacks(stringify!($name)))?,)*
+                    _loaded: loaded,
+                })
+            }
+        }
+    };
+}
+
+functions! {
+    cuCtxEnablePeerAccess(CUcontext, c_uint);
+    cuCtxSetCurrent(CUcontext);
+    cuDeviceCanAccessPeer(*mut c_int, CUdevice, CUdevice);
+    cuDeviceGet(*mut CUdevice, c_int);
+    cuDeviceGetAttribute(*mut c_int, CUdevice_attribute, CUdevice);
+    cuDeviceGetCount(*mut c_int);
+    cuDeviceGetName(*mut c_char, c_int, CUdevice);
+    cuDevicePrimaryCtxRelease_v2(CUdevice);
+    cuDevicePrimaryCtxRetain(*mut CUcontext, CUdevice);
+    cuDriverGetVersion(*mut c_int);
+    cuEventCreate(*mut CUevent, c_uint);
+    cuEventDestroy_v2(CUevent);
+    cuEventElapsedTime_v2(*mut f32, CUevent, CUevent);
+    cuEventQuery(CUevent);
+    cuEventRecord(CUevent, CUstream);
+    cuFuncGetAttribute(*mut c_int, CUfunction_attribute, CUfunction);
+    cuFuncGetParamInfo(CUfunction, usize, *mut usize, *mut usize);
+    cuFuncSetAttribute(CUfunction, CUfunction_attribute, c_int);
+    cuGetErrorString(CUresult, *mut *const c_char);
+    cuGraphDestroy(CUgraph);
+    cuGraphExecDestroy(CUgraphExec);
+    cuGraphInstantiateWithFlags(*mut CUgraphExec, CUgraph, u64);
+    cuGraphLaunch(CUgraphExec, CUstream);
+    cuInit(c_uint);
+    cuLaunchKernelEx(*const CUlaunchConfig, CUfunction, *mut *mut c_void, *mut *mut c_void);
+    cuMemAlloc_v2(*mut CUdeviceptr, usize);
+    cuMemFreeHost(*mut c_void);
+    cuMemFree_v2(CUdeviceptr);
+    cuMemGetInfo_v2(*mut usize, *mut usize);
+    cuMemHostAlloc(*mut *mut c_void, usize, c_uint);
+    cuMemcpyDtoDAsync_v2(CUdeviceptr, CUdeviceptr, usize, CUstream);
+    cuMemcpyDtoHAsync_v2(*mut c_void, CUdeviceptr, usize, CUstream);
+    cuMemcpyHtoDAsync_v2(CUdeviceptr, *const c_void, usize, CUstream);
+    cuMemcpyPeerAsync(CUdeviceptr, CUcontext, CUdeviceptr, CUcontext, usize, CUstream);
+    cuMemsetD8Async(CUdeviceptr, u8, usize, CUstream);
+    cuModuleGetFunction(*mut CUfunction, CUmodule, *const c_char);
+    cuModuleLoadData(*mut CUmodule, *const c_void);
+    cuModuleUnload(CUmodule);
+    cuStreamBeginCapture_v2(CUstream, CUstreamCaptureMode);
+    cuStreamCreate(*mut CUstream, c_uint);
+    cuStreamDestroy_v2(CUstream);
+    cuStreamEndCapture(CUstream, *mut CUgraph);
+    cuStreamQuery(CUstream);
+    cuStreamWaitEvent(CUstream, CUevent, c_uint);
+}
+
+/// How many GPUs there are. A machine with no driver has none.
+pub fn count() -> Result<usize> {
+    let found = LIBRARY.get_or_init(find).as_ref().map_err(|error| anyhow!("{error:#}"))?;
+    let Some(found) = found else { return Ok(0) };
+    // SAFETY: the flags must be 0.
+    match unsafe { (found.cuInit)(0) } {
+        CUresult::CUDA_ERROR_NO_DEVICE => return Ok(0),
+        status => checked("cuInit", status)?,
+    }
+    let mut count = 0;
+    // SAFETY: it writes one integer.
+    unsafe { call!(cuDeviceGetCount(&mut count))? };
+    Ok(count as usize)
+}
+
+/// Whoever holds one of the driver's objects has been through [`count`].
+pub fn library() -> &'static Library {
+    let found = LIBRARY.get().and_then(|found| found.as_ref().ok()?.as_ref());
+    found.expect("a GPU has been counted")
+}
+
+pub fn checked(call: &str, status: CUresult) -> Result<()> {
+    if status == CUresult::CUDA_SUCCESS {
+        return Ok(());
+    }
+    let mut text = std::ptr::null();
+    // SAFETY: it writes one pointer, which is null or names a string that lasts.
+    let text = unsafe {
+        (library().cuGetErrorString)(status, &mut text);
+        if text.is_null() { c"" } else { CStr::from_ptr(text) }
+    };
+    bail!("{call} failed: {} ({status:?})", text.to_string_lossy())
+}
+
+/// The loader's own search stops at a stub, so only then are folders tried one by one.
+fn find() -> Result<Option<Library>> {
+    let listed = std::env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
+    let folders = std::env::split_paths(&listed).chain(USUAL_FOLDERS.map(PathBuf::from));
+    let files = folders.map(|folder| folder.join(NAMES[1]));
+    let mut saw_stub = false;
+    for (index, path) in NAMES.map(PathBuf::from).into_iter().chain(files).enumerate() {
+        if index == NAMES.len() && !saw_stub {
+            break;
+        }
+        // SAFETY: loading NVIDIA's library has no precondition.
+        let Ok(loaded) = (unsafe { libloading::Library::new(&path) }) else { continue };
+        if !is_stub(&loaded) {
+            return Library::look_up(loaded).map(Some);
+        }
+        saw_stub = true;
+    }
+    ensure!(
+        !saw_stub,
+        "libcuda is a CUDA toolkit's stub, and no NVIDIA driver was found beside it; \
+         install the driver, or add its folder to LD_LIBRARY_PATH"
+    );
+    Ok(None)
+}
+
+fn is_stub(loaded: &libloading::Library) -> bool {
+    // SAFETY: that is the function's type, with its status as a plain integer. The flags must be 0.
+    unsafe {
+        let init = loaded.get::<unsafe extern "C" fn(c_uint) -> c_int>("cuInit");
+        init.is_ok_and(|init| STUB_STATUSES.contains(&init(0)))
+    }
+}

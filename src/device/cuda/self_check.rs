@@ -1,0 +1,193 @@
+//! What GPUs must show before a server takes them. A tiny model of the served one's kind runs in the
+//! plainest way against the reference, and then with every feature for the same bits.
+
+use std::cell::Cell;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+
+use super::attention_tiles::PAGE_TOKENS;
+use super::budget::Formats;
+use super::driver::{Gpu, Properties};
+use super::packing::WeightFormat;
+use super::pipeline::{Pipeline, Stage};
+use super::selection;
+use super::tuning::Tuning;
+use crate::device::conformance::scoring::{self, Score};
+use crate::device::conformance::{self, SixteenLevels, picks};
+use crate::device::{DeviceSettings, Gpus, Quantization, Runner};
+use crate::model::Model;
+use crate::model::synthetic::{self, Shape, Style};
+
+/// A prompt that passes a split of attention, a short one, and a decode step until it is replayed.
+const STEPS: [usize; 6] = [66, 12, 1, 1, 1, 1];
+/// The first rows are only cached.
+const FIRST_SCORED: usize = STEPS[0];
+const PATIENCE: Duration = Duration::from_secs(20);
+
+/// Each is a tuning choice that is off at zero, and its name in the log.
+type Feature = (&'static str, &'static str);
+const FEATURES: [Feature; 3] = [
+    ("overlap", "overlapping kernels"),
+    ("graph_rows", "CUDA graphs"),
+    ("peer_copies", "peer copies"),
+];
+
+#[derive(Debug)]
+pub struct Verdict {
+    pub tuning: Tuning,
+    /// What was turned off, and why.
+    pub complaints: Vec<String>,
+}
+
+/// Fails unless some way of running on these GPUs is right.
+pub fn run(gpus: &[Properties], formats: Formats, wanted: Tuning, like: &Model) -> Result<Verdict> {
+    let trial = Trial::new(gpus, formats, like)?;
+    let without = |off: &[Feature]| {
+        let turn_off = |tuning: Tuning, &(choice, _): &Feature| tuning.with(choice, 0);
+        off.iter().try_fold(wanted, turn_off).expect("each feature is a tuning choice")
+    };
+    let plainest = without(&FEATURES);
+    let expected = trial.against_reference(plainest).map_err(|error| {
+        let fails_alone = |gpu: &&Properties| {
+            let alone = Trial::new(std::slice::from_ref(gpu), formats, like);
+            gpus.len() == 1 || alone.and_then(|alone| alone.against_reference(plainest)).is_err()
+        };
+        let name = |gpu: &Properties| format!("cuda:{} ({})", gpu.index, gpu.name);
+        let culprit = gpus.iter().find(fails_alone).map_or("the GPUs together".into(), name);
+        error.context(format!(
+            "{culprit} failed the check at the start, so nothing is served from there; \
+             run `wingbeat check`, and use another --device"
+        ))
+    })?;
+    let agrees = |tuning| {
+        ensure!(trial.scores(tuning)? == expected, "the bits differ");
+        Ok(())
+    };
+    let result = if wanted == plainest { Ok(()) } else { agrees(wanted) };
+    let Err(first_error) = result else {
+        return Ok(Verdict { tuning: wanted, complaints: Vec::new() });
+    };
+
+    let complaint = |(choice, name): Feature, error: &anyhow::Error| {
+        format!(
+            "turned {name} off ({choice}=0), as the check at the start failed with them: {error:#}"
+        )
+    };
+    let (mut off, mut complaints) = (FEATURES.to_vec(), Vec::new());
+    for feature in FEATURES {
+        let others = Vec::from_iter(off.iter().copied().filter(|&other| other != feature));
+        match agrees(without(&others)) {
+            Ok(()) => off = others,
+            Err(error) => complaints.push(complaint(feature, &error)),
+        }
+    }
+    // A fault that comes and goes is a race, which any of them may cause.
+    if off.is_empty() {
+        off = FEATURES.to_vec();
+        complaints = FEATURES.map(|feature| complaint(feature, &first_error)).into();
+    }
+    // After some faults a GPU does nothing more for this process.
+    agrees(without(&off)).with_context(|| {
+        let choices = FEATURES.map(|(choice, _)| format!("{choice}=0")).join(",");
+        format!(
+            "the check at the start left the GPU unusable ({first_error:#}); \
+             start again with WINGBEAT_CUDA_TUNING={choices}"
+        )
+    })?;
+    Ok(Verdict { tuning: without(&off), complaints })
+}
+
+/// For `wingbeat check`, where a feature that would be turned off is a failure.
+pub fn check_as_at_start(gpus: Gpus) -> Result<String> {
+    let (gpus, like) = (selection::resolve(gpus)?, synthetic::model(Style::Llama, Shape::TINY, 1));
+    let formats = Formats::choose(&gpus, &like, &DeviceSettings::default())?;
+    let started = Instant::now();
+    let verdict = run(&gpus, formats, Tuning::from_environment()?, &like)?;
+    ensure!(verdict.complaints.is_empty(), "{}", verdict.complaints.join("; "));
+    Ok(format!("no feature is turned off, in {:.2} s", started.elapsed().as_secs_f32()))
+}
+
+struct Trial<'a> {
+    gpus: &'a [Properties],
+    formats: Formats,
+    model: Model,
+    settings: DeviceSettings,
+    tokens: Vec<u32>,
+    /// Each run takes new pages, or it could read the right values that the last one left there.
+    next_page: Cell<u32>,
+}
+
+impl<'a> Trial<'a> {
+    fn new(gpus: &'a [Properties], formats: Formats, like: &Model) -> Result<Self> {
+        let model = miniature(like, gpus.len().max(2))?;
+        let quantization = match formats.weights {
+            WeightFormat::Plain => None,
+            WeightFormat::Int8 => Some(Quantization::Int8),
+            WeightFormat::Int4 => Some(Quantization::Int4),
+        };
+        let (dtype, max_rows) = (Some(formats.dtype), Some(STEPS[0]));
+        let settings = DeviceSettings { dtype, quantization, max_rows, ..Default::default() };
+        let tokens = scoring::random_tokens(&model, STEPS.iter().sum::<usize>() + 1, 2);
+        Ok(Self { gpus, formats, model, settings, tokens, next_page: Cell::new(0) })
+    }
+
+    /// Everything is made anew, since a run that fails may leave counters that are not zero.
+    fn scores(&self, tuning: Tuning) -> Result<Vec<Score>> {
+        let open = |properties: &Properties| {
+            let mut gpu = Gpu::open(properties.clone())?;
+            gpu.patience = PATIENCE;
+            Ok(Arc::new(gpu))
+        };
+        let gpus = self.gpus.iter().map(open).collect::<Result<Vec<_>>>()?;
+        let stages = Stage::evenly(&gpus, self.model.layers.len());
+        // Tiny matrices would not reach the tiles that real prompts take.
+        let tuning = Tuning { large_tiles: 0, ..tuning };
+        let mut runner =
+            Pipeline::load(&stages, self.formats, tuning, &self.model, &self.settings)?;
+        let end = self.next_page.get() + self.tokens.len().div_ceil(PAGE_TOKENS) as u32;
+        let pages = Vec::from_iter(self.next_page.replace(end)..end);
+        ensure!(end as usize <= runner.capacity().pages, "no GPU memory is free");
+        let scores =
+            scoring::score_in_steps(&mut runner, &self.tokens, &pages, &STEPS, FIRST_SCORED)?;
+        picks::among_the_likeliest(&mut runner)?;
+        Ok(scores)
+    }
+
+    fn against_reference(&self, tuning: Tuning) -> Result<Vec<Score>> {
+        let scores = self.scores(tuning)?;
+        let expected = scoring::reference_scores(&self.model, &self.tokens)?;
+        let error = scoring::distance(&scores, &expected[FIRST_SCORED..]);
+        let limit = conformance::tolerance(&self.settings);
+        log::debug!("the check at the start errs by {error}; the limit is {limit}");
+        ensure!(error.is_within(limit), "log-probabilities err by {error}; the limit is {limit}");
+        Ok(scores)
+    }
+}
+
+/// A tiny model that takes the same kernels as `like`, with heads of its size.
+fn miniature(like: &Model, layers: usize) -> Result<Model> {
+    let attention = &like.spec.attention;
+    let routes = like.layers.iter().any(|layer| layer.feed_forward.routed.is_some());
+    let style = match (attention.values_in_keys, routes, like.spec.parallel_residual) {
+        (true, ..) => Style::Latent,
+        (_, true, _) => Style::Experts,
+        (.., true) => Style::GptJ,
+        _ if like.positions.is_some() => Style::Positions,
+        _ => Style::Llama,
+    };
+    let head_size = match style {
+        Style::Latent => (attention.value_size / 2).min(224),
+        _ => attention.key_size.min(256),
+    };
+    let head_size = head_size.next_multiple_of(8);
+    let shape =
+        Shape { hidden: 136, inner: 40, heads: 2, kv_heads: 1, context: 128, ..Shape::TINY };
+    let mut model = synthetic::model(style, Shape { layers, head_size, ..shape }, 1);
+    // If every expert is chosen, no rounding can send a row to another.
+    for moe in model.layers.iter_mut().flat_map(|layer| &mut layer.feed_forward.routed) {
+        (moe.routing.chosen, moe.routing.groups_kept) = (moe.routing.experts, moe.routing.groups);
+    }
+    model.convert(&mut SixteenLevels)
+}

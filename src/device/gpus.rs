@@ -1,0 +1,46 @@
+//! The GPUs that `--device` names.
+
+use std::fmt;
+
+/// In the order of the model's layers. An index may repeat.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Gpus {
+    /// Every GPU that this build can use.
+    All,
+    Listed {
+        indices: [usize; Self::MOST],
+        count: usize,
+    },
+}
+
+impl Gpus {
+    pub const MOST: usize = 16;
+
+    pub const fn one(index: usize) -> Self {
+        let mut indices = [0; Self::MOST];
+        indices[0] = index;
+        Self::Listed { indices, count: 1 }
+    }
+
+    /// `None` for no GPU, or too many.
+    pub fn of(listed: &[usize]) -> Option<Self> {
+        let mut indices = [0; Self::MOST];
+        indices.get_mut(..listed.len())?.copy_from_slice(listed);
+        (!listed.is_empty()).then_some(Self::Listed { indices, count: listed.len() })
+    }
+
+    pub fn listed(&self) -> Option<&[usize]> {
+        match self {
+            Self::All => None,
+            Self::Listed { indices, count } => Some(&indices[..*count]),
+        }
+    }
+}
+
+/// As `--device` takes it.
+impl fmt::Display for Gpus {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        let Some(indices) = self.listed() else { return write!(out, "cuda:all") };
+        write!(out, "cuda:{}", Vec::from_iter(indices.iter().map(usize::to_string)).join(","))
+    }
+}
