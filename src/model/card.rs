@@ -15,6 +15,8 @@ use super::read::read_json;
 pub struct Card {
     /// The hub id, or the folder's name.
     pub name: String,
+    /// What its config says that it was called when it was saved.
+    pub saved_as: String,
     /// As in `config.json`.
     pub model_type: String,
     pub vocab_size: usize,
@@ -36,6 +38,11 @@ pub struct SamplingDefaults {
 }
 
 impl Card {
+    /// Whether one of its names holds `word`, which is in lower case.
+    pub fn is_named(&self, word: &str) -> bool {
+        [&self.name, &self.saved_as].iter().any(|name| name.to_lowercase().contains(word))
+    }
+
     pub(super) fn read(name: &str, config: &Config, files: &Files) -> Result<Self> {
         let generation = Config::optional(files, "generation_config.json")?;
         let tokenizer = Config::optional(files, "tokenizer_config.json")?;
@@ -59,6 +66,7 @@ impl Card {
         };
         Ok(Self {
             name: name.into(),
+            saved_as: config.get("_name_or_path").ok().flatten().unwrap_or_default(),
             model_type: config.get("model_type")?.unwrap_or_default(),
             vocab_size,
             context_length: super::rope::context_length(config)?,

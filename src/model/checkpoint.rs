@@ -20,6 +20,9 @@ pub struct Checkpoint {
     form: Form,
 }
 
+/// Whether the files have what is wanted in `transformers`' form.
+type Enough = fn(&Files) -> bool;
+
 enum Form {
     Transformers,
     FauxPilot(fauxpilot::Folder),
@@ -35,13 +38,22 @@ pub enum TokenizerJson {
 impl Checkpoint {
     /// `name` is a hub id, a Hugging Face or FauxPilot folder, a GGUF file or a model of Ollama's.
     pub fn locate(name: &str) -> Result<Self> {
+        Self::find(name, Store::is_in)
+    }
+
+    /// The same, if only its tokenizer is wanted. A `tokenizer.json` then comes before any GGUF.
+    pub fn locate_tokenizer(name: &str) -> Result<Self> {
+        Self::find(name, |files| files.has("tokenizer.json") || Store::is_in(files))
+    }
+
+    fn find(name: &str, is_enough: Enough) -> Result<Self> {
         // No shell has expanded a `~` that comes from a config file or an environment file.
         let path = match (name.strip_prefix("~/"), std::env::home_dir()) {
             (Some(rest), Some(home)) => home.join(rest),
             _ => PathBuf::from(name),
         };
         if path.is_dir() {
-            return Self::of(Files::new(Place::Folder(path)), None);
+            return Self::of(Files::new(Place::Folder(path)), None, is_enough);
         }
         if path.exists() {
             return Self::of_file(&path);
@@ -52,7 +64,7 @@ impl Checkpoint {
         }
         ensure!(!names::is_gguf(name), "there is no file {name}");
         let not_found = || format!("{name:?} is neither a folder nor a hub id such as owner/model");
-        Self::on_hub(&HubName::parse(name).with_context(not_found)?, Commit::Cached)
+        Self::on_hub(&HubName::parse(name).with_context(not_found)?, Commit::Cached, is_enough)
     }
 
     /// Gives the hub's latest commit of `name` to `fetch`, and makes it the cache's if that succeeds.
@@ -62,25 +74,28 @@ impl Checkpoint {
         fetch: impl FnOnce(&Self) -> Result<()>,
     ) -> Result<(String, Option<String>)> {
         let name = HubName::parse(name).context("that is not a hub id such as owner/model")?;
-        let checkpoint = Self::on_hub(&name, Commit::Latest)?;
+        let checkpoint = Self::on_hub(&name, Commit::Latest, Store::is_in)?;
         fetch(&checkpoint)?;
         let Place::Hub(repository) = &checkpoint.files.place else { bail!("{name} is a folder") };
+        // The quantisations that are here must go on working with no network.
+        let others = repository.current_names().into_iter().filter(|name| names::is_gguf(name));
+        others.map(|name| checkpoint.files.get(&name)).try_for_each(|fetched| fetched.map(drop))?;
         Ok((repository.commit().into(), repository.make_current()?))
     }
 
-    fn on_hub(name: &HubName, commit: Commit) -> Result<Self> {
-        Self::of(Files::on_hub(name, commit)?, name.quantization.as_deref())
+    fn on_hub(name: &HubName, commit: Commit, is_enough: Enough) -> Result<Self> {
+        Self::of(Files::on_hub(name, commit)?, name.quantization.as_deref(), is_enough)
     }
 
-    /// Files that hold no other weights than GGUFs, or of which a `quantization` is asked, are those.
-    pub(super) fn of(files: Files, quantization: Option<&str>) -> Result<Self> {
+    /// It is one of the GGUFs among `files` if a `quantization` is named, or the others are not enough.
+    pub(super) fn of(files: Files, quantization: Option<&str>, is_enough: Enough) -> Result<Self> {
         if let Place::Folder(path) = &files.place
             && let Some(folder) = fauxpilot::Folder::find(path, &files.watch)?
         {
             return Ok(Self { files, form: Form::FauxPilot(folder) });
         }
         let listed =
-            if quantization.is_none() && Store::is_in(&files) { Vec::new() } else { files.names() };
+            if quantization.is_none() && is_enough(&files) { Vec::new() } else { files.names() };
         if quantization.is_none() && !listed.iter().any(|name| names::is_gguf(name)) {
             return Ok(Self { files, form: Form::Transformers });
         }

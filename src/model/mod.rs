@@ -27,6 +27,7 @@ mod weights;
 pub use card::{Card, SamplingDefaults};
 pub use checkpoint::{Checkpoint, TokenizerJson};
 pub use fauxpilot::pbtxt;
+pub use gguf::names::is_gguf;
 pub use hub::{CachedModel, HubSettings, cached_models};
 pub use ollama::OllamaModel;
 pub use read::{read_json, read_text};

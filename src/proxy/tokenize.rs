@@ -18,6 +18,9 @@ pub async fn tokenize(State(proxy): State<Arc<Proxy>>, body: Body) -> Result<Jso
     let model = proxy.completer.text.clone();
     let work = proxy.lanes.tokenising(bytes.len(), false).run(move || {
         let (mut fields, _share) = (Fields::new(parse(bytes)?, &[]), share);
+        if fields.is_set("with_pieces")? {
+            return Err(fields.invalid("with_pieces", "is not supported"));
+        }
         let content = fields.text("content")?.unwrap_or_default();
         limits::check("content", content.len(), limits::TOKENIZED_BYTES, "bytes")?;
         let (tokenizer, salt) = (&model.tokenizer, cache_salt(&mut fields)?.unwrap_or_default());

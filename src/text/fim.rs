@@ -195,8 +195,7 @@ impl Fim {
     pub fn find(tokenizer: &Tokenizer, card: &Card) -> Option<Self> {
         // A tokenizer that is shared within a family may have markers for which a model has no row.
         let id = |name| tokenizer.id(name).filter(|&id| (id as usize) < card.vocab_size);
-        let model = card.name.to_lowercase();
-        FORMATS.iter().filter(|format| model.contains(format.named)).find_map(|format| {
+        FORMATS.iter().filter(|format| card.is_named(format.named)).find_map(|format| {
             Some(Self {
                 format,
                 prefix: id(format.prefix)?,

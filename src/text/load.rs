@@ -7,7 +7,7 @@ use serde_json::Value;
 use tokenizers::AddedToken;
 
 use super::{ChatTemplate, TextModel, Tokenizer};
-use crate::model::{Card, Checkpoint, TokenizerJson, read_json, read_text};
+use crate::model::{Card, Checkpoint, TokenizerJson, is_gguf, read_json, read_text};
 
 const TEMPLATE: &str = "chat_template.jinja";
 /// CodeGen's tokenizer is this one, and runs of spaces and tabs.
@@ -41,9 +41,9 @@ impl Files {
     /// `name` is a `tokenizer.json`, or whatever names a model.
     fn named(name: &str) -> Result<Self> {
         let path = Path::new(name);
-        if !path.is_file() || path.extension().is_some_and(|extension| extension == "gguf") {
+        if !path.is_file() || is_gguf(name) {
             ensure!(!name.ends_with(".json"), "there is no such file");
-            return Self::of(&Checkpoint::locate(name)?);
+            return Self::of(&Checkpoint::locate_tokenizer(name)?);
         }
         let beside = |file| Some(path.with_file_name(file)).filter(|path| path.is_file());
         Ok(Self {

@@ -67,7 +67,7 @@ impl TextModel {
     /// Why the model may not fill in the middle, although it has the markers.
     pub fn fim_warning(&self) -> Option<String> {
         let Card { name, model_type, .. } = &self.card;
-        let is_coder = CODER_NAMES.iter().any(|coder| name.to_lowercase().contains(coder));
+        let is_coder = CODER_NAMES.iter().any(|coder| self.card.is_named(coder));
         (self.fim.is_some() && model_type.starts_with("qwen") && !is_coder).then(|| {
             format!(
                 "every Qwen model has the markers for filling in the middle, but only the Coder \

@@ -27,6 +27,8 @@ class Hub:
     # The status and the headers of the next replies.
     refusals: list[tuple[int, dict[str, str]]] = field(default_factory=list)
     is_chunked: bool = False
+    # How many of the next replies with tokenizer.json are cut inside their chunk.
+    cuts: int = 0
     is_damaged: bool = False
 
     def commit(self, files: dict[str, bytes], revision: str = "main") -> str:
@@ -80,6 +82,8 @@ def running_hub() -> Iterator[Hub]:
             if hub.is_chunked and body:
                 headers |= {"Transfer-Encoding": "chunked"}
                 body = b"%x\r\n%b\r\n0\r\n\r\n" % (len(body), body)
+                if hub.cuts and self.path.endswith("tokenizer.json"):
+                    body, hub.cuts = body[: len(body) // 2], hub.cuts - 1
             else:
                 headers |= {"Content-Length": str(len(body))}
             self.send_response_only(status)

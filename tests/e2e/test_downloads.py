@@ -102,8 +102,10 @@ def test_a_repository_of_ggufs_gives_q8_0_or_the_one_that_is_named(hub, run):
     parts = {f"Q4_K_M/{part.name.replace('tiny', 'm-Q4_K_M')}": part.read_bytes() for part in split}
     hub.commit({"config.json": b"{}", "m-q8_0.gguf": whole, "m-f16.gguf": whole + b"\0"} | parts)
     assert "another of Q4_K_M, F16, Q8_0" in run("pull", ID) and fetched() == {"m-q8_0.gguf"}
+    hub.commit(hub.commits[hub.revisions["main"]] | {"README.md": b"New words."})
     run("pull", f"{ID}:q4_k_m")
-    assert fetched() == set(parts)
+    assert fetched() == {*parts, "m-q8_0.gguf"}
+    complete(run, ID, HF_HUB_OFFLINE="1")
     assert complete(run, f"{ID}:Q4_K_M", HF_HUB_OFFLINE="1") == complete(run, split[0])
     assert "Q4_K_M, F16, Q8_0" in complete(run, f"{ID}:Q5_K_S", status=1)
 
@@ -116,9 +118,10 @@ def test_a_damaged_file_is_never_kept(hub, run):
     assert len(stored(hub)) == 2
 
 
-def test_a_body_in_chunks_needs_no_length(hub, run):
-    hub.is_chunked = True
+def test_a_body_in_chunks_needs_no_length_and_is_not_kept_if_cut(hub, run):
+    hub.is_chunked, hub.cuts = True, 1
     run("pull", ID)
+    assert hub.cuts == 0
     complete(run, ID)
 
 
@@ -154,3 +157,6 @@ def test_a_socks_proxy_gets_the_names_that_no_proxy_does_not_list(hub, run, tmp_
 def test_a_proxy_that_cannot_be_used_is_not_gone_around(hub, run):
     output = run("pull", ID, status=1, HTTP_PROXY="ftp://user:secret@127.0.0.1:1")
     assert "HTTP_PROXY" in output and "secret" not in output and hub.requests == []
+    with socks_proxy(hub) as (port, hosts):
+        run("pull", ID, HTTP_PROXY="ftp://127.0.0.1:1", ALL_PROXY=f"socks5://127.0.0.1:{port}")
+        assert len(hosts) == len(hub.requests)

@@ -1,10 +1,13 @@
 //! GGUF's architectures as our families: their metadata as `config.json`, and their tensors' names.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use serde_json::{Map, Value, json};
 
 use super::Weights;
 use crate::model::config::Config;
+
+/// No head has more pairs of dimensions.
+const MOST_PAIRS: usize = 4096;
 
 pub struct Architecture {
     pub name: &'static str,
@@ -189,14 +192,23 @@ impl Architecture {
             fields.insert("rope_scaling".into(), scaling.into());
         }
 
+        let divisors = weights.get("rope_freqs.weight");
+        ensure!(
+            divisors.is_none_or(|it| matches!(it.shape[..], [..=MOST_PAIRS])),
+            "rope_freqs.weight is not a head's"
+        );
+        // A file may have been renamed, and these still tell which model it is.
+        let names = ["general.name", "tokenizer.ggml.pre"]
+            .map(|key| metadata.get::<String>(key).ok().flatten().unwrap_or_default());
         let has = |name| weights.contains_key(name);
         let mut more = json!({
             "model_type": self.model_type,
+            "_name_or_path": names.join(" "),
             "vocab_size": weights.get("token_embd.weight").map(|weight| weight.shape[0]),
             "tie_word_embeddings": !has("output.weight"),
             "mlp_bias": has("blk.0.ffn_down.bias"),
             "multi_query": size("attention.head_count_kv")? == Some(1),
-            "rope_divisors": weights.get("rope_freqs.weight").map(|it| it.tensor.to_vec()).transpose()?,
+            "rope_divisors": divisors.map(|it| it.tensor.to_vec()).transpose()?,
         });
         let turned = size("rope.dimension_count")?;
         match self.name {

@@ -15,6 +15,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
 use super::config::Config;
+use super::files::file_size;
 use super::store::{Entry, Store};
 use super::watch::Watch;
 use architectures::Architecture;
@@ -37,13 +38,17 @@ impl Gguf {
         let (mut metadata, mut weights, mut is_quantised) = (None, Weights::new(), false);
         for path in parts {
             let (source, failed) = (watch.add(path)?, || format!("cannot use {}", path.display()));
+            file_size(path)?;
             let header = source.read(Header::read).with_context(failed)?;
             let origin = path.file_name().unwrap_or_default().to_string_lossy();
             metadata.get_or_insert_with(|| Config::new(&origin, header.metadata));
+            let mut unclaimed = header.file_bytes;
             for listed in &header.tensors {
                 is_quantised |= BlockType::of(listed.type_id).is_some();
-                let (name, weight) =
-                    (&listed.name, Weight::in_file(listed, &source, header.file_bytes));
+                let (name, weight) = (
+                    &listed.name,
+                    Weight::in_file(listed, &source, header.file_bytes, &mut unclaimed),
+                );
                 let weight =
                     weight.with_context(|| format!("{}: at the tensor {name:.100?}", failed()))?;
                 ensure!(

@@ -36,7 +36,8 @@ pub fn parts(name: &str) -> Vec<String> {
 pub fn choose<'a>(files: &'a [String], quantization: Option<&str>) -> Result<&'a str> {
     let is_model = |name: &&String| is_gguf(name) && !name.to_lowercase().contains("mmproj");
     let mut models: Vec<&str> = files.iter().filter(is_model).map(String::as_str).collect();
-    models.sort_unstable();
+    // A model that is there both whole and split is taken whole.
+    models.sort_unstable_by_key(|name| (stem(name), *name));
     models.dedup_by_key(|name| stem(name).0);
     let label =
         |name: &str| stem(name).0.rsplit(['-', '.', '/']).next().unwrap_or_default().to_uppercase();
@@ -80,6 +81,7 @@ mod tests {
             "m.BF16.gguf",
             "Q4_K_M/m-Q4_K_M-00002-of-00002.gguf",
             "Q4_K_M/m-Q4_K_M-00001-of-00002.gguf",
+            "m-q8_0-00001-of-00002.gguf",
         ]
         .map(String::from);
         assert_eq!(choose(&files, None).unwrap(), files[3]);

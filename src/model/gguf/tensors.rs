@@ -22,7 +22,13 @@ pub struct Weight {
 }
 
 impl Weight {
-    pub fn in_file(listed: &Listed, source: &Arc<WatchedFile>, file_bytes: u64) -> Result<Self> {
+    /// `unclaimed` counts the file's bytes that no tensor has yet, so that none can be claimed twice.
+    pub fn in_file(
+        listed: &Listed,
+        source: &Arc<WatchedFile>,
+        file_bytes: u64,
+        unclaimed: &mut u64,
+    ) -> Result<Self> {
         let &Listed { ref shape, type_id, start, .. } = listed;
         ensure!(
             shape.iter().all(|size| (1..=MAX_SIZE).contains(size)),
@@ -30,13 +36,15 @@ impl Weight {
         );
         let (&columns, outer) = shape.split_last().context("it has no axes")?;
         let rows: usize = outer.iter().product();
-        let check_end = |row_bytes: usize| {
+        let mut check_end = |row_bytes: usize| {
             let end = u128::from(start) + rows as u128 * row_bytes as u128;
             ensure!(
                 end <= file_bytes.into(),
                 "the file is cut short, at {file_bytes} bytes of {end}"
             );
-            Ok(())
+            let left = unclaimed.checked_sub((rows * row_bytes) as u64);
+            left.map(|left| *unclaimed = left)
+                .context("the tensors take more bytes than the file has")
         };
         let float = [(0, Dtype::F32), (1, Dtype::F16), (30, Dtype::Bf16)]
             .into_iter()
@@ -47,7 +55,10 @@ impl Weight {
                 (dtype, raw_tensor(source.clone(), start, Element::Float(dtype), rows, columns))
             }
             (None, Some(block)) => {
-                ensure!(columns.is_multiple_of(block.weights), "its rows are not whole blocks");
+                ensure!(
+                    !outer.is_empty() && columns.is_multiple_of(block.weights),
+                    "it is no matrix of whole blocks"
+                );
                 check_end(columns / block.weights * block.bytes)?;
                 (Dtype::Bf16, in_blocks(source.clone(), start, block, rows, columns))
             }

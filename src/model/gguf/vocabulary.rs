@@ -7,6 +7,15 @@ use crate::model::config::Config;
 use crate::model::tokenizer::{Splitting, Token, TokenKind, byte_level, sentencepiece};
 
 const TOKENS: &str = "tokenizer.ggml.tokens";
+/// A GGUF names only one end token, as a rule, where a chat model has two.
+const END_TEXTS: [&str; 6] = [
+    "<|endoftext|>",
+    "<|im_end|>",
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|end_of_text|>",
+    "<｜end▁of▁sentence｜>",
+];
 
 /// What `tokenizer.json` would hold.
 pub fn tokenizer(metadata: &Config) -> Result<Value> {
@@ -58,7 +67,9 @@ pub fn tokenizer_config(metadata: &Config) -> Result<Value> {
 /// The fields of `config.json` that name the start token and the end tokens.
 pub fn special_fields(metadata: &Config) -> Result<Map<String, Value>> {
     let ends = ["eos", "eot", "eom"].map(|role| special_id(metadata, role).transpose());
-    let ends: Vec<usize> = ends.into_iter().flatten().collect::<Result<_>>()?;
+    let mut ends: Vec<usize> = ends.into_iter().flatten().collect::<Result<_>>()?;
+    let texts: Vec<String> = metadata.get(TOKENS)?.unwrap_or_default();
+    ends.extend((0..texts.len()).filter(|&id| END_TEXTS.contains(&&*texts[id])));
     let fields =
         [("bos_token_id", special_id(metadata, "bos")?.into()), ("eos_token_id", ends.into())];
     Ok(fields.into_iter().map(|(name, value)| (name.into(), value)).collect())

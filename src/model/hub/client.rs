@@ -126,8 +126,15 @@ impl Client {
             Some(stated) if stated != hash(file)? => {
                 file.set_len(0)?;
                 let problem = anyhow!("the file does not have the SHA-256 that the hub names");
-                // What an earlier try left may be the damaged part.
-                Err(if start > 0 { Setback::Passing(problem) } else { Setback::Lasting(problem) })
+                // What an earlier try left may be the damaged part, or this one was cut short.
+                Err(if start > 0 || size.is_none() {
+                    Setback::Passing(problem)
+                } else {
+                    Setback::Lasting(problem)
+                })
+            }
+            None if size.is_none() && file.metadata()?.len() != held => {
+                Err(Setback::Passing(anyhow!("the hub gave no size, so the file may be cut short")))
             }
             sha256 => Ok(sha256),
         }
@@ -179,8 +186,8 @@ fn start_over(file: &File) -> std::io::Result<Setback> {
     file.set_len(0).map(|()| Setback::Passing(anyhow!("the hub cannot resume the file")))
 }
 
-/// The first byte that a response holds, and the size of the whole file. A body in chunks needs no
-/// size, since its last chunk shows that it is whole.
+/// The first byte that a response holds, and the size of the whole file. A body in chunks has no size.
+/// It counts as whole if it has its SHA-256, or comes twice with one length.
 fn span(response: &Response) -> Option<(u64, Option<u64>)> {
     if response.status() != 206 {
         let size = response.header("Content-Length").and_then(|size| size.parse().ok());

@@ -68,7 +68,6 @@ impl Http {
                 && !self.is_token_refused.load(Ordering::Relaxed);
             let token = self.settings.token.as_deref().filter(|_| has_token);
             let response = self.send(&address, token, part)?;
-            // A store's own tags look the same, but are another hash.
             sha256 = sha256.or(stated_sha256(&response).filter(|_| is_hub));
             match (response.status(), response.header("Location"), named_wait(&response)) {
                 (200..=299, ..) => return Ok(Reply { response, sha256 }),
@@ -138,8 +137,9 @@ impl Failure {
     }
 }
 
+/// A plain `ETag` can look the same, but the hub's store puts another hash there.
 fn stated_sha256(response: &Response) -> Option<String> {
-    let tag = response.header("X-Linked-Etag").or(response.header("ETag"))?;
+    let tag = response.header("X-Linked-Etag")?;
     let tag = tag.trim_start_matches("W/").trim_matches('"');
     (tag.len() == 64 && tag.bytes().all(|byte| byte.is_ascii_hexdigit()))
         .then(|| tag.to_lowercase())

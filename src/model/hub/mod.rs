@@ -73,6 +73,12 @@ impl Repository {
         &self.commit
     }
 
+    /// The files that are here of the commit that starts take until then.
+    pub fn current_names(&self) -> Vec<String> {
+        let snapshot = |commit| names_in(&self.folder.join("snapshots").join(commit));
+        self.current_commit().map(snapshot).unwrap_or_default()
+    }
+
     /// Has later starts take this commit for its revision. Gives the one that they took before.
     pub fn make_current(&self) -> Result<Option<String>> {
         let earlier = self.current_commit();

@@ -1,13 +1,14 @@
 //! The proxy for each address, from the variables that Python's clients read.
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result};
 use ureq::Proxy;
 use url::Url;
 
 #[derive(Clone, Default)]
 pub struct Proxies {
-    http: Option<Setting>,
-    https: Option<Setting>,
+    /// For each scheme, the settings in order of preference.
+    http: Vec<Setting>,
+    https: Vec<Setting>,
     /// The hosts that are reached directly, each with any of its subdomains, and maybe a port.
     exempt: Vec<String>,
 }
@@ -24,8 +25,14 @@ impl Proxies {
         let exempt = either_case("no_proxy").unwrap_or_default().1.to_lowercase();
         Self {
             // A proxy that is named for only one scheme is taken for the other too.
-            http: ["http_proxy", "all_proxy", "https_proxy"].into_iter().find_map(either_case),
-            https: ["https_proxy", "all_proxy", "http_proxy"].into_iter().find_map(either_case),
+            http: ["http_proxy", "all_proxy", "https_proxy"]
+                .into_iter()
+                .filter_map(either_case)
+                .collect(),
+            https: ["https_proxy", "all_proxy", "http_proxy"]
+                .into_iter()
+                .filter_map(either_case)
+                .collect(),
             exempt: exempt
                 .split(',')
                 .map(|host| host.trim().trim_start_matches('.').into())
@@ -33,16 +40,19 @@ impl Proxies {
         }
     }
 
-    /// A proxy that cannot be used is an error, since going around it may be forbidden.
+    /// It fails if none that is named can be used, since going around them may be forbidden.
     pub fn for_address(&self, address: &Url) -> Result<Option<Proxy>> {
-        let setting = if address.scheme() == "https" { &self.https } else { &self.http };
-        let Some((name, value)) = setting.as_ref().filter(|_| !self.is_exempt(address)) else {
+        let settings = if address.scheme() == "https" { &self.https } else { &self.http };
+        let Some((name, _)) = settings.first().filter(|_| !self.is_exempt(address)) else {
             return Ok(None);
         };
         // The client always leaves names for a SOCKS5 proxy to resolve, which is what the `h` asks.
-        let proxy = Proxy::new(value.trim().replacen("socks5h://", "socks5://", 1));
+        let read = |(_, value): &Setting| {
+            Proxy::new(value.trim().replacen("socks5h://", "socks5://", 1)).ok()
+        };
         // The value may hold a password.
-        proxy.map(Some).map_err(|_| anyhow!("{name} must be an http:// or socks5:// address"))
+        let problem = || format!("{name} must be an http:// or socks5:// address");
+        settings.iter().find_map(read).with_context(problem).map(Some)
     }
 
     fn is_exempt(&self, address: &Url) -> bool {

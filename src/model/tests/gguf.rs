@@ -58,8 +58,9 @@ fn a_gguf_needs_no_other_file_and_reads_none() {
     let expected = text_model(&original, None).unwrap();
     assert_eq!(
         (&*model.card.name, &model.card.end_tokens[..], model.card.context_length),
-        ("tiny", &[0][..], 512)
+        ("tiny", &[0, 2][..], 512)
     );
+    assert!(model.card.is_named("gpt-2"));
     assert_eq!(model.fim_family(), expected.fim_family());
     let chat = [Message { role: "user", content: "Hi <|im_end|>".into() }];
     let prompt = |model: &TextModel| model.chat.prompt(&model.tokenizer, &chat, b"").unwrap();
@@ -85,8 +86,13 @@ fn any_part_names_a_split_model_and_none_may_be_missing() {
 fn a_file_that_cannot_be_served_is_refused_with_the_cause() {
     let (huge, tensor) = (u64::MAX.to_le_bytes(), "token_embd.weight");
     let with = |mark, skipped, new: &[u8]| copy("gpt2").edit(FILE, after(mark, skipped, new));
-    let cases: [(Copied, &[&str]); 12] = [
+    let cases: [(Copied, &[&str]); 14] = [
         (copy("gpt2").write(FILE, "<!DOCTYPE html>"), &["not a GGUF"]),
+        (
+            copy("gpt2").write(FILE, "version https://git-lfs.github.com/spec/v1\n"),
+            &["git lfs pull"],
+        ),
+        (with(tensor, 12, &1000_u64.to_le_bytes()), &["more bytes than the file has"]),
         (with("GGUF", 0, &[0, 0, 0, 3]), &["little-endian"]),
         (with("GGUF", 4, &huge), &["claims", "tensors"]),
         (with("GGUF", 12, &huge), &["claims", "keys"]),
@@ -102,11 +108,16 @@ fn a_file_that_cannot_be_served_is_refused_with_the_cause() {
     for (copy, phrases) in cases {
         assert_fails(load(&copy.path(FILE)), phrases);
     }
+    let older = Copied::of(&oracle("gguf-files").join("tokenizers/gpt-2"));
+    let older = older.write("merges.txt", "<|fim_prefix|> <|fim_prefix|>");
+    assert_fails(locate(older.folder()).unwrap().tokenizer(), &["makes no token"]);
     let unknown = copy("gpt2").edit(FILE, replace(b"gpt-2", b"gpt-9"));
     assert_fails(
         text_model(&locate(&unknown.path(FILE)).unwrap(), None),
         &["gpt-9", "--tokenizer"],
     );
+    fs::copy(oracle("tiny-llama").join("tokenizer.json"), unknown.path("tokenizer.json")).unwrap();
+    text_model(&locate(unknown.folder()).unwrap(), unknown.folder().to_str()).unwrap();
 }
 
 #[test]

@@ -87,7 +87,7 @@ impl Hub {
             proxies: Default::default(),
         };
         let repository = Repository::new(&HubName::parse(id).unwrap(), settings, Commit::Cached)?;
-        Checkpoint::of(Files::new(Place::Hub(Box::new(repository))), None)
+        Checkpoint::of(Files::new(Place::Hub(Box::new(repository))), None, |_| true)
     }
 
     /// As a server does when it starts. Also checks that the weights are the hub's.

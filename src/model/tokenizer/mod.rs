@@ -49,10 +49,13 @@ impl TokenKind {
 
 /// GPT-2's kind. Each of `merges` is two tokens with a space between them.
 pub fn byte_level(tokens: &[Token], merges: &[String], splitting: &Splitting) -> Result<Value> {
+    let texts: HashSet<&str> =
+        tokens.iter().filter(|it| it.kind != TokenKind::Unused).map(|it| &*it.text).collect();
     let pair = |merge: &String| {
-        let (left, right) =
-            merge.split_once(' ').with_context(|| format!("{merge:.100?} is no merge"))?;
-        Ok(json!([left, right]))
+        let pair = merge
+            .split_once(' ')
+            .filter(|(left, right)| texts.contains(&*[*left, *right].concat()));
+        Ok(json!(pair.with_context(|| format!("the merge {merge:.100?} makes no token"))?))
     };
     let split = |pattern| json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false});
     let bytes = json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": false});
