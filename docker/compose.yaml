@@ -10,6 +10,7 @@ services:
     environment:
       <<: *model
       WINGBEAT_DEVICE: cuda:all
+      WINGBEAT_CUDA_TUNING:
       CUDA_VISIBLE_DEVICES: ${GPUS:-0}
     deploy:
       resources:

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::device::{self, Quantization};
+use crate::device::{self, Kind, Quantization};
 use crate::editor_context;
 use crate::engine::{self, Engine};
 use crate::generation::Bounds;
@@ -20,12 +20,15 @@ pub struct Started {
 pub fn start_engine(options: &EngineOptions, checkpoint: &Checkpoint) -> Result<Started> {
     let started = Instant::now();
     let name = options.model_name();
-    check_room_before_download(options, checkpoint)
+    let check_room = |kind| check_room_before_download(kind, options, checkpoint);
+    let (kind, ()) = on_device(options.device(), options, check_room)
         .with_context(|| format!("cannot load {name}"))?;
     let open = |model| {
-        Ok((device::open_checked(options.device(), &model, &options.device_settings())?, model))
+        let open = |kind| device::open_checked(kind, &model, &options.device_settings());
+        Ok((on_device(kind, options, open)?, model))
     };
-    let (runner, model) = checkpoint.load(open).with_context(|| format!("cannot load {name}"))?;
+    let ((kind, runner), model) =
+        checkpoint.load(open).with_context(|| format!("cannot load {name}"))?;
     let capacity = runner.capacity();
     log::info!(
         "loaded {name} ({} M parameters) in {:.2} s on {}; the KV cache holds {} tokens",
@@ -41,14 +44,34 @@ pub fn start_engine(options: &EngineOptions, checkpoint: &Checkpoint) -> Result<
         speculation: !options.no_speculation,
         max_requests: options.max_requests,
     };
-    let editor_context = editor_context::default_for(options.device(), model.active_parameters());
+    let editor_context = editor_context::default_for(kind, model.active_parameters());
     Ok(Started { engine: Engine::start(runner, bounds, settings), editor_context })
 }
 
+/// Under `auto`, what fails on a Turing card goes to the CPU. Such cards are small and often only
+/// drive a display, and the machines that have them count on `auto` to serve any model.
+fn on_device<T>(
+    kind: Kind,
+    options: &EngineOptions,
+    attempt: impl Fn(Kind) -> Result<T>,
+) -> Result<(Kind, T)> {
+    match attempt(kind) {
+        Err(error) if options.device.is_none() && !kind.computes_in(Dtype::Bf16) => {
+            log::warn!("not using the GPU: {error:#}");
+            Ok((Kind::Cpu, attempt(Kind::Cpu)?))
+        }
+        result => Ok((kind, result?)),
+    }
+}
+
 /// Refuses only a model that is far too large. The device counts exactly, once it has the weights.
-fn check_room_before_download(options: &EngineOptions, checkpoint: &Checkpoint) -> Result<()> {
+fn check_room_before_download(
+    kind: Kind,
+    options: &EngineOptions,
+    checkpoint: &Checkpoint,
+) -> Result<()> {
     let Some(parameters) = checkpoint.parameters_to_download() else { return Ok(()) };
-    let Some(free) = options.device().free_memory()? else { return Ok(()) };
+    let Some(free) = kind.free_memory()? else { return Ok(()) };
     let bits = match options.quantize {
         Some(Quantization::Int4) => 4,
         Some(Quantization::Int8) => 8,
@@ -57,7 +80,7 @@ fn check_room_before_download(options: &EngineOptions, checkpoint: &Checkpoint) 
     let bytes = (parameters / 8).saturating_mul(bits);
     // The groups' scales, the buffers and a cache need room too.
     let more_gpus = || {
-        let gpus = options.device().extended_to(bytes.saturating_add(bytes / 4))?;
+        let gpus = kind.extended_to(bytes.saturating_add(bytes / 4))?;
         Some(format!("--device {gpus}, or else "))
     };
     // The hub also counts weights that are never loaded, such as a second copy of the embeddings.

@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use clap::Args;
 
-use crate::device::{self, DeviceSettings, Kind, Runner, conformance, cuda};
+use crate::device::{self, DeviceSettings, Gpus, Kind, Runner, conformance, cuda};
 use crate::model::synthetic::{self, Shape, Style};
 use crate::options::{Auto, parse_device};
 
@@ -70,9 +70,10 @@ pub fn run(Arguments { device, rehearse, filters }: Arguments) -> Result<()> {
 }
 
 fn tiny_runner(kind: Kind) -> Result<Box<dyn Runner>> {
-    let model = synthetic::model(Style::Llama, Shape::TINY, 0);
+    // A GPU that gets no layer is closed.
+    let model = synthetic::model(Style::Llama, Shape { layers: Gpus::MOST, ..Shape::TINY }, 0);
     let settings = DeviceSettings {
-        cache_bytes: Some(1 << 20),
+        cache_bytes: Some(8 << 20),
         max_rows: Some(1),
         ..DeviceSettings::default()
     };

@@ -103,6 +103,12 @@ def test_every_setting_reaches_a_container(tmp_path):
     assert flags - passed == {"WINGBEAT_HOST", "WINGBEAT_PORT"}
 
 
+def test_the_tuning_that_a_failed_start_asks_for_reaches_triton(tmp_path):
+    for file, name in [("compose.yaml", "triton"), ("compose.replicas.yaml", "triton-1")]:
+        services = compose(file, tmp_path, WINGBEAT_CUDA_TUNING="overlap=0")
+        assert services[name]["environment"]["WINGBEAT_CUDA_TUNING"] == "overlap=0"
+
+
 def test_a_container_that_loses_its_gpu_is_restarted(tmp_path):
     replicas = compose("compose.replicas.yaml", tmp_path)
     for service in [compose("compose.yaml", tmp_path)["triton"], replicas["triton-1"]]:

@@ -92,6 +92,9 @@ thread_local Fault planted;
 // One of these, or empty:
 //   overlap, graphs   The last bits of sums are wrong in overlapped launches, or in a graph's.
 //   one-race          They are in one overlapped launch only.
+//   frequent-race     They are in the overlapped launches of every second stream.
+//   hanging-overlap   An overlapped launch never ends.
+//   busy              The first GPU cannot be opened.
 //   no-overlap        An overlapped launch is refused.
 //   fatal-overlap     An overlapped launch faults, and so does every launch after it.
 //   sums              The last GPU's sums are far off.
@@ -99,6 +102,8 @@ thread_local Fault planted;
 //   no-peers          No GPU can reach another.
 //   peer-copies       A peer copy delivers zeros.
 thread_local std::string flaw = getenv("WINGBEAT_EMULATED_FLAW") ?: "";
+// This thread has made so many since a flaw was planted.
+thread_local int streams = 0;
 
 constexpr float LAST_BITS = 0x1p-21f;
 constexpr float FAR_OFF = 0.25f;
@@ -142,6 +147,7 @@ QueuedLaunch with_flaws(Launch launch, bool overlaps) {
     if (flaw == "lost") queued.faults = true;
     if (flaw == "sums" && context == gpus + gpu_count - 1) queued.sum_error = FAR_OFF;
     if (overlaps && flaw == "overlap") queued.sum_error = LAST_BITS;
+    if (overlaps && flaw == "frequent-race" && streams % 2 == 0) queued.sum_error = LAST_BITS;
     if (overlaps && flaw == "one-race" && strstr(launch.kernel->name, "attention")) {
         queued.sum_error = FAR_OFF, flaw = "";
     }
@@ -179,13 +185,15 @@ extern "C" void emulator_plant_fault(long launches, bool hang) {
 }
 
 // For tests: the work that this thread starts from now on has the flaw.
-extern "C" void emulator_plant_flaw(const char* name) { flaw = name; }
+extern "C" void emulator_plant_flaw(const char* name) { flaw = name, streams = 0; }
 
 CUresult cuInit(unsigned) { return CUDA_SUCCESS; }
 CUresult cuDriverGetVersion(int* version) { return answer(version, setting("WINGBEAT_EMULATED_DRIVER", CUDA_VERSION)); }
 CUresult cuDeviceGetCount(int* devices) { return answer(devices, gpu_count); }
 CUresult cuDeviceGet(CUdevice* out, int index) { return index < gpu_count ? answer(out, index) : CUDA_ERROR_INVALID_DEVICE; }
-CUresult cuDevicePrimaryCtxRetain(CUcontext* out, CUdevice device) { return answer(out, gpus + device); }
+CUresult cuDevicePrimaryCtxRetain(CUcontext* out, CUdevice device) {
+    return flaw == "busy" && device == 0 ? CUDA_ERROR_DEVICE_UNAVAILABLE : answer(out, gpus + device);
+}
 CUresult cuDevicePrimaryCtxRelease(CUdevice) { return CUDA_SUCCESS; }
 CUresult cuCtxSetCurrent(CUcontext chosen) { return answer(&context, chosen); }
 CUresult cuGetErrorString(CUresult, const char** text) { return answer(text, "reported by the emulated driver"); }
@@ -261,6 +269,7 @@ CUresult cuMemcpyPeerAsync(CUdeviceptr to, CUcontext target, CUdeviceptr from, C
 
 CUresult cuStreamCreate(CUstream* out, unsigned) {
     if (!context) return CUDA_ERROR_INVALID_CONTEXT;
+    streams++;
     Fault fault = std::exchange(planted, {});
     return answer(out, new CUstream_st(context, fault.launches, fault.status));
 }
@@ -335,6 +344,7 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
     CUstream stream = config->hStream;
     if (function->context != context || stream->context != context) return CUDA_ERROR_INVALID_HANDLE;
     if (config->numAttrs && flaw == "no-overlap") return CUDA_ERROR_NOT_SUPPORTED;
+    if (config->numAttrs && flaw == "hanging-overlap") return add(stream, [=] { stream->status = CUDA_ERROR_NOT_READY; });
     if (config->numAttrs) count("overlapped_launches");
     QueuedLaunch queued = with_flaws(std::move(launch), config->numAttrs);
     if (stream->capture) {

@@ -83,6 +83,10 @@ impl Exchange {
         self.graphs.get(&shape(step))
     }
 
+    pub fn has_graphs(&self) -> bool {
+        !self.graphs.is_empty()
+    }
+
     pub fn forget_graphs(&mut self) {
         self.graphs.clear();
         self.sightings.clear();

@@ -49,7 +49,7 @@ use self::matmul::{Source, Target};
 use self::moe::{LoadedRouting, MoE};
 use self::packing::WeightFormat;
 use self::pipeline::{Inbound, Pipeline, Stage};
-use self::plan::{Card, Plan};
+use self::plan::{Card, Plan, Share};
 use self::queue::{Call, Queue};
 use self::sampler::Sampler;
 use self::step_bounds::StepBounds;
@@ -79,7 +79,7 @@ pub fn open_checked(
     settings: &DeviceSettings,
 ) -> Result<Box<dyn Runner>> {
     let (tuning, gpus) = (Tuning::from_environment()?, selection::open(gpus)?);
-    let (formats, stages) = place(&gpus, model, settings)?;
+    let (plan, stages) = place(&gpus, model, settings)?;
     let used = Vec::from_iter(stages.iter().map(|stage| stage.gpu.properties.clone()));
     if used.iter().any(|gpu| gpu.architecture != used[0].architecture) {
         log::warn!(
@@ -87,9 +87,18 @@ pub fn open_checked(
              which of them has which layers"
         );
     }
-    let verdict = self_check::run(&used, formats, tuning, model)?;
+    let verdict = self_check::run(&used, plan.formats, tuning, model)?;
     verdict.complaints.iter().for_each(|complaint| log::warn!("{complaint}"));
-    Ok(Box::new(Pipeline::load(&stages, formats, verdict.tuning, model, settings)?))
+    let loaded = Pipeline::load(&stages, plan.formats, verdict.tuning, model, settings);
+    match loaded {
+        Ok(pipeline) => Ok(Box::new(pipeline)),
+        // The plan's figure for the buffers is only a bound, so a tight fit was worth trying.
+        Err(error) if !plan.has_room_to_run() => {
+            let enough = enough_gpus(selection::cards(&gpus)?, model, settings);
+            Err(error.context(plan.refusal(enough)))
+        }
+        Err(error) => Err(error),
+    }
 }
 
 fn open_with(
@@ -98,8 +107,8 @@ fn open_with(
     model: &Model,
     settings: &DeviceSettings,
 ) -> Result<Box<dyn Runner>> {
-    let (formats, stages) = place(gpus, model, settings)?;
-    Ok(Box::new(Pipeline::load(&stages, formats, tuning, model, settings)?))
+    let (plan, stages) = place(gpus, model, settings)?;
+    Ok(Box::new(Pipeline::load(&stages, plan.formats, tuning, model, settings)?))
 }
 
 /// Shares the layers out, or refuses what cannot fit before any time goes into loading it.
@@ -107,19 +116,24 @@ fn place(
     gpus: &[Arc<Gpu>],
     model: &Model,
     settings: &DeviceSettings,
-) -> Result<(Formats, Vec<Stage>)> {
+) -> Result<(Plan, Vec<Stage>)> {
     let cards = selection::cards(gpus)?;
     let plan = Plan::new(&cards, model, settings)?;
     if !plan.holds_weights() {
-        let serves = |cards: &[Card]| {
-            Plan::new(cards, model, settings).is_ok_and(|plan| plan.has_room_to_run())
-        };
-        return Err(plan.refusal(selection::extended_until(cards, serves)));
+        return Err(plan.refusal(enough_gpus(cards, model, settings)));
     }
     plan.check_cache(settings.cache_bytes)?;
-    let shares = plan.shares.into_iter();
-    let stages = shares.map(|share| Stage { gpu: gpus[share.card].clone(), layers: share.layers });
-    Ok((plan.formats, stages.collect()))
+    let stage =
+        |share: &Share| Stage { gpu: gpus[share.card].clone(), layers: share.layers.clone() };
+    let stages = plan.shares.iter().map(stage).collect();
+    Ok((plan, stages))
+}
+
+/// These cards and as many of the machine's others as it takes to serve the model.
+fn enough_gpus(cards: Vec<Card>, model: &Model, settings: &DeviceSettings) -> Option<Gpus> {
+    let serves =
+        |cards: &[Card]| Plan::new(cards, model, settings).is_ok_and(|plan| plan.has_room_to_run());
+    selection::extended_until(cards, serves)
 }
 
 /// One stage of a [`Pipeline`].

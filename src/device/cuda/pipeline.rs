@@ -142,6 +142,10 @@ impl Pipeline {
         self.decoders.iter_mut().map(Decoder::device)
     }
 
+    pub fn has_graphs(&mut self) -> bool {
+        self.devices().all(|device| device.exchange.has_graphs())
+    }
+
     /// Changes how kernels are started. No step may be under way.
     pub fn set_launching(&mut self, overlap: usize, graph_rows: usize) {
         for device in self.devices() {

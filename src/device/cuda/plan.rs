@@ -84,7 +84,7 @@ impl Plan {
         self.shares.iter().all(|share| share.weights + share.working < share.free)
     }
 
-    /// For a plan that does not hold its weights. The GPUs named in `enough` would.
+    /// For a plan that has no room to run. The GPUs named in `enough` would.
     pub fn refusal(&self, enough: Option<Gpus>) -> Error {
         let needed: usize = self.shares.iter().map(|share| share.weights).sum();
         let free = Vec::from_iter(self.shares.iter().map(|share| (share.free >> 20).to_string()));

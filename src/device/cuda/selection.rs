@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 
 use super::driver::{self, Gpu, Properties};
 use super::plan::Card;
@@ -48,11 +48,18 @@ pub fn extended_until(mut chosen: Vec<Card>, suffice: impl Fn(&[Card]) -> bool) 
 
 /// An index that repeats gets a stream for each time.
 pub fn open(gpus: Gpus) -> Result<Vec<Arc<Gpu>>> {
-    if gpus == Gpus::All {
+    let opened = resolve(gpus)?.into_iter().map(|gpu| {
+        let index = gpu.index;
+        Gpu::open(gpu).map(Arc::new).with_context(|| format!("cannot open cuda:{index}"))
+    });
+    let mut opened = Vec::from_iter(opened);
+    // A GPU that another process has filled, or keeps for itself, cannot be opened.
+    if gpus == Gpus::All && opened.iter().any(Result::is_ok) {
         let unusable = (0..driver::count()?).filter_map(|index| usable(index).err());
-        unusable.for_each(|error| log::warn!("leaving a GPU out: {error:#}"));
+        let busy = opened.extract_if(.., |gpu| gpu.is_err()).filter_map(Result::err);
+        unusable.chain(busy).for_each(|error| log::warn!("leaving a GPU out: {error:#}"));
     }
-    resolve(gpus)?.into_iter().map(|gpu| Gpu::open(gpu).map(Arc::new)).collect()
+    opened.into_iter().collect()
 }
 
 /// A GPU that is named several times shares its memory equally among them.

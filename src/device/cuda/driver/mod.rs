@@ -93,7 +93,7 @@ impl Gpu {
     fn wait(&self, query: impl Fn() -> CUresult) -> Result<()> {
         self.enter()?;
         let started = Instant::now();
-        while !self.hung.load(Ordering::Relaxed) {
+        while !self.has_hung() {
             match (query(), started.elapsed()) {
                 (CUresult::CUDA_ERROR_NOT_READY, waited) if waited > self.patience => {
                     self.hung.store(true, Ordering::Relaxed);
@@ -110,7 +110,11 @@ impl Gpu {
 
     /// Waits until no work is running, as none is after a fault either. False if the GPU has hung.
     fn becomes_idle(&self) -> bool {
-        self.finish().is_ok() || !self.hung.load(Ordering::Relaxed)
+        self.finish().is_ok() || !self.has_hung()
+    }
+
+    pub fn has_hung(&self) -> bool {
+        self.hung.load(Ordering::Relaxed)
     }
 
     /// Calls `release` once no work can be using what it releases. Its failure changes nothing.

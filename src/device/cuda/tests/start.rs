@@ -3,7 +3,7 @@
 use std::ffi::CStr;
 
 use super::super::self_check::{self, Verdict};
-use super::emulated::plant_flaw;
+use super::emulated::{Counts, plant_flaw};
 use super::*;
 
 fn check(flaw: &CStr, indices: &[usize]) -> Result<Verdict> {
@@ -15,9 +15,20 @@ fn check(flaw: &CStr, indices: &[usize]) -> Result<Verdict> {
 
 #[test]
 #[ignore = "needs the emulated GPU"]
+fn the_check_runs_the_matmuls_of_a_real_model() {
+    let counts = Counts::of(|| drop(check(c"", &[0]).unwrap()));
+    let missed = ["stream", "short", "small", "large"].into_iter();
+    let missed = Vec::from_iter(missed.filter(|kernel| counts.sum(kernel, "launches") == 0));
+    assert!(missed.is_empty(), "{missed:?} in {counts:?}");
+}
+
+#[test]
+#[ignore = "needs the emulated GPU"]
 fn a_feature_that_fails_is_turned_off_alone() {
     for (flaw, indices, choice, cause) in [
         (c"overlap", &[0][..], "overlap", "the bits differ"),
+        (c"frequent-race", &[0], "overlap", "the bits differ"),
+        (c"spoilt-captures", &[0], "graph_rows", "no graph could be captured"),
         (c"no-overlap", &[0], "overlap", "NOT_SUPPORTED"),
         (c"graphs", &[0], "graph_rows", "the bits differ"),
         (c"peer-copies", &[0, 1], "peer_copies", "failed with them"),
@@ -33,11 +44,27 @@ fn a_feature_that_fails_is_turned_off_alone() {
 #[ignore = "needs the emulated GPU"]
 fn a_fault_that_does_not_recur_turns_every_feature_off() {
     let verdict = check(c"one-race", &[0]).unwrap();
-    assert_eq!(
-        verdict.tuning,
-        Tuning { overlap: 0, graph_rows: 0, peer_copies: 0, ..Tuning::USUAL }
-    );
-    assert_eq!(verdict.complaints.len(), 3);
+    assert_eq!(verdict.tuning, Tuning { overlap: 0, graph_rows: 0, ..Tuning::USUAL });
+    assert_eq!(verdict.complaints.len(), 2);
+}
+
+#[test]
+#[ignore = "needs the emulated GPU"]
+fn nothing_more_is_loaded_onto_a_gpu_that_has_hung() {
+    let error = format!("{:#}", check(c"hanging-overlap", &[0]).unwrap_err());
+    for cause in ["has not answered", "overlap=0", "a GPU has hung"] {
+        assert!(error.contains(cause), "{error}");
+    }
+}
+
+#[test]
+#[ignore = "needs the emulated GPU"]
+fn all_gpus_means_those_that_can_be_opened() {
+    plant_flaw(c"busy");
+    let opened = selection::open(Gpus::All).unwrap();
+    assert_eq!(Vec::from_iter(opened.iter().map(|gpu| gpu.properties.index)), [1, 2]);
+    let named = selection::open(Gpus::of(&[0, 1]).unwrap()).err().unwrap();
+    assert!(format!("{named:#}").contains("cannot open cuda:0"), "{named:#}");
 }
 
 #[test]
