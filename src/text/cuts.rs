@@ -80,6 +80,11 @@ fn stride(text: &str, lines: usize) -> Option<usize> {
     })
 }
 
+/// The end of `text`, from the character that holds the first of its last `count` bytes.
+pub fn last_bytes(text: &str, count: usize) -> &str {
+    &text[boundary(text, text.len().saturating_sub(count))..]
+}
+
 /// The last character boundary at or before `at`.
 pub fn boundary(text: &str, at: usize) -> usize {
     (0..=at.min(text.len())).rfind(|&at| text.is_char_boundary(at)).unwrap_or(0)

@@ -11,7 +11,7 @@ use super::{Tokenizer, Vocabulary};
 use crate::generation::Transition;
 
 /// How far back from the cursor a token may begin.
-const REACH_BYTES: usize = 256;
+pub const REACH_BYTES: usize = 256;
 /// A token that begins elsewhere can change this many of the tokens before it.
 const LEAD_TOKENS: usize = 2;
 /// How many of the commonest tokens are tried, to see whether any can begin at a given byte. In

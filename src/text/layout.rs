@@ -5,10 +5,10 @@
 use clap::ValueEnum;
 use serde::Serialize;
 
-use super::cuts::{boundary, middle_start, steady_end, steady_start};
+use super::cuts::{last_bytes, middle_start, steady_end, steady_start};
 use super::excerpt::{Excerpt, with_lf};
 use super::fim::Fim;
-use super::healing::{Healing, heal};
+use super::healing::{Healing, REACH_BYTES, heal};
 use super::other_files::{as_paragraphs, first_and_last_lines};
 use super::repository::Files;
 use super::ruler::Ruler;
@@ -25,9 +25,6 @@ const SUFFIX_SHARE: usize = 4;
 const MIDDLE_LINES: usize = 24;
 /// A suffix of this many tokens is cheap to compute again on each new line.
 const SHORT_SUFFIX_TOKENS: usize = 16;
-
-/// Healing looks at this much of a prefix, to choose what the middle must spell again.
-const HEALED_BYTES: usize = 256;
 
 /// Where the last lines before the cursor go, in a format that has a middle marker.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, ValueEnum)]
@@ -211,9 +208,9 @@ impl<'a> Layout<'a> {
                 middle_start(before, if is_suffix_cheap { 1 } else { MIDDLE_LINES })
             }
             BegunLines::Prefix if self.style.is_healed => {
-                let end = &before[boundary(before, before.len().saturating_sub(HEALED_BYTES))..];
+                let end = last_bytes(before, REACH_BYTES);
                 let healing = heal(self.ruler.tokenizer, &mut self.ruler.encode(end, true)?);
-                boundary(before, before.len().saturating_sub(healing.removed.len()))
+                before.len() - last_bytes(before, healing.removed.len()).len()
             }
             BegunLines::Prefix => before.len(),
         })

@@ -23,7 +23,7 @@ mod vocabulary;
 
 pub use chat::{ChatTemplate, Message};
 pub use cursor::{Cursor, Snippet};
-pub use cuts::boundary;
+pub use cuts::{boundary, last_bytes};
 pub use excerpt::with_lf;
 pub use healing::Healing;
 pub use layout::{BegunLines, Room, Style};

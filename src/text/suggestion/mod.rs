@@ -13,7 +13,7 @@ mod stutter;
 
 pub use block::{Block, BlockRule};
 
-use super::cuts::boundary;
+use super::cuts::{boundary, last_bytes};
 use super::next_edit::SWEEP_CURSOR;
 use super::{Cursor, Cut};
 use line_rest::LineRest;
@@ -52,8 +52,7 @@ impl Suggestion {
 
     /// It also ends where it would repeat the file at `cursor`, or itself.
     pub fn fitted_to(mut self, cursor: &Cursor) -> Self {
-        let line = cursor.line();
-        let line = &line[boundary(line, line.len().saturating_sub(LINE_BYTES))..];
+        let line = last_bytes(cursor.line(), LINE_BYTES);
         let after = cursor.after.as_deref().unwrap_or_default();
         let (rest, below) = match cursor.next_line_indent {
             Some(_) => ("", after),

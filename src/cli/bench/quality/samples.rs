@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::text::{boundary, with_lf};
+use crate::text::{boundary, last_bytes, with_lf};
 
 /// A larger file in a folder was generated, or is no source.
 const SOURCE_BYTES: u64 = 256 << 10;
@@ -81,9 +81,8 @@ pub fn draw(texts: &[String], place: Place, count: usize, seed: u64) -> Vec<Samp
     let sample = |(file, at): (usize, usize)| {
         let (before, rest) = texts[file].split_at(at);
         let (wanted, after) = rest.split_at(rest.find('\n').unwrap_or(rest.len()));
-        let start = boundary(before, before.len().saturating_sub(SIDE_BYTES));
         let end = boundary(after, SIDE_BYTES);
-        Sample { before: &before[start..], wanted, after: &after[..end] }
+        Sample { before: last_bytes(before, SIDE_BYTES), wanted, after: &after[..end] }
     };
     chosen.into_iter().map(sample).collect()
 }
