@@ -1,10 +1,10 @@
 // Looks each row's token, and position, up in packed weights. Each row has one block.
 #include "cache.cuh"
-#include "weights.cuh"
+#include "codes.cuh"
 
 constexpr int EMBED_THREADS = 256;
 
-enum FormatName { PLAIN, INT8, INT4 };
+enum FormatName { PLAIN, BYTES, PLANES };
 
 struct Table {
     Weights weights;
@@ -27,9 +27,9 @@ struct Embed {
 
 // Adds eight values of a row, from column 8 * `eight` on.
 template <class Format> DEVICE void add_8(const Weights& weights, int row, int eight, float (&v)[8]) {
-    const char* record = first_record<Format>(weights, 0, row / TILE_OUTPUTS) + eight / 8 * Format::BYTES;
+    const char* record = first_record<Format>(weights, 0, row / TILE_OUTPUTS) + eight / 8 * Format::bytes(weights);
     u32 a[2][4];
-    Format::unpack(record, eight / 4 % 2, row % TILE_OUTPUTS / 2 * 4 + eight % 4, a);
+    Format::unpack(weights, record, eight / 4 % 2, row % TILE_OUTPUTS / 2 * 4 + eight % 4, a);
     UNROLL for (int i = 0; i < 4; i++) {
         u32 pair = row % 2 ? a[i / 2][i % 2 * 2 + 1] : a[i / 2][i % 2 * 2];
         v[2 * i] += widen(Half(pair)), v[2 * i + 1] += widen(Half(pair >> 16));
@@ -38,8 +38,8 @@ template <class Format> DEVICE void add_8(const Weights& weights, int row, int e
 
 DEVICE void add_8(const Table& table, int row, int eight, float (&v)[8]) {
     if (table.format == PLAIN) add_8<Plain>(table.weights, row, eight, v);
-    else if (table.format == INT8) add_8<Int8>(table.weights, row, eight, v);
-    else add_8<Int4>(table.weights, row, eight, v);
+    else if (table.format == BYTES) add_8<Bytes>(table.weights, row, eight, v);
+    else add_8<Planes>(table.weights, row, eight, v);
 }
 
 DEVICE void embed_row(const Embed& e) {

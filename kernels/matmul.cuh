@@ -5,8 +5,8 @@
 // in order. Several blocks may share an output's runs, and the last of them to finish adds them.
 #pragma once
 #include "cache.cuh"
+#include "codes.cuh"
 #include "norm.cuh"
-#include "weights.cuh"
 
 enum Activation { IDENTITY, SILU, GELU, GELU_TANH };
 // NORM_HEADS places values, and leaves queries and keys in the output until their heads are whole.

@@ -12,5 +12,5 @@ template <class Format> DEVICE void stream_weights(const Matmul& m) {
 
 KERNEL(narrow_plain, Matmul, 32 * STREAM_WARPS, 3, stream_weights<HalfTile>)
 KERNEL(stream_plain, Matmul, 32 * STREAM_WARPS, 3, stream_weights<Plain>)
-KERNEL(stream_int8, Matmul, 32 * STREAM_WARPS, 3, stream_weights<Int8>)
-KERNEL(stream_int4, Matmul, 32 * STREAM_WARPS, 3, stream_weights<Int4>)
+KERNEL(stream_bytes, Matmul, 32 * STREAM_WARPS, 3, stream_weights<Bytes>)
+KERNEL(stream_planes, Matmul, 32 * STREAM_WARPS, 3, stream_weights<Planes>)

@@ -33,10 +33,10 @@ template <class Format> DEVICE void stream_runs(const Matmul& m, const Group& gr
     int first_step = (first_run(m) + warp / block_parts) * run_steps(m);
     int steps = warp < busy_warps && tile < m.weights.tiles ? min(run_steps(m), m.weights.steps - first_step) : 0;
     const char* records = first_record<Format>(m.weights, group.block, tile) +
-                          first_step * Format::BYTES + part % PARTS * HalfTile::OFFSET;
+                          first_step * Format::bytes(m.weights) + part % PARTS * HalfTile::OFFSET;
     int ring = warp * m.ring_bytes;
     auto fetch_weights = [&](int step, int stage) {
-        if (step < steps) Format::fetch(shared_memory() + stage, records + step * Format::BYTES);
+        if (step < steps) Format::fetch(m.weights, shared_memory() + stage, records + step * Format::bytes(m.weights));
     };
     NO_UNROLL for (int step = 0; step < m.stages; step++) fetch_weights(step, ring + step * m.stage_bytes);
     prefetch_norm(m.norm);
@@ -47,7 +47,8 @@ template <class Format> DEVICE void stream_runs(const Matmul& m, const Group& gr
     bool normed = m.norm.weight;
     int row = min(lane / 4, group.count - 1), first_column = first_step * STEP_INPUTS + lane % 4 * 8;
     int columns = lane / 4 < group.count ? min(m.inputs - first_column, steps * STEP_INPUTS) : 0;
-    int own_inputs = Format::FETCHED_BYTES + 16 * lane, half_bytes = (m.stage_bytes - Format::FETCHED_BYTES) / 2;
+    int fetched_bytes = Format::bytes(m.weights) / PARTS;
+    int own_inputs = fetched_bytes + 16 * lane, half_bytes = (m.stage_bytes - fetched_bytes) / 2;
     if (normed) {
         int pitch = m.weights.steps * STEP_INPUTS + NORMED_ROW_PADDING;
         const Half* rows = normalise_group(m, group, shared_memory() + busy_warps * m.ring_bytes, pitch);
@@ -73,7 +74,7 @@ template <class Format> DEVICE void stream_runs(const Matmul& m, const Group& gr
         const char* inputs = shared_memory() + own_inputs + (normed ? 2 * STEP_INPUTS * step : stage);
         UNROLL for (int half = 0; half < 2; half++) {
             u32 a[2][4];
-            Format::unpack(shared_memory() + stage, half, lane, a);
+            Format::unpack(m.weights, shared_memory() + stage, half, lane, a);
             bool present = step * STEP_INPUTS + 32 * half < columns;
             multiply_half(sums, a, present ? load<uint4>(inputs + half * half_bytes) : uint4{});
         }

@@ -50,8 +50,8 @@ template <class Format, class T> struct TileFetcher {
         UNROLL for (int start = 0; start < T::OUTPUTS / TILE_OUTPUTS; start += T::WARPS) {
             int i = start + warp_index(), tile = min(i, m.weights.tiles - 1 - first_tile);
             if (step >= end_step || i >= block_tiles) continue;
-            Format::fetch(stage + INPUT_BYTES + i * Format::BYTES,
-                          records + u32(tile * m.weights.steps + step) * Format::BYTES);
+            Format::fetch(m.weights, stage + INPUT_BYTES + i * Format::bytes(m.weights),
+                          records + u32(tile * m.weights.steps + step) * Format::bytes(m.weights));
         }
     }
 
@@ -114,7 +114,7 @@ template <class Format, class T> DEVICE void multiply_tiles(const Matmul& m) {
                 if (t == T::WARP_TILES - 1 && !has_last_tile) break;
                 u32 a[2][4];
                 int tile = first_tile + t * T::COLUMN_WARPS;
-                Format::unpack(stage + fetcher.INPUT_BYTES + tile * Format::BYTES, half, lane, a);
+                Format::unpack(m.weights, stage + fetcher.INPUT_BYTES + tile * Format::bytes(m.weights), half, lane, a);
                 UNROLL for (int r = 0; r < T::WARP_ROW_TILES; r++) {
                     if (fetcher.needs_row(8 * r)) multiply_half(sums[t][r], a, x[r]);
                 }
@@ -147,17 +147,17 @@ template <class Format, class T> DEVICE void multiply_tiles(const Matmul& m) {
 }
 
 KERNEL(short_plain, Matmul, 32 * Short::WARPS, 4, multiply_tiles<Plain, Short>)
-KERNEL(short_int8, Matmul, 32 * Short::WARPS, 4, multiply_tiles<Int8, Short>)
-KERNEL(short_int4, Matmul, 32 * Short::WARPS, 4, multiply_tiles<Int4, Short>)
+KERNEL(short_bytes, Matmul, 32 * Short::WARPS, 4, multiply_tiles<Bytes, Short>)
+KERNEL(short_planes, Matmul, 32 * Short::WARPS, 4, multiply_tiles<Planes, Short>)
 KERNEL(small_plain, Matmul, 32 * Small::WARPS, 2, multiply_tiles<Plain, Small>)
-KERNEL(small_int8, Matmul, 32 * Small::WARPS, 2, multiply_tiles<Int8, Small>)
-KERNEL(small_int4, Matmul, 32 * Small::WARPS, 2, multiply_tiles<Int4, Small>)
+KERNEL(small_bytes, Matmul, 32 * Small::WARPS, 2, multiply_tiles<Bytes, Small>)
+KERNEL(small_planes, Matmul, 32 * Small::WARPS, 2, multiply_tiles<Planes, Small>)
 // Turing's shared memory cannot hold the sums of these.
 #if !TURING
 KERNEL(large_plain, Matmul, 32 * Large::WARPS, 1, multiply_tiles<Plain, Large>)
-KERNEL(large_int8, Matmul, 32 * Large::WARPS, 1, multiply_tiles<Int8, Large>)
-KERNEL(large_int4, Matmul, 32 * Large::WARPS, 1, multiply_tiles<Int4, Large>)
+KERNEL(large_bytes, Matmul, 32 * Large::WARPS, 1, multiply_tiles<Bytes, Large>)
+KERNEL(large_planes, Matmul, 32 * Large::WARPS, 1, multiply_tiles<Planes, Large>)
 KERNEL(unsplit_plain, Matmul, 32 * Unsplit::WARPS, 2, multiply_tiles<Plain, Unsplit>)
-KERNEL(unsplit_int8, Matmul, 32 * Unsplit::WARPS, 2, multiply_tiles<Int8, Unsplit>)
-KERNEL(unsplit_int4, Matmul, 32 * Unsplit::WARPS, 2, multiply_tiles<Int4, Unsplit>)
+KERNEL(unsplit_bytes, Matmul, 32 * Unsplit::WARPS, 2, multiply_tiles<Bytes, Unsplit>)
+KERNEL(unsplit_planes, Matmul, 32 * Unsplit::WARPS, 2, multiply_tiles<Planes, Unsplit>)
 #endif

@@ -6,6 +6,9 @@ struct Prepare {
     const void* input;
     Half* output;
     Norm norm;
+    // Unless it is null, it has the column of its block that each output is to take. The output's
+    // rows then have room for a second copy.
+    const u32* order;
     int input_is_full;
     int input_stride;
     int output_stride;
@@ -13,9 +16,8 @@ struct Prepare {
     int block_size;
 };
 
-template <class T> DEVICE void prepare_from(const Prepare& p, const T* input) {
+template <class T> DEVICE void prepare_from(const Prepare& p, const T* input, Half* out) {
     const T* row = input + u64(blockIdx.x) * p.input_stride;
-    Half* out = p.output + u64(blockIdx.x) * p.output_stride;
     if (p.norm.weight) return normalise_row(p.norm, row, out, shared_memory());
     int padded = divide_up(p.block_size, 8) * 8;
     for (int i = threadIdx.x; i < p.blocks * padded; i += 32 * NORM_WARPS) {
@@ -32,10 +34,19 @@ template <class T> DEVICE void prepare_from(const Prepare& p, const T* input) {
 DEVICE void prepare_row(const Prepare& p) {
     prefetch_norm(p.norm);
     begin_kernel();
+    int padded = divide_up(p.block_size, 8) * 8;
+    Half* out = p.output + u64(blockIdx.x) * p.output_stride;
+    Half* unordered = p.order ? out + p.blocks * padded : out;
     if (p.input_is_full) {
-        prepare_from(p, static_cast<const float*>(p.input));
+        prepare_from(p, static_cast<const float*>(p.input), unordered);
     } else {
-        prepare_from(p, static_cast<const Half*>(p.input));
+        prepare_from(p, static_cast<const Half*>(p.input), unordered);
+    }
+    if (!p.order) return;
+    sync_block();
+    for (int i = threadIdx.x; i < p.blocks * padded; i += 32 * NORM_WARPS) {
+        int column = i % padded;
+        out[i] = column < p.block_size ? unordered[i - column + p.order[column]] : Half(0);
     }
 }
 

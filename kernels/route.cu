@@ -14,12 +14,12 @@ struct Route {
     u32* counters;
 };
 
-template <class Format> DEVICE void route_rows(const Route& r) {
+DEVICE void route_rows(const Route& r) {
     static_assert(STREAM_ROWS <= STREAM_WARPS, "each row has a warp");
     const Matmul& m = r.logits;
     let_next_start();
     Group group = find_group(m, STREAM_ROWS);
-    stream_runs<Format>(m, group);
+    stream_runs<Plain>(m, group);
     finish_full<1>(m, StagedSums<STREAM_OUTPUTS, 4>{group, m.block_outputs, m.splits});
     if (!arrives_last(r.counters + 1 + blockIdx.x, 1, gridDim.y)) return;
     if (warp_index() < group.count) {
@@ -30,6 +30,4 @@ template <class Format> DEVICE void route_rows(const Route& r) {
     if (arrives_last(r.counters, 1, gridDim.x)) group_choices(r.grouping);
 }
 
-// A router is never rounded to int4.
-KERNEL(route_plain, Route, 32 * STREAM_WARPS, 3, route_rows<Plain>)
-KERNEL(route_int8, Route, 32 * STREAM_WARPS, 3, route_rows<Int8>)
+KERNEL(route, Route, 32 * STREAM_WARPS, 3, route_rows)

@@ -30,14 +30,18 @@ import figures
 from figures import Json
 
 OPTIONS = '--model "$MODEL" --device cpu --threads "$THREADS" --port "$PORT"'
+ON_GGUF = f'MODEL=$("$SCRIPTS/peers/gguf" %s); "$WINGBEAT" serve {OPTIONS} --no-speculation'
 SERVERS = {
     "wingbeat": f'"$WINGBEAT" serve {OPTIONS}',
     "wingbeat-no-speculation": f'"$WINGBEAT" serve {OPTIONS} --no-speculation',
     "wingbeat-int8": f'"$WINGBEAT" serve {OPTIONS} --no-speculation --quantize int8',
+    "wingbeat-q8_0": ON_GGUF % "q8_0",
+    "wingbeat-q4_k_m": ON_GGUF % "q4_k_m",
     "wingbeat-triton": f'"$SCRIPTS/triton" {OPTIONS} --no-speculation',
     "llama.cpp": '"$SCRIPTS/peers/llama-cpp" bf16',
     "llama.cpp-f16": '"$SCRIPTS/peers/llama-cpp" f16',
     "llama.cpp-q8_0": '"$SCRIPTS/peers/llama-cpp" q8_0',
+    "llama.cpp-q4_k_m": '"$SCRIPTS/peers/llama-cpp" q4_k_m',
     "llama.cpp-ngram": '"$SCRIPTS/peers/llama-cpp" f16 --spec-type ngram-mod',
     "vllm": '"$SCRIPTS/peers/vllm"',
 }

@@ -9,6 +9,7 @@ mod decoder;
 mod gpus;
 mod operations;
 mod part;
+pub mod quantize;
 pub mod reference;
 mod routing;
 pub mod sampling;

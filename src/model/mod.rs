@@ -2,6 +2,7 @@
 
 mod card;
 mod checkpoint;
+pub mod coding;
 mod config;
 mod families;
 mod fauxpilot;
@@ -32,7 +33,7 @@ pub use hub::{CachedModel, HubSettings, cached_models};
 pub use ollama::OllamaModel;
 pub use read::{read_json, read_text};
 pub use spec::{AttentionSpec, Pairing, Rope, Routing, Scoring, Spec};
-pub use tensor::{Dtype, Tensor};
+pub use tensor::{Coded, Dtype, Tensor};
 pub use weights::{
     Activation, Convert, FeedForward, Layer, Linear, Mlp, Model, Norm, NormKind, Projection,
     RoutedExperts,

@@ -1,35 +1,66 @@
 //! Rearrangements of tensors. None reads anything until it is itself read.
+//! Those that only move rows keep a quantised tensor's groups.
 
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
 
-use super::Tensor;
+use super::{Coded, Tensor};
 use crate::sync::lock;
 
+/// Is given each run of rows in turn: the part that has it, and its rows there.
+type Take<'a> = &'a mut dyn FnMut(usize, Range<usize>) -> Result<()>;
+
 impl Tensor {
+    /// Has `rows` rows, all of them from `parts`. `runs` says where some of them are.
+    fn of_runs(
+        parts: Vec<Self>,
+        rows: usize,
+        runs: impl Fn(Range<usize>, Take) -> Result<()> + Send + Sync + 'static,
+    ) -> Self {
+        let (columns, groups) = (parts[0].columns, parts[0].groups_per_row());
+        assert!(parts.iter().all(|part| part.columns == columns));
+        match Coded::common(&parts) {
+            Some(coded) => Self::of_groups(rows, columns, coded, move |rows, mut out| {
+                runs(rows, &mut |part, rows| {
+                    parts[part].read_groups(rows.clone(), split_off(&mut out, rows.len() * groups))
+                })
+            }),
+            None => Self::new(rows, columns, move |rows, mut out| {
+                runs(rows, &mut |part, rows| {
+                    parts[part].read(rows.clone(), split_off(&mut out, rows.len() * columns))
+                })
+            }),
+        }
+    }
+
     pub(super) fn slice(&self, rows: Range<usize>) -> Self {
         assert!(rows.end <= self.rows);
-        let source = self.clone();
-        Self::new(rows.len(), self.columns, move |part, out| {
-            source.read(rows.start + part.start..rows.start + part.end, out)
+        Self::of_runs(vec![self.clone()], rows.len(), move |part, take| {
+            take(0, rows.start + part.start..rows.start + part.end)
+        })
+    }
+
+    /// These rows, in this order.
+    pub fn select(&self, sources: Vec<usize>) -> Self {
+        Self::of_runs(vec![self.clone()], sources.len(), move |rows, take| {
+            let mut runs = sources[rows].chunk_by(|row, next| row + 1 == *next);
+            runs.try_for_each(|run| take(0, run[0]..run[0] + run.len()))
         })
     }
 
     /// One below another.
     pub(super) fn stack(parts: Vec<Self>) -> Self {
-        let columns = parts[0].columns;
-        assert!(parts.iter().all(|part| part.columns == columns));
-        Self::new(parts.iter().map(|part| part.rows).sum(), columns, move |rows, out| {
+        let heights: Vec<usize> = parts.iter().map(|part| part.rows).collect();
+        Self::of_runs(parts, heights.iter().sum(), move |rows, take| {
             let mut top = 0;
-            for part in &parts {
-                let (start, end) = (rows.start.max(top), rows.end.min(top + part.rows));
+            for (part, height) in heights.iter().enumerate() {
+                let (start, end) = (rows.start.max(top), rows.end.min(top + height));
                 if start < end {
-                    let place = (start - rows.start) * columns..(end - rows.start) * columns;
-                    part.read(start - top..end - top, &mut out[place])?;
+                    take(part, start - top..end - top)?;
                 }
-                top += part.rows;
+                top += height;
             }
             Ok(())
         })
@@ -79,12 +110,14 @@ impl Tensor {
         ])
     }
 
-    /// Every row needs a piece of every source row. So the first read fetches the whole source,
-    /// which is let go once as many rows have been read as there are.
+    /// Every row needs a piece of every source row. So the whole source is held.
     pub(super) fn transposed(&self) -> Self {
         const TILE: usize = 16;
         let (height, width) = (self.rows, self.columns);
-        let held = Held { source: self.clone(), state: Mutex::default() };
+        let held = Held::new(width, {
+            let source = self.clone();
+            move || source.to_vec()
+        });
         Self::new(width, height, move |rows, out| {
             let source = held.borrow(rows.len())?;
             for (tile, lines) in source.chunks(TILE * width).enumerate() {
@@ -99,20 +132,31 @@ impl Tensor {
     }
 }
 
-struct Held {
-    source: Tensor,
-    /// The source's values, and how many of its columns have yet to be read.
-    state: Mutex<Option<(Arc<Vec<f32>>, usize)>>,
+fn split_off<'a, T>(slice: &mut &'a mut [T], len: usize) -> &'a mut [T] {
+    slice.split_off_mut(..len).expect("the runs are the rows that were asked for")
 }
 
-impl Held {
-    fn borrow(&self, columns: usize) -> Result<Arc<Vec<f32>>> {
+/// What all the rows of a tensor are made from. The first read loads it, and it is let go once as
+/// many rows have been read as there are.
+pub(super) struct Held<T> {
+    rows: usize,
+    load: Box<dyn Fn() -> Result<T> + Send + Sync>,
+    /// With how many rows have yet to be read.
+    state: Mutex<Option<(Arc<T>, usize)>>,
+}
+
+impl<T> Held<T> {
+    pub fn new(rows: usize, load: impl Fn() -> Result<T> + Send + Sync + 'static) -> Self {
+        Self { rows, load: Box::new(load), state: Mutex::default() }
+    }
+
+    pub fn borrow(&self, rows: usize) -> Result<Arc<T>> {
         let mut state = lock(&self.state);
-        let (values, unread) = match state.take() {
+        let (held, unread) = match state.take() {
             Some(held) => held,
-            None => (Arc::new(self.source.to_vec()?), self.source.columns),
+            None => (Arc::new((self.load)()?), self.rows),
         };
-        *state = (unread > columns).then(|| (values.clone(), unread - columns));
-        Ok(values)
+        *state = (unread > rows).then(|| (held.clone(), unread - rows));
+        Ok(held)
     }
 }

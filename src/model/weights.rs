@@ -3,7 +3,8 @@
 
 use anyhow::Result;
 
-use super::{Routing, Spec, Tensor};
+use super::coding::Coding;
+use super::{Coded, Routing, Spec, Tensor};
 
 #[derive(Clone)]
 pub struct Model<L = Linear, N = Norm, R = Routing> {
@@ -95,6 +96,15 @@ impl Linear {
         Self { blocks, bias: None, activation: None, gated: false }
     }
 
+    /// `None` unless all its blocks can be read as groups of one kind.
+    pub fn coded(&self) -> Option<Coded> {
+        Coded::common(&self.blocks)
+    }
+
+    pub fn with_blocks(&self, change: impl FnMut(&Tensor) -> Tensor) -> Self {
+        Self { blocks: self.blocks.iter().map(change).collect(), ..self.clone() }
+    }
+
     /// Of one block.
     pub fn inputs(&self) -> usize {
         self.blocks[0].columns
@@ -170,6 +180,19 @@ impl Model {
         all.extend(self.layers.iter().flat_map(Layer::linears));
         all.extend(&self.head);
         all
+    }
+
+    /// That of the most weights, unless they are floats.
+    pub fn usual_coding(&self) -> Option<Coding> {
+        let mut shares = Vec::<(Option<Coding>, usize)>::new();
+        for linear in self.linears() {
+            let coding = linear.coded().map(|coded| coded.coding);
+            match shares.iter_mut().find(|(own, _)| *own == coding) {
+                Some((_, share)) => *share += linear.parameters(),
+                None => shares.push((coding, linear.parameters())),
+            }
+        }
+        shares.into_iter().max_by_key(|&(_, share)| share)?.0
     }
 
     /// Of the matrices; norms and biases are too small to matter.

@@ -8,7 +8,9 @@ import sys
 from pathlib import Path
 
 HERE = Path(__file__).parent
-PARTS = ["tiny-llama", "tiny-editor", "fauxpilot", "families", "gguf-files", "real", "qwen-shaped"]
+FOR_TESTS = ["tiny-llama", "tiny-editor", "fauxpilot", "families", "gguf-files", "quantised"]
+FOR_TESTS += ["real", "qwen-shaped"]
+PARTS = [*FOR_TESTS, "qwen-shaped-large"]
 SHARED = ["common.py", "sample.txt", "../../scripts/requirements/oracle.txt"]
 
 
@@ -35,7 +37,7 @@ def main(data: Path, parts: list[str]) -> None:
     for unknown in set(parts) - set(PARTS):
         sys.exit(f"there is no part named {unknown}; the parts are {', '.join(PARTS)}")
     data.mkdir(parents=True, exist_ok=True)
-    for part in parts or PARTS:
+    for part in parts or FOR_TESTS:
         update(data, part)
         print(data / part)
 

@@ -79,7 +79,7 @@ def write_tokenizer(folder: Path) -> None:
     write_json(folder / "tokenizer_config.json", config)
 
 
-def write_weights(folder: Path) -> None:
+def write_weights(folder: Path, parameters: int) -> None:
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
     generator = torch.Generator().manual_seed(0)
@@ -91,13 +91,13 @@ def write_weights(folder: Path) -> None:
         repeats = (start + weight.numel()) // len(pool) + 1
         values = pool.repeat(repeats)[start : start + weight.numel()].view(weight.shape)
         weights[name] = values + (1 if "norm" in name else 0)
-    assert sum(weight.numel() for weight in weights.values()) == 494_032_768
+    assert sum(weight.numel() for weight in weights.values()) == parameters
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
 
 
-def write(folder: Path) -> None:
-    write_json(folder / "config.json", CONFIG)
+def write(folder: Path, config: Json = CONFIG, parameters: int = 494_032_768) -> None:
+    write_json(folder / "config.json", config)
     generation = {"bos_token_id": END, "eos_token_id": END, "max_new_tokens": 2048}
     write_json(folder / "generation_config.json", generation | {"do_sample": False})
     write_tokenizer(folder)
-    write_weights(folder)
+    write_weights(folder, parameters)

@@ -7,9 +7,9 @@ pub mod scoring;
 use anyhow::{Result, ensure};
 
 use self::scoring::Distance;
-use super::{Capacity, DeviceSettings, Kind, Quantization, Runner, Segment, Step, Token};
+use super::{Capacity, DeviceSettings, Kind, Quantization, Runner, Segment, Step, Token, quantize};
 use crate::model::synthetic::{self, Shape, Style};
-use crate::model::{Convert, Dtype, Linear, Model, Norm, Routing, Tensor};
+use crate::model::{Coded, Dtype, Model, Tensor};
 
 pub type Open<'a> = &'a dyn Fn(&Model, &DeviceSettings) -> Result<Box<dyn Runner>>;
 
@@ -85,10 +85,22 @@ pub fn cases(kind: Kind) -> Vec<Case> {
     for (name, quantization) in [("int8", Quantization::Int8), ("int4", Quantization::Int4)] {
         for (style, dtype) in [(Style::Llama, Dtype::Bf16), (Style::Experts, Dtype::F16)] {
             let model = model(style, Shape { hidden: 136, ..ONE_LAYER });
-            let model = model.convert(&mut SixteenLevels).expect("it reads no weight");
+            // The reference reads the rounded weights, so even int4 is held to rounding error.
+            let settings =
+                DeviceSettings { quantization: Some(quantization), ..Default::default() };
+            let model = quantize::apply(&model, &settings);
             add(&format!("{name} weights"), dtype, Some(quantization), scoring(model));
         }
     }
+    // A CPU rounds these products' inputs to bytes, which errs as much as bf16 does.
+    let dtype = if kind == Kind::Cpu { Dtype::Bf16 } else { Dtype::F16 };
+    let shape = Shape { hidden: 136, inner: 296, layers: 3, ..ONE_LAYER };
+    let codings = synthetic::codings().into_iter().map(|coding| Some(coding.into()));
+    let stored = synthetic::coded(&model(Style::Llama, shape), &Vec::from_iter(codings));
+    add("weights as files store them", dtype, None, Task::Scoring(Box::new(stored), 70));
+    let shuffled = Coded { coding: synthetic::codings()[3], order: Some(synthetic::shuffled(0)) };
+    let stored = synthetic::coded(&model(Style::Latent, Shape::TINY), &[Some(shuffled)]);
+    add("columns in act-order", dtype, None, Task::Scoring(Box::new(stored), 70));
     cases
 }
 
@@ -138,43 +150,6 @@ fn muted(attention: bool, mlp: bool) -> Model {
         linear.blocks[0] = zeros(linear.outputs(), linear.inputs());
     }
     model
-}
-
-/// Moves weights to 16 evenly spaced levels and puts both ends in every group. Quantising them
-/// then loses nothing, so that even int4 is held to rounding error.
-pub(super) struct SixteenLevels;
-
-impl Convert for SixteenLevels {
-    type Linear = Linear;
-    type Norm = Norm;
-    type Routing = Routing;
-
-    fn convert_linear(&mut self, linear: &Linear) -> Result<Linear> {
-        let blocks = linear.blocks.iter().cloned().map(|block| {
-            let unit = (0.25 / (block.columns as f32).sqrt()).log2().round().exp2();
-            Tensor::new(block.rows, block.columns, move |rows, out| {
-                block.read(rows, out)?;
-                for (index, x) in out.iter_mut().enumerate() {
-                    *x = unit
-                        * match index % block.columns % 32 {
-                            0 => -8.0,
-                            1 => 7.0,
-                            _ => (*x / unit).round().clamp(-7.0, 7.0),
-                        };
-                }
-                Ok(())
-            })
-        });
-        Ok(Linear { blocks: blocks.collect(), ..linear.clone() })
-    }
-
-    fn convert_norm(&mut self, norm: &Norm) -> Result<Norm> {
-        Ok(norm.clone())
-    }
-
-    fn convert_routing(&mut self, routing: &Routing) -> Result<Routing> {
-        Ok(routing.clone())
-    }
 }
 
 /// One sequence's `tokens` from `position` on, in the cache's first pages.

@@ -6,36 +6,40 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use anyhow::Result;
 
+use super::coded_layout::CodedPanels;
 use super::host::Lead;
 use super::kernels::Isa;
 use super::layout::{PanelFormat, Panels, STREAMS};
-use super::matrix::{Matrix, Memory, STRIP, Strips};
+use super::matrix::{Format, Layout, Matrix, Memory, STRIP, Strips};
 use super::memory::{Region, at_least, stream_stride};
 use super::thread_pool::{PerThread, ThreadPool};
 use crate::model::Linear;
+use crate::model::coding::{GROUP, Group};
 use crate::sync::lock;
 
 #[derive(Clone, Copy, Default)]
 pub struct Footprint {
     panel_bytes: usize,
-    scales: usize,
+    scaling_bytes: usize,
 }
 
 impl Footprint {
-    pub fn add(&mut self, linear: &Linear, format: PanelFormat) {
-        let columns = linear.blocks.len() * strips(linear) * STRIP;
-        self.panel_bytes += format.bytes(linear.inputs(), columns);
-        self.scales += columns * format.scales(linear.inputs());
+    pub fn add(&mut self, linear: &Linear, floats: PanelFormat) {
+        let (format, count) = (Format::of(linear, floats), linear.blocks.len() * strips(linear));
+        let (panel_bytes, scaling_bytes) = format.strip_bytes(linear.inputs());
+        // The streams take whole groups in turn, so they may end unevenly.
+        let turn = if scaling_bytes == 0 { 1 } else { STREAMS * format.strip_bytes(GROUP).0 };
+        self.panel_bytes += (count * panel_bytes).next_multiple_of(turn);
+        self.scaling_bytes += count * scaling_bytes;
     }
 
     pub fn bytes(self) -> usize {
-        self.panel_bytes + 2 * self.scales
+        self.panel_bytes + self.scaling_bytes
     }
 }
 
 pub struct WeightArena {
     memory: Arc<Memory>,
-    stream_bytes: usize,
     isa: Isa,
     room: Footprint,
     used: Footprint,
@@ -45,11 +49,10 @@ pub struct WeightArena {
 impl WeightArena {
     pub fn new(room: Footprint, isa: Isa) -> Result<Self> {
         let stream_bytes = stream_stride(room.panel_bytes / STREAMS);
-        let (panels, scales) =
-            (Region::new(STREAMS * stream_bytes)?, Region::new(2 * room.scales)?);
+        let (panels, scaling) =
+            (Region::new(STREAMS * stream_bytes)?, Region::new(room.scaling_bytes)?);
         Ok(Self {
-            memory: Arc::new(Memory { lead: Lead::for_this_cpu(), panels, scales }),
-            stream_bytes,
+            memory: Arc::new(Memory { lead: Lead::for_this_cpu(), panels, stream_bytes, scaling }),
             isa,
             room,
             used: Footprint::default(),
@@ -57,38 +60,48 @@ impl WeightArena {
         })
     }
 
+    /// `floats` is the format of a matrix that is not quantised.
     pub fn load(
         &mut self,
         linear: &Linear,
-        format: PanelFormat,
+        floats: PanelFormat,
         pool: &mut ThreadPool,
     ) -> Result<Matrix> {
-        let matrix = self.place(linear, format);
-        let (scratch, result) = (PerThread::<Vec<f32>>::new(pool), Mutex::new(Ok(())));
+        let matrix = self.place(linear, floats);
+        let (scratch, result) = (PerThread::<Scratch>::new(pool), Mutex::new(Ok(())));
         pool.run(matrix.blocks * matrix.strips.count, &|thread, task| {
             let (block, strip) = (task / matrix.strips.count, task % matrix.strips.count);
             let scratch = &mut scratch.get(thread);
             // SAFETY: no other task has this strip, and nothing reads a matrix while any is loading.
-            if let Err(error) = unsafe { fill(self.isa, &matrix, linear, block, strip, scratch) } {
+            if let Err(error) = unsafe { fill(&matrix, linear, block, strip, scratch) } {
                 *lock(&result) = Err(error);
             }
         });
         std::mem::replace(&mut *lock(&result), Ok(())).map(|()| matrix)
     }
 
-    fn place(&mut self, linear: &Linear, format: PanelFormat) -> Matrix {
+    fn place(&mut self, linear: &Linear, floats: PanelFormat) -> Matrix {
         let (width, depth, before) = (self.isa.panel_width(), linear.inputs(), self.used);
-        self.used.add(linear, format);
+        self.used.add(linear, floats);
         assert!(self.used.panel_bytes <= self.room.panel_bytes);
-        let panels = Panels::interleaved(format, width, depth, self.stream_bytes);
+        let stream_bytes = self.memory.stream_bytes;
+        let layout = match linear.coded() {
+            None => Layout::Floats(Panels::interleaved(floats, width, depth, stream_bytes)),
+            Some(coded) => {
+                let (coding, groups, byte_dot) =
+                    (coded.coding, depth.div_ceil(GROUP), self.isa.byte_dot());
+                Layout::Codes(CodedPanels { coding, width, groups, stream_bytes, byte_dot }, coded)
+            }
+        };
         let strips = Strips {
             start: before.panel_bytes / STREAMS,
-            stride: STRIP / width * panels.strides.panel,
+            stride: Format::of(linear, floats).strip_bytes(depth).0 / STREAMS,
             count: strips(linear),
         };
         std::mem::take(&mut self.last).get_or_init(|| strips);
         Matrix {
-            panels,
+            layout,
+            depth,
             blocks: linear.blocks.len(),
             outputs: linear.outputs(),
             strips,
@@ -96,7 +109,7 @@ impl WeightArena {
             activation: linear.activation,
             bias: linear.bias.as_ref().map(|bias| in_order_of_strips(linear, bias)),
             memory: self.memory.clone(),
-            first_scale: before.scales,
+            scaling: before.scaling_bytes..self.used.scaling_bytes,
             successor: self.last.clone(),
         }
     }
@@ -125,38 +138,47 @@ fn in_order_of_strips(linear: &Linear, bias: &[f32]) -> Vec<f32> {
     ordered
 }
 
+#[derive(Default)]
+struct Scratch {
+    values: Vec<f32>,
+    groups: Vec<Group>,
+}
+
 /// # Safety
 ///
 /// `matrix` must have been placed for `linear`, and no other thread may be using this strip.
 unsafe fn fill(
-    isa: Isa,
     matrix: &Matrix,
     linear: &Linear,
     block: usize,
     strip: usize,
-    scratch: &mut Vec<f32>,
+    scratch: &mut Scratch,
 ) -> Result<()> {
-    let (panels, (base, scales)) = (matrix.panels, matrix.strip_at(block, strip));
-    let Panels { format, depth, .. } = panels;
+    /// A little of the depth at a time, so that what the columns share stays in the cache.
+    const RUN: usize = 128;
+    let (tensor, depth) = (&linear.blocks[block], matrix.depth);
     for (first, rows) in sources(linear, strip) {
-        let values = at_least(scratch, rows.len() * depth);
-        linear.blocks[block].read(rows, values)?;
-        // A little of the depth at a time, so that what the columns share stays in the cache.
-        let run = if format.is_integer() { format.group() } else { 128 };
-        for (index, start) in (0..depth).step_by(run).enumerate() {
-            for (column, values) in (first..STRIP).zip(values.chunks(depth)) {
-                let values = &values[start..depth.min(start + run)];
-                if format.is_integer() {
-                    let levels = &mut [0; PanelFormat::Int8.group()][..run];
-                    let scale = isa.round_group(format, values, levels);
-                    // SAFETY: a strip holds `STRIP` columns of this depth, and their scales.
-                    unsafe {
-                        panels.write_group(base, index, column, levels);
-                        scales.add(panels.scale_index(index, column)).write(scale);
+        match &matrix.layout {
+            Layout::Floats(panels) => {
+                let values = at_least(&mut scratch.values, rows.len() * depth);
+                tensor.read(rows, values)?;
+                let base = matrix.strip_at(block, strip);
+                for start in (0..depth).step_by(RUN) {
+                    for (column, values) in (first..STRIP).zip(values.chunks(depth)) {
+                        let values = &values[start..depth.min(start + RUN)];
+                        // SAFETY: a strip holds `STRIP` columns of this depth.
+                        unsafe { panels.write_column(base, column, start, values) };
                     }
-                } else {
-                    // SAFETY: as above.
-                    unsafe { panels.write_column(base, column, start, values) };
+                }
+            }
+            Layout::Codes(panels, _) => {
+                let groups = at_least(&mut scratch.groups, rows.len() * panels.groups);
+                tensor.read_groups(rows, groups)?;
+                let (codes, scaling) = matrix.codes_and_scaling();
+                let before = matrix.index_of(block, strip) * STRIP;
+                for (column, groups) in (first..STRIP).zip(groups.chunks(panels.groups)) {
+                    // SAFETY: the column is one of this strip's.
+                    unsafe { panels.write(codes, scaling, before + column, groups) };
                 }
             }
         }

@@ -6,16 +6,18 @@ use super::arena::Footprint;
 use super::cache::{PAGE_TOKENS, PageLayout};
 use super::kernels::Isa;
 use super::layout::PanelFormat;
-use crate::device::{DeviceSettings, Quantization};
-use crate::model::{Convert, Dtype, Linear, Model, Norm, Routing};
+use super::matrix::Format;
+use crate::device::DeviceSettings;
+use crate::model::{Dtype, Model};
 
 /// Some 90,000 tokens of a small model: the files that a team has open.
 const USUAL_CACHE_BYTES: usize = 2 << 30;
 
 pub struct Budget {
     pub dtype: Dtype,
-    pub format: PanelFormat,
-    pub sensitive_format: PanelFormat,
+    pub floats: PanelFormat,
+    /// That of the most weights.
+    pub usual: Format,
     pub weights: Footprint,
     pub page: PageLayout,
     pub pages: usize,
@@ -38,16 +40,12 @@ impl Budget {
             Dtype::F16 => PanelFormat::F16,
             Dtype::Bf16 => isa.bf16(),
         };
-        let (format, sensitive_format) = match settings.quantization {
-            None => (floats, floats),
-            Some(Quantization::Int8) => (PanelFormat::Int8, PanelFormat::Int8),
-            Some(Quantization::Int4) => (PanelFormat::Int4, PanelFormat::Int8),
-        };
+        let usual = model.usual_coding().map_or(Format::Floats(floats), Format::Codes);
         let page =
             PageLayout::new(&model.spec.attention, model.layers.len(), floats, isa.panel_width());
         let mut budget =
-            Self { dtype, format, sensitive_format, weights: Footprint::default(), page, pages: 0 };
-        model.convert(&mut budget)?;
+            Self { dtype, floats, usual, weights: Footprint::default(), page, pages: 0 };
+        model.linears().into_iter().for_each(|linear| budget.weights.add(linear, floats));
 
         let (available, mebibytes) =
             (available.unwrap_or(usize::MAX), |bytes: usize| bytes.div_ceil(1 << 20));
@@ -79,30 +77,5 @@ impl Budget {
             page.bytes.div_ceil(1 << 10),
         );
         Ok(budget)
-    }
-}
-
-/// Adds up the weights' bytes.
-impl Convert for Budget {
-    type Linear = ();
-    type Norm = ();
-    type Routing = ();
-
-    fn convert_linear(&mut self, linear: &Linear) -> Result<()> {
-        self.weights.add(linear, self.format);
-        Ok(())
-    }
-
-    fn convert_sensitive(&mut self, linear: &Linear) -> Result<()> {
-        self.weights.add(linear, self.sensitive_format);
-        Ok(())
-    }
-
-    fn convert_norm(&mut self, _: &Norm) -> Result<()> {
-        Ok(())
-    }
-
-    fn convert_routing(&mut self, _: &Routing) -> Result<()> {
-        Ok(())
     }
 }

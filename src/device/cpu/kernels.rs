@@ -2,15 +2,15 @@
 
 use std::marker::PhantomData;
 
-use half::f16;
-
 use super::cache::SPLIT;
+use super::coded_layout::{ByteDot, CodedPanels};
+use super::coded_tile::{self, CodedProduct};
 use super::finish::Finish;
-use super::layout::PanelFormat;
+use super::layout::{Instruction, PanelFormat};
 use super::matrix::STRIP;
 use super::simd::{Simd, portable::Portable};
 use super::tile::{self, Product};
-use super::{math, peak, quantize};
+use super::{math, peak};
 use crate::model::Norm;
 
 /// Only a supported instruction set has one.
@@ -26,26 +26,32 @@ fn if_supported<S: Simd>() -> Option<Isa> {
 pub fn supported() -> Vec<Isa> {
     let all = [
         #[cfg(target_arch = "x86_64")]
-        if_supported::<super::simd::avx512::Avx512<true>>(),
+        if_supported::<super::simd::avx512::Avx512<true, true>>(),
         #[cfg(target_arch = "x86_64")]
-        if_supported::<super::simd::avx512::Avx512<false>>(),
+        if_supported::<super::simd::avx512::Avx512<true, false>>(),
         #[cfg(target_arch = "x86_64")]
-        if_supported::<super::simd::avx2::Avx2>(),
+        if_supported::<super::simd::avx512::Avx512<false, false>>(),
+        #[cfg(target_arch = "x86_64")]
+        if_supported::<super::simd::avx2::Avx2<true>>(),
+        #[cfg(target_arch = "x86_64")]
+        if_supported::<super::simd::avx2::Avx2<false>>(),
         #[cfg(target_arch = "aarch64")]
-        if_supported::<super::simd::neon::Neon>(),
+        if_supported::<super::simd::neon::Neon<true>>(),
+        #[cfg(target_arch = "aarch64")]
+        if_supported::<super::simd::neon::Neon<false>>(),
         if_supported::<Portable>(),
     ];
     all.into_iter().flatten().collect()
 }
 
-/// The tilings of AVX-512 with bf16, of AVX-512, of AVX2 and of NEON, for any machine.
+/// The tilings of AVX-512 with bf16, of AVX-512, of AVX-VNNI and of NEON, for any machine.
 #[cfg(test)]
 pub fn twins() -> Vec<Isa> {
     let all = [
-        if_supported::<Portable<16, 12, true>>(),
+        if_supported::<Portable<16, 12, true, { ByteDot::Unsigned as u8 }>>(),
         if_supported::<Portable<16, 12>>(),
-        if_supported::<Portable<8, 6>>(),
-        if_supported::<Portable<4, 12>>(),
+        if_supported::<Portable<8, 6, false, { ByteDot::Unsigned as u8 }>>(),
+        if_supported::<Portable<4, 12, false, { ByteDot::Signed as u8 }>>(),
     ];
     all.into_iter().flatten().collect()
 }
@@ -58,6 +64,15 @@ macro_rules! kernels {
             fn panel_width(&self) -> usize;
             fn tile_rows(&self) -> usize;
             fn bf16(&self) -> PanelFormat;
+            fn byte_dot(&self) -> ByteDot;
+            /// # Safety
+            ///
+            /// The terms of [`CodedPanels::pack_row`] must hold.
+            unsafe fn pack_coded(&self, panels: &CodedPanels, values: &[f32], to: *mut u32, stride: usize);
+            /// # Safety
+            ///
+            /// The panels must be this instruction set's, and the pointers valid for the sizes.
+            unsafe fn multiply_coded(&self, product: &CodedProduct);
             /// # Safety
             ///
             /// The product's pointers must be valid for the sizes that it gives.
@@ -86,6 +101,20 @@ macro_rules! kernels {
                 if S::BF16_DOT { PanelFormat::Bf16Pairs } else { PanelFormat::Bf16 }
             }
 
+            fn byte_dot(&self) -> ByteDot {
+                S::BYTE_DOT
+            }
+
+            unsafe fn pack_coded(&self, panels: &CodedPanels, values: &[f32], to: *mut u32, stride: usize) {
+                // SAFETY: `if_supported` made `self`, and the caller vouches for the pointer.
+                unsafe { S::enter(#[inline(always)] move || { *panels }.pack_row(values, to, stride)) }
+            }
+
+            unsafe fn multiply_coded(&self, product: &CodedProduct) {
+                // SAFETY: `if_supported` made `self`, and the caller vouches for the rest.
+                unsafe { coded_tile::multiply::<S::WithoutBf16>(product) }
+            }
+
             unsafe fn multiply(&self, product: &Product) {
                 // SAFETY: `if_supported` made `self`, and the caller vouches for the pointers.
                 unsafe { tile::multiply::<S>(product) }
@@ -108,14 +137,11 @@ kernels! {
     fn read(bytes: &[u8], streams: usize, ahead: usize) {
         peak::read::<S>(bytes, streams, ahead)
     }
-    fn multiply_registers(format: PanelFormat) {
-        peak::multiply_registers::<S>(format)
+    fn multiply_registers(instruction: Instruction) {
+        peak::multiply_registers::<S>(instruction)
     }
     fn pack_row(format: PanelFormat, values: &[f32], tile: &mut [u32], row: usize, rows: usize) {
         math::pack_row::<S>(format, values, tile, row, rows)
-    }
-    fn round_group(format: PanelFormat, values: &[f32], levels: &mut [i8]) -> f16 {
-        quantize::round_group(format, values, levels)
     }
     fn normalise(norm: &Norm, row: &mut [f32]) {
         math::normalise::<S>(norm, row)

@@ -1,4 +1,4 @@
-//! How the two operands of a product lie in memory.
+//! How the two operands of a product of floats lie in memory.
 //!
 //! The *panel* side (weights, cached keys, cached values) is two vectors wide and runs down the
 //! depth. The *tile* side (activations) is a few rows. Both are cut along the depth into blocks of
@@ -8,9 +8,37 @@
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
+use super::coded_layout::TRAILER_WORDS;
+use crate::model::coding::GROUP;
+
 pub const BLOCK_WORDS: usize = 8;
 /// Each word of a block of weights lies in its own stream: a core reads eight faster than one.
 pub const STREAMS: usize = BLOCK_WORDS;
+
+/// The numbers that one instruction multiplies, and that activations are therefore rounded to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Instruction {
+    F32,
+    Bf16,
+    I16,
+    I8,
+}
+
+impl Instruction {
+    /// In each word.
+    pub const fn products(self) -> usize {
+        match self {
+            Self::F32 => 1,
+            Self::Bf16 | Self::I16 => 2,
+            Self::I8 => 4,
+        }
+    }
+
+    /// Of a group of activations that meets quantised weights.
+    pub const fn group_words(self) -> usize {
+        GROUP / self.products() + TRAILER_WORDS
+    }
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum PanelFormat {
@@ -20,46 +48,29 @@ pub enum PanelFormat {
     Bf16,
     /// Multiplied in pairs by activations rounded to `bf16`.
     Bf16Pairs,
-    /// Multiplied in pairs by activations rounded to `i16`, with one scale for each row.
-    Int8,
-    Int4,
 }
 
 impl PanelFormat {
     pub const fn bits(self) -> usize {
-        match self {
-            Self::F32 => 32,
-            Self::F16 | Self::Bf16 | Self::Bf16Pairs => 16,
-            Self::Int8 => 8,
-            Self::Int4 => 4,
-        }
+        if matches!(self, Self::F32) { 32 } else { 16 }
     }
 
-    pub const fn is_integer(self) -> bool {
-        matches!(self, Self::Int8 | Self::Int4)
+    pub const fn instruction(self) -> Instruction {
+        if matches!(self, Self::Bf16Pairs) { Instruction::Bf16 } else { Instruction::F32 }
     }
 
     pub const fn values_per_word(self) -> usize {
-        if matches!(self, Self::F32 | Self::F16 | Self::Bf16) { 1 } else { 2 }
+        self.instruction().products()
     }
 
-    /// Depth is padded to whole groups. An integer group has an `f16` scale for each column.
-    pub const fn group(self) -> usize {
-        match self {
-            Self::Int8 => 64,
-            Self::Int4 => 32,
-            _ => BLOCK_WORDS * self.values_per_word(),
-        }
-    }
-
+    /// Depth is padded to whole blocks.
     pub const fn padded(self, depth: usize) -> usize {
-        depth.next_multiple_of(self.group())
+        depth.next_multiple_of(BLOCK_WORDS * self.values_per_word())
     }
 
-    /// Of one row of a tile. An integer row ends with a block that holds its scale.
+    /// Of one row of a tile.
     pub const fn row_words(self, depth: usize) -> usize {
         self.padded(depth) / self.values_per_word()
-            + if self.is_integer() { BLOCK_WORDS } else { 0 }
     }
 
     /// Of one word of depth across `columns` columns.
@@ -74,11 +85,6 @@ impl PanelFormat {
     /// Of the panels of `columns` columns.
     pub const fn bytes(self, depth: usize, columns: usize) -> usize {
         self.blocks(depth) * BLOCK_WORDS * self.word_bytes(columns)
-    }
-
-    /// Of one column.
-    pub const fn scales(self, depth: usize) -> usize {
-        if self.is_integer() { depth.div_ceil(self.group()) } else { 0 }
     }
 }
 
@@ -128,8 +134,7 @@ impl Panels {
         let within = match self.format {
             PanelFormat::F32 | PanelFormat::F16 => within * self.format.bits(),
             PanelFormat::Bf16 => lane * 32 + vector * 16,
-            PanelFormat::Bf16Pairs | PanelFormat::Int8 => within * 2 * self.format.bits(),
-            PanelFormat::Int4 => lane * 16 + vector * 4,
+            PanelFormat::Bf16Pairs => within * 2 * self.format.bits(),
         };
         panel * self.strides.panel * 8 + within
     }
@@ -139,16 +144,10 @@ impl Panels {
         let (word, second) = (k / self.format.values_per_word(), k % self.format.values_per_word());
         let bytes =
             word / BLOCK_WORDS * self.strides.block + word % BLOCK_WORDS * self.strides.word;
-        bytes * 8 + second * self.format.bits().max(8)
+        bytes * 8 + second * self.format.bits()
     }
 
-    /// Scales lie apart from the panels, in the order in which they are read.
-    pub fn scale_index(&self, group: usize, column: usize) -> usize {
-        let groups_before = column / self.width * self.format.scales(self.depth) + group;
-        groups_before * self.width + column % self.width
-    }
-
-    /// Writes `values` down a column from depth `k`, which starts a block, in a floating-point format.
+    /// Writes `values` down a column from depth `k`, which starts a block.
     ///
     /// # Safety
     ///
@@ -217,33 +216,9 @@ impl Panels {
             PanelFormat::F16 => each!(F16, all_to_f16),
             PanelFormat::Bf16 => each!(Bf16, all_to_bf16),
             PanelFormat::Bf16Pairs => each!(Bf16Pairs, all_to_bf16),
-            PanelFormat::Int8 | PanelFormat::Int4 => {
-                unreachable!("integers are written by the group")
-            }
         }
     }
 
-    /// Writes one whole group of a column, in an integer format, into zeroed panels.
-    ///
-    /// # Safety
-    ///
-    /// As for [`Panels::write_column`], and no other thread may use the rest of the panel.
-    pub unsafe fn write_group(&self, base: *mut u8, group: usize, column: usize, levels: &[i8]) {
-        let (start, first_block) = (self.column_offset(column), group * self.format.blocks(1));
-        let mask = (u16::MAX >> (16 - self.format.bits())) * 0x101;
-        let blocks = bytemuck::cast_slice::<i8, [[u8; 2]; BLOCK_WORDS]>(levels);
-        for (block, pairs) in (first_block..).zip(blocks) {
-            for (word, &pair) in pairs.iter().enumerate() {
-                let at = start / 8 + block * self.strides.block + word * self.strides.word;
-                // SAFETY: the caller vouches for the two bytes at this offset.
-                let bytes = unsafe { &mut *base.add(at).cast::<[u8; 2]>() };
-                let bits = (u16::from_le_bytes(pair) & mask) << (start % 8);
-                *bytes = (u16::from_le_bytes(*bytes) | bits).to_le_bytes();
-            }
-        }
-    }
-
-    /// An integer comes without its scale.
     pub fn read(&self, panels: &[u8], k: usize, column: usize) -> f32 {
         let bit = self.column_offset(column) + self.depth_offset(k);
         let two = |at: usize| [panels[at], panels[at + 1]];
@@ -253,8 +228,6 @@ impl Panels {
             PanelFormat::Bf16 | PanelFormat::Bf16Pairs => {
                 bf16::from_le_bytes(two(bit / 8)).to_f32()
             }
-            PanelFormat::Int8 => f32::from(panels[bit / 8] as i8),
-            PanelFormat::Int4 => f32::from((panels[bit / 8] as i8) << (4 - bit % 8) >> 4),
         }
     }
 }

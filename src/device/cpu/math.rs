@@ -3,17 +3,15 @@
 
 use super::layout::{BLOCK_WORDS, PanelFormat, to_bf16};
 use super::simd::Simd;
+use crate::device::quantize::ROUNDER;
 use crate::device::sampling::FULL_WEIGHT;
 use crate::model::{Activation, Norm, NormKind};
 
 pub const SPAN: usize = 16;
 
-/// Adding this leaves the nearest integer in a float's low bits.
-pub const ROUNDER: f32 = 12_582_912.0;
-
 #[inline(always)]
 fn mul_add<S: Simd>(a: f32, b: f32, c: f32) -> f32 {
-    if S::FUSED { a.mul_add(b, c) } else { a * b + c }
+    if S::NATIVE { a.mul_add(b, c) } else { a * b + c }
 }
 
 /// Unlike `f32::max`, one instruction.
@@ -220,15 +218,5 @@ pub fn pack_row<S: Simd>(
     match format {
         PanelFormat::F32 | PanelFormat::F16 | PanelFormat::Bf16 => pack!(8, f32, |x| x),
         PanelFormat::Bf16Pairs => pack!(16, u16, |x| to_bf16(x)),
-        PanelFormat::Int8 | PanelFormat::Int4 => {
-            let scale = larger(f32::MIN_POSITIVE, max_magnitude(values) / f32::from(i16::MAX));
-            let inverse = scale.recip();
-            pack!(16, u16, |x| (x * inverse + ROUNDER).to_bits() as u16);
-            let last = format.row_words(values.len()) / BLOCK_WORDS - 1;
-            for padding in values.len().div_ceil(16)..last {
-                blocks[padding * rows + row] = [0; BLOCK_WORDS];
-            }
-            blocks[last * rows + row] = [scale.to_bits(); BLOCK_WORDS];
-        }
     }
 }

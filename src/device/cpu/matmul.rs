@@ -1,9 +1,10 @@
 //! A linear layer across the pool: pack the rows into tiles, then stream the weights past them.
 
+use super::coded_tile::{self, CodedProduct};
 use super::finish::Finish;
 use super::kernels::Isa;
 use super::layout::Partition;
-use super::matrix::{Matrix, STRIP};
+use super::matrix::{Layout, Matrix, STRIP};
 use super::memory::{Aligned, Buffer, Shared};
 use super::thread_pool::{PerThread, ThreadPool, share_of};
 use super::tile::Product;
@@ -15,6 +16,9 @@ const PARALLEL_PACKING: usize = 16_384;
 /// strip to strip, and be long enough to hide the reading of the strip.
 const BAND_BYTES: usize = 600 << 10;
 const BAND_TILES: (usize, usize) = (4, 8);
+/// The tiles that meet quantised weights are tall, and so are packed by parts.
+const CODED_BAND_TILES: (usize, usize) = (1, 4);
+const CODED_PACKING_ROWS: usize = 4;
 
 pub struct Source<'a> {
     pub buffer: &'a Buffer,
@@ -48,21 +52,26 @@ impl Matmul {
         block: usize,
         target: Target,
     ) {
-        let tiling = Partition::new(rows, self.isa.tile_rows());
-        self.pack(pool, rows, tiling, source, matrix);
+        let (tile_rows, row_words, band_tiles) = match &matrix.layout {
+            Layout::Floats(panels) => {
+                (self.isa.tile_rows(), panels.format.row_words(panels.depth), BAND_TILES)
+            }
+            Layout::Codes(panels, _) => {
+                (coded_tile::TILE_ROWS, panels.row_words(), CODED_BAND_TILES)
+            }
+        };
+        let tiling = Partition::new(rows, tile_rows);
+        self.pack(pool, rows, tiling, row_words, source, matrix);
 
         let Self { isa, tiles, scratch } = &*self;
-        let panels = matrix.panels;
-        let row_words = panels.format.row_words(panels.depth);
-        let fitting = BAND_BYTES / (isa.tile_rows() * row_words * 4);
-        let bands = Partition::new(tiling.count, fitting.clamp(BAND_TILES.0, BAND_TILES.1));
+        let fitting = BAND_BYTES / (tile_rows * row_words * 4);
+        let bands = Partition::new(tiling.count, fitting.clamp(band_tiles.0, band_tiles.1));
         assert!(target.column + matrix.outputs <= target.buffer.stride);
         let (out_stride, out) = (target.buffer.stride, target.buffer.shared());
         let (tasks, threads) = (matrix.strips.count * bands.count, pool.threads());
         pool.run(tasks, &|thread, task| {
             let (strip, band) =
                 (task % matrix.strips.count, bands.rows(task / matrix.strips.count));
-            let (weights, scales) = matrix.strip_at(block, strip);
             let share = share_of(tasks, thread, threads);
             let next = if share.contains(&task) && task + 1 < share.end {
                 matrix.start_of(block, (strip + 1) % matrix.strips.count)
@@ -74,22 +83,43 @@ impl Matmul {
             for (index, tile) in band.clone().enumerate() {
                 let rows = tiling.rows(tile);
                 let sums = scratch.at_least(rows.len() * STRIP);
-                let product = Product {
-                    format: panels.format,
-                    rows: rows.len(),
-                    tile: tiles[rows.start * row_words..rows.end * row_words].as_ptr(),
-                    depth: panels.format.padded(panels.depth),
-                    panels: weights,
-                    panel_count: STRIP / panels.width,
-                    strides: panels.strides,
-                    scales,
-                    out: sums.as_mut_ptr(),
-                    out_stride: STRIP,
-                    resume: false,
-                    ahead: ahead.part(index, band.len()),
-                };
-                // SAFETY: the tile, the strip and the sums were each just cut to these sizes.
-                unsafe { isa.multiply(&product) };
+                let tile = tiles[rows.start * row_words..rows.end * row_words].as_ptr();
+                let ahead = ahead.part(index, band.len());
+                match &matrix.layout {
+                    Layout::Floats(panels) => {
+                        let product = Product {
+                            format: panels.format,
+                            rows: rows.len(),
+                            tile,
+                            depth: panels.format.padded(panels.depth),
+                            panels: matrix.strip_at(block, strip),
+                            panel_count: STRIP / panels.width,
+                            strides: panels.strides,
+                            out: sums.as_mut_ptr(),
+                            out_stride: STRIP,
+                            resume: false,
+                            ahead,
+                        };
+                        // SAFETY: the tile, the strip and the sums were each just cut to these sizes.
+                        unsafe { isa.multiply(&product) };
+                    }
+                    Layout::Codes(panels, _) => {
+                        let (codes, scaling) = matrix.codes_and_scaling();
+                        let (strip, out) = (matrix.index_of(block, strip), sums.as_mut_ptr());
+                        let product = CodedProduct {
+                            panels,
+                            rows: rows.len(),
+                            tile,
+                            codes,
+                            scaling,
+                            strip,
+                            out,
+                            ahead,
+                        };
+                        // SAFETY: as above, and the arena laid the panels out for this instruction set.
+                        unsafe { isa.multiply_coded(&product) };
+                    }
+                }
                 let out_start = rows.start * out_stride + target.column;
                 let finish =
                     Finish { matrix, strip, out: &out, out_start, out_stride, add: target.add };
@@ -105,33 +135,63 @@ impl Matmul {
         pool: &mut ThreadPool,
         rows: usize,
         tiling: Partition,
+        row_words: usize,
         source: Source,
         matrix: &Matrix,
     ) {
-        let (isa, scratch) = (self.isa, &self.scratch);
-        let (format, depth) = (matrix.panels.format, matrix.panels.depth);
-        let row_words = format.row_words(depth);
+        let (isa, scratch, depth) = (self.isa, &self.scratch, matrix.depth);
         let tiles = Shared::new(self.tiles.at_least(rows * row_words));
-        let pack_tile = |thread, tile| {
-            let rows = tiling.rows(tile);
-            // SAFETY: tiles have no row in common.
-            let tile = unsafe { tiles.part(rows.start * row_words, rows.len() * row_words) };
-            let mut scratch = scratch.get(thread);
-            for (index, row) in rows.clone().enumerate() {
+        let part_rows = match matrix.layout {
+            Layout::Floats(_) => isa.tile_rows(),
+            Layout::Codes(..) => CODED_PACKING_ROWS,
+        };
+        let parts = rows.div_ceil(tiling.count).div_ceil(part_rows);
+        let pack_part = |thread, task| {
+            let (rows, mut scratch) = (tiling.rows(task / parts), scratch.get(thread));
+            let (normed, ordered) = scratch.at_least(2 * depth).split_at_mut(depth);
+            let start = rows.start * row_words;
+            for (index, row) in
+                rows.clone().enumerate().skip(task % parts * part_rows).take(part_rows)
+            {
                 let mut values = &source.buffer.row(row)[source.column..][..depth];
                 if let Some(norm) = source.norm {
-                    let normed = scratch.at_least(depth);
                     normed.copy_from_slice(values);
                     isa.normalise(norm, normed);
                     values = normed;
                 }
-                isa.pack_row(format, values, tile, index, rows.len());
+                match &matrix.layout {
+                    Layout::Floats(panels) => {
+                        // SAFETY: such a tile is one part, and tiles have no row in common.
+                        let tile = unsafe { tiles.part(start, rows.len() * row_words) };
+                        isa.pack_row(panels.format, values, tile, index, rows.len());
+                    }
+                    Layout::Codes(panels, coded) => {
+                        if let Some(order) = &coded.order {
+                            ordered
+                                .iter_mut()
+                                .zip(&**order)
+                                .for_each(|(to, &at)| *to = values[at as usize]);
+                            values = ordered;
+                        }
+                        let words = panels.instruction().group_words();
+                        let tile = tiles.pointer(start, rows.len() * row_words);
+                        // SAFETY: the words are this row's in each of the tile's groups.
+                        unsafe {
+                            isa.pack_coded(
+                                panels,
+                                values,
+                                tile.add(index * words),
+                                rows.len() * words,
+                            )
+                        };
+                    }
+                }
             }
         };
         if rows * depth < PARALLEL_PACKING {
-            (0..tiling.count).for_each(|tile| pack_tile(0, tile));
+            (0..tiling.count * parts).for_each(|task| pack_part(0, task));
         } else {
-            pool.run(tiling.count, &pack_tile);
+            pool.run(tiling.count * parts, &pack_part);
         }
     }
 }

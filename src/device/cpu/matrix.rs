@@ -1,22 +1,67 @@
 //! A linear layer's weights as panels.
 
+use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
-use half::f16;
-
+use super::coded_layout::CodedPanels;
 use super::host::Lead;
-use super::layout::{Panels, Partition};
+use super::kernels::Isa;
+use super::layout::{Instruction, PanelFormat, Panels, Partition, STREAMS};
 use super::memory::Region;
 use super::prefetch::{Ahead, Jump};
 use super::thread_pool::share_of;
-use crate::model::Activation;
+use crate::model::coding::{Coding, GROUP};
+use crate::model::{Activation, Coded, Linear};
 
 /// The columns that a task takes: a whole number of panels on every instruction set.
 /// In a gated matrix, the first half of a strip is gates and the second their partners.
 pub const STRIP: usize = 32;
 
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Format {
+    Floats(PanelFormat),
+    Codes(Coding),
+}
+
+impl Format {
+    pub fn of(linear: &Linear, floats: PanelFormat) -> Self {
+        linear.coded().map_or(Self::Floats(floats), |coded| Self::Codes(coded.coding))
+    }
+
+    pub fn instruction(self, isa: Isa) -> Instruction {
+        match self {
+            Self::Floats(format) => format.instruction(),
+            Self::Codes(coding) => isa.byte_dot().instruction(coding.levels),
+        }
+    }
+
+    pub fn bits(self) -> usize {
+        match self {
+            Self::Floats(format) => format.bits(),
+            Self::Codes(coding) => coding.levels.bits(),
+        }
+    }
+
+    /// Of a strip's panels, and of its scales, offsets and steps.
+    pub fn strip_bytes(self, depth: usize) -> (usize, usize) {
+        let groups = depth.div_ceil(GROUP);
+        match self {
+            Self::Floats(format) => (format.bytes(depth, STRIP), 0),
+            Self::Codes(coding) => {
+                (STRIP * groups * GROUP * self.bits() / 8, STRIP * coding.scaling_bytes(groups))
+            }
+        }
+    }
+}
+
+pub enum Layout {
+    Floats(Panels),
+    Codes(CodedPanels, Coded),
+}
+
 pub struct Matrix {
-    pub panels: Panels,
+    pub layout: Layout,
+    pub depth: usize,
     pub blocks: usize,
     /// Of one block.
     pub outputs: usize,
@@ -26,8 +71,8 @@ pub struct Matrix {
     /// In the strips' order.
     pub bias: Option<Vec<f32>>,
     pub memory: Arc<Memory>,
-    /// In `memory.scales`.
-    pub first_scale: usize,
+    /// Its bytes in `memory.scaling`.
+    pub scaling: Range<usize>,
     /// The matrix loaded next, which as a rule runs next.
     pub successor: Arc<OnceLock<Strips>>,
 }
@@ -36,7 +81,8 @@ pub struct Matrix {
 pub struct Memory {
     pub lead: Lead,
     pub panels: Region,
-    pub scales: Region,
+    pub stream_bytes: usize,
+    pub scaling: Region,
 }
 
 /// Where a matrix lies in its first stream.
@@ -51,37 +97,32 @@ pub struct Strips {
 impl Matrix {
     /// The operations and bytes that it takes to put `rows` rows, in all, through `blocks` blocks.
     pub fn cost(&self, rows: usize, blocks: usize) -> (usize, usize) {
-        let Panels { format, depth, .. } = self.panels;
         let columns = self.outputs * if self.gated { 2 } else { 1 };
-        let strip_bytes = format.bytes(depth, STRIP) + 2 * self.scales_per_strip();
-        (2 * rows * depth * columns, blocks * self.strips.count * strip_bytes)
+        let bytes =
+            STREAMS * self.strips.count * self.strips.stride + self.scaling.len() / self.blocks;
+        (2 * rows * self.depth * columns, blocks * bytes)
     }
 
-    fn scales_per_strip(&self) -> usize {
-        STRIP * self.panels.format.scales(self.panels.depth)
-    }
-
-    /// Where a strip's panels start, in bytes, and where its scales do.
-    fn locate(&self, block: usize, strip: usize) -> (usize, usize) {
+    /// Counts strips through all blocks.
+    pub fn index_of(&self, block: usize, strip: usize) -> usize {
         assert!(block < self.blocks && strip < self.strips.count);
-        let index = block * self.strips.count + strip;
-        (
-            self.strips.start + index * self.strips.stride,
-            self.first_scale + index * self.scales_per_strip(),
-        )
+        block * self.strips.count + strip
     }
 
-    pub fn strip_at(&self, block: usize, strip: usize) -> (*mut u8, *mut f16) {
-        let (start, scale) = self.locate(block, strip);
-        (
-            self.memory.panels.pointer(start..start + self.strips.stride),
-            self.memory.scales.pointer(2 * scale..2 * (scale + self.scales_per_strip())).cast(),
-        )
-    }
-
-    /// Where a strip starts, to give to [`Matrix::ahead`].
+    /// Where a strip starts in each stream. A strip of codes starts there within a group's bytes.
     pub fn start_of(&self, block: usize, strip: usize) -> usize {
-        self.locate(block, strip).0
+        self.strips.start + self.index_of(block, strip) * self.strips.stride
+    }
+
+    /// Of a matrix of floats.
+    pub fn strip_at(&self, block: usize, strip: usize) -> *mut u8 {
+        let start = self.start_of(block, strip);
+        self.memory.panels.pointer(start..start + self.strips.stride)
+    }
+
+    /// The starts of a quantised matrix's two parts.
+    pub fn codes_and_scaling(&self) -> (*mut u8, *mut u8) {
+        (self.strip_at(0, 0), self.memory.scaling.pointer(self.scaling.clone()))
     }
 
     /// Where a thread will likely start on the next matrix.
@@ -94,7 +135,7 @@ impl Matrix {
     pub fn ahead(&self, start: usize, next: usize, tiling: Partition) -> Ahead {
         let lead = self.memory.lead.bytes(tiling.rows(0).len());
         let (base, len) = (self.memory.panels.pointer(0..0).addr(), self.strips.stride);
-        let streams = |from| Ahead::strided(base + from, self.panels.strides.word, len);
+        let streams = |from| Ahead::strided(base + from, self.memory.stream_bytes, len);
         if tiling.count > 1 || len <= lead {
             return streams(next);
         }
@@ -104,17 +145,17 @@ impl Matrix {
 
     /// Adds one row of the original matrix to `sums`: an embedding needs no copy of its own.
     pub fn add_row(&self, row: usize, sums: &mut [f32]) {
-        let ((start, scale), column) = (self.locate(0, row / STRIP), row % STRIP);
-        let bytes = &self.memory.panels.as_slice()[start..];
-        let scales = &self.memory.scales.as_slice::<u16>()[scale..];
-        let format = self.panels.format;
-        for (group, sums) in sums.chunks_mut(format.group()).enumerate() {
-            let scale = match format.is_integer() {
-                true => f16::from_bits(scales[self.panels.scale_index(group, column)]).to_f32(),
-                false => 1.0,
-            };
-            for (k, sum) in (group * format.group()..).zip(sums) {
-                *sum += scale * self.panels.read(bytes, k, column);
+        let (start, bytes) = (self.start_of(0, row / STRIP), self.memory.panels.as_slice());
+        match &self.layout {
+            Layout::Floats(panels) => {
+                for (k, sum) in sums.iter_mut().enumerate() {
+                    *sum += panels.read(&bytes[start..], k, row % STRIP);
+                }
+            }
+            Layout::Codes(panels, coded) => {
+                let scaling = &self.memory.scaling.as_slice()[self.scaling.clone()];
+                let read = |group| panels.read(&bytes[self.strips.start..], scaling, row, group);
+                coded.add_row((0..panels.groups).map(read), sums);
             }
         }
     }

@@ -75,6 +75,12 @@ impl<'a, T> Shared<'a, T> {
         Self { start: slice.as_mut_ptr(), len: slice.len(), borrow: PhantomData }
     }
 
+    /// The start of a part that several tasks write between each other's values.
+    pub fn pointer(&self, start: usize, len: usize) -> *mut T {
+        assert!(start + len <= self.len);
+        self.start.wrapping_add(start)
+    }
+
     /// # Safety
     ///
     /// No two parts that are alive at once may overlap.

@@ -1,10 +1,12 @@
-//! The CPU device. `tile` is its one multiplication kernel, written over `simd`; `matmul` and
-//! `attention` spread that across the `thread_pool`.
+//! The CPU device. `tile` multiplies floats and `coded_tile` quantised weights, both over `simd`;
+//! `matmul` and `attention` spread them across the `thread_pool`.
 
 mod arena;
 mod attention;
 mod budget;
 mod cache;
+mod coded_layout;
+mod coded_tile;
 mod finish;
 mod host;
 mod kernels;
@@ -17,7 +19,6 @@ mod moe;
 mod peak;
 mod prefetch;
 mod profile;
-mod quantize;
 mod roofline;
 mod rope_and_cache;
 mod sampler;
@@ -42,9 +43,8 @@ use self::attention::{Attention, Operands};
 use self::budget::Budget;
 use self::cache::{Cache, PAGE_TOKENS};
 use self::kernels::Isa;
-use self::layout::PanelFormat;
 use self::matmul::{Matmul, Source, Target};
-use self::matrix::Matrix;
+use self::matrix::{Format, Matrix};
 use self::memory::{Buffer, Region, Shared, at_least};
 use self::moe::MoE;
 use self::profile::{Operation, Stopwatch};
@@ -54,7 +54,7 @@ use self::thread_pool::{PerThread, ThreadPool};
 use super::cache_size::reserve_cache;
 use super::decoder::Decoder;
 use super::operations::{Device, Experts, Input, LayerAttention, Output, Precision};
-use super::{Capacity, DeviceSettings, Outcome, Picked, Runner, Step};
+use super::{Capacity, DeviceSettings, Outcome, Picked, Runner, Step, quantize};
 use crate::model::{AttentionSpec, Convert, Linear, Model, Norm, Routing};
 
 /// In tiles. Enough to hide the reading of the weights; more would only make streams wait longer.
@@ -66,6 +66,7 @@ pub fn open(model: &Model, settings: &DeviceSettings) -> Result<Box<dyn Runner>>
 }
 
 fn open_with(isa: Isa, model: &Model, settings: &DeviceSettings) -> Result<Box<dyn Runner>> {
+    let model = &quantize::apply(model, settings);
     Ok(Box::new(Decoder::load(model, Cpu::new(isa, model, settings)?)?))
 }
 
@@ -136,11 +137,7 @@ impl Convert for Cpu {
     type Routing = Routing;
 
     fn convert_linear(&mut self, linear: &Linear) -> Result<Matrix> {
-        self.arena.load(linear, self.budget.format, &mut self.pool)
-    }
-
-    fn convert_sensitive(&mut self, linear: &Linear) -> Result<Matrix> {
-        self.arena.load(linear, self.budget.sensitive_format, &mut self.pool)
+        self.arena.load(linear, self.budget.floats, &mut self.pool)
     }
 
     fn convert_norm(&mut self, norm: &Norm) -> Result<Norm> {
@@ -156,10 +153,9 @@ impl Device for Cpu {
     type Buffer = Buffer;
 
     fn describe(&self) -> String {
-        let weights = match self.budget.format {
-            PanelFormat::Int8 => "int8",
-            PanelFormat::Int4 => "int4",
-            _ => self.budget.dtype.name(),
+        let weights = match self.budget.usual {
+            Format::Codes(coding) => coding.name(),
+            Format::Floats(_) => self.budget.dtype.name().into(),
         };
         format!(
             "the CPU ({}, {}, {} threads, {weights})",
@@ -180,9 +176,9 @@ impl Device for Cpu {
     fn capacity(&self) -> Capacity {
         // About 4 on AVX2 with 16-bit weights. It grows with the multiplications in an instruction
         // and with the bytes in a weight.
-        let format = self.budget.format;
-        let cheap_rows =
-            (self.isa.panel_width() * format.values_per_word() * format.bits() / 64).max(2);
+        let format = self.budget.usual;
+        let products = format.instruction(self.isa).products().min(2);
+        let cheap_rows = (self.isa.panel_width() * products * format.bits() / 64).max(2);
         Capacity {
             page_tokens: PAGE_TOKENS,
             pages: self.budget.pages,
@@ -219,7 +215,7 @@ impl Device for Cpu {
         positions: Option<&Matrix>,
         out: &mut Buffer,
     ) {
-        let (width, stride, out) = (tokens.panels.depth, out.stride, out.shared());
+        let (width, stride, out) = (tokens.depth, out.stride, out.shared());
         assert!(width <= stride);
         self.pool.run(step.rows(), &|_, row| {
             let id = step.tokens[row].id(&self.last_picks);
@@ -240,16 +236,13 @@ impl Device for Cpu {
             Output::Add(buffer) => (buffer, 0, true),
         };
         for block in 0..weights.blocks {
-            let source = Source {
-                buffer: input.buffer,
-                column: block * weights.panels.depth,
-                norm: input.norm,
-            };
+            let source =
+                Source { buffer: input.buffer, column: block * weights.depth, norm: input.norm };
             let target = Target { buffer, column: column + block * weights.outputs, add };
             self.matmul.run(&mut self.pool, rows, source, weights, block, target);
         }
         let (operations, bytes) = weights.cost(rows * weights.blocks, weights.blocks);
-        let (inputs, outputs) = (weights.panels.depth, weights.outputs);
+        let (inputs, outputs) = (weights.depth, weights.outputs);
         self.lap(Operation::Linear { inputs, outputs }, operations, bytes);
     }
 

@@ -2,7 +2,7 @@
 
 use std::hint::black_box;
 
-use super::layout::PanelFormat;
+use super::layout::Instruction;
 use super::memory::stream_stride;
 use super::prefetch::CACHE_LINE;
 use super::simd::Simd;
@@ -48,7 +48,7 @@ fn read_streams<S: Simd, const STREAMS: usize>(bytes: &[u8], ahead: usize) {
 ///
 /// `S` must be supported.
 #[inline(always)]
-pub unsafe fn multiply_registers<S: Simd>(format: PanelFormat) {
+pub unsafe fn multiply_registers<S: Simd>(instruction: Instruction) {
     macro_rules! chains {
         ($dot:ident) => {
             // SAFETY: the caller's promise is this function's.
@@ -63,9 +63,10 @@ pub unsafe fn multiply_registers<S: Simd>(format: PanelFormat) {
             }
         };
     }
-    match format {
-        PanelFormat::F32 | PanelFormat::F16 | PanelFormat::Bf16 => chains!(dot_f32),
-        PanelFormat::Bf16Pairs if const { S::BF16_DOT } => chains!(dot_bf16),
-        PanelFormat::Bf16Pairs | PanelFormat::Int8 | PanelFormat::Int4 => chains!(dot_i16),
+    match instruction {
+        Instruction::F32 => chains!(dot_f32),
+        Instruction::Bf16 if const { S::BF16_DOT } => chains!(dot_bf16),
+        Instruction::Bf16 | Instruction::I16 => chains!(dot_i16),
+        Instruction::I8 => chains!(dot_bytes),
     }
 }

@@ -11,7 +11,7 @@ use super::roofline::{Probe, Roofline};
 use super::{Cpu, kernels};
 use crate::device::decoder::Decoder;
 use crate::device::{
-    DeviceSettings, Outcome, PageCopy, Pick, Runner, Sample, Segment, Step, Token,
+    DeviceSettings, Outcome, PageCopy, Pick, Runner, Sample, Segment, Step, Token, quantize,
 };
 use crate::model::Model;
 
@@ -98,6 +98,7 @@ pub fn profile(
         })?;
     let longest = model.spec.context_length;
     ensure!((1..=longest).contains(&context), "--context must be from 1 to {longest}");
+    let model = &quantize::apply(model, settings);
     let mut decoder = Decoder::load(model, Cpu::new(*isa, model, settings)?)?;
     let (capacity, pages) = (decoder.capacity(), context.div_ceil(PAGE_TOKENS));
     ensure!(
@@ -119,7 +120,7 @@ pub fn profile(
         (format!("{chunk} tokens of a prompt"), 1, chunk),
     ];
     let cpu = decoder.device();
-    let probe = Probe::new(cpu.isa, cpu.budget.format, &mut cpu.pool)?;
+    let probe = Probe::new(cpu.isa, cpu.budget.usual.instruction(cpu.isa), &mut cpu.pool)?;
     let mut steps = Vec::new();
     for (name, sequences, rows) in kinds {
         steps.push(measure(&mut decoder, &probe, name, &step(model, sequences, rows, context))?);

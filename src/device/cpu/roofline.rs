@@ -5,7 +5,7 @@ use std::time::Instant;
 use anyhow::Result;
 
 use super::kernels::Isa;
-use super::layout::PanelFormat;
+use super::layout::Instruction;
 use super::memory::Region;
 use super::peak::{ROUNDS, stream_bytes};
 use super::thread_pool::ThreadPool;
@@ -25,7 +25,7 @@ pub struct Roofline {
 /// them: a shared machine's speed drifts from second to second.
 pub struct Probe {
     isa: Isa,
-    format: PanelFormat,
+    instruction: Instruction,
     memory: Region,
     /// Streams, and bytes ahead.
     pattern: (usize, usize),
@@ -34,10 +34,10 @@ pub struct Probe {
 impl Probe {
     /// CPUs differ in how many streams their prefetchers need, and in whether hints help, so this
     /// finds the best way to read.
-    pub fn new(isa: Isa, format: PanelFormat, pool: &mut ThreadPool) -> Result<Self> {
+    pub fn new(isa: Isa, instruction: Instruction, pool: &mut ThreadPool) -> Result<Self> {
         let mut memory = Region::new(READ_BYTES)?;
         memory.as_mut_slice::<u8>().fill(1);
-        let mut probe = Self { isa, format, memory, pattern: (1, 0) };
+        let mut probe = Self { isa, instruction, memory, pattern: (1, 0) };
         let patterns = [1, 4, 8].map(|streams| [0, 1024, 4608, 8704].map(|ahead| (streams, ahead)));
         let mut best = 0.0;
         for pattern in patterns.as_flattened().repeat(5) {
@@ -51,11 +51,11 @@ impl Probe {
 
     pub fn measure(&self, pool: &mut ThreadPool) -> Roofline {
         let (isa, tasks) = (self.isa, 64 * pool.threads());
-        let per_round = 2 * isa.tile_rows() * isa.panel_width() * self.format.values_per_word();
+        let per_round = 2 * isa.tile_rows() * isa.panel_width() * self.instruction.products();
         Roofline {
             bytes_per_second: self.read(pool, self.pattern),
             operations_per_second: rate(tasks * ROUNDS * per_round, || {
-                pool.run(tasks, &|_, _| isa.multiply_registers(self.format));
+                pool.run(tasks, &|_, _| isa.multiply_registers(self.instruction));
             }),
         }
     }

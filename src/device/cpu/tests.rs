@@ -1,9 +1,11 @@
+use super::layout::PanelFormat;
 use super::*;
+use crate::device::conformance::picks::random_sample;
 use crate::device::conformance::scoring::{self, Distance};
-use crate::device::conformance::{SixteenLevels, picks::random_sample};
 use crate::device::{Quantization, Token, reference, sampling};
+use crate::model::coding::Group;
 use crate::model::synthetic::{self, Shape, Style};
-use crate::model::{Activation, Dtype, Tensor};
+use crate::model::{Activation, Coded, Dtype, Tensor};
 
 fn every_isa() -> Vec<Isa> {
     kernels::supported().into_iter().chain(kernels::twins()).collect()
@@ -25,7 +27,7 @@ const NUMBERS: [(Dtype, Option<Quantization>, Distance); 5] = [
     (Dtype::F16, None, Distance { mean: 5e-3, max: 5e-2 }),
     (Dtype::Bf16, None, Distance { mean: 5e-2, max: 3e-1 }),
     (Dtype::F32, Some(Quantization::Int8), Distance { mean: 8e-2, max: 6e-1 }),
-    (Dtype::F32, Some(Quantization::Int4), Distance { mean: 5e-3, max: 5e-3 }),
+    (Dtype::F32, Some(Quantization::Int4), Distance { mean: 5e-2, max: 3e-1 }),
 ];
 
 #[test]
@@ -33,8 +35,9 @@ fn every_style_agrees_with_the_reference() {
     for style in Style::ALL {
         let plain = synthetic::model(style, Shape::TINY, 1);
         let tokens = scoring::random_tokens(&plain, 300, 2);
-        // Rounding other weights to int4 would move the scores as far as a wrong model does.
-        let levelled = plain.convert(&mut SixteenLevels).unwrap();
+        // Rounding to int4 moves the scores as far as a wrong model does, so the reference reads the
+        // rounded weights. What is left is the rounding of activations to bytes.
+        let levelled = quantize::apply(&plain, &settings(Dtype::F32, Some(Quantization::Int4), 1));
         let models = [plain, levelled].map(|model| {
             let expected = scoring::reference_scores(&model, &tokens).unwrap();
             (model, expected)
@@ -105,59 +108,105 @@ fn a_step_whose_threads_would_share_a_slot_is_refused() {
     open(&model, &settings(Dtype::Bf16, None, 2)).unwrap().launch(&step).unwrap();
 }
 
-/// Against the weights as they were stored, so that even int4 is held to rounding error.
+fn load_alone(isa: Isa, linear: &Linear, floats: PanelFormat, pool: &mut ThreadPool) -> Matrix {
+    let mut room = arena::Footprint::default();
+    room.add(linear, floats);
+    WeightArena::new(room, isa).unwrap().load(linear, floats, pool).unwrap()
+}
+
+/// The outputs of the first `rows` rows.
+fn multiply(
+    isa: Isa,
+    pool: &mut ThreadPool,
+    rows: usize,
+    input: &Buffer,
+    matrix: &Matrix,
+) -> Vec<f32> {
+    let mut out = Buffer::new(rows, matrix.outputs).unwrap();
+    let source = Source { buffer: input, column: 0, norm: None };
+    let target = Target { buffer: &mut out, column: 0, add: false };
+    Matmul::new(isa, pool).run(pool, rows, source, matrix, 0, target);
+    (0..rows).flat_map(|row| out.row(row)).copied().collect()
+}
+
+/// The activations are exact in 8 or in 16 bits, so that every format is held to rounding error.
 #[test]
 fn every_tile_size_multiplies_the_stored_weights() {
-    let (outputs, depth) = (45, 150);
+    let (outputs, depth, most_rows) = (45, 310, 51);
     let mut random = fastrand::Rng::with_seed(4);
-    let weights: Vec<f32> = (0..outputs * depth).map(|_| random.f32() - 0.5).collect();
-    let linear = Linear::plain(Tensor::from_values(depth, weights.clone()), None);
-    let (mut input, mut out) = (Buffer::new(25, depth).unwrap(), Buffer::new(25, outputs).unwrap());
-    for row in 0..25 {
-        input.row_mut(row).fill_with(|| f32::from(random.i8(..)) / 128.0);
-    }
-    let mut pool = ThreadPool::new(2).unwrap();
+    let plain =
+        Tensor::from_values(depth, (0..outputs * depth).map(|_| random.f32() - 0.5).collect());
+    let (mut input, mut pool) =
+        (Buffer::new(most_rows, depth).unwrap(), ThreadPool::new(2).unwrap());
+    let mut forms = Vec::from_iter(synthetic::codings().into_iter().map(Coded::from));
+    forms.push(Coded { order: Some(synthetic::shuffled(depth)), ..forms[3].clone() });
     for isa in every_isa() {
-        let steps = [
-            (PanelFormat::F32, 0.0),
-            (PanelFormat::F16, 2e-4),
-            (isa.bf16(), 1e-3),
-            (PanelFormat::Int8, 4e-3),
-            (PanelFormat::Int4, 0.11),
-        ];
-        for (format, rounding) in steps {
-            let mut room = arena::Footprint::default();
-            room.add(&linear, format);
-            let mut arena = WeightArena::new(room, isa).unwrap();
-            let matrix = arena.load(&linear, format, &mut pool).unwrap();
+        let floats = [(PanelFormat::F32, 0.0), (PanelFormat::F16, 2e-4), (isa.bf16(), 1e-3)];
+        let floats = floats.map(|(format, rounding)| (plain.clone(), format, rounding));
+        let coded = forms.iter().map(|coded| {
+            (synthetic::coded_tensor(outputs, depth, coded.clone(), 5.0, 1), PanelFormat::F32, 0.0)
+        });
+        for (tensor, floats, rounding) in floats.into_iter().chain(coded) {
+            let (weights, linear) = (tensor.to_vec().unwrap(), Linear::plain(tensor, None));
+            let (format, matrix) =
+                (Format::of(&linear, floats), load_alone(isa, &linear, floats, &mut pool));
             let mut stored = vec![0.0; weights.len()];
-            stored
-                .chunks_mut(depth)
-                .enumerate()
-                .for_each(|(row, values)| matrix.add_row(row, values));
-            assert!(
-                stored.iter().zip(&weights).all(|(a, b)| (a - b).abs() <= rounding),
-                "{format:?}"
-            );
+            stored.chunks_mut(depth).enumerate().for_each(|(row, sums)| matrix.add_row(row, sums));
+            let is_near = |(a, b): (&f32, &f32)| (a - b).abs() <= rounding;
+            assert!(stored.iter().zip(&weights).all(is_near), "{format:?}");
 
-            for rows in 1..=25 {
-                let (source, target) = (
-                    Source { buffer: &input, column: 0, norm: None },
-                    Target { buffer: &mut out, column: 0, add: false },
-                );
-                Matmul::new(isa, &pool).run(&mut pool, rows, source, &matrix, 0, target);
-                for row in 0..rows {
-                    for (got, weights) in out.row(row).iter().zip(stored.chunks(depth)) {
-                        let expected: f32 =
-                            weights.iter().zip(input.row(row)).map(|(w, x)| w * x).sum();
-                        assert!(
-                            (got - expected).abs() < 2e-4,
-                            "{format:?}, {rows} rows, {}",
-                            isa.name()
-                        );
-                    }
-                }
+            // Each group has the largest level, and a scale of its own.
+            let largest =
+                if format.instruction(isa) == layout::Instruction::I16 { 32_767 } else { 127 };
+            let order = linear.coded().and_then(|coded| coded.order);
+            for (row, at) in (0..most_rows).flat_map(|row| (0..depth).map(move |at| (row, at))) {
+                let level =
+                    if at % 32 == row % 20 { largest } else { random.i32(-largest..=largest) };
+                let column = order.as_ref().map_or(at, |order| order[at] as usize);
+                input.row_mut(row)[column] =
+                    level as f32 / ((largest + 1) << ((row + at / 32) % 3)) as f32;
             }
+            let all = multiply(isa, &mut pool, most_rows, &input, &matrix);
+            for (at, got) in all.iter().enumerate() {
+                let products = stored[at % outputs * depth..].iter().zip(input.row(at / outputs));
+                let expected: f32 = products.map(|(w, x)| w * x).sum();
+                assert!(
+                    (got - expected).abs() < 2e-4,
+                    "{format:?} on {}: {got} for {expected}",
+                    isa.name()
+                );
+            }
+            for rows in (1..=25).chain([48]) {
+                let found = multiply(isa, &mut pool, rows, &input, &matrix);
+                assert!(all.starts_with(&found), "{format:?}, {rows} rows, {}", isa.name());
+            }
+        }
+    }
+}
+
+/// The largest codes times the largest activations are what could overflow a sum in `i16`.
+#[test]
+fn the_largest_products_do_not_overflow() {
+    let (mut input, mut pool) = (Buffer::new(2, 64).unwrap(), ThreadPool::new(1).unwrap());
+    input.row_mut(0).fill(1.0);
+    input.row_mut(1).fill(-1.0);
+    for coding in synthetic::codings() {
+        let Some((_, highest)) = coding.levels.ends() else { continue };
+        let group = Group { levels: [highest as i8; 32], scale: 1.0, ..Group::default() };
+        let read = move |_, out: &mut [Group]| {
+            out.fill(group);
+            Ok(())
+        };
+        let linear = Linear::plain(Tensor::of_groups(1, 64, coding, read), None);
+        for isa in every_isa() {
+            let matrix = load_alone(isa, &linear, PanelFormat::F32, &mut pool);
+            let (found, sum) =
+                (multiply(isa, &mut pool, 2, &input, &matrix), 64.0 * highest as f32);
+            assert!(
+                (found[0] - sum).abs() + (found[1] + sum).abs() < 0.01,
+                "{coding:?} on {}",
+                isa.name()
+            );
         }
     }
 }
@@ -224,7 +273,12 @@ fn what_cannot_fit_is_refused_before_any_weight_is_read() {
     let mut model = synthetic::model(Style::Llama, Shape::TINY, 1);
     model.embedding.blocks[0] = Tensor::new(1 << 20, 64, |_, _| panic!("a weight was read"));
     let refusal = |settings: &DeviceSettings, mebibytes: usize| {
-        let budget = Budget::new(kernels::supported()[0], &model, settings, Some(mebibytes << 20));
+        let budget = Budget::new(
+            kernels::supported()[0],
+            &quantize::apply(&model, settings),
+            settings,
+            Some(mebibytes << 20),
+        );
         budget.err().map(|error| error.to_string()).unwrap_or_default()
     };
     let cache = |bytes| DeviceSettings { cache_bytes: Some(bytes), ..DeviceSettings::default() };

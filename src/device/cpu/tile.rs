@@ -1,31 +1,25 @@
-//! The one multiplication kernel: a tile of rows times a run of panels. It serves the linear
+//! The multiplication kernel for floats: a tile of rows times a run of panels. It serves the linear
 //! layers and both halves of attention.
 //!
 //! Each output is one lane of one accumulator, which takes the products in order of depth. So the
 //! number of rows in the tile cannot change a bit of it.
 
-use half::f16;
-
 use super::layout::{BLOCK_WORDS, PanelFormat, Strides};
 use super::prefetch::{CACHE_LINE, Part, Prefetcher};
 use super::simd::Simd;
-
-const SCALES_AHEAD: usize = 512;
 
 pub struct Product<'a> {
     pub format: PanelFormat,
     pub rows: usize,
     pub tile: *const u32,
-    /// A whole number of the format's groups.
+    /// A whole number of the format's blocks.
     pub depth: usize,
     pub panels: *const u8,
     pub panel_count: usize,
     pub strides: Strides,
-    /// For the integer formats.
-    pub scales: *const f16,
     pub out: *mut f32,
     pub out_stride: usize,
-    /// Go on from the sums in `out`. Not for the integer formats.
+    /// Go on from the sums in `out`.
     pub resume: bool,
     pub ahead: Part<'a>,
 }
@@ -53,8 +47,6 @@ pub unsafe fn multiply<S: Simd>(product: &Product) {
         PanelFormat::F16 => by_rows!(F16),
         PanelFormat::Bf16 if const { !S::BF16_DOT } => by_rows!(Bf16),
         PanelFormat::Bf16Pairs if const { S::BF16_DOT } => by_rows!(Bf16Pairs),
-        PanelFormat::Int8 => by_rows!(Int8),
-        PanelFormat::Int4 => by_rows!(Int4),
         format => unreachable!("{format:?} on {}", S::NAME),
     }
 }
@@ -72,7 +64,7 @@ macro_rules! fixed {
         }
     )*};
 }
-fixed!(F32 F16 Bf16 Bf16Pairs Int8 Int4);
+fixed!(F32 F16 Bf16 Bf16Pairs);
 
 type Sums<S, const ROWS: usize> = [[<S as Simd>::Vector; 2]; ROWS];
 
@@ -80,7 +72,6 @@ struct Cursor {
     tile: *const u32,
     panel: *const u8,
     strides: Strides,
-    scales: *const f16,
     prefetcher: Prefetcher,
 }
 
@@ -90,12 +81,11 @@ struct Cursor {
     reason = "an iterator's closure would be compiled without the instruction set"
 )]
 unsafe fn run<S: Simd, F: Fixed, const ROWS: usize>(product: &Product) {
-    let Product { tile, panels, strides, scales, out_stride, .. } = *product;
-    let groups = product.depth / F::FORMAT.group();
-    let blocks = product.panel_count * product.depth / (BLOCK_WORDS * F::FORMAT.values_per_word());
+    let Product { tile, panels, strides, out_stride, .. } = *product;
+    let blocks = F::FORMAT.blocks(product.depth);
     let lines = BLOCK_WORDS * F::FORMAT.word_bytes(2 * S::LANES) / CACHE_LINE;
-    let prefetcher = Prefetcher::new(product.ahead, blocks, lines);
-    let mut at = Cursor { tile, panel: panels, strides, scales, prefetcher };
+    let prefetcher = Prefetcher::new(product.ahead, product.panel_count * blocks, lines);
+    let mut at = Cursor { tile, panel: panels, strides, prefetcher };
     for panel in 0..product.panel_count {
         // SAFETY: the cursor moves over `depth` of the tile and of this panel, and `out` is used
         // for `ROWS` rows of this panel's columns. The caller vouches for all three.
@@ -109,44 +99,13 @@ unsafe fn run<S: Simd, F: Fixed, const ROWS: usize>(product: &Product) {
                     sums[row] = [S::load(out(row, 0).cast()), S::load(out(row, 1).cast())];
                 }
             }
-            for _ in 0..groups {
-                if F::FORMAT.is_integer() {
-                    integer_group::<S, F, ROWS>(&mut at, &mut sums);
-                } else {
-                    block::<S, F, ROWS>(&mut at, &mut sums);
-                }
+            for _ in 0..blocks {
+                block::<S, F, ROWS>(&mut at, &mut sums);
             }
             for row in 0..ROWS {
                 for half in 0..2 {
-                    if F::FORMAT.is_integer() {
-                        sums[row][half] =
-                            S::mul(sums[row][half], S::splat(*at.tile.add(row * BLOCK_WORDS)));
-                    }
                     S::store(out(row, half), sums[row][half]);
                 }
-            }
-        }
-    }
-}
-
-#[inline(always)]
-unsafe fn integer_group<S: Simd, F: Fixed, const ROWS: usize>(
-    at: &mut Cursor,
-    sums: &mut Sums<S, ROWS>,
-) {
-    // SAFETY: the cursor is at the start of a group, which has a scale for each column.
-    unsafe {
-        let mut exact = [[S::splat(0); 2]; ROWS];
-        for _ in 0..F::FORMAT.group() / (2 * BLOCK_WORDS) {
-            block::<S, F, ROWS>(at, &mut exact);
-        }
-        S::prefetch(at.scales.wrapping_add(SCALES_AHEAD).cast());
-        for half in 0..2 {
-            let scales = S::load_f16(at.scales.cast());
-            at.scales = at.scales.add(S::LANES);
-            for row in 0..ROWS {
-                sums[row][half] =
-                    S::dot_f32(sums[row][half], S::i32_to_f32(exact[row][half]), scales);
             }
         }
     }
@@ -189,8 +148,6 @@ unsafe fn word<S: Simd, F: Fixed, const ROWS: usize>(
             }
             PanelFormat::F16 => [S::load_f16(from), S::load_f16(from.add(half_bytes))],
             PanelFormat::Bf16 => S::load_bf16(from),
-            PanelFormat::Int8 => [S::load_i8(from), S::load_i8(from.add(half_bytes))],
-            PanelFormat::Int4 => S::load_i4(from),
         };
         for (row, sums) in sums.iter_mut().enumerate() {
             let x = S::splat(*at.tile.add(row * BLOCK_WORDS + index));
@@ -200,7 +157,6 @@ unsafe fn word<S: Simd, F: Fixed, const ROWS: usize>(
                         S::dot_f32(*sum, x, columns)
                     }
                     PanelFormat::Bf16Pairs => S::dot_bf16(*sum, x, columns),
-                    PanelFormat::Int8 | PanelFormat::Int4 => S::dot_i16(*sum, x, columns),
                 };
             }
         }

@@ -11,7 +11,18 @@ macro_rules! structs {
 }
 
 structs! {
-    Weights { records: Address, tiles: i32, steps: i32 }
+    Coding {
+        record_bytes: i32,
+        bits: i32,
+        levels: i32,
+        centre: f32,
+        offsets: i32,
+        wide: i32,
+        half_bytes: i32,
+        steps: i32,
+        first_step: i32,
+    }
+    Weights { records: Address, tiles: i32, steps: i32, coding: Coding }
     Table { weights: Weights, format: i32 }
     Norm { weight: Address, bias: Address, size: i32, centred: i32, epsilon: f32 }
     Heads {
@@ -115,6 +126,7 @@ structs! {
         input: Address,
         output: Address,
         norm: Norm,
+        order: Address,
         input_is_full: i32,
         input_stride: i32,
         output_stride: i32,

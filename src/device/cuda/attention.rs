@@ -14,7 +14,7 @@ use super::queue::{Call, Queue};
 use super::step_buffer::Addresses;
 use super::weights::{Buffer, Norm, Vector};
 use crate::device::operations::LayerAttention;
-use crate::model::{AttentionSpec, Model, Pairing, Projection, Tensor};
+use crate::model::{AttentionSpec, Model, Pairing, Projection};
 
 const PLACE_WARPS: usize = 4;
 /// The largest head that a matmul can norm.
@@ -239,7 +239,6 @@ pub fn with_adjacent_pairs(model: &Model) -> Option<Model> {
             (sources[at], sources[at + 1]) = (head + first, head + second);
         }
     }
-    let sources: Arc<[usize]> = sources.into();
 
     let mut model = model.clone();
     model.spec.attention.rope.as_mut()?.pairing = Pairing::Adjacent;
@@ -254,11 +253,7 @@ pub fn with_adjacent_pairs(model: &Model) -> Option<Model> {
             }
             (norm.weight, norm.bias) = (reorder(&norm.weight), norm.bias.as_ref().map(reorder));
         }
-        let (original, sources) = (qkv.blocks[0].clone(), sources.clone());
-        qkv.blocks[0] = Tensor::new(original.rows, original.columns, move |rows, out| {
-            let mut rows = sources[rows].iter().zip(out.chunks_mut(original.columns));
-            rows.try_for_each(|(&row, out)| original.read(row..row + 1, out))
-        });
+        qkv.blocks[0] = qkv.blocks[0].select(sources[..qkv.blocks[0].rows].to_vec());
     }
     Some(model)
 }

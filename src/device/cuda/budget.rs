@@ -6,9 +6,9 @@ use anyhow::{Result, ensure};
 
 use super::attention_tiles::PAGE_TOKENS;
 use super::driver::Properties;
-use super::packing::{Packing, WeightFormat};
+use super::packing::Packing;
+use crate::device::DeviceSettings;
 use crate::device::part::Part;
-use crate::device::{DeviceSettings, Quantization};
 use crate::model::{Convert, Dtype, Linear, Model, Norm, Routing};
 
 /// For graphs, and for whatever else runs on the GPU: this, or a twentieth of it if that is more.
@@ -21,7 +21,6 @@ pub const MOST_CONTEXTS: usize = 256;
 #[derive(Clone, Copy)]
 pub struct Formats {
     pub dtype: Dtype,
-    pub weights: WeightFormat,
 }
 
 impl Formats {
@@ -38,26 +37,12 @@ impl Formats {
             gpu.name,
         );
         let own = if model.spec.stored == Dtype::F16 { Dtype::F16 } else { Self::widest(gpu) };
-        let weights = match settings.quantization {
-            None => WeightFormat::Plain,
-            Some(Quantization::Int8) => WeightFormat::Int8,
-            Some(Quantization::Int4) => WeightFormat::Int4,
-        };
-        Ok(Self { dtype: settings.dtype.unwrap_or(own), weights })
+        Ok(Self { dtype: settings.dtype.unwrap_or(own) })
     }
 
     /// The type with the widest range that the GPU computes in.
     pub fn widest(gpu: &Properties) -> Dtype {
         if gpu.is_turing() { Dtype::F16 } else { Dtype::Bf16 }
-    }
-
-    pub fn packing(self, linear: &Linear, sensitive: bool) -> Packing<'_> {
-        let coarse = sensitive && self.weights == WeightFormat::Int4;
-        Packing {
-            linear,
-            format: if coarse { WeightFormat::Int8 } else { self.weights },
-            dtype: self.dtype,
-        }
     }
 
     /// Of a stage with these layers.
@@ -110,12 +95,7 @@ impl Convert for Total {
     type Routing = ();
 
     fn convert_linear(&mut self, linear: &Linear) -> Result<()> {
-        self.bytes += self.formats.packing(linear, false).bytes();
-        Ok(())
-    }
-
-    fn convert_sensitive(&mut self, linear: &Linear) -> Result<()> {
-        self.bytes += self.formats.packing(linear, true).bytes();
+        self.bytes += Packing::new(linear, self.formats.dtype).bytes();
         Ok(())
     }
 

@@ -24,23 +24,33 @@ pub struct Target<'a> {
 
 impl Source<'_> {
     /// Whether a streaming matmul could apply its norm.
-    pub fn is_normed(&self) -> bool {
-        self.norm.is_some() && self.buffer.precision == Precision::Full
+    pub fn is_normed_for(&self, matrix: &Matrix) -> bool {
+        self.norm.is_some() && self.buffer.precision == Precision::Full && matrix.order.is_none()
     }
 
     /// Returns rows that a matmul with this layout can read, and lists the launch that makes them
-    /// if these will not do. Each row has `blocks` runs of `size` inputs.
-    pub fn readable(self, queue: &mut Queue, layout: Layout, blocks: usize, size: usize) -> Self {
+    /// if these will not do. Each row has `blocks` runs of the matrix's inputs.
+    pub fn readable(
+        self,
+        queue: &mut Queue,
+        layout: Layout,
+        blocks: usize,
+        matrix: &Matrix,
+    ) -> Self {
         assert!(self.norm.is_none() || blocks == 1, "a norm covers one block's inputs");
         let full = self.buffer.precision == Precision::Full;
-        if layout.norms_inside || self.norm.is_none() && !full && size.is_multiple_of(8) {
+        let (size, order) = (matrix.inputs, matrix.order.as_ref());
+        let is_ready = self.norm.is_none() && !full && size.is_multiple_of(8) && order.is_none();
+        if layout.norms_inside || is_ready {
             return self;
         }
-        assert!(blocks * size.next_multiple_of(8) <= self.scratch.stride);
+        let copies = if order.is_some() { 2 } else { 1 };
+        assert!(copies * blocks * size.next_multiple_of(8) <= self.scratch.stride);
         let arguments = arguments::Prepare {
             input: self.buffer.address(),
             output: self.scratch.address(),
             norm: Norm::argument(self.norm),
+            order: order.map_or(0, |order| order.address()),
             input_is_full: full.into(),
             input_stride: self.buffer.stride as i32,
             output_stride: self.scratch.stride as i32,
@@ -53,7 +63,7 @@ impl Source<'_> {
 }
 
 pub fn multiply(queue: &mut Queue, source: Source, matrix: &Matrix, target: Target) {
-    let load = Load::dense(matrix.dimensions.blocks, source.rows, source.is_normed());
+    let load = Load::dense(matrix.dimensions.blocks, source.rows, source.is_normed_for(matrix));
     multiply_as(queue, queue.chooser(matrix, load).choose(), source, matrix, target);
 }
 
@@ -67,7 +77,7 @@ pub fn multiply_as(
     let blocks = matrix.dimensions.blocks;
     let plain = blocks == 1 && target.column == 0 && matrix.activation == Activation::Identity;
     assert!(plain || target.buffer.precision == Precision::Working, "f32 rows take plain sums");
-    let source = source.readable(queue, layout, blocks, matrix.inputs);
+    let source = source.readable(queue, layout, blocks, matrix);
     let arguments = describe(queue, layout, source, matrix, target);
     let grid = [source.rows.div_ceil(layout.tiling.rows()), layout.across, blocks * layout.shares];
     let call = Call::Matmul(layout.tiling, matrix.dimensions.format, arguments);

@@ -149,17 +149,17 @@ impl Chooser<'_> {
         if layout.tiling.streams() {
             return 0;
         }
-        let (Dimensions { format, tiles, steps, .. }, rows) = (self.matrix, layout.tiling.rows());
-        let operands = steps * (tiles * format.record_bytes() + layout.across * rows * STEP_BYTES);
+        let (Dimensions { record_bytes, tiles, steps, .. }, rows) =
+            (self.matrix, layout.tiling.rows());
+        let operands = steps * (tiles * record_bytes + layout.across * rows * STEP_BYTES);
         let runs = if layout.shares > 1 { layout.splits } else { 0 };
         self.groups(layout.tiling) * (operands + 2 * 4 * runs * rows * tiles * TILE_OUTPUTS)
     }
 
     /// There is none unless eight warps fit on a multiprocessor.
     fn tiled(self, tiling: Tiling, tiles: usize, shares: usize) -> Option<Layout> {
-        let Dimensions { format, .. } = self.matrix;
-        let stage_bytes =
-            (tiles * format.record_bytes()).next_multiple_of(128) + tiling.rows() * STEP_BYTES;
+        let Dimensions { format, record_bytes, .. } = self.matrix;
+        let stage_bytes = (tiles * record_bytes).next_multiple_of(128) + tiling.rows() * STEP_BYTES;
         let across = self.matrix.tiles.div_ceil(tiles);
         let bytes = |stages: usize| (stages * stage_bytes).max(tiling.sums_bytes());
         let fits = |blocks, stages| self.gpu.fits(blocks, bytes(stages));
@@ -195,7 +195,7 @@ impl Chooser<'_> {
                 true => (0, SCRATCH_BYTES + rows * normed_row_bytes),
                 false => (rows.min(tiling.rows()) * STEP_BYTES, 0),
             };
-            let stage_bytes = matrix.format.record_bytes() / tile_parts + input_bytes;
+            let stage_bytes = matrix.record_bytes / tile_parts + input_bytes;
             let ring_bytes = stages.min(matrix.steps.div_ceil(splits)) * stage_bytes;
             let rings_bytes = parts * splits / shares * ring_bytes;
             Layout {
@@ -231,7 +231,7 @@ impl Chooser<'_> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::device::cuda::budget::Formats;
+    use crate::device::cuda::packing::Packing;
     use crate::model::Dtype;
     use crate::model::synthetic::{self, Shape, Style};
 
@@ -241,14 +241,15 @@ mod tests {
         let each = shapes.map(|[vocab, hidden, inner, heads, kv_heads]| {
             let shape =
                 Shape { vocab, hidden, inner, heads, kv_heads, head_size: 128, ..Shape::TINY };
-            let model = synthetic::model(Style::Llama, shape, 1);
+            let mut codings = synthetic::codings().into_iter();
+            let coded = codings.find(|&own| WeightFormat::of(Some(own)) == format).map(Into::into);
+            let model = synthetic::coded(&synthetic::model(Style::Llama, shape, 1), &[coded]);
             let mlp = model.layers[0].feed_forward.dense.as_ref().unwrap();
             let qkv = model.layers[0].linears()[0];
             assert_eq!(qkv.outputs(), model.spec.attention.input_width());
             let (output, head) = (&model.layers[0].attention_output, &model.embedding);
-            let formats = Formats { dtype: Dtype::Bf16, weights: format };
             [(qkv, true), (output, false), (&mlp.up, true), (&mlp.down, false), (head, true)]
-                .map(|(linear, normed)| (formats.packing(linear, false).dimensions(), normed))
+                .map(|(linear, normed)| (Packing::new(linear, Dtype::Bf16).dimensions(), normed))
         });
         each.concat()
     }

@@ -6,6 +6,7 @@ mod attention;
 mod attention_layout;
 mod attention_tiles;
 mod budget;
+mod coded_record;
 mod cublas;
 mod driver;
 mod exchange;
@@ -47,7 +48,7 @@ use self::driver::{Gpu, Properties};
 use self::exchange::Exchange;
 use self::matmul::{Source, Target};
 use self::moe::{LoadedRouting, MoE};
-use self::packing::WeightFormat;
+use self::packing::Packing;
 use self::pipeline::{Inbound, Pipeline, Stage};
 use self::plan::{Card, Plan, Share};
 use self::queue::{Call, Queue};
@@ -56,7 +57,8 @@ use self::step_bounds::StepBounds;
 use self::step_buffer::{Addresses, StepBuffer};
 use self::weights::{Buffer, Matrix, Norm};
 use super::operations::{Device, Experts, Input, LayerAttention, Output, Precision};
-use super::{Capacity, DeviceSettings, Gpus, Outcome, Runner, Step};
+use super::{Capacity, DeviceSettings, Gpus, Outcome, Runner, Step, quantize};
+use crate::model::coding::Coding;
 use crate::model::{self, Convert, Linear, Model, Projection, Routing};
 
 /// The least of a context that attention gives to a block.
@@ -87,7 +89,7 @@ pub fn open_checked(
              which of them has which layers"
         );
     }
-    let verdict = self_check::run(&used, plan.formats, tuning, model)?;
+    let verdict = self_check::run(&used, plan.formats, tuning, &quantize::apply(model, settings))?;
     verdict.complaints.iter().for_each(|complaint| log::warn!("{complaint}"));
     let loaded = Pipeline::load(&stages, plan.formats, verdict.tuning, model, settings);
     match loaded {
@@ -140,6 +142,8 @@ fn enough_gpus(cards: Vec<Card>, model: &Model, settings: &DeviceSettings) -> Op
 struct Cuda {
     gpu: Arc<Gpu>,
     formats: Formats,
+    /// That of the most weights.
+    coding: Option<Coding>,
     threads: Option<usize>,
     max_rows: usize,
     /// This is zero in every stage but the last.
@@ -175,6 +179,7 @@ impl Cuda {
         Ok(Self {
             gpu: gpu.clone(),
             formats,
+            coding: model.usual_coding(),
             threads: settings.threads,
             max_rows,
             max_samples,
@@ -203,12 +208,6 @@ impl Cuda {
         self.bounds.pages = 0;
         self.attention.free_cache();
     }
-
-    fn load(&mut self, linear: &Linear, sensitive: bool) -> Result<Matrix> {
-        let cores = || std::thread::available_parallelism().map_or(1, usize::from);
-        let threads = *self.threads.get_or_insert_with(cores);
-        Matrix::load(&self.gpu, self.formats.packing(linear, sensitive), threads, &mut self.staging)
-    }
 }
 
 /// The most rows in a step, and the most samples at once, of a stage with these layers.
@@ -219,7 +218,11 @@ fn row_limits(model: &Model, layers: &Range<usize>, settings: &DeviceSettings) -
 
 /// The most columns that any matmul reads from one row, with each block's inputs padded.
 fn widest_input(model: &Model) -> usize {
-    let padded = |linear: &Linear| linear.inputs().next_multiple_of(8);
+    // Inputs that are put in another order are there twice.
+    let copies = |linear: &Linear| {
+        1 + usize::from(linear.coded().is_some_and(|coded| coded.order.is_some()))
+    };
+    let padded = |linear: &Linear| copies(linear) * linear.inputs().next_multiple_of(8);
     // A row feeds only one expert's block at a time, but it feeds the blocks of all heads at once.
     let all_heads = model.layers.iter().map(|layer| match &layer.projection {
         Projection::Fused(_) => 0,
@@ -236,11 +239,14 @@ impl Convert for Cuda {
     type Routing = LoadedRouting;
 
     fn convert_linear(&mut self, linear: &Linear) -> Result<Matrix> {
-        self.load(linear, false)
-    }
-
-    fn convert_sensitive(&mut self, linear: &Linear) -> Result<Matrix> {
-        self.load(linear, true)
+        let cores = || std::thread::available_parallelism().map_or(1, usize::from);
+        let threads = *self.threads.get_or_insert_with(cores);
+        Matrix::load(
+            &self.gpu,
+            Packing::new(linear, self.formats.dtype),
+            threads,
+            &mut self.staging,
+        )
     }
 
     fn convert_norm(&mut self, norm: &model::Norm) -> Result<Norm> {
@@ -257,11 +263,8 @@ impl Device for Cuda {
 
     fn describe(&self) -> String {
         let Properties { name, architecture, .. } = &self.gpu.properties;
-        let weights = match self.formats.weights {
-            WeightFormat::Plain => "",
-            WeightFormat::Int8 => " with int8 weights",
-            WeightFormat::Int4 => " with int4 weights",
-        };
+        let weights = self.coding.map(|coding| format!(" with {} weights", coding.name()));
+        let weights = weights.unwrap_or_default();
         format!("{name} (CUDA, sm_{architecture}, {}{weights})", self.formats.dtype.name())
     }
 
@@ -278,10 +281,7 @@ impl Device for Cuda {
             page_tokens: PAGE_TOKENS,
             pages: self.bounds.pages,
             max_rows: self.max_rows,
-            cheap_rows: match self.formats.weights {
-                WeightFormat::Plain => CHEAP_ROWS,
-                WeightFormat::Int8 | WeightFormat::Int4 => CHEAP_QUANTISED_ROWS,
-            },
+            cheap_rows: if self.coding.is_some() { CHEAP_QUANTISED_ROWS } else { CHEAP_ROWS },
             asynchronous: true,
         }
     }

@@ -10,7 +10,7 @@ use super::driver::{Gpu, Memory};
 use super::matmul::{Source, Target, describe};
 use super::matmul_choice::Load;
 use super::matmul_tiling::{Layout, STREAM_WARPS, Tiling};
-use super::packing::{TILE_OUTPUTS, WeightFormat};
+use super::packing::TILE_OUTPUTS;
 use super::queue::{Call, Queue};
 use super::weights::{Buffer, Matrix, Vector};
 use crate::device::operations::{Experts, Precision};
@@ -115,10 +115,10 @@ impl MoE {
             ]
         };
         // The router and the experts read the same normed rows.
-        let inside = layouts(source.is_normed());
+        let inside = layouts(source.is_normed_for(up));
         let [router_layout, up_layout] =
             if inside.iter().all(|layout| layout.norms_inside) { inside } else { layouts(false) };
-        let source = source.readable(queue, up_layout, 1, up.inputs);
+        let source = source.readable(queue, up_layout, 1, up);
 
         let group_rows = up_layout.tiling.rows();
         let grouping = GroupExperts {
@@ -138,16 +138,11 @@ impl MoE {
             weights: self.weights.address(),
             counters: self.route_counters.address(),
         };
-        let call = match experts.router.dimensions.format {
-            WeightFormat::Plain => Call::RoutePlain(route),
-            WeightFormat::Int8 => Call::RouteInt8(route),
-            WeightFormat::Int4 => unreachable!("a router is sensitive"),
-        };
         let shared_bytes = router_layout.shared_bytes.max(experts.routing.shared_bytes());
         queue.push(
             [rows.div_ceil(Tiling::Stream.rows()), router_layout.across, 1],
             shared_bytes,
-            call,
+            Call::Route(route),
         );
 
         let expand = describe(queue, up_layout, source, up, target(&self.inner));
@@ -162,7 +157,7 @@ impl MoE {
         let layout = queue.chooser(down, load).choose_among(|tiling| tiling.rows() == group_rows);
         let inner =
             Source { buffer: &self.inner, norm: None, rows: members, scratch: &self.padded_inner };
-        let inner = inner.readable(queue, layout, 1, down.inputs);
+        let inner = inner.readable(queue, layout, 1, down);
         let contract = Matmul {
             fan_out: 1,
             destination: Destination::MixExperts,

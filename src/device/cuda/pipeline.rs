@@ -17,7 +17,7 @@ use super::weights::Buffer;
 use super::{Cuda, attention};
 use crate::device::cache_size::reserve_cache;
 use crate::device::decoder::Decoder;
-use crate::device::{Capacity, DeviceSettings, Outcome, Runner, Step, Token};
+use crate::device::{Capacity, DeviceSettings, Outcome, Runner, Step, Token, quantize};
 use crate::model::Model;
 
 #[derive(Clone)]
@@ -85,6 +85,7 @@ impl Pipeline {
         model: &Model,
         settings: &DeviceSettings,
     ) -> Result<Self> {
+        let model = &quantize::apply(model, settings);
         let reordered = attention::with_adjacent_pairs(model);
         let model = reordered.as_ref().unwrap_or(model);
         let load = |stage: &Stage| {

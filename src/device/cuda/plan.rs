@@ -11,7 +11,7 @@ use super::driver::Properties;
 use super::matmul_choice::run_sums_bytes;
 use super::packing::STEP_INPUTS;
 use super::{row_limits, widest_input};
-use crate::device::{DeviceSettings, Gpus};
+use crate::device::{DeviceSettings, Gpus, quantize};
 use crate::model::Model;
 
 /// These cover a row's part of the step buffer and the results, a sample's lists, and all counters.
@@ -50,7 +50,8 @@ impl Plan {
     /// cache are in proportion to its free memory, as nearly as whole layers can be.
     pub fn new(cards: &[Card], model: &Model, settings: &DeviceSettings) -> Result<Self> {
         let gpus = Vec::from_iter(cards.iter().map(|card| card.gpu.clone()));
-        let formats = Formats::choose(&gpus, model, settings)?;
+        let (formats, model) =
+            (Formats::choose(&gpus, model, settings)?, &quantize::apply(model, settings));
         let (all, needs) = (model.layers.len(), Working::of(model));
         let worth = |shares: &[Share]| shares.iter().map(Share::worth).min().unwrap_or(i64::MAX);
         // Entry `end` is the best way to put the layers before `end` on the cards so far.

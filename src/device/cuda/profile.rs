@@ -9,13 +9,15 @@ use super::budget::Formats;
 use super::cublas::Cublas;
 use super::driver::{Event, Gpu, Memory};
 use super::matmul::{Source, Target, multiply};
-use super::packing::{self, WeightFormat};
+use super::packing::{self, Packing};
 use super::queue::Queue;
 use super::selection;
 use super::tuning::Tuning;
 use super::weights::{Buffer, Matrix};
 use crate::device::operations::Precision;
-use crate::device::{DeviceSettings, Gpus, Outcome, Pick, Runner, Sample, Segment, Step, Token};
+use crate::device::{
+    DeviceSettings, Gpus, Outcome, Pick, Runner, Sample, Segment, Step, Token, quantize,
+};
 use crate::model::{Dtype, Linear, Model};
 
 /// Several times any GPU's L2 cache.
@@ -81,7 +83,7 @@ impl Profiler {
     /// As they are stored on the GPU.
     pub fn weight_bytes(&self, model: &Model, settings: &DeviceSettings) -> Result<usize> {
         let formats = Formats::choose(std::slice::from_ref(&self.gpu.properties), model, settings)?;
-        Ok(formats.weight_bytes(model, 0..model.layers.len()))
+        Ok(formats.weight_bytes(&quantize::apply(model, settings), 0..model.layers.len()))
     }
 
     /// Bytes read and written in a second.
@@ -98,9 +100,9 @@ impl Profiler {
         linear: &Linear,
         rows: &[usize],
     ) -> Result<Vec<(f64, Option<f64>)>> {
-        let linear = Linear::plain(linear.blocks[0].clone(), None);
-        let formats = Formats { dtype: self.dtype(), weights: WeightFormat::Plain };
-        let (gpu, packing) = (&self.gpu, formats.packing(&linear, false));
+        let linear = Linear::plain(linear.blocks[0].widened(), None);
+        let (gpu, dtype) = (&self.gpu, self.dtype());
+        let packing = Packing::new(&linear, dtype);
         let copies = if self.rehearsal { 1 } else { UNCACHED_BYTES.div_ceil(packing.bytes()) };
         let (threads, mut staging) = (std::thread::available_parallelism()?.get(), Vec::new());
         let matrices = (0..copies).map(|_| Matrix::load(gpu, packing, threads, &mut staging));
@@ -114,10 +116,10 @@ impl Profiler {
         let mut random = fastrand::Rng::with_seed(1);
         let values: Vec<f32> = (0..most * input.stride).map(|_| random.f32() - 0.5).collect();
         let mut bits = vec![0; values.len()];
-        packing::narrow(formats.dtype, &values, &mut bits);
+        packing::narrow(dtype, &values, &mut bits);
         input.memory().write(0, bytemuck::cast_slice(&bits))?;
 
-        let mut queue = Queue::new(gpu, formats.dtype, self.tuning)?;
+        let mut queue = Queue::new(gpu, dtype, self.tuning)?;
         let each = |work: &dyn Fn() -> Result<()>| {
             // Once outside the graph, for what cuBLAS sets up on first use.
             work()?;
@@ -139,9 +141,8 @@ impl Profiler {
             let theirs = self.cublas.as_ref().ok().map(|cublas| {
                 each(&|| {
                     // SAFETY: the matrices are plain, and the buffers have the most rows of them.
-                    let multiply = |matrix| unsafe {
-                        cublas.multiply(formats.dtype, rows, &input, matrix, &out)
-                    };
+                    let multiply =
+                        |matrix| unsafe { cublas.multiply(dtype, rows, &input, matrix, &out) };
                     matrices.iter().try_for_each(multiply)
                 })
             });

@@ -88,8 +88,7 @@ kernels! {
     Gather(Gather): gather, 256;
     Place(Place): place, 128;
     Prepare(Prepare): prepare, 256;
-    RouteInt8(Route): route_int8, 256;
-    RoutePlain(Route): route_plain, 256;
+    Route(Route): route, 256;
     Sample(Sample): sample, 512;
     Scan(Sample): scan, 512;
 }

@@ -10,15 +10,14 @@ use anyhow::{Context, Result, bail, ensure};
 use super::attention_tiles::PAGE_TOKENS;
 use super::budget::Formats;
 use super::driver::{Gpu, Properties};
-use super::packing::WeightFormat;
 use super::pipeline::{Pipeline, Stage};
 use super::selection;
 use super::tuning::Tuning;
 use crate::device::conformance::scoring::{self, Score};
-use crate::device::conformance::{self, SixteenLevels, picks};
-use crate::device::{DeviceSettings, Gpus, Quantization, Runner};
-use crate::model::Model;
+use crate::device::conformance::{self, picks};
+use crate::device::{DeviceSettings, Gpus, Runner};
 use crate::model::synthetic::{self, Shape, Style};
+use crate::model::{Coded, Linear, Model};
 
 /// A prompt that attention must split, in steps of each tile's size, and then a decode step until it
 /// is replayed.
@@ -50,7 +49,7 @@ pub struct Verdict {
 
 /// Fails unless some way of running on these GPUs is right.
 pub fn run(gpus: &[Properties], formats: Formats, wanted: Tuning, like: &Model) -> Result<Verdict> {
-    let trial = Trial::new(gpus, formats, like)?;
+    let trial = Trial::new(gpus, formats, like);
     let features = if gpus.len() == 1 { &FEATURES[..2] } else { &FEATURES };
     let without = |off: &[Feature]| {
         let turn_off = |tuning: Tuning, &(choice, _): &Feature| tuning.with(choice, 0);
@@ -60,7 +59,7 @@ pub fn run(gpus: &[Properties], formats: Formats, wanted: Tuning, like: &Model) 
     let expected = trial.against_reference(plainest).map_err(|error| {
         let fails_alone = |gpu: &&Properties| {
             let alone = Trial::new(std::slice::from_ref(gpu), formats, like);
-            alone.and_then(|alone| alone.against_reference(plainest)).is_err()
+            alone.against_reference(plainest).is_err()
         };
         let culprit = match gpus {
             [only] => Some(only),
@@ -139,18 +138,13 @@ struct Run {
 }
 
 impl<'a> Trial<'a> {
-    fn new(gpus: &'a [Properties], formats: Formats, like: &Model) -> Result<Self> {
-        let model = miniature(like, gpus.len().max(2))?;
-        let quantization = match formats.weights {
-            WeightFormat::Plain => None,
-            WeightFormat::Int8 => Some(Quantization::Int8),
-            WeightFormat::Int4 => Some(Quantization::Int4),
-        };
+    fn new(gpus: &'a [Properties], formats: Formats, like: &Model) -> Self {
+        let model = miniature(like, gpus.len().max(2));
         let (dtype, max_rows) = (Some(formats.dtype), Some(STEPS[0]));
-        let settings = DeviceSettings { dtype, quantization, max_rows, ..Default::default() };
+        let settings = DeviceSettings { dtype, max_rows, ..Default::default() };
         let tokens = scoring::random_tokens(&model, STEPS.iter().sum::<usize>() + 1, 2);
         let (next_page, hung) = Default::default();
-        Ok(Self { gpus, formats, model, settings, tokens, next_page, hung })
+        Self { gpus, formats, model, settings, tokens, next_page, hung }
     }
 
     /// Everything is made anew, since a run that fails may leave counters that are not zero.
@@ -205,7 +199,7 @@ impl<'a> Trial<'a> {
 }
 
 /// A tiny model that takes the same kernels as `like`, with heads of its size.
-fn miniature(like: &Model, layers: usize) -> Result<Model> {
+fn miniature(like: &Model, layers: usize) -> Model {
     let attention = &like.spec.attention;
     let routes = like.layers.iter().any(|layer| layer.feed_forward.routed.is_some());
     let style = match (attention.values_in_keys, routes, like.spec.parallel_residual) {
@@ -228,5 +222,12 @@ fn miniature(like: &Model, layers: usize) -> Result<Model> {
     for moe in model.layers.iter_mut().flat_map(|layer| &mut layer.feed_forward.routed) {
         (moe.routing.chosen, moe.routing.groups_kept) = (moe.routing.experts, moe.routing.groups);
     }
-    model.convert(&mut SixteenLevels)
+    let mut codings = Vec::new();
+    for coded in like.linears().into_iter().map(Linear::coded) {
+        let coded = coded.map(|coded| Coded { order: coded.order.map(|_| [].into()), ..coded });
+        if !codings.contains(&coded) {
+            codings.push(coded);
+        }
+    }
+    synthetic::coded(&model, &codings)
 }

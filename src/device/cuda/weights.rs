@@ -5,6 +5,7 @@ use std::sync::Arc;
 use anyhow::Result;
 
 use super::arguments::{self, Activation};
+use super::coded_record::Record;
 use super::driver::{Address, Gpu, Memory};
 use super::packing::{Dimensions, Packing, STEP_INPUTS};
 use crate::device::operations::Precision;
@@ -32,6 +33,9 @@ impl Vector {
 
 pub struct Matrix {
     records: Memory,
+    coding: arguments::Coding,
+    /// The input that each of its columns takes, if they are not in order.
+    pub order: Option<Memory>,
     pub bias: Vector,
     pub dimensions: Dimensions,
     /// Both are of one block.
@@ -68,9 +72,12 @@ impl Matrix {
             })?;
             records.write(start, staged)?;
         }
-        let linear = packing.linear;
+        let (linear, order) =
+            (packing.linear, packing.linear.coded().and_then(|coded| coded.order));
         Ok(Self {
             records,
+            coding: packing.coding.map(|coding| Record(coding).argument()).unwrap_or_default(),
+            order: order.map(|order| Memory::holding(gpu, &order)).transpose()?,
             bias: Vector::load(gpu, &packing.bias().unwrap_or_default())?,
             dimensions: packing.dimensions(),
             inputs: linear.inputs(),
@@ -87,7 +94,7 @@ impl Matrix {
 
     pub fn weights(&self) -> arguments::Weights {
         let (tiles, steps) = (self.dimensions.tiles as i32, self.dimensions.steps as i32);
-        arguments::Weights { records: self.records.address(), tiles, steps }
+        arguments::Weights { records: self.records.address(), tiles, steps, coding: self.coding }
     }
 
     pub fn table(&self) -> arguments::Table {

@@ -35,7 +35,8 @@ pub const RENAMED: &[(&str, &str)] = &[
 fn build(parts: &Parts) -> Result<Model> {
     let attention = parts.even_heads()?;
     let linear = |at: Scope, outputs, inputs| -> Result<Linear> {
-        Ok(Linear::plain(at.weight(inputs, outputs)?.transposed(), at.bias(outputs, true)?))
+        let weight = at.tensor("weight", &[inputs, outputs])?;
+        Ok(Linear::plain(weight.transposed(), at.bias(outputs, true)?))
     };
     let (hidden, inner) = (parts.hidden, parts.inner_size()?);
     let layers = parts.layers("h", |index, at| {

@@ -40,7 +40,7 @@ fn build(parts: &Parts) -> Result<Model> {
             parts::dense(mlp),
         ))
     })?;
-    let head = if parts.root.has("lm_head.weight") { "lm_head" } else { "embed_out" };
+    let head = if parts.root.at("lm_head").has_weight() { "lm_head" } else { "embed_out" };
     let names = Names { embedding: "embed_in", final_norm: "final_layer_norm", head };
     let mut model = parts.model(&names, attention, layers)?;
     model.spec.parallel_residual = config.flag("use_parallel_residual")?;

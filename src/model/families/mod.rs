@@ -23,7 +23,7 @@ use anyhow::{Context, Result, bail};
 use super::config::Config;
 use super::progress::Progress;
 use super::store::Store;
-use super::{Convert, Linear, Model, Norm, Routing, Tensor};
+use super::{Convert, Dtype, Linear, Model, Norm, Routing, Tensor};
 use parts::Parts;
 
 pub const FAMILIES: &[Family] = &[
@@ -88,16 +88,23 @@ impl Family {
                 self.model_type
             );
         }
-        let bytes = model.parameters() * model.spec.stored.bytes();
+        let floats = model.spec.stored;
+        let blocks = model.linears().into_iter().flat_map(|linear| &linear.blocks);
+        let bytes: usize = blocks.map(|block| block.rows * row_bytes(block, floats)).sum();
         let progress = Arc::new(Progress::new("reading the weights".into(), bytes as u64));
-        model.convert(&mut Counted { progress, element_bytes: model.spec.stored.bytes() })
+        model.convert(&mut Counted { progress, floats })
     }
 }
 
 /// Makes each matrix report to `progress` as it is read.
 struct Counted {
     progress: Arc<Progress>,
-    element_bytes: usize,
+    floats: Dtype,
+}
+
+fn row_bytes(tensor: &Tensor, floats: Dtype) -> usize {
+    let columns = tensor.columns;
+    tensor.coded().map_or(columns * floats.bytes(), |coded| coded.coding.row_bytes(columns))
 }
 
 impl Convert for Counted {
@@ -106,15 +113,19 @@ impl Convert for Counted {
     type Routing = Routing;
 
     fn convert_linear(&mut self, linear: &Linear) -> Result<Linear> {
-        let counted = |block: &Tensor| {
-            let (block, progress, bytes) =
-                (block.clone(), self.progress.clone(), self.element_bytes);
-            Tensor::new(block.rows, block.columns, move |rows, out| {
-                progress.advance((out.len() * bytes) as u64);
-                block.read(rows, out)
-            })
-        };
-        Ok(Linear { blocks: linear.blocks.iter().map(counted).collect(), ..linear.clone() })
+        Ok(linear.with_blocks(|block| {
+            let (progress, bytes) = (self.progress.clone(), row_bytes(block, self.floats));
+            let advance = move |rows: usize| {
+                progress.advance((rows * bytes) as u64);
+                Ok(())
+            };
+            let (columns, per_row, again) =
+                (block.columns, block.groups_per_row(), advance.clone());
+            block.inspected(
+                move |values| advance(values.len() / columns),
+                move |groups| again(groups.len() / per_row),
+            )
+        }))
     }
 
     fn convert_norm(&mut self, norm: &Norm) -> Result<Norm> {

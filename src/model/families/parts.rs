@@ -149,7 +149,7 @@ impl<'a> Parts<'a> {
         let (embedding, head) = (self.body.at(names.embedding), self.root.at(names.head));
         let matrix = |at: &Scope| at.weight(self.vocab, self.hidden);
         let tied = self.config.flag("tie_word_embeddings")?;
-        match (embedding.has("weight"), head.has("weight")) {
+        match (embedding.has_weight(), head.has_weight()) {
             (_, false) if tied => Ok((matrix(&embedding)?, None)),
             (false, true) if tied => Ok((matrix(&head)?, None)),
             _ => {

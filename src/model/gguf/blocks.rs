@@ -3,38 +3,44 @@
 
 use half::f16;
 
+use crate::model::coding::{Coding, GROUP, Group, IQ4_LEVELS, Levels, Offsets, Steps};
+
 #[derive(Clone, Copy)]
 pub struct BlockType {
-    pub weights: usize,
+    /// A block is one span.
+    pub coding: Coding,
     pub bytes: usize,
-    /// Fills `weights` values from `bytes` bytes.
-    pub widen: Widen,
+    /// Fills a span's groups from `bytes` bytes.
+    pub read: Read,
 }
 
-type Widen = fn(&[u8], &mut [f32]);
-
-/// The values that the four bits of an IQ4 code stand for.
-const IQ4_LEVELS: [i8; 16] =
-    [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
+type Read = fn(&[u8], &mut [Group]);
 
 impl BlockType {
     pub fn of(type_id: u32) -> Option<Self> {
-        let (weights, bytes, widen): (_, _, Widen) = match type_id {
-            2 => (32, 18, q4_0),
-            3 => (32, 20, q4_1),
-            6 => (32, 22, q5_0),
-            7 => (32, 24, q5_1),
-            8 => (32, 34, q8_0),
-            10 => (256, 84, q2_k),
-            11 => (256, 110, q3_k),
-            12 => (256, 144, q4_k),
-            13 => (256, 176, q5_k),
-            14 => (256, 210, q6_k),
-            20 => (32, 18, iq4_nl),
-            23 => (256, 136, iq4_xs),
+        let (signed, unsigned) = (Levels::signed, Levels::unsigned);
+        let (levels, steps, bytes, read): (_, _, _, Read) = match type_id {
+            2 => (signed(4), Steps::Ones, 18, q4_0),
+            3 => (unsigned(4), Steps::Ones, 20, q4_1),
+            6 => (signed(5), Steps::Ones, 22, q5_0),
+            7 => (unsigned(5), Steps::Ones, 24, q5_1),
+            8 => (signed(8), Steps::Ones, 34, q8_0),
+            10 => (unsigned(2), Steps::OfHalves, 84, q2_k),
+            11 => (signed(3), Steps::OfHalves, 110, q3_k),
+            12 => (unsigned(4), Steps::OfGroups, 144, q4_k),
+            13 => (unsigned(5), Steps::OfGroups, 176, q5_k),
+            14 => (signed(6), Steps::OfHalves, 210, q6_k),
+            20 => (Levels::Iq4, Steps::Ones, 18, iq4_nl),
+            23 => (Levels::Iq4, Steps::OfGroups, 136, iq4_xs),
             _ => return None,
         };
-        Some(Self { weights, bytes, widen })
+        let offsets = if levels == unsigned(levels.bits()) { Offsets::Any } else { Offsets::Zero };
+        let span = if steps == Steps::Ones { 1 } else { 8 };
+        Some(Self { coding: Coding { levels, offsets, steps, span, wide: false }, bytes, read })
+    }
+
+    pub fn weights(self) -> usize {
+        self.coding.span * GROUP
     }
 }
 
@@ -57,19 +63,25 @@ pub fn unread_type(type_id: u32) -> (String, &'static str) {
     (name.into(), instead)
 }
 
-/// `group` gives a group's scale and offset, and `code` the code at an index within the block.
+/// `steps` gives the steps of a half of a group, and `level` a level. Both count through the block.
 #[inline(always)]
-fn fill<const GROUP: usize>(
-    out: &mut [f32],
-    group: impl Fn(usize) -> (f32, f32),
-    code: impl Fn(usize) -> i32,
+fn fill(
+    out: &mut [Group],
+    (scale, offset): (f32, f32),
+    steps: impl Fn(usize) -> [i32; 2],
+    level: impl Fn(usize) -> i32,
 ) {
-    for (index, out) in out.chunks_exact_mut(GROUP).enumerate() {
-        let (scale, offset) = group(index);
-        for (at, value) in (index * GROUP..).zip(out) {
-            *value = scale * code(at) as f32 + offset;
-        }
+    for (index, group) in out.iter_mut().enumerate() {
+        let steps = [0, 1].map(|half| steps(2 * index + half).map(|step| step as i8));
+        let levels = std::array::from_fn(|at| level(index * GROUP + at) as i8);
+        *group = Group { levels, scale, offset, steps };
     }
+}
+
+/// A block of one group, with no steps.
+#[inline(always)]
+fn fill_one(out: &mut [Group], factors: (f32, f32), level: impl Fn(usize) -> i32) {
+    fill(&mut out[..1], factors, |_| [1; 2], level);
 }
 
 fn half_at(block: &[u8], at: usize) -> f32 {
@@ -88,82 +100,76 @@ fn five_bits(bytes: &[u8], at: usize) -> i32 {
     field::<1, 1>(bytes, at) << 4 | field::<4, 16>(&bytes[4..], at)
 }
 
-fn q4_0(block: &[u8], out: &mut [f32]) {
-    fill::<32>(out, |_| (half_at(block, 0), 0.0), |at| field::<4, 16>(&block[2..], at) - 8);
+fn q4_0(block: &[u8], out: &mut [Group]) {
+    fill_one(out, (half_at(block, 0), 0.0), |at| field::<4, 16>(&block[2..18], at) - 8);
 }
 
-fn q4_1(block: &[u8], out: &mut [f32]) {
-    let group = |_| (half_at(block, 0), half_at(block, 2));
-    fill::<32>(out, group, |at| field::<4, 16>(&block[4..], at));
+fn q4_1(block: &[u8], out: &mut [Group]) {
+    fill_one(out, (half_at(block, 0), half_at(block, 2)), |at| field::<4, 16>(&block[4..20], at));
 }
 
-fn q5_0(block: &[u8], out: &mut [f32]) {
-    fill::<32>(out, |_| (half_at(block, 0), 0.0), |at| five_bits(&block[2..], at) - 16);
+fn q5_0(block: &[u8], out: &mut [Group]) {
+    fill_one(out, (half_at(block, 0), 0.0), |at| five_bits(&block[2..22], at) - 16);
 }
 
-fn q5_1(block: &[u8], out: &mut [f32]) {
-    fill::<32>(out, |_| (half_at(block, 0), half_at(block, 2)), |at| five_bits(&block[4..], at));
+fn q5_1(block: &[u8], out: &mut [Group]) {
+    fill_one(out, (half_at(block, 0), half_at(block, 2)), |at| five_bits(&block[4..24], at));
 }
 
-fn q8_0(block: &[u8], out: &mut [f32]) {
-    fill::<32>(out, |_| (half_at(block, 0), 0.0), |at| block[2 + at].cast_signed().into());
+fn q8_0(block: &[u8], out: &mut [Group]) {
+    fill_one(out, (half_at(block, 0), 0.0), |at| block[2..34][at].cast_signed().into());
 }
 
-fn q2_k(block: &[u8], out: &mut [f32]) {
-    let (scale, offset) = (half_at(block, 80), -half_at(block, 82));
-    let group = |index: usize| {
-        (scale * f32::from(block[index] & 15), offset * f32::from(block[index] >> 4))
-    };
-    fill::<16>(out, group, |at| field::<2, 32>(&block[16..], at));
+fn q2_k(block: &[u8], out: &mut [Group]) {
+    let steps = |half: usize| [block[half] & 15, block[half] >> 4].map(i32::from);
+    let level = |at| field::<2, 32>(&block[16..], at);
+    fill(out, (half_at(block, 80), -half_at(block, 82)), steps, level);
 }
 
-fn q3_k(block: &[u8], out: &mut [f32]) {
-    let steps =
-        |index| field::<2, 4>(&block[104..], index) << 4 | field::<4, 8>(&block[96..], index);
-    let group = |index| (half_at(block, 108) * (steps(index) - 32) as f32, 0.0);
-    fill::<16>(out, group, |at| {
-        (field::<1, 32>(block, at) << 2 | field::<2, 32>(&block[32..], at)) - 4
-    });
+fn q3_k(block: &[u8], out: &mut [Group]) {
+    let step = |half| field::<2, 4>(&block[104..], half) << 4 | field::<4, 8>(&block[96..], half);
+    let level = |at| (field::<1, 32>(block, at) << 2 | field::<2, 32>(&block[32..], at)) - 4;
+    fill(out, (half_at(block, 108), 0.0), |half| [step(half) - 32, 1], level);
 }
 
-/// Q4_K and Q5_K keep six bits for each of eight scales, and as many for each offset. The last four
-/// of each borrow their top two bits from the bytes of the first four.
-fn six_bit_group(block: &[u8], index: usize) -> (f32, f32) {
-    let steps = |which: usize| {
+/// Q4_K and Q5_K keep six bits for each of eight scales' steps, and as many for each offset's. The
+/// last four of each borrow their top two bits from the bytes of the first four.
+#[inline(always)]
+fn fill_with_six_bit_steps(block: &[u8], out: &mut [Group], level: impl Fn(usize) -> i32) {
+    let step = |index: usize, which: usize| {
         let own = block[4 + 4 * which + index % 4];
         let low = block[12 + index % 4] >> (4 * which) & 15;
-        f32::from(if index < 4 { own & 63 } else { own >> 6 << 4 | low })
+        i32::from(if index < 4 { own & 63 } else { own >> 6 << 4 | low })
     };
-    (half_at(block, 0) * steps(0), -half_at(block, 2) * steps(1))
+    let steps = |half| [0, 1].map(|which| step(half / 2, which));
+    fill(out, (half_at(block, 0), -half_at(block, 2)), steps, level);
 }
 
-fn q4_k(block: &[u8], out: &mut [f32]) {
-    fill::<32>(out, |index| six_bit_group(block, index), |at| field::<4, 32>(&block[16..], at));
+fn q4_k(block: &[u8], out: &mut [Group]) {
+    fill_with_six_bit_steps(block, out, |at| field::<4, 32>(&block[16..], at));
 }
 
-fn q5_k(block: &[u8], out: &mut [f32]) {
-    let code = |at| field::<1, 32>(&block[16..], at) << 4 | field::<4, 32>(&block[48..], at);
-    fill::<32>(out, |index| six_bit_group(block, index), code);
+fn q5_k(block: &[u8], out: &mut [Group]) {
+    let level = |at| field::<1, 32>(&block[16..], at) << 4 | field::<4, 32>(&block[48..], at);
+    fill_with_six_bit_steps(block, out, level);
 }
 
-fn q6_k(block: &[u8], out: &mut [f32]) {
-    let group =
-        |index: usize| (half_at(block, 208) * f32::from(block[192 + index].cast_signed()), 0.0);
-    fill::<16>(out, group, |at| {
-        (field::<2, 32>(&block[128..], at) << 4 | field::<4, 64>(block, at)) - 32
-    });
+fn q6_k(block: &[u8], out: &mut [Group]) {
+    let steps = |half: usize| [block[192 + half].cast_signed().into(), 1];
+    let level = |at| (field::<2, 32>(&block[128..], at) << 4 | field::<4, 64>(block, at)) - 32;
+    fill(out, (half_at(block, 208), 0.0), steps, level);
 }
 
-fn iq4_code(bytes: &[u8], at: usize) -> i32 {
+fn iq4_level(bytes: &[u8], at: usize) -> i32 {
     IQ4_LEVELS[field::<4, 16>(bytes, at) as usize].into()
 }
 
-fn iq4_nl(block: &[u8], out: &mut [f32]) {
-    fill::<32>(out, |_| (half_at(block, 0), 0.0), |at| iq4_code(&block[2..], at));
+fn iq4_nl(block: &[u8], out: &mut [Group]) {
+    fill_one(out, (half_at(block, 0), 0.0), |at| iq4_level(&block[2..], at));
 }
 
-fn iq4_xs(block: &[u8], out: &mut [f32]) {
-    let steps = |index| field::<2, 1>(&block[2..], index) << 4 | field::<4, 1>(&block[4..], index);
-    let group = |index| (half_at(block, 0) * (steps(index) - 32) as f32, 0.0);
-    fill::<32>(out, group, |at| iq4_code(&block[8..], at));
+fn iq4_xs(block: &[u8], out: &mut [Group]) {
+    let step = |index| field::<2, 1>(&block[2..], index) << 4 | field::<4, 1>(&block[4..], index);
+    let steps = |half| [step(half / 2) - 32, 1];
+    fill(out, (half_at(block, 0), 0.0), steps, |at| iq4_level(&block[8..], at));
 }

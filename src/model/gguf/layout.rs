@@ -53,18 +53,9 @@ pub fn as_in_transformers(
 /// halves of their head.
 fn unpair(source: Tensor, heads: usize) -> Result<Tensor> {
     ensure!(source.rows.is_multiple_of(2 * heads), "its rows do not make {heads} heads");
-    let (size, columns) = (source.rows / heads, source.columns);
-    Ok(Tensor::new(source.rows, columns, move |rows, out| {
-        let first = rows.start / size * size;
-        let paired = source.slice(first..rows.end.next_multiple_of(size)).to_vec()?;
-        for (row, out) in rows.zip(out.chunks_mut(columns)) {
-            let (head, half, pair) = (row / size, row % size / (size / 2), row % (size / 2));
-            out.copy_from_slice(
-                &paired[(head * size + 2 * pair + half - first) * columns..][..columns],
-            );
-        }
-        Ok(())
-    }))
+    let size = source.rows / heads;
+    let paired = |row| row / size * size + 2 * (row % (size / 2)) + row % size / (size / 2);
+    Ok(source.select((0..source.rows).map(paired).collect()))
 }
 
 /// From all queries, then keys, then values, to each head's query, key and value in turn.

@@ -19,7 +19,6 @@ use super::files::file_size;
 use super::store::{Entry, Store};
 use super::watch::Watch;
 use architectures::Architecture;
-use blocks::BlockType;
 use header::Header;
 use tensors::Weight;
 
@@ -29,13 +28,12 @@ pub struct Gguf {
     metadata: Config,
     /// By GGUF's names.
     weights: Weights,
-    is_quantised: bool,
 }
 
 impl Gguf {
     /// Reads the headers of all the parts. The first has the metadata.
     pub fn open(parts: &[PathBuf], watch: &Watch) -> Result<Self> {
-        let (mut metadata, mut weights, mut is_quantised) = (None, Weights::new(), false);
+        let (mut metadata, mut weights) = (None, Weights::new());
         for path in parts {
             let (source, failed) = (watch.add(path)?, || format!("cannot use {}", path.display()));
             file_size(path)?;
@@ -44,7 +42,6 @@ impl Gguf {
             metadata.get_or_insert_with(|| Config::new(&origin, header.metadata));
             let mut unclaimed = header.file_bytes;
             for listed in &header.tensors {
-                is_quantised |= BlockType::of(listed.type_id).is_some();
                 let (name, weight) = (
                     &listed.name,
                     Weight::in_file(listed, &source, header.file_bytes, &mut unclaimed),
@@ -66,7 +63,7 @@ impl Gguf {
                 "give a part under the name that it was published with, beside the others"
             )
         );
-        Ok(Self { metadata, weights, is_quantised })
+        Ok(Self { metadata, weights })
     }
 
     /// What `config.json` would hold.
@@ -77,11 +74,6 @@ impl Gguf {
     }
 
     pub fn store(&self, config: &Config) -> Result<Store> {
-        if self.is_quantised {
-            log::info!(
-                "the GGUF's quantised weights are widened as they load; --quantize int8 takes less memory"
-            );
-        }
         let architecture = Architecture::of(&self.metadata)?;
         let weights = layout::as_in_transformers(architecture, config, self.weights.clone())?;
         let entry =

@@ -56,10 +56,10 @@ impl Weight {
             }
             (None, Some(block)) => {
                 ensure!(
-                    !outer.is_empty() && columns.is_multiple_of(block.weights),
+                    !outer.is_empty() && columns.is_multiple_of(block.weights()),
                     "it is no matrix of whole blocks"
                 );
-                check_end(columns / block.weights * block.bytes)?;
+                check_end(columns / block.weights() * block.bytes)?;
                 (Dtype::Bf16, in_blocks(source.clone(), start, block, rows, columns))
             }
             (None, None) => {
@@ -90,16 +90,17 @@ fn in_blocks(
     rows: usize,
     columns: usize,
 ) -> Tensor {
-    let row_bytes = columns / block.weights * block.bytes;
-    Tensor::new(rows, columns, move |rows, out| {
+    let row_bytes = columns / block.weights() * block.bytes;
+    Tensor::of_groups(rows, columns, block.coding, move |rows, out| {
         let mut bytes = vec![0; rows.len() * row_bytes];
         let unreadable = || format!("cannot read {}", source.path().display());
         let offset = start + (rows.start * row_bytes) as u64;
         source.read(|file| file.read_exact_at(&mut bytes, offset).with_context(unreadable))?;
-        for (bytes, out) in bytes.chunks_exact(block.bytes).zip(out.chunks_exact_mut(block.weights))
-        {
-            (block.widen)(bytes, out);
-        }
+        let blocks = out.chunks_exact_mut(block.coding.span);
+        bytes
+            .chunks_exact(block.bytes)
+            .zip(blocks)
+            .for_each(|(bytes, out)| (block.read)(bytes, out));
         Ok(())
     })
 }

@@ -1,6 +1,8 @@
 //! A checkpoint's weights by name, whatever files they lie in.
 
+mod method;
 mod pickle;
+mod quantised;
 mod raw;
 mod safetensors;
 mod scope;
@@ -18,7 +20,8 @@ use serde::Deserialize;
 pub use raw::{Element, tensor as raw_tensor};
 pub use scope::Scope;
 
-use super::config::{Config, MAX_SIZE};
+use self::method::Method;
+use super::config::Config;
 use super::files::Files;
 use super::read::read_json;
 use super::watch::WatchedFile;
@@ -30,22 +33,41 @@ type ReadEntries = fn(&File, &Arc<WatchedFile>) -> Result<Vec<(String, Entry)>>;
 const FORMATS: [(&str, ReadEntries); 2] =
     [("model.safetensors", safetensors::entries), ("pytorch_model.bin", torch::entries)];
 
+const MISMATCH: &str = "check that config.json and the weights are of the same model";
+/// These tell other servers how to round activations and the cache.
+const CALIBRATION: [&str; 8] = [
+    ".input_scale",
+    ".input_zero_point",
+    ".output_scale",
+    ".k_scale",
+    ".v_scale",
+    ".kv_scale",
+    ".k_zero_point",
+    ".v_zero_point",
+];
+
 pub struct Store {
     entries: BTreeMap<String, Entry>,
-    /// The rows and columns that share a scale in an FP8 matrix.
-    scale_block: Option<[usize; 2]>,
+    method: Option<Method>,
 }
 
 pub struct Entry {
     shape: Vec<usize>,
     /// With all but the last axis as rows; or what the entry holds, if we cannot read that.
     values: Result<(Element, Tensor), String>,
+    /// If those rows lie in a file as they are.
+    raw: Option<raw::Matrix>,
     used: Cell<bool>,
 }
 
 impl Entry {
     pub fn new(shape: Vec<usize>, dtype: Dtype, tensor: Tensor) -> Self {
-        Self { shape, values: Ok((Element::Float(dtype), tensor)), used: Cell::new(false) }
+        Self {
+            shape,
+            values: Ok((Element::Float(dtype), tensor)),
+            raw: None,
+            used: Cell::new(false),
+        }
     }
 
     fn in_file(
@@ -56,20 +78,27 @@ impl Entry {
     ) -> Self {
         let (&columns, outer) = shape.split_last().unwrap_or((&1, &[]));
         let rows = outer.iter().fold(1usize, |rows, &size| rows.saturating_mul(size));
-        let tensor =
-            |element| (element, raw::tensor(source.clone(), start, element, rows, columns));
-        Self { values: element.map(tensor), shape, used: Cell::new(false) }
+        let raw = element.map(|element| raw::Matrix {
+            source: source.clone(),
+            start,
+            element,
+            rows,
+            columns,
+        });
+        let values = raw.clone().map(|raw| (raw.element, raw.tensor()));
+        Self { values, raw: raw.ok(), shape, used: Cell::new(false) }
     }
 
     fn transposed(mut self) -> Self {
         self.shape.reverse();
-        Self { values: self.values.map(|(element, tensor)| (element, tensor.transposed())), ..self }
+        let values = self.values.map(|(element, tensor)| (element, tensor.transposed()));
+        Self { values, raw: None, ..self }
     }
 }
 
 impl Store {
     pub fn new(entries: BTreeMap<String, Entry>) -> Self {
-        Self { entries, scale_block: None }
+        Self { entries, method: None }
     }
 
     /// Whether `files` has weights that `open` reads.
@@ -78,7 +107,7 @@ impl Store {
     }
 
     pub fn open(files: &Files, config: &Config) -> Result<Self> {
-        let scale_block = scale_block(config)?;
+        let method = Method::of(config)?;
         for (name, read) in FORMATS {
             let mut entries = BTreeMap::new();
             let Some(paths) = shards(files, name)? else { continue };
@@ -92,7 +121,7 @@ impl Store {
                     entries.insert(name, entry);
                 }
             }
-            return Ok(Self { entries, scale_block });
+            return Ok(Self { entries, method });
         }
         Err(files.lacks("model.safetensors, pytorch_model.bin or index of their shards"))
     }
@@ -103,16 +132,20 @@ impl Store {
 
     /// The weights that no scope has taken.
     pub fn unused(&self) -> impl Iterator<Item = &str> {
-        self.entries.iter().filter(|(_, entry)| !entry.used.get()).map(|(name, _)| name.as_str())
+        let is_calibration =
+            |name: &str| self.method.is_some() && CALIBRATION.iter().any(|end| name.ends_with(end));
+        let unused = self.entries.iter().filter(|(_, entry)| !entry.used.get());
+        unused.map(|(name, _)| name.as_str()).filter(move |name| !is_calibration(name))
     }
 
-    /// The type of the largest share of the weights. FP8 is widened to bf16.
+    /// The type of the largest share of the weights. FP8 counts as bf16.
     pub fn dtype(&self) -> Dtype {
         let values = self.entries.values().filter_map(|entry| entry.values.as_ref().ok());
         let count = |dtype: &Dtype| -> u128 {
             let own = values.clone().filter(|(element, _)| match element {
                 Element::Float(stored) => stored == dtype,
                 Element::Fp8 => *dtype == Dtype::Bf16,
+                Element::I8 | Element::I32 => false,
             });
             own.map(|(_, tensor)| tensor.rows as u128 * tensor.columns as u128).sum()
         };
@@ -120,24 +153,28 @@ impl Store {
     }
 
     fn take(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
-        let (element, tensor) = self.take_stored(name, shape)?;
-        if element != Element::Fp8 {
-            return Ok(tensor);
+        match self.take_stored(name, shape)? {
+            (Element::Float(_), tensor) => Ok(tensor),
+            (Element::Fp8, _) => {
+                bail!("the weight {name} is FP8, with no scales that config.json describes")
+            }
+            _ => {
+                bail!("the weight {name} holds integers, with no scales that config.json describes")
+            }
         }
-        let (Some(block), &[rows, columns]) = (self.scale_block, shape) else {
-            bail!(
-                "the weight {name} is FP8, but not a block-scaled matrix that config.json describes"
-            );
-        };
-        let blocks = [rows.div_ceil(block[0]), columns.div_ceil(block[1])];
-        let (_, scales) = self.take_stored(&format!("{name}_scale_inv"), &blocks)?;
-        Ok(raw::block_scaled(tensor, scales, block))
+    }
+
+    fn take_raw(&self, name: &str, shape: &[usize]) -> Result<raw::Matrix> {
+        self.take_stored(name, shape)?;
+        self.entries[name]
+            .raw
+            .clone()
+            .with_context(|| format!("the weight {name} is stored transposed"))
     }
 
     fn take_stored(&self, name: &str, shape: &[usize]) -> Result<(Element, Tensor)> {
-        let advice = "check that config.json and the weights are of the same model";
         let entry = self.entries.get(name);
-        let entry = entry.with_context(|| format!("the weight {name} is missing; {advice}"))?;
+        let entry = entry.with_context(|| format!("the weight {name} is missing; {MISMATCH}"))?;
         entry.used.set(true);
         let values = entry.values.clone().map_err(|what| {
             anyhow!(
@@ -146,7 +183,7 @@ impl Store {
         })?;
         ensure!(
             entry.shape == shape,
-            "the weight {name} has the shape {:?}, not {shape:?}; {advice}",
+            "the weight {name} has the shape {:?}, not {shape:?}; {MISMATCH}",
             entry.shape
         );
         Ok(values)
@@ -164,21 +201,4 @@ fn shards(files: &Files, name: &str) -> Result<Option<Vec<PathBuf>>> {
     let Some(index) = files.get(&format!("{name}.index.json"))? else { return Ok(None) };
     let names: BTreeSet<String> = read_json::<Index>(&index)?.weight_map.into_values().collect();
     names.iter().map(|name| files.require(name)).collect::<Result<_>>().map(Some)
-}
-
-fn scale_block(config: &Config) -> Result<Option<[usize; 2]>> {
-    let Some(quantization) = config.section("quantization_config")? else { return Ok(None) };
-    let advice = "the only quantised checkpoints read here are block-scaled FP8; use the model's \
-                  unquantised checkpoint, with --quantize if memory is short";
-    let method = quantization.get::<String>("quant_method")?;
-    // Its first checkpoints name no method.
-    ensure!(
-        !["load_in_4bit", "load_in_8bit"].iter().any(|key| quantization.states(key)),
-        "its weights are quantised by bitsandbytes; {advice}"
-    );
-    ensure!(method.as_deref() == Some("fp8"), quantization.fault("quant_method", advice));
-    match quantization.get::<[usize; 2]>("weight_block_size")? {
-        Some(block) if block.iter().all(|size| (1..=MAX_SIZE).contains(size)) => Ok(Some(block)),
-        _ => Err(quantization.fault("weight_block_size", advice)),
-    }
 }

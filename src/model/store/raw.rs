@@ -3,12 +3,13 @@
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 
-use anyhow::Context;
+use anyhow::{Context, Result};
 use half::f16;
 use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
 
+use crate::model::coding::FP8_VALUES;
 use crate::model::watch::WatchedFile;
 use crate::model::{Dtype, Tensor};
 
@@ -17,14 +18,40 @@ pub enum Element {
     Float(Dtype),
     /// Four bits of exponent and three of fraction, with no infinities.
     Fp8,
+    I8,
+    I32,
 }
 
 impl Element {
     pub fn bytes(self) -> usize {
         match self {
             Self::Float(dtype) => dtype.bytes(),
-            Self::Fp8 => 1,
+            Self::Fp8 | Self::I8 => 1,
+            Self::I32 => 4,
         }
+    }
+}
+
+#[derive(Clone)]
+pub struct Matrix {
+    pub source: Arc<WatchedFile>,
+    pub start: u64,
+    pub element: Element,
+    pub rows: usize,
+    pub columns: usize,
+}
+
+impl Matrix {
+    pub fn tensor(&self) -> Tensor {
+        tensor(self.source.clone(), self.start, self.element, self.rows, self.columns)
+    }
+
+    pub fn bytes(&self) -> Result<Vec<u8>> {
+        let mut bytes = vec![0; self.rows * self.columns * self.element.bytes()];
+        let unreadable = || format!("cannot read {}", self.source.path().display());
+        self.source
+            .read(|file| file.read_exact_at(&mut bytes, self.start).with_context(unreadable))?;
+        Ok(bytes)
     }
 }
 
@@ -45,8 +72,12 @@ pub fn tensor(
 fn read(file: &File, offset: u64, element: Element, out: &mut [f32]) -> std::io::Result<()> {
     /// Small enough to be widened while it is still in the cache.
     const CHUNK: usize = 16 << 10;
-    if element == Element::Float(Dtype::F32) {
-        return file.read_exact_at(bytemuck::cast_slice_mut(out), offset);
+    if element.bytes() == 4 {
+        file.read_exact_at(bytemuck::cast_slice_mut(out), offset)?;
+        if element == Element::I32 {
+            out.iter_mut().for_each(|value| *value = value.to_bits().cast_signed() as f32);
+        }
+        return Ok(());
     }
     let mut bits = [0u16; CHUNK];
     for (index, out) in out.chunks_mut(CHUNK).enumerate() {
@@ -57,10 +88,13 @@ fn read(file: &File, offset: u64, element: Element, out: &mut [f32]) -> std::io:
                 let values = &*FP8_VALUES;
                 out.iter_mut().zip(bytes).for_each(|(to, byte)| *to = values[usize::from(*byte)]);
             }
+            Element::I8 => {
+                out.iter_mut().zip(bytes).for_each(|(to, byte)| *to = byte.cast_signed().into());
+            }
             Element::Float(Dtype::F16) => {
                 bits[..out.len()].reinterpret_cast::<f16>().convert_to_f32_slice(out);
             }
-            Element::Float(_) => {
+            _ => {
                 for (to, &bits) in out.iter_mut().zip(&bits) {
                     *to = f32::from_bits(u32::from(bits) << 16);
                 }
@@ -69,18 +103,6 @@ fn read(file: &File, offset: u64, element: Element, out: &mut [f32]) -> std::io:
     }
     Ok(())
 }
-
-static FP8_VALUES: LazyLock<[f32; 256]> = LazyLock::new(|| {
-    std::array::from_fn(|byte| {
-        let (exponent, fraction) = (byte as i32 >> 3 & 15, (byte & 7) as f32 / 8.0);
-        let magnitude = match exponent {
-            0 => fraction * 2f32.powi(-6),
-            _ if byte & 127 == 127 => f32::NAN,
-            _ => (1.0 + fraction) * 2f32.powi(exponent - 7),
-        };
-        if byte < 128 { magnitude } else { -magnitude }
-    })
-});
 
 /// Multiplies each block of `values` by its entry in `scales`.
 pub fn block_scaled(values: Tensor, scales: Tensor, [height, width]: [usize; 2]) -> Tensor {

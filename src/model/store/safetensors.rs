@@ -35,6 +35,8 @@ pub fn entries(mut file: &File, source: &Arc<WatchedFile>) -> Result<Vec<(String
             Stored::F16 => Ok(Element::Float(Dtype::F16)),
             Stored::BF16 => Ok(Element::Float(Dtype::Bf16)),
             Stored::F8_E4M3 => Ok(Element::Fp8),
+            Stored::I8 => Ok(Element::I8),
+            Stored::I32 => Ok(Element::I32),
             other => Err(format!("{other:?}")),
         };
         let start = 8 + length + info.data_offsets.0 as u64;

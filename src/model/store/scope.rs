@@ -3,6 +3,8 @@
 use anyhow::{Result, ensure};
 
 use super::Store;
+use super::quantised::Module;
+use crate::model::coding::{Group, Levels};
 use crate::model::{Linear, Tensor};
 
 #[derive(Clone)]
@@ -25,6 +27,11 @@ impl<'a> Scope<'a> {
         self.store.entries.contains_key(&self.name(name))
     }
 
+    /// Under the name of any format.
+    pub fn has_weight(&self) -> bool {
+        ["weight", "qweight", "weight_packed"].iter().any(|name| self.has(name))
+    }
+
     pub fn is_empty(&self) -> bool {
         self.entries().next().is_none()
     }
@@ -37,16 +44,7 @@ impl<'a> Scope<'a> {
     /// With all but the last axis as rows. Reading it fails on a value that is not finite.
     pub fn tensor(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
         let name = self.name(name);
-        let tensor = self.store.take(&name, shape)?;
-        Ok(Tensor::new(tensor.rows, tensor.columns, move |rows, out| {
-            tensor.read(rows, out)?;
-            // A fold has no early exit, and so is vectorised.
-            ensure!(
-                out.iter().fold(true, |finite, value| finite & value.is_finite()),
-                "the weight {name} holds a value that is not finite; the checkpoint is damaged"
-            );
-            Ok(())
-        }))
+        Ok(finite(&self.store.take(&name, shape)?, name))
     }
 
     pub fn vector(&self, name: &str, size: usize) -> Result<Vec<f32>> {
@@ -54,7 +52,11 @@ impl<'a> Scope<'a> {
     }
 
     pub fn weight(&self, rows: usize, columns: usize) -> Result<Tensor> {
-        self.tensor("weight", &[rows, columns])
+        let module = Module { store: self.store, prefix: &self.prefix, rows, columns };
+        match self.store.method.map(|method| module.quantised(method)).transpose()?.flatten() {
+            Some(tensor) => Ok(finite(&tensor, self.name("weight"))),
+            None => self.tensor("weight", &[rows, columns]),
+        }
     }
 
     pub fn bias(&self, size: usize, present: bool) -> Result<Option<Vec<f32>>> {
@@ -73,4 +75,25 @@ impl<'a> Scope<'a> {
         let from_here = self.store.entries.range(self.prefix.clone()..);
         from_here.take_while(|(name, _)| name.starts_with(&self.prefix)).map(|(_, entry)| entry)
     }
+}
+
+fn finite(tensor: &Tensor, name: String) -> Tensor {
+    let check = move |is_finite: bool| {
+        ensure!(
+            is_finite,
+            "the weight {name} holds a value that is not finite; the checkpoint is damaged"
+        );
+        Ok(())
+    };
+    let is_fp8 = tensor.coded().is_some_and(|coded| coded.coding.levels == Levels::Fp8);
+    // A fold has no early exit, and so is vectorised.
+    let is_sound = move |Group { scale, offset, levels, .. }: &Group| {
+        let has_nan = is_fp8 && levels.iter().fold(false, |nan, bits| nan | (bits & 127 == 127));
+        scale.is_finite() && offset.is_finite() && !has_nan
+    };
+    let again = check.clone();
+    tensor.inspected(
+        move |values| check(values.iter().fold(true, |finite, value| finite & value.is_finite())),
+        move |groups| again(groups.iter().all(is_sound)),
+    )
 }

@@ -139,6 +139,13 @@ fn families() -> impl Iterator<Item = Expected> {
     family_folders().into_iter().map(|folder| Expected::in_folder(&folder))
 }
 
+/// The checkpoints of AWQ, GPTQ and compressed-tensors, and the GGUF that has every type.
+fn quantised() -> impl Iterator<Item = Expected> {
+    let folders =
+        folders_in("quantised").into_iter().chain([oracle("gguf-files").join("gguf-qwen2")]);
+    folders.map(|folder| Expected::in_folder(&folder))
+}
+
 /// Each tiny model as Hugging Face and as FauxPilot store it.
 fn fauxpilot(layouts: &[&str]) -> Vec<Expected> {
     let data = oracle("fauxpilot");
@@ -162,6 +169,31 @@ fn every_architecture_and_type_of_gguf_in_f32() {
         folders.iter().filter(|folder| folder.join("expected.json").exists()).collect();
     assert!(with_weights.len() > 10);
     with_weights.iter().for_each(|folder| Expected::in_folder(folder).check_f32(F32_TOLERANCE));
+}
+
+#[test]
+fn every_quantised_checkpoint_in_f32() {
+    quantised().for_each(|expected| expected.check_f32(F32_TOLERANCE));
+}
+
+/// The CPU rounds their activations to bytes, as llama.cpp does.
+#[test]
+fn quantised_weights_as_they_are_stored() {
+    quantised().for_each(|expected| expected.check_16_bits("cpu", "f16", "long", 1.5));
+}
+
+#[test]
+fn quantised_weights_keep_their_size() {
+    for folder in folders_in("quantised") {
+        let weights = std::fs::metadata(folder.join("model.safetensors")).unwrap().len() as usize;
+        let model = super::load(&folder).unwrap();
+        let bytes = model.linears().into_iter().map(|linear| {
+            let (inputs, coded) = (linear.inputs(), linear.coded());
+            let row = coded.map_or(2 * inputs, |coded| coded.coding.row_bytes(inputs));
+            linear.parameters() / inputs * row
+        });
+        assert!(bytes.sum::<usize>() < weights + weights / 50, "{}", folder.display());
+    }
 }
 
 #[test]
@@ -208,7 +240,13 @@ fn a_long_prompt_in_odd_chunks_cold_and_cached() {
 }
 
 mod cuda {
-    use super::{Expected, families, fauxpilot};
+    use super::{Expected, families, fauxpilot, quantised};
+
+    #[test]
+    #[ignore = "needs a GPU or scripts/emulated-gpu"]
+    fn quantised_weights_as_they_are_stored() {
+        quantised().for_each(|expected| expected.check_16_bits("cuda", "f16", "long", 1.0));
+    }
 
     #[test]
     #[ignore = "needs a GPU or scripts/emulated-gpu"]

@@ -32,7 +32,7 @@ fn a_config_that_is_unknown_or_not_of_these_weights() {
         ("qwen2", json!({"rope_scaling": {"rope_type": "longrope"}}), &["longrope", "yarn"]),
         ("qwen2", json!({"rope_scaling": {"type": "linear"}}), &["factor is absent"]),
         ("qwen2", json!({"hidden_act": "relu2"}), &["relu2", "SiLU"]),
-        ("qwen2", json!({"quantization_config": {"quant_method": "awq"}}), &["awq", "--quantize"]),
+        ("qwen2", json!({"quantization_config": {"quant_method": "hqq"}}), &["hqq", "--quantize"]),
         (
             "qwen2",
             json!({"quantization_config": {"load_in_4bit": true}}),

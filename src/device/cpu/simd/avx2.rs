@@ -1,25 +1,37 @@
-use std::arch::x86_64::*;
+use std::arch::x86_64::{_mm256_castps_si256 as bits, _mm256_castsi256_ps as floats, *};
 
-use super::Simd;
+use super::{ByteDot, Simd};
 
-pub struct Avx2;
+/// With `VNNI`: Intel's desktops and laptops from Alder Lake on.
+pub struct Avx2<const VNNI: bool>;
 
-impl Simd for Avx2 {
-    const NAME: &str = "AVX2";
+impl<const VNNI: bool> Simd for Avx2<VNNI> {
+    const NAME: &str = if VNNI { "AVX2 with VNNI" } else { "AVX2" };
     const LANES: usize = 8;
     const TILE_ROWS: usize = 6;
+    const BYTE_DOT: ByteDot = if VNNI { ByteDot::Unsigned } else { ByteDot::Pairs };
 
     type Vector = __m256;
+    type WithoutBf16 = Self;
 
     fn is_supported() -> bool {
         is_x86_feature_detected!("avx2")
             && is_x86_feature_detected!("fma")
             && is_x86_feature_detected!("f16c")
+            && (!VNNI || is_x86_feature_detected!("avxvnni"))
     }
 
-    #[target_feature(enable = "avx2,fma,f16c")]
+    #[inline(always)]
     unsafe fn enter<R>(body: impl FnOnce() -> R) -> R {
-        body()
+        #[target_feature(enable = "avx2,fma,f16c,avxvnni")]
+        fn with_vnni<R>(body: impl FnOnce() -> R) -> R {
+            body()
+        }
+        #[target_feature(enable = "avx2,fma,f16c")]
+        fn without<R>(body: impl FnOnce() -> R) -> R {
+            body()
+        }
+        if VNNI { with_vnni(body) } else { without(body) }
     }
 
     #[inline(always)]
@@ -46,19 +58,49 @@ impl Simd for Avx2 {
     unsafe fn load_bf16(from: *const u8) -> [__m256; 2] {
         let pairs = _mm256_loadu_si256(from.cast());
         let second = _mm256_and_si256(pairs, _mm256_set1_epi32(!0xffff));
-        [_mm256_castsi256_ps(raise_low_halves(pairs)), _mm256_castsi256_ps(second)]
+        [floats(raise_low_halves(pairs)), floats(second)]
     }
 
     #[inline(always)]
     unsafe fn load_i8(from: *const u8) -> __m256 {
-        _mm256_castsi256_ps(_mm256_cvtepi8_epi16(_mm_loadu_si128(from.cast())))
+        _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(from.cast())))
     }
 
     #[inline(always)]
-    unsafe fn load_i4(from: *const u8) -> [__m256; 2] {
-        let bytes = _mm256_castps_si256(Self::load_i8(from));
-        let low = _mm256_srai_epi16::<12>(_mm256_slli_epi16::<12>(bytes));
-        [_mm256_castsi256_ps(low), _mm256_castsi256_ps(_mm256_srai_epi16::<4>(bytes))]
+    unsafe fn load_fp8(from: *const u8) -> __m256 {
+        let raised = _mm_slli_epi16::<7>(_mm_cvtepi8_epi16(_mm_loadl_epi64(from.cast())));
+        _mm256_cvtph_ps(_mm_and_si128(raised, _mm_set1_epi16(!0x4000)))
+    }
+
+    #[inline(always)]
+    unsafe fn and(a: __m256, b: __m256) -> __m256 {
+        floats(_mm256_and_si256(bits(a), bits(b)))
+    }
+
+    #[inline(always)]
+    unsafe fn or(a: __m256, b: __m256) -> __m256 {
+        floats(_mm256_or_si256(bits(a), bits(b)))
+    }
+
+    #[inline(always)]
+    unsafe fn shift_left(value: __m256, count: usize) -> __m256 {
+        floats(_mm256_sll_epi16(bits(value), _mm_cvtsi32_si128(count as i32)))
+    }
+
+    #[inline(always)]
+    unsafe fn shift_right(value: __m256, count: usize) -> __m256 {
+        floats(_mm256_srl_epi16(bits(value), _mm_cvtsi32_si128(count as i32)))
+    }
+
+    #[inline(always)]
+    unsafe fn look_up(table: &[u8; 16], bytes: __m256) -> __m256 {
+        let table = _mm256_broadcastsi128_si256(_mm_loadu_si128(table.as_ptr().cast()));
+        floats(_mm256_shuffle_epi8(table, bits(bytes)))
+    }
+
+    #[inline(always)]
+    unsafe fn mul_add(a: __m256, b: __m256, c: __m256) -> __m256 {
+        _mm256_fmadd_ps(a, b, c)
     }
 
     #[inline(always)]
@@ -77,8 +119,27 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
+    unsafe fn dot_bytes(sum: __m256, codes: __m256, x: __m256) -> __m256 {
+        if VNNI {
+            in_order!("avx2,avxvnni", ymm_reg: __m256, sum, codes, x, "{{vex}} vpdpbusd {sum}, {a}, {b}")
+        } else {
+            in_order!("avx2", ymm_reg: __m256, sum, codes, x, "vpmaddubsw {t}, {a}, {b}; vpaddw {sum}, {sum}, {t}", t)
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn byte_pairs(codes: __m256, x: __m256) -> __m256 {
+        floats(_mm256_maddubs_epi16(bits(codes), bits(x)))
+    }
+
+    #[inline(always)]
+    unsafe fn add_pairs(sum: __m256, pairs: __m256) -> __m256 {
+        floats(_mm256_add_epi32(bits(sum), _mm256_madd_epi16(bits(pairs), _mm256_set1_epi16(1))))
+    }
+
+    #[inline(always)]
     unsafe fn i32_to_f32(value: __m256) -> __m256 {
-        _mm256_cvtepi32_ps(_mm256_castps_si256(value))
+        _mm256_cvtepi32_ps(bits(value))
     }
 }
 

@@ -1,23 +1,29 @@
-use std::arch::x86_64::*;
+use std::arch::x86_64::{_mm512_castps_si512 as bits, _mm512_castsi512_ps as floats, *};
 
-use super::Simd;
+use super::{ByteDot, Simd};
 
-/// With `BF16`: Zen 4, Sapphire Rapids and later. Without: Cascade Lake and Ice Lake.
-pub struct Avx512<const BF16: bool>;
+/// Skylake has neither. `VNNI` came with Cascade Lake, and `BF16` with Zen 4 and Sapphire Rapids.
+pub struct Avx512<const VNNI: bool, const BF16: bool>;
 
-impl<const BF16: bool> Simd for Avx512<BF16> {
-    const NAME: &str = if BF16 { "AVX-512 with bf16" } else { "AVX-512" };
+impl<const VNNI: bool, const BF16: bool> Simd for Avx512<VNNI, BF16> {
+    const NAME: &str = match (VNNI, BF16) {
+        (_, true) => "AVX-512 with bf16",
+        (true, _) => "AVX-512 with VNNI",
+        _ => "AVX-512",
+    };
     const LANES: usize = 16;
     const TILE_ROWS: usize = 12;
     const BF16_DOT: bool = BF16;
+    const BYTE_DOT: ByteDot = if VNNI { ByteDot::Unsigned } else { ByteDot::Pairs };
 
     type Vector = __m512;
+    type WithoutBf16 = Avx512<VNNI, false>;
 
     fn is_supported() -> bool {
         is_x86_feature_detected!("avx512bw")
             && is_x86_feature_detected!("avx512dq")
             && is_x86_feature_detected!("avx512vl")
-            && is_x86_feature_detected!("avx512vnni")
+            && (!VNNI || is_x86_feature_detected!("avx512vnni"))
             && (!BF16 || is_x86_feature_detected!("avx512bf16"))
     }
 
@@ -28,10 +34,20 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
             body()
         }
         #[target_feature(enable = "avx512bw,avx512dq,avx512vl,avx512vnni")]
-        fn without_bf16<R>(body: impl FnOnce() -> R) -> R {
+        fn with_vnni<R>(body: impl FnOnce() -> R) -> R {
             body()
         }
-        if BF16 { with_bf16(body) } else { without_bf16(body) }
+        #[target_feature(enable = "avx512bw,avx512dq,avx512vl")]
+        fn with_neither<R>(body: impl FnOnce() -> R) -> R {
+            body()
+        }
+        if BF16 {
+            with_bf16(body)
+        } else if VNNI {
+            with_vnni(body)
+        } else {
+            with_neither(body)
+        }
     }
 
     #[inline(always)]
@@ -58,19 +74,49 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
     unsafe fn load_bf16(from: *const u8) -> [__m512; 2] {
         let pairs = _mm512_loadu_si512(from.cast());
         let second = _mm512_and_si512(pairs, _mm512_set1_epi32(!0xffff));
-        [_mm512_castsi512_ps(_mm512_slli_epi32::<16>(pairs)), _mm512_castsi512_ps(second)]
+        [floats(_mm512_slli_epi32::<16>(pairs)), floats(second)]
     }
 
     #[inline(always)]
     unsafe fn load_i8(from: *const u8) -> __m512 {
-        _mm512_castsi512_ps(_mm512_cvtepi8_epi16(_mm256_loadu_si256(from.cast())))
+        _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(from.cast())))
     }
 
     #[inline(always)]
-    unsafe fn load_i4(from: *const u8) -> [__m512; 2] {
-        let bytes = _mm512_castps_si512(Self::load_i8(from));
-        let low = _mm512_srai_epi16::<12>(_mm512_slli_epi16::<12>(bytes));
-        [_mm512_castsi512_ps(low), _mm512_castsi512_ps(_mm512_srai_epi16::<4>(bytes))]
+    unsafe fn load_fp8(from: *const u8) -> __m512 {
+        let raised = _mm256_slli_epi16::<7>(_mm256_cvtepi8_epi16(_mm_loadu_si128(from.cast())));
+        _mm512_cvtph_ps(_mm256_and_si256(raised, _mm256_set1_epi16(!0x4000)))
+    }
+
+    #[inline(always)]
+    unsafe fn and(a: __m512, b: __m512) -> __m512 {
+        floats(_mm512_and_si512(bits(a), bits(b)))
+    }
+
+    #[inline(always)]
+    unsafe fn or(a: __m512, b: __m512) -> __m512 {
+        floats(_mm512_or_si512(bits(a), bits(b)))
+    }
+
+    #[inline(always)]
+    unsafe fn shift_left(value: __m512, count: usize) -> __m512 {
+        floats(_mm512_sll_epi16(bits(value), _mm_cvtsi32_si128(count as i32)))
+    }
+
+    #[inline(always)]
+    unsafe fn shift_right(value: __m512, count: usize) -> __m512 {
+        floats(_mm512_srl_epi16(bits(value), _mm_cvtsi32_si128(count as i32)))
+    }
+
+    #[inline(always)]
+    unsafe fn look_up(table: &[u8; 16], bytes: __m512) -> __m512 {
+        let table = _mm512_broadcast_i32x4(_mm_loadu_si128(table.as_ptr().cast()));
+        floats(_mm512_shuffle_epi8(table, bits(bytes)))
+    }
+
+    #[inline(always)]
+    unsafe fn mul_add(a: __m512, b: __m512, c: __m512) -> __m512 {
+        _mm512_fmadd_ps(a, b, c)
     }
 
     #[inline(always)]
@@ -85,7 +131,26 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
 
     #[inline(always)]
     unsafe fn dot_i16(sum: __m512, a: __m512, b: __m512) -> __m512 {
-        in_order!("avx512f,avx512vnni", zmm_reg: __m512, sum, a, b, "vpdpwssd {sum}, {a}, {b}")
+        in_order!("avx512bw", zmm_reg: __m512, sum, a, b, "vpmaddwd {t}, {a}, {b}; vpaddd {sum}, {sum}, {t}", t)
+    }
+
+    #[inline(always)]
+    unsafe fn dot_bytes(sum: __m512, codes: __m512, x: __m512) -> __m512 {
+        if VNNI {
+            in_order!("avx512f,avx512vnni", zmm_reg: __m512, sum, codes, x, "vpdpbusd {sum}, {a}, {b}")
+        } else {
+            in_order!("avx512bw", zmm_reg: __m512, sum, codes, x, "vpmaddubsw {t}, {a}, {b}; vpaddw {sum}, {sum}, {t}", t)
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn byte_pairs(codes: __m512, x: __m512) -> __m512 {
+        floats(_mm512_maddubs_epi16(bits(codes), bits(x)))
+    }
+
+    #[inline(always)]
+    unsafe fn add_pairs(sum: __m512, pairs: __m512) -> __m512 {
+        floats(_mm512_add_epi32(bits(sum), _mm512_madd_epi16(bits(pairs), _mm512_set1_epi16(1))))
     }
 
     #[inline(always)]
@@ -95,6 +160,6 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
 
     #[inline(always)]
     unsafe fn i32_to_f32(value: __m512) -> __m512 {
-        _mm512_cvtepi32_ps(_mm512_castps_si512(value))
+        _mm512_cvtepi32_ps(bits(value))
     }
 }

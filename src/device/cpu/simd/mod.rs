@@ -11,19 +11,23 @@ macro_rules! in_order {
         #[inline]
         #[target_feature(enable = $features)]
         unsafe fn add(mut sum: $vector, a: $vector, b: $vector) -> $vector {
+            $(let $spare: $vector;)?
             std::arch::asm!(
                 $code,
                 sum = inout($class) sum,
                 a = in($class) a,
                 b = in($class) b,
-                $($spare = out($class) _,)?
+                $($spare = out($class) $spare,)?
                 options(nomem, nostack, preserves_flags),
             );
+            $(let _ = $spare;)?
             sum
         }
         add($sum, $a, $b)
     }};
 }
+
+use super::coded_layout::ByteDot;
 
 #[cfg(target_arch = "x86_64")]
 pub mod avx2;
@@ -33,7 +37,7 @@ pub mod avx512;
 pub mod neon;
 pub mod portable;
 
-/// A vector is `LANES` words of 32 bits. A word is an `f32`, an `i32`, or a pair of 16-bit values.
+/// A vector is `LANES` words of 32 bits. A word is an `f32`, an `i32`, two 16-bit values or four bytes.
 ///
 /// # Safety
 ///
@@ -46,10 +50,14 @@ pub trait Simd: Sync + 'static {
     const TILE_ROWS: usize;
     /// Whether [`Simd::dot_bf16`] is an instruction.
     const BF16_DOT: bool = false;
-    /// Whether `f32::mul_add` is an instruction.
-    const FUSED: bool = true;
+    const BYTE_DOT: ByteDot;
+    /// Whether the methods, and `f32::mul_add`, are instructions. Unrolling loops over anything else
+    /// only slows the compiler.
+    const NATIVE: bool = true;
 
     type Vector: Copy;
+    /// The same without [`Simd::BF16_DOT`], for kernels that two sets can share.
+    type WithoutBf16: Simd;
 
     fn is_supported() -> bool;
 
@@ -63,16 +71,32 @@ pub trait Simd: Sync + 'static {
     unsafe fn load_f16(from: *const u8) -> Self::Vector;
     /// `LANES` pairs of `bf16`, as a vector of the first of each and a vector of the second.
     unsafe fn load_bf16(from: *const u8) -> [Self::Vector; 2];
-    /// `2 * LANES` signed bytes, as pairs of `i16`.
+    /// `LANES` signed bytes, as `f32`.
     unsafe fn load_i8(from: *const u8) -> Self::Vector;
-    /// `2 * LANES` bytes, as pairs of `i16`: their signed low halves, and their signed high halves.
-    unsafe fn load_i4(from: *const u8) -> [Self::Vector; 2];
+    /// `LANES` values of FP8, as `f32` and 256 times too small: their bits are taken for an `f16`'s.
+    unsafe fn load_fp8(from: *const u8) -> Self::Vector;
+
+    unsafe fn and(a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    unsafe fn or(a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// Both shifts move each 16 bits by themselves, and bring in zeros.
+    unsafe fn shift_left(value: Self::Vector, bits: usize) -> Self::Vector;
+    unsafe fn shift_right(value: Self::Vector, bits: usize) -> Self::Vector;
+    /// Replaces each byte, which is below 16, by its entry.
+    unsafe fn look_up(table: &[u8; 16], bytes: Self::Vector) -> Self::Vector;
 
     unsafe fn mul(a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// `a * b + c`, which the compiler may place where it likes.
+    unsafe fn mul_add(a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
     /// `sum + a * b`.
     unsafe fn dot_f32(sum: Self::Vector, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     /// Adds both products of each pair of `i16` to an `i32`.
     unsafe fn dot_i16(sum: Self::Vector, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// Adds the products of codes and signed bytes, as [`Simd::BYTE_DOT`] says.
+    unsafe fn dot_bytes(sum: Self::Vector, codes: Self::Vector, x: Self::Vector) -> Self::Vector;
+    /// The sums, as `i16`, of each two such products. The codes are below 128.
+    unsafe fn byte_pairs(codes: Self::Vector, x: Self::Vector) -> Self::Vector;
+    /// Adds both of each pair of `i16` to an `i32`.
+    unsafe fn add_pairs(sum: Self::Vector, pairs: Self::Vector) -> Self::Vector;
     /// Adds both products of each pair of `bf16` to an `f32`. Also needs `BF16_DOT`.
     unsafe fn dot_bf16(_sum: Self::Vector, _a: Self::Vector, _b: Self::Vector) -> Self::Vector {
         unreachable!("{} has no bf16 dot product", Self::NAME)

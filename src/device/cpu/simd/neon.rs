@@ -1,24 +1,31 @@
-use std::arch::aarch64::*;
+use std::arch::aarch64::{vreinterpretq_f32_u8 as floats, vreinterpretq_u8_f32 as bytes, *};
 use std::arch::asm;
 
-use super::Simd;
+use super::{ByteDot, Simd};
 
-pub struct Neon;
+/// With `DOT`: most cores since 2018.
+pub struct Neon<const DOT: bool>;
 
-impl Simd for Neon {
-    const NAME: &str = "NEON";
+impl<const DOT: bool> Simd for Neon<DOT> {
+    const NAME: &str = if DOT { "NEON with dot products" } else { "NEON" };
     const LANES: usize = 4;
     const TILE_ROWS: usize = 12;
+    const BYTE_DOT: ByteDot = if DOT { ByteDot::Signed } else { ByteDot::Pairs };
 
     type Vector = float32x4_t;
+    type WithoutBf16 = Self;
 
     fn is_supported() -> bool {
-        true
+        !DOT || std::arch::is_aarch64_feature_detected!("dotprod")
     }
 
     #[inline(never)]
     unsafe fn enter<R>(body: impl FnOnce() -> R) -> R {
-        body()
+        #[target_feature(enable = "dotprod")]
+        fn with_dot<R>(body: impl FnOnce() -> R) -> R {
+            body()
+        }
+        if DOT { with_dot(body) } else { body() }
     }
 
     #[inline(always)]
@@ -38,15 +45,7 @@ impl Simd for Neon {
 
     #[inline(always)]
     unsafe fn load_f16(from: *const u8) -> float32x4_t {
-        let wide;
-        // The intrinsic needs a newer Rust than the rest of the crate.
-        asm!(
-            "fcvtl {:v}.4s, {:v}.4h",
-            lateout(vreg) wide,
-            in(vreg) vld1_u8(from),
-            options(pure, nomem, nostack),
-        );
-        wide
+        widen(vreinterpret_s16_u8(vld1_u8(from)))
     }
 
     #[inline(always)]
@@ -60,14 +59,42 @@ impl Simd for Neon {
 
     #[inline(always)]
     unsafe fn load_i8(from: *const u8) -> float32x4_t {
-        vreinterpretq_f32_s16(vmovl_s8(vld1_s8(from.cast())))
+        vcvtq_f32_s32(vmovl_s16(load_four(from)))
     }
 
     #[inline(always)]
-    unsafe fn load_i4(from: *const u8) -> [float32x4_t; 2] {
-        let bytes = vmovl_s8(vld1_s8(from.cast()));
-        let low = vshrq_n_s16::<12>(vshlq_n_s16::<12>(bytes));
-        [vreinterpretq_f32_s16(low), vreinterpretq_f32_s16(vshrq_n_s16::<4>(bytes))]
+    unsafe fn load_fp8(from: *const u8) -> float32x4_t {
+        widen(vand_s16(vshl_n_s16::<7>(load_four(from)), vdup_n_s16(!0x4000)))
+    }
+
+    #[inline(always)]
+    unsafe fn and(a: float32x4_t, b: float32x4_t) -> float32x4_t {
+        floats(vandq_u8(bytes(a), bytes(b)))
+    }
+
+    #[inline(always)]
+    unsafe fn or(a: float32x4_t, b: float32x4_t) -> float32x4_t {
+        floats(vorrq_u8(bytes(a), bytes(b)))
+    }
+
+    #[inline(always)]
+    unsafe fn shift_left(value: float32x4_t, count: usize) -> float32x4_t {
+        vreinterpretq_f32_u16(vshlq_u16(vreinterpretq_u16_f32(value), vdupq_n_s16(count as i16)))
+    }
+
+    #[inline(always)]
+    unsafe fn shift_right(value: float32x4_t, count: usize) -> float32x4_t {
+        vreinterpretq_f32_u16(vshlq_u16(vreinterpretq_u16_f32(value), vdupq_n_s16(-(count as i16))))
+    }
+
+    #[inline(always)]
+    unsafe fn look_up(table: &[u8; 16], indices: float32x4_t) -> float32x4_t {
+        floats(vqtbl1q_u8(vld1q_u8(table.as_ptr()), bytes(indices)))
+    }
+
+    #[inline(always)]
+    unsafe fn mul_add(a: float32x4_t, b: float32x4_t, c: float32x4_t) -> float32x4_t {
+        vfmaq_f32(c, a, b)
     }
 
     #[inline(always)]
@@ -88,6 +115,29 @@ impl Simd for Neon {
     }
 
     #[inline(always)]
+    unsafe fn dot_bytes(sum: float32x4_t, codes: float32x4_t, x: float32x4_t) -> float32x4_t {
+        if DOT {
+            return dot_signed(sum, codes, x);
+        }
+        let pairs = vreinterpretq_s16_f32(Self::byte_pairs(codes, x));
+        vreinterpretq_f32_s16(vaddq_s16(vreinterpretq_s16_f32(sum), pairs))
+    }
+
+    #[inline(always)]
+    unsafe fn byte_pairs(codes: float32x4_t, x: float32x4_t) -> float32x4_t {
+        let (a, b) = (vreinterpretq_s8_f32(codes), vreinterpretq_s8_f32(x));
+        vreinterpretq_f32_s16(vpaddq_s16(
+            vmull_s8(vget_low_s8(a), vget_low_s8(b)),
+            vmull_high_s8(a, b),
+        ))
+    }
+
+    #[inline(always)]
+    unsafe fn add_pairs(sum: float32x4_t, pairs: float32x4_t) -> float32x4_t {
+        vreinterpretq_f32_s32(vpadalq_s16(vreinterpretq_s32_f32(sum), vreinterpretq_s16_f32(pairs)))
+    }
+
+    #[inline(always)]
     unsafe fn i32_to_f32(value: float32x4_t) -> float32x4_t {
         vcvtq_f32_s32(vreinterpretq_s32_f32(value))
     }
@@ -97,4 +147,24 @@ impl Simd for Neon {
         // SAFETY: the instruction cannot fault, and changes no register.
         unsafe { asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, preserves_flags)) }
     }
+}
+
+#[inline(always)]
+unsafe fn load_four(from: *const u8) -> int16x4_t {
+    vget_low_s16(vmovl_s8(vcreate_s8(from.cast::<u32>().read_unaligned().into())))
+}
+
+// The intrinsics of the next two need a newer Rust than the rest of the crate.
+#[inline(always)]
+unsafe fn widen(halves: int16x4_t) -> float32x4_t {
+    let wide;
+    asm!("fcvtl {:v}.4s, {:v}.4h", lateout(vreg) wide, in(vreg) halves, options(pure, nomem, nostack));
+    wide
+}
+
+#[inline]
+#[target_feature(enable = "dotprod")]
+unsafe fn dot_signed(mut sum: float32x4_t, a: float32x4_t, b: float32x4_t) -> float32x4_t {
+    asm!("sdot {:v}.4s, {:v}.16b, {:v}.16b", inout(vreg) sum, in(vreg) a, in(vreg) b, options(pure, nomem, nostack));
+    sum
 }

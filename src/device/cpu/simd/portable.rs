@@ -3,12 +3,13 @@
 
 use std::array::from_fn;
 
-use super::Simd;
+use super::{ByteDot, Simd};
 
 pub struct Portable<
     const LANES: usize = 4,
     const TILE_ROWS: usize = 4,
     const BF16_DOT: bool = false,
+    const BYTE_DOT: u8 = { ByteDot::Pairs as u8 },
 >;
 
 fn float(word: u32) -> f32 {
@@ -19,20 +20,25 @@ fn halves(word: u32) -> [u32; 2] {
     [word << 16, word & !0xffff]
 }
 
-fn pair([first, second]: [i8; 2]) -> u32 {
-    u32::from(i16::from(first) as u16) | u32::from(i16::from(second) as u16) << 16
+/// Applies `change` to each half of a word, with the same half of another.
+fn each_half(a: u32, b: u32, change: impl Fn(u16, u16) -> u16) -> u32 {
+    u32::from(change(a as u16, b as u16))
+        | u32::from(change((a >> 16) as u16, (b >> 16) as u16)) << 16
 }
 
-impl<const N: usize, const TILE_ROWS: usize, const BF16_DOT: bool> Simd
-    for Portable<N, TILE_ROWS, BF16_DOT>
+impl<const N: usize, const TILE_ROWS: usize, const BF16_DOT: bool, const BYTE_DOT: u8> Simd
+    for Portable<N, TILE_ROWS, BF16_DOT, BYTE_DOT>
 {
     const NAME: &str = "portable code";
     const LANES: usize = N;
     const TILE_ROWS: usize = TILE_ROWS;
     const BF16_DOT: bool = BF16_DOT;
-    const FUSED: bool = false;
+    const BYTE_DOT: ByteDot =
+        [ByteDot::Pairs, ByteDot::Unsigned, ByteDot::Signed][BYTE_DOT as usize];
+    const NATIVE: bool = false;
 
     type Vector = [u32; N];
+    type WithoutBf16 = Self;
 
     fn is_supported() -> bool {
         true
@@ -64,15 +70,50 @@ impl<const N: usize, const TILE_ROWS: usize, const BF16_DOT: bool> Simd
         from_fn(|half| pairs.map(|word| halves(word)[half]))
     }
 
+    #[inline(never)]
     unsafe fn load_i8(from: *const u8) -> [u32; N] {
-        from.cast::<[[i8; 2]; N]>().read().map(pair)
+        from.cast::<[i8; N]>().read().map(|byte| f32::from(byte).to_bits())
     }
 
-    unsafe fn load_i4(from: *const u8) -> [[u32; N]; 2] {
-        let bytes = from.cast::<[[i8; 2]; N]>().read();
-        [4, 0].map(|shift| bytes.map(|two| pair(two.map(|byte| byte << shift >> 4))))
+    #[inline(never)]
+    unsafe fn load_fp8(from: *const u8) -> [u32; N] {
+        let halves = from.cast::<[i8; N]>().read().map(|byte| i16::from(byte) << 7 & !0x4000);
+        Self::load_f16(halves.as_ptr().cast())
     }
 
+    #[inline(never)]
+    unsafe fn and(a: [u32; N], b: [u32; N]) -> [u32; N] {
+        from_fn(|i| a[i] & b[i])
+    }
+
+    #[inline(never)]
+    unsafe fn or(a: [u32; N], b: [u32; N]) -> [u32; N] {
+        from_fn(|i| a[i] | b[i])
+    }
+
+    #[inline(never)]
+    unsafe fn shift_left(value: [u32; N], bits: usize) -> [u32; N] {
+        value.map(|word| each_half(word, 0, |half, _| half << bits))
+    }
+
+    #[inline(never)]
+    unsafe fn shift_right(value: [u32; N], bits: usize) -> [u32; N] {
+        value.map(|word| each_half(word, 0, |half, _| half >> bits))
+    }
+
+    #[inline(never)]
+    unsafe fn look_up(table: &[u8; 16], bytes: [u32; N]) -> [u32; N] {
+        bytes.map(|word| {
+            u32::from_le_bytes(word.to_le_bytes().map(|at| table[usize::from(at & 15)]))
+        })
+    }
+
+    #[inline(never)]
+    unsafe fn mul_add(a: [u32; N], b: [u32; N], c: [u32; N]) -> [u32; N] {
+        Self::dot_f32(c, a, b)
+    }
+
+    #[inline(never)]
     unsafe fn mul(a: [u32; N], b: [u32; N]) -> [u32; N] {
         from_fn(|i| (float(a[i]) * float(b[i])).to_bits())
     }
@@ -81,9 +122,39 @@ impl<const N: usize, const TILE_ROWS: usize, const BF16_DOT: bool> Simd
         from_fn(|i| (float(sum[i]) + float(a[i]) * float(b[i])).to_bits())
     }
 
+    #[inline(never)]
     unsafe fn dot_i16(sum: [u32; N], a: [u32; N], b: [u32; N]) -> [u32; N] {
         let product = |a: u32, b: u32| i32::from(a as i16) * i32::from(b as i16);
         from_fn(|i| (sum[i] as i32 + product(a[i], b[i]) + product(a[i] >> 16, b[i] >> 16)) as u32)
+    }
+
+    #[inline(never)]
+    unsafe fn dot_bytes(sum: [u32; N], codes: [u32; N], x: [u32; N]) -> [u32; N] {
+        if Self::BYTE_DOT == ByteDot::Pairs {
+            let pairs = Self::byte_pairs(codes, x);
+            return from_fn(|i| each_half(sum[i], pairs[i], u16::wrapping_add));
+        }
+        let level = |code: u8| match Self::BYTE_DOT {
+            ByteDot::Signed => i32::from(code as i8),
+            _ => i32::from(code),
+        };
+        from_fn(|i| {
+            let bytes = codes[i].to_le_bytes().into_iter().zip(x[i].to_le_bytes());
+            sum[i]
+                .wrapping_add_signed(bytes.map(|(code, x)| level(code) * i32::from(x as i8)).sum())
+        })
+    }
+
+    #[inline(never)]
+    unsafe fn byte_pairs(codes: [u32; N], x: [u32; N]) -> [u32; N] {
+        let product = |code: u16, x: u16| (code & 255).wrapping_mul(x as i8 as u16);
+        let pair = |codes, x| product(codes, x).wrapping_add(product(codes >> 8, x >> 8));
+        from_fn(|i| each_half(codes[i], x[i], pair))
+    }
+
+    #[inline(never)]
+    unsafe fn add_pairs(sum: [u32; N], pairs: [u32; N]) -> [u32; N] {
+        Self::dot_i16(sum, pairs, [0x0001_0001; N])
     }
 
     unsafe fn dot_bf16(sum: [u32; N], a: [u32; N], b: [u32; N]) -> [u32; N] {
@@ -93,6 +164,7 @@ impl<const N: usize, const TILE_ROWS: usize, const BF16_DOT: bool> Simd
         })
     }
 
+    #[inline(never)]
     unsafe fn i32_to_f32(value: [u32; N]) -> [u32; N] {
         value.map(|word| (word as i32 as f32).to_bits())
     }

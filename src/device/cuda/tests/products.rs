@@ -83,7 +83,7 @@ impl Chain {
             values
         };
         let linear = Linear::plain(model::Tensor::from_values(INPUTS, spread(&self.weights)), None);
-        let packing = Packing { linear: &linear, format: WeightFormat::Plain, dtype: self.dtype };
+        let packing = Packing::new(&linear, self.dtype);
         let product = Product::new(gpu, packing, &spread(&self.rows));
         let tuning = Tuning { split_warps: 0, ..Tuning::USUAL };
         product.sums(&mut Queue::new(gpu, self.dtype, tuning).unwrap(), |queue, source, target| {
@@ -167,10 +167,14 @@ fn the_kernels_give_a_product_the_same_bits_in_every_layout() {
     let (mut kernels, mut sharing) = (HashSet::new(), HashSet::new());
     // Eight runs of which the last are short or empty, and two runs.
     for (outputs, inputs, rows) in [(100, 648, 3), (100, 648, 19), (150, 136, 70)] {
-        let weights = model::Tensor::from_values(inputs, values(outputs * inputs));
-        let linear = Linear::plain(weights, Some(values(outputs)));
-        for format in WeightFormat::ALL {
-            let packing = Packing { linear: &linear, format, dtype: Dtype::F16 };
+        let plain = model::Tensor::from_values(inputs, values(outputs * inputs));
+        let coded = |at: usize| {
+            synthetic::coded_tensor(outputs, inputs, synthetic::codings()[at].into(), 1.0, 1)
+        };
+        for weights in [plain, coded(0), coded(1)] {
+            let linear = Linear::plain(weights, Some(values(outputs)));
+            let packing = Packing::new(&linear, Dtype::F16);
+            let format = packing.dimensions().format;
             let product = Product::new(&gpu, packing, &values(rows * inputs));
             let chooser = queue.chooser(&product.matrix, Load::dense(1, rows, false));
             let mut first = None;
@@ -187,4 +191,32 @@ fn the_kernels_give_a_product_the_same_bits_in_every_layout() {
     assert_eq!(sharing, kernels);
     // Only an H100 or its like has the shared memory for every kernel.
     assert!(gpu.properties.architecture != 90 || kernels == Tiling::kernels(90).collect());
+}
+
+/// A row with a single 1 picks one weight of each output, as the kernel unpacked it.
+#[test]
+#[ignore = "needs CUDA"]
+fn the_kernels_unpack_every_coding_to_the_weights_that_it_stands_for() {
+    let (gpu, (outputs, inputs)) = (gpu(), (21, 280));
+    let picks = Vec::from_iter((0..inputs * inputs).map(|at| f32::from(at % (inputs + 1) == 0)));
+    let types = [(Dtype::F16, 2f32.powi(-11)), (Dtype::Bf16, 2f32.powi(-8))];
+    for (dtype, rounding) in types.into_iter().filter(|own| Kind::Cuda(FIRST).computes_in(own.0)) {
+        let mut queue = Queue::new(&gpu, dtype, Tuning::USUAL).unwrap();
+        for coding in synthetic::codings() {
+            let tensor = synthetic::coded_tensor(outputs, inputs, coding.into(), 10.0, 1);
+            let (weights, linear) = (tensor.to_vec().unwrap(), Linear::plain(tensor, None));
+            let product = Product::new(&gpu, Packing::new(&linear, dtype), &picks);
+            let sums = product.sums(&mut queue, |queue, source, target| {
+                matmul::multiply(queue, source, &product.matrix, target)
+            });
+            for (output, row) in weights.chunks(inputs).enumerate() {
+                // The scale, the offset and the weight are each rounded once.
+                let limit = 3.0 * rounding * row.iter().fold(0.0, |most, x| x.abs().max(most));
+                for (input, weight) in row.iter().enumerate() {
+                    let found = sums[input * outputs + output];
+                    assert!((found - weight).abs() <= limit, "{coding:?}: {found} for {weight}");
+                }
+            }
+        }
+    }
 }

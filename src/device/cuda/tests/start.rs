@@ -9,7 +9,7 @@ use super::*;
 fn check(flaw: &CStr, indices: &[usize]) -> Result<Verdict> {
     plant_flaw(flaw);
     let gpus = selection::resolve(Gpus::of(indices).unwrap())?;
-    let formats = Formats { dtype: Dtype::Bf16, weights: WeightFormat::Plain };
+    let formats = Formats { dtype: Dtype::Bf16 };
     self_check::run(&gpus, formats, Tuning::USUAL, &synthetic::model(Style::Llama, Shape::TINY, 1))
 }
 
@@ -84,16 +84,17 @@ fn a_gpu_that_is_wrong_or_lost_is_refused_by_name() {
 #[ignore = "needs the emulated GPU"]
 fn sound_gpus_keep_every_feature_for_every_kind_of_model() {
     let formats = [
-        (Dtype::F16, WeightFormat::Plain, 128, 8),
-        (Dtype::F16, WeightFormat::Int8, 256, 1),
-        (Dtype::Bf16, WeightFormat::Int4, 64, 2),
-        (Dtype::F16, WeightFormat::Int4, 64, 1),
-        (Dtype::Bf16, WeightFormat::Int8, 64, 3),
+        (Dtype::F16, None, 128, 8),
+        (Dtype::F16, Some(Quantization::Int8), 256, 1),
+        (Dtype::Bf16, Some(Quantization::Int4), 64, 2),
+        (Dtype::F16, Some(Quantization::Int4), 64, 1),
+        (Dtype::Bf16, Some(Quantization::Int8), 64, 3),
     ];
-    for (style, (dtype, weights, head_size, stages)) in Style::ALL.into_iter().zip(formats) {
+    for (style, (dtype, quantization, head_size, stages)) in Style::ALL.into_iter().zip(formats) {
         let like = synthetic::model(style, Shape { head_size, ..Shape::TINY }, 1);
+        let like = quantize::apply(&like, &settings(dtype, quantization, 1));
         let gpus = Vec::from_iter((0..stages).map(|stage| usable(stage % 3).unwrap()));
-        let verdict = self_check::run(&gpus, Formats { dtype, weights }, Tuning::USUAL, &like);
+        let verdict = self_check::run(&gpus, Formats { dtype }, Tuning::USUAL, &like);
         assert_eq!(verdict.unwrap().tuning, Tuning::USUAL, "{style:?}");
     }
 }

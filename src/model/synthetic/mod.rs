@@ -1,5 +1,11 @@
 //! Models with random weights, made on the spot, for checks and benchmarks.
 
+mod quantised;
+
+#[cfg(test)]
+pub use quantised::coded_tensor;
+pub use quantised::{coded, codings, shuffled};
+
 use super::{
     Activation, AttentionSpec, Dtype, FeedForward, Layer, Linear, Mlp, Model, Norm, NormKind,
     Pairing, Projection, Rope, RoutedExperts, Routing, Scoring, Spec, Tensor,

@@ -1,0 +1,386 @@
+//! The multiplication kernel for quantised weights. It unpacks a group of a panel once, and then
+//! takes every row of the tile past it.
+//!
+//! A group's products are whole numbers, which add up exactly, and each output takes the groups in
+//! order of depth. So the number of rows in the tile cannot change a bit of it.
+
+#![allow(
+    clippy::needless_range_loop,
+    reason = "an iterator's closure would be compiled without the instruction set"
+)]
+
+use super::coded_layout::{ByteDot, CodedPanels, GROUP_WORDS, TRAILER_WORDS, byte_masks};
+use super::layout::Instruction;
+use super::matrix::STRIP;
+use super::prefetch::{CACHE_LINE, Part, Prefetcher};
+use super::simd::Simd;
+use crate::model::coding::{Coding, GROUP, IQ4_LEVELS, Levels, Offsets, Steps};
+
+/// Enough to hide the unpacking, while the tile's sums stay in the first-level cache.
+pub const TILE_ROWS: usize = 48;
+const SCALING_AHEAD: usize = 1024;
+
+/// A tile times one strip.
+pub struct CodedProduct<'a> {
+    pub panels: &'a CodedPanels,
+    pub rows: usize,
+    /// Its rows take turns group by group.
+    pub tile: *const u32,
+    /// The starts of the matrix's two parts.
+    pub codes: *const u8,
+    pub scaling: *const u8,
+    /// Counted through all the matrix's blocks.
+    pub strip: usize,
+    /// `rows` rows of [`STRIP`].
+    pub out: *mut f32,
+    pub ahead: Part<'a>,
+}
+
+/// Beside the numbers of bits, these are the kinds of codes that have a loop of their own.
+const IQ4: usize = 0;
+const FP8: usize = 1;
+
+/// # Safety
+///
+/// `S` must be supported and the panels laid out for it, and the product's pointers must be valid
+/// for the sizes that it gives.
+pub unsafe fn multiply<S: Simd>(product: &CodedProduct) {
+    let Coding { levels, offsets, steps, .. } = product.panels.coding;
+    let kind = match levels {
+        Levels::Integer { bits, .. } => bits,
+        Levels::Iq4 => IQ4,
+        Levels::Fp8 => FP8,
+    };
+    macro_rules! among {
+        ($(($kind:tt, $halves:literal, $offsets:literal))*) => {
+            match (kind, steps == Steps::OfHalves, offsets != Offsets::Zero) {
+                // SAFETY: the caller's promise is this function's.
+                $(($kind, $halves, $offsets) => unsafe {
+                    Kernel::<S, $kind, $halves, $offsets>::enter(product)
+                },)*
+                _ => unreachable!("{:?}", product.panels.coding),
+            }
+        };
+        ($($bits:literal)*) => {
+            among!((IQ4, false, false) (FP8, false, false)
+                $(($bits, false, false) ($bits, false, true) ($bits, true, false) ($bits, true, true))*)
+        };
+    }
+    among!(2 3 4 5 6 8)
+}
+
+/// Repeats the body with constant indices. The compiler finds these loops too large to unroll.
+macro_rules! unrolled {
+    ($index:ident < $count:expr => $body:block) => {
+        unrolled!($index, $count, $body; 0 1 2 3 4 5 6 7)
+    };
+    ($index:ident, $count:expr, $body:block; $($each:literal)*) => {
+        if const { S::NATIVE } {
+            $(if const { $each < $count } {
+                let $index: usize = $each;
+                $body
+            })*
+        } else {
+            for &$index in std::hint::black_box(&[$($each),*][..]) {
+                let $index: usize = $index;
+                if $index < $count $body
+            }
+        }
+    };
+}
+
+/// One vector for each half of a panel's columns.
+type Both<S> = [<S as Simd>::Vector; 2];
+
+/// What stays the same for every row, in a group or in half of one.
+struct Weights<S: Simd> {
+    /// For each word of codes, as many operands as the instruction needs for four weights.
+    operands: [[Both<S>; 4]; GROUP_WORDS],
+    scale: Both<S>,
+    offset: Both<S>,
+}
+
+struct Kernel<S, const KIND: usize, const HALVES: bool, const OFFSETS: bool>(S);
+
+impl<S: Simd, const KIND: usize, const HALVES: bool, const OFFSETS: bool>
+    Kernel<S, KIND, HALVES, OFFSETS>
+{
+    const LEVELS: Levels = match KIND {
+        IQ4 => Levels::Iq4,
+        FP8 => Levels::Fp8,
+        bits => Levels::unsigned(bits),
+    };
+    const INSTRUCTION: Instruction = S::BYTE_DOT.instruction(Self::LEVELS);
+    const OPERANDS: usize = 4 / Self::INSTRUCTION.products();
+    const PARTS: usize = if HALVES { 2 } else { 1 };
+    const WORDS: usize = GROUP_WORDS / Self::PARTS;
+    const ROW_WORDS: usize = Self::INSTRUCTION.group_words();
+    /// Whether products are first added up in `i16`.
+    const IN_PAIRS: bool =
+        matches!((S::BYTE_DOT, Self::INSTRUCTION), (ByteDot::Pairs, Instruction::I8));
+    /// The words whose products an `i16` can take: a word adds up to 2 x 127 times a code.
+    const RUN: usize = match KIND {
+        5 => 4,
+        6 => 2,
+        _ => 8,
+    };
+
+    #[inline(always)]
+    unsafe fn enter(product: &CodedProduct) {
+        // SAFETY: the caller's promise is this function's.
+        unsafe {
+            if const { S::NATIVE } && product.rows == 1 {
+                S::enter(
+                    #[inline(always)]
+                    || Self::run::<true>(product),
+                );
+            } else {
+                S::enter(
+                    #[inline(always)]
+                    || Self::run::<false>(product),
+                );
+            }
+        }
+    }
+
+    /// With `ALONE`, the one row's sums stay in registers.
+    #[inline(always)]
+    unsafe fn run<const ALONE: bool>(product: &CodedProduct) {
+        let (panels, rows) = (*product.panels, if ALONE { 1 } else { product.rows });
+        let (coding, count) = (panels.coding, STRIP / (2 * S::LANES));
+        let lines = (2 * S::LANES * GROUP * Self::LEVELS.bits() / 8).div_ceil(CACHE_LINE);
+        let mut prefetcher = Prefetcher::new(product.ahead, count * panels.groups, lines);
+        // SAFETY: the pointers move over the strip's groups and the tile's, and `out` is used for
+        // `rows` rows of a strip. The caller vouches for all three.
+        unsafe {
+            let mut scaling = product.scaling.add(product.strip * count * panels.scaling_bytes());
+            let (zero, lowest) = (S::splat(0), S::splat(f32::from(panels.lowest()).to_bits()));
+            let table = IQ4_LEVELS.map(|level| level.wrapping_sub(panels.lowest()) as u8);
+            for panel in 0..count {
+                let (out, mut own) = (product.out.add(panel * 2 * S::LANES), [zero; 2]);
+                let sums = if ALONE { (&raw mut own).cast() } else { out };
+                for row in 0..rows {
+                    sums.add(row * STRIP).cast::<Both<S>>().write_unaligned([zero; 2]);
+                }
+                let first = (product.strip * count + panel) * panels.groups;
+                let (mut tile, mut factors, mut left) = (product.tile, [[zero; 2]; 2], 0);
+                for group in first..first + panels.groups {
+                    prefetcher.round::<S>();
+                    if left == 0 {
+                        (factors, left) = (Self::factors(coding, &mut scaling), coding.span);
+                    }
+                    left -= 1;
+                    let codes = product.codes.add(panels.group_start(group));
+                    unrolled!(part, Self::PARTS, {
+                        let [scale, mut offset] = match HALVES || coding.steps != Steps::Ones {
+                            true => Self::stepped(factors, &mut scaling),
+                            false => factors,
+                        };
+                        for half in 0..2 {
+                            offset[half] = S::mul_add(lowest, scale[half], offset[half]);
+                        }
+                        let weights = Weights { operands: Self::unpack(codes, part, &table), scale, offset };
+                        Self::pass::<ALONE>(&weights, part, tile, sums, rows);
+                    }; 0 1);
+                    tile = tile.add(rows * Self::ROW_WORDS);
+                }
+                if ALONE {
+                    out.cast::<Both<S>>().write_unaligned(own);
+                }
+            }
+        }
+    }
+
+    /// Takes a span's scales and offsets from `from`.
+    #[inline(always)]
+    unsafe fn factors(coding: Coding, from: &mut *const u8) -> [Both<S>; 2] {
+        // SAFETY: `from` is at the start of a span.
+        unsafe {
+            let mut factors = [[S::splat(0); 2]; 2];
+            for which in 0..1 + usize::from(OFFSETS) {
+                S::prefetch(from.wrapping_add(SCALING_AHEAD));
+                for half in 0..2 {
+                    factors[which][half] =
+                        if coding.wide { S::load(*from) } else { S::load_f16(*from) };
+                    *from = from.add(S::LANES * coding.factor_bytes());
+                }
+            }
+            for half in 0..2 {
+                if KIND == FP8 {
+                    factors[0][half] = S::mul(factors[0][half], S::splat(256f32.to_bits()));
+                } else if OFFSETS && coding.offsets == Offsets::ZeroPoints {
+                    let negative = S::mul(factors[0][half], S::splat((-1f32).to_bits()));
+                    factors[1][half] = S::mul(factors[1][half], negative);
+                }
+            }
+            factors
+        }
+    }
+
+    /// Multiplies them by the steps that it takes from `from`.
+    #[inline(always)]
+    unsafe fn stepped(mut factors: [Both<S>; 2], from: &mut *const u8) -> [Both<S>; 2] {
+        S::prefetch(from.wrapping_add(SCALING_AHEAD));
+        for which in 0..1 + usize::from(OFFSETS) {
+            for half in 0..2 {
+                // SAFETY: `from` is within a group's steps.
+                unsafe {
+                    factors[which][half] = S::mul(factors[which][half], S::load_i8(*from));
+                    *from = from.add(S::LANES);
+                }
+            }
+        }
+        factors
+    }
+
+    #[inline(always)]
+    unsafe fn unpack(
+        codes: *const u8,
+        part: usize,
+        table: &[u8; 16],
+    ) -> [[Both<S>; 4]; GROUP_WORDS] {
+        // SAFETY: `codes` is the start of a group of a panel.
+        unsafe {
+            let mut operands = [[[S::splat(0); 2]; 4]; GROUP_WORDS];
+            unrolled!(index < Self::WORDS => {
+                let word = part * Self::WORDS + index;
+                for half in 0..2 {
+                    if const { KIND == FP8 } {
+                        for k in 0..4 {
+                            let from = codes.add((2 * (4 * word + k) + half) * S::LANES);
+                            operands[index][k][half] = S::load_fp8(from);
+                        }
+                        continue;
+                    }
+                    let mut bytes = Self::bytes(codes.add(half * 4 * S::LANES), word);
+                    if KIND == IQ4 {
+                        bytes = S::look_up(table, bytes);
+                    }
+                    if matches!(Self::INSTRUCTION, Instruction::I16) {
+                        operands[index][1][half] = S::shift_right(bytes, 8);
+                        bytes = S::and(bytes, S::splat(0x00ff_00ff));
+                    }
+                    operands[index][0][half] = bytes;
+                }
+            });
+            operands
+        }
+    }
+
+    /// Puts one word's codes together from their planes.
+    #[inline(always)]
+    unsafe fn bytes(codes: *const u8, word: usize) -> S::Vector {
+        let bits = Self::LEVELS.bits();
+        // SAFETY: a group has a line of two vectors for each bit of its codes.
+        unsafe {
+            let mut bytes = S::splat(0);
+            unrolled!(size, 9, {
+                if bits & size != 0 {
+                    let low = bits & !(2 * size - 1);
+                    let bit = 8 * low + word * size;
+                    let line = S::load(codes.add(bit / 8 * 8 * S::LANES));
+                    let moved = match (bit % 8).checked_sub(low) {
+                        Some(excess) => S::shift_right(line, excess),
+                        None => S::shift_left(line, low - bit % 8),
+                    };
+                    bytes = S::or(bytes, S::and(moved, S::splat(byte_masks(size) << low)));
+                }
+            }; 8 4 2 1);
+            bytes
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn pass<const ALONE: bool>(
+        weights: &Weights<S>,
+        part: usize,
+        mut tile: *const u32,
+        mut sums: *mut f32,
+        mut rows: usize,
+    ) {
+        macro_rules! at_once {
+            ($rows:literal) => {
+                while rows >= $rows {
+                    // SAFETY: the tile and the sums have this many rows left.
+                    unsafe {
+                        Self::add::<$rows>(weights, part, tile, sums);
+                        (tile, sums) = (tile.add($rows * Self::ROW_WORDS), sums.add($rows * STRIP));
+                    }
+                    rows -= $rows;
+                }
+            };
+        }
+        // Sums in `i16` take twice the registers, and their additions have no latency to hide.
+        if const { S::NATIVE && !ALONE } {
+            if const { Self::IN_PAIRS } { at_once!(2) } else { at_once!(4) }
+        }
+        at_once!(1);
+    }
+
+    #[inline(always)]
+    unsafe fn add<const ROWS: usize>(
+        weights: &Weights<S>,
+        part: usize,
+        tile: *const u32,
+        sums: *mut f32,
+    ) {
+        let trailer = Self::ROW_WORDS - TRAILER_WORDS;
+        // SAFETY: the tile and the sums have `ROWS` rows.
+        unsafe {
+            macro_rules! splat {
+                ($row:expr, $word:expr) => {
+                    S::splat(*tile.add($row * Self::ROW_WORDS + $word))
+                };
+            }
+            let (mut exact, mut pairs) = ([[S::splat(0); 2]; ROWS], [[S::splat(0); 2]; ROWS]);
+            if !OFFSETS && KIND != FP8 {
+                for row in 0..ROWS {
+                    exact[row] = [splat!(row, trailer + 1 + part); 2];
+                }
+            }
+            unrolled!(word < Self::WORDS => {
+                unrolled!(operand, Self::OPERANDS, {
+                    for row in 0..ROWS {
+                        let x = splat!(row, (part * Self::WORDS + word) * Self::OPERANDS + operand);
+                        for half in 0..2 {
+                            let codes = weights.operands[word][operand][half];
+                            let (sum, pair) = (&mut exact[row][half], &mut pairs[row][half]);
+                            match const { Self::INSTRUCTION } {
+                                Instruction::I8 if const { Self::IN_PAIRS } => {
+                                    *pair = match word % Self::RUN {
+                                        0 => S::byte_pairs(codes, x),
+                                        _ => S::dot_bytes(*pair, codes, x),
+                                    };
+                                    if (word + 1).is_multiple_of(Self::RUN) || word + 1 == Self::WORDS {
+                                        *sum = S::add_pairs(*sum, *pair);
+                                    }
+                                }
+                                Instruction::I8 => *sum = S::dot_bytes(*sum, codes, x),
+                                Instruction::I16 => *sum = S::dot_i16(*sum, x, codes),
+                                _ => *sum = S::dot_f32(*sum, x, codes),
+                            }
+                        }
+                    }
+                }; 0 1 2 3);
+            });
+            for row in 0..ROWS {
+                for half in 0..2 {
+                    let (place, scale) =
+                        (sums.add(row * STRIP + half * S::LANES), weights.scale[half]);
+                    let mut sum = S::load(place.cast());
+                    if KIND == FP8 {
+                        sum = S::mul_add(exact[row][half], scale, sum);
+                    } else {
+                        let scale = S::mul(scale, splat!(row, trailer));
+                        sum = S::mul_add(S::i32_to_f32(exact[row][half]), scale, sum);
+                    }
+                    if OFFSETS {
+                        sum =
+                            S::mul_add(weights.offset[half], splat!(row, trailer + 1 + part), sum);
+                    }
+                    S::store(place, sum);
+                }
+            }
+        }
+    }
+}

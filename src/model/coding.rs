@@ -1,0 +1,223 @@
+//! The one form that every quantised format takes: groups of small levels, a scale and an offset.
+
+use std::sync::LazyLock;
+
+/// Weights that lie side by side in a row. A row's last group is padded with any level.
+pub const GROUP: usize = 32;
+
+/// The levels that the four bits of an IQ4 code stand for.
+pub const IQ4_LEVELS: [i8; 16] =
+    [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
+
+/// A weight is `scale * step * level + offset * step`, with the two steps of its half of the group.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Group {
+    /// With [`Levels::Fp8`], each is the float's bits.
+    pub levels: [i8; GROUP],
+    pub scale: f32,
+    pub offset: f32,
+    /// For each half, the scale's and the offset's.
+    pub steps: [[i8; 2]; 2],
+}
+
+impl Default for Group {
+    fn default() -> Self {
+        Self { levels: [0; GROUP], scale: 0.0, offset: 0.0, steps: [[1; 2]; 2] }
+    }
+}
+
+/// What a matrix's groups keep to, and so how few bytes a device can hold them in without loss.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Coding {
+    pub levels: Levels,
+    pub offsets: Offsets,
+    pub steps: Steps,
+    /// So many groups in turn have the same scale and offset.
+    pub span: usize,
+    /// Whether scales and offsets need `f32`. Otherwise `f16` holds them.
+    pub wide: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Levels {
+    /// The whole numbers from `lowest` on that 2 to 6, or 8, bits can count.
+    Integer { bits: usize, lowest: i8 },
+    /// Those of [`IQ4_LEVELS`].
+    Iq4,
+    /// Four bits of exponent and three of fraction, with no infinities. It has no offsets or steps.
+    Fp8,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Offsets {
+    Zero = 0,
+    Any = 1,
+    /// Each is minus the scale times a level, and that level is what is kept. It has no steps.
+    ZeroPoints = 2,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Steps {
+    /// Every step is 1.
+    Ones = 0,
+    /// A group's two halves have the same steps.
+    OfGroups = 1,
+    OfHalves = 2,
+}
+
+impl Levels {
+    pub const fn signed(bits: usize) -> Self {
+        Self::Integer { bits, lowest: -1 << (bits - 1) }
+    }
+
+    pub const fn unsigned(bits: usize) -> Self {
+        Self::Integer { bits, lowest: 0 }
+    }
+
+    pub const fn bits(self) -> usize {
+        match self {
+            Self::Integer { bits, .. } => bits,
+            Self::Iq4 => 4,
+            Self::Fp8 => 8,
+        }
+    }
+
+    /// Devices cut a code into planes that divide a byte. Each has its size and its lowest bit.
+    #[inline]
+    pub fn planes(self) -> impl Iterator<Item = (usize, usize)> {
+        let sizes = [8, 4, 2, 1].into_iter().filter(move |size| self.bits() & size != 0);
+        sizes.map(move |size| (size, self.bits() & !(2 * size - 1)))
+    }
+
+    /// The lowest and the highest, if they are whole numbers.
+    pub fn ends(self) -> Option<(i32, i32)> {
+        match self {
+            Self::Integer { bits, lowest } => {
+                Some((lowest.into(), i32::from(lowest) + (1 << bits) - 1))
+            }
+            Self::Iq4 => Some((IQ4_LEVELS[0].into(), IQ4_LEVELS[15].into())),
+            Self::Fp8 => None,
+        }
+    }
+
+    /// Each level as [`Levels::bits`] bits: its place among the levels, or a float's own bits.
+    pub fn codes(self, levels: &[i8; GROUP]) -> [u8; GROUP] {
+        let place = |level| IQ4_LEVELS[..15].iter().map(|&own| u8::from(own < level)).sum();
+        match self {
+            Self::Integer { lowest, .. } => levels.map(|level| level.wrapping_sub(lowest) as u8),
+            Self::Iq4 => levels.map(place),
+            Self::Fp8 => levels.map(i8::cast_unsigned),
+        }
+    }
+
+    /// The reverse of [`Levels::codes`].
+    pub fn of_codes(self, codes: &[u8; GROUP]) -> [i8; GROUP] {
+        match self {
+            Self::Integer { lowest, .. } => codes.map(|code| lowest.wrapping_add_unsigned(code)),
+            Self::Iq4 => codes.map(|code| IQ4_LEVELS[usize::from(code)]),
+            Self::Fp8 => codes.map(u8::cast_signed),
+        }
+    }
+
+    fn union(self, other: Self) -> Option<Self> {
+        if self == other {
+            return Some(self);
+        }
+        let (own, others) = (self.ends()?, other.ends()?);
+        let (lowest, highest) = (own.0.min(others.0), own.1.max(others.1));
+        let bits = (2..=6).find(|bits| highest - lowest < 1 << bits);
+        Some(bits.map_or(Self::signed(8), |bits| Self::Integer { bits, lowest: lowest as i8 }))
+    }
+}
+
+impl Coding {
+    /// With an `f16` scale for each group, and nothing else.
+    pub const fn of(levels: Levels) -> Self {
+        Self { levels, offsets: Offsets::Zero, steps: Steps::Ones, span: 1, wide: false }
+    }
+
+    /// The smallest coding that holds the groups of both, if there is one.
+    pub fn union(self, other: Self) -> Option<Self> {
+        let (offsets, steps) = (self.offsets.max(other.offsets), self.steps.max(other.steps));
+        let has_other_offsets = [self.offsets, other.offsets].contains(&Offsets::Any);
+        if offsets == Offsets::ZeroPoints && (has_other_offsets || steps != Steps::Ones) {
+            return None;
+        }
+        let shared =
+            |&span: &usize| self.span.is_multiple_of(span) && other.span.is_multiple_of(span);
+        Some(Self {
+            levels: self.levels.union(other.levels)?,
+            offsets,
+            steps,
+            span: (1..=self.span).rfind(shared)?,
+            wide: self.wide || other.wide,
+        })
+    }
+
+    /// How many of a scale and an offset are kept.
+    pub fn factors(self) -> usize {
+        if self.offsets == Offsets::Zero { 1 } else { 2 }
+    }
+
+    pub fn factor_bytes(self) -> usize {
+        if self.wide { 4 } else { 2 }
+    }
+
+    /// Of one group.
+    pub fn step_bytes(self) -> usize {
+        self.steps as usize * self.factors()
+    }
+
+    /// Of the scales, offsets and steps of a row's first `groups` groups.
+    pub fn scaling_bytes(self, groups: usize) -> usize {
+        groups.div_ceil(self.span) * self.factors() * self.factor_bytes()
+            + groups * self.step_bytes()
+    }
+
+    pub fn row_bytes(self, columns: usize) -> usize {
+        let groups = columns.div_ceil(GROUP);
+        groups * GROUP * self.levels.bits() / 8 + self.scaling_bytes(groups)
+    }
+
+    /// The scale, and the offset or its zero point.
+    pub fn kept_factors(self, group: &Group) -> [f32; 2] {
+        match self.offsets {
+            Offsets::ZeroPoints if group.scale == 0.0 => [0.0; 2],
+            Offsets::ZeroPoints => [group.scale, (-group.offset / group.scale).round()],
+            _ => [group.scale, group.offset],
+        }
+    }
+
+    /// The group's weights. This is the definition that every device is tested against.
+    pub fn widen(self, group: &Group) -> [f32; GROUP] {
+        let mut weights = match self.levels {
+            Levels::Fp8 => group.levels.map(|bits| FP8_VALUES[usize::from(bits as u8)]),
+            _ => group.levels.map(f32::from),
+        };
+        for (half, steps) in weights.chunks_mut(GROUP / 2).zip(group.steps) {
+            let (scale, offset) =
+                (group.scale * f32::from(steps[0]), group.offset * f32::from(steps[1]));
+            half.iter_mut().for_each(|level| *level = scale * *level + offset);
+        }
+        weights
+    }
+
+    pub fn name(self) -> String {
+        match self.levels {
+            Levels::Fp8 => "FP8".into(),
+            levels => format!("int{}", levels.bits()),
+        }
+    }
+}
+
+pub static FP8_VALUES: LazyLock<[f32; 256]> = LazyLock::new(|| {
+    std::array::from_fn(|byte| {
+        let (exponent, fraction) = (byte as i32 >> 3 & 15, (byte & 7) as f32 / 8.0);
+        let magnitude = match exponent {
+            0 => fraction * 2f32.powi(-6),
+            _ if byte & 127 == 127 => f32::NAN,
+            _ => (1.0 + fraction) * 2f32.powi(exponent - 7),
+        };
+        if byte < 128 { magnitude } else { -magnitude }
+    })
+});
