@@ -9,6 +9,8 @@
     reason = "an iterator's closure would be compiled without the instruction set"
 )]
 
+use std::mem::MaybeUninit;
+
 use super::coded_layout::{ByteDot, CodedPanels, GROUP_WORDS, TRAILER_WORDS, byte_masks};
 use super::layout::Instruction;
 use super::matrix::STRIP;
@@ -92,10 +94,18 @@ macro_rules! unrolled {
 /// One vector for each half of a panel's columns.
 type Both<S> = [<S as Simd>::Vector; 2];
 
+/// One word of codes, as the one, two or four operands that the instruction needs for it.
+type Operands<S> = [Both<S>; 4];
+
+/// Where a compiler keeps what its registers cannot, vectors lie across cache lines.
+#[repr(align(64))]
+struct Unpacked<S: Simd>([Operands<S>; GROUP_WORDS]);
+
 /// What stays the same for every row, in a group or in half of one.
-struct Weights<S: Simd> {
-    /// For each word of codes, as many operands as the instruction needs for four weights.
-    operands: [[Both<S>; 4]; GROUP_WORDS],
+struct Weights<'a, S: Simd> {
+    codes: *const u8,
+    table: &'a [u8; 16],
+    part: usize,
     scale: Both<S>,
     offset: Both<S>,
 }
@@ -115,6 +125,8 @@ impl<S: Simd, const KIND: usize, const HALVES: bool, const OFFSETS: bool>
     const PARTS: usize = if HALVES { 2 } else { 1 };
     const WORDS: usize = GROUP_WORDS / Self::PARTS;
     const ROW_WORDS: usize = Self::INSTRUCTION.group_words();
+    /// Only the sets with the tallest tiles of floats have 32 registers.
+    const FITS_REGISTERS: bool = S::TILE_ROWS == 12 && Self::OPERANDS == 1;
     /// Whether products are first added up in `i16`.
     const IN_PAIRS: bool =
         matches!((S::BYTE_DOT, Self::INSTRUCTION), (ByteDot::Pairs, Instruction::I8));
@@ -179,8 +191,12 @@ impl<S: Simd, const KIND: usize, const HALVES: bool, const OFFSETS: bool>
                         for half in 0..2 {
                             offset[half] = S::mul_add(lowest, scale[half], offset[half]);
                         }
-                        let weights = Weights { operands: Self::unpack(codes, part, &table), scale, offset };
-                        Self::pass::<ALONE>(&weights, part, tile, sums, rows);
+                        let weights = Weights { codes, table: &table, part, scale, offset };
+                        if const { ALONE } {
+                            Self::add::<1>(&weights, None, tile, sums);
+                        } else {
+                            Self::pass(&weights, tile, sums, rows);
+                        }
                     }; 0 1);
                     tile = tile.add(rows * Self::ROW_WORDS);
                 }
@@ -233,36 +249,31 @@ impl<S: Simd, const KIND: usize, const HALVES: bool, const OFFSETS: bool>
         factors
     }
 
+    /// `index` counts the words of the part.
     #[inline(always)]
-    unsafe fn unpack(
-        codes: *const u8,
-        part: usize,
-        table: &[u8; 16],
-    ) -> [[Both<S>; 4]; GROUP_WORDS] {
+    unsafe fn unpack(weights: &Weights<S>, index: usize) -> Operands<S> {
+        let (codes, word) = (weights.codes, weights.part * Self::WORDS + index);
         // SAFETY: `codes` is the start of a group of a panel.
         unsafe {
-            let mut operands = [[[S::splat(0); 2]; 4]; GROUP_WORDS];
-            unrolled!(index < Self::WORDS => {
-                let word = part * Self::WORDS + index;
-                for half in 0..2 {
-                    if const { KIND == FP8 } {
-                        for k in 0..4 {
-                            let from = codes.add((2 * (4 * word + k) + half) * S::LANES);
-                            operands[index][k][half] = S::load_fp8(from);
-                        }
-                        continue;
+            let mut operands = [[S::splat(0); 2]; 4];
+            for half in 0..2 {
+                if const { KIND == FP8 } {
+                    for k in 0..4 {
+                        operands[k][half] =
+                            S::load_fp8(codes.add((2 * (4 * word + k) + half) * S::LANES));
                     }
-                    let mut bytes = Self::bytes(codes.add(half * 4 * S::LANES), word);
-                    if KIND == IQ4 {
-                        bytes = S::look_up(table, bytes);
-                    }
-                    if matches!(Self::INSTRUCTION, Instruction::I16) {
-                        operands[index][1][half] = S::shift_right(bytes, 8);
-                        bytes = S::and(bytes, S::splat(0x00ff_00ff));
-                    }
-                    operands[index][0][half] = bytes;
+                    continue;
                 }
-            });
+                let mut bytes = Self::bytes(codes.add(half * 4 * S::LANES), word);
+                if const { KIND == IQ4 } {
+                    bytes = S::look_up(weights.table, bytes);
+                }
+                if const { Self::OPERANDS == 2 } {
+                    operands[1][half] = S::shift_right(bytes, 8);
+                    bytes = S::and(bytes, S::splat(0x00ff_00ff));
+                }
+                operands[0][half] = bytes;
+            }
             operands
         }
     }
@@ -290,42 +301,65 @@ impl<S: Simd, const KIND: usize, const HALVES: bool, const OFFSETS: bool>
         }
     }
 
+    /// Unpacks the weights, and takes all the rows past them.
     #[inline(always)]
-    unsafe fn pass<const ALONE: bool>(
+    unsafe fn pass(
         weights: &Weights<S>,
-        part: usize,
         mut tile: *const u32,
         mut sums: *mut f32,
         mut rows: usize,
     ) {
+        let mut unpacked = MaybeUninit::<Unpacked<S>>::uninit();
+        let mut words: *mut Operands<S> = unpacked.as_mut_ptr().cast();
+        unrolled!(word < Self::WORDS => {
+            // SAFETY: the weights are a group's, and there is a place for each of their operands.
+            unsafe {
+                let operands = Self::unpack(weights, word);
+                for operand in 0..Self::OPERANDS {
+                    words.add(word).cast::<Both<S>>().add(operand).write(operands[operand]);
+                }
+            }
+        });
+        if const { !Self::FITS_REGISTERS } {
+            words = std::hint::black_box(words);
+        }
         macro_rules! at_once {
-            ($rows:literal) => {
+            ($($rows:literal)*) => {{$(
                 while rows >= $rows {
                     // SAFETY: the tile and the sums have this many rows left.
                     unsafe {
-                        Self::add::<$rows>(weights, part, tile, sums);
+                        Self::add::<$rows>(weights, Some(words), tile, sums);
                         (tile, sums) = (tile.add($rows * Self::ROW_WORDS), sums.add($rows * STRIP));
                     }
                     rows -= $rows;
                 }
-            };
+            )*}};
         }
-        // Sums in `i16` take twice the registers, and their additions have no latency to hide.
-        if const { S::NATIVE && !ALONE } {
-            if const { Self::IN_PAIRS } { at_once!(2) } else { at_once!(4) }
+        // More rows share each load of an operand, but sums in `i16` take twice the registers.
+        if const { !S::NATIVE } {
+            at_once!(1);
+        } else if const { Self::IN_PAIRS && Self::FITS_REGISTERS } {
+            at_once!(2 1);
+        } else if const { Self::IN_PAIRS } {
+            at_once!(3 1);
+        } else if const { Self::OPERANDS == 2 } {
+            at_once!(6 2 1);
+        } else {
+            at_once!(4 1);
         }
-        at_once!(1);
     }
 
+    /// Without `unpacked`, each word is unpacked as it is needed.
     #[inline(always)]
     unsafe fn add<const ROWS: usize>(
         weights: &Weights<S>,
-        part: usize,
+        unpacked: Option<*mut Operands<S>>,
         tile: *const u32,
         sums: *mut f32,
     ) {
+        let part = weights.part;
         let trailer = Self::ROW_WORDS - TRAILER_WORDS;
-        // SAFETY: the tile and the sums have `ROWS` rows.
+        // SAFETY: the tile and the sums have `ROWS` rows, and `pass` wrote the operands that are read.
         unsafe {
             macro_rules! splat {
                 ($row:expr, $word:expr) => {
@@ -339,11 +373,19 @@ impl<S: Simd, const KIND: usize, const HALVES: bool, const OFFSETS: bool>
                 }
             }
             unrolled!(word < Self::WORDS => {
+                let own = match unpacked {
+                    None => Self::unpack(weights, word),
+                    Some(_) => [[S::splat(0); 2]; 4],
+                };
                 unrolled!(operand, Self::OPERANDS, {
+                    let both = match unpacked {
+                        None => own[operand],
+                        Some(words) => words.add(word).cast::<Both<S>>().add(operand).read(),
+                    };
                     for row in 0..ROWS {
                         let x = splat!(row, (part * Self::WORDS + word) * Self::OPERANDS + operand);
                         for half in 0..2 {
-                            let codes = weights.operands[word][operand][half];
+                            let codes = both[half];
                             let (sum, pair) = (&mut exact[row][half], &mut pairs[row][half]);
                             match const { Self::INSTRUCTION } {
                                 Instruction::I8 if const { Self::IN_PAIRS } => {
