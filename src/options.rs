@@ -3,7 +3,7 @@
 use clap::Args;
 
 use crate::device::{self, Gpus, Kind, Quantization};
-use crate::model::Dtype;
+use crate::model::{Dtype, Model};
 
 /// `None` stands for `auto`. The alias keeps clap from reading it as an absent flag.
 pub type Auto<T> = Option<T>;
@@ -16,7 +16,7 @@ pub struct EngineOptions {
     /// Where to compute; auto takes a GPU if there is one, and cuda:0,1 or cuda:all shares the layers among several
     #[arg(long, env = "WINGBEAT_DEVICE", value_name = "auto|cpu|cuda[:N,...]", default_value = "auto", value_parser = parse_device)]
     pub device: Auto<Kind>,
-    /// The type of the weights and the KV cache; auto keeps a 16-bit checkpoint's own
+    /// The type of the KV cache and of unquantised weights; auto keeps a 16-bit checkpoint's own, but a CPU rounds most to int8
     #[arg(long, env = "WINGBEAT_DTYPE", value_name = "auto|bf16|f16|f32", default_value = "auto", value_parser = parse_dtype)]
     pub dtype: Auto<Dtype>,
     /// Round the weights to integers at load: less memory, faster decoding
@@ -53,10 +53,11 @@ impl EngineOptions {
         self.device.unwrap_or_else(best)
     }
 
-    pub fn device_settings(&self) -> device::DeviceSettings {
+    pub fn device_settings(&self, kind: Kind, model: &Model) -> device::DeviceSettings {
+        let usual = || device::quantize::usual(kind, model).filter(|_| self.dtype.is_none());
         device::DeviceSettings {
             dtype: self.dtype,
-            quantization: self.quantize,
+            quantization: self.quantize.or_else(usual),
             threads: self.threads,
             cache_bytes: self.kv_cache_size,
             max_rows: self.max_batch_tokens,

@@ -24,7 +24,8 @@ pub fn start_engine(options: &EngineOptions, checkpoint: &Checkpoint) -> Result<
     let (kind, ()) = on_device(options.device(), options, check_room)
         .with_context(|| format!("cannot load {name}"))?;
     let open = |model| {
-        let open = |kind| device::open_checked(kind, &model, &options.device_settings());
+        let open =
+            |kind| device::open_checked(kind, &model, &options.device_settings(kind, &model));
         Ok((on_device(kind, options, open)?, model))
     };
     let ((kind, runner), model) =
@@ -72,11 +73,14 @@ fn check_room_before_download(
 ) -> Result<()> {
     let Some(parameters) = checkpoint.parameters_to_download() else { return Ok(()) };
     let Some(free) = kind.free_memory()? else { return Ok(()) };
-    let bits = match options.quantize {
-        Some(Quantization::Int4) => 4,
-        Some(Quantization::Int8) => 8,
-        None => 8 * options.dtype.unwrap_or(Dtype::Bf16).bytes(),
+    let asked = match (options.quantize, options.dtype) {
+        (Some(Quantization::Int4), _) => 4,
+        (Some(Quantization::Int8), _) => 8,
+        (None, None) if kind == Kind::Cpu => 8,
+        (None, dtype) => 8 * dtype.unwrap_or(Dtype::Bf16).bytes(),
     };
+    let stored = checkpoint.quantised_bits().filter(|_| options.dtype != Some(Dtype::F32));
+    let bits = stored.map_or(asked, |stored| stored.min(asked));
     let bytes = (parameters / 8).saturating_mul(bits);
     // The groups' scales, the buffers and a cache need room too.
     let more_gpus = || {

@@ -3,9 +3,9 @@
 use anyhow::Result;
 use half::f16;
 
-use super::{DeviceSettings, Quantization};
+use super::{DeviceSettings, Kind, Quantization};
 use crate::model::coding::{Coding, GROUP, Group, Levels, Offsets, Steps};
-use crate::model::{Convert, Dtype, Linear, Model, Norm, Routing, Tensor};
+use crate::model::{Convert, Dtype, Linear, Model, Norm, NormKind, Routing, Tensor};
 
 /// Adding this leaves the nearest integer in a float's low bits.
 pub const ROUNDER: f32 = 12_582_912.0;
@@ -17,6 +17,13 @@ const NARROW: usize = 1024;
 const fn fitted(bits: usize) -> Coding {
     let levels = Levels::unsigned(bits);
     Coding { levels, offsets: Offsets::Any, steps: Steps::OfGroups, span: SPAN, wide: false }
+}
+
+/// What a model is rounded to if nothing is asked for. A CPU decodes int8 nearly twice as fast, and
+/// only the older families, which have LayerNorm, lose more than 0.5% in perplexity by it.
+pub fn usual(kind: Kind, model: &Model) -> Option<Quantization> {
+    let is_robust = model.final_norm.kind == NormKind::Rms;
+    (kind == Kind::Cpu && is_robust && model.usual_coding().is_none()).then_some(Quantization::Int8)
 }
 
 /// The model as a device is to hold it. Nothing is read until the device reads it.
@@ -256,6 +263,18 @@ mod tests {
                 assert!(found.iter().all(is_near), "{value} became {found:?} in {coding:?}");
             }
         }
+    }
+
+    #[test]
+    fn only_a_cpu_rounds_unasked_and_only_plain_weights_behind_rms_norms() {
+        let [llama, gptj] =
+            [Style::Llama, Style::GptJ].map(|style| synthetic::model(style, Shape::TINY, 1));
+        let fp8 = synthetic::coded(&llama, &[Some(Coding::of(Levels::Fp8).into())]);
+        assert_eq!(
+            [&llama, &gptj, &fp8].map(|model| usual(Kind::Cpu, model)),
+            [Some(Quantization::Int8), None, None]
+        );
+        assert_eq!(usual(Kind::Cuda(crate::device::Gpus::one(0)), &llama), None);
     }
 
     #[test]

@@ -11,7 +11,7 @@ use super::files::{Files, Place};
 use super::gguf::{Gguf, names};
 use super::hub::{Commit, HubName};
 use super::ollama::{self, OllamaModel};
-use super::store::Store;
+use super::store::{Method, Store};
 use super::{Card, Model, fauxpilot, fingerprint, read_json, rope, tokenizer};
 
 /// A model's files. Those of a hub repository are each fetched when first needed.
@@ -181,6 +181,11 @@ impl Checkpoint {
             (Place::Hub(repository), Form::Transformers) => repository.parameters_to_download(),
             _ => None,
         }
+    }
+
+    /// The fewest bits that a weight is likely to take, if the config says that they are quantised.
+    pub fn quantised_bits(&self) -> Option<usize> {
+        Some(Method::of(&self.family().ok()?.1).ok()??.usual_bits())
     }
 
     /// Checks every weight's name and shape, and reads only the small ones.

@@ -82,10 +82,10 @@ impl Levels {
         }
     }
 
-    /// Devices cut a code into planes that divide a byte. Each has its size and its lowest bit.
+    /// Devices cut a code of under 8 bits into planes that divide a byte. Each has its size and its lowest bit.
     #[inline]
     pub fn planes(self) -> impl Iterator<Item = (usize, usize)> {
-        let sizes = [8, 4, 2, 1].into_iter().filter(move |size| self.bits() & size != 0);
+        let sizes = [4, 2, 1].into_iter().filter(move |size| self.bits() & size != 0);
         sizes.map(move |size| (size, self.bits() & !(2 * size - 1)))
     }
 

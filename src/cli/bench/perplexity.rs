@@ -36,7 +36,8 @@ pub fn run(Arguments { file, tokenizer, engine }: &Arguments) -> Result<()> {
     let window = WINDOW.min(model.spec.context_length);
     ensure!(tokens.len() >= window, "{file:?} has {} tokens; it needs {window}", tokens.len());
 
-    let mut runner = device::open(engine.device(), &model, &engine.device_settings())?;
+    let mut runner =
+        device::open(engine.device(), &model, &engine.device_settings(engine.device(), &model))?;
     let mut scores = Vec::new();
     for tokens in tokens.chunks_exact(window) {
         let all = scoring::score_alone(runner.as_mut(), tokens)?;

@@ -1,9 +1,9 @@
 //! How the two operands of a product with quantised weights lie in memory.
 //!
-//! A panel is two vectors of columns, cut along the depth into groups. A lane's word holds four
-//! codes that are neighbours in depth, so a group is eight words. Codes of under 8 bits are cut into
-//! planes of 4, 2 and 1 bits, and the words share each plane's bytes. Groups go to the streams in
-//! turn. Scales, offsets and steps lie apart, in the order in which they are read.
+//! A panel is two vectors of columns, cut along the depth into groups, which go to the streams in
+//! turn. Codes of 8 bits lie as the instruction multiplies them. Smaller ones are cut into planes of
+//! 4, 2 and 1 bits: a lane's word stands for four neighbours in depth, and a group's eight words
+//! share each plane's bytes. Scales, offsets and steps lie apart, in the order in which they are read.
 
 use std::array::from_fn;
 
@@ -109,7 +109,14 @@ impl CodedPanels {
         }
     }
 
-    /// Pairs of `i16` are made from a word's even bytes and from its odd ones.
+    /// Of an 8-bit code within its group.
+    #[inline(always)]
+    fn byte_place(&self, k: usize, lane: usize) -> usize {
+        let run = self.instruction().products();
+        (k & !(run - 1)) * self.width + lane * run + (k & (run - 1))
+    }
+
+    /// IQ4's pairs of `i16` are made from a word's even bytes and from its odd ones.
     fn arranged(&self, [a, b, c, d]: [u8; 4]) -> [u8; 4] {
         if self.instruction() == Instruction::I16 { [a, c, b, d] } else { [a, b, c, d] }
     }
@@ -129,8 +136,19 @@ impl CodedPanels {
         };
         for (index, group) in groups.iter().enumerate() {
             let (at, own) = (self.places(index, column), levels.codes(&group.levels));
-            if levels == Levels::Fp8 {
-                (0..GROUP).for_each(|k| put(codes, at.codes + k * width + at.lane, &[own[k]]));
+            if levels.bits() == 8 {
+                macro_rules! runs_of {
+                    ($run:literal) => {
+                        for (k, run) in (0..).step_by($run).zip(own.as_chunks::<$run>().0) {
+                            put(codes, at.codes + self.byte_place(k, at.lane), run);
+                        }
+                    };
+                }
+                match self.instruction().products() {
+                    1 => runs_of!(1),
+                    2 => runs_of!(2),
+                    _ => runs_of!(4),
+                }
             } else {
                 let words = bytemuck::cast::<_, [[u8; 4]; GROUP_WORDS]>(own);
                 let words = words.map(|word| u32::from_le_bytes(self.arranged(word)));
@@ -175,8 +193,8 @@ impl CodedPanels {
             };
             self.arranged(levels.planes().map(plane).sum::<u32>().to_le_bytes())
         };
-        let own = match levels {
-            Levels::Fp8 => from_fn(|k| codes[at.codes + k * width + at.lane]),
+        let own = match levels.bits() {
+            8 => from_fn(|k| codes[at.codes + self.byte_place(k, at.lane)]),
             _ => bytemuck::cast(from_fn::<_, GROUP_WORDS, _>(word)),
         };
         let factor = |which: usize| {

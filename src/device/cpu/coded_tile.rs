@@ -191,11 +191,11 @@ impl<S: Simd, const KIND: usize, const HALVES: bool, const OFFSETS: bool>
                         for half in 0..2 {
                             offset[half] = S::mul_add(lowest, scale[half], offset[half]);
                         }
-                        let weights = Weights { codes, table: &table, part, scale, offset };
+                        let mut weights = Weights { codes, table: &table, part, scale, offset };
                         if const { ALONE } {
-                            Self::add::<1>(&weights, None, tile, sums);
+                            Self::add::<1, true>(&weights, std::ptr::null(), tile, sums);
                         } else {
-                            Self::pass(&weights, tile, sums, rows);
+                            Self::pass(&mut weights, tile, sums, rows);
                         }
                     }; 0 1);
                     tile = tile.add(rows * Self::ROW_WORDS);
@@ -251,30 +251,34 @@ impl<S: Simd, const KIND: usize, const HALVES: bool, const OFFSETS: bool>
 
     /// `index` counts the words of the part.
     #[inline(always)]
-    unsafe fn unpack(weights: &Weights<S>, index: usize) -> Operands<S> {
+    unsafe fn unpack(weights: &Weights<S>, index: usize, operand: usize) -> Both<S> {
         let (codes, word) = (weights.codes, weights.part * Self::WORDS + index);
         // SAFETY: `codes` is the start of a group of a panel.
         unsafe {
-            let mut operands = [[S::splat(0); 2]; 4];
+            let mut both = [S::splat(0); 2];
             for half in 0..2 {
-                if const { KIND == FP8 } {
-                    for k in 0..4 {
-                        operands[k][half] =
-                            S::load_fp8(codes.add((2 * (4 * word + k) + half) * S::LANES));
+                let vector = 2 * (word * Self::OPERANDS + operand) + half;
+                both[half] = if const { KIND == FP8 } {
+                    S::load_fp8(codes.add(vector * S::LANES))
+                } else if const { KIND == 8 && Self::OPERANDS == 2 } {
+                    S::load_u8_pairs(codes.add(vector * 2 * S::LANES))
+                } else if const { KIND == 8 } {
+                    S::load(codes.add(vector * 4 * S::LANES))
+                } else if const { KIND == IQ4 } {
+                    let bytes = S::look_up(
+                        weights.table,
+                        Self::bytes(codes.add(half * 4 * S::LANES), word),
+                    );
+                    match (Self::OPERANDS, operand) {
+                        (1, _) => bytes,
+                        (_, 0) => S::and(bytes, S::splat(0x00ff_00ff)),
+                        _ => S::shift_right(bytes, 8),
                     }
-                    continue;
-                }
-                let mut bytes = Self::bytes(codes.add(half * 4 * S::LANES), word);
-                if const { KIND == IQ4 } {
-                    bytes = S::look_up(weights.table, bytes);
-                }
-                if const { Self::OPERANDS == 2 } {
-                    operands[1][half] = S::shift_right(bytes, 8);
-                    bytes = S::and(bytes, S::splat(0x00ff_00ff));
-                }
-                operands[0][half] = bytes;
+                } else {
+                    Self::bytes(codes.add(half * 4 * S::LANES), word)
+                };
             }
-            operands
+            both
         }
     }
 
@@ -285,7 +289,7 @@ impl<S: Simd, const KIND: usize, const HALVES: bool, const OFFSETS: bool>
         // SAFETY: a group has a line of two vectors for each bit of its codes.
         unsafe {
             let mut bytes = S::splat(0);
-            unrolled!(size, 9, {
+            unrolled!(size, 8, {
                 if bits & size != 0 {
                     let low = bits & !(2 * size - 1);
                     let bit = 8 * low + word * size;
@@ -296,7 +300,7 @@ impl<S: Simd, const KIND: usize, const HALVES: bool, const OFFSETS: bool>
                     };
                     bytes = S::or(bytes, S::and(moved, S::splat(byte_masks(size) << low)));
                 }
-            }; 8 4 2 1);
+            }; 4 2 1);
             bytes
         }
     }
@@ -304,31 +308,35 @@ impl<S: Simd, const KIND: usize, const HALVES: bool, const OFFSETS: bool>
     /// Unpacks the weights, and takes all the rows past them.
     #[inline(always)]
     unsafe fn pass(
-        weights: &Weights<S>,
+        weights: &mut Weights<S>,
         mut tile: *const u32,
         mut sums: *mut f32,
         mut rows: usize,
     ) {
         let mut unpacked = MaybeUninit::<Unpacked<S>>::uninit();
         let mut words: *mut Operands<S> = unpacked.as_mut_ptr().cast();
-        unrolled!(word < Self::WORDS => {
-            // SAFETY: the weights are a group's, and there is a place for each of their operands.
-            unsafe {
-                let operands = Self::unpack(weights, word);
+        // Codes of 8 bits are as quick to load from where they are.
+        if const { KIND != 8 } {
+            unrolled!(word < Self::WORDS => {
                 for operand in 0..Self::OPERANDS {
-                    words.add(word).cast::<Both<S>>().add(operand).write(operands[operand]);
+                    // SAFETY: the weights are a group's, and there is a place for each operand.
+                    unsafe { words.add(word).cast::<Both<S>>().add(operand).write(Self::unpack(weights, word, operand)) };
                 }
+            });
+            if const { !Self::FITS_REGISTERS } {
+                words = std::hint::black_box(words);
             }
-        });
-        if const { !Self::FITS_REGISTERS } {
-            words = std::hint::black_box(words);
         }
         macro_rules! at_once {
             ($($rows:literal)*) => {{$(
                 while rows >= $rows {
+                    if const { KIND == 8 && !Self::FITS_REGISTERS } {
+                        // Or the compiler loads all the operands first, and has to put them away.
+                        weights.codes = std::hint::black_box(weights.codes);
+                    }
                     // SAFETY: the tile and the sums have this many rows left.
                     unsafe {
-                        Self::add::<$rows>(weights, Some(words), tile, sums);
+                        Self::add::<$rows, false>(weights, words, tile, sums);
                         (tile, sums) = (tile.add($rows * Self::ROW_WORDS), sums.add($rows * STRIP));
                     }
                     rows -= $rows;
@@ -349,11 +357,11 @@ impl<S: Simd, const KIND: usize, const HALVES: bool, const OFFSETS: bool>
         }
     }
 
-    /// Without `unpacked`, each word is unpacked as it is needed.
+    /// With `ALONE` or 8 bits, `unpacked` is not read: each word is unpacked as it is needed.
     #[inline(always)]
-    unsafe fn add<const ROWS: usize>(
+    unsafe fn add<const ROWS: usize, const ALONE: bool>(
         weights: &Weights<S>,
-        unpacked: Option<*mut Operands<S>>,
+        unpacked: *const Operands<S>,
         tile: *const u32,
         sums: *mut f32,
     ) {
@@ -373,14 +381,10 @@ impl<S: Simd, const KIND: usize, const HALVES: bool, const OFFSETS: bool>
                 }
             }
             unrolled!(word < Self::WORDS => {
-                let own = match unpacked {
-                    None => Self::unpack(weights, word),
-                    Some(_) => [[S::splat(0); 2]; 4],
-                };
                 unrolled!(operand, Self::OPERANDS, {
-                    let both = match unpacked {
-                        None => own[operand],
-                        Some(words) => words.add(word).cast::<Both<S>>().add(operand).read(),
+                    let both = match const { ALONE || KIND == 8 } {
+                        true => Self::unpack(weights, word, operand),
+                        false => unpacked.add(word).cast::<Both<S>>().add(operand).read(),
                     };
                     for row in 0..ROWS {
                         let x = splat!(row, (part * Self::WORDS + word) * Self::OPERANDS + operand);

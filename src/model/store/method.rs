@@ -23,6 +23,10 @@ pub enum Method {
 }
 
 impl Method {
+    pub fn usual_bits(self) -> usize {
+        if matches!(self, Self::BlockFp8(_)) { 8 } else { 4 }
+    }
+
     pub fn of(config: &Config) -> Result<Option<Self>> {
         let Some(config) = config.section("quantization_config")? else { return Ok(None) };
         // Its first checkpoints name no method.

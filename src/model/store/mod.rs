@@ -17,10 +17,10 @@ use std::sync::Arc;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::Deserialize;
 
+pub use method::Method;
 pub use raw::{Element, tensor as raw_tensor};
 pub use scope::Scope;
 
-use self::method::Method;
 use super::config::Config;
 use super::files::Files;
 use super::read::read_json;

@@ -67,6 +67,11 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
     }
 
     #[inline(always)]
+    unsafe fn load_u8_pairs(from: *const u8) -> __m256 {
+        floats(_mm256_cvtepu8_epi16(_mm_loadu_si128(from.cast())))
+    }
+
+    #[inline(always)]
     unsafe fn load_fp8(from: *const u8) -> __m256 {
         let raised = _mm_slli_epi16::<7>(_mm_cvtepi8_epi16(_mm_loadl_epi64(from.cast())));
         _mm256_cvtph_ps(_mm_and_si128(raised, _mm_set1_epi16(!0x4000)))

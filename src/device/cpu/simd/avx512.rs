@@ -83,6 +83,11 @@ impl<const VNNI: bool, const BF16: bool> Simd for Avx512<VNNI, BF16> {
     }
 
     #[inline(always)]
+    unsafe fn load_u8_pairs(from: *const u8) -> __m512 {
+        floats(_mm512_cvtepu8_epi16(_mm256_loadu_si256(from.cast())))
+    }
+
+    #[inline(always)]
     unsafe fn load_fp8(from: *const u8) -> __m512 {
         let raised = _mm256_slli_epi16::<7>(_mm256_cvtepi8_epi16(_mm_loadu_si128(from.cast())));
         _mm512_cvtph_ps(_mm256_and_si256(raised, _mm256_set1_epi16(!0x4000)))

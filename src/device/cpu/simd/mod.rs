@@ -73,6 +73,8 @@ pub trait Simd: Sync + 'static {
     unsafe fn load_bf16(from: *const u8) -> [Self::Vector; 2];
     /// `LANES` signed bytes, as `f32`.
     unsafe fn load_i8(from: *const u8) -> Self::Vector;
+    /// `2 * LANES` unsigned bytes, as pairs of `i16`.
+    unsafe fn load_u8_pairs(from: *const u8) -> Self::Vector;
     /// `LANES` values of FP8, as `f32` and 256 times too small: their bits are taken for an `f16`'s.
     unsafe fn load_fp8(from: *const u8) -> Self::Vector;
 

@@ -63,6 +63,11 @@ impl<const DOT: bool> Simd for Neon<DOT> {
     }
 
     #[inline(always)]
+    unsafe fn load_u8_pairs(from: *const u8) -> float32x4_t {
+        vreinterpretq_f32_u16(vmovl_u8(vld1_u8(from)))
+    }
+
+    #[inline(always)]
     unsafe fn load_fp8(from: *const u8) -> float32x4_t {
         widen(vand_s16(vshl_n_s16::<7>(load_four(from)), vdup_n_s16(!0x4000)))
     }

@@ -76,6 +76,11 @@ impl<const N: usize, const TILE_ROWS: usize, const BF16_DOT: bool, const BYTE_DO
     }
 
     #[inline(never)]
+    unsafe fn load_u8_pairs(from: *const u8) -> [u32; N] {
+        from.cast::<[[u8; 2]; N]>().read().map(|[low, high]| u32::from_le_bytes([low, 0, high, 0]))
+    }
+
+    #[inline(never)]
     unsafe fn load_fp8(from: *const u8) -> [u32; N] {
         let halves = from.cast::<[i8; N]>().read().map(|byte| i16::from(byte) << 7 & !0x4000);
         Self::load_f16(halves.as_ptr().cast())
