@@ -56,9 +56,9 @@ struct Coded {
     static DEVICE void fetch(const Weights& w, char* to, const char* from) {
         int at = 16 * lane_index();
         to += at, from += at;
-        UNROLL for (int start = 0; start < 1536; start += 512) {
-            if (start + at < bytes(w)) copy_weights_async(to + start, from + start);
-        }
+        if (at < bytes(w)) copy_weights_async(to, from);
+        if (512 + at < bytes(w)) copy_weights_async(to + 512, from + 512);
+        if (1024 + at < bytes(w)) copy_weights_async(to + 1024, from + 1024);
     }
 };
 

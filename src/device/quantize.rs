@@ -23,11 +23,14 @@ const fn fitted(bits: usize) -> Coding {
 /// only the older families, which have LayerNorm, lose more than 0.5% in perplexity by it.
 pub fn usual(kind: Kind, model: &Model) -> Option<Quantization> {
     let is_robust = model.final_norm.kind == NormKind::Rms;
-    (kind == Kind::Cpu && is_robust && model.usual_coding().is_none()).then_some(Quantization::Int8)
+    let mut blocks = model.linears().into_iter().flat_map(|linear| &linear.blocks);
+    let is_plain = blocks.all(|block| block.coded().is_none());
+    (kind == Kind::Cpu && is_robust && is_plain).then_some(Quantization::Int8)
 }
 
 /// The model as a device is to hold it. Nothing is read until the device reads it.
 pub fn apply(model: &Model, settings: &DeviceSettings) -> Model {
+    let model = &in_order_where_needed(model.clone());
     let mut formats = Formats { quantization: settings.quantization, dtype: settings.dtype };
     let mut changed = model.convert(&mut formats).expect("it reads no weight");
     // A table that is only looked up in passes its errors to one token at a time.
@@ -40,12 +43,6 @@ pub fn apply(model: &Model, settings: &DeviceSettings) -> Model {
         // A router is small, and its rounding changes which experts run.
         if let (Some(own), Some(source)) = (&mut own.routed, &source.routed) {
             own.router = source.router.with_blocks(Tensor::widened);
-            // All the experts read one copy of their inputs, which cannot be in an order of theirs.
-            for linear in [&mut own.experts.up, &mut own.experts.down] {
-                if linear.coded().is_some_and(|coded| coded.order.is_some()) {
-                    *linear = linear.with_blocks(Tensor::widened);
-                }
-            }
         }
         // The MLP's output suffers most in the first and last layers.
         if let (Some(own), Some(source)) = (&mut own.dense, &source.dense)
@@ -55,6 +52,19 @@ pub fn apply(model: &Model, settings: &DeviceSettings) -> Model {
         }
     }
     changed
+}
+
+/// Only a matrix that has its inputs to itself can take them in an order of its own. A table has no
+/// inputs, and all the experts read one copy.
+fn in_order_where_needed(mut model: Model) -> Model {
+    let routed = model.layers.iter_mut().flat_map(|layer| &mut layer.feed_forward.routed);
+    let experts = routed.flat_map(|moe| [&mut moe.experts.up, &mut moe.experts.down]);
+    for linear in experts.chain([&mut model.embedding]).chain(&mut model.positions) {
+        if linear.coded().is_some_and(|coded| coded.order.is_some()) {
+            *linear = linear.with_blocks(Tensor::widened);
+        }
+    }
+    model
 }
 
 struct Formats {
@@ -269,7 +279,8 @@ mod tests {
     fn only_a_cpu_rounds_unasked_and_only_plain_weights_behind_rms_norms() {
         let [llama, gptj] =
             [Style::Llama, Style::GptJ].map(|style| synthetic::model(style, Shape::TINY, 1));
-        let fp8 = synthetic::coded(&llama, &[Some(Coding::of(Levels::Fp8).into())]);
+        let fp8 =
+            synthetic::coded(&llama, &[None, None, None, Some(Coding::of(Levels::Fp8).into())]);
         assert_eq!(
             [&llama, &gptj, &fp8].map(|model| usual(Kind::Cpu, model)),
             [Some(Quantization::Int8), None, None]

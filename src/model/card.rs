@@ -24,6 +24,8 @@ pub struct Card {
     pub start_token: Option<u32>,
     /// Every end id that any of the checkpoint's config files names, the main one first.
     pub end_tokens: Vec<u32>,
+    /// The markers of the prefix, the suffix and the middle, where a GGUF names them.
+    pub fim_tokens: Option<[u32; 3]>,
     pub sampling: SamplingDefaults,
 }
 
@@ -72,6 +74,8 @@ impl Card {
             context_length: super::rope::context_length(config)?,
             start_token: tokens("bos")?.first().copied(),
             end_tokens: tokens("eos")?,
+            fim_tokens: (config.get::<[u32; 3]>("gguf_fim_token_ids").ok().flatten())
+                .filter(|ids| ids.iter().all(|&id| (id as usize) < vocab_size)),
             sampling: SamplingDefaults::read(&generation)?,
         })
     }

@@ -150,7 +150,7 @@ pub trait Convert {
     type Routing;
 
     fn convert_linear(&mut self, linear: &Linear) -> Result<Self::Linear>;
-    /// The embeddings, the output layer and routers, which suffer most from coarse rounding.
+    /// The embeddings and the output layer, which suffer most from coarse rounding.
     fn convert_sensitive(&mut self, linear: &Linear) -> Result<Self::Linear> {
         self.convert_linear(linear)
     }
@@ -182,17 +182,19 @@ impl Model {
         all
     }
 
-    /// That of the most weights, unless they are floats.
+    /// That of the most quantised weights, unless most weights are floats.
     pub fn usual_coding(&self) -> Option<Coding> {
-        let mut shares = Vec::<(Option<Coding>, usize)>::new();
+        let mut shares = Vec::<(Coding, usize)>::new();
         for linear in self.linears() {
-            let coding = linear.coded().map(|coded| coded.coding);
+            let Some(Coded { coding, .. }) = linear.coded() else { continue };
             match shares.iter_mut().find(|(own, _)| *own == coding) {
                 Some((_, share)) => *share += linear.parameters(),
                 None => shares.push((coding, linear.parameters())),
             }
         }
-        shares.into_iter().max_by_key(|&(_, share)| share)?.0
+        let quantised: usize = shares.iter().map(|(_, share)| share).sum();
+        let (usual, _) = shares.into_iter().max_by_key(|&(_, share)| share)?;
+        (quantised >= self.parameters() / 2).then_some(usual)
     }
 
     /// Of the matrices; norms and biases are too small to matter.
@@ -279,7 +281,7 @@ impl Projection {
 impl RoutedExperts {
     fn convert<C: Convert>(&self, to: &mut C) -> Result<RoutedExperts<C::Linear, C::Routing>> {
         Ok(RoutedExperts {
-            router: to.convert_sensitive(&self.router)?,
+            router: to.convert_linear(&self.router)?,
             routing: to.convert_routing(&self.routing)?,
             experts: self.experts.convert(to)?,
         })

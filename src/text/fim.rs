@@ -105,6 +105,18 @@ static FORMATS: [Format; 7] = [
     },
 ];
 
+/// Markers of no known family, which a GGUF names by their ids. They go in llama.cpp's order.
+static DECLARED: Format = Format {
+    family: "the GGUF's own",
+    named: "",
+    suffix_first: false,
+    prefix: "",
+    suffix: "",
+    middle: None,
+    ends: &[],
+    repository: None,
+};
+
 impl Format {
     fn names(&self) -> impl Iterator<Item = &'static str> {
         let own = [self.prefix, self.suffix].into_iter().chain(self.middle);
@@ -195,19 +207,28 @@ impl Fim {
     pub fn find(tokenizer: &Tokenizer, card: &Card) -> Option<Self> {
         // A tokenizer that is shared within a family may have markers for which a model has no row.
         let id = |name| tokenizer.id(name).filter(|&id| (id as usize) < card.vocab_size);
-        FORMATS.iter().filter(|format| card.is_named(format.named)).find_map(|format| {
-            Some(Self {
-                format,
-                prefix: id(format.prefix)?,
-                suffix: id(format.suffix)?,
-                middle: match format.middle {
-                    Some(name) => Some(id(name)?),
-                    None => None,
-                },
-                ends: format.names().filter_map(id).collect(),
-                repository: format.repository.and_then(|markers| markers.with_ids(id)),
-            })
-        })
+        let known =
+            FORMATS.iter().filter(|format| card.is_named(format.named)).find_map(|format| {
+                Some(Self {
+                    format,
+                    prefix: id(format.prefix)?,
+                    suffix: id(format.suffix)?,
+                    middle: match format.middle {
+                        Some(name) => Some(id(name)?),
+                        None => None,
+                    },
+                    ends: format.names().filter_map(id).collect(),
+                    repository: format.repository.and_then(|markers| markers.with_ids(id)),
+                })
+            });
+        known.or(card.fim_tokens.map(|ids @ [prefix, suffix, middle]| Self {
+            format: &DECLARED,
+            prefix,
+            suffix,
+            middle: Some(middle),
+            ends: ids.into(),
+            repository: None,
+        }))
     }
 
     pub fn has_middle_marker(&self) -> bool {
@@ -228,7 +249,8 @@ impl Fim {
     }
 
     pub fn read<'a>(&self, text: &'a str) -> Option<Written<'a>> {
-        self.format.read(text)
+        // Declared markers have no text to look for.
+        if self.format.prefix.is_empty() { None } else { self.format.read(text) }
     }
 
     pub fn is_spaced(&self) -> bool {

@@ -221,6 +221,9 @@ def write_model(folder: Path, seed: int, architecture: str, model_type: str, fie
     writer = gguf.GGUFWriter(folder / "tiny.gguf", architecture, split_max_tensors=20 * is_mixed)
     describe(writer, model.config)
     add_vocabulary(writer, tiny_tokenizer(), "gpt-2", VOCAB)
+    keys = gguf.Keys.Tokenizer
+    for key, token in [(keys.FIM_PRE_ID, 3), (keys.FIM_MID_ID, 4), (keys.FIM_SUF_ID, 5)]:
+        writer.add_uint32(key, token)
     [known] = (key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
     names, kinds = gguf.get_tensor_name_map(known, model.config.num_hidden_layers), cycle(TYPES)
     for index, (name, weight) in enumerate(rearranged(architecture, model)):

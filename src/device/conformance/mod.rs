@@ -99,7 +99,7 @@ pub fn cases(kind: Kind) -> Vec<Case> {
     let stored = synthetic::coded(&model(Style::Llama, shape), &Vec::from_iter(codings));
     add("weights as files store them", dtype, None, Task::Scoring(Box::new(stored), 70));
     let shuffled = Coded { coding: synthetic::codings()[3], order: Some(synthetic::shuffled(0)) };
-    let stored = synthetic::coded(&model(Style::Latent, Shape::TINY), &[Some(shuffled)]);
+    let stored = synthetic::coded(&model(Style::Latent, ONE_LAYER), &[Some(shuffled)]);
     add("columns in act-order", dtype, None, Task::Scoring(Box::new(stored), 70));
     cases
 }

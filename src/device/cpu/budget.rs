@@ -51,7 +51,7 @@ impl Budget {
             (available.unwrap_or(usize::MAX), |bytes: usize| bytes.div_ceil(1 << 20));
         ensure!(
             budget.weights.bytes() < available,
-            "its weights need {} MiB and {} MiB of memory are available; use --quantize int8 or int4, or a smaller model",
+            "its weights need {} MiB and {} MiB of memory are available; use a smaller model, or fewer bits with --quantize int8 or int4",
             mebibytes(budget.weights.bytes()),
             mebibytes(available),
         );

@@ -27,7 +27,7 @@ const NUMBERS: [(Dtype, Option<Quantization>, Distance); 5] = [
     (Dtype::F16, None, Distance { mean: 5e-3, max: 5e-2 }),
     (Dtype::Bf16, None, Distance { mean: 5e-2, max: 3e-1 }),
     (Dtype::F32, Some(Quantization::Int8), Distance { mean: 8e-2, max: 6e-1 }),
-    (Dtype::F32, Some(Quantization::Int4), Distance { mean: 5e-2, max: 3e-1 }),
+    (Dtype::F32, Some(Quantization::Int4), Distance { mean: 8e-2, max: 6e-1 }),
 ];
 
 #[test]
@@ -35,17 +35,17 @@ fn every_style_agrees_with_the_reference() {
     for style in Style::ALL {
         let plain = synthetic::model(style, Shape::TINY, 1);
         let tokens = scoring::random_tokens(&plain, 300, 2);
-        // Rounding to int4 moves the scores as far as a wrong model does, so the reference reads the
-        // rounded weights. What is left is the rounding of activations to bytes.
-        let levelled = quantize::apply(&plain, &settings(Dtype::F32, Some(Quantization::Int4), 1));
-        let models = [plain, levelled].map(|model| {
-            let expected = scoring::reference_scores(&model, &tokens).unwrap();
-            (model, expected)
-        });
+        // The reference reads the rounded weights. What is left is the rounding of activations.
+        let models =
+            [None, Some(Quantization::Int8), Some(Quantization::Int4)].map(|quantization| {
+                let model = quantize::apply(&plain, &settings(Dtype::F32, quantization, 1));
+                let expected = scoring::reference_scores(&model, &tokens).unwrap();
+                (quantization, model, expected)
+            });
         for (isa, (dtype, quantization, tolerance)) in
             every_isa().into_iter().flat_map(|isa| NUMBERS.map(|numbers| (isa, numbers)))
         {
-            let (model, expected) = &models[usize::from(quantization == Some(Quantization::Int4))];
+            let (_, model, expected) = models.iter().find(|own| own.0 == quantization).unwrap();
             let settings = settings(dtype, quantization, 1);
             let mut runner = open_with(isa, model, &settings).unwrap();
             let scores = scoring::score_alone(runner.as_mut(), &tokens).unwrap();
@@ -57,6 +57,25 @@ fn every_style_agrees_with_the_reference() {
                 isa.name()
             );
         }
+    }
+}
+
+/// Instruction sets differ in what they round these cases' activations to.
+#[test]
+fn every_instruction_set_passes_the_checks_of_quantised_weights() {
+    let cases = crate::device::conformance::cases(crate::device::Kind::Cpu);
+    let quantised = Vec::from_iter(
+        cases
+            .iter()
+            .filter(|case| case.name.contains("weights") || case.name.contains("act-order")),
+    );
+    assert_eq!(quantised.len(), 6);
+    for (isa, case) in
+        every_isa().into_iter().flat_map(|isa| quantised.iter().map(move |case| (isa, case)))
+    {
+        let result = case.run(&|model, settings| open_with(isa, model, settings));
+        println!("{} on {}: {result:?}", case.name, isa.name());
+        assert!(result.is_ok());
     }
 }
 

@@ -35,7 +35,13 @@ pub const RENAMED: &[(&str, &str)] = &[
 fn build(parts: &Parts) -> Result<Model> {
     let attention = parts.even_heads()?;
     let linear = |at: Scope, outputs, inputs| -> Result<Linear> {
-        let weight = at.tensor("weight", &[inputs, outputs])?;
+        // Packers turn these matrices, and a square one would not show it.
+        let is_packed = at.has_weight() && !at.has("weight");
+        anyhow::ensure!(
+            !is_packed,
+            "GPT-2 is not read from AWQ, GPTQ or packed weights; use its GGUF or unquantised checkpoint"
+        );
+        let weight = at.weight(inputs, outputs)?;
         Ok(Linear::plain(weight.transposed(), at.bias(outputs, true)?))
     };
     let (hidden, inner) = (parts.hidden, parts.inner_size()?);

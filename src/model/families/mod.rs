@@ -88,6 +88,14 @@ impl Family {
                 self.model_type
             );
         }
+        let is_mixed = |linear: &&Linear| {
+            linear.coded().is_none() && linear.blocks.iter().any(|block| block.coded().is_some())
+        };
+        if model.linears().iter().any(is_mixed) {
+            log::warn!(
+                "a layer's experts are quantised in different ways, as act-order leaves them, so they are widened to 16 bits; --quantize int4 takes less memory"
+            );
+        }
         let floats = model.spec.stored;
         let blocks = model.linears().into_iter().flat_map(|linear| &linear.blocks);
         let bytes: usize = blocks.map(|block| block.rows * row_bytes(block, floats)).sum();

@@ -70,8 +70,16 @@ pub fn special_fields(metadata: &Config) -> Result<Map<String, Value>> {
     let mut ends: Vec<usize> = ends.into_iter().flatten().collect::<Result<_>>()?;
     let texts: Vec<String> = metadata.get(TOKENS)?.unwrap_or_default();
     ends.extend((0..texts.len()).filter(|&id| END_TEXTS.contains(&&*texts[id])));
-    let fields =
-        [("bos_token_id", special_id(metadata, "bos")?.into()), ("eos_token_id", ends.into())];
+    // Each marker has a newer key and an older one.
+    let marker =
+        |[new, old]: [&str; 2]| Ok(special_id(metadata, new)?.or(special_id(metadata, old)?));
+    let markers = [["fim_pre", "prefix"], ["fim_suf", "suffix"], ["fim_mid", "middle"]].map(marker);
+    let markers: Option<Vec<usize>> = markers.into_iter().collect::<Result<_>>()?;
+    let fields = [
+        ("bos_token_id", special_id(metadata, "bos")?.into()),
+        ("eos_token_id", ends.into()),
+        ("gguf_fim_token_ids", markers.into()),
+    ];
     Ok(fields.into_iter().map(|(name, value)| (name.into(), value)).collect())
 }
 

@@ -14,7 +14,7 @@ pub enum Method {
     Awq,
     /// Its first format stores each zero point less 1.
     Gptq {
-        zero_shift: i32,
+        zeros_less_one: bool,
     },
     /// The rows and columns that share a scale.
     BlockFp8([usize; 2]),
@@ -28,7 +28,11 @@ impl Method {
     }
 
     pub fn of(config: &Config) -> Result<Option<Self>> {
-        let Some(config) = config.section("quantization_config")? else { return Ok(None) };
+        // The second is compressed-tensors' older name.
+        let section = config.section("quantization_config")?;
+        let Some(config) = section.or(config.section("compression_config")?) else {
+            return Ok(None);
+        };
         // Its first checkpoints name no method.
         ensure!(
             !["load_in_4bit", "load_in_8bit"].iter().any(|key| config.states(key)),
@@ -48,7 +52,7 @@ impl Method {
                 let format = one_of(&config, "checkpoint_format", &formats)?;
                 let format = format.or(one_of(&config, "format", &formats)?);
                 check_group(&config, "group_size", config.get("group_size")?)?;
-                Self::Gptq { zero_shift: (format.as_deref() != Some("gptq_v2")).into() }
+                Self::Gptq { zeros_less_one: format.as_deref() != Some("gptq_v2") }
             }
             Some("fp8") => match config.get::<[usize; 2]>("weight_block_size")? {
                 None => Self::CompressedTensors,

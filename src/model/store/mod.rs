@@ -35,10 +35,13 @@ const FORMATS: [(&str, ReadEntries); 2] =
 
 const MISMATCH: &str = "check that config.json and the weights are of the same model";
 /// These tell other servers how to round activations and the cache.
-const CALIBRATION: [&str; 8] = [
+const CALIBRATION: [&str; 11] = [
     ".input_scale",
     ".input_zero_point",
     ".output_scale",
+    ".output_zero_point",
+    ".q_scale",
+    ".q_zero_point",
     ".k_scale",
     ".v_scale",
     ".kv_scale",

@@ -53,8 +53,8 @@ impl Packed {
 }
 
 enum ZeroPoints {
-    /// Each is a level once this is added.
-    Packed(Packed, i32),
+    /// With whether each is stored less 1.
+    Packed(Packed, bool),
     Plain(Tensor),
 }
 
@@ -110,13 +110,13 @@ impl Module<'_> {
     /// AWQ and GPTQ store a matrix with its outputs side by side.
     fn by_columns(&self, method: Method) -> Result<Parts> {
         let Self { rows, columns, .. } = *self;
-        let (codes, zero_packing, zero_shift) = if let Method::Gptq { zero_shift } = method {
+        let (codes, zero_packing, less_one) = if let Method::Gptq { zeros_less_one } = method {
             let bits = self.bits("qweight", 0)?;
             let shape = [(columns * bits).div_ceil(32), rows];
-            (self.packed("qweight", shape, Packing::Down, bits)?, Packing::Across, zero_shift)
+            (self.packed("qweight", shape, Packing::Down, bits)?, Packing::Across, zeros_less_one)
         } else {
             let packing = Packing::AcrossEvenFirst;
-            (self.packed("qweight", [columns, rows.div_ceil(8)], packing, 4)?, packing, 0)
+            (self.packed("qweight", [columns, rows.div_ceil(8)], packing, 4)?, packing, false)
         };
         let (bits, groups) = (codes.bits, self.size("scales", 0));
         let (element, values) = self.take("scales", &[groups, rows])?;
@@ -137,7 +137,7 @@ impl Module<'_> {
             levels: Levels::signed(bits),
             to_level,
             scales: Scales { values: values.transposed(), is_f16, block },
-            zero_points: Some(ZeroPoints::Packed(zeros, i32::from(to_level) + zero_shift)),
+            zero_points: Some(ZeroPoints::Packed(zeros, less_one)),
             order: self.order("g_idx", block[1])?,
         })
     }
@@ -171,7 +171,7 @@ impl Module<'_> {
             parts.zero_points = Some(if self.element(name) == Some(Element::I32) {
                 let shape = [(grid[0] * bits).div_ceil(32), grid[1]];
                 let packed = self.packed(name, shape, Packing::AcrossColumns, bits)?;
-                ZeroPoints::Packed(packed, parts.to_level.into())
+                ZeroPoints::Packed(packed, false)
             } else {
                 ZeroPoints::Plain(self.take(name, shape)?.1)
             });
@@ -313,11 +313,36 @@ impl Parts {
         match &self.zero_points {
             None => Ok(Vec::new()),
             Some(ZeroPoints::Plain(tensor)) => tensor.to_vec(),
-            Some(ZeroPoints::Packed(packed, shift)) => {
-                let bytes = packed.stored.bytes()?;
-                let code = |at| i32::from(packed.number(&bytes, at / columns, at % columns));
-                Ok((0..rows * columns).map(|at| (code(at) + shift) as f32).collect())
+            &Some(ZeroPoints::Packed(ref packed, less_one)) => {
+                let (mut bytes, bits) = (packed.stored.bytes()?, packed.bits);
+                let by_words = less_one && 32usize.is_multiple_of(bits);
+                if by_words {
+                    add_ones(&mut bytes, bits);
+                }
+                let level = |at| {
+                    let code = packed.number(&bytes, at / columns, at % columns);
+                    let code = if less_one && !by_words { (code + 1) % (1 << bits) } else { code };
+                    f32::from(code) + f32::from(self.to_level)
+                };
+                Ok((0..rows * columns).map(level).collect())
             }
         }
+    }
+}
+
+/// GPTQModel takes the ones from whole words, so a zero point of 0 borrows from its neighbour.
+fn add_ones(bytes: &mut [u8], bits: usize) {
+    for word in bytes.as_chunks_mut().0 {
+        *word = u32::from_le_bytes(*word).wrapping_add(u32::MAX / ((1 << bits) - 1)).to_le_bytes();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_zero_point_of_zero_gives_back_what_it_borrowed() {
+        let mut bytes = (0x0888_f808u32.wrapping_sub(0x1111_1111)).to_le_bytes();
+        super::add_ones(&mut bytes, 4);
+        assert_eq!(u32::from_le_bytes(bytes), 0x0888_f808);
     }
 }

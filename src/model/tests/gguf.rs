@@ -72,6 +72,23 @@ fn a_gguf_needs_no_other_file_and_reads_none() {
 }
 
 #[test]
+fn markers_of_no_known_family_are_found_by_their_ids() {
+    let copy = copy("llama");
+    let known = text_model(&locate(copy.folder()).unwrap(), None).unwrap();
+    let renamed = after("<|fim_pre", 0, b"TOP")(fs::read(copy.path(FILE)).unwrap());
+    fs::write(copy.path(FILE), renamed).unwrap();
+    let declared = text_model(&locate(copy.folder()).unwrap(), None).unwrap();
+    assert_eq!(declared.fim_family(), Some("the GGUF's own"));
+    assert_eq!(declared.card.fim_tokens, Some([3, 5, 4]));
+    let prompt = known.written_prompt("<|fim_prefix|>a<|fim_suffix|>b<|fim_middle|>", b"").unwrap();
+    assert!(declared.asks_for_middle(&prompt));
+    assert_eq!(
+        declared.written_prompt("a = 1", b"").unwrap(),
+        known.written_prompt("a = 1", b"").unwrap()
+    );
+}
+
+#[test]
 fn any_part_names_a_split_model_and_none_may_be_missing() {
     let [first, second] = [1, 2].map(|part| format!("tiny-0000{part}-of-00002.gguf"));
     let copy = copy("qwen2");

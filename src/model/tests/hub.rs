@@ -246,7 +246,7 @@ fn a_model_that_is_far_too_large_is_refused_before_its_download() {
     let start = || start_engine(&options, &hub.open("owner/tiny", false)?).map(|it| it.engine);
     hub.state().parameters = 1 << 50;
     for _ in 0..2 {
-        assert_fails(start(), &["2147483648 MiB", "not downloaded", "--quantize"]);
+        assert_fails(start(), &["1073741824 MiB", "not downloaded", "--quantize"]);
     }
     assert_eq!(hub.starts(), [0; 0]);
     hub.state().parameters = 1 << 20;

@@ -56,6 +56,34 @@ fn a_config_that_is_unknown_or_not_of_these_weights() {
 }
 
 #[test]
+fn a_quantised_form_that_is_not_read() {
+    let weights = |weights: Value| json!({"quant_method": "compressed-tensors", "config_groups": {"a": {"weights": weights}}});
+    let cases: [(Value, &[&str]); 8] = [
+        (json!({"quant_method": "awq", "version": "gemv"}), &["version is \"gemv\"", "GPTQ"]),
+        (json!({"quant_method": "awq", "group_size": 48}), &["group_size is 48", "power of two"]),
+        (json!({"quant_method": "gptq", "checkpoint_format": "marlin"}), &["marlin"]),
+        (json!({"quant_method": "gptq"}), &["qweight", "same model"]),
+        (
+            json!({"quant_method": "compressed-tensors", "format": "nvfp4-pack-quantized"}),
+            &["nvfp4"],
+        ),
+        (
+            json!({"quant_method": "compressed-tensors", "transform_config": {"a": 1}}),
+            &["transform_config"],
+        ),
+        (weights(json!({"type": "float", "num_bits": 4})), &["num_bits is 4"]),
+        (Value::Null, &["q_proj.weight is missing"]),
+    ];
+    for (method, phrases) in cases {
+        let copy = Copied::of(&super::oracle("quantised").join("qwen2-awq"));
+        assert_fails(
+            load(copy.set("config.json", json!({"quantization_config": method})).folder()),
+            phrases,
+        );
+    }
+}
+
+#[test]
 fn damaged_files() {
     let (qwen, codegen) = (|| Copied::of_family("qwen2"), || Copied::of_family("codegen"));
     let pointer = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n";

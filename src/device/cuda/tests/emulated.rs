@@ -94,7 +94,7 @@ fn a_decode_step_is_one_graph_that_reads_the_weights_once() {
         let settings = settings(Dtype::Bf16, quantization, prompt);
         let weights = Formats::choose(&[usable(0).unwrap()], &model, &settings)
             .unwrap()
-            .weight_bytes(&model, 0..ROUND.layers);
+            .weight_bytes(&quantize::apply(&model, &settings), 0..ROUND.layers);
         let mut runner = open(FIRST, &model, &settings).unwrap();
         let step = lone_step(runner.capacity(), 0, vec![Token::Known(1); prompt]);
         run(runner.as_mut(), &step).unwrap();
