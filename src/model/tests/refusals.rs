@@ -72,7 +72,7 @@ fn a_quantised_form_that_is_not_read() {
             &["transform_config"],
         ),
         (weights(json!({"type": "float", "num_bits": 4})), &["num_bits is 4"]),
-        (Value::Null, &["q_proj.weight is missing"]),
+        (Value::Null, &["gate_proj.weight is missing"]),
     ];
     for (method, phrases) in cases {
         let copy = Copied::of(&super::oracle("quantised").join("qwen2-awq"));
