@@ -5,7 +5,8 @@ from servers import MODEL, oracle, serve, triton
 
 pytest.register_assert_rewrite("wire")
 
-FLAGS = ("--model", MODEL, "--device", "cpu", "--kv-cache-size", "512MiB")
+# Some tests know what the model writes with its own weights. test_engine.py runs the default, int8.
+FLAGS = ("--model", MODEL, "--device", "cpu", "--dtype", "bf16", "--kv-cache-size", "512MiB")
 
 
 @pytest.fixture(scope="session")

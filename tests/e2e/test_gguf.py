@@ -24,7 +24,7 @@ def suggestion(server):
 def test_it_gives_an_editor_the_same_in_process_and_through_triton(gguf, tmp_path):
     with serve("--model", gguf, *FLAGS) as server:
         expected = suggestion(server)
-        assert expected[0]["text"] and "widened" in server.log()
+        assert expected[0]["text"] and "1 threads, int" in server.log()
         assert call(server, "/v1/models/m").json()["fill_in_the_middle"].startswith("Qwen")
     # As in the hub cache, each part is a link to a file of another name.
     for part in gguf.parent.glob("*.gguf"):

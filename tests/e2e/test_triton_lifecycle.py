@@ -108,7 +108,10 @@ def test_unloading_frees_the_memory_and_loading_again_works():
         return int(re.search(r"VmRSS:\s+(\d+)", status)[1]) >> 10
 
     options = ["--model-control-mode=explicit"]
-    with bare_triton(*options, model=MODEL) as server, client(server) as triton_client:
+    with (
+        bare_triton(*options, model=MODEL, dtype="bf16") as server,
+        client(server) as triton_client,
+    ):
         empty, answers = resident_mib(), []
         for _ in range(2):
             triton_client.load_model(UNARY)
