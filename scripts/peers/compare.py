@@ -35,7 +35,6 @@ SERVERS = {
     "wingbeat": f'"$WINGBEAT" serve {OPTIONS}',
     "wingbeat-no-speculation": f'"$WINGBEAT" serve {OPTIONS} --no-speculation',
     "wingbeat-bf16": f'"$WINGBEAT" serve {OPTIONS} --no-speculation --dtype bf16',
-    "wingbeat-int8": f'"$WINGBEAT" serve {OPTIONS} --no-speculation --quantize int8',
     "wingbeat-q8_0": ON_GGUF % "q8_0",
     "wingbeat-q4_k_m": ON_GGUF % "q4_k_m",
     "wingbeat-triton": f'"$SCRIPTS/triton" {OPTIONS} --no-speculation',

@@ -28,11 +28,11 @@ impl<C: Convert> Part<C> {
         let layers = model.layers[layers].iter();
         Ok(Self {
             spec: model.spec.clone(),
-            embedding: embedding.map(|table| to.convert_sensitive(table)).transpose()?,
-            positions: positions.map(|table| to.convert_sensitive(table)).transpose()?,
+            embedding: embedding.map(|table| to.convert_linear(table)).transpose()?,
+            positions: positions.map(|table| to.convert_linear(table)).transpose()?,
             layers: layers.map(|layer| layer.convert(to)).collect::<Result<_>>()?,
             final_norm: last.then(|| to.convert_norm(&model.final_norm)).transpose()?,
-            head: head.map(|head| to.convert_sensitive(head)).transpose()?,
+            head: head.map(|head| to.convert_linear(head)).transpose()?,
         })
     }
 }

@@ -35,6 +35,6 @@ pub use read::{read_json, read_text};
 pub use spec::{AttentionSpec, Pairing, Rope, Routing, Scoring, Spec};
 pub use tensor::{Coded, Dtype, Tensor};
 pub use weights::{
-    Activation, Convert, FeedForward, Layer, Linear, Mlp, Model, Norm, NormKind, Projection,
+    Activation, Convert, FeedForward, Layer, Linear, Mlp, Model, Norm, NormKind, Projection, Role,
     RoutedExperts,
 };

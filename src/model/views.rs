@@ -50,6 +50,20 @@ impl Tensor {
         })
     }
 
+    /// Puts each run of `order.len()` rows in that order. Unlike [`Tensor::select`], it reads the
+    /// source in whole runs.
+    pub(super) fn reordered_in_runs(&self, order: Vec<usize>) -> Self {
+        let (source, columns, groups) = (self.clone(), self.columns, self.groups_per_row());
+        match self.coded() {
+            Some(coded) => Self::of_groups(self.rows, columns, coded.clone(), move |rows, out| {
+                read_reordered(&order, rows, groups, out, |runs, to| source.read_groups(runs, to))
+            }),
+            None => Self::new(self.rows, columns, move |rows, out| {
+                read_reordered(&order, rows, columns, out, |runs, to| source.read(runs, to))
+            }),
+        }
+    }
+
     /// One below another.
     pub(super) fn stack(parts: Vec<Self>) -> Self {
         let heights: Vec<usize> = parts.iter().map(|part| part.rows).collect();
@@ -130,6 +144,24 @@ impl Tensor {
             Ok(())
         })
     }
+}
+
+fn read_reordered<T: Copy + Default>(
+    order: &[usize],
+    rows: Range<usize>,
+    width: usize,
+    out: &mut [T],
+    read: impl FnOnce(Range<usize>, &mut [T]) -> Result<()>,
+) -> Result<()> {
+    let size = order.len();
+    let runs = rows.start / size * size..rows.end.next_multiple_of(size);
+    let mut whole = vec![T::default(); runs.len() * width];
+    read(runs.clone(), &mut whole)?;
+    for (row, out) in rows.zip(out.chunks_mut(width)) {
+        let source = row / size * size + order[row % size] - runs.start;
+        out.copy_from_slice(&whole[source * width..][..width]);
+    }
+    Ok(())
 }
 
 fn split_off<'a, T>(slice: &mut &'a mut [T], len: usize) -> &'a mut [T] {

@@ -150,28 +150,35 @@ pub trait Convert {
     type Routing;
 
     fn convert_linear(&mut self, linear: &Linear) -> Result<Self::Linear>;
-    /// The embeddings and the output layer, which suffer most from coarse rounding.
-    fn convert_sensitive(&mut self, linear: &Linear) -> Result<Self::Linear> {
-        self.convert_linear(linear)
-    }
     fn convert_norm(&mut self, norm: &Norm) -> Result<Self::Norm>;
     fn convert_routing(&mut self, routing: &Routing) -> Result<Self::Routing>;
 }
 
+/// What a matrix does in the forward pass.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    /// Rows are only looked up in it.
+    Table,
+    /// It gives the logits, and may be the embedding too.
+    Head,
+    /// It makes attention's queries, keys or values.
+    Projection,
+    AttentionOutput,
+    Router,
+    Up,
+    Down,
+}
+
 impl Model {
-    pub fn convert<C: Convert>(&self, to: &mut C) -> Result<Model<C::Linear, C::Norm, C::Routing>> {
-        Ok(Model {
-            spec: self.spec.clone(),
-            embedding: to.convert_sensitive(&self.embedding)?,
-            positions: self
-                .positions
-                .as_ref()
-                .map(|table| to.convert_sensitive(table))
-                .transpose()?,
-            layers: self.layers.iter().map(|layer| layer.convert(to)).collect::<Result<_>>()?,
-            final_norm: to.convert_norm(&self.final_norm)?,
-            head: self.head.as_ref().map(|head| to.convert_sensitive(head)).transpose()?,
-        })
+    /// Replaces each matrix, in the order of [`Model::linears`].
+    pub fn map_linears(&self, mut change: impl FnMut(Role, &Linear) -> Linear) -> Self {
+        let mut model = self.clone();
+        let mut put = |role, linear: &mut Linear| *linear = change(role, linear);
+        put(if self.head.is_some() { Role::Table } else { Role::Head }, &mut model.embedding);
+        model.positions.iter_mut().for_each(|table| put(Role::Table, table));
+        model.layers.iter_mut().for_each(|layer| layer.visit_linears(&mut put));
+        model.head.iter_mut().for_each(|head| put(Role::Head, head));
+        model
     }
 
     pub fn linears(&self) -> Vec<&Linear> {
@@ -235,6 +242,34 @@ impl Layer {
         all.extend(dense.iter().flat_map(|mlp| [&mlp.up, &mlp.down]));
         all.extend(routed.iter().flat_map(|moe| [&moe.router, &moe.experts.up, &moe.experts.down]));
         all
+    }
+
+    fn visit_linears(&mut self, visit: &mut impl FnMut(Role, &mut Linear)) {
+        match &mut self.projection {
+            Projection::Fused(qkv) => visit(Role::Projection, qkv),
+            Projection::Latent {
+                query_compression,
+                query,
+                query_to_latent,
+                key,
+                latent_to_value,
+            } => {
+                let compress = query_compression.iter_mut().map(|(compress, _)| compress);
+                let all = compress.chain([query, query_to_latent, key, latent_to_value]);
+                all.for_each(|linear| visit(Role::Projection, linear));
+            }
+        }
+        visit(Role::AttentionOutput, &mut self.attention_output);
+        let FeedForward { dense, routed } = &mut self.feed_forward;
+        if let Some(Mlp { up, down }) = dense {
+            visit(Role::Up, up);
+            visit(Role::Down, down);
+        }
+        if let Some(RoutedExperts { router, experts, .. }) = routed {
+            visit(Role::Router, router);
+            visit(Role::Up, &mut experts.up);
+            visit(Role::Down, &mut experts.down);
+        }
     }
 
     pub fn convert<C: Convert>(&self, to: &mut C) -> Result<Layer<C::Linear, C::Norm, C::Routing>> {

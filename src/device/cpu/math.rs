@@ -3,7 +3,7 @@
 
 use super::layout::{BLOCK_WORDS, PanelFormat, to_bf16};
 use super::simd::Simd;
-use crate::device::quantize::ROUNDER;
+use crate::device::quantize::{ROUNDER, larger};
 use crate::device::sampling::FULL_WEIGHT;
 use crate::model::{Activation, Norm, NormKind};
 
@@ -12,12 +12,6 @@ pub const SPAN: usize = 16;
 #[inline(always)]
 fn mul_add<S: Simd>(a: f32, b: f32, c: f32) -> f32 {
     if S::NATIVE { a.mul_add(b, c) } else { a * b + c }
-}
-
-/// Unlike `f32::max`, one instruction.
-#[inline(always)]
-fn larger(a: f32, b: f32) -> f32 {
-    if a > b { a } else { b }
 }
 
 #[inline(always)]

@@ -23,7 +23,7 @@ use anyhow::{Context, Result, bail};
 use super::config::Config;
 use super::progress::Progress;
 use super::store::Store;
-use super::{Convert, Dtype, Linear, Model, Norm, Routing, Tensor};
+use super::{Dtype, Linear, Model, Tensor};
 use parts::Parts;
 
 pub const FAMILIES: &[Family] = &[
@@ -100,14 +100,9 @@ impl Family {
         let blocks = model.linears().into_iter().flat_map(|linear| &linear.blocks);
         let bytes: usize = blocks.map(|block| block.rows * row_bytes(block, floats)).sum();
         let progress = Arc::new(Progress::new("reading the weights".into(), bytes as u64));
-        model.convert(&mut Counted { progress, floats })
+        Ok(model
+            .map_linears(|_, linear| linear.with_blocks(|block| counted(block, floats, &progress))))
     }
-}
-
-/// Makes each matrix report to `progress` as it is read.
-struct Counted {
-    progress: Arc<Progress>,
-    floats: Dtype,
 }
 
 fn row_bytes(tensor: &Tensor, floats: Dtype) -> usize {
@@ -115,32 +110,16 @@ fn row_bytes(tensor: &Tensor, floats: Dtype) -> usize {
     tensor.coded().map_or(columns * floats.bytes(), |coded| coded.coding.row_bytes(columns))
 }
 
-impl Convert for Counted {
-    type Linear = Linear;
-    type Norm = Norm;
-    type Routing = Routing;
-
-    fn convert_linear(&mut self, linear: &Linear) -> Result<Linear> {
-        Ok(linear.with_blocks(|block| {
-            let (progress, bytes) = (self.progress.clone(), row_bytes(block, self.floats));
-            let advance = move |rows: usize| {
-                progress.advance((rows * bytes) as u64);
-                Ok(())
-            };
-            let (columns, per_row, again) =
-                (block.columns, block.groups_per_row(), advance.clone());
-            block.inspected(
-                move |values| advance(values.len() / columns),
-                move |groups| again(groups.len() / per_row),
-            )
-        }))
-    }
-
-    fn convert_norm(&mut self, norm: &Norm) -> Result<Norm> {
-        Ok(norm.clone())
-    }
-
-    fn convert_routing(&mut self, routing: &Routing) -> Result<Routing> {
-        Ok(routing.clone())
-    }
+/// The same matrix, which reports to `progress` as it is read.
+fn counted(block: &Tensor, floats: Dtype, progress: &Arc<Progress>) -> Tensor {
+    let (progress, bytes) = (progress.clone(), row_bytes(block, floats));
+    let advance = move |rows: usize| {
+        progress.advance((rows * bytes) as u64);
+        Ok(())
+    };
+    let (columns, per_row, again) = (block.columns, block.groups_per_row(), advance.clone());
+    block.inspected(
+        move |values| advance(values.len() / columns),
+        move |groups| again(groups.len() / per_row),
+    )
 }

@@ -54,8 +54,9 @@ pub fn as_in_transformers(
 fn unpair(source: Tensor, heads: usize) -> Result<Tensor> {
     ensure!(source.rows.is_multiple_of(2 * heads), "its rows do not make {heads} heads");
     let size = source.rows / heads;
-    let paired = |row| row / size * size + 2 * (row % (size / 2)) + row % size / (size / 2);
-    Ok(source.select((0..source.rows).map(paired).collect()))
+    Ok(source.reordered_in_runs(
+        (0..size).map(|row| 2 * (row % (size / 2)) + row / (size / 2)).collect(),
+    ))
 }
 
 /// From all queries, then keys, then values, to each head's query, key and value in turn.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::model::coding::{Coding, GROUP, Group, Levels, Offsets, Steps};
-use crate::model::{Coded, Convert, Linear, Model, Norm, Routing, Tensor};
+use crate::model::{Coded, Model, Tensor};
 
 /// One of each kind of levels and of scaling that a file or a stack of two types can have.
 pub fn codings() -> Vec<Coding> {
@@ -77,33 +77,17 @@ pub fn coded_tensor(rows: usize, columns: usize, coded: Coded, gain: f32, seed: 
 /// A model of the same shape whose matrices take these codings in turn. `None` leaves one as it is.
 /// Where a coding has an order, the matrix gets one of its own width.
 pub fn coded(model: &Model, codings: &[Option<Coded>]) -> Model {
-    struct Recode<'a>(&'a [Option<Coded>], u64);
-
-    impl Convert for Recode<'_> {
-        type Linear = Linear;
-        type Norm = Norm;
-        type Routing = Routing;
-
-        fn convert_linear(&mut self, linear: &Linear) -> anyhow::Result<Linear> {
-            let next = &self.0[self.1 as usize % self.0.len()];
-            self.1 += 1;
-            let Some(Coded { coding, order }) = next else { return Ok(linear.clone()) };
-            let coded =
-                Coded { coding: *coding, order: order.as_ref().map(|_| shuffled(linear.inputs())) };
-            let mut seed = self.1 << 40;
-            Ok(linear.with_blocks(|block| {
-                seed += 1 << 20;
-                coded_tensor(block.rows, block.columns, coded.clone(), 1.0, seed)
-            }))
-        }
-
-        fn convert_norm(&mut self, norm: &Norm) -> anyhow::Result<Norm> {
-            Ok(norm.clone())
-        }
-
-        fn convert_routing(&mut self, routing: &Routing) -> anyhow::Result<Routing> {
-            Ok(routing.clone())
-        }
-    }
-    model.convert(&mut Recode(codings, 0)).expect("it reads no weight")
+    let mut count = 0;
+    model.map_linears(|_, linear| {
+        let next = &codings[count % codings.len()];
+        count += 1;
+        let Some(Coded { coding, order }) = next else { return linear.clone() };
+        let coded =
+            Coded { coding: *coding, order: order.as_ref().map(|_| shuffled(linear.inputs())) };
+        let mut seed = (count as u64) << 40;
+        linear.with_blocks(|block| {
+            seed += 1 << 20;
+            coded_tensor(block.rows, block.columns, coded.clone(), 1.0, seed)
+        })
+    })
 }
