@@ -91,7 +91,7 @@ mod tests {
         assert_eq!(bits(Levels::Iq4, int4, None), Some(Levels::Iq4));
         assert_eq!(bits(Levels::Fp8, None, Some(Dtype::F16)), Some(Levels::Fp8));
         assert_eq!(bits(Levels::Fp8, int8, None), Some(Levels::signed(8)));
-        assert_eq!(bits(Levels::signed(8), int4, None), Some(Levels::unsigned(5)));
+        assert_eq!(bits(Levels::signed(8), int4, None), Some(Levels::unsigned(4)));
         assert_eq!(bits(Levels::signed(8), None, Some(Dtype::F32)), None);
     }
 }
