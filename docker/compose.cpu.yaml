@@ -9,11 +9,23 @@ x-common: &common
   volumes:
     - ${MODEL_DIR:-no-repository}:/model:ro
     - ${HF_CACHE_DIR:-model-cache}:/root/.cache/huggingface
+    - ${CONFIG_DIR:-no-config}:/etc/wingbeat:ro
 
 x-model: &model
   WINGBEAT_REPOSITORY: ${MODEL_DIR:+/model}
   WINGBEAT_MODEL: ${WINGBEAT_MODEL:-Qwen/Qwen2.5-Coder-0.5B}
+  WINGBEAT_CONFIG:
   HF_TOKEN:
+  HF_ENDPOINT:
+  HF_HUB_OFFLINE:
+  HTTP_PROXY:
+  http_proxy:
+  HTTPS_PROXY:
+  https_proxy:
+  ALL_PROXY:
+  all_proxy:
+  NO_PROXY:
+  no_proxy:
 
 x-health: &health
   interval: 10s
@@ -37,6 +49,7 @@ services:
       WINGBEAT_QUANTIZE:
       WINGBEAT_THREADS:
       WINGBEAT_KV_CACHE_SIZE:
+      WINGBEAT_MEMORY_SHARE:
       WINGBEAT_MAX_BATCH_TOKENS:
       WINGBEAT_MAX_REQUESTS:
       WINGBEAT_NO_PREFIX_CACHE:
@@ -58,6 +71,7 @@ services:
       WINGBEAT_TRITON: ${TRITON_HOST:-triton}:${TRITON_PORT:-8001}
       WINGBEAT_TOKENIZER:
       WINGBEAT_API_KEY:
+      WINGBEAT_USERS:
       WINGBEAT_ALLOW_ORIGIN:
       WINGBEAT_EDITOR_CONTEXT:
       WINGBEAT_BEGUN_LINES:
@@ -71,8 +85,9 @@ services:
     depends_on: [triton]
     healthcheck:
       <<: *health
-      test: [CMD, curl, --fail, --silent, "http://127.0.0.1:5000/health"]
+      test: [CMD, curl, --fail, --silent, --noproxy, "*", "http://127.0.0.1:5000/health"]
 
 volumes:
   model-cache:
   no-repository:
+  no-config:

@@ -35,3 +35,4 @@ services:
 volumes:
   model-cache:
   no-repository:
+  no-config:

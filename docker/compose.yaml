@@ -24,3 +24,4 @@ services:
 volumes:
   model-cache:
   no-repository:
+  no-config:

@@ -7,12 +7,14 @@ mod cli;
 mod device;
 mod editor_context;
 mod engine;
+mod flags;
 #[cfg(any(fuzzing, test))]
 pub mod fuzzing;
 mod generation;
 mod log_queue;
 mod metrics;
 mod model;
+mod model_list;
 mod options;
 mod proxy;
 mod startup;

@@ -2,16 +2,17 @@
 
 use clap::Args;
 
-use crate::device::{self, Gpus, Kind, Quantization};
+use crate::device::{self, Gpus, Kind, Quantization, Seat};
 use crate::model::{Dtype, Model};
+use crate::model_list;
 
 /// `None` stands for `auto`. The alias keeps clap from reading it as an absent flag.
 pub type Auto<T> = Option<T>;
 
 #[derive(Args, Clone, Debug, PartialEq)]
 pub struct EngineOptions {
-    /// A Hugging Face hub id or a folder [default: Qwen/Qwen2.5-Coder-1.5B on a GPU, 0.5B on a CPU]
-    #[arg(long, env = "WINGBEAT_MODEL", value_name = "HUB_ID|DIR")]
+    /// A Hugging Face hub id, a folder or a GGUF, with NAME= before it to rename it; serve and init take several [default: Qwen/Qwen2.5-Coder-1.5B on a GPU, 0.5B on a CPU]
+    #[arg(long, env = "WINGBEAT_MODEL", value_name = "[NAME=]SOURCE")]
     pub model: Option<String>,
     /// Where to compute; auto takes a GPU if there is one, and cuda:0,1 or cuda:all shares the layers among several
     #[arg(long, env = "WINGBEAT_DEVICE", value_name = "auto|cpu|cuda[:N,...]", default_value = "auto", value_parser = parse_device)]
@@ -28,6 +29,9 @@ pub struct EngineOptions {
     /// Memory for cached keys and values, such as 512MiB [default: from the memory that is free]
     #[arg(long, env = "WINGBEAT_KV_CACHE_SIZE", value_name = "SIZE", value_parser = parse_size)]
     pub kv_cache_size: Option<usize>,
+    /// The part of the device's free memory for the weights and a cache of the default size [default: all; with several models, by their weights]
+    #[arg(long, env = "WINGBEAT_MEMORY_SHARE", value_name = "PERCENT", value_parser = count(1, 100))]
+    pub memory_share: Option<usize>,
     /// The most tokens in one step; fewer keep streams smoother beside a long prompt [default: by device]
     #[arg(long, env = "WINGBEAT_MAX_BATCH_TOKENS", value_name = "N", value_parser = count(1, 16_384))]
     pub max_batch_tokens: Option<usize>,
@@ -61,14 +65,28 @@ impl EngineOptions {
             threads: self.threads,
             cache_bytes: self.kv_cache_size,
             max_rows: self.max_batch_tokens,
+            seat: Seat::at(kind, self.memory_share),
         }
     }
 
-    pub fn model_name(&self) -> &str {
-        self.model.as_deref().unwrap_or_else(|| match self.device() {
-            Kind::Cpu => "Qwen/Qwen2.5-Coder-0.5B",
-            Kind::Cuda(_) => "Qwen/Qwen2.5-Coder-1.5B",
-        })
+    /// Where the model comes from. Of a list, it is the first.
+    pub fn source(&self) -> &str {
+        self.listed().map_or_else(
+            || match self.device() {
+                Kind::Cpu => "Qwen/Qwen2.5-Coder-0.5B",
+                Kind::Cuda(_) => "Qwen/Qwen2.5-Coder-1.5B",
+            },
+            |(_, source)| source,
+        )
+    }
+
+    /// The name that it was given, if any.
+    pub fn name(&self) -> Option<&str> {
+        self.listed()?.0
+    }
+
+    fn listed(&self) -> Option<(Option<&str>, &str)> {
+        Some(model_list::name_and_source(model_list::split(self.model.as_deref()?)[0]))
     }
 }
 

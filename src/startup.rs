@@ -19,16 +19,18 @@ pub struct Started {
 
 pub fn start_engine(options: &EngineOptions, checkpoint: &Checkpoint) -> Result<Started> {
     let started = Instant::now();
-    let name = options.model_name();
+    let name = options.source();
     let check_room = |kind| check_room_before_download(kind, options, checkpoint);
     let (kind, ()) = on_device(options.device(), options, check_room)
         .with_context(|| format!("cannot load {name}"))?;
     let open = |model| {
-        let open =
-            |kind| device::open_checked(kind, &model, &options.device_settings(kind, &model));
+        let open = |kind| {
+            let settings = options.device_settings(kind, &model);
+            Ok((device::open_checked(kind, &model, &settings)?, settings.seat))
+        };
         Ok((on_device(kind, options, open)?, model))
     };
-    let ((kind, runner), model) =
+    let ((kind, (runner, seat)), model) =
         checkpoint.load(open).with_context(|| format!("cannot load {name}"))?;
     let capacity = runner.capacity();
     log::info!(
@@ -44,6 +46,7 @@ pub fn start_engine(options: &EngineOptions, checkpoint: &Checkpoint) -> Result<
         prefix_cache: !options.no_prefix_cache,
         speculation: !options.no_speculation,
         max_requests: options.max_requests,
+        seat,
     };
     let editor_context = editor_context::default_for(kind, model.active_parameters());
     Ok(Started { engine: Engine::start(runner, bounds, settings), editor_context })
@@ -65,6 +68,36 @@ fn on_device<T>(
     }
 }
 
+/// About what the weights will take. They are not downloaded for this if the hub has counted them.
+pub fn weight_bytes(options: &EngineOptions) -> Result<usize> {
+    let checkpoint = Checkpoint::locate(options.source())?;
+    let (parameters, stored_bits) = match checkpoint.parameters_to_download() {
+        Some(parameters) => (parameters, checkpoint.quantised_bits()),
+        None => {
+            let model =
+                checkpoint.model().with_context(|| format!("cannot load {}", options.source()))?;
+            (model.parameters(), model.usual_coding().map(|coding| coding.levels.bits()))
+        }
+    };
+    Ok(estimate(options.device(), options, parameters, stored_bits))
+}
+
+fn estimate(
+    kind: Kind,
+    options: &EngineOptions,
+    parameters: usize,
+    stored_bits: Option<usize>,
+) -> usize {
+    let asked = match (options.quantize, options.dtype) {
+        (Some(Quantization::Int4), _) => 4,
+        (Some(Quantization::Int8), _) => 8,
+        (None, None) if kind == Kind::Cpu => 8,
+        (None, dtype) => 8 * dtype.unwrap_or(Dtype::Bf16).bytes(),
+    };
+    let stored = stored_bits.filter(|_| options.dtype != Some(Dtype::F32));
+    (parameters / 8).saturating_mul(stored.map_or(asked, |stored| stored.min(asked)))
+}
+
 /// Refuses only a model that is far too large. The device counts exactly, once it has the weights.
 fn check_room_before_download(
     kind: Kind,
@@ -73,15 +106,7 @@ fn check_room_before_download(
 ) -> Result<()> {
     let Some(parameters) = checkpoint.parameters_to_download() else { return Ok(()) };
     let Some(free) = kind.free_memory()? else { return Ok(()) };
-    let asked = match (options.quantize, options.dtype) {
-        (Some(Quantization::Int4), _) => 4,
-        (Some(Quantization::Int8), _) => 8,
-        (None, None) if kind == Kind::Cpu => 8,
-        (None, dtype) => 8 * dtype.unwrap_or(Dtype::Bf16).bytes(),
-    };
-    let stored = checkpoint.quantised_bits().filter(|_| options.dtype != Some(Dtype::F32));
-    let bits = stored.map_or(asked, |stored| stored.min(asked));
-    let bytes = (parameters / 8).saturating_mul(bits);
+    let bytes = estimate(kind, options, parameters, checkpoint.quantised_bits());
     // The groups' scales, the buffers and a cache need room too.
     let more_gpus = || {
         let gpus = kind.extended_to(bytes.saturating_add(bytes / 4))?;

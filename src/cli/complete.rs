@@ -6,9 +6,11 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 
+use super::lineup::{self, Given};
 use super::source::Source;
 use crate::proxy::{Completer, Job, Prompt, Settings};
 use crate::text::{BlockRule, Cursor};
+use crate::wire::UNARY_MODEL;
 
 #[derive(Args)]
 #[command(after_help = "Examples:
@@ -29,7 +31,7 @@ pub struct Arguments {
     #[arg(long, env = "WINGBEAT_SEED", value_name = "N")]
     seed: Option<u64>,
     #[command(flatten)]
-    source: Source,
+    source: Given<Source>,
 }
 
 pub fn run(arguments: Arguments) -> Result<()> {
@@ -37,20 +39,20 @@ pub fn run(arguments: Arguments) -> Result<()> {
     let text = read(path).with_context(|| format!("cannot read {path}"))?;
     let text = text.trim_start_matches('\u{feff}');
     let (before, after) = text.split_at(offset(text, &numbers).context(path.to_owned())?);
-    let next_line = after.lines().skip(1).find(|line| !line.trim().is_empty()).unwrap_or_default();
-    let next_indent = next_line.len() - next_line.trim_start_matches([' ', '\t']).len();
     let cursor = Cursor { before: before.into(), after: Some(after.into()), ..Cursor::default() };
     let settings = Settings {
         max_tokens: Some(arguments.max_tokens as usize),
         temperature: Some(arguments.temperature),
         seed: arguments.seed,
-        block: Some(BlockRule::AtCursor { next_indent }),
+        block: Some(BlockRule::AtCursor { next_indent: cursor.next_indent() }),
         ..Settings::default()
     };
     let job = Job { prompt: Prompt::Cursor(cursor), settings };
+    let lineup = arguments.source.lineup()?;
+    let source: Source = lineup::parse(&lineup.first())?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     runtime.block_on(async {
-        let completer = arguments.source.open(None)?;
+        let completer = source.open(None, UNARY_MODEL).map_err(|error| lineup.explain(error))?;
         let printed = print(&completer, job).await;
         completer.settle().await;
         printed

@@ -4,13 +4,14 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use clap::parser::ValueSource;
-use clap::{ArgMatches, Args, Command, FromArgMatches};
+use clap::Args;
 
+use super::lineup::{Given, Lineup, triton_name};
 use crate::model::{Checkpoint, read_text};
+use crate::model_list;
 use crate::options::EngineOptions;
-use crate::triton::config::{self, engine_parameters, render};
-use crate::wire::{STREAMING_MODEL, UNARY_MODEL};
+use crate::triton::config::{self, OTHER_MODELS, engine_parameters, render};
+use crate::wire::{STREAMING_MODEL, STREAMING_SUFFIX, UNARY_MODEL};
 
 #[derive(Args)]
 pub struct Arguments {
@@ -24,38 +25,22 @@ pub struct Arguments {
     #[arg(long, conflicts_with = "force")]
     upgrade: bool,
     #[command(flatten)]
-    parameters: Parameters,
-}
-
-struct Parameters {
-    /// The engine flags that were given, checked, and kept as they were typed.
-    values: Vec<(String, String)>,
-    /// Whether any came from the command line, and not from its variable.
-    any_flag: bool,
+    parameters: Given<EngineOptions>,
 }
 
 pub fn run(arguments: Arguments) -> Result<()> {
     let Arguments { repository, force, upgrade, parameters } = arguments;
     if upgrade {
         ensure!(
-            !parameters.any_flag,
+            !parameters.has_typed_flags(),
             "--upgrade keeps the configs' parameters, and takes no others"
         );
         return upgrade_configs(&repository);
     }
-    let mut parameters = parameters.values;
-    if let Some((_, model)) = parameters.iter_mut().find(|(name, _)| name == "model") {
-        Checkpoint::locate(model)?.card().with_context(|| format!("cannot use {model}"))?;
-        // Triton will run in another folder.
-        // A file is not followed to where its link leads, since its name finds a GGUF's other parts.
-        let path = Path::new(model);
-        let whole = if path.is_file() { std::path::absolute(path) } else { path.canonicalize() };
-        if let Ok(whole) = whole {
-            *model = whole.to_str().context("the model's path is not UTF-8")?.into();
-        }
-    }
-    let configs = [UNARY_MODEL, STREAMING_MODEL]
-        .map(|name| (repository.join(name).join("config.pbtxt"), render(name, &parameters)));
+    let configs = configs(&parameters.lineup()?)?.into_iter();
+    let configs = Vec::from_iter(
+        configs.map(|(name, text)| (repository.join(name).join("config.pbtxt"), text)),
+    );
     for (path, text) in &configs {
         // What an earlier release wrote for the same flags holds nothing that would be lost.
         let differs = fs::read(path).is_ok_and(|present| {
@@ -71,6 +56,50 @@ pub fn run(arguments: Arguments) -> Result<()> {
         println!("wrote {}", path.display());
     }
     Ok(())
+}
+
+/// The name and the config of each Triton model. Each of ours has two, of which one streams.
+pub fn configs(lineup: &Lineup) -> Result<Vec<(String, String)>> {
+    let mut lineup = lineup.clone();
+    // Triton runs them all, wherever a proxy with the same flags would look for them.
+    lineup.forget("triton");
+    let models = lineup.models()?;
+    let names = Vec::from_iter(
+        models.iter().enumerate().map(|(index, flags)| triton_name(flags, index == 0)),
+    );
+    let mut configs = Vec::<(String, String)>::new();
+    for (mut flags, name) in models.into_iter().zip(&names) {
+        if let Some(entry) = flags.get_mut("model") {
+            *entry = checked(entry)?;
+        }
+        let known = engine_parameters();
+        let given = known.get_arguments().filter_map(|flag| flags.remove_entry(flag.get_long()?));
+        let mut parameters = Vec::from_iter(given);
+        if configs.is_empty() && names.len() > 1 {
+            parameters.push((OTHER_MODELS.into(), names[1..].join(",")));
+        }
+        for name in [name.clone(), format!("{name}{STREAMING_SUFFIX}")] {
+            ensure!(
+                configs.iter().all(|(other, _)| *other != name),
+                "two of Triton's models would be named {name}; rename one, as NAME=SOURCE"
+            );
+            let text = render(&name, &parameters);
+            configs.push((name, text));
+        }
+    }
+    Ok(configs)
+}
+
+/// Checks the model of a `[NAME=]SOURCE`, and makes a path whole, since Triton will run in another folder.
+fn checked(entry: &str) -> Result<String> {
+    let (_, source) = model_list::name_and_source(entry);
+    Checkpoint::locate(source)?.card().with_context(|| format!("cannot use {source}"))?;
+    // A file is not followed to where its link leads, since its name finds a GGUF's other parts.
+    let path = Path::new(source);
+    let whole = if path.is_file() { std::path::absolute(path) } else { path.canonicalize() };
+    let Ok(whole) = whole else { return Ok(entry.into()) };
+    let name = &entry[..entry.len() - source.len()];
+    Ok(format!("{name}{}", whole.to_str().context("the model's path is not UTF-8")?))
 }
 
 /// A repository may lack the streaming model, as FauxPilot's do, or the other one.
@@ -89,37 +118,4 @@ fn upgrade_configs(repository: &Path) -> Result<()> {
         }
     }
     Ok(())
-}
-
-impl Args for Parameters {
-    fn augment_args(command: Command) -> Command {
-        EngineOptions::augment_args(command)
-    }
-
-    fn augment_args_for_update(command: Command) -> Command {
-        EngineOptions::augment_args_for_update(command)
-    }
-}
-
-impl FromArgMatches for Parameters {
-    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
-        let given = |flag: &clap::Arg| {
-            let id = flag.get_id().as_str();
-            matches.value_source(id).filter(|&source| source != ValueSource::DefaultValue)?;
-            let value = matches.get_raw(id)?.next()?.to_string_lossy();
-            Some((flag.get_long()?.into(), value.into()))
-        };
-        let is_flag = |flag: &clap::Arg| {
-            matches.value_source(flag.get_id().as_str()) == Some(ValueSource::CommandLine)
-        };
-        let flags = engine_parameters();
-        Ok(Self {
-            values: flags.get_arguments().filter_map(given).collect(),
-            any_flag: flags.get_arguments().any(is_flag),
-        })
-    }
-
-    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
-        Self::from_arg_matches(matches).map(|parameters| *self = parameters)
-    }
 }

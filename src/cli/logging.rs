@@ -42,7 +42,15 @@ impl Drop for Log {
 
 /// Only this crate logs: at their finer levels, libraries write out prompts and headers.
 fn logger(usual: LevelFilter) -> env_logger::Builder {
-    let level = std::env::var("WINGBEAT_LOG").ok().and_then(|level| level.parse().ok());
+    let asked = std::env::var("WINGBEAT_LOG").unwrap_or_default();
+    let level = asked.trim().parse().ok();
+    if level.is_none() && !asked.is_empty() {
+        writeln!(
+            io::stderr(),
+            "warning: WINGBEAT_LOG takes error, warn, info or debug, not {asked:?}"
+        )
+        .ok();
+    }
     let mut logger = env_logger::Builder::new();
     logger.filter_module("wingbeat", level.unwrap_or(usual)).format_target(false);
     logger

@@ -1,22 +1,27 @@
 //! The `wingbeat` program: one file per subcommand.
 
+mod addresses;
 mod bench;
 mod check;
 mod complete;
+mod config_file;
 mod init;
 mod launch;
+mod lineup;
 mod logging;
 mod models;
 mod pull;
 mod serve;
 mod source;
 
+use std::io::Write;
 use std::process::ExitCode;
 
 use clap::error::{ContextKind, ContextValue, ErrorKind};
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use log::LevelFilter;
 
+use crate::flags::{blame_variable, without_idle_variables};
 use logging::Log;
 
 /// A code-completion server whose answer never changes with load
@@ -47,6 +52,12 @@ enum Command {
     Launch(launch::Arguments),
     /// Test every operation of a device against the plain reference
     Check(check::Arguments),
+    /// Print the script that lets a shell complete this program's commands and flags
+    Completions {
+        /// The shell that is to read it
+        #[arg(ignore_case = true)]
+        shell: clap_complete::Shell,
+    },
 }
 
 /// Runs the `wingbeat` program with the process's arguments.
@@ -66,6 +77,7 @@ pub fn run() -> ExitCode {
         Command::Init(arguments) => init::run(arguments),
         Command::Launch(arguments) => launch::run(arguments),
         Command::Check(arguments) => check::run(arguments),
+        Command::Completions { shell } => print_completions(shell),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
@@ -77,16 +89,19 @@ pub fn run() -> ExitCode {
 }
 
 fn parse() -> Result<Program, clap::Error> {
-    Program::from_arg_matches(&ignore_empty_variables(Program::command()).try_get_matches()?)
+    let is_typed = |flag: &str| {
+        let mut words = std::env::args_os();
+        words.any(|word| word.to_string_lossy().split('=').next() == Some(&format!("--{flag}")))
+    };
+    let matches = without_idle_variables(Program::command()).try_get_matches();
+    Program::from_arg_matches(&matches.map_err(|error| blame_variable(error, is_typed))?)
 }
 
-/// Environment files often list a variable with no value.
-fn ignore_empty_variables(command: clap::Command) -> clap::Command {
-    let command = command.mut_args(|flag| match flag.get_env().and_then(std::env::var_os) {
-        Some(value) if value.is_empty() => flag.env(None),
-        _ => flag,
-    });
-    command.mut_subcommands(ignore_empty_variables)
+fn print_completions(shell: clap_complete::Shell) -> anyhow::Result<()> {
+    // The library panics if it cannot write.
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Program::command(), "wingbeat", &mut script);
+    Ok(std::io::stdout().write_all(&script)?)
 }
 
 /// Adds a tip for those who name the model as other servers expect it.

@@ -13,13 +13,14 @@ use crate::proxy::{Completer, Defaults, Generator};
 use crate::startup::start_engine;
 use crate::text::{BegunLines, TextFiles};
 use crate::triton_client::TritonClient;
+use crate::wire::STREAMING_SUFFIX;
 
 #[derive(Args)]
 #[command(next_help_heading = "Model")]
 pub struct Source {
     /// Generate on this Triton server's gRPC port, and load only the tokenizer and configs here
     #[arg(long, env = "WINGBEAT_TRITON", value_name = "HOST:PORT")]
-    triton: Option<String>,
+    pub triton: Option<String>,
     /// A hub id, a folder or a tokenizer.json [default: the model's own]
     #[arg(long, env = "WINGBEAT_TOKENIZER", value_name = "HUB_ID|PATH")]
     tokenizer: Option<String>,
@@ -41,8 +42,9 @@ pub struct Source {
 
 impl Source {
     /// This must be called within a runtime. `temperature` is for the requests that name none.
-    pub fn open(&self, temperature: Option<f32>) -> Result<Completer> {
-        let name = self.engine.model_name();
+    /// Through Triton, it is the model that the repository has under `triton_name`.
+    pub fn open(&self, temperature: Option<f32>, triton_name: &str) -> Result<Completer> {
+        let name = self.engine.source();
         let checkpoint = Checkpoint::locate(name)?;
         let failed = || format!("cannot load {name}");
         let files = TextFiles::find(&checkpoint, self.tokenizer.as_deref()).with_context(failed)?;
@@ -51,19 +53,32 @@ impl Source {
         // The tokenizer takes about as long to load as the weights.
         let (generator, text) = thread::scope(|scope| {
             let text = scope.spawn(|| files.read().with_context(failed));
-            (self.generator(&checkpoint, named), text.join())
+            (self.generator(&checkpoint, named, triton_name), text.join())
         });
         let (generator, text) = (generator?, text.expect("loading the tokenizer does not panic")?);
         // The tokenizer may have been read after the weights were checked.
         checkpoint.check_unchanged().with_context(failed)?;
         let Self { editor_context, begun_lines, .. } = *self;
-        Ok(Completer::new(text, generator, Defaults { editor_context, begun_lines, temperature }))
+        Ok(Completer::new(
+            self.engine.name(),
+            text,
+            generator,
+            Defaults { editor_context, begun_lines, temperature },
+        ))
     }
 
     /// `named` is the fingerprint of a tokenizer that takes the place of the checkpoint's.
-    fn generator(&self, checkpoint: &Checkpoint, named: Option<u64>) -> Result<Arc<dyn Generator>> {
+    fn generator(
+        &self,
+        checkpoint: &Checkpoint,
+        named: Option<u64>,
+        triton_name: &str,
+    ) -> Result<Arc<dyn Generator>> {
         Ok(match &self.triton {
-            Some(address) => Arc::new(TritonClient::new(address, tokenizers(checkpoint, named))?),
+            Some(address) => {
+                let model = format!("{triton_name}{STREAMING_SUFFIX}");
+                Arc::new(TritonClient::new(address, &model, tokenizers(checkpoint, named))?)
+            }
             None => Arc::new(start_engine(&self.engine, checkpoint)?),
         })
     }

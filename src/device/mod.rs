@@ -13,6 +13,7 @@ pub mod quantize;
 pub mod reference;
 mod routing;
 pub mod sampling;
+mod sharing;
 mod step;
 
 use std::sync::OnceLock;
@@ -20,6 +21,7 @@ use std::sync::OnceLock;
 use anyhow::Result;
 
 pub use gpus::Gpus;
+pub use sharing::{Seat, Urgency};
 pub use step::{
     Adjustment, Draw, Outcome, Override, PageCopy, Pick, Picked, Report, Sample, Segment, Step,
     Token,
@@ -63,13 +65,14 @@ pub enum Quantization {
 }
 
 /// `None` leaves the choice to the device.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default)]
 pub struct DeviceSettings {
     pub dtype: Option<Dtype>,
     pub quantization: Option<Quantization>,
     pub threads: Option<usize>,
     pub cache_bytes: Option<usize>,
     pub max_rows: Option<usize>,
+    pub seat: Seat,
 }
 
 impl Kind {

@@ -3,6 +3,7 @@
 use std::sync::{Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
+use crate::device::Seat;
 use crate::generation::Error;
 use crate::sync::lock;
 
@@ -20,8 +21,9 @@ pub struct Health {
 
 impl Health {
     /// This is called as a step starts, and with 0 when an idle engine is given work.
-    pub fn allow_time_for(&self, rows: usize) {
-        *lock(&self.deadline) = Some(Instant::now() + PATIENCE + PATIENCE_PER_ROW * rows as u32);
+    pub fn allow_time_for(&self, rows: usize, seat: &Seat) {
+        let alone = PATIENCE + PATIENCE_PER_ROW * rows as u32;
+        *lock(&self.deadline) = Some(Instant::now() + alone * seat.most_slowdown());
     }
 
     pub fn is_overdue(&self) -> bool {

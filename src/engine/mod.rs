@@ -22,7 +22,7 @@ use crossbeam_channel::Sender;
 
 pub use stats::{Finished, Histogram, Stats};
 
-use crate::device::Runner;
+use crate::device::{Runner, Seat};
 use crate::generation::{Bounds, Error, Sink, ValidRequest};
 use health::Health;
 use reply::Reply;
@@ -34,12 +34,14 @@ use worker::Worker;
 /// How often an engine that is being dropped looks whether its thread has ended.
 const EXIT_POLL: Duration = Duration::from_millis(2);
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug)]
 pub struct Settings {
     pub prefix_cache: bool,
     pub speculation: bool,
     /// The most requests that may be waiting or running. Editors' requests count only each other.
     pub max_requests: usize,
+    /// The one that the runner was opened with.
+    pub seat: Seat,
 }
 
 /// Dropping it ends every request with an error, stops the thread and frees the model.
@@ -64,7 +66,9 @@ impl Engine {
             );
         }
         let (meter, health) = (Meter::default(), Arc::default());
-        let worker = Worker::new(runner, settings.prefix_cache, Arc::clone(&health), meter.clone());
+        let mut worker =
+            Worker::new(runner, settings.prefix_cache, Arc::clone(&health), meter.clone());
+        worker.seat = settings.seat.clone();
         let (outbox, inbox) = crossbeam_channel::unbounded();
         let thread = thread::Builder::new()
             .name("wingbeat-engine".into())
@@ -86,12 +90,15 @@ impl Engine {
         let is_editor = |request: &ValidRequest| Tier::of(request.standing) == Tier::EDITORS;
         let from_editors = requests.iter().filter(|(request, _)| is_editor(request)).count();
         self.reserve(requests.len(), from_editors)?;
+        let urgency =
+            requests.iter().map(|(request, _)| Tier::of(request.standing).urgency()).min();
         let sequences = requests.into_iter().map(|(request, sink)| {
             let reply = Reply::new(sink, self.meter.clone(), is_editor(&request));
             Sequence::new(request, reply, self.bounds.vocab_size, self.settings.speculation)
         });
         // If the thread has just gone, dropping the sequences ends them.
         outbox.send(sequences.collect()).ok();
+        urgency.into_iter().for_each(|urgency| self.settings.seat.hurry(urgency));
         Ok(())
     }
 
@@ -138,7 +145,7 @@ impl Engine {
             return Err(Error::QueueFull { limit });
         }
         if present == 0 {
-            self.health.allow_time_for(0);
+            self.health.allow_time_for(0, &self.settings.seat);
         }
         stats.queued += count;
         stats.from_editors += from_editors;

@@ -11,13 +11,14 @@ use super::health::Health;
 use super::schedule::Scheduler;
 use super::sequence::Sequence;
 use super::stats::Meter;
-use crate::device::{Outcome, Runner, Step};
+use crate::device::{Outcome, Runner, Seat, Step};
 use crate::generation::Error;
 
 const LOG_INTERVAL: Duration = Duration::from_secs(5);
 
 pub struct Worker {
     pub scheduler: Scheduler,
+    pub seat: Seat,
     runner: Box<dyn Runner>,
     asynchronous: bool,
     /// How many steps the runner has started and not handed back.
@@ -38,6 +39,7 @@ impl Worker {
         let capacity = runner.capacity();
         Self {
             scheduler: Scheduler::new(capacity, prefix_cache, meter.clone()),
+            seat: Seat::default(),
             runner,
             asynchronous: capacity.asynchronous,
             launched: 0,
@@ -53,7 +55,10 @@ impl Worker {
         let mut logged = (Instant::now(), self.meter.lock().clone());
         loop {
             let first = match self.is_idle() {
-                true => inbox.recv().map_err(|_| TryRecvError::Disconnected),
+                true => {
+                    self.seat.want(None);
+                    inbox.recv().map_err(|_| TryRecvError::Disconnected)
+                }
                 false => inbox.try_recv(),
             };
             if matches!(first, Err(TryRecvError::Disconnected)) {
@@ -96,12 +101,27 @@ impl Worker {
 
     fn advance(&mut self) {
         self.scheduler.drop_cancelled();
-        let started = (self.launched == 0 || self.scheduler.can_run_ahead()) && self.launch();
+        let started = self.may_launch() && self.launch();
         // While the device runs one step, the host prepares the next instead of waiting.
         let run_ahead = started && self.asynchronous && self.launched == 1;
         if self.launched > 0 && !run_ahead && self.health.fault.get().is_none() {
             self.collect();
         }
+    }
+
+    /// Waits for the model's turn at the device, which passes only while no step is in flight.
+    fn may_launch(&mut self) -> bool {
+        if let Some(tier) = self.scheduler.best_tier() {
+            self.seat.want(Some(tier.urgency()));
+        }
+        if self.launched == 0 {
+            self.seat.take_turn();
+        }
+        // A GPU cannot pause within a step, so there a keystroke on another model needs short ones.
+        if self.asynchronous && self.seat.editor_was_near() {
+            self.scheduler.expect_keystrokes();
+        }
+        self.launched == 0 || (!self.seat.is_due() && self.scheduler.can_run_ahead())
     }
 
     fn launch(&mut self) -> bool {
@@ -111,7 +131,7 @@ impl Worker {
             assert!(will_change || self.scheduler.is_empty(), "no request can go on");
             return false;
         }
-        self.health.allow_time_for(self.step.rows());
+        self.health.allow_time_for(self.step.rows(), &self.seat);
         let result = guard(&self.health.fault, || self.runner.launch(&self.step));
         match &result {
             Ok(()) => self.launched += 1,

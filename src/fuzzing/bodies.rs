@@ -20,12 +20,13 @@ static SERVER: LazyLock<(Runtime, Router)> = LazyLock::new(|| {
     let engine = start(&checkpoint.model().unwrap()).unwrap();
     let text = TextFiles::find(&checkpoint, None).unwrap().read().unwrap();
     let completer = Completer::new(
+        None,
         text,
         Arc::new(Started { engine, editor_context: CONTEXT }),
         Default::default(),
     );
-    let access = Access { key: None, origins: Vec::new(), loopback_only: true };
-    let proxy = Proxy::new(completer, access, Duration::from_secs(60));
+    let access = Access { loopback_only: true, ..Access::default() };
+    let proxy = Proxy::new(vec![completer], access, Duration::from_secs(60));
     let runtime = Builder::new_multi_thread().worker_threads(1).enable_time().build().unwrap();
     (runtime, router(Arc::new(proxy)))
 });

@@ -39,7 +39,12 @@ fn start(model: &Model) -> Result<Engine> {
     let runner = device::open(Kind::Cpu, model, &settings)?;
     let context_length = model.spec.context_length.min(CONTEXT);
     let bounds = Bounds { vocab_size: model.spec.vocab_size, context_length };
-    let settings = engine::Settings { prefix_cache: true, speculation: true, max_requests: 16 };
+    let settings = engine::Settings {
+        prefix_cache: true,
+        speculation: true,
+        max_requests: 16,
+        seat: Default::default(),
+    };
     Ok(Engine::start(runner, bounds, settings))
 }
 

@@ -19,3 +19,6 @@ impl Error {
         Self::Invalid { field, problem: problem.into() }
     }
 }
+
+/// What follows this in a message may quote the request, and is kept out of the log.
+pub const QUOTING: &str = "; it said: ";

@@ -5,7 +5,7 @@ mod event;
 mod request;
 mod sampling;
 
-pub use error::Error;
+pub use error::{Error, QUOTING};
 pub use event::{Beam, Event, Finish, Logprobs, Sink};
 pub use request::{
     BeamSearch, Bounds, MAX_BEAM_WIDTH, MAX_BIAS_ENTRIES, MAX_PREDICTION_TOKENS, MAX_SALT_BYTES,

@@ -35,6 +35,14 @@ pub enum TokenizerJson {
     Built(Value),
 }
 
+/// No shell has expanded a `~` that comes from a config file or an environment file.
+pub fn local_path(name: &str) -> PathBuf {
+    match (name.strip_prefix("~/"), std::env::home_dir()) {
+        (Some(rest), Some(home)) => home.join(rest),
+        _ => PathBuf::from(name),
+    }
+}
+
 impl Checkpoint {
     /// `name` is a hub id, a Hugging Face or FauxPilot folder, a GGUF file or a model of Ollama's.
     pub fn locate(name: &str) -> Result<Self> {
@@ -47,11 +55,7 @@ impl Checkpoint {
     }
 
     fn find(name: &str, is_enough: Enough) -> Result<Self> {
-        // No shell has expanded a `~` that comes from a config file or an environment file.
-        let path = match (name.strip_prefix("~/"), std::env::home_dir()) {
-            (Some(rest), Some(home)) => home.join(rest),
-            _ => PathBuf::from(name),
-        };
+        let path = local_path(name);
         if path.is_dir() {
             return Self::of(Files::new(Place::Folder(path)), None, is_enough);
         }

@@ -26,7 +26,7 @@ mod watch;
 mod weights;
 
 pub use card::{Card, SamplingDefaults};
-pub use checkpoint::{Checkpoint, TokenizerJson};
+pub use checkpoint::{Checkpoint, TokenizerJson, local_path};
 pub use fauxpilot::pbtxt;
 pub use gguf::names::is_gguf;
 pub use hub::{CachedModel, HubSettings, cached_models};

@@ -1,4 +1,4 @@
-//! Decides who may call the server, by the API key and by a web page's origin.
+//! Decides who may call the server, by the API key or a user's, and by a web page's origin.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -13,16 +13,34 @@ use percent_encoding::percent_decode_str;
 use subtle::ConstantTimeEq;
 
 use super::error::{ApiError, Result};
+use super::refusals::Attempt;
+use super::users::{User, Users};
 use super::{Proxy, body, playground};
 
 /// These routes need no key: they neither generate nor describe the model.
 const PUBLIC_ROUTES: [&str; 3] = ["/", "/health", "/copilot_internal/v2/token"];
 
+#[derive(Default)]
 pub struct Access {
     pub key: Option<String>,
+    pub users: Option<Arc<Users>>,
     /// The web pages that may call the server, or `*`.
     pub origins: Vec<String>,
     pub loopback_only: bool,
+}
+
+/// Whose key a request had, if it had a user's.
+#[derive(Clone, Default)]
+pub struct Caller(pub Option<Arc<User>>);
+
+impl Caller {
+    pub fn of(request: &Request) -> Self {
+        request.extensions().get().cloned().unwrap_or_default()
+    }
+
+    pub fn salt(&self, asked: Vec<u8>) -> Vec<u8> {
+        self.0.as_ref().map(|user| user.salt(&asked)).unwrap_or(asked)
+    }
 }
 
 /// A key read from a file often ends in a line end.
@@ -45,13 +63,18 @@ pub fn parse_origin(text: &str) -> std::result::Result<String, &'static str> {
 pub async fn guard(State(proxy): State<Arc<Proxy>>, mut request: Request, next: Next) -> Response {
     let access = &proxy.access;
     let path_key = take_path_key(&mut request);
+    let (attempt, is_ollamas) = (Attempt::of(&request), request.uri().path().starts_with("/api/"));
+    let caller = access.identify(request.headers(), path_key);
+    let user = caller.clone().and_then(|caller| caller.0);
+    let has_key = caller.is_some();
+    request.extensions_mut().insert(caller.unwrap_or_default());
     let headers = request.headers();
     let invited = headers.get(header::ORIGIN).filter(|origin| access.invites(origin)).cloned();
     let admitted = match invited {
         // The playground must load wherever it is opened, if only to say why it is turned away.
         _ if playground::is_file(request.uri().path()) => Ok(()),
-        Some(_) => access.check_key(&request, path_key),
-        None => access.check_origin(headers).and_then(|()| access.check_key(&request, path_key)),
+        Some(_) => access.check_key(&request, has_key),
+        None => access.check_origin(headers).and_then(|()| access.check_key(&request, has_key)),
     };
     let mut response = if invited.is_some() && request.method() == Method::OPTIONS {
         preflight(headers)
@@ -63,6 +86,13 @@ pub async fn guard(State(proxy): State<Arc<Proxy>>, mut request: Request, next: 
     } else {
         next.run(request).await
     };
+    if let Some(error) = response.extensions_mut().remove::<ApiError>() {
+        proxy.refusals.refused(&attempt, user.as_ref().map(|user| &*user.name), &error, access);
+        if is_ollamas {
+            response.headers_mut().remove(header::CONTENT_LENGTH);
+            *response.body_mut() = error.ollama_body().to_string().into();
+        }
+    }
     if let Some(origin) = invited {
         response.headers_mut().insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, origin);
         response.headers_mut().insert(header::VARY, header::ORIGIN.into());
@@ -71,6 +101,19 @@ pub async fn guard(State(proxy): State<Arc<Proxy>>, mut request: Request, next: 
 }
 
 impl Access {
+    pub fn needs_key(&self) -> bool {
+        self.key.is_some() || self.users.is_some()
+    }
+
+    /// Whether a segment of a path holds a key, or is part of one that has a slash in it.
+    pub(super) fn overlaps_key(&self, segment: &str) -> bool {
+        let overlaps = |key: &str| {
+            key.split('/').any(|part| part == segment) || (key.len() > 3 && segment.contains(key))
+        };
+        self.key.as_deref().is_some_and(overlaps)
+            || self.users.as_ref().is_some_and(|users| users.any_key(overlaps))
+    }
+
     fn invites(&self, origin: &HeaderValue) -> bool {
         self.origins.iter().any(|allowed| allowed == "*" || allowed == origin)
     }
@@ -83,7 +126,7 @@ impl Access {
                 let same = text(headers, header::HOST) == Some(host)
                     || text(headers, "sec-fetch-site") == Some("same-origin");
                 // Anyone can point a name of theirs at loopback, and so seem to be this server.
-                same && (!self.loopback_only || self.key.is_some() || is_local(host))
+                same && (!self.loopback_only || self.needs_key() || is_local(host))
             }
             // Any other scheme is that of an editor built on a browser, such as
             // `vscode-file://vscode-app`.
@@ -94,18 +137,21 @@ impl Access {
         own.then_some(()).ok_or_else(|| ApiError::new(StatusCode::FORBIDDEN, "origin", problem))
     }
 
-    fn check_key(&self, request: &Request, path_key: Option<Vec<u8>>) -> Result<()> {
-        let Some(key) = &self.key else { return Ok(()) };
-        let headers = request.headers();
+    /// Gives `None` unless one of the keys that the request offers is right.
+    fn identify(&self, headers: &HeaderMap, path_key: Option<Vec<u8>>) -> Option<Caller> {
         let bearer = text(headers, header::AUTHORIZATION)
             .and_then(|value| value.split_once(' '))
             .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"))
             .map(|(_, token)| token.trim());
         let in_headers = bearer.into_iter().chain(text(headers, "x-api-key")).map(str::as_bytes);
         let mut offered = in_headers.chain(path_key.as_deref());
-        if PUBLIC_ROUTES.contains(&request.uri().path())
-            || offered.any(|offer| offer.ct_eq(key.as_bytes()).into())
-        {
+        let user = offered.clone().find_map(|offer| self.users.as_ref()?.with_key(offer));
+        let is_shared = |key: &String| offered.any(|offer| offer.ct_eq(key.as_bytes()).into());
+        (user.is_some() || self.key.as_ref().is_some_and(is_shared)).then_some(Caller(user))
+    }
+
+    fn check_key(&self, request: &Request, has_key: bool) -> Result<()> {
+        if has_key || !self.needs_key() || PUBLIC_ROUTES.contains(&request.uri().path()) {
             return Ok(());
         }
         let problem = "the API key is missing or wrong; send `Authorization: Bearer KEY`, \

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use axum::body::{Body, Bytes};
-use axum::extract::State;
+use axum::extract::Request;
 use axum::http::header::{CACHE_CONTROL, CONTENT_TYPE};
 use axum::response::{IntoResponse, Response};
 use futures_util::stream;
@@ -14,13 +14,16 @@ use tokio::sync::OwnedSemaphorePermit;
 use tokio::task::block_in_place;
 
 use super::Proxy;
+use super::access::Caller;
 use super::body::{Received, parse};
 use super::choice::Part;
-use super::dialects::{Dialect, Reading};
+use super::dialects::{Dialect, Framing, Reader, Reading};
 use super::error::{ApiError, Result};
-use super::fields::{Fields, rename};
-use super::job::is_keystroke;
+use super::fields::{Names, rename};
+use super::job::{Job, is_keystroke};
 use super::lanes::Waiting;
+use super::models::Need;
+use super::plan::Planner;
 use super::run::Run;
 use crate::generation::Error;
 use crate::sync::lock;
@@ -32,58 +35,86 @@ const MANY_BYTES: usize = 64 << 10;
 /// Searching this much of an echo costs about as much as writing one token.
 const BYTES_PER_TOKEN: usize = 8;
 
-pub async fn answer<D: Dialect>(State(proxy): State<Arc<Proxy>>, body: Body) -> Result<Response> {
-    let Received { bytes, share } = proxy.intake.receive(body, proxy.client_timeout).await?;
-    let received = Instant::now();
-    let planner = proxy.completer.planner().await?;
-    let size = bytes.len();
+/// `engine` is the name of a model that the route itself gives.
+pub async fn answer(
+    proxy: Arc<Proxy>,
+    request: Request,
+    read: Reader,
+    engine: Option<String>,
+) -> Result<Response> {
+    let caller = Caller::of(&request);
+    let Received { bytes, share } = proxy.intake.receive(request, proxy.client_timeout).await?;
+    let (received, size) = (Instant::now(), bytes.len());
     let read = proxy.lanes.parsing(size).run(move || {
-        let mut fields = Fields::new(parse(bytes)?, D::NAMES);
-        let streamed = fields.is_set("stream")?;
-        Ok((D::read(fields, streamed)?, streamed, share))
+        let body = parse(bytes)?;
+        let model = body.get("model").and_then(Value::as_str).map(str::to_owned);
+        Ok((read(body)?, model, share))
     });
-    let (Reading { dialect, jobs }, streamed, share) = read.await?;
-    let (from_editor, rest) = (is_keystroke(&jobs), proxy.lanes.rest(size));
+    let (Reading { dialect, mut jobs, streamed }, named, share) = read.await?;
+    let model =
+        proxy.models.choose(engine.iter().chain(&named).map(String::as_str), Need::of(&jobs));
+    let planner =
+        Planner { group: caller.0.as_ref().map(|user| user.group()), ..model.planner().await? };
+    for Job { settings, .. } in &mut jobs {
+        settings.cache_salt = caller.salt(std::mem::take(&mut settings.cache_salt));
+    }
+    let (from_editor, rest, names) = (is_keystroke(&jobs), proxy.lanes.rest(size), dialect.names());
     let waiting = from_editor.then(|| proxy.lanes.editor_waits());
     let planned = proxy.lanes.tokenising(size, from_editor).run(move || {
         let _share = share;
-        planner.plan(jobs, rest).map_err(refusal::<D>)
+        planner.plan(jobs, rest).map_err(|error| refusal(names, error))
     });
     let plan = planned.await?;
-    let run = proxy.completer.start(plan).await.map_err(refusal::<D>)?;
+    let places =
+        caller.0.as_ref().map(|user| user.take_places(plan.requests.len(), plan.is_editors()));
+    let places = places.transpose()?;
+    let run = model.start(plan).await.map_err(|error| refusal(names, error))?;
 
     // Triton's refusals come as a first event, and must still get their status.
-    let mut answer = AnswerWriter { proxy, dialect, run, _waiting: waiting, last_chunk_bytes: 0 };
+    let mut answer =
+        AnswerWriter { proxy, caller, dialect, run, _held: (waiting, places), last_chunk_bytes: 0 };
     let first = answer.next().await?;
-    answer.proxy.metrics.first_token(received.elapsed());
+    if first.is_some() {
+        answer.proxy.metrics.first_token(received.elapsed());
+    }
     let mut response = if streamed { answer.stream(first) } else { answer.whole(first).await? };
     let milliseconds = received.elapsed().as_millis() as u64;
     response.headers_mut().insert("openai-processing-ms", milliseconds.into());
     Ok(response)
 }
 
-fn refusal<D: Dialect>(error: Error) -> ApiError {
+fn refusal(names: Names, error: Error) -> ApiError {
     match error {
         Error::Invalid { field: "end_tokens", problem } => {
             ApiError::invalid("stop_token_ids", &problem)
         }
-        Error::Invalid { field, problem } => ApiError::invalid(rename(D::NAMES, field), &problem),
+        Error::Invalid { field, problem } => ApiError::invalid(rename(names, field), &problem),
         other => other.into(),
     }
 }
 
-struct AnswerWriter<D> {
+struct AnswerWriter {
     proxy: Arc<Proxy>,
-    dialect: D,
+    caller: Caller,
+    dialect: Box<dyn Dialect>,
     run: Run,
-    _waiting: Option<Waiting>,
+    _held: (Option<Waiting>, Option<OwnedSemaphorePermit>),
     /// This predicts the next chunk's size, since SGLang's chunks repeat all that came before.
     last_chunk_bytes: usize,
 }
 
-impl<D: Dialect> AnswerWriter<D> {
+/// What a user had counts even if they hung up.
+impl Drop for AnswerWriter {
+    fn drop(&mut self) {
+        if let Some(user) = &self.caller.0 {
+            self.proxy.metrics.user_had(&user.name, self.run.usage());
+        }
+    }
+}
+
+impl AnswerWriter {
     async fn next(&mut self) -> Result<Option<Part>> {
-        let part = self.run.next().await.map_err(refusal::<D>)?;
+        let part = self.run.next().await.map_err(|error| refusal(self.dialect.names(), error))?;
         if let Some(end) = part.as_ref().and_then(|part| part.end.as_ref()) {
             self.proxy.metrics.choice_ended(end);
         }
@@ -103,15 +134,21 @@ impl<D: Dialect> AnswerWriter<D> {
     }
 
     fn stream(self, first: Option<Part>) -> Response {
-        let events = stream::unfold(Some((self, first)), |state| async {
+        let framing = self.dialect.framing();
+        let events = stream::unfold(Some((self, first)), move |state| async move {
             let (mut answer, first) = state?;
             let (text, more) = match answer.events(first).await {
                 Ok(text) => (text, !answer.run.is_done()),
-                Err(error) => (event(&error.body()), false),
+                Err(error) if framing == Framing::Lines => {
+                    (frame(framing, &error.ollama_body()), false)
+                }
+                Err(error) => (frame(framing, &error.body()), false),
             };
             Some((Ok::<_, Infallible>(answer.unsent(text)), more.then_some((answer, None))))
         });
-        let headers = [(CONTENT_TYPE, "text/event-stream"), (CACHE_CONTROL, "no-cache")];
+        let kind =
+            if framing == Framing::Lines { "application/x-ndjson" } else { "text/event-stream" };
+        let headers = [(CONTENT_TYPE, kind), (CACHE_CONTROL, "no-cache")];
         // nginx would otherwise hold the stream back.
         (headers, [("x-accel-buffering", "no")], Body::from_stream(events)).into_response()
     }
@@ -127,11 +164,12 @@ impl<D: Dialect> AnswerWriter<D> {
             part = self.next().await?.unwrap_or_default();
         }
         let large = size(&part) > MANY_TOKENS || self.last_chunk_bytes > MANY_BYTES;
-        let mut text = write(large, || event(&self.dialect.chunk(&self.run, part)));
+        let framing = self.dialect.framing();
+        let mut text = write(large, || frame(framing, &self.dialect.chunk(&self.run, part)));
         self.last_chunk_bytes = text.len();
         if self.run.is_done() {
-            text.extend(self.dialect.last_chunk(&self.run).as_ref().map(event));
-            text += D::END_OF_STREAM;
+            text.extend(self.dialect.last_chunk(&self.run).map(|last| frame(framing, &last)));
+            text.extend((framing == Framing::EventsThenDone).then_some("data: [DONE]\n\n"));
         }
         Ok(text)
     }
@@ -149,8 +187,15 @@ impl AsRef<[u8]> for Unsent {
     }
 }
 
-fn event(json: &Value) -> String {
-    format!("data: {json}\n\n")
+fn frame(framing: Framing, json: &Value) -> String {
+    let mut line = json.to_string();
+    // JSON may hold these as they are, but clients that split lines as Python does would split there.
+    for separator in ['\u{85}', '\u{2028}', '\u{2029}'] {
+        if line.contains(separator) {
+            line = line.replace(separator, &format!("\\u{:04x}", u32::from(separator)));
+        }
+    }
+    if framing == Framing::Lines { line + "\n" } else { format!("data: {line}\n\n") }
 }
 
 /// In tokens. A scored echo is searched for its tokens, and may be far longer than they are.

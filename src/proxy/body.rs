@@ -2,8 +2,10 @@
 
 use std::time::Duration;
 
-use axum::body::{Body, BodyDataStream};
-use axum::http::StatusCode;
+use axum::body::BodyDataStream;
+use axum::extract::Request;
+use axum::http::header::CONTENT_ENCODING;
+use axum::http::{HeaderMap, StatusCode};
 use futures_util::StreamExt;
 use serde_json::{Map, Value};
 use tokio::sync::OwnedSemaphorePermit;
@@ -35,19 +37,22 @@ impl Default for Intake {
 }
 
 impl Intake {
-    pub async fn receive(&self, body: Body, patience: Duration) -> Result<Received> {
+    pub async fn receive(&self, request: Request, patience: Duration) -> Result<Received> {
+        let (head, body) = request.into_parts();
         let mut chunks = body.into_data_stream();
-        let received = timeout(patience, self.collect(&mut chunks)).await.map_err(|_| {
-            let problem = format!("the body did not arrive within {} s", patience.as_secs());
-            ApiError::new(StatusCode::REQUEST_TIMEOUT, "timeout", problem)
-        })?;
+        let received =
+            timeout(patience, self.collect(&head.headers, &mut chunks)).await.map_err(|_| {
+                let problem = format!("the body did not arrive within {} s", patience.as_secs());
+                ApiError::new(StatusCode::REQUEST_TIMEOUT, "timeout", problem)
+            })?;
         if received.is_err() {
             discard(chunks).await;
         }
         received
     }
 
-    async fn collect(&self, chunks: &mut BodyDataStream) -> Result<Received> {
+    async fn collect(&self, headers: &HeaderMap, chunks: &mut BodyDataStream) -> Result<Received> {
+        check_encoding(headers)?;
         let mut body = Received { bytes: Vec::new(), share: Vec::new() };
         while let Some(chunk) = chunks.next().await {
             let chunk = chunk.map_err(|_| malformed("the body was cut short".into()))?;
@@ -64,6 +69,21 @@ impl Intake {
         }
         Ok(body)
     }
+}
+
+/// Some clients put a character set in this header, so only the compressions are refused.
+fn check_encoding(headers: &HeaderMap) -> Result<()> {
+    let lists = || headers.get_all(CONTENT_ENCODING).into_iter().flat_map(|value| value.to_str());
+    let is_named = |name: &&str| {
+        lists().flat_map(|list| list.split(',')).any(|each| each.trim().eq_ignore_ascii_case(name))
+    };
+    let Some(name) =
+        ["gzip", "x-gzip", "deflate", "br", "zstd", "compress"].into_iter().find(is_named)
+    else {
+        return Ok(());
+    };
+    let problem = format!("the body's Content-Encoding is {name}; send it uncompressed");
+    Err(ApiError::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, "unsupported_encoding", problem))
 }
 
 pub async fn discard(mut chunks: BodyDataStream) {

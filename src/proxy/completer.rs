@@ -1,7 +1,7 @@
 //! Runs jobs on a generator. It knows nothing of HTTP, so the terminal uses it too.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, LazyLock};
 
 use futures_util::FutureExt;
 use tokio::sync::watch;
@@ -15,23 +15,33 @@ use super::run::Run;
 use crate::generation::{Error, Sampling};
 use crate::text::TextModel;
 
+/// All models share this.
+static WORKING_BYTES: LazyLock<limits::Budget> =
+    LazyLock::new(|| limits::Budget::new(limits::WORKING_BYTES));
+
 pub struct Completer {
+    /// What requests and replies call the model.
+    pub name: Arc<str>,
     pub text: Arc<TextModel>,
     pub(super) generator: Arc<dyn Generator>,
     defaults: Defaults,
     logged_editor_context: AtomicUsize,
-    working_bytes: limits::Budget,
     abandoned: watch::Sender<bool>,
 }
 
 impl Completer {
-    pub fn new(text: TextModel, generator: Arc<dyn Generator>, defaults: Defaults) -> Self {
+    pub fn new(
+        name: Option<&str>,
+        text: TextModel,
+        generator: Arc<dyn Generator>,
+        defaults: Defaults,
+    ) -> Self {
         Self {
+            name: name.unwrap_or(&text.card.name).into(),
             text: Arc::new(text),
             generator,
             defaults,
             logged_editor_context: AtomicUsize::new(0),
-            working_bytes: limits::Budget::new(limits::WORKING_BYTES),
             abandoned: watch::Sender::new(false),
         }
     }
@@ -53,16 +63,22 @@ impl Completer {
                 "an editor's prompt gets at most {editor_context} tokens (--editor-context)"
             );
         }
-        Ok(Planner { text: self.text.clone(), bounds, editor_context, defaults: self.defaults })
+        Ok(Planner {
+            text: self.text.clone(),
+            bounds,
+            editor_context,
+            defaults: self.defaults,
+            group: None,
+        })
     }
 
     pub async fn start(&self, plan: Plan) -> Result<Run, Error> {
         let bytes = plan.working_bytes(self.generator.prompt_copies());
-        let memory = self.working_bytes.take(bytes, plan.is_editors())?;
+        let memory = WORKING_BYTES.take(bytes, plan.is_editors())?;
         let events = self.generator.submit(plan.requests).await?;
         let mut flag = self.abandoned.subscribe();
         let abandoned = async move { flag.wait_for(|&abandoned| abandoned).await.is_ok() };
-        Ok(Run::new(self.text.clone(), plan.choices, events, plan.groups, memory, abandoned))
+        Ok(Run::new(self, plan.choices, events, plan.groups, memory, abandoned))
     }
 
     /// Logs the settings that a request gets when it names none.

@@ -1,17 +1,17 @@
-//! Every refusal is an OpenAI error object.
+//! Every refusal is an OpenAI error object, but on Ollama's routes.
 
 use axum::Json;
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
 
-use crate::generation::Error;
+use crate::generation::{Error, QUOTING};
 
 pub type Result<T> = std::result::Result<T, ApiError>;
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct ApiError {
-    status: StatusCode,
+    pub status: StatusCode,
     code: &'static str,
     message: String,
     param: Option<String>,
@@ -26,6 +26,15 @@ impl ApiError {
         let error =
             Self::new(StatusCode::BAD_REQUEST, "invalid_value", format!("{param}: {problem}"));
         Self { param: Some(param.into()), ..error }
+    }
+
+    /// The message, less anything that it quotes of the request.
+    pub fn reason(&self) -> &str {
+        self.message.split(QUOTING).next().unwrap_or_default()
+    }
+
+    pub fn ollama_body(&self) -> Value {
+        json!({"error": self.message})
     }
 
     pub fn body(&self) -> Value {
@@ -65,6 +74,8 @@ impl IntoResponse for ApiError {
             }
             _ => None,
         };
+        // The guard logs it.
+        response.extensions_mut().insert(self);
         response
     }
 }

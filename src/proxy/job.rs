@@ -35,6 +35,10 @@ pub struct Settings {
     pub best_of: Option<usize>,
     /// By default, all that the context has room for.
     pub max_tokens: Option<usize>,
+    /// Whether the request asked for no limit, and so does not get its dialect's.
+    pub is_unlimited: bool,
+    /// Whether `max_tokens` is lowered to what the context has room for, and not refused.
+    pub clamps_max_tokens: bool,
     pub min_tokens: usize,
     pub temperature: Option<f32>,
     pub top_k: Option<u32>,
@@ -65,6 +69,8 @@ pub struct Settings {
     pub prediction: Option<Arc<str>>,
     /// If the prompt asks for a next edit, this is the answer that would make none.
     pub unchanged: Option<Arc<str>>,
+    /// Whether a model that was not tuned for chat gets the last message alone, with no template.
+    pub is_plain_unless_tuned: bool,
     pub cache_salt: Vec<u8>,
     /// 0 is first; more is later.
     pub priority: u32,
@@ -104,10 +110,14 @@ impl Settings {
         let begun_lines = |value: Value| BegunLines::from_str(value.as_str()?, true).ok();
         // llama.cpp's clients use its name on OpenAI's routes too, and make it negative for no limit.
         let n_predict = whole(fields.peek("n_predict").clone());
+        let is_unlimited = *fields.peek("max_tokens") == -1;
         let unseeded = *fields.peek("seed") == -1;
         let settings = Self {
             n: fields.count("n")?,
-            max_tokens: fields.count("max_tokens")?.or(n_predict.map(|count| count as usize)),
+            max_tokens: fields
+                .count_or_default("max_tokens")?
+                .or(n_predict.map(|count| count as usize)),
+            is_unlimited,
             min_tokens: fields.count("min_tokens")?.unwrap_or(0),
             temperature: fields.number("temperature")?,
             top_k: match *fields.peek("top_k") == -1 {
@@ -143,6 +153,10 @@ impl Settings {
         limits::check("logit_bias", settings.logit_bias.len(), MAX_BIAS_ENTRIES, "entries")?;
         limits::check("stop_token_ids", settings.stop_tokens.len(), MAX_WORD_LIST_TOKENS, "ids")?;
         Ok(settings)
+    }
+
+    pub(super) fn or_max_tokens(self, usual: usize) -> Self {
+        Self { max_tokens: self.max_tokens.or((!self.is_unlimited).then_some(usual)), ..self }
     }
 }
 

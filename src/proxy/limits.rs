@@ -17,6 +17,8 @@ pub const JSON_VALUES: usize = 1 << 19;
 pub const SEQUENCES: usize = 256;
 /// No plugin asks for more suggestions at once. A wider request is a batch, and ranks as one.
 pub const EDITOR_SEQUENCES: usize = 16;
+/// One user may have this many in progress, and as many again for editors.
+pub const USER_SEQUENCES: usize = 2 * SEQUENCES;
 pub const STOP_STRINGS: usize = 128;
 pub const STOP_BYTES: usize = 1024;
 /// This counts chosen tokens and their alternatives, over all of a request's sequences.

@@ -8,16 +8,20 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use axum::Router;
+use axum::http::Request;
+use futures_util::future::{join_all, select_all};
+use hyper::body::Incoming;
 use hyper::server::conn::http1;
+use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
-use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{Sleep, sleep, timeout};
 
-use super::{Proxy, limits, routes};
+use super::{Completer, Proxy, limits, routes};
 
 /// How long abandoned streams get to send their error.
 const LAST_WORDS: Duration = Duration::from_secs(1);
@@ -25,18 +29,10 @@ const LAST_WORDS: Duration = Duration::from_secs(1);
 /// have run out.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(250);
 
-/// Claims the address without listening yet, so that a taken port fails before the model loads.
-pub fn bind(address: SocketAddr) -> io::Result<TcpSocket> {
-    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-    socket.set_reuseaddr(true)?;
-    socket.bind(address)?;
-    Ok(socket)
-}
-
 /// Serves until `stop` is ready, then gives the requests in progress `drain_timeout` to finish.
 pub async fn serve(
     proxy: Proxy,
-    listener: TcpListener,
+    listeners: Vec<TcpListener>,
     stop: impl Future<Output = ()>,
     drain_timeout: Duration,
 ) {
@@ -47,10 +43,10 @@ pub async fn serve(
     let accept = async {
         loop {
             while connections.try_join_next().is_some() {}
-            match listener.accept().await {
-                Ok((stream, _)) => {
+            match select_all(listeners.iter().map(|listener| Box::pin(listener.accept()))).await.0 {
+                Ok(accepted) => {
                     let (router, draining) = (router.clone(), draining.subscribe());
-                    connections.spawn(converse(stream, router, proxy.client_timeout, draining));
+                    connections.spawn(converse(proxy.clone(), accepted, router, draining));
                 }
                 Err(error) => {
                     log::warn!("cannot accept a connection: {error}");
@@ -63,26 +59,31 @@ pub async fn serve(
         () = stop => {}
         () = accept => {}
     }
-    drop(listener);
+    drop(listeners);
     log::info!("stopping once the requests in progress have finished");
     draining.send_replace(());
     if timeout(drain_timeout, draining.closed()).await.is_err() {
         log::warn!("ending the requests that outlasted --drain-timeout");
-        proxy.completer.abandon();
+        proxy.models.0.iter().for_each(Completer::abandon);
         let _ = timeout(LAST_WORDS, draining.closed()).await;
     }
     // A run whose client has stopped reading is never polled, so it cannot end itself.
     connections.shutdown().await;
-    proxy.completer.settle().await;
+    join_all(proxy.models.0.iter().map(Completer::settle)).await;
 }
 
-/// Serves one connection. Its errors are caused by its client, so none is logged.
+/// Serves one connection. Its errors are caused by its client, and most only say that it has left.
 async fn converse(
-    stream: TcpStream,
+    proxy: Arc<Proxy>,
+    (stream, peer): (TcpStream, SocketAddr),
     router: Router,
-    patience: Duration,
     mut draining: watch::Receiver<()>,
 ) {
+    let (patience, routes) = (proxy.client_timeout, TowerToHyperService::new(router));
+    let service = service_fn(move |mut request: Request<Incoming>| {
+        request.extensions_mut().insert(peer);
+        routes.call(request)
+    });
     let _ = stream.set_nodelay(true);
     let stream = TokioIo::new(Impatient { stream, patience, stalled: None });
     let connection = http1::Builder::new()
@@ -90,11 +91,14 @@ async fn converse(
         .header_read_timeout(patience)
         .max_header_size(limits::HEAD_BYTES)
         .max_buf_size(limits::HEAD_BYTES)
-        .serve_connection(stream, TowerToHyperService::new(router));
+        .serve_connection(stream, service);
     let mut connection = pin!(connection);
     tokio::select! {
         biased;
-        _ = &mut connection => return,
+        ended = &mut connection => {
+            let unreadable = ended.err().filter(hyper::Error::is_parse);
+            return unreadable.iter().for_each(|error| proxy.refusals.unreadable(peer, error));
+        }
         _ = draining.changed() => connection.as_mut().graceful_shutdown(),
     }
     let _ = connection.await;

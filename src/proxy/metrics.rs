@@ -6,28 +6,35 @@ use std::time::Duration;
 
 use axum::http::StatusCode;
 use prometheus_client::collector::Collector;
-use prometheus_client::encoding::{DescriptorEncoder, NoLabelSet, text};
+use prometheus_client::encoding::{DescriptorEncoder, MetricEncoder, NoLabelSet, text};
 use prometheus_client::metrics::MetricType;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::Registry;
 
-use super::choice::End;
+use super::choice::{End, Usage};
+use super::completer::Completer;
 use super::generator::Generator;
-use crate::engine;
+use crate::engine::{self, Stats};
 use crate::metrics::{ENGINE_METRICS, EngineMetric, Value};
 use crate::text::Cut;
+
+/// A counter for each value of one label.
+type Counters<T> = Family<[(&'static str, T); 1], Counter>;
 
 pub struct Metrics {
     registry: Registry,
     responses: Family<[(&'static str, String); 2], Counter>,
-    choices: Family<[(&'static str, &'static str); 1], Counter>,
+    choices: Counters<&'static str>,
+    suggestions: Counters<&'static str>,
+    /// The requests, prompt tokens and new tokens of each user.
+    users: [Counters<String>; 3],
     first_token: Histogram,
 }
 
 impl Metrics {
-    pub fn new(generator: Arc<dyn Generator>) -> Self {
+    pub fn new(models: &[Completer]) -> Self {
         let (responses, choices) = (Family::default(), Family::default());
         let first_token = Histogram::new(engine::Histogram::BOUNDS);
         let mut registry = Registry::default();
@@ -38,8 +45,33 @@ impl Metrics {
             "From a request's arrival to its first token, tokenising included",
             first_token.clone(),
         );
-        registry.register_collector(Box::new(EngineCollector(generator)));
-        Self { registry, responses, choices, first_token }
+        let suggestions = Family::default();
+        let help = "Suggestions that Tabby's plugins have shown, or seen accepted or dismissed";
+        registry.register("wingbeat_proxy_suggestions", help, suggestions.clone());
+        let users = [
+            ("requests", "Each user's requests that have generated"),
+            ("prompt_tokens", "Each user's prompt tokens, computed or cached"),
+            ("generated_tokens", "Each user's new tokens"),
+        ]
+        .map(|(name, help)| {
+            let counters = Family::default();
+            registry.register(format!("wingbeat_proxy_user_{name}"), help, counters.clone());
+            counters
+        });
+        let engines = models.iter().map(|model| (model.name.clone(), model.generator.clone()));
+        registry.register_collector(Box::new(EngineCollector(engines.collect())));
+        Self { registry, responses, choices, suggestions, users, first_token }
+    }
+
+    pub fn suggestion_was(&self, fate: &'static str) {
+        self.suggestions.get_or_create(&[("event", fate)]).inc();
+    }
+
+    /// The library does not escape a label, but a name holds nothing that would need it.
+    pub fn user_had(&self, name: &str, usage: Usage) {
+        for (counters, count) in self.users.iter().zip([1, usage.prompt, usage.completion]) {
+            counters.get_or_create(&[("user", name.into())]).inc_by(count as u64);
+        }
     }
 
     pub fn answered(&self, route: &str, status: StatusCode) {
@@ -70,7 +102,8 @@ impl Metrics {
     }
 }
 
-struct EngineCollector(Arc<dyn Generator>);
+/// Each model's name and generator.
+struct EngineCollector(Vec<(Arc<str>, Arc<dyn Generator>)>);
 
 impl fmt::Debug for EngineCollector {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
@@ -80,36 +113,53 @@ impl fmt::Debug for EngineCollector {
 
 impl Collector for EngineCollector {
     fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
-        let Some(stats) = self.0.stats() else { return Ok(()) };
-        for EngineMetric { name, help, value } in ENGINE_METRICS {
+        let engines =
+            self.0.iter().filter_map(|(name, generator)| Some((name, generator.stats()?)));
+        let engines = Vec::from_iter(engines);
+        for EngineMetric { name, help, value } in
+            ENGINE_METRICS.iter().filter(|_| !engines.is_empty())
+        {
             let kind = match value {
                 Value::Gauge(_) => MetricType::Gauge,
                 Value::Counter(_) | Value::ByReason(_) => MetricType::Counter,
                 Value::Seconds(_) => MetricType::Histogram,
             };
             let mut metric = encoder.encode_descriptor(name, help, None, kind)?;
-            match value {
-                Value::Gauge(read) => metric.encode_gauge(&(read(&stats) as i64))?,
-                Value::Counter(read) => {
-                    metric.encode_counter::<NoLabelSet, _, u64>(&read(&stats), None)?;
-                }
-                Value::ByReason(read) => {
-                    for (reason, count) in read(&stats).by_reason() {
-                        let labels = [("reason", reason)];
-                        let mut series = metric.encode_family(&labels)?;
-                        series.encode_counter::<NoLabelSet, _, u64>(&count, None)?;
+            for (model, stats) in &engines {
+                let labels = Vec::from_iter((self.0.len() > 1).then_some(("model", &***model)));
+                match value {
+                    Value::ByReason(read) => {
+                        for (reason, count) in read(stats).by_reason() {
+                            let labels = [&labels[..], &[("reason", reason)]].concat();
+                            let mut series = metric.encode_family(&labels)?;
+                            series.encode_counter::<NoLabelSet, _, u64>(&count, None)?;
+                        }
                     }
-                }
-                Value::Seconds(read) => {
-                    let histogram = read(&stats);
-                    // The library writes the largest number as `+Inf`.
-                    let buckets: Vec<_> =
-                        histogram.buckets().map(|(bound, n)| (bound.min(f64::MAX), n)).collect();
-                    let (sum, count) = (histogram.sum(), histogram.count());
-                    metric.encode_histogram::<NoLabelSet>(sum, count, &buckets, None)?;
+                    _ if labels.is_empty() => encode_series(*value, stats, &mut metric)?,
+                    _ => encode_series(*value, stats, &mut metric.encode_family(&labels)?)?,
                 }
             }
         }
         Ok(())
+    }
+}
+
+fn encode_series(value: Value, stats: &Stats, series: &mut MetricEncoder) -> fmt::Result {
+    match value {
+        Value::Gauge(read) => series.encode_gauge(&(read(stats) as i64)),
+        Value::Counter(read) => series.encode_counter::<NoLabelSet, _, u64>(&read(stats), None),
+        Value::ByReason(_) => unreachable!("it has a series for each reason"),
+        Value::Seconds(read) => {
+            let histogram = read(stats);
+            // The library writes the largest number as `+Inf`.
+            let buckets: Vec<_> =
+                histogram.buckets().map(|(bound, n)| (bound.min(f64::MAX), n)).collect();
+            series.encode_histogram::<NoLabelSet>(
+                histogram.sum(),
+                histogram.count(),
+                &buckets,
+                None,
+            )
+        }
     }
 }

@@ -18,14 +18,17 @@ mod job;
 mod lanes;
 mod limits;
 mod listener;
+mod lookups;
 mod metrics;
+mod models;
 mod overlap;
 mod plan;
 mod playground;
 mod prompting;
+mod refusals;
 mod routes;
 mod run;
-mod tokenize;
+mod users;
 
 use std::time::Duration;
 
@@ -34,25 +37,27 @@ pub use completer::Completer;
 pub use defaults::Defaults;
 pub use generator::{Description, Events, Generator};
 pub use job::{Job, Prompt, Settings};
-pub use listener::{bind, serve};
+pub use listener::serve;
 #[cfg(any(fuzzing, test))]
 pub use routes::router;
+pub use users::Users;
 
 /// What every request shares.
 pub struct Proxy {
-    completer: Completer,
+    models: models::Models,
     access: Access,
     /// How long a client may take to send a request, or leave an answer unread.
     client_timeout: Duration,
     intake: body::Intake,
     lanes: lanes::Lanes,
     metrics: metrics::Metrics,
+    refusals: refusals::RefusalLog,
 }
 
 impl Proxy {
-    pub fn new(completer: Completer, access: Access, client_timeout: Duration) -> Self {
-        let metrics = metrics::Metrics::new(completer.generator.clone());
-        let (intake, lanes) = Default::default();
-        Self { completer, access, client_timeout, intake, lanes, metrics }
+    pub fn new(models: Vec<Completer>, access: Access, client_timeout: Duration) -> Self {
+        let (metrics, models) = (metrics::Metrics::new(&models), models::Models(models));
+        let (intake, lanes, refusals) = Default::default();
+        Self { models, access, client_timeout, intake, lanes, metrics, refusals }
     }
 }

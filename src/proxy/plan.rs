@@ -54,6 +54,8 @@ pub struct Planner {
     /// The most tokens in a prompt that the proxy lays out.
     pub editor_context: usize,
     pub defaults: Defaults,
+    /// Jobs that are planned with the same one share one claim on the device.
+    pub group: Option<u64>,
 }
 
 impl Planner {
@@ -66,11 +68,23 @@ impl Planner {
         limits::check(field, sequences, limits::SEQUENCES, "sequences")?;
         let mut plan = Plan::default();
         let is_editor = sequences <= limits::EDITOR_SEQUENCES;
-        let client = Standing { is_editor, priority: 0, group: fastrand::u64(1..) };
+        let client = Standing {
+            is_editor,
+            priority: 0,
+            group: self.group.unwrap_or_else(|| fastrand::u64(1..)),
+        };
         for (mut job, group) in jobs.into_iter().zip(groups) {
             rest();
             if let (Prompt::Cursor(cursor), false) = (&mut job.prompt, job.settings.echo) {
                 *cursor = self.text.read_cursor(std::mem::take(cursor));
+            }
+            if let Prompt::Chat(messages) = &job.prompt
+                && job.settings.is_plain_unless_tuned
+                && !self.text.is_tuned_for_chat
+            {
+                job.prompt = Prompt::Text(
+                    messages.last().map(|last| last.content.clone()).unwrap_or_default(),
+                );
             }
             self.add(&mut plan, job, group, client)?;
         }
@@ -89,7 +103,11 @@ impl Planner {
             None => Purpose::Other,
         };
         let max_tokens = match settings.max_tokens {
-            Some(asked) if !at_cursor && purpose != Purpose::NextEdit => asked,
+            Some(asked)
+                if !at_cursor && !settings.clamps_max_tokens && purpose != Purpose::NextEdit =>
+            {
+                asked
+            }
             Some(asked) => asked.min(room),
             None => room.min(
                 settings.logprobs.map_or(room, |top| limits::LOGPROBS / (group.drawn * (top + 1))),

@@ -1,4 +1,4 @@
-//! Every route, and the answers of those that do not generate.
+//! Every route, and the answers of those that only describe the server.
 
 use std::sync::Arc;
 
@@ -6,42 +6,75 @@ use axum::extract::{Request, State};
 use axum::http::{Method, StatusCode, Uri, header};
 use axum::middleware::{Next, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
-use axum::routing::{get, post};
+use axum::routing::{MethodRouter, get, post};
 use axum::{Json, Router};
+use percent_encoding::percent_decode_str;
 use serde_json::{Value, json};
 
 use super::answer::answer;
-use super::dialects::{Chat, Completions, Copilot, Fim, Generate, Infill};
+use super::completer::Completer;
+use super::dialects::{Reader, chat, completions, llama_cpp, ollama, sglang, tabby};
 use super::error::{ApiError, Result};
+use super::lookups::{self, Lookup, look_up};
+use super::models::Need;
 use super::run::unix_time;
-use super::tokenize::tokenize;
 use super::{Proxy, access, playground};
 
 type Shared = State<Arc<Proxy>>;
 
+const EMBEDDINGS: [&str; 5] =
+    ["/v1/embeddings", "/embeddings", "/embedding", "/api/embed", "/api/embeddings"];
+
 pub fn router(proxy: Arc<Proxy>) -> Router {
+    let completions: Reader = |body| match tabby::is_meant(&body) {
+        true => tabby::read(body),
+        false => completions::read(body),
+    };
     let routes = Router::new()
-        .route("/v1/completions", post(answer::<Completions>))
+        .route("/v1/completions", generating(completions))
         .route("/v1/engines/{*engine}", post(engine).get(engine_models))
-        .route("/v1/chat/completions", post(answer::<Chat>))
-        .route("/v1/fim/completions", post(answer::<Fim>))
-        .route("/infill", post(answer::<Infill>))
-        .route("/generate", post(answer::<Generate>))
-        .route("/tokenize", post(tokenize))
+        .route("/v1/chat/completions", generating(chat::read))
+        .route("/v1/fim/completions", generating(chat::read_infill))
         .route("/v1/models", get(models))
         .route("/v1/models/{*model}", get(model))
+        .route("/copilot_internal/v2/token", get(copilot_token))
+        .route("/infill", generating(llama_cpp::infill))
+        .route("/completion", generating(llama_cpp::completion))
+        .route("/props", get(llama_cpp::props))
+        .route("/tokenize", looking_up(lookups::tokenize))
+        .route("/detokenize", looking_up(lookups::detokenize))
+        .route("/generate", generating(sglang::read))
         .route("/get_model_info", get(model_info))
         .route("/model_info", get(model_info))
-        .route("/copilot_internal/v2/token", get(copilot_token))
+        .route("/api/generate", generating(ollama::generate))
+        .route("/api/chat", generating(ollama::chat))
+        .route("/api/tags", get(ollama::tags))
+        .route("/api/ps", get(ollama::tags))
+        .route("/api/show", post(ollama::show))
+        .route("/api/version", get(ollama::version))
+        .route("/v1/health", get(tabby::health).post(tabby::health))
+        .route("/v1/events", looking_up(tabby::event))
         .route("/health", get(health))
         .route("/metrics", get(metrics))
-        .merge(playground::routes())
+        .merge(playground::routes());
+    let routes = (EMBEDDINGS.iter())
+        .fold(routes, |routes, path| routes.route(path, post(no_embeddings)))
         .method_not_allowed_fallback(wrong_method)
         .fallback(async || not_found())
         .layer(from_fn_with_state(proxy.clone(), count))
         .with_state(proxy.clone());
     // The guard runs before routing, since it takes the key out of the path.
     Router::new().fallback_service(routes).layer(from_fn_with_state(proxy, access::guard))
+}
+
+fn generating(read: Reader) -> MethodRouter<Arc<Proxy>> {
+    post(move |State(proxy): Shared, request: Request| answer(proxy, request, read, None))
+}
+
+fn looking_up<T: IntoResponse + Send + 'static>(
+    answer: fn(Lookup) -> Result<T>,
+) -> MethodRouter<Arc<Proxy>> {
+    post(move |State(proxy): Shared, request: Request| look_up(proxy, request, answer))
 }
 
 /// Counts a response under a known route, so that clients cannot add labels to the metrics.
@@ -60,15 +93,15 @@ async fn count(State(proxy): Shared, request: Request, next: Next) -> Response {
 
 /// An engine may be named by a hub id, which has a slash in it. A client whose base address is an
 /// engine's sends its chats there too.
-async fn engine(proxy: Shared, request: Request) -> Result<Response> {
-    let segments: Vec<&str> = request.uri().path().split('/').collect();
-    match segments[..] {
-        ["", "v1", "engines", _name, .., "chat", "completions"] => {
-            answer::<Chat>(proxy, request.into_body()).await
-        }
-        [.., "completions"] => answer::<Copilot>(proxy, request.into_body()).await,
-        _ => Err(not_found()),
-    }
+async fn engine(State(proxy): Shared, request: Request) -> Result<Response> {
+    let segments: Vec<&str> = request.uri().path().split('/').skip(3).collect();
+    let (name, read): (_, Reader) = match &segments[..] {
+        [name @ .., "chat", "completions"] if !name.is_empty() => (name, chat::read),
+        [name @ .., "completions"] => (name, completions::read_copilots),
+        _ => return Err(not_found()),
+    };
+    let name = percent_decode_str(&name.join("/")).decode_utf8_lossy().into();
+    answer(proxy, request, read, Some(name)).await
 }
 
 /// A client whose base address is an engine's asks for the models there.
@@ -79,28 +112,41 @@ async fn engine_models(proxy: Shared, uri: Uri) -> Result<Json<Value>> {
     }
 }
 
-async fn models(proxy: Shared) -> Result<Json<Value>> {
-    Ok(Json(json!({"object": "list", "data": [model(proxy).await?.0]})))
+async fn models(State(proxy): Shared) -> Result<Json<Value>> {
+    let (mut entries, mut failure) = (Vec::new(), None);
+    for model in &proxy.models.0 {
+        entries.extend(entry(model).await.map_err(|error| failure = Some(error)));
+    }
+    // One model that is down does not keep a plugin from the others.
+    match failure {
+        Some(error) if entries.is_empty() => Err(error),
+        _ => Ok(Json(json!({"object": "list", "data": entries}))),
+    }
 }
 
-/// Describes the one model, whatever name is asked for.
-async fn model(State(proxy): Shared) -> Result<Json<Value>> {
-    let planner = proxy.completer.planner().await?;
-    Ok(Json(json!({
-        "id": planner.text.card.name,
+async fn model(State(proxy): Shared, uri: Uri) -> Result<Json<Value>> {
+    let name = percent_decode_str(uri.path().trim_start_matches("/v1/models/")).decode_utf8_lossy();
+    entry(proxy.models.choose([&*name], Need::Any)).await.map(Json)
+}
+
+async fn entry(model: &Completer) -> Result<Value> {
+    let planner = model.planner().await?;
+    Ok(json!({
+        "id": *model.name,
         "object": "model",
         "created": unix_time(),
         "owned_by": "wingbeat",
         "max_model_len": planner.bounds.context_length,
+        "context_length": planner.bounds.context_length,
         "editor_context": planner.editor_context,
         "fill_in_the_middle": planner.text.fim_family(),
         "fill_in_the_middle_warning": planner.text.fim_warning(),
         "begun_lines": planner.defaults.begun_lines,
-    })))
+    }))
 }
 
 async fn model_info(State(proxy): Shared) -> Json<Value> {
-    let name = &proxy.completer.text.card.name;
+    let name = &proxy.models.suiting(Need::Any).text.card.name;
     Json(json!({
         "model_path": name,
         "tokenizer_path": name,
@@ -116,7 +162,7 @@ async fn copilot_token() -> Json<Value> {
 }
 
 async fn health(State(proxy): Shared) -> Result<Json<Value>> {
-    proxy.completer.health().await?;
+    proxy.models.health().await?;
     Ok(Json(json!({"status": "ok"})))
 }
 
@@ -125,14 +171,20 @@ async fn metrics(State(proxy): Shared) -> impl IntoResponse {
     ([(header::CONTENT_TYPE, kind)], proxy.metrics.text())
 }
 
+async fn no_embeddings(request: Request) -> ApiError {
+    super::body::discard(request.into_body().into_data_stream()).await;
+    let problem = "Wingbeat does not compute embeddings; give the plugin another server for them";
+    ApiError::new(StatusCode::NOT_IMPLEMENTED, "not_supported", problem)
+}
+
 async fn wrong_method(method: Method) -> ApiError {
     let right = if method == Method::POST { "GET" } else { "POST, with a JSON body" };
-    let problem = format!("this route does not take {method}; use {right}");
+    let problem = format!("this route does not take {:.10}; use {right}", method.as_str());
     ApiError::new(StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed", problem)
 }
 
 fn not_found() -> ApiError {
     let problem = "there is no such route; completions are at /v1/completions, \
-                   /v1/engines/NAME/completions, /v1/chat/completions, /infill and /generate";
+                   /v1/engines/NAME/completions, /v1/chat/completions, /infill, /api/generate and /generate";
     ApiError::new(StatusCode::NOT_FOUND, "not_found", problem)
 }

@@ -8,12 +8,14 @@ use futures_util::stream::{self, BoxStream};
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::choice::{Choice, Part, Usage, cut_short};
+use super::completer::Completer;
 use super::generator::Events;
 use super::plan::Group;
 use crate::generation::Error;
 use crate::text::TextModel;
 
 pub struct Run {
+    pub model: Arc<str>,
     pub text: Arc<TextModel>,
     pub id: String,
     /// The time at which the run began, in seconds since 1970.
@@ -32,18 +34,19 @@ pub struct Run {
 impl Run {
     /// Once `abandoned` is ready, the run ends with an error.
     pub(super) fn new(
-        text: Arc<TextModel>,
+        completer: &Completer,
         choices: Vec<Choice>,
         events: Vec<Events>,
         groups: Vec<Group>,
         memory: OwnedSemaphorePermit,
         abandoned: impl Future + Send + 'static,
     ) -> Self {
-        let count = choices.len();
+        let (count, text) = (choices.len(), completer.text.clone());
         let each = choices.into_iter().zip(events);
         let parts = stream::select_all(each.map(|(c, events)| parts(c, events, text.clone())));
         Self {
             parts: parts.take_until(async { drop(abandoned.await) }).boxed(),
+            model: completer.name.clone(),
             text,
             id: format!("{:032x}", fastrand::u128(..)),
             created: unix_time(),

@@ -5,7 +5,7 @@ use serde_json::Value;
 
 use super::Tokenizer;
 use super::load::configured_token;
-use crate::generation::Error;
+use crate::generation::{Error, QUOTING};
 
 const NAME: &str = "chat";
 
@@ -35,6 +35,10 @@ impl ChatTemplate {
         })
     }
 
+    pub fn source(&self) -> Option<String> {
+        Some(self.0.as_ref().ok()?.get_template(NAME).ok()?.source().into())
+    }
+
     /// Only the template's own markers become tokens: those in a message stay text.
     pub fn prompt(
         &self,
@@ -53,7 +57,10 @@ impl ChatTemplate {
             .get_template(NAME)
             .and_then(|chat| chat.render(context! { messages, add_generation_prompt => true }))
             .map_err(|error| {
-                Error::invalid("messages", format!("the model's chat template refused: {error}"))
+                Error::invalid(
+                    "messages",
+                    format!("the model's chat template refused{QUOTING}{error}"),
+                )
             })?;
         tokenizer.encode(&text, salt)
     }

@@ -36,6 +36,13 @@ impl Cursor {
         }
     }
 
+    /// How far the first line with any text after the cursor's is indented.
+    pub fn next_indent(&self) -> usize {
+        let mut later = self.after.as_deref().unwrap_or_default().lines().skip(1);
+        let next = later.find(|line| !line.trim().is_empty()).unwrap_or_default();
+        next.len() - next.trim_start_matches([' ', '\t']).len()
+    }
+
     /// The current line, up to the cursor.
     pub fn line(&self) -> &str {
         self.before.rsplit('\n').next().unwrap_or_default().trim_start_matches('\u{feff}')

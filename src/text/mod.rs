@@ -46,13 +46,19 @@ pub struct TextModel {
     pub card: Card,
     pub tokenizer: Tokenizer,
     pub chat: ChatTemplate,
+    pub is_tuned_for_chat: bool,
     fim: Option<Fim>,
 }
 
 impl TextModel {
     pub fn new(card: Card, tokenizer: Tokenizer, chat: ChatTemplate) -> Self {
         let fim = Fim::find(&tokenizer, &card);
-        Self { card, tokenizer, chat, fim }
+        // Only a model that was tuned on its template ends its text as the template ends a turn.
+        let turns =
+            ["user", "assistant", "user"].map(|role| Message { role, content: "Hello".into() });
+        let prompt = chat.prompt(&tokenizer, &turns, b"").unwrap_or_default();
+        let is_tuned_for_chat = prompt.iter().skip(1).any(|token| card.end_tokens.contains(token));
+        Self { card, tokenizer, chat, is_tuned_for_chat, fim }
     }
 
     pub fn vocabulary(&self) -> &Vocabulary {

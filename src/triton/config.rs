@@ -4,25 +4,29 @@ use std::collections::BTreeMap;
 use std::fmt::Write;
 use std::path::Path;
 
-use anyhow::{Context, Result, bail};
-use clap::{ArgAction, Args, Command, FromArgMatches};
+use anyhow::{Context, Result, anyhow};
+use clap::Command;
 use serde_json::{Value, json};
 
+use crate::flags::{self, Flags};
 use crate::model::pbtxt;
 use crate::options::EngineOptions;
 use crate::wire::schema::{INPUTS, IS_RETURN_EVENTS, MAX_ROWS, OUTPUTS, Port, WINGBEAT_FIELDS};
-use crate::wire::{DataType, STREAMING_MODEL};
+use crate::wire::{DataType, STREAMING_MODEL, STREAMING_SUFFIX};
 
 /// Each of the engine's flags is also a parameter, under its name without the leading dashes.
 pub fn engine_parameters() -> Command {
-    EngineOptions::augment_args(Command::new("parameters")).no_binary_name(true)
+    flags::command_of::<EngineOptions>().no_binary_name(true)
 }
+
+/// The first model's parameter that lists the repository's others in order, for `wingbeat launch`.
+pub const OTHER_MODELS: &str = "other-models";
 
 /// The text of `config.pbtxt` for the model called `name`.
 pub fn render(name: &str, parameters: &[(String, String)]) -> String {
     let mut text = format!("name: \"{name}\"\nbackend: \"wingbeat\"\nmax_batch_size: {MAX_ROWS}\n");
     text += "instance_group [ { count: 1 kind: KIND_CPU } ]  # also on a GPU: see the device parameter\n";
-    if name == STREAMING_MODEL {
+    if name.ends_with(STREAMING_SUFFIX) {
         text += "model_transaction_policy { decoupled: true }\n";
     }
     for (key, value) in parameters {
@@ -132,42 +136,28 @@ impl ModelConfig {
         let (start_token, end_token) = (token("start_id")?, token("end_id")?);
         // Such a config's other parameters describe its weights, and the model's loader reads them.
         let is_checkpoint = FASTERTRANSFORMER_PARAMETERS.iter().any(|k| parameters.contains_key(k));
-        let mut flags: BTreeMap<_, _> =
-            parameters.into_iter().map(|(key, value)| (key.replace('_', "-"), value)).collect();
+        let mut flags: Flags = parameters
+            .into_iter()
+            .map(|(key, value)| (key.replace('_', "-"), value.into()))
+            .collect();
+        flags.remove(OTHER_MODELS);
         if is_checkpoint {
-            let known = engine_parameters();
-            flags.retain(|key, _| known.get_arguments().any(|flag| flag.get_long() == Some(key)));
-            flags
-                .entry("model".into())
-                .or_insert(folder.to_str().context("the path is not UTF-8")?);
+            flags = flags::of::<EngineOptions>(&flags);
+            let folder = folder.to_str().context("the path is not UTF-8")?;
+            flags.entry("model".into()).or_insert(folder.into());
         }
+        let engine = flags::parse(&flags).map_err(|problem| {
+            anyhow!("in the parameters: {}", problem.replace("argument", "parameter"))
+        })?;
         let streams = config["model_transaction_policy"]["decoupled"] == true;
-        Ok(Self { engine: parse(&flags)?, streams, start_token, end_token })
-    }
-}
-
-fn parse(flags: &BTreeMap<String, &str>) -> Result<EngineOptions> {
-    // A parameter always has a value, also where its flag has none.
-    let command = engine_parameters().mut_args(|flag| match flag.get_action() {
-        ArgAction::SetTrue => flag.action(ArgAction::Set).default_value("false"),
-        _ => flag,
-    });
-    let arguments = flags.iter().map(|(key, value)| format!("--{key}={value}"));
-    let matches = command.disable_help_flag(true).try_get_matches_from(arguments);
-    match matches.and_then(|matches| EngineOptions::from_arg_matches(&matches)) {
-        Ok(options) => Ok(options),
-        Err(error) => {
-            let text = error.to_string();
-            let lines = text.lines().take_while(|line| !line.starts_with("Usage"));
-            let lines: Vec<_> = lines.map(str::trim).filter(|line| !line.is_empty()).collect();
-            let problem = lines.join("; ").replace("'--", "'").replace("argument", "parameter");
-            bail!("in the parameters: {}", problem.trim_start_matches("error: "))
-        }
+        Ok(Self { engine, streams, start_token, end_token })
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use clap::FromArgMatches;
+
     use super::*;
     use crate::wire::UNARY_MODEL;
 

@@ -34,7 +34,7 @@ pub struct SharedEngine {
 static ENGINES: Mutex<Vec<(EngineOptions, Weak<SharedEngine>)>> = Mutex::new(Vec::new());
 
 pub fn engine_for(options: &EngineOptions) -> Result<Arc<SharedEngine>> {
-    let checkpoint = Checkpoint::locate(options.model_name())?;
+    let checkpoint = Checkpoint::locate(options.source())?;
     let key = identity(options);
     let mut engines = lock(&ENGINES);
     engines.retain(|(_, engine)| engine.strong_count() > 0);
@@ -47,7 +47,8 @@ pub fn engine_for(options: &EngineOptions) -> Result<Arc<SharedEngine>> {
     let tokenizer = checkpoint.tokenizer_fingerprint();
     let Started { engine, editor_context } = start_engine(options, &checkpoint)?;
     let engine = Arc::new(engine);
-    let _metrics = metrics::publish(Arc::clone(&engine), card.name.clone())?;
+    let _metrics =
+        metrics::publish(Arc::clone(&engine), options.name().unwrap_or(&card.name).into())?;
     let exits = std::env::var(EXIT_VARIABLE).is_ok_and(|value| value == "1");
     let _watch = exits.then(|| exit_on_fault(Arc::clone(&engine))).transpose()?;
     let shared =
@@ -73,7 +74,7 @@ fn exit_on_fault(engine: Arc<Engine>) -> Result<OwnedThread<()>> {
 /// Gives each folder one spelling, so that equal options compare equal. A FauxPilot checkpoint is
 /// named by its repository or by the model's folder within it.
 fn identity(options: &EngineOptions) -> EngineOptions {
-    let name = std::path::Path::new(options.model_name());
+    let name = std::path::Path::new(options.source());
     let inner = name.join(crate::wire::UNARY_MODEL).canonicalize();
     let folder = inner.or_else(|_| name.canonicalize()).unwrap_or_else(|_| name.into());
     let model = Some(folder.to_string_lossy().into_owned());

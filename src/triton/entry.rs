@@ -116,6 +116,17 @@ unsafe extern "C" fn TRITONBACKEND_ModelInstanceFinalize(
     })
 }
 
+/// Newer releases of Triton ask this for their own health routes.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn TRITONBACKEND_ModelInstanceReady(
+    instance: *mut sys::TRITONBACKEND_ModelInstance,
+) -> Status {
+    status(|| {
+        // SAFETY: Triton lends the instance for this call, and its model was initialized above.
+        unsafe { &*Instance::borrow(instance).model()?.state()?.cast::<Served>() }.health()
+    })
+}
+
 /// Queues the requests and returns, so that Triton hands over the next while these are running.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn TRITONBACKEND_ModelInstanceExecute(

@@ -59,6 +59,10 @@ impl Served {
         Ok(Self { shared, defaults, streams: settings.streams, info, tickets: Mutex::default() })
     }
 
+    pub fn health(&self) -> Result<()> {
+        Ok(self.shared.engine.health()?)
+    }
+
     pub fn execute(&self, request: Request, responder: &Responder) -> Result<()> {
         let engine = &self.shared.engine;
         let beats = self.streams && request.id().is_ok_and(|id| id == WITH_HEARTBEATS);

@@ -25,6 +25,8 @@ pub type Arrival = Option<Result<ModelStreamInferResponse, Status>>;
 pub struct Connection {
     endpoint: Arc<Endpoint>,
     pub address: Arc<str>,
+    /// The streaming model that the calls go to.
+    pub model: Arc<str>,
     /// The channel, and when it was made.
     channel: Arc<Mutex<(Instant, Channel)>>,
     /// Each task that has a call open holds a receiver.
@@ -32,7 +34,7 @@ pub struct Connection {
 }
 
 impl Connection {
-    pub fn new(address: &str) -> anyhow::Result<Self> {
+    pub fn new(address: &str, model: &str) -> anyhow::Result<Self> {
         let address = address.trim().trim_start_matches("grpc://").trim_start_matches("http://");
         let usage = || format!("--triton takes the HOST:PORT of Triton's gRPC, not {address:?}");
         let endpoint = Endpoint::from_shared(format!("http://{address}")).with_context(usage)?;
@@ -45,6 +47,7 @@ impl Connection {
             channel: Arc::new(Mutex::new((Instant::now(), endpoint.connect_lazy()))),
             endpoint: Arc::new(endpoint),
             address: address.into(),
+            model: model.into(),
             callers: watch::Sender::new(()),
         })
     }
@@ -118,10 +121,11 @@ mod tests {
     #[tokio::test]
     async fn an_address_needs_a_host_and_a_port() {
         for good in ["localhost:8001", "grpc://triton:8001", "http://[::1]:8001/"] {
-            assert!(Connection::new(good).is_ok(), "{good}");
+            assert!(Connection::new(good, "m").is_ok(), "{good}");
         }
         for bad in ["localhost", "8001", "a b:1", "https://triton:8001", "triton:8001/v2"] {
-            let refused = Connection::new(bad).is_err_and(|e| e.to_string().contains("HOST:PORT"));
+            let refused =
+                Connection::new(bad, "m").is_err_and(|e| e.to_string().contains("HOST:PORT"));
             assert!(refused, "{bad}");
         }
     }

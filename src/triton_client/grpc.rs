@@ -1,19 +1,18 @@
 //! The gRPC messages, as they are generated from `triton_headers/inference.proto`.
 
-use crate::wire::{STREAMING_MODEL, WireTensor};
+use crate::wire::WireTensor;
 
 tonic::include_proto!("inference");
 
 impl ModelInferRequest {
-    /// Addresses `inputs` to the streaming model.
-    pub fn new(inputs: Vec<WireTensor>) -> Self {
+    pub fn new(model: &str, inputs: Vec<WireTensor>) -> Self {
         let header = |tensor: &WireTensor| TensorHeader {
             name: tensor.port.name.into(),
             datatype: tensor.data_type.name().into(),
             shape: tensor.shape.clone(),
         };
         Self {
-            model_name: STREAMING_MODEL.into(),
+            model_name: model.into(),
             id: String::new(),
             inputs: inputs.iter().map(header).collect(),
             raw_input_contents: inputs.iter().map(|tensor| tensor.bytes().to_vec()).collect(),

@@ -39,8 +39,8 @@ pub struct TritonClient {
 impl TritonClient {
     /// Connects when first used, and again after a fault. It must be called within the runtime.
     /// Triton's model must have one of the `tokenizers`, if any fingerprints are given.
-    pub fn new(address: &str, tokenizers: Vec<u64>) -> anyhow::Result<Self> {
-        let connection = Connection::new(address)?;
+    pub fn new(address: &str, model: &str, tokenizers: Vec<u64>) -> anyhow::Result<Self> {
+        let connection = Connection::new(address, model)?;
         Ok(Self { prober: Prober::new(connection.clone(), tokenizers.into()), connection })
     }
 }

@@ -71,7 +71,7 @@ impl Prober {
 
 async fn ask(connection: Connection) -> Result<Probed, Error> {
     let route = Route::new(fastrand::u64(..));
-    let message = ModelInferRequest::new(wire::probe());
+    let message = ModelInferRequest::new(&connection.model, wire::probe());
     let mut responses = pin!(route.call(connection.channel(), message));
     let arrival = responses.next().await;
     let backend = backend_info(&arrival);

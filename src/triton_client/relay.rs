@@ -59,8 +59,10 @@ impl Relay {
         let mut inputs = wire::request::encode(request, tokenizers, &backend)?;
         inputs.push(WireTensor::scalar(schema::TICKET, ticket));
         let route = Route::new(affinity(request));
-        let asking =
-            ModelInferRequest { id: WITH_HEARTBEATS.into(), ..ModelInferRequest::new(inputs) };
+        let asking = ModelInferRequest {
+            id: WITH_HEARTBEATS.into(),
+            ..ModelInferRequest::new(&connection.model, inputs)
+        };
         let mut responses = pin!(route.call(connection.channel(), asking));
         let (mut missed_beats, mut is_taken) = (0, false);
         let mut outcome = Outcome::Ended;
@@ -95,7 +97,7 @@ impl Relay {
         let wind_down = async {
             // The first response shows that the backend knows the ticket, and at which replica.
             if still_running && (is_taken || matches!(responses.next().await, Some(Ok(_)))) {
-                let message = ModelInferRequest::new(wire::cancellation(ticket));
+                let message = ModelInferRequest::new(&connection.model, wire::cancellation(ticket));
                 tokio::join!(route.call(connection.channel(), message).count(), responses.count());
             } else {
                 responses.count().await;

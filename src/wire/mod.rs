@@ -25,6 +25,8 @@ pub use tensor::WireTensor;
 pub const UNARY_MODEL: &str = "fastertransformer";
 /// The model that streams, which the proxy uses.
 pub const STREAMING_MODEL: &str = "fastertransformer_stream";
+/// Each further model of a repository has the same pair, under its own name.
+pub const STREAMING_SUFFIX: &str = "_stream";
 /// This parameter marks a stream's responses once its model takes no more requests. A client must
 /// then send nothing more on that stream: Triton aborts if its refusal meets a response.
 pub const DRAINING: &str = "wingbeat_draining";

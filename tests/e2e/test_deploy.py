@@ -66,6 +66,8 @@ def test_the_library_needs_only_what_the_image_has(unpacked):
         }
         versions = re.findall(r"GLIBC_(\d+)\.(\d+)", headers)
         assert max((int(major), int(minor)) for major, minor in versions) <= IMAGE_GLIBC
+    symbols = output("readelf", "--dyn-syms", "--wide", unpacked / file).split()
+    assert "TRITONBACKEND_ModelInstanceReady" in symbols
 
 
 @pytest.mark.parametrize("file", ["compose.yaml", "compose.cpu.yaml", "compose.replicas.yaml"])
@@ -101,6 +103,12 @@ def test_every_setting_reaches_a_container(tmp_path):
     services = compose("compose.cpu.yaml", tmp_path, **dict.fromkeys(flags, "x")).values()
     passed = {name for service in services for name in service["environment"]}
     assert flags - passed == {"WINGBEAT_HOST", "WINGBEAT_PORT"}
+
+
+def test_the_way_to_the_hub_reaches_both_containers(tmp_path):
+    settings = dict.fromkeys(["HF_ENDPOINT", "HF_HUB_OFFLINE", "HTTPS_PROXY", "no_proxy"], "x")
+    for service in compose("compose.yaml", tmp_path, **settings).values():
+        assert settings.items() <= service["environment"].items()
 
 
 def test_the_tuning_that_a_failed_start_asks_for_reaches_triton(tmp_path):
@@ -151,7 +159,9 @@ def test_the_compose_files_commands_serve_from_the_archive(unpacked, tiny_model,
         assert usage["completion_tokens"] == 5
         for name, port in [("triton", http), ("proxy", api)]:
             _, *command, address = services[name]["healthcheck"]["test"]
-            output(*command, re.sub(r":\d+", f":{port}", address), env=path)
+            # A check that went through this proxy would fail.
+            env = path | {"http_proxy": f"http://127.0.0.1:{free_ports(1)[0]}"}
+            output(*command, re.sub(r":\d+", f":{port}", address), env=env)
 
 
 def is_listening(port):

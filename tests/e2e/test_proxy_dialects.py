@@ -128,3 +128,35 @@ def test_tokenize_agrees_with_the_models_tokenizer(tiny, tiny_model):
     assert call(tiny, "/tokenize", {}).json() == {"tokens": []}
     for content in (1, "a" * (1 << 20) + "a"):
         assert call(tiny, "/tokenize", {"content": content}).error(400)["param"] == "content"
+
+
+def test_llama_cpps_completion_props_and_detokenize(tiny):
+    body = {"prompt": "def main(", "n_predict": 9, "temperature": 0}
+    whole = call(tiny, "/completion", body).json()
+    assert whole["content"] == text(tiny, "def main(", max_tokens=9)
+    chunks = call(tiny, "/completion", body | {"stream": True}).events(done=False)
+    assert "".join(chunk["content"] for chunk in chunks) == whole["content"] and chunks[-1]["stop"]
+    props = call(tiny, "/props").json()
+    assert props["default_generation_settings"]["n_ctx"] == 4096
+    assert "<|im_start|>" in props["chat_template"]
+    written = {"content": "é <|im_end|>\n"}
+    assert call(tiny, "/detokenize", call(tiny, "/tokenize", written).json()).json() == written
+    assert call(tiny, "/detokenize", {"tokens": [512]}).error(400)["param"] == "tokens"
+    assert "embeddings" in call(tiny, "/v1/embeddings", {"input": "a"}).error(501)["message"]
+
+
+def test_minus_one_is_no_limit_and_a_chats_limit_is_clamped(tiny):
+    for path, body in [
+        ("/v1/completions", {"prompt": [5] * 4000, "max_tokens": -1}),
+        ("/v1/chat/completions", {"max_tokens": -1}),
+        ("/v1/chat/completions", {"max_completion_tokens": 100_000}),
+    ]:
+        body |= {"messages": [{"role": "user", "content": "é" * 2000}], "ignore_eos": True}
+        assert call(tiny, path, body).json()["usage"]["total_tokens"] == 4096
+
+
+def test_no_stream_holds_a_character_at_which_python_splits_lines(tiny):
+    prompt = "a\u2028b\u0085c\u2029"
+    reply = call(tiny, "/v1/completions", {"prompt": prompt, "echo": True, "stream": True})
+    assert reply.events()[0]["choices"][0]["text"].startswith(prompt)
+    assert reply.body.decode().splitlines() == reply.body.decode().split("\n")[:-1]

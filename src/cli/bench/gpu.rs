@@ -246,7 +246,12 @@ impl Bench {
         let runner = self.profiler.runner(self.profiler.tuning, model, &self.settings(None))?;
         let spec = &model.spec;
         let bounds = Bounds { vocab_size: spec.vocab_size, context_length: spec.context_length };
-        let settings = engine::Settings { prefix_cache: true, speculation: false, max_requests: 8 };
+        let settings = engine::Settings {
+            prefix_cache: true,
+            speculation: false,
+            max_requests: 8,
+            seat: Default::default(),
+        };
         Ok(Engine::start(runner, bounds, settings))
     }
 

@@ -27,10 +27,10 @@ pub fn run(Arguments { engine, context, isa }: &Arguments) -> Result<()> {
         engine.device() == Kind::Cpu,
         "this benchmark is for --device cpu; docs/gpu.md says how to time a GPU's kernels"
     );
-    let model = Checkpoint::locate(engine.model_name())?.model()?;
+    let model = Checkpoint::locate(engine.source())?.model()?;
     let profile =
         profile(&model, &engine.device_settings(Kind::Cpu, &model), isa.as_deref(), *context)?;
-    println!("{} on {}", engine.model_name(), profile.device);
+    println!("{} on {}", engine.source(), profile.device);
     for Timed { name, roofline, costs } in profile.steps {
         println!("\n{name:<26}       ms   GFLOP/s  of limit      GB/s  of limit");
         let mut total = Cost::default();

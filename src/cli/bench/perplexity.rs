@@ -26,7 +26,7 @@ pub struct Arguments {
 
 pub fn run(Arguments { file, tokenizer, engine }: &Arguments) -> Result<()> {
     let text = read_text(file)?.replace("\r\n", "\n");
-    let name = engine.model_name();
+    let name = engine.source();
     let checkpoint = Checkpoint::locate(name)?;
     let failed = || format!("cannot load {name}");
     let files = TextFiles::find(&checkpoint, tokenizer.as_deref());

@@ -14,7 +14,11 @@ use anyhow::{Context, Result};
 use clap::Args;
 use clap::error::ErrorKind;
 
+use super::init;
+use super::lineup::Given;
 use crate::device::Gpus;
+use crate::flags::{self, Flags};
+use crate::options::EngineOptions;
 use repository::Repository;
 
 const TRITON_OPTIONS: [&str; 3] = [
@@ -32,7 +36,7 @@ const TRITON_OPTIONS: [&str; 3] = [
        wingbeat launch health HOST:PORT")]
 #[command(after_help = "\
 The first two serve the model repository $WINGBEAT_REPOSITORY, from `wingbeat init` or FauxPilot,
-or else the model $WINGBEAT_MODEL. `tritonserver` is found on the PATH, and the backend in the
+or else the models of $WINGBEAT_CONFIG or $WINGBEAT_MODEL. `tritonserver` is found on the PATH, and the backend in the
 release that holds this program.
 
 `health` fails unless the engine behind that HTTP port of Triton would serve a request.")]
@@ -62,13 +66,33 @@ fn misused(problem: &str) -> ! {
 
 fn triton() -> Result<Command> {
     let (program, repository) = locate()?;
-    let mut triton = command("tritonserver".as_ref(), &repository);
-    for folder in repository.for_triton()? {
+    let mut triton = command("tritonserver".as_ref(), &repository)?;
+    for folder in
+        own_repository()?.map_or_else(|| repository.for_triton(), |folder| Ok(vec![folder]))?
+    {
         triton.arg("--model-repository").arg(folder);
     }
     triton.arg("--backend-directory").arg(release(&program).join("backends")).args(TRITON_OPTIONS);
     triton.args((0..visible_gpus()).map(|gpu| format!("--cuda-memory-pool-byte-size={gpu}:0")));
     Ok(triton)
+}
+
+/// The shipped repository has one model, and takes only variables. For more, this writes another.
+fn own_repository() -> Result<Option<PathBuf>> {
+    if named_repository().is_some() {
+        return Ok(None);
+    }
+    let given: Given<EngineOptions> = flags::parse(&Flags::new()).map_err(anyhow::Error::msg)?;
+    let (has_config, lineup) = (given.has_config(), given.lineup()?);
+    if !has_config && !lineup.has_several() {
+        return Ok(None);
+    }
+    let configs = init::configs(&lineup)?;
+    repository::write_private(&configs, &configs).map(Some)
+}
+
+fn named_repository() -> Option<OsString> {
+    env::var_os("WINGBEAT_REPOSITORY").filter(|path| !path.is_empty())
 }
 
 /// At least as many as Triton will see. It makes a pool on each unless told not to, and ignores
@@ -79,7 +103,7 @@ fn visible_gpus() -> usize {
 
 fn proxy() -> Result<Command> {
     let (program, repository) = locate()?;
-    let mut proxy = command(program.as_ref(), &repository);
+    let mut proxy = command(program.as_ref(), &repository)?;
     proxy.arg("serve");
     Ok(proxy)
 }
@@ -87,8 +111,8 @@ fn proxy() -> Result<Command> {
 /// Finds this program's file, and the repository to serve.
 fn locate() -> Result<(PathBuf, Repository)> {
     let program = env::current_exe().context("cannot find this program's own file")?;
-    let named = env::var_os("WINGBEAT_REPOSITORY").filter(|path| !path.is_empty());
-    let path = named.map_or_else(|| release(&program).join("model_repository"), Into::into);
+    let path =
+        named_repository().map_or_else(|| release(&program).join("model_repository"), Into::into);
     Ok((program, Repository::read(&path)?))
 }
 
@@ -97,7 +121,7 @@ fn release(program: &Path) -> &Path {
     program.ancestors().nth(2).unwrap_or(Path::new("/"))
 }
 
-fn command(program: &OsStr, repository: &Repository) -> Command {
+fn command(program: &OsStr, repository: &Repository) -> Result<Command> {
     let mut command = Command::new(program);
     // Compose hands over a setting that the user left blank as an empty variable.
     for (name, value) in env::vars_os() {
@@ -105,6 +129,6 @@ fn command(program: &OsStr, repository: &Repository) -> Command {
             command.env_remove(name);
         }
     }
-    command.envs(repository.model().map(|model| ("WINGBEAT_MODEL", model)));
-    command
+    command.envs(repository.models()?.map(|list| ("WINGBEAT_MODEL", list)));
+    Ok(command)
 }

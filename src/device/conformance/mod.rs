@@ -41,6 +41,7 @@ pub fn cases(kind: Kind) -> Vec<Case> {
             threads: None,
             cache_bytes,
             max_rows,
+            seat: Default::default(),
         };
         cases.push(Case { name: format!("{name} ({})", dtype.name()), settings, task });
     };

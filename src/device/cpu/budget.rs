@@ -58,8 +58,14 @@ impl Budget {
         let left = available - budget.weights.bytes();
         let whole_context =
             model.spec.context_length.div_ceil(PAGE_TOKENS).saturating_mul(page.bytes);
+        let own = settings.seat.memory().lazy_cache_room(available, budget.weights.bytes());
+        ensure!(
+            own > 0 || settings.cache_bytes.is_some(),
+            "its weights, of {} MiB, fill its --memory-share; raise that, or use smaller models",
+            mebibytes(budget.weights.bytes()),
+        );
         let cache_bytes =
-            settings.cache_bytes.unwrap_or(whole_context.max(USUAL_CACHE_BYTES).min(left / 2));
+            settings.cache_bytes.unwrap_or(whole_context.max(USUAL_CACHE_BYTES).min(own / 2));
         ensure!(
             cache_bytes <= left,
             "--kv-cache-size asks for {} MiB, and the weights leave {} MiB of memory",

@@ -93,7 +93,10 @@ struct Cpu {
 impl Cpu {
     fn new(isa: Isa, model: &Model, settings: &DeviceSettings) -> Result<Self> {
         let mut budget = Budget::new(isa, model, settings, host::available_memory())?;
-        let pool = ThreadPool::new(settings.threads.unwrap_or_else(host::physical_cores))?;
+        let pool = ThreadPool::new(
+            settings.threads.unwrap_or_else(host::physical_cores),
+            settings.seat.clone(),
+        )?;
         let max_rows = settings.max_rows.unwrap_or(USUAL_STEP_TILES * isa.tile_rows());
         let arena = WeightArena::new(budget.weights, isa)?;
         let cache;

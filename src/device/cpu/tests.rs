@@ -18,6 +18,7 @@ fn settings(dtype: Dtype, quantization: Option<Quantization>, threads: usize) ->
         threads: Some(threads),
         cache_bytes: Some(8 << 20),
         max_rows: Some(130),
+        seat: Default::default(),
     }
 }
 
@@ -156,7 +157,7 @@ fn every_tile_size_multiplies_the_stored_weights() {
     let plain =
         Tensor::from_values(depth, (0..outputs * depth).map(|_| random.f32() - 0.5).collect());
     let (mut input, mut pool) =
-        (Buffer::new(most_rows, depth).unwrap(), ThreadPool::new(2).unwrap());
+        (Buffer::new(most_rows, depth).unwrap(), ThreadPool::new(2, Default::default()).unwrap());
     let mut forms = Vec::from_iter(synthetic::codings().into_iter().map(Coded::from));
     forms.push(Coded { order: Some(synthetic::shuffled(depth)), ..forms[3].clone() });
     for isa in every_isa() {
@@ -206,7 +207,8 @@ fn every_tile_size_multiplies_the_stored_weights() {
 /// The largest codes times the largest activations are what could overflow a sum in `i16`.
 #[test]
 fn the_largest_products_do_not_overflow() {
-    let (mut input, mut pool) = (Buffer::new(2, 64).unwrap(), ThreadPool::new(1).unwrap());
+    let (mut input, mut pool) =
+        (Buffer::new(2, 64).unwrap(), ThreadPool::new(1, Default::default()).unwrap());
     input.row_mut(0).fill(1.0);
     input.row_mut(1).fill(-1.0);
     for coding in synthetic::codings() {

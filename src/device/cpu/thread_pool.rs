@@ -3,6 +3,8 @@
 //! Each thread starts with a contiguous share of the tasks, so that it reads one stream of
 //! weights, and then takes from the far end of the others'. A loop waits for its tasks, not for
 //! its threads, so it does without one that the system had put aside when it began.
+//!
+//! Between two tasks it may pause for another model's turn, so no keystroke waits for a large step.
 
 use std::any::Any;
 use std::ops::Range;
@@ -16,6 +18,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use crossbeam_utils::CachePadded;
 
+use crate::device::Seat;
 use crate::sync::lock;
 
 /// Longer than the gap between two steps; after it an idle thread sleeps.
@@ -27,6 +30,7 @@ type Body<'a> = &'a (dyn Fn(usize, usize) + Sync);
 pub struct ThreadPool {
     state: Arc<State>,
     workers: Vec<JoinHandle<()>>,
+    seat: Seat,
 }
 
 struct State {
@@ -37,21 +41,23 @@ struct State {
     loops_started: CachePadded<AtomicUsize>,
     unfinished: CachePadded<AtomicUsize>,
     panic: Mutex<Option<Box<dyn Any + Send>>>,
+    paused: CachePadded<AtomicBool>,
     closed: AtomicBool,
 }
 
 impl ThreadPool {
     /// The calling thread counts as one of `threads`.
-    pub fn new(threads: usize) -> Result<Self> {
+    pub fn new(threads: usize, seat: Seat) -> Result<Self> {
         let state = Arc::new(State {
             shares: (0..threads).map(|_| CachePadded::default()).collect(),
             body: AtomicPtr::default(),
             loops_started: CachePadded::default(),
             unfinished: CachePadded::default(),
             panic: Mutex::default(),
+            paused: CachePadded::default(),
             closed: AtomicBool::default(),
         });
-        let mut pool = Self { state, workers: Vec::new() };
+        let mut pool = Self { state, workers: Vec::new(), seat };
         for index in 1..threads {
             let state = pool.state.clone();
             pool.workers.push(
@@ -70,7 +76,10 @@ impl ThreadPool {
     /// Calls `body(thread, task)` once for each task. A task's panic goes on in the caller.
     pub fn run(&mut self, tasks: usize, body: Body) {
         if tasks <= 1 || self.workers.is_empty() {
-            return (0..tasks).for_each(|task| body(0, task));
+            return (0..tasks).for_each(|task| {
+                self.pause_if_due();
+                body(0, task);
+            });
         }
         let state = &self.state;
         state.body.store((&raw const body).cast_mut().cast(), Relaxed);
@@ -79,16 +88,32 @@ impl ThreadPool {
             let Range { start, end } = share_of(tasks, thread, self.threads());
             share.store(start as u64 | (end as u64) << 32, Release);
         }
-        state.loops_started.fetch_add(1, Release);
-        self.workers.iter().for_each(|worker| worker.thread().unpark());
+        self.wake_workers();
 
-        state.work(0);
+        state.work(0, || {
+            self.pause_if_due();
+            true
+        });
         while !spin_until(|| state.unfinished.load(Acquire) == 0) {
             // The last task's thread has likely lost its core; leaving ours idle lets it move here.
             thread::sleep(Duration::from_micros(50));
         }
         if let Some(panic) = lock(&state.panic).take() {
             resume_unwind(panic);
+        }
+    }
+
+    fn wake_workers(&self) {
+        self.state.loops_started.fetch_add(1, Release);
+        self.workers.iter().for_each(|worker| worker.thread().unpark());
+    }
+
+    fn pause_if_due(&self) {
+        if self.seat.is_due() {
+            self.state.paused.store(true, Relaxed);
+            self.seat.take_turn();
+            self.state.paused.store(false, Relaxed);
+            self.wake_workers();
         }
     }
 }
@@ -107,19 +132,25 @@ impl State {
     fn serve(&self, thread: usize) {
         let mut seen = 0;
         while !self.closed.load(Acquire) {
-            if spin_until(|| self.loops_started.load(Relaxed) != seen) {
+            let is_paused = || self.paused.load(Relaxed);
+            if spin_until(|| is_paused() || self.loops_started.load(Relaxed) != seen)
+                && !is_paused()
+            {
                 seen = self.loops_started.load(Acquire);
-                self.work(thread);
+                self.work(thread, || !is_paused());
             } else {
                 thread::park();
             }
         }
     }
 
-    fn work(&self, thread: usize) {
+    /// `goes_on` is asked before each task.
+    fn work(&self, thread: usize, goes_on: impl Fn() -> bool) {
         let mut done = 0;
         for owner in (thread..self.shares.len()).chain(0..thread) {
-            while let Some(task) = self.claim(owner, owner == thread) {
+            while goes_on()
+                && let Some(task) = self.claim(owner, owner == thread)
+            {
                 // SAFETY: a claimed task counts as unfinished until the subtraction below, and
                 // `run` keeps the body alive until none is.
                 let body = unsafe { *self.body.load(Relaxed) };
@@ -186,7 +217,7 @@ mod tests {
 
     #[test]
     fn every_task_runs_once_even_after_a_panic_or_a_sleep() {
-        let mut pool = ThreadPool::new(5).unwrap();
+        let mut pool = ThreadPool::new(5, Default::default()).unwrap();
         for round in 0..3000 {
             let runs: Vec<AtomicUsize> = (0..round % 37).map(|_| AtomicUsize::new(0)).collect();
             let result = catch_unwind(AssertUnwindSafe(|| {

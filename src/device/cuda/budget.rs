@@ -121,7 +121,7 @@ pub fn cache_pages(
         let pages = largest_cache(rooms, |room| spare_bytes(room.free, room.total)) / page_bytes;
         ensure!(
             pages > 0,
-            "the weights leave no GPU memory for a KV cache; use --quantize, or more GPUs in --device"
+            "the weights leave no GPU memory for a KV cache; use --quantize, more GPUs in --device, or a larger --memory-share"
         );
         let useful = context_length.div_ceil(PAGE_TOKENS).saturating_mul(MOST_CONTEXTS);
         return Ok(pages.min(useful).min(most));

@@ -94,11 +94,13 @@ impl Pipeline {
             decoder.device().staging = Vec::new();
             Ok(decoder)
         };
+        let free_before =
+            stages.iter().map(|stage| Ok(stage.gpu.memory()?.0)).collect::<Result<Vec<_>>>()?;
         let decoders = stages.iter().map(load).collect::<Result<_>>()?;
         let mut pipeline =
             Self { stages: stages.to_vec(), decoders, picks: None, through_host: false };
         pipeline.connect(tuning.peer_copies != 0)?;
-        pipeline.allocate_cache(model, settings)?;
+        pipeline.allocate_cache(model, settings, &free_before)?;
         Ok(pipeline)
     }
 
@@ -121,10 +123,19 @@ impl Pipeline {
     }
 
     /// This comes last, so that the cache can take the memory that is left.
-    fn allocate_cache(&mut self, model: &Model, settings: &DeviceSettings) -> Result<()> {
+    fn allocate_cache(
+        &mut self,
+        model: &Model,
+        settings: &DeviceSettings,
+        free_before: &[usize],
+    ) -> Result<()> {
         let mut rooms = BTreeMap::new();
-        for Stage { gpu, layers } in &self.stages {
-            let (free, total) = gpu.memory()?;
+        for (Stage { gpu, layers }, &before) in self.stages.iter().zip(free_before) {
+            let (mut free, total) = gpu.memory()?;
+            if settings.cache_bytes.is_none() {
+                free = free
+                    .min(settings.seat.memory().cache_room(before, before.saturating_sub(free)));
+            }
             let empty = Room { free, total, layers: 0 };
             rooms.entry(gpu.properties.index).or_insert(empty).layers += layers.len();
         }

@@ -93,6 +93,15 @@ impl Scheduler {
         self.claim.is_some()
     }
 
+    pub fn best_tier(&self) -> Option<Tier> {
+        Some(self.sequences.first()?.place.rank.tier)
+    }
+
+    /// Keeps the next steps as short as if an editor were waiting here.
+    pub fn expect_keystrokes(&mut self) {
+        self.last_editor_step = Some(self.scheduled_steps);
+    }
+
     pub fn steps_in_flight(&self) -> usize {
         (self.scheduled_steps - self.committed_steps) as usize
     }

@@ -4,6 +4,7 @@
 //! equally. A short one passes a long one, yet no stream of short ones holds a long one back for
 //! ever. The same order decides who waits when rows or pages are too few for all.
 
+use crate::device::Urgency;
 use crate::generation::Standing;
 
 /// The clock divides a row into this many ticks, so that a row shared by many clients still counts.
@@ -21,6 +22,11 @@ impl Tier {
 
     pub fn of(standing: Standing) -> Self {
         Self { priority: standing.priority, is_background: !standing.is_editor }
+    }
+
+    /// The same order, by which models take turns.
+    pub fn urgency(self) -> Urgency {
+        2 * u64::from(self.priority) + u64::from(self.is_background)
     }
 }
 

@@ -103,7 +103,8 @@ fn start(asynchronous: bool, max_requests: usize) -> Started {
         _alive: alive.clone(),
     };
     let bounds = Bounds { vocab_size: VOCAB, context_length: 1 << 20 };
-    let settings = Settings { prefix_cache: true, speculation: true, max_requests };
+    let settings =
+        Settings { prefix_cache: true, speculation: true, max_requests, seat: Default::default() };
     Started { engine: Engine::start(Box::new(runner), bounds, settings), gate, alive }
 }
 

@@ -184,6 +184,7 @@ fn tiny_settings(dtype: Dtype, quantization: Option<Quantization>) -> DeviceSett
         threads: None,
         cache_bytes: Some(4 << 20),
         max_rows: Some(96),
+        seat: Default::default(),
     }
 }
 

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use serde_json::{Value, json};
 
 use super::openai::{self, Envelope, label};
-use super::{Dialect, Reading, completions};
+use super::{Body, Dialect, Reading, completions};
 use crate::proxy::choice::{Part, Token};
 use crate::proxy::error::Result;
 use crate::proxy::fields::{Fields, Names};
@@ -15,43 +15,62 @@ use crate::text::{Cursor, Message, Vocabulary, unchanged_reply};
 
 const CHUNK: &str = "chat.completion.chunk";
 
-pub struct Chat<const AT_CURSOR: bool = false> {
+struct Chat {
+    names: Names,
     envelope: Envelope,
     with_logprobs: bool,
     /// The choices whose role has been sent.
     begun: HashSet<usize>,
 }
 
-pub type Fim = Chat<true>;
+pub fn read(body: Body) -> Result<Reading> {
+    read_with(body, &[("prompt", "messages")], |fields, settings| Ok(vec![job(fields, settings)?]))
+}
 
-impl<const AT_CURSOR: bool> Dialect for Chat<AT_CURSOR> {
-    const NAMES: Names = if AT_CURSOR { &[] } else { &[("prompt", "messages")] };
+pub fn read_infill(body: Body) -> Result<Reading> {
+    read_with(body, &[], |fields, settings| {
+        completions::jobs(fields, &settings, Cursor::default(), true)
+    })
+}
 
-    fn read(mut fields: Fields, _streamed: bool) -> Result<Reading<Self>> {
-        fields.refuse(&["tools", "functions"])?;
-        let mut format = fields.object("response_format")?;
-        if format.text("type")?.is_some_and(|kind| kind != "text") {
-            return Err(format.invalid("type", "only text is supported"));
-        }
-        let mut settings = Settings::read(&mut fields)?;
-        settings.max_tokens = fields.count("max_completion_tokens")?.or(settings.max_tokens);
-        let top = fields.count("top_logprobs")?;
-        settings.logprobs = fields.is_set("logprobs")?.then_some(top.unwrap_or(0));
-        let dialect = Self {
-            envelope: Envelope::read(&mut fields, "chatcmpl")?,
-            with_logprobs: settings.logprobs.is_some(),
-            begun: HashSet::new(),
-        };
-        let jobs = match AT_CURSOR {
-            true => completions::jobs(&mut fields, &settings, Cursor::default(), true)?,
-            false => {
-                let messages = messages(&mut fields)?;
-                let unchanged = messages.last().and_then(|last| unchanged_reply(&last.content));
-                settings.unchanged = unchanged.map(Into::into);
-                vec![Job { prompt: Prompt::Chat(messages), settings }]
-            }
-        };
-        Ok(Reading { dialect, jobs })
+fn read_with(
+    body: Body,
+    names: Names,
+    jobs: fn(&mut Fields, Settings) -> Result<Vec<Job>>,
+) -> Result<Reading> {
+    let mut fields = Fields::new(body, names);
+    let streamed = fields.is_set("stream")?;
+    fields.refuse(&["tools", "functions"])?;
+    let mut format = fields.object("response_format")?;
+    if format.text("type")?.is_some_and(|kind| kind != "text") {
+        return Err(format.invalid("type", "only text is supported"));
+    }
+    let mut settings = Settings::read(&mut fields)?;
+    settings.max_tokens = fields.count_or_default("max_completion_tokens")?.or(settings.max_tokens);
+    let top = fields.count("top_logprobs")?;
+    settings.logprobs = fields.is_set("logprobs")?.then_some(top.unwrap_or(0));
+    let dialect = Chat {
+        names,
+        envelope: Envelope::read(&mut fields, "chatcmpl")?,
+        with_logprobs: settings.logprobs.is_some(),
+        begun: HashSet::new(),
+    };
+    Ok(Reading { dialect: Box::new(dialect), jobs: jobs(&mut fields, settings)?, streamed })
+}
+
+/// Reads `messages`.
+pub fn job(fields: &mut Fields, settings: Settings) -> Result<Job> {
+    let messages = messages(fields)?;
+    let unchanged = messages.last().and_then(|last| unchanged_reply(&last.content)).map(Into::into);
+    Ok(Job {
+        prompt: Prompt::Chat(messages),
+        settings: Settings { unchanged, clamps_max_tokens: true, ..settings },
+    })
+}
+
+impl Dialect for Chat {
+    fn names(&self) -> Names {
+        self.names
     }
 
     fn whole(&self, run: &Run, choices: Vec<Part>) -> Value {
@@ -74,7 +93,7 @@ impl<const AT_CURSOR: bool> Dialect for Chat<AT_CURSOR> {
     }
 }
 
-impl<const AT_CURSOR: bool> Chat<AT_CURSOR> {
+impl Chat {
     fn choice(&self, run: &Run, part: &Part, key: &str, content: Value) -> Value {
         let tokens = part.tokens.iter().map(|token| logprobs(token, run.text.vocabulary()));
         let logprobs =
@@ -92,6 +111,7 @@ fn messages(fields: &mut Fields) -> Result<Vec<Message>> {
 }
 
 fn message(mut fields: Fields) -> Result<Message> {
+    fields.refuse(&["images"])?;
     let role = match fields.text("role")?.unwrap_or_default().to_ascii_lowercase().as_str() {
         "system" | "developer" => "system",
         "user" => "user",

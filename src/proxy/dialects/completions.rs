@@ -3,7 +3,7 @@
 use serde_json::{Map, Value};
 
 use super::openai::{self, Envelope, label};
-use super::{Dialect, Reading};
+use super::{Body, Dialect, Reading};
 use crate::proxy::choice::{Part, Token};
 use crate::proxy::echo_offsets::echo_offsets;
 use crate::proxy::error::Result;
@@ -16,46 +16,55 @@ use crate::text::{BlockRule, Cursor, Snippet, TextModel, unchanged_answer};
 const OBJECT: &str = "text_completion";
 const DEFAULT_MAX_TOKENS: usize = 16;
 
-/// On an engine's route every request is an editor's. Elsewhere only those with a `suffix` are.
-pub struct Completions<const ENGINE_ROUTE: bool = false> {
+struct Completions {
     envelope: Envelope,
     with_logprobs: bool,
 }
 
-pub type Copilot = Completions<true>;
+/// Only a request with a `suffix` is an editor's.
+pub fn read(body: Body) -> Result<Reading> {
+    read_from(body, false)
+}
 
-impl<const ENGINE_ROUTE: bool> Dialect for Completions<ENGINE_ROUTE> {
-    fn read(mut fields: Fields, streamed: bool) -> Result<Reading<Self>> {
-        let mut settings = Settings::read(&mut fields)?;
-        settings.max_tokens.get_or_insert(DEFAULT_MAX_TOKENS);
-        settings.best_of = fields.count("best_of")?;
-        if streamed && settings.best_of > settings.n.or(Some(1)) {
-            return Err(fields.invalid("best_of", "must equal n in a stream"));
-        }
-        settings.logprobs = fields.count("logprobs")?;
-        settings.echo = fields.is_set("echo")?;
-        settings.scores_prompt = settings.echo && settings.logprobs.is_some();
+/// On an engine's route every request is an editor's.
+pub fn read_copilots(body: Body) -> Result<Reading> {
+    read_from(body, true)
+}
 
-        let mut extra = fields.object("extra")?;
-        let next_indent = extra.count_or_default("next_indent")?.unwrap_or(0);
-        settings.block =
-            extra.is_set("trim_by_indentation")?.then_some(BlockRule::AtCursor { next_indent });
-        let context = extra.texts("context")?;
-        limits::check("extra.context", context.len(), limits::PARTS, "entries")?;
-        let cursor = Cursor {
-            snippets: context.into_iter().map(|text| Snippet { path: None, text }).collect(),
-            // Other clients borrow `next_indent`, but only Copilot counts its tokens.
-            next_line_indent: extra.take("suffix_tokens").map(|_| next_indent),
-            ..Cursor::default()
-        };
-
-        let dialect = Self {
-            envelope: Envelope::read(&mut fields, "cmpl")?,
-            with_logprobs: settings.logprobs.is_some(),
-        };
-        Ok(Reading { dialect, jobs: jobs(&mut fields, &settings, cursor, ENGINE_ROUTE)? })
+fn read_from(body: Body, from_editor: bool) -> Result<Reading> {
+    let mut fields = Fields::new(body, &[]);
+    let streamed = fields.is_set("stream")?;
+    let mut settings = Settings::read(&mut fields)?.or_max_tokens(DEFAULT_MAX_TOKENS);
+    settings.best_of = fields.count("best_of")?;
+    if streamed && settings.best_of > settings.n.or(Some(1)) {
+        return Err(fields.invalid("best_of", "must equal n in a stream"));
     }
+    settings.logprobs = fields.count("logprobs")?;
+    settings.echo = fields.is_set("echo")?;
+    settings.scores_prompt = settings.echo && settings.logprobs.is_some();
 
+    let mut extra = fields.object("extra")?;
+    let next_indent = extra.count_or_default("next_indent")?.unwrap_or(0);
+    settings.block =
+        extra.is_set("trim_by_indentation")?.then_some(BlockRule::AtCursor { next_indent });
+    let context = extra.texts("context")?;
+    limits::check("extra.context", context.len(), limits::PARTS, "entries")?;
+    let cursor = Cursor {
+        snippets: context.into_iter().map(|text| Snippet { path: None, text }).collect(),
+        // Other clients borrow `next_indent`, but only Copilot counts its tokens.
+        next_line_indent: extra.take("suffix_tokens").map(|_| next_indent),
+        ..Cursor::default()
+    };
+
+    let dialect = Completions {
+        envelope: Envelope::read(&mut fields, "cmpl")?,
+        with_logprobs: settings.logprobs.is_some(),
+    };
+    let jobs = jobs(&mut fields, &settings, cursor, from_editor)?;
+    Ok(Reading { dialect: Box::new(dialect), jobs, streamed })
+}
+
+impl Dialect for Completions {
     fn whole(&self, run: &Run, choices: Vec<Part>) -> Value {
         let choices = choices.iter().map(|part| self.choice(run, part));
         self.envelope.whole(run, OBJECT, choices.collect())
@@ -70,7 +79,7 @@ impl<const ENGINE_ROUTE: bool> Dialect for Completions<ENGINE_ROUTE> {
     }
 }
 
-impl<const ENGINE_ROUTE: bool> Completions<ENGINE_ROUTE> {
+impl Completions {
     fn choice(&self, run: &Run, part: &Part) -> Value {
         let logprobs = self.with_logprobs.then(|| logprobs(part, &run.text));
         openai::choice(part, "text", part.text.as_str().into(), logprobs)
@@ -98,24 +107,33 @@ pub fn jobs(
         limits::BODY_BYTES,
         "bytes over all prompts",
     )?;
-    let job = |prompt| {
-        let unchanged = match (&prompt, &suffix) {
-            (Prompt::Text(written), None) => unchanged_answer(written).map(Into::into),
-            _ => None,
-        };
-        let is_at_cursor = (from_editor || suffix.is_some()) && unchanged.is_none();
-        let prompt = match prompt {
-            Prompt::Text(before) if is_at_cursor => {
-                Prompt::Cursor(Cursor { before, after: suffix.clone(), ..cursor.clone() })
-            }
-            Prompt::Tokens(_) if suffix.as_ref().is_some_and(|suffix| !suffix.is_empty()) => {
-                return Err(fields.invalid("suffix", "needs a prompt of text, not of token ids"));
-            }
-            other => other,
-        };
-        Ok(Job { prompt, settings: Settings { unchanged, ..settings.clone() } })
+    let has_ids = prompts.iter().any(|prompt| matches!(prompt, Prompt::Tokens(_)));
+    if has_ids && suffix.as_ref().is_some_and(|suffix| !suffix.is_empty()) {
+        return Err(fields.invalid("suffix", "needs a prompt of text, not of token ids"));
+    }
+    let job = |prompt| job(prompt, suffix.clone(), settings, cursor.clone(), from_editor);
+    Ok(prompts.into_iter().map(job).collect())
+}
+
+pub fn job(
+    prompt: Prompt,
+    suffix: Option<String>,
+    settings: &Settings,
+    cursor: Cursor,
+    from_editor: bool,
+) -> Job {
+    let unchanged = match (&prompt, &suffix) {
+        (Prompt::Text(written), None) => unchanged_answer(written).map(Into::into),
+        _ => None,
     };
-    prompts.into_iter().map(job).collect()
+    let is_at_cursor = (from_editor || suffix.is_some()) && unchanged.is_none();
+    let prompt = match prompt {
+        Prompt::Text(before) if is_at_cursor => {
+            Prompt::Cursor(Cursor { before, after: suffix, ..cursor })
+        }
+        other => other,
+    };
+    Job { prompt, settings: Settings { unchanged, ..settings.clone() } }
 }
 
 fn logprobs(part: &Part, model: &TextModel) -> Value {

@@ -1,35 +1,49 @@
 //! The HTTP dialects. Each reads a body into jobs, and writes their results in its own form.
 
-mod chat;
-mod completions;
-mod infill;
+pub mod chat;
+pub mod completions;
+pub mod llama_cpp;
+pub mod ollama;
 mod openai;
-mod sglang;
+pub mod sglang;
+pub mod tabby;
 
-use serde_json::Value;
-
-pub use chat::{Chat, Fim};
-pub use completions::{Completions, Copilot};
-pub use infill::Infill;
-pub use sglang::Generate;
+use serde_json::{Map, Value};
 
 use super::choice::Part;
 use super::error::Result;
-use super::fields::{Fields, Names};
+use super::fields::Names;
 use super::job::Job;
 use super::run::Run;
 
-pub struct Reading<D> {
+pub type Body = Map<String, Value>;
+pub type Reader = fn(Body) -> Result<Reading>;
+
+pub struct Reading {
     /// Holds what the request said about the form of its answer.
-    pub dialect: D,
+    pub dialect: Box<dyn Dialect>,
     pub jobs: Vec<Job>,
+    pub streamed: bool,
 }
 
-pub trait Dialect: Sized + Send + 'static {
-    const NAMES: Names = &[];
-    const END_OF_STREAM: &str = "data: [DONE]\n\n";
+/// How a stream's chunks are sent.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Framing {
+    /// Server-sent events, of which the last is `[DONE]`.
+    EventsThenDone,
+    Events,
+    /// One line of JSON each.
+    Lines,
+}
 
-    fn read(fields: Fields, streamed: bool) -> Result<Reading<Self>>;
+pub trait Dialect: Send {
+    fn names(&self) -> Names {
+        &[]
+    }
+
+    fn framing(&self) -> Framing {
+        Framing::EventsThenDone
+    }
 
     fn whole(&self, run: &Run, choices: Vec<Part>) -> Value;
 

@@ -39,7 +39,7 @@ impl Envelope {
             "id": format!("{}-{}", self.id_prefix, run.id),
             "object": object,
             "created": run.created,
-            "model": run.text.card.name,
+            "model": *run.model,
         });
         reply["choices"] = choices.into();
         if with_usage {

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use serde_json::{Value, json};
 
 use super::openai::label;
-use super::{Dialect, Reading};
+use super::{Body, Dialect, Reading};
 use crate::proxy::choice::{End, Part, Token};
 use crate::proxy::error::Result;
 use crate::proxy::fields::{Fields, Names};
@@ -15,7 +15,7 @@ use crate::text::{Cut, Vocabulary};
 
 const DEFAULT_MAX_TOKENS: usize = 128;
 
-pub struct Generate {
+struct Generate {
     /// Whether the reply is a list.
     batched: bool,
     logprobs: Option<usize>,
@@ -26,61 +26,63 @@ pub struct Generate {
     so_far: HashMap<usize, Part>,
 }
 
-impl Dialect for Generate {
-    const NAMES: Names = &[
-        ("prompt", "text"),
-        ("max_tokens", "max_new_tokens"),
-        ("min_tokens", "min_new_tokens"),
-        ("seed", "sampling_seed"),
-        ("logprobs", "top_logprobs_num"),
-    ];
+const NAMES: Names = &[
+    ("prompt", "text"),
+    ("max_tokens", "max_new_tokens"),
+    ("min_tokens", "min_new_tokens"),
+    ("seed", "sampling_seed"),
+    ("logprobs", "top_logprobs_num"),
+];
 
-    fn read(mut fields: Fields, _streamed: bool) -> Result<Reading<Self>> {
-        fields.refuse(&["lora_path", "image_data", "token_ids_logprob"])?;
-        let (prompts, listed) =
-            match (Prompt::read(&mut fields, "text")?, Prompt::read(&mut fields, "input_ids")?) {
-                (Some(prompts), None) | (None, Some(prompts)) => prompts,
-                _ => return Err(fields.invalid("text", "give either this or input_ids")),
-            };
-        let top = fields.count("logprobs")?.unwrap_or(0);
-        let logprobs = fields.is_set("return_logprob")?.then_some(top);
-        let scored_from = logprobs.and(fields.count_or_default("logprob_start_len")?);
-        let cache_salt = cache_salt(&mut fields)?;
-        let priority = priority(&fields);
-        let settings = |mut parameters: Fields| {
-            parameters.refuse(&["json_schema", "regex", "ebnf", "structural_tag", "stop_regex"])?;
-            let read = Settings::read(&mut parameters)?;
-            Ok(Settings {
-                max_tokens: read.max_tokens.or(Some(DEFAULT_MAX_TOKENS)),
-                logprobs,
-                scores_prompt: scored_from.is_some(),
-                cache_salt: cache_salt.clone().unwrap_or(read.cache_salt),
-                priority: priority.unwrap_or(read.priority),
-                ..read
-            })
+pub fn read(body: Body) -> Result<Reading> {
+    let mut fields = Fields::new(body, NAMES);
+    let streamed = fields.is_set("stream")?;
+    fields.refuse(&["lora_path", "image_data", "token_ids_logprob"])?;
+    let (prompts, listed) =
+        match (Prompt::read(&mut fields, "text")?, Prompt::read(&mut fields, "input_ids")?) {
+            (Some(prompts), None) | (None, Some(prompts)) => prompts,
+            _ => return Err(fields.invalid("text", "give either this or input_ids")),
         };
-        let settings: Vec<Settings> = match fields.peek("sampling_params").is_array() {
-            true => fields
-                .objects("sampling_params")?
-                .into_iter()
-                .map(settings)
-                .collect::<Result<_>>()?,
-            false => vec![settings(fields.object("sampling_params")?)?; prompts.len()],
-        };
-        if settings.len() != prompts.len() {
-            let problem = format!("has {} entries for {} prompts", settings.len(), prompts.len());
-            return Err(fields.invalid("sampling_params", &problem));
-        }
-        let dialect = Self {
-            batched: listed || settings.iter().any(|settings| settings.n > Some(1)),
+    let top = fields.count("logprobs")?.unwrap_or(0);
+    let logprobs = fields.is_set("return_logprob")?.then_some(top);
+    let scored_from = logprobs.and(fields.count_or_default("logprob_start_len")?);
+    let cache_salt = cache_salt(&mut fields)?;
+    let priority = priority(&fields);
+    let settings = |mut parameters: Fields| {
+        parameters.refuse(&["json_schema", "regex", "ebnf", "structural_tag", "stop_regex"])?;
+        let read = Settings::read(&mut parameters)?.or_max_tokens(DEFAULT_MAX_TOKENS);
+        Ok(Settings {
             logprobs,
-            scored_from,
-            with_labels: fields.is_set("return_text_in_logprobs")?,
-            so_far: HashMap::new(),
-        };
-        let jobs =
-            prompts.into_iter().zip(settings).map(|(prompt, settings)| Job { prompt, settings });
-        Ok(Reading { dialect, jobs: jobs.collect() })
+            scores_prompt: scored_from.is_some(),
+            cache_salt: cache_salt.clone().unwrap_or(read.cache_salt),
+            priority: priority.unwrap_or(read.priority),
+            ..read
+        })
+    };
+    let settings: Vec<Settings> = match fields.peek("sampling_params").is_array() {
+        true => {
+            fields.objects("sampling_params")?.into_iter().map(settings).collect::<Result<_>>()?
+        }
+        false => vec![settings(fields.object("sampling_params")?)?; prompts.len()],
+    };
+    if settings.len() != prompts.len() {
+        let problem = format!("has {} entries for {} prompts", settings.len(), prompts.len());
+        return Err(fields.invalid("sampling_params", &problem));
+    }
+    let dialect = Generate {
+        batched: listed || settings.iter().any(|settings| settings.n > Some(1)),
+        logprobs,
+        scored_from,
+        with_labels: fields.is_set("return_text_in_logprobs")?,
+        so_far: HashMap::new(),
+    };
+    let jobs = prompts.into_iter().zip(settings).map(|(prompt, settings)| Job { prompt, settings });
+    Ok(Reading { dialect: Box::new(dialect), jobs: jobs.collect(), streamed })
+}
+
+impl Dialect for Generate {
+    fn names(&self) -> Names {
+        NAMES
     }
 
     fn whole(&self, run: &Run, choices: Vec<Part>) -> Value {

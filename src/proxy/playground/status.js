@@ -48,7 +48,10 @@ async function describeModel() {
   const signal = AbortSignal.timeout(PATIENCE_MS);
   // The proxy goes on listing a model whose engine is down.
   await server.get("/health", signal);
-  const [about] = (await server.get("/v1/models", signal)).data;
+  // This is the model that a request at a cursor gets when it names none.
+  const models = (await server.get("/v1/models", signal)).data;
+  const filling = models.filter(model => model.fill_in_the_middle);
+  const about = filling.find(model => !model.fill_in_the_middle_warning) ?? filling[0] ?? models[0];
   const facts = [about.id, `${about.max_model_len.toLocaleString()} tokens`];
   if (about.fill_in_the_middle) facts.push("fills in the middle");
   return { model: about.id, text: facts.join(" · ") };

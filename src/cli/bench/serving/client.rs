@@ -82,9 +82,11 @@ impl Client {
     /// Sends a load's request once, under a salt that no cache has seen.
     pub fn send(&self, load: &Load) -> Result<()> {
         let mut body = load.body.clone();
-        body["model"] = json!(self.model);
+        if body["model"].is_null() {
+            body["model"] = json!(self.model);
+        }
         body["cache_salt"] = json!(fastrand::u64(..).to_string());
-        match self.server.post("v1/completions").send_string(&body.to_string()) {
+        match self.server.post(load.route).send_string(&body.to_string()) {
             Ok(_) => ensure!(load.status == 200, "the server took a request that it should refuse"),
             Err(ureq::Error::Status(status, _)) if status == load.status => {}
             Err(error) => return Err(explain(error)),

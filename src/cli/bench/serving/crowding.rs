@@ -18,6 +18,8 @@ const WORDS: [&str; 8] = [" red", " green", " blue", " black", " east", " west",
 
 /// A request that so many clients send again and again, each time under a new `cache_salt`.
 pub struct Load {
+    pub route: &'static str,
+    /// It goes to the benchmark's model unless it names another.
     pub body: Value,
     pub clients: usize,
     /// The status that it must get.
@@ -49,11 +51,25 @@ pub fn loads(corpus: &Corpus, random: &mut Rng) -> Result<[(&'static str, Load);
     // The last prompt has the body refused once it is tokenised, as computing it would take hours.
     let large: Vec<Value> =
         (0..prompts).map(|_| json!(text())).chain([json!([u32::MAX])]).collect();
-    let load = |clients, status, body| Load { body, clients, status };
+    let load = |clients, status, body| Load { route: "v1/completions", body, clients, status };
     Ok([
         ("beside-nothing", load(0, 200, Value::Null)),
         ("beside-prompt", load(1, 200, json!({"prompt": cold, "max_tokens": 1}))),
         ("beside-editor", load(1, 200, json!({"prompt": cold, "suffix": "\n", "max_tokens": 1}))),
         ("beside-bodies", load(4, 400, json!({"prompt": large, "max_tokens": 1}))),
+    ])
+}
+
+/// A chat with the server's other model that is nearly all answer, and one that is nearly all prompt.
+pub fn chats(corpus: &Corpus, random: &mut Rng, model: &str) -> Result<[(&'static str, Load); 3]> {
+    let mut load = |clients, prompt_tokens, new_tokens: usize| {
+        let messages = [json!({"role": "user", "content": corpus.prompt(random, prompt_tokens)?})];
+        let body = json!({"model": model, "messages": messages, "max_tokens": new_tokens, "ignore_eos": true});
+        anyhow::Ok(Load { route: "v1/chat/completions", body, clients, status: 200 })
+    };
+    Ok([
+        ("beside-nothing", load(0, 20, 1)?),
+        ("beside-chat", load(1, 20, 200)?),
+        ("beside-chat-prompt", load(1, 1000, 1)?),
     ])
 }

@@ -66,6 +66,9 @@ pub struct Variants {
     #[arg(long, value_name = "NAME,...", value_delimiter = ',', ignore_case = true)]
     #[arg(default_value = "lines,characters,whole")]
     windows: Vec<Window>,
+    /// Has the crowding workload type beside chats with this other model of the server
+    #[arg(long, value_name = "NAME")]
+    chat_model: Option<String>,
 }
 
 pub enum Plan {
@@ -133,7 +136,12 @@ impl Workload {
                     jobs.iter_mut().for_each(|job| job.settings["cache_salt"] = salt.clone());
                     (name.into(), Plan::Beside(jobs, load))
                 };
-                return Ok(crowding::loads(corpus, &mut maker.random)?.map(plan).into());
+                return Ok(match &variants.chat_model {
+                    Some(model) => {
+                        crowding::chats(corpus, &mut maker.random, model)?.map(plan).into()
+                    }
+                    None => crowding::loads(corpus, &mut maker.random)?.map(plan).into(),
+                });
             }
         };
         Ok(vec![(name.into(), plan)])

@@ -37,7 +37,7 @@ fn gpu() -> Arc<Gpu> {
 fn settings(dtype: Dtype, quantization: Option<Quantization>, max_rows: usize) -> DeviceSettings {
     let dtype = if dtype == Dtype::Bf16 && lacks_bf16(FIRST) { Dtype::F16 } else { dtype };
     let (cache_bytes, max_rows) = (Some(4 << 20), Some(max_rows));
-    DeviceSettings { dtype: Some(dtype), quantization, threads: None, cache_bytes, max_rows }
+    DeviceSettings { dtype: Some(dtype), quantization, cache_bytes, max_rows, ..Default::default() }
 }
 
 fn run(runner: &mut dyn Runner, step: &Step) -> Result<Outcome> {
