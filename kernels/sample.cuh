@@ -34,6 +34,7 @@ struct Request {
     int input;
     int if_input;
     int if_input_count;
+    // A mask of 32 tokens to a word.
     int allowed;
     int allowed_count;
     int report;

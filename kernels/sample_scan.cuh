@@ -20,12 +20,12 @@ DEVICE void adjust_slice(const Sample& s, const Request& r) {
     auto is_own = [&](int token) { return token >= first && token < end; };
     float banned = -infinity();
     for (int i = first + 4 * threadIdx.x; i < end; i += 4 * SELECT_THREADS) {
-        store(out + i, r.allowed_count ? float4{banned, banned, banned, banned} : load<float4>(raw + i));
-    }
-    sync_block();
-    for (int i = threadIdx.x; i < r.allowed_count; i += SELECT_THREADS) {
-        int token = s.step_buffer[r.allowed + i];
-        if (is_own(token)) out[token] = raw[token];
+        int word = i / 32;
+        unsigned bits = r.allowed_count ? 0u : ~0u;
+        if (word < r.allowed_count) bits = unsigned(s.step_buffer[r.allowed + word]) >> (i % 32);
+        float4 x = load<float4>(raw + i);
+        store(out + i, float4{bits & 1 ? x.x : banned, bits & 2 ? x.y : banned, bits & 4 ? x.z : banned,
+                              bits & 8 ? x.w : banned});
     }
     sync_block();
     auto adjusted = [&](float x, Adjustment a) {

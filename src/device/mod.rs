@@ -24,7 +24,7 @@ pub use gpus::Gpus;
 pub use sharing::{Seat, Urgency};
 pub use step::{
     Adjustment, Draw, Outcome, Override, PageCopy, Pick, Picked, Report, Sample, Segment, Step,
-    Token,
+    Token, masked_tokens, write_mask,
 };
 
 use crate::model::{Dtype, Model};

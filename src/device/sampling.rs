@@ -1,7 +1,7 @@
 //! The sampling rule, written plainly. Devices may find the same answer a faster way.
 //!
 //! 1. A logit that is not finite fails the sample.
-//! 2. Adjust: the repetition penalty, then the additions, then the list of allowed tokens.
+//! 2. Adjust: the repetition penalty, then the additions, then the mask of allowed tokens.
 //! 3. Greedy takes the highest logit, and among equals the lowest id.
 //! 4. A draw gives each token the integer weight `floor(2^31 * exp((logit - max) / temperature))`.
 //!    Sums of integers do not depend on their order, so any device may add them as it likes.
@@ -57,12 +57,12 @@ pub fn adjust(step: &Step, sample: &Sample, input: u32, logits: &mut [f32]) {
         *logit += adjustment.add;
     }
     if !sample.allowed.is_empty() {
-        let mut next = 0;
-        for &token in &step.allowed[sample.allowed.clone()] {
-            logits[next.min(token as usize)..token as usize].fill(f32::NEG_INFINITY);
-            next = token as usize + 1;
+        let words = step.allowed[sample.allowed.clone()].iter().chain(std::iter::repeat(&0));
+        for (logits, &word) in logits.chunks_mut(32).zip(words).filter(|(_, word)| **word != !0) {
+            for (bit, logit) in logits.iter_mut().enumerate() {
+                *logit = if word & (1 << bit) == 0 { f32::NEG_INFINITY } else { *logit };
+            }
         }
-        logits[next..].fill(f32::NEG_INFINITY);
     }
 }
 

@@ -18,6 +18,7 @@ pub struct Step {
     pub adjustments: Vec<Adjustment>,
     /// These are sorted by row and then by token, and no row has a token twice.
     pub overrides: Vec<Override>,
+    /// The samples' masks, end to end.
     pub allowed: Vec<u32>,
 }
 
@@ -67,7 +68,8 @@ pub struct Sample {
     /// In `adjustments`. If it is not empty, the row's own token gets the entry that names it, or
     /// else the last entry, in place of any other. So a penalty can count a [`Token::Sampled`].
     pub if_input: Range<usize>,
-    /// In `allowed`, ascending: the only tokens that may be picked. Empty for all.
+    /// In `allowed`: a mask of the only tokens that may be picked, 32 to a word, from the lowest
+    /// bit up. Tokens past its end may not be. It is empty for all.
     pub allowed: Range<usize>,
     pub report: Option<Report>,
 }
@@ -199,6 +201,24 @@ impl Step {
         self.overrides.clear();
         self.allowed.clear();
     }
+}
+
+/// Appends the mask of `tokens`, which is empty if there are none.
+pub fn write_mask(tokens: impl Iterator<Item = u32>, masks: &mut Vec<u32>) {
+    let start = masks.len();
+    for token in tokens {
+        let word = start + token as usize / 32;
+        masks.resize(masks.len().max(word + 1), 0);
+        masks[word] |= 1 << (token % 32);
+    }
+}
+
+/// The tokens that a mask allows, in ascending order.
+pub fn masked_tokens(mask: &[u32]) -> impl Iterator<Item = u32> + Clone {
+    let words = (0..).zip(mask).filter(|(_, word)| **word != 0);
+    words.flat_map(|(index, word)| {
+        (0..32).filter(move |bit| word >> bit & 1 == 1).map(move |bit| 32 * index + bit)
+    })
 }
 
 impl Outcome {

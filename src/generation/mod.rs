@@ -2,11 +2,13 @@
 
 mod error;
 mod event;
+mod grammar;
 mod request;
 mod sampling;
 
 pub use error::{Error, QUOTING};
 pub use event::{Beam, Event, Finish, Logprobs, Sink};
+pub use grammar::{Grammar, MAX_GRAMMAR_BYTES};
 pub use request::{
     BeamSearch, Bounds, MAX_BEAM_WIDTH, MAX_BIAS_ENTRIES, MAX_PREDICTION_TOKENS, MAX_SALT_BYTES,
     MAX_WORD_LIST_TOKENS, Request, SUGGESTION_TOKENS, Standing, Transition, ValidRequest,

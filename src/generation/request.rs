@@ -2,7 +2,7 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use super::sampling::within;
-use super::{Error, Sampling};
+use super::{Error, Grammar, MAX_GRAMMAR_BYTES, Sampling};
 
 /// The most alternatives that a request may ask for at each position.
 pub const MAX_TOP_LOGPROBS: usize = 20;
@@ -43,6 +43,8 @@ pub struct Request {
     /// take only a token that leaves its state. It is free once it reaches a state that nothing
     /// leaves. This outranks every ban. The first transition listed from each state is drafted.
     pub opening: Vec<Transition>,
+    /// This too outranks every ban. Once it is complete, only the model's end tokens may follow.
+    pub grammar: Option<Grammar>,
     /// What the output is expected to be, more or less. It is drafted, and never changes an answer.
     pub prediction: Arc<[u32]>,
     pub beam_search: Option<BeamSearch>,
@@ -99,6 +101,17 @@ impl Deref for ValidRequest {
     }
 }
 
+impl ValidRequest {
+    /// Replaces its grammar, if it has one, with what `compile` makes of it.
+    pub fn compile_grammar(
+        &mut self,
+        compile: impl FnOnce(Grammar) -> Result<Grammar, Error>,
+    ) -> Result<(), Error> {
+        self.0.grammar = self.0.grammar.clone().map(compile).transpose()?;
+        Ok(())
+    }
+}
+
 impl Request {
     pub fn validate(mut self, bounds: Bounds) -> Result<ValidRequest, Error> {
         self.stop_words.retain(|word| !word.is_empty());
@@ -107,6 +120,9 @@ impl Request {
         self.check_sizes()?;
         self.check_tokens(bounds.vocab_size)?;
         self.sampling.validate()?;
+        if self.grammar.is_some() && (self.beam_search.is_some() || !self.opening.is_empty()) {
+            return Err(Error::invalid("grammar", "cannot be used with beams or an opening"));
+        }
         if let Some(search) = &self.beam_search {
             if !(1..=MAX_BEAM_WIDTH).contains(&search.width) {
                 let problem = format!("must be from 1 to {MAX_BEAM_WIDTH}, not {}", search.width);
@@ -135,6 +151,7 @@ impl Request {
 
     fn check_sizes(&self) -> Result<(), Error> {
         let total = |words: &[Vec<u32>]| words.iter().map(Vec::len).sum();
+        let grammar_bytes = self.grammar.as_ref().map_or(0, |grammar| grammar.source.len());
         let sizes = [
             ("logprobs", self.logprobs.unwrap_or(0), MAX_TOP_LOGPROBS, "alternatives"),
             (
@@ -148,6 +165,7 @@ impl Request {
             ("bad_words", total(&self.bad_words), MAX_WORD_LIST_TOKENS, "tokens"),
             ("logit_bias", self.sampling.logit_bias.len(), MAX_BIAS_ENTRIES, "entries"),
             ("opening", self.opening.len(), MAX_TRANSITIONS, "transitions"),
+            ("grammar", grammar_bytes, MAX_GRAMMAR_BYTES, "bytes"),
             ("prediction", self.prediction.len(), MAX_PREDICTION_TOKENS, "tokens"),
             ("cache_salt", self.cache_salt.len(), MAX_SALT_BYTES, "bytes"),
         ];

@@ -58,21 +58,31 @@ pub async fn answer(
     for Job { settings, .. } in &mut jobs {
         settings.cache_salt = caller.salt(std::mem::take(&mut settings.cache_salt));
     }
-    let (from_editor, rest, names) = (is_keystroke(&jobs), proxy.lanes.rest(size), dialect.names());
+    let (from_editor, rest) = (is_keystroke(&jobs), proxy.lanes.rest(size));
+    let constraint = jobs.iter().find_map(|job| job.settings.constraint.as_ref());
+    let naming =
+        Naming { names: dialect.names(), grammar: constraint.map_or("tools", |each| each.field) };
     let waiting = from_editor.then(|| proxy.lanes.editor_waits());
     let planned = proxy.lanes.tokenising(size, from_editor).run(move || {
         let _share = share;
-        planner.plan(jobs, rest).map_err(|error| refusal(names, error))
+        planner.plan(jobs, rest).map_err(|error| naming.refusal(error))
     });
     let plan = planned.await?;
     let places =
         caller.0.as_ref().map(|user| user.take_places(plan.requests.len(), plan.is_editors()));
     let places = places.transpose()?;
-    let run = model.start(plan).await.map_err(|error| refusal(names, error))?;
+    let run = model.start(plan).await.map_err(|error| naming.refusal(error))?;
 
     // Triton's refusals come as a first event, and must still get their status.
-    let mut answer =
-        AnswerWriter { proxy, caller, dialect, run, _held: (waiting, places), last_chunk_bytes: 0 };
+    let mut answer = AnswerWriter {
+        proxy,
+        caller,
+        dialect,
+        naming,
+        run,
+        _held: (waiting, places),
+        last_chunk_bytes: 0,
+    };
     let first = answer.next().await?;
     if first.is_some() {
         answer.proxy.metrics.first_token(received.elapsed());
@@ -83,13 +93,22 @@ pub async fn answer(
     Ok(response)
 }
 
-fn refusal(names: Names, error: Error) -> ApiError {
-    match error {
-        Error::Invalid { field: "end_tokens", problem } => {
-            ApiError::invalid("stop_token_ids", &problem)
-        }
-        Error::Invalid { field, problem } => ApiError::invalid(rename(names, field), &problem),
-        other => other.into(),
+/// What a request calls the engine's fields.
+#[derive(Clone, Copy)]
+struct Naming {
+    names: Names,
+    grammar: &'static str,
+}
+
+impl Naming {
+    fn refusal(self, error: Error) -> ApiError {
+        let Error::Invalid { field, problem } = error else { return error.into() };
+        let name = match field {
+            "end_tokens" => "stop_token_ids",
+            "grammar" => self.grammar,
+            _ => rename(self.names, field),
+        };
+        ApiError::invalid(name, &problem)
     }
 }
 
@@ -97,6 +116,7 @@ struct AnswerWriter {
     proxy: Arc<Proxy>,
     caller: Caller,
     dialect: Box<dyn Dialect>,
+    naming: Naming,
     run: Run,
     _held: (Option<Waiting>, Option<OwnedSemaphorePermit>),
     /// This predicts the next chunk's size, since SGLang's chunks repeat all that came before.
@@ -114,7 +134,7 @@ impl Drop for AnswerWriter {
 
 impl AnswerWriter {
     async fn next(&mut self) -> Result<Option<Part>> {
-        let part = self.run.next().await.map_err(|error| refusal(self.dialect.names(), error))?;
+        let part = self.run.next().await.map_err(|error| self.naming.refusal(error))?;
         if let Some(end) = part.as_ref().and_then(|part| part.end.as_ref()) {
             self.proxy.metrics.choice_ended(end);
         }

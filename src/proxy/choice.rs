@@ -5,13 +5,17 @@ use std::time::{Duration, Instant};
 
 use super::overlap::Overlap;
 use crate::generation::{Error, Event, Finish, Logprobs, Request};
-use crate::text::{Cut, Output, Vocabulary};
+use crate::text::{CallPart, Cut, Output, ReplyReader, Vocabulary};
 
 /// What a choice has gained since its last part. Parts join to the whole choice.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Part {
     pub index: usize,
     pub text: String,
+    pub thoughts: String,
+    pub calls: Vec<CallPart>,
+    /// Whether the choice so far has called a tool.
+    pub has_calls: bool,
     /// How many bytes at the start of `text` are the echoed prompt.
     pub echoed: usize,
     /// In the first part, if the prompt is scored.
@@ -63,6 +67,9 @@ pub struct Choice {
     /// Whether the text starts afresh, so that SentencePiece's leading space is no part of it.
     pub drops_space: bool,
     pub shows_markers: bool,
+    /// Whether the markers around thoughts and calls count as text.
+    pub shows_tags: bool,
+    pub reader: Option<ReplyReader>,
     index: usize,
     output: Output,
     overlap: Overlap,
@@ -82,6 +89,8 @@ impl Choice {
             time_limit: None,
             drops_space: false,
             shows_markers: false,
+            shows_tags: false,
+            reader: None,
             index,
             output,
             overlap: Overlap::default(),
@@ -125,6 +134,11 @@ impl Choice {
         if let Some(End::Token(_) | End::Length) = part.end {
             part.end = self.output.finish(&mut part.text).map(End::Cut).or(part.end);
         }
+        if let Some(reader) = &mut self.reader {
+            let said = reader.read(&part.text, part.end.is_some());
+            (part.text, part.thoughts, part.calls) = (said.answer, said.thoughts, said.calls);
+            part.has_calls = reader.has_calls();
+        }
 
         let shown = self.echoed_characters + self.output.released();
         let count = match part.end {
@@ -146,7 +160,9 @@ impl Choice {
     ) -> Option<End> {
         let mut bytes = vocabulary.bytes(id);
         let repeated = self.output.repeated().min(bytes.len());
-        let is_hidden = vocabulary.is_marker(id) && !self.shows_markers;
+        let is_hidden = vocabulary.is_marker(id)
+            && !self.shows_markers
+            && !(self.shows_tags && vocabulary.is_spoken(id));
         if repeated == 0 || repeated < bytes.len() {
             let shown = if ends || is_hidden { &[] } else { bytes };
             let offset = self.echoed_characters + self.output.offset_of(shown);
@@ -187,6 +203,9 @@ pub fn cut_short() -> Error {
 impl Part {
     pub fn append(&mut self, next: Self) {
         self.text += &next.text;
+        self.thoughts += &next.thoughts;
+        next.calls.into_iter().for_each(|call| call.join(&mut self.calls));
+        self.has_calls = next.has_calls;
         self.echoed += next.echoed;
         self.prompt.extend(next.prompt);
         self.tokens.extend(next.tokens);
@@ -196,6 +215,8 @@ impl Part {
     /// Whether there is nothing in it to send.
     pub fn is_empty(&self) -> bool {
         self.text.is_empty()
+            && self.thoughts.is_empty()
+            && self.calls.is_empty()
             && self.prompt.is_empty()
             && self.tokens.is_empty()
             && self.end.is_none()

@@ -97,7 +97,10 @@ impl Completer {
             Some(family) => log::info!("filling in the middle in the format of {family}"),
             None => log::info!("the model cannot fill in the middle, so suffixes are ignored"),
         }
-        if let Some(warning) = self.text.fim_warning() {
+        if let Some(family) = self.text.chat.call_family() {
+            log::info!("calling tools in the format of {family}");
+        }
+        for warning in [self.text.fim_warning(), self.text.chat.fault()].into_iter().flatten() {
             log::warn!("{warning}");
         }
         // This logs the editor's context if it is known already, and does not wait for Triton.

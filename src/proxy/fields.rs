@@ -25,6 +25,10 @@ impl Fields {
         Self { map, names, path: String::new() }
     }
 
+    pub fn into_map(self) -> Map<String, Value> {
+        self.map
+    }
+
     pub fn invalid(&self, name: &str, problem: &str) -> ApiError {
         ApiError::invalid(&format!("{}{}", self.path, rename(self.names, name)), problem)
     }

@@ -9,9 +9,10 @@ use serde_json::Value;
 use super::error::Result;
 use super::fields::{Fields, list, string, whole};
 use super::limits;
+use super::shapes::{self, Constraint};
 use crate::editor_context;
 use crate::generation::{MAX_BIAS_ENTRIES, MAX_SALT_BYTES, MAX_WORD_LIST_TOKENS};
-use crate::text::{BegunLines, BlockRule, Cursor, Message};
+use crate::text::{BegunLines, BlockRule, Chat, Cursor};
 
 /// One prompt, and the choices wanted for it.
 pub struct Job {
@@ -25,7 +26,7 @@ pub enum Prompt {
     Tokens(Vec<u32>),
     /// An editor's request, which the proxy lays out, trims and heals.
     Cursor(Cursor),
-    Chat(Vec<Message>),
+    Chat(Chat),
 }
 
 /// `None` leaves a setting to its default, which may depend on the model and the prompt.
@@ -52,6 +53,7 @@ pub struct Settings {
     pub stops: Arc<[String]>,
     pub stop_tokens: Vec<u32>,
     pub ignore_eos: bool,
+    pub constraint: Option<Constraint>,
     pub block: Option<BlockRule>,
     /// End with the first line that ends this long after the first token.
     pub time_limit: Option<Duration>,
@@ -88,6 +90,7 @@ pub fn is_keystroke(jobs: &[Job]) -> bool {
         Prompt::Tokens(_) | Prompt::Chat(_) => false,
     };
     is_at_cursor
+        && settings.constraint.is_none()
         && settings.best_of.max(settings.n) <= Some(limits::EDITOR_SEQUENCES)
         && settings.max_tokens != Some(0)
         && settings.priority == 0
@@ -136,6 +139,7 @@ impl Settings {
                 .read("stop_token_ids", "a list of token ids", |value| list(value, whole))?
                 .unwrap_or_default(),
             ignore_eos: fields.is_set("ignore_eos")?,
+            constraint: shapes::read(fields)?,
             no_healing: fields.flag("token_healing")? == Some(false),
             editor_context: fields.read(
                 "editor_context",

@@ -30,6 +30,7 @@ pub const WORKING_BYTES: usize = 512 << 20;
 const EDITORS_SHARE: usize = 16;
 /// This bounds a request's chat messages, and its pieces of other files.
 pub const PARTS: usize = 4096;
+pub const TOOLS: usize = 512;
 /// This bounds the text of `/tokenize`, whose reply can have a number for each byte.
 pub const TOKENIZED_BYTES: usize = 1 << 20;
 /// Only this much of a prediction is read.

@@ -13,7 +13,8 @@ use super::error::Result;
 use super::fields::{Fields, list, whole};
 use super::job::cache_salt;
 use super::models::Need;
-use super::{Proxy, limits};
+use super::{Proxy, conversation, limits};
+use crate::text::Tokenizer;
 
 pub struct Lookup<'a> {
     pub proxy: &'a Proxy,
@@ -70,4 +71,11 @@ pub fn detokenize(mut lookup: Lookup) -> Result<Json<Value>> {
     let bytes = tokens.iter().map(|&id| text.vocabulary().bytes(id).len()).sum();
     limits::check("tokens", bytes, limits::BODY_BYTES, "bytes of text")?;
     Ok(Json(json!({"content": String::from_utf8_lossy(&text.vocabulary().spell(&tokens))})))
+}
+
+pub fn apply_template(mut lookup: Lookup) -> Result<Json<Value>> {
+    let text = &lookup.model(Need::Chat).text;
+    let rendered = text.chat.render(&text.tokenizer, &conversation::read(&mut lookup.fields)?)?;
+    limits::check("messages", rendered.text.len(), limits::BODY_BYTES, "bytes of text")?;
+    Ok(Json(json!({"prompt": Tokenizer::unescape(&rendered.text)})))
 }

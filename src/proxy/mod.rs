@@ -8,6 +8,7 @@ mod answer;
 mod body;
 mod choice;
 mod completer;
+mod conversation;
 mod defaults;
 mod dialects;
 mod echo_offsets;
@@ -28,6 +29,7 @@ mod prompting;
 mod refusals;
 mod routes;
 mod run;
+mod shapes;
 mod users;
 
 use std::time::Duration;

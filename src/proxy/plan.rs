@@ -6,8 +6,12 @@ use super::choice::Choice;
 use super::defaults::{Defaults, Purpose};
 use super::job::{Job, Prompt, Settings};
 use super::limits;
+use super::prompting::Encoded;
 use crate::generation::{Bounds, Error, Request, Standing, ValidRequest, random_bits};
-use crate::text::TextModel;
+use crate::text::{Ending, TextModel};
+
+/// A sequence's matcher takes about this many times the bytes of its grammar's source.
+const GRAMMAR_GROWTH: usize = 16;
 
 #[derive(Default)]
 pub struct Plan {
@@ -30,7 +34,9 @@ impl Plan {
         let copies = self.requests.iter().map(|request| {
             let predicted = size_of_val(&*request.prediction);
             let copied = size_of_val(&*request.prompt) + predicted;
-            2 * (size_of_val(&request.opening[..]) + predicted) + prompt_copies * copied
+            let grammar =
+                request.grammar.as_ref().map_or(0, |each| GRAMMAR_GROWTH * each.source.len());
+            2 * (size_of_val(&request.opening[..]) + predicted) + grammar + prompt_copies * copied
         });
         copies.sum::<usize>() + self.prompt_bytes + 64 * self.logprobs + 2 * self.text_bytes
     }
@@ -78,12 +84,12 @@ impl Planner {
             if let (Prompt::Cursor(cursor), false) = (&mut job.prompt, job.settings.echo) {
                 *cursor = self.text.read_cursor(std::mem::take(cursor));
             }
-            if let Prompt::Chat(messages) = &job.prompt
+            if let Prompt::Chat(chat) = &job.prompt
                 && job.settings.is_plain_unless_tuned
                 && !self.text.is_tuned_for_chat
             {
                 job.prompt = Prompt::Text(
-                    messages.last().map(|last| last.content.clone()).unwrap_or_default(),
+                    chat.messages.last().map(|last| last.content.clone()).unwrap_or_default(),
                 );
             }
             self.add(&mut plan, job, group, client)?;
@@ -94,7 +100,9 @@ impl Planner {
     /// `client` is the best standing that the job can have.
     fn add(&self, plan: &mut Plan, job: Job, group: Group, client: Standing) -> Result<(), Error> {
         let settings = &job.settings;
-        let (prompt, healing) = self.encode(&job)?;
+        let Encoded { tokens: prompt, healing, reply } = self.encode(&job)?;
+        let last = plan.requests.last().and_then(|request| request.grammar.as_ref());
+        let (grammar, reader) = self.structure(&job, reply, last)?;
         let room = self.bounds.context_length.saturating_sub(prompt.len());
         let at_cursor = matches!(job.prompt, Prompt::Cursor(_));
         let purpose = match settings.unchanged {
@@ -114,7 +122,9 @@ impl Planner {
             ),
         };
         let mut end_tokens = settings.stop_tokens.clone();
-        if !settings.ignore_eos {
+        if grammar.is_some() {
+            end_tokens.extend(&self.text.card.end_tokens);
+        } else if !settings.ignore_eos {
             end_tokens.extend(&self.text.card.end_tokens);
             end_tokens.extend(match purpose {
                 _ if at_cursor => self.text.vocabulary().markers(),
@@ -138,6 +148,7 @@ impl Planner {
             prompt_logprobs: settings.logprobs.filter(|_| settings.scores_prompt),
             prediction,
             opening: healing.opening,
+            grammar,
             cache_salt: settings.cache_salt.clone(),
             standing: Standing {
                 // Nobody waits for a request that only warms the cache.
@@ -160,8 +171,11 @@ impl Planner {
             choice.time_limit = settings.time_limit;
             // A next edit's client looks for its markers in the answer.
             choice.shows_markers = !settings.skips_markers.unwrap_or(purpose != Purpose::NextEdit);
-            choice.drops_space =
-                matches!(job.prompt, Prompt::Chat(_)) && self.text.tokenizer.adds_space();
+            choice.shows_tags = request.grammar.is_some() || reader.is_some();
+            choice.reader = reader.clone();
+            choice.drops_space = settings.constraint.is_none()
+                && matches!(&job.prompt, Prompt::Chat(chat) if chat.ending != Ending::Continued)
+                && self.text.tokenizer.adds_space();
             plan.choices.push(choice);
             plan.requests.push(request);
         }

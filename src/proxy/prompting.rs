@@ -6,16 +6,21 @@ use super::choice::Echo;
 use super::job::{Job, Prompt, Settings};
 use super::limits;
 use super::plan::Planner;
-use crate::generation::{Error, MAX_PREDICTION_TOKENS, SUGGESTION_TOKENS};
+use crate::generation::{Error, Grammar, MAX_PREDICTION_TOKENS, SUGGESTION_TOKENS};
 use crate::text::{
-    Block, Cursor, Healing, LineEnds, Output, Room, Style, Suggestion, boundary, with_lf,
+    Block, Chat, Cursor, Healing, LineEnds, Output, ReplyForm, ReplyReader, Room, Style,
+    Suggestion, boundary, with_lf,
 };
 
+#[derive(Default)]
+pub(super) struct Encoded {
+    pub tokens: Vec<u32>,
+    pub healing: Healing,
+    pub reply: ReplyForm,
+}
+
 impl Planner {
-    pub(super) fn encode(
-        &self,
-        Job { prompt, settings }: &Job,
-    ) -> Result<(Vec<u32>, Healing), Error> {
+    pub(super) fn encode(&self, Job { prompt, settings }: &Job) -> Result<Encoded, Error> {
         let (text, salt) = (&self.text, &settings.cache_salt[..]);
         let context = self.bounds.context_length;
         let unit = format!("bytes of text, for a context of {context} tokens,");
@@ -26,24 +31,47 @@ impl Planner {
                 check(written.len())?;
                 text.written_prompt(written, salt)?
             }
-            Prompt::Chat(messages) => {
-                check(messages.iter().map(|message| message.content.len()).sum())?;
-                text.chat.prompt(&text.tokenizer, messages, salt)?
+            Prompt::Chat(chat) => {
+                check(chat.messages.iter().map(|message| message.content.len()).sum())?;
+                let rendered = text.chat.render(&text.tokenizer, chat)?;
+                check(rendered.text.len())?;
+                let tokens = text.tokenizer.encode(&rendered.text, salt)?;
+                return Ok(Encoded { tokens, reply: rendered.reply, ..Encoded::default() });
             }
             Prompt::Cursor(cursor) => {
                 if settings.echo {
                     check(cursor.before.len())?;
                 }
-                return self.lay_out(cursor, settings);
+                let (tokens, healing) = self.lay_out(cursor, settings)?;
+                return Ok(Encoded { tokens, healing, ..Encoded::default() });
             }
         };
-        Ok((tokens, Healing::default()))
+        Ok(Encoded { tokens, ..Encoded::default() })
+    }
+
+    /// The grammar that the answer must follow, and the reader of its parts. The prompts of a batch
+    /// mostly have the same grammar, so the `last` is used again.
+    pub(super) fn structure(
+        &self,
+        Job { prompt, settings }: &Job,
+        reply: ReplyForm,
+        last: Option<&Grammar>,
+    ) -> Result<(Option<Grammar>, Option<ReplyReader>), Error> {
+        let no_chat = Chat::default();
+        let chat = if let Prompt::Chat(chat) = prompt { chat } else { &no_chat };
+        let shape = settings.constraint.as_ref().map(|constraint| &*constraint.shape);
+        let grammar = reply.grammar(chat, shape)?.map(|source| match last {
+            Some(last) if *last.source == source => Ok(last.clone()),
+            _ => self.text.grammars.compile(Grammar::new(source.into(), 0)),
+        });
+        Ok((grammar.transpose()?, reply.reader(chat, shape.is_some())))
     }
 
     /// The size of the KV cache shapes a prompt only if it could not be served otherwise.
     fn lay_out(&self, cursor: &Cursor, settings: &Settings) -> Result<(Vec<u32>, Healing), Error> {
         let style = Style {
-            is_healed: !(settings.no_healing || settings.echo || settings.max_tokens == Some(0)),
+            is_healed: settings.constraint.is_none()
+                && !(settings.no_healing || settings.echo || settings.max_tokens == Some(0)),
             begun_lines: settings.begun_lines.unwrap_or(self.defaults.begun_lines),
         };
         let most = self.editor_context.min(settings.editor_context.unwrap_or(usize::MAX));
@@ -90,6 +118,9 @@ impl Planner {
     }
 
     pub(super) fn output(&self, Job { prompt, settings }: &Job, healing: &Healing) -> Output {
+        if settings.constraint.is_some() {
+            return Output::new(0, LineEnds::AsGenerated, &settings.stops, Suggestion::default());
+        }
         let Prompt::Cursor(cursor) = prompt else {
             let is_rewrite = settings.unchanged.is_some() && settings.skips_markers != Some(false);
             let rules = if is_rewrite { Suggestion::of_next_edit() } else { Suggestion::default() };

@@ -43,6 +43,7 @@ pub fn router(proxy: Arc<Proxy>) -> Router {
         .route("/props", get(llama_cpp::props))
         .route("/tokenize", looking_up(lookups::tokenize))
         .route("/detokenize", looking_up(lookups::detokenize))
+        .route("/apply-template", looking_up(lookups::apply_template))
         .route("/generate", generating(sglang::read))
         .route("/get_model_info", get(model_info))
         .route("/model_info", get(model_info))

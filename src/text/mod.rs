@@ -5,6 +5,7 @@ mod cursor;
 mod cuts;
 mod excerpt;
 mod fim;
+mod grammar;
 mod healing;
 mod layout;
 mod load;
@@ -12,6 +13,7 @@ mod next_edit;
 mod other_files;
 mod output;
 mod pieces;
+mod reply;
 mod repository;
 mod ruler;
 mod stops;
@@ -19,20 +21,26 @@ mod suggestion;
 #[cfg(test)]
 pub mod tests;
 mod tokenizer;
+mod tools;
 mod vocabulary;
 
-pub use chat::{ChatTemplate, Message};
+pub use chat::{Call, Calling, Chat, ChatTemplate, Ending, Message, Tool};
 pub use cursor::{Cursor, Snippet};
 pub use cuts::{boundary, last_bytes};
 pub use excerpt::with_lf;
+pub use grammar::{Grammars, Shape};
 pub use healing::Healing;
 pub use layout::{BegunLines, Room, Style};
 pub use load::TextFiles;
 pub use next_edit::{unchanged_answer, unchanged_reply};
 pub use output::{Cut, LineEnds, Output};
+pub use reply::{ReplyForm, ReplyReader};
 pub use suggestion::{Block, BlockRule, Suggestion};
 pub use tokenizer::Tokenizer;
+pub use tools::CallPart;
 pub use vocabulary::Vocabulary;
+
+use std::sync::Arc;
 
 use crate::generation::Error;
 use crate::model::Card;
@@ -44,21 +52,23 @@ const CODER_NAMES: [&str; 4] = ["coder", "sweep", "zeta", "instinct"];
 /// All of a model but its weights.
 pub struct TextModel {
     pub card: Card,
-    pub tokenizer: Tokenizer,
+    pub tokenizer: Arc<Tokenizer>,
+    pub grammars: Grammars,
     pub chat: ChatTemplate,
     pub is_tuned_for_chat: bool,
     fim: Option<Fim>,
 }
 
 impl TextModel {
-    pub fn new(card: Card, tokenizer: Tokenizer, chat: ChatTemplate) -> Self {
+    pub fn new(card: Card, tokenizer: impl Into<Arc<Tokenizer>>, chat: ChatTemplate) -> Self {
+        let tokenizer = tokenizer.into();
+        let grammars = Grammars::new(tokenizer.clone(), &card);
         let fim = Fim::find(&tokenizer, &card);
         // Only a model that was tuned on its template ends its text as the template ends a turn.
-        let turns =
-            ["user", "assistant", "user"].map(|role| Message { role, content: "Hello".into() });
+        let turns = Chat::of(["user", "assistant", "user"].map(|role| Message::new(role, "Hello")));
         let prompt = chat.prompt(&tokenizer, &turns, b"").unwrap_or_default();
         let is_tuned_for_chat = prompt.iter().skip(1).any(|token| card.end_tokens.contains(token));
-        Self { card, tokenizer, chat, is_tuned_for_chat, fim }
+        Self { card, tokenizer, grammars, chat, is_tuned_for_chat, fim }
     }
 
     pub fn vocabulary(&self) -> &Vocabulary {

@@ -16,7 +16,7 @@ use crate::generation::Error;
 
 /// Put inside a marker's text so that it is not recognised, and taken out again before the text is
 /// split into tokens. A prompt may hold any character, so these are three private ones drawn at random.
-static BREAK: LazyLock<String> =
+pub(super) static BREAK: LazyLock<String> =
     LazyLock::new(|| (0..3).map(|_| fastrand::char('\u{f0000}'..=char::MAX)).collect());
 /// Put before a continuation to take SentencePiece's leading space. It merges with nothing.
 const LEAD: &str = "☺";
@@ -25,6 +25,8 @@ pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
     vocabulary: Vocabulary,
     marker_texts: AhoCorasick,
+    /// The markers, and the other added tokens that a template writes, such as `<tool_call>`.
+    tag_texts: AhoCorasick,
     start: Vec<u32>,
     /// How many tokens `LEAD` takes, if the tokenizer puts a space before every text.
     lead_tokens: Option<usize>,
@@ -36,11 +38,20 @@ impl Tokenizer {
     /// `start` is what goes before every prompt, and `size` the model's vocabulary size.
     pub fn new(inner: tokenizers::Tokenizer, start: Vec<u32>, size: usize) -> anyhow::Result<Self> {
         let vocabulary = Vocabulary::new(&inner, size);
-        let names = vocabulary.markers().iter().filter_map(|&id| inner.id_to_token(id));
-        let texts = names.map(|name| name.trim_start_matches(['▁', ' ']).to_owned());
-        let marker_texts = AhoCorasick::new(texts.filter(|text| !text.is_empty()))?;
-        let mut this =
-            Self { inner, vocabulary, marker_texts, start, lead_tokens: None, pieces: None };
+        let added = inner.get_added_vocabulary().get_added_tokens_decoder();
+        let is_tag = |name: &str| name.contains(['<', '[', '｜']) && name.chars().nth(2).is_some();
+        let tags = added.iter().filter(|(_, token)| is_tag(&token.content)).map(|(id, _)| id);
+        let marker_texts = finder(&inner, vocabulary.markers().iter())?;
+        let tag_texts = finder(&inner, vocabulary.markers().iter().chain(tags))?;
+        let mut this = Self {
+            inner,
+            vocabulary,
+            marker_texts,
+            tag_texts,
+            start,
+            lead_tokens: None,
+            pieces: None,
+        };
 
         let letter = this.encode_whole("a", false)?;
         if letter.first().is_some_and(|&first| this.vocabulary.bytes(first).starts_with(b" ")) {
@@ -72,20 +83,19 @@ impl Tokenizer {
 
     /// `text` such that any marker written in it is encoded as ordinary characters.
     pub fn escape<'a>(&self, text: &'a str) -> Cow<'a, str> {
-        let found = self.marker_texts.find_overlapping_iter(text);
-        let mut starts: Vec<usize> = found.map(|found| found.start()).collect();
-        if starts.is_empty() {
-            return Cow::Borrowed(text);
-        }
-        starts.sort_unstable();
-        let mut escaped = String::with_capacity(text.len());
-        for (at, character) in text.char_indices() {
-            escaped.push(character);
-            if starts.binary_search(&at).is_ok() {
-                escaped.push_str(&BREAK);
-            }
-        }
-        Cow::Owned(escaped)
+        with_breaks(text, self.marker_texts.find_overlapping_iter(text).map(|found| found.start()))
+    }
+
+    /// The same for a chat, where every tag but those that are `spared` stays text.
+    pub fn escape_tags<'a>(&self, text: &'a str, spared: &[&str]) -> Cow<'a, str> {
+        let found = self.tag_texts.find_overlapping_iter(text);
+        let found = found.filter(|found| !spared.contains(&&text[found.range()]));
+        with_breaks(text, found.map(|found| found.start()))
+    }
+
+    /// An escaped text as it was.
+    pub fn unescape(text: &str) -> String {
+        text.replace(&*BREAK, "")
     }
 
     /// Work is remembered only for texts with the same `salt`.
@@ -168,6 +178,32 @@ impl Tokenizer {
         let tokens = splits.into_iter().flat_map(|(_, _, tokens)| tokens.iter().flatten());
         Ok(tokens.map(|token| token.id).collect())
     }
+}
+
+fn finder<'a>(
+    tokenizer: &tokenizers::Tokenizer,
+    tokens: impl Iterator<Item = &'a u32>,
+) -> anyhow::Result<AhoCorasick> {
+    let names = tokens.filter_map(|&id| tokenizer.id_to_token(id));
+    let texts = names.map(|name| name.trim_start_matches(['▁', ' ']).to_owned());
+    Ok(AhoCorasick::new(texts.filter(|text| !text.is_empty()))?)
+}
+
+/// Puts `BREAK` after the characters at `starts`.
+fn with_breaks(text: &str, starts: impl Iterator<Item = usize>) -> Cow<'_, str> {
+    let mut starts: Vec<usize> = starts.collect();
+    if starts.is_empty() {
+        return Cow::Borrowed(text);
+    }
+    starts.sort_unstable();
+    let mut escaped = String::with_capacity(text.len());
+    for (at, character) in text.char_indices() {
+        escaped.push(character);
+        if starts.binary_search(&at).is_ok() {
+            escaped.push_str(&BREAK);
+        }
+    }
+    Cow::Owned(escaped)
 }
 
 fn remove_breaks(part: &mut NormalizedString) {

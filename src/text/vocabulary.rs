@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use super::fim;
+use super::{fim, reply};
 
 pub struct Vocabulary {
     bytes: Vec<Box<[u8]>>,
@@ -64,6 +64,12 @@ impl Vocabulary {
 
     pub fn is_marker(&self, token: u32) -> bool {
         self.markers.binary_search(&token).is_ok()
+    }
+
+    /// Whether a marker is a tag that a model writes around its thoughts or calls. To a grammar, and
+    /// to the reader of a reply, such a marker is text.
+    pub fn is_spoken(&self, marker: u32) -> bool {
+        str::from_utf8(self.bytes(marker)).is_ok_and(reply::has_tag)
     }
 
     /// The text tokens whose bytes begin with `prefix`.

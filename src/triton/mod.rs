@@ -5,6 +5,7 @@ mod api;
 pub mod config;
 mod engines;
 mod entry;
+mod grammars;
 mod metrics;
 mod owned_thread;
 mod panics;

@@ -7,6 +7,7 @@ use anyhow::Result;
 use super::api::{Model, Request};
 use super::config::{self, ModelConfig};
 use super::engines::{SharedEngine, engine_for};
+use super::grammars::Submission;
 use super::pending::PendingRequest;
 use super::responder::Responder;
 use crate::generation::Event;
@@ -15,7 +16,7 @@ use crate::wire::fields::{self, HOW_TO_UPGRADE};
 use crate::wire::probe::BackendInfo;
 use crate::wire::request::Defaults;
 use crate::wire::schema::WINGBEAT_FIELDS;
-use crate::wire::{Call, ResponseBuilder, WITH_HEARTBEATS, ending_in, event};
+use crate::wire::{Call, ResponseBuilder, WITH_HEARTBEATS, event};
 
 pub struct Served {
     shared: Arc<SharedEngine>,
@@ -92,10 +93,15 @@ impl Served {
                 self.tickets().extend(ticket.map(|ticket| (ticket, Arc::downgrade(&pending))));
                 pending.expect(requests.len(), answer);
                 let sinks = (0..).map(|row| responder.sink(&pending, row));
-                if let Err(error) = engine.submit(requests.into_iter().zip(sinks).collect()) {
-                    pending.absorb(0, ending_in(error));
-                    pending.flush();
-                } else if beats {
+                let submission = Submission {
+                    rows: requests.into_iter().zip(sinks).collect(),
+                    refusals: responder.sink(&pending, 0),
+                };
+                match submission.has_grammar() {
+                    true => self.shared.grammars.submit(submission),
+                    false => submission.submit(engine),
+                }
+                if beats {
                     responder.start_beating(&pending);
                 }
             }

@@ -10,7 +10,9 @@ use crate::generation::Error;
 
 /// This rises with each field that changes an answer. A request that uses such a field puts that
 /// number in `needs_version`, so that an older backend refuses it and does not ignore the field.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
+/// The version that brought `grammar`.
+pub const WITH_GRAMMARS: u32 = 2;
 
 /// Tells the user how a stored config comes to declare the input.
 pub const HOW_TO_UPGRADE: &str =
@@ -32,6 +34,12 @@ pub struct OwnFields {
     pub group: u64,
     #[prost(uint32, repeated, tag = "6")]
     pub prediction: Vec<u32>,
+    /// A list of grammars, in the JSON that `llguidance` reads. Empty means none.
+    #[prost(string, tag = "7")]
+    pub grammar: String,
+    /// The fingerprint of the spellings that the client reads the output with, or 0 for any.
+    #[prost(fixed64, tag = "8")]
+    pub vocabulary: u64,
 }
 
 impl OwnFields {

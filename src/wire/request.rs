@@ -1,12 +1,14 @@
 //! A [`Request`] as one row of input tensors, and back.
 
-use super::fields::OwnFields;
+use super::fields::{OwnFields, WITH_GRAMMARS};
 use super::port::DataType;
 use super::probe::{BackendInfo, check_tokenizer};
 use super::schema::*;
 use super::tensor::{Row, WireTensor};
 use super::words;
-use crate::generation::{BeamSearch, Error, Request, Sampling, Standing, TopPDecay, Transition};
+use crate::generation::{
+    BeamSearch, Error, Grammar, Request, Sampling, Standing, TopPDecay, Transition,
+};
 
 /// What a request is read against. The tokens are used when it has no `start_id` or `end_id`.
 #[derive(Clone, Debug, Default)]
@@ -39,6 +41,7 @@ pub fn encode(
         logprobs,
         prompt_logprobs,
         opening,
+        grammar,
         prediction,
         beam_search,
         cache_salt,
@@ -72,14 +75,31 @@ pub fn encode(
     encode_sampling(sampling, &mut tensors);
     let Standing { is_editor, priority, group } = *standing;
     let (tokenizers, prediction) = (tokenizers.to_vec(), prediction.to_vec());
-    let fields = OwnFields { needs_version: 0, tokenizers, is_editor, priority, group, prediction };
+    let fields = OwnFields {
+        needs_version: if grammar.is_some() { WITH_GRAMMARS } else { 0 },
+        tokenizers,
+        is_editor,
+        priority,
+        group,
+        prediction,
+        grammar: grammar.as_ref().map_or("", |grammar| &grammar.source).into(),
+        vocabulary: grammar.as_ref().map_or(0, |grammar| grammar.vocabulary),
+    };
     tensors.extend(fields.write(backend)?);
     Ok(tensors)
 }
 
 pub fn decode(row: Row, defaults: &Defaults) -> Result<Request, Error> {
-    let OwnFields { needs_version: _, tokenizers, is_editor, priority, group, prediction } =
-        OwnFields::read(row)?;
+    let OwnFields {
+        needs_version: _,
+        tokenizers,
+        is_editor,
+        priority,
+        group,
+        prediction,
+        grammar,
+        vocabulary,
+    } = OwnFields::read(row)?;
     // A probe checks this too, but it may be out of date, or have reached another replica.
     check_tokenizer(defaults.tokenizer, &tokenizers)?;
     let beam_search = match row.scalar::<u32>(BEAM_WIDTH)? {
@@ -105,6 +125,7 @@ pub fn decode(row: Row, defaults: &Defaults) -> Result<Request, Error> {
         logprobs: count(NUM_TOP_LOG_PROBS)?.or(return_logprobs.then_some(0)),
         prompt_logprobs: count(NUM_PROMPT_TOP_LOG_PROBS)?,
         opening: decode_opening(row)?,
+        grammar: (!grammar.is_empty()).then(|| Grammar::new(grammar.into(), vocabulary)),
         prediction: prediction.into(),
         beam_search,
         cache_salt: row.scalar(CACHE_SALT)?.unwrap_or_default(),

@@ -93,7 +93,8 @@ ports!(OUTPUTS {
 
 /// The fields of an [`Error::Invalid`] that are not themselves the name of an input, and the
 /// inputs that carry them.
-const FIELDS: [(&str, &str); 11] = [
+const FIELDS: [(&str, &str); 12] = [
+    ("grammar", "the grammar in wingbeat_fields"),
     ("prompt", INPUT_IDS.name),
     ("max_tokens", REQUEST_OUTPUT_LEN.name),
     ("min_tokens", MIN_LENGTH.name),

@@ -76,6 +76,7 @@ fn any_request(r: &mut Rng) -> Request {
                 reset_token: maybe(r, id),
             }),
         },
+        grammar: maybe(r, |r| crate::generation::Grammar::new(id(r).to_string().into(), r.u64(..))),
         end_tokens: some(r, id),
         stop_words: some(r, word),
         bad_words: some(r, word),

@@ -9,7 +9,7 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 FOR_TESTS = ["tiny-llama", "tiny-editor", "fauxpilot", "families", "gguf-files", "quantised"]
-FOR_TESTS += ["real", "qwen-shaped"]
+FOR_TESTS += ["templates", "real", "qwen-shaped"]
 PARTS = [*FOR_TESTS, "qwen-shaped-large"]
 SHARED = ["common.py", "sample.txt", "../../scripts/requirements/oracle.txt"]
 

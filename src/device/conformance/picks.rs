@@ -71,7 +71,8 @@ pub fn random_sample(random: &mut fastrand::Rng, step: &mut Step, vocab: u32) ->
         choices[random.usize(..choices.len())]
     }
     let (adjusted, allowed) = (step.adjustments.len(), step.allowed.len());
-    let (share, allow) = (one_of(random, &[0.0, 0.02, 1.0]), one_of(random, &[0.0, 0.0, 0.05]));
+    let (share, allow) =
+        (one_of(random, &[0.0, 0.02, 1.0]), one_of(random, &[0.0, 0.0, 0.05, 0.99]));
     let (row, overridden) = (step.samples.len(), one_of(random, &[0.0, 0.0, 0.01, 0.5]));
     for token in 0..vocab {
         if random.f32() < overridden {
@@ -83,10 +84,10 @@ pub fn random_sample(random: &mut fastrand::Rng, step: &mut Step, vocab: u32) ->
             let add = one_of(random, &[0.0, -1.5, 4.0, f32::NEG_INFINITY]);
             step.adjustments.push(Adjustment { token, repeated: random.bool(), add });
         }
-        if random.f32() < allow {
-            step.allowed.push(token);
-        }
     }
+    // A mask may be shorter than the vocabulary.
+    let masked = 0..one_of(random, &[vocab, vocab / 2]);
+    crate::device::write_mask(masked.filter(|_| random.f32() < allow), &mut step.allowed);
     let listed = step.adjustments.len();
     let if_input =
         one_of(random, &[&[][..], &[], &[Adjustment::OTHER], &[1, 0, Adjustment::OTHER]]);

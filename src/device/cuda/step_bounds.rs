@@ -71,9 +71,8 @@ impl StepBounds {
             assert!(listed && !given, "a sample names an unknown token");
             checked = sample.adjustments.clone();
         }
-        let overridden = step.overrides.iter().map(|each| each.adjustment.token);
-        let mut listed = step.allowed.iter().copied().chain(overridden);
-        assert!(listed.all(|id| self.is_token(id)), "a list names an unknown token");
+        let mut overridden = step.overrides.iter().map(|each| each.adjustment.token);
+        assert!(overridden.all(|id| self.is_token(id)), "a list names an unknown token");
     }
 }
 
@@ -116,7 +115,6 @@ mod tests {
             |step| step.samples[0].allowed = 0..2,
             |step| step.adjustments[0].token = 9,
             |step| step.overrides[0].adjustment.token = 9,
-            |step| step.allowed[0] = 9,
         ];
         for fault in faults {
             let mut step = fitting.clone();

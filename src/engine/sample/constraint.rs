@@ -1,71 +1,66 @@
-//! Limits the first tokens of an output to those that a request's `opening` allows.
+//! What limits the tokens of an output: a healed cursor's opening, or a grammar.
 
-use std::sync::Arc;
+use super::opening::Opening;
+use crate::generation::{Error, Request};
 
-use crate::engine::draft::MAX_DRAFT;
-use crate::generation::Transition;
-
-/// A state machine over tokens. A clone shares the transitions, so it is a cheap snapshot.
-#[derive(Clone)]
-pub struct PrefixConstraint {
-    machine: Arc<Machine>,
-    /// This is `None` once the output is free.
-    state: Option<u32>,
-}
-
-struct Machine {
-    /// These are sorted by state, and then by token.
-    transitions: Vec<Transition>,
-    likely_tokens: Vec<u32>,
-}
-
-impl PrefixConstraint {
-    pub fn new(opening: &[Transition]) -> Self {
-        let mut transitions = opening.to_vec();
-        transitions.sort_by_key(|edge| (edge.from, edge.token));
-        transitions.dedup_by_key(|edge| (edge.from, edge.token));
-        let first_from = |state| opening.iter().find(|edge| edge.from == state);
-        let likely = std::iter::successors(first_from(0), |edge| first_from(edge.to));
-        let likely_tokens = likely.map(|edge| edge.token).take(MAX_DRAFT).collect();
-        let machine = Arc::new(Machine { transitions, likely_tokens });
-        let mut constraint = Self { machine, state: None };
-        constraint.enter(0);
-        constraint
-    }
-
+pub trait Constraint: Send {
     /// Whether it still limits the next token.
-    pub fn is_active(&self) -> bool {
-        self.state.is_some()
+    fn is_active(&self) -> bool;
+
+    /// Appends the mask of the tokens that may come next.
+    fn write_mask(&mut self, masks: &mut Vec<u32>);
+
+    /// Returns whether the token could come next. If not, the constraint is of no further use.
+    fn push(&mut self, token: u32) -> bool;
+
+    /// Some of the next tokens, if there is no choice in them.
+    fn forced(&mut self) -> Vec<u32>;
+
+    /// The tokens with which the output is expected to begin.
+    fn likely_start(&self) -> &[u32] {
+        &[]
     }
 
-    /// The tokens with which the request expects its output to begin.
-    pub fn likely_tokens(&self) -> &[u32] {
-        &self.machine.likely_tokens
+    /// Why no token may come next, if that is so.
+    fn failure(&self) -> Option<Error> {
+        None
     }
 
-    /// The tokens that may come next, in ascending order. It yields none once the output is free.
-    pub fn allowed(&self) -> impl Iterator<Item = u32> + Clone {
-        self.edges().iter().map(|edge| edge.token)
-    }
+    fn snapshot(&self) -> Box<dyn Constraint>;
+}
 
-    pub fn push(&mut self, token: u32) {
-        if let Some(edge) = self.edges().iter().find(|edge| edge.token == token) {
-            self.enter(edge.to);
+impl Clone for Box<dyn Constraint> {
+    fn clone(&self) -> Self {
+        self.snapshot()
+    }
+}
+
+pub fn of(request: &Request) -> Option<Box<dyn Constraint>> {
+    let constraint: Box<dyn Constraint> = match &request.grammar {
+        Some(grammar) => Box::new(grammar.matcher()),
+        None => Box::new(Opening::new(&request.opening)),
+    };
+    constraint.is_active().then_some(constraint)
+}
+
+/// Makes a draft of `guesses`, each of which comes with its chance. Forced tokens take their place,
+/// and are certain. The guesses are given up at the first that is wrong or is not allowed.
+pub fn steer(
+    mut constraint: Option<Box<dyn Constraint>>,
+    guesses: impl Iterator<Item = (u32, f32)>,
+) -> impl Iterator<Item = (u32, f32)> {
+    let (mut guesses, mut forced) = (Some(guesses), Vec::new().into_iter());
+    let mut chance = 1.0;
+    std::iter::from_fn(move || {
+        let guess = guesses.as_mut().and_then(Iterator::next);
+        let Some(constraint) = &mut constraint else { return guess };
+        if forced.len() == 0 {
+            forced = constraint.forced().into_iter();
         }
-    }
-
-    fn enter(&mut self, state: u32) {
-        self.state = Some(state);
-        if self.edges().is_empty() {
-            self.state = None;
-        }
-    }
-
-    /// The transitions that leave the present state.
-    fn edges(&self) -> &[Transition] {
-        let Some(state) = self.state else { return &[] };
-        let all = &self.machine.transitions;
-        let rest = &all[all.partition_point(|edge| edge.from < state)..];
-        &rest[..rest.partition_point(|edge| edge.from == state)]
-    }
+        let token;
+        (token, chance) = forced.next().map(|token| (token, chance)).or(guess)?;
+        guesses.take_if(|_| guess.is_none_or(|(guess, _)| guess != token));
+        constraint.push(token).then_some((token, chance))
+    })
+    .fuse()
 }

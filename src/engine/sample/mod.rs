@@ -2,6 +2,8 @@
 
 mod constraint;
 mod endings;
+mod grammar;
+mod opening;
 mod penalties;
 mod stops;
 #[cfg(test)]
@@ -9,9 +11,9 @@ mod tests;
 
 use std::sync::Arc;
 
-use crate::device::{Draw, Outcome, Override, Pick, Picked, Report, Sample, Step};
+use crate::device::{Draw, Outcome, Override, Pick, Picked, Report, Sample, Step, masked_tokens};
 use crate::generation::{Error, Finish, Logprobs, MAX_BEAM_WIDTH, ValidRequest, random_bits};
-use constraint::PrefixConstraint;
+use constraint::Constraint;
 use penalties::{Penalties, SharedList};
 use stops::Stops;
 
@@ -24,7 +26,8 @@ pub struct SamplingState {
     request: Arc<ValidRequest>,
     vocab_size: usize,
     penalties: Penalties,
-    constraint: PrefixConstraint,
+    /// This is `None` once the output is free.
+    constraint: Option<Box<dyn Constraint>>,
     stops: Arc<Stops>,
     /// The request's top-p, after its decay so far.
     top_p: f32,
@@ -35,7 +38,7 @@ impl SamplingState {
         Self {
             vocab_size,
             penalties: Penalties::new(request.clone(), vocab_size),
-            constraint: PrefixConstraint::new(&request.opening),
+            constraint: constraint::of(&request),
             stops: Arc::new(Stops::new(&request)),
             top_p: request.sampling.top_p,
             request,
@@ -44,13 +47,22 @@ impl SamplingState {
 
     /// Whether the next sample cannot be described until the token before it is known.
     pub fn needs_last_token(&self) -> bool {
-        self.constraint.is_active()
+        self.constraint.is_some()
             || self.request.sampling.top_p_decay.is_some()
             || self.penalties.need_last_token()
     }
 
-    pub fn constraint(&self) -> &PrefixConstraint {
-        &self.constraint
+    /// The tokens with which the output is expected to begin.
+    pub fn likely_start(&self) -> &[u32] {
+        self.constraint.as_ref().map_or(&[], |constraint| constraint.likely_start())
+    }
+
+    /// The draft that its constraint makes of `guesses`.
+    pub fn steer<G>(&self, guesses: G) -> impl Iterator<Item = (u32, f32)> + use<G>
+    where
+        G: Iterator<Item = (u32, f32)>,
+    {
+        constraint::steer(self.constraint.clone(), guesses)
     }
 
     /// Takes note of one more token of output.
@@ -63,7 +75,7 @@ impl SamplingState {
             };
         }
         self.penalties.push(token);
-        self.constraint.push(token);
+        self.constraint.take_if(|constraint| constraint.push(token) && !constraint.is_active());
     }
 
     /// Adds the sample that picks the token at `position` from `row`, and one for the row of each
@@ -79,6 +91,9 @@ impl SamplingState {
     ) {
         let mut shared = self.penalties.share(tokens, position, step);
         self.add_sample(tokens, position, row, &mut shared, step);
+        if draft.is_empty() {
+            return;
+        }
         let (known, constraint, top_p) = (tokens.len(), self.constraint.clone(), self.top_p);
         for (ahead, &guess) in (1..).zip(draft) {
             tokens.push(guess);
@@ -98,7 +113,10 @@ impl SamplingState {
     /// Why the device had no token to put after `tokens`.
     pub fn explain_no_token(&self, tokens: &[u32]) -> Error {
         let position = tokens.len();
-        if self.penalties.banned_after(tokens) == self.vocab_size && !self.constraint.is_active() {
+        if let Some(failure) = self.constraint.as_ref().and_then(|each| each.failure()) {
+            return failure;
+        }
+        if self.penalties.banned_after(tokens) == self.vocab_size && self.constraint.is_none() {
             return Error::invalid("bad_words", format!("every token is banned at {position}"));
         }
         not_finite(position)
@@ -113,9 +131,12 @@ impl SamplingState {
         step: &mut Step,
     ) {
         let first_allowed = step.allowed.len();
-        step.allowed.extend(self.constraint.allowed());
+        if let Some(constraint) = &mut self.constraint {
+            constraint.write_mask(&mut step.allowed);
+        }
         self.penalties.renew(shared, tokens, position, step);
-        let overrides = self.penalties.overrides(shared, tokens, self.constraint.allowed(), step);
+        let allowed = masked_tokens(&step.allowed[first_allowed..]);
+        let overrides = self.penalties.overrides(shared, tokens, allowed, step);
         let overrides =
             overrides.iter().map(|&adjustment| Override { row: row as u32, adjustment });
         step.overrides.extend(overrides);

@@ -111,12 +111,13 @@ impl Scheduler {
         self.sweep();
     }
 
-    /// Whether the next step can be chosen before the one in flight is read. It is all or none,
-    /// because a sequence that sat out every other step would run at half speed.
+    /// Whether the next step can be chosen before the one in flight is read. A sequence that
+    /// sits out every other step runs at half speed, so only one with a grammar does, for others' sake.
     pub fn can_run_ahead(&self) -> bool {
         let mut tiers = std::iter::successors(self.tier_from(0), |tier| self.tier_from(tier.end));
         // Pages are only taken from a sequence while it is in no step.
         !self.short_of_pages
+            && !self.sequences.iter().all(Sequence::has_grammar)
             && !tiers.any(|tier| {
                 let budget = self.draft_budget(tier.clone(), self.capacity.max_rows);
                 self.sequences[tier].iter().any(|each| each.needs_outcome(&budget))

@@ -173,6 +173,12 @@ impl Sequence {
         matches!(self.client, Client::Beam(..))
     }
 
+    /// Its next mask depends on its last token, so it sits out each step that is chosen before
+    /// that token has been read.
+    pub fn has_grammar(&self) -> bool {
+        self.request.grammar.is_some()
+    }
+
     /// The most rows that its output can take.
     pub fn most_output(&self) -> usize {
         self.request.max_tokens * self.request.beam_search.as_ref().map_or(1, |search| search.width)
@@ -197,7 +203,7 @@ impl Sequence {
     /// How many rows it could be given now, guesses aside.
     pub fn rows_wanted(&self) -> usize {
         let last_is_needless = self.tokens.len() + 1 == self.max_length();
-        let unread = self.unread().is_some() && !last_is_needless;
+        let unread = self.unread().is_some() && !last_is_needless && !self.has_grammar();
         self.tokens.len() + usize::from(unread) - self.scheduled
     }
 

@@ -11,6 +11,7 @@ impl Sequence {
         // The first guess is for the token in flight, so only the second could be drafted.
         let second_guess = || self.drafter.as_ref()?.guesses().nth(1);
         self.unread().is_some()
+            && !self.has_grammar()
             && (self.is_beam()
                 || !self.draft.is_empty()
                 || self.sampling.needs_last_token()
@@ -20,12 +21,12 @@ impl Sequence {
     /// Chooses the guesses that follow its next row, and takes pages for them.
     pub fn draft(&mut self, pool: &mut PagePool, budget: &mut DraftBudget) {
         let Some(drafter) = &self.drafter else { return };
-        if self.is_in_flight() || self.sampling.constraint().is_active() {
+        if self.is_in_flight() {
             return;
         }
         let known = self.tokens.len();
         let most = budget.longest.min(self.max_length().saturating_sub(known + 1));
-        for (guess, chance) in drafter.guesses().take(most) {
+        for (guess, chance) in self.sampling.steer(drafter.guesses()).take(most) {
             if !budget.would_pay(chance)
                 || !pool.grow(&mut self.table, known + self.draft.len() + 1)
             {
@@ -38,19 +39,20 @@ impl Sequence {
 
     /// Lets up to `most` guesses follow the last rows of its prompt. A healed cursor's output often
     /// begins by spelling again what was typed, which would take a step for each token. The start
-    /// of a prediction is tried there too.
+    /// of a prediction or a grammar is tried there too.
     pub fn draft_opening(&mut self, pool: &mut PagePool, most: usize) {
-        if self.drafter.is_none() || self.prefill.is_none() || self.is_in_flight() {
+        if most == 0 || self.drafter.is_none() || self.prefill.is_none() || self.is_in_flight() {
             return;
         }
         let likely = match &*self.request.prediction {
-            [] => self.sampling.constraint().likely_tokens(),
+            [] => self.sampling.likely_start(),
             predicted => predicted,
         };
-        let count =
-            likely.len().min(most).min(MAX_DRAFT).min(self.request.max_tokens.saturating_sub(1));
-        if pool.grow(&mut self.table, self.tokens.len() + count) {
-            self.draft.extend(&likely[..count]);
+        let most = most.min(MAX_DRAFT).min(self.request.max_tokens.saturating_sub(1));
+        let steered = self.sampling.steer(likely.iter().map(|&token| (token, 1.0)));
+        self.draft.extend(steered.take(most).map(|(token, _)| token));
+        if !pool.grow(&mut self.table, self.tokens.len() + self.draft.len()) {
+            self.draft.clear();
         }
     }
 

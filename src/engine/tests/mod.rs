@@ -1,6 +1,7 @@
 //! What the engine's tests share: a client, and a rig that turns the engine by hand.
 
 mod faults;
+mod grammars;
 mod model_based;
 mod one_answer;
 mod plain;

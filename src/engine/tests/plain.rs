@@ -2,7 +2,7 @@
 
 use super::Answer;
 use super::toy::{Model, VOCAB};
-use crate::device::{Adjustment, Draw, Outcome, Pick, Report, Sample, Step, sampling};
+use crate::device::{Adjustment, Draw, Outcome, Pick, Report, Sample, Step, sampling, write_mask};
 use crate::generation::{Beam, BeamSearch, Finish, Logprobs, Request, random_bits};
 
 pub fn answer(model: Model, request: &Request) -> Answer {
@@ -74,8 +74,13 @@ fn next(
         leaving(state).find(|edge| edge.token == token).map(|edge| edge.to)
     });
     let mut allowed: Vec<u32> = state.into_iter().flat_map(leaving).map(|e| e.token).collect();
-    allowed.sort_unstable();
-    allowed.dedup();
+    if let Some(grammar) = &request.grammar {
+        let mut matcher = grammar.matcher();
+        output.iter().for_each(|&token| matcher.consume_token(token).unwrap());
+        allowed.extend(matcher.compute_mask_or_eos().unwrap().iter());
+    }
+    let mut mask = Vec::new();
+    write_mask(allowed.iter().copied(), &mut mask);
     let banned = |token: u32| {
         let longer = [tokens, &[token]].concat();
         request.bad_words.iter().any(|word| longer.ends_with(word))
@@ -99,11 +104,10 @@ fn next(
         repetition_penalty: sampling.repetition_penalty,
         adjustments: 0..VOCAB,
         if_input: 0..0,
-        allowed: 0..allowed.len(),
+        allowed: 0..mask.len(),
         report: Some(report),
     };
-    let step =
-        Step { adjustments: adjustments.collect(), allowed: allowed.clone(), ..Step::default() };
+    let step = Step { adjustments: adjustments.collect(), allowed: mask, ..Step::default() };
     let mut outcome = Outcome::default();
     sampling::sample(
         &step,

@@ -37,6 +37,7 @@ impl Workload {
             logprobs: Some(self.random.usize(..4)).filter(|_| self.random.usize(..4) > 0),
             prompt_logprobs: self.sometimes(3, |w| w.random.usize(..3)),
             opening: self.sometimes(6, Self::opening).unwrap_or_default(),
+            grammar: None,
             prediction: Default::default(),
             beam_search: self.sometimes(10, |w| BeamSearch {
                 width: w.random.usize(1..=3),

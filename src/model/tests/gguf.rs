@@ -5,7 +5,7 @@ use std::fs;
 use super::refusals::replace;
 use super::{Copied, assert_fails, load, locate, oracle};
 use crate::model::{Checkpoint, read_json};
-use crate::text::{Message, TextFiles, TextModel};
+use crate::text::{Chat, Message, TextFiles, TextModel};
 
 const FILE: &str = "tiny.gguf";
 
@@ -62,7 +62,7 @@ fn a_gguf_needs_no_other_file_and_reads_none() {
     );
     assert!(model.card.is_named("gpt-2"));
     assert_eq!(model.fim_family(), expected.fim_family());
-    let chat = [Message { role: "user", content: "Hi <|im_end|>".into() }];
+    let chat = Chat::of([Message::new("user", "Hi <|im_end|>")]);
     let prompt = |model: &TextModel| model.chat.prompt(&model.tokenizer, &chat, b"").unwrap();
     assert_eq!(prompt(&model), prompt(&expected));
     assert_eq!(

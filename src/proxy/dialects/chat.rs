@@ -7,11 +7,12 @@ use serde_json::{Value, json};
 use super::openai::{self, Envelope, label};
 use super::{Body, Dialect, Reading, completions};
 use crate::proxy::choice::{Part, Token};
+use crate::proxy::conversation;
 use crate::proxy::error::Result;
 use crate::proxy::fields::{Fields, Names};
 use crate::proxy::job::{Job, Prompt, Settings};
 use crate::proxy::run::Run;
-use crate::text::{Cursor, Message, Vocabulary, unchanged_reply};
+use crate::text::{CallPart, Cursor, Vocabulary, unchanged_reply};
 
 const CHUNK: &str = "chat.completion.chunk";
 
@@ -40,11 +41,6 @@ fn read_with(
 ) -> Result<Reading> {
     let mut fields = Fields::new(body, names);
     let streamed = fields.is_set("stream")?;
-    fields.refuse(&["tools", "functions"])?;
-    let mut format = fields.object("response_format")?;
-    if format.text("type")?.is_some_and(|kind| kind != "text") {
-        return Err(format.invalid("type", "only text is supported"));
-    }
     let mut settings = Settings::read(&mut fields)?;
     settings.max_tokens = fields.count_or_default("max_completion_tokens")?.or(settings.max_tokens);
     let top = fields.count("top_logprobs")?;
@@ -58,12 +54,13 @@ fn read_with(
     Ok(Reading { dialect: Box::new(dialect), jobs: jobs(&mut fields, settings)?, streamed })
 }
 
-/// Reads `messages`.
+/// Reads `messages`, and what goes with them.
 pub fn job(fields: &mut Fields, settings: Settings) -> Result<Job> {
-    let messages = messages(fields)?;
-    let unchanged = messages.last().and_then(|last| unchanged_reply(&last.content)).map(Into::into);
+    let chat = conversation::read(fields)?;
+    let unchanged =
+        chat.messages.last().and_then(|last| unchanged_reply(&last.content)).map(Into::into);
     Ok(Job {
-        prompt: Prompt::Chat(messages),
+        prompt: Prompt::Chat(chat),
         settings: Settings { unchanged, clamps_max_tokens: true, ..settings },
     })
 }
@@ -74,17 +71,12 @@ impl Dialect for Chat {
     }
 
     fn whole(&self, run: &Run, choices: Vec<Part>) -> Value {
-        let choice = |part: &Part| {
-            self.choice(run, part, "message", json!({"role": "assistant", "content": part.text}))
-        };
+        let choice = |part: &Part| self.choice(run, part, "message", message(part, true, true));
         self.envelope.whole(run, "chat.completion", choices.iter().map(choice).collect())
     }
 
     fn chunk(&mut self, run: &Run, part: Part) -> Value {
-        let delta = match self.begun.insert(part.index) {
-            true => json!({"role": "assistant", "content": part.text}),
-            false => json!({"content": part.text}),
-        };
+        let delta = message(&part, self.begun.insert(part.index), false);
         self.envelope.chunk(run, CHUNK, self.choice(run, &part, "delta", delta))
     }
 
@@ -102,23 +94,36 @@ impl Chat {
     }
 }
 
-fn messages(fields: &mut Fields) -> Result<Vec<Message>> {
-    let messages = fields.objects("messages")?;
-    if messages.is_empty() {
-        return Err(fields.invalid("messages", "must hold at least one message"));
+/// Writes a whole message, or what one has gained.
+fn message(part: &Part, has_role: bool, is_whole: bool) -> Value {
+    let mut message = if has_role { json!({"role": "assistant"}) } else { json!({}) };
+    let has_only_more =
+        part.text.is_empty() && (!part.calls.is_empty() || !is_whole && !part.thoughts.is_empty());
+    message["content"] = (!has_only_more).then_some(part.text.as_str()).into();
+    if !part.thoughts.is_empty() {
+        message["reasoning_content"] = part.thoughts.as_str().into();
     }
-    messages.into_iter().map(message).collect()
+    let call = |CallPart { index, name, arguments }: &CallPart| {
+        let mut call = match name {
+            Some(name) => {
+                json!({"id": call_id(), "type": "function", "function": {"name": name, "arguments": arguments}})
+            }
+            None => json!({"function": {"arguments": arguments}}),
+        };
+        if !is_whole {
+            call["index"] = (*index).into();
+        }
+        call
+    };
+    if !part.calls.is_empty() {
+        message["tool_calls"] = part.calls.iter().map(call).collect();
+    }
+    message
 }
 
-fn message(mut fields: Fields) -> Result<Message> {
-    fields.refuse(&["images"])?;
-    let role = match fields.text("role")?.unwrap_or_default().to_ascii_lowercase().as_str() {
-        "system" | "developer" => "system",
-        "user" => "user",
-        "assistant" => "assistant",
-        _ => return Err(fields.invalid("role", "must be system, developer, user or assistant")),
-    };
-    Ok(Message { role, content: fields.text_parts("content")?.join("\n") })
+/// Mistral's models know only ids of this form, and others do not mind it.
+pub fn call_id() -> String {
+    std::iter::repeat_with(fastrand::alphanumeric).take(9).collect()
 }
 
 fn logprobs(token: &Token, vocabulary: &Vocabulary) -> Value {

@@ -51,7 +51,6 @@ pub fn infill(body: Body) -> Result<Reading> {
 }
 
 fn settings(fields: &mut Fields) -> Result<Settings> {
-    fields.refuse(&["grammar", "json_schema"])?;
     let above_zero = |count: Option<usize>| count.filter(|&count| count > 0);
     let milliseconds = above_zero(fields.count_or_default("t_max_predict_ms")?);
     Ok(Settings {

@@ -18,7 +18,8 @@ use crate::proxy::job::{Job, Prompt, Settings};
 use crate::proxy::lookups::look_up;
 use crate::proxy::models::Need;
 use crate::proxy::run::Run;
-use crate::text::{Cursor, Message};
+use crate::proxy::{conversation, shapes};
+use crate::text::{CallPart, Chat, Cursor, Message};
 
 /// Clients refuse a server that is older than the features that they use.
 const API_VERSION: &str = "0.12.0";
@@ -26,11 +27,13 @@ const NAMES: Names = &[("max_tokens", "num_predict"), ("repetition_penalty", "re
 
 struct Ollama {
     is_chat: bool,
+    /// A call is sent only once it is whole.
+    calls: Vec<CallPart>,
 }
 
 pub fn generate(body: Body) -> Result<Reading> {
     let mut fields = Fields::new(body, NAMES);
-    fields.refuse(&["template", "context", "images", "format"])?;
+    fields.refuse(&["template", "context", "images"])?;
     let mut settings = settings(&mut fields)?;
     let is_raw = fields.is_set("raw")?;
     // Clients in Go send every field, even an empty one. From others, an empty suffix is a file's end.
@@ -55,28 +58,27 @@ pub fn generate(body: Body) -> Result<Reading> {
     } else {
         let system = fields.text("system")?.filter(|text| !text.is_empty());
         let said = [("system", system), ("user", fields.text("prompt")?)];
-        let messages = said
-            .into_iter()
-            .filter_map(|(role, content)| Some(Message { role, content: content? }));
+        let messages =
+            said.into_iter().filter_map(|(role, content)| Some(Message::new(role, content?)));
         settings.is_plain_unless_tuned = true;
-        vec![Job { prompt: Prompt::Chat(messages.collect()), settings }]
+        let chat = Chat { variables: conversation::variables(&mut fields)?, ..Chat::of(messages) };
+        vec![Job { prompt: Prompt::Chat(chat), settings }]
     };
-    reading(Ollama { is_chat: false }, jobs, fields)
+    reading(false, jobs, fields)
 }
 
 pub fn chat(body: Body) -> Result<Reading> {
     let mut fields = Fields::new(body, NAMES);
-    fields.refuse(&["tools", "format"])?;
     let settings = settings(&mut fields)?;
     let only_loads =
         fields.peek("messages").as_array().map_or(fields.peek("messages").is_null(), Vec::is_empty);
     let jobs = if only_loads { Vec::new() } else { vec![chat::job(&mut fields, settings)?] };
-    reading(Ollama { is_chat: true }, jobs, fields)
+    reading(true, jobs, fields)
 }
 
-fn reading(dialect: Ollama, jobs: Vec<Job>, mut fields: Fields) -> Result<Reading> {
+fn reading(is_chat: bool, jobs: Vec<Job>, mut fields: Fields) -> Result<Reading> {
     let streamed = fields.flag("stream")?.unwrap_or(true);
-    Ok(Reading { dialect: Box::new(dialect), jobs, streamed })
+    Ok(Reading { dialect: Box::new(Ollama { is_chat, calls: Vec::new() }), jobs, streamed })
 }
 
 fn settings(fields: &mut Fields) -> Result<Settings> {
@@ -88,7 +90,9 @@ fn settings(fields: &mut Fields) -> Result<Settings> {
     if options.peek("max_tokens").as_f64().is_some_and(|count| count <= 0.0) {
         options.take("max_tokens");
     }
-    Ok(Settings { n: None, clamps_max_tokens: true, ..Settings::read(&mut options)? })
+    let settings = Settings::read(&mut options)?;
+    let constraint = shapes::read_format(fields)?.or(shapes::read(fields)?).or(settings.constraint);
+    Ok(Settings { n: None, clamps_max_tokens: true, constraint, ..settings })
 }
 
 impl Dialect for Ollama {
@@ -104,7 +108,10 @@ impl Dialect for Ollama {
         self.reply(run, &choices.pop().unwrap_or_default(), true)
     }
 
-    fn chunk(&mut self, run: &Run, part: Part) -> Value {
+    fn chunk(&mut self, run: &Run, mut part: Part) -> Value {
+        part.calls.drain(..).for_each(|call| call.join(&mut self.calls));
+        let unfinished = usize::from(!run.is_done());
+        part.calls = self.calls.drain(..self.calls.len().saturating_sub(unfinished)).collect();
         self.reply(run, &part, run.is_done())
     }
 }
@@ -115,6 +122,20 @@ impl Ollama {
         match self.is_chat {
             true => reply["message"] = json!({"role": "assistant", "content": part.text}),
             false => reply["response"] = part.text.as_str().into(),
+        }
+        let said = if self.is_chat { &mut reply["message"] } else { &mut reply };
+        if !part.thoughts.is_empty() {
+            said["thinking"] = part.thoughts.as_str().into();
+        }
+        // A call that was cut short cannot be put as an object.
+        let call = |CallPart { index, name, arguments }: &CallPart| {
+            let arguments: Value = serde_json::from_str(arguments).ok()?;
+            Some(
+                json!({"id": chat::call_id(), "function": {"index": index, "name": name, "arguments": arguments}}),
+            )
+        };
+        if !part.calls.is_empty() {
+            said["tool_calls"] = part.calls.iter().filter_map(call).collect();
         }
         if done {
             reply["done_reason"] = match part.end {
@@ -166,10 +187,12 @@ pub async fn show(State(proxy): State<Arc<Proxy>>, request: Request) -> Result<J
     let (family, context) =
         (&model.text.card.model_type, model.planner().await?.bounds.context_length);
     // Plugins fill in the middle only if the template has a place for the suffix.
-    let (template, capabilities) = match model.text.fim_family() {
+    let (template, mut capabilities) = match model.text.fim_family() {
         Some(_) => ("{{ .Prompt }}{{ .Suffix }}", vec!["completion", "insert"]),
         None => ("{{ .Prompt }}", vec!["completion"]),
     };
+    capabilities.extend(model.text.chat.call_family().map(|_| "tools"));
+    capabilities.extend(model.text.chat.thinks().then_some("thinking"));
     Ok(Json(json!({
         "template": template,
         "parameters": format!("num_ctx {context}"),

@@ -63,7 +63,11 @@ impl Envelope {
 
 /// Writes one choice, with `content` under `key`.
 pub fn choice(part: &Part, key: &str, content: Value, logprobs: Option<Value>) -> Value {
-    let reason = part.end.as_ref().map(|end| if *end == End::Length { "length" } else { "stop" });
+    let reason = part.end.as_ref().map(|end| match end {
+        End::Length => "length",
+        End::Token(_) if part.has_calls => "tool_calls",
+        _ => "stop",
+    });
     let entries = [
         ("index", part.index.into()),
         (key, content),

@@ -11,6 +11,7 @@ use crate::proxy::error::Result;
 use crate::proxy::fields::{Fields, Names};
 use crate::proxy::job::{Job, Prompt, Settings, cache_salt, priority};
 use crate::proxy::run::Run;
+use crate::proxy::shapes;
 use crate::text::{Cut, Vocabulary};
 
 const DEFAULT_MAX_TOKENS: usize = 128;
@@ -48,14 +49,15 @@ pub fn read(body: Body) -> Result<Reading> {
     let scored_from = logprobs.and(fields.count_or_default("logprob_start_len")?);
     let cache_salt = cache_salt(&mut fields)?;
     let priority = priority(&fields);
+    let constraint = shapes::read(&mut fields)?;
     let settings = |mut parameters: Fields| {
-        parameters.refuse(&["json_schema", "regex", "ebnf", "structural_tag", "stop_regex"])?;
         let read = Settings::read(&mut parameters)?.or_max_tokens(DEFAULT_MAX_TOKENS);
         Ok(Settings {
             logprobs,
             scores_prompt: scored_from.is_some(),
             cache_salt: cache_salt.clone().unwrap_or(read.cache_salt),
             priority: priority.unwrap_or(read.priority),
+            constraint: read.constraint.or(constraint.clone()),
             ..read
         })
     };

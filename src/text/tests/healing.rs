@@ -44,9 +44,9 @@ fn a_file_cut_anywhere_can_go_on_with_its_own_tokens() {
     let lines: Vec<&str> = text.split_inclusive('\n').collect();
     let published =
         ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2", "EleutherAI/pythia-70m"];
-    let tokenizers = (published.into_iter().map(|name| Tokenizer::alone(name).unwrap()))
+    let tokenizers = (published.into_iter().map(|name| Tokenizer::alone(name).unwrap().into()))
         .chain(KINDS.map(|kind| model(kind, &[]).tokenizer))
-        .chain([trained_with_joined_signs(&text)]);
+        .chain([std::sync::Arc::new(trained_with_joined_signs(&text))]);
     for (index, tokenizer) in tokenizers.enumerate() {
         let (mut random, mut broken, mut deep) = (fastrand::Rng::with_seed(index as u64), 0, 0);
         let encode = |text: &str| tokenizer.encode(&tokenizer.escape(text), b"").unwrap();

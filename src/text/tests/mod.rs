@@ -2,8 +2,10 @@
 
 mod block;
 mod editor;
+mod grammars;
 mod healing;
 mod output;
+mod replies;
 mod steadiness;
 mod suggestion;
 mod tokenizer;

@@ -1,5 +1,5 @@
 use super::*;
-use crate::text::Message;
+use crate::text::{Chat, Message};
 
 const PARTS: &[&str] = &[
     "def", " ", "  ", "\n", "\r\n", "\t", "x", " self", "'s", "12", "é", "字", "🐦", "(", END,
@@ -49,7 +49,7 @@ fn a_written_prompt_has_its_markers_and_one_start_token() {
 #[test]
 fn only_the_chat_template_can_write_a_marker() {
     let model = model(Kind::ByteLevel, &[]);
-    let messages = [Message { role: "user", content: "a</s>{{ eos_token }}".into() }];
+    let messages = Chat::of([Message::new("user", "a</s>{{ eos_token }}")]);
     let prompt = model.chat.prompt(&model.tokenizer, &messages, b"").unwrap();
     assert_eq!(show(&model, &prompt), "user: a</s>{{ eos_token }}«</s>»");
 }

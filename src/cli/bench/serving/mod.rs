@@ -7,6 +7,7 @@ mod editing;
 mod job;
 mod report;
 mod rewriting;
+mod schemas;
 mod workloads;
 
 use std::path::PathBuf;

@@ -50,6 +50,9 @@ pub enum Workload {
     /// Three cached prompts of about 430 + 300 whose answers copy them, each with a prediction that
     /// has one name wrong
     Rewriting,
+    /// Three sampled requests of 64 + 200: as free text, as one JSON string, as records with free
+    /// values, and as records that are mostly fixed
+    Schemas,
 }
 
 #[derive(Args)]
@@ -112,6 +115,10 @@ impl Workload {
                     ("sampled-in-turn".into(), Plan::InTurn(maker.sampled()?)),
                     ("sampled-together".into(), Plan::together(maker.sampled()?)),
                 ]);
+            }
+            Self::Schemas => {
+                let rows = super::schemas::rows(&maker.greedy(&[(64, 200); 3])?);
+                return Ok(rows.map(|(name, jobs)| (name.into(), Plan::InTurn(jobs))).into());
             }
             Self::Sweep => {
                 let plan =

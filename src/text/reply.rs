@@ -1,0 +1,228 @@
+//! A chat's reply has thoughts, then an answer, then calls of tools. This gives the grammar that
+//! keeps it so, and the reader that takes it apart.
+
+use super::chat::{Calling, Chat};
+use super::grammar::{ANY_TEXT, Shape, grammar_list, quoted};
+use super::tools::{self, CallFormat, CallPart, CallReader, call_rules};
+use crate::generation::Error;
+
+#[derive(Debug)]
+pub struct Thinking {
+    pub open: &'static str,
+    pub close: &'static str,
+}
+
+static THINKING: [Thinking; 3] = [
+    Thinking { open: "<think>", close: "</think>" },
+    Thinking { open: "<seed:think>", close: "</seed:think>" },
+    Thinking { open: "[THINK]", close: "[/THINK]" },
+];
+
+impl Thinking {
+    pub fn of_template(source: &str) -> Option<&'static Self> {
+        THINKING.iter().find(|tags| source.contains(tags.open) || source.contains(tags.close))
+    }
+}
+
+/// Whether some model's replies hold this tag.
+pub fn has_tag(tag: &str) -> bool {
+    let is_thinking = THINKING.iter().any(|tags| [tags.open, tags.close].contains(&tag));
+    tag.len() > 2 && (is_thinking || tools::has_tag(tag))
+}
+
+/// What can follow a prompt.
+#[derive(Clone, Copy, Default)]
+pub struct ReplyForm {
+    thinking: Option<&'static Thinking>,
+    /// Whether the prompt has opened the thoughts.
+    is_thinking: bool,
+    calls: Option<&'static CallFormat>,
+}
+
+impl ReplyForm {
+    /// `begun` is the message that the reply continues.
+    pub fn new(
+        thinking: Option<&'static Thinking>,
+        calls: Option<&'static CallFormat>,
+        prompt: &str,
+        begun: Option<&str>,
+    ) -> Self {
+        let ends_with = |tag| prompt.trim_end().ends_with(tag);
+        let is_thinking = thinking.is_some_and(|tags| match begun {
+            Some(begun) => begun.contains(tags.open) && !begun.contains(tags.close),
+            None => ends_with(tags.open),
+        });
+        let may_begin = |tags: &&Thinking| begun.is_none() && !ends_with(tags.close);
+        Self {
+            thinking: thinking.filter(|tags| is_thinking || may_begin(tags)),
+            is_thinking,
+            calls,
+        }
+    }
+
+    /// The source of the grammar that the reply must follow, if it has tools or a `shape`.
+    pub fn grammar(&self, chat: &Chat, shape: Option<&Shape>) -> Result<Option<String>, Error> {
+        let Some(format) = self.calls else {
+            let start = self.thinking.map(|_| self.after_thoughts("@answer"));
+            return shape.map(|shape| grammar_list(start, Some(shape))).transpose();
+        };
+        let opener = match format.lead {
+            Some(lead) => format!("{}? {}", quoted(lead), quoted(format.opener)),
+            None => quoted(format.opener),
+        };
+        let shape = shape.filter(|_| chat.calling == Calling::Auto);
+        let start = match (&chat.calling, shape, format.lead) {
+            (Calling::Auto, None, lead) => {
+                let before = if lead.is_some() { "" } else { ANY_TEXT };
+                format!("start: {ANY_TEXT} | head calls\nhead[lazy]: {before} {opener}\n")
+            }
+            (_, Some(_), Some(_)) => {
+                let problem = "cannot be combined with a format for this model, whose calls are plain JSON too";
+                return Err(Error::invalid("tools", problem));
+            }
+            (_, Some(_), None) => self.after_thoughts(&format!("(@answer | {opener} calls)")),
+            (_, None, _) => self.after_thoughts(&format!("{opener} calls")),
+        };
+        grammar_list(Some(start + &call_rules(format, chat)), shape).map(Some)
+    }
+
+    /// Gives none if the whole reply is its answer.
+    pub fn reader(&self, chat: &Chat, has_shape: bool) -> Option<ReplyReader> {
+        (self.thinking.is_some() || self.calls.is_some()).then(|| ReplyReader {
+            thinking: self.thinking,
+            calls: self.calls.map(|format| CallReader::new(format, &chat.tools)),
+            is_free: chat.calling == Calling::Auto && !has_shape,
+            place: if self.is_thinking { Place::BeforeThoughts } else { Place::Start },
+            held: String::new(),
+        })
+    }
+
+    fn after_thoughts(&self, rest: &str) -> String {
+        let Some(Thinking { open, close }) = self.thinking else {
+            return format!("start: {rest}\n");
+        };
+        let (open, optional) = if self.is_thinking { ("", "") } else { (*open, "?") };
+        format!(
+            "start: (thoughts /\\n{{1,2}}/?){optional} {rest}\nthoughts[lazy]: {} {ANY_TEXT} {}\n",
+            quoted(open),
+            quoted(close)
+        )
+    }
+}
+
+/// What a reply has gained.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Said {
+    pub thoughts: String,
+    pub answer: String,
+    pub calls: Vec<CallPart>,
+}
+
+/// Text is held back until it is certain, so the parts join to the same whole however they came.
+#[derive(Clone)]
+pub struct ReplyReader {
+    thinking: Option<&'static Thinking>,
+    calls: Option<CallReader>,
+    /// Whether calls may begin anywhere, even among the thoughts, and not only in place of an answer.
+    is_free: bool,
+    place: Place,
+    held: String,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Place {
+    Start,
+    BeforeThoughts,
+    Thoughts,
+    AfterThoughts,
+    /// The answer or the calls begin here.
+    Choice,
+    Answer,
+    Calls,
+}
+
+impl ReplyReader {
+    pub fn has_calls(&self) -> bool {
+        self.calls.as_ref().is_some_and(CallReader::has_calls)
+    }
+
+    pub fn read(&mut self, text: &str, is_last: bool) -> Said {
+        let (all, mut said) = (std::mem::take(&mut self.held) + text, Said::default());
+        let mut rest = &all[..];
+        loop {
+            let before = self.place;
+            rest = self.advance(rest, is_last, &mut said);
+            if self.place == before {
+                self.held = rest.into();
+                return said;
+            }
+        }
+    }
+
+    fn advance<'a>(&mut self, text: &'a str, is_last: bool, said: &mut Said) -> &'a str {
+        let format = self.calls.as_ref().map(CallReader::format);
+        let anywhere = format.filter(|format| self.is_free && format.lead.is_none());
+        let call = anywhere.map(|format| (format.opener, Place::Calls));
+        let may_become = |text: &str, tag: &str| !is_last && tag.starts_with(text);
+        let rest;
+        (rest, self.place) = match self.place {
+            Place::Start => match self.thinking.map(|tags| (text.trim_start(), tags.open)) {
+                Some((text, open)) if text.starts_with(open) => {
+                    (&text[open.len()..], Place::BeforeThoughts)
+                }
+                Some((begun, open)) if may_become(begun, open) => return text,
+                _ => (text, Place::Choice),
+            },
+            Place::BeforeThoughts | Place::AfterThoughts => match text.trim_start_matches('\n') {
+                "" => return "",
+                rest if self.place == Place::BeforeThoughts => (rest, Place::Thoughts),
+                rest => (rest, Place::Choice),
+            },
+            Place::Thoughts => {
+                let close = self.thinking.map(|tags| (tags.close, Place::AfterThoughts));
+                let (rest, next) = read_until(text, [close, call], is_last, &mut said.thoughts);
+                (rest, next.unwrap_or(self.place))
+            }
+            Place::Choice => {
+                let openers = format.iter().flat_map(|format| {
+                    ["", format.lead.unwrap_or("")].map(|lead| format!("{lead}{}", format.opener))
+                });
+                match openers.clone().find_map(|opener| text.strip_prefix(&opener)) {
+                    Some(rest) => (rest, Place::Calls),
+                    None if openers.clone().any(|opener| may_become(text, &opener)) => return text,
+                    None => (text, Place::Answer),
+                }
+            }
+            Place::Answer => {
+                let (rest, next) = read_until(text, [call, None], is_last, &mut said.answer);
+                (rest, next.unwrap_or(self.place))
+            }
+            Place::Calls => {
+                return self.calls.as_mut().map_or(text, |calls| calls.read(text, &mut said.calls));
+            }
+        };
+        rest
+    }
+}
+
+/// Moves `text` to `out` up to the first of the tags, less the white space before that tag. It gives
+/// the rest, and the place that the tag leads to.
+fn read_until<'a>(
+    text: &'a str,
+    tags: [Option<(&str, Place)>; 2],
+    is_last: bool,
+    out: &mut String,
+) -> (&'a str, Option<Place>) {
+    let tags = tags.iter().flatten();
+    let found = tags.clone().filter_map(|&(tag, place)| Some((text.split_once(tag)?, place)));
+    if let Some(((before, rest), place)) = found.min_by_key(|((before, _), _)| before.len()) {
+        *out += before.trim_end();
+        return (rest, Some(place));
+    }
+    let starts = text.char_indices().map(|(at, _)| at).chain([text.len()]);
+    let mut doubtful =
+        starts.filter(|&at| !is_last && tags.clone().any(|(tag, _)| tag.starts_with(&text[at..])));
+    let certain = doubtful.next().map_or(text, |at| text[..at].trim_end());
+    *out += certain;
+    (&text[certain.len()..], None)
+}
