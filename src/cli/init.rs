@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use clap::Args;
 
 use super::lineup::{Given, Lineup, triton_name};
-use crate::model::{Checkpoint, read_text};
+use crate::model::{Checkpoint, pbtxt, read_text};
 use crate::model_list;
 use crate::options::EngineOptions;
 use crate::triton::config::{self, OTHER_MODELS, engine_parameters, render};
@@ -48,6 +48,15 @@ pub fn run(arguments: Arguments) -> Result<()> {
         });
         ensure!(force || !differs, "{} is already there; --force replaces it", path.display());
     }
+    for path in dropped(&repository, &configs) {
+        fs::remove_file(&path).with_context(|| format!("cannot remove {}", path.display()))?;
+        // Triton fails on a model's folder with no config. One that holds more is the user's to clear.
+        let folder = path.parent().expect("a config is in a folder");
+        fs::remove_dir(folder.join("1"))
+            .and_then(|()| fs::remove_dir(folder))
+            .with_context(|| format!("cannot remove {}", folder.display()))?;
+        println!("removed {}", folder.display());
+    }
     for (path, text) in &configs {
         // Triton wants a folder for version 1, even an empty one.
         fs::create_dir_all(path.with_file_name("1"))
@@ -56,6 +65,17 @@ pub fn run(arguments: Arguments) -> Result<()> {
         println!("wrote {}", path.display());
     }
     Ok(())
+}
+
+/// The configs of models that an earlier `init` wrote there, and that `configs` no longer has.
+fn dropped(repository: &Path, configs: &[(PathBuf, String)]) -> Vec<PathBuf> {
+    let config = |name: &str| repository.join(name).join("config.pbtxt");
+    let earlier = read_text(&config(UNARY_MODEL)).and_then(|text| pbtxt::parameters(&text));
+    let others = earlier.ok().and_then(|mut flags| flags.remove(OTHER_MODELS)).unwrap_or_default();
+    let names = others.split(',').map(str::trim);
+    let names = names.filter(|name| !name.is_empty() && !name.contains('/') && *name != "..");
+    let paths = names.flat_map(|name| [config(name), config(&format!("{name}{STREAMING_SUFFIX}"))]);
+    paths.filter(|path| path.is_file() && configs.iter().all(|(kept, _)| kept != path)).collect()
 }
 
 /// The name and the config of each Triton model. Each of ours has two, of which one streams.

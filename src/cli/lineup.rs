@@ -10,6 +10,7 @@ use clap::parser::ValueSource;
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches, value_parser};
 
 use super::config_file::ConfigFile;
+use crate::device::Kind;
 use crate::flags::{self, Flags, command_of};
 use crate::model::Checkpoint;
 use crate::model_list;
@@ -115,6 +116,7 @@ impl Lineup {
                 local.push((parse::<EngineOptions>(&all)?, own));
             }
         }
+        check_overlaps(&Vec::from_iter(local.iter().map(|(options, _)| options)))?;
         while let Some(device) = local.first().map(|(options, _)| options.device()) {
             let (sharing, others) =
                 local.into_iter().partition(|(options, _)| options.device() == device);
@@ -151,6 +153,22 @@ fn name_all(models: &mut [Flags]) -> Result<()> {
         let is_new = taken.insert(name.to_ascii_lowercase());
         ensure!(is_new, "two models are named {name}; give each its own, as NAME=SOURCE");
         *entry = format!("{name}={source}");
+    }
+    Ok(())
+}
+
+/// Only models with the same `--device` divide its memory. Any other would find none left.
+fn check_overlaps(models: &[&EngineOptions]) -> Result<()> {
+    for model in models.iter().filter(|model| model.kv_cache_size.is_none()) {
+        for other in models {
+            let (Kind::Cuda(own), Kind::Cuda(others)) = (model.device(), other.device()) else {
+                continue;
+            };
+            ensure!(
+                own == others || !own.overlap(&others),
+                "models on {own} and on {others} would meet on one GPU; give them the same device, separate ones, or a kv-cache-size each"
+            );
+        }
     }
     Ok(())
 }

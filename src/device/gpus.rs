@@ -29,6 +29,11 @@ impl Gpus {
         (!listed.is_empty()).then_some(Self::Listed { indices, count: listed.len() })
     }
 
+    pub fn overlap(&self, other: &Self) -> bool {
+        let both = self.listed().zip(other.listed());
+        both.is_none_or(|(own, others)| own.iter().any(|index| others.contains(index)))
+    }
+
     pub fn listed(&self) -> Option<&[usize]> {
         match self {
             Self::All => None,

@@ -62,6 +62,10 @@ pub struct MemoryShare {
 impl MemoryShare {
     const ALL: Self = Self { own: 100, unclaimed: 100 };
 
+    pub fn is_all(self) -> bool {
+        self.own == 100
+    }
+
     /// What is left for the cache, of memory that was `free` before the model had `taken` some.
     pub fn cache_room(self, free: usize, taken: usize) -> usize {
         (free as u128 * self.own as u128 / self.unclaimed as u128).saturating_sub(taken as u128)
@@ -196,7 +200,9 @@ impl Place {
 }
 
 fn is_due(places: &[Place], own: usize) -> bool {
-    let is_owed = |other: &Place| other.is_waiting() && other.spent + LEAD <= places[own].spent;
+    // One that ran out of patience is computing too, and is owed the device all the same.
+    let is_owed =
+        |other: &Place| other.urgency.is_some() && other.spent + LEAD <= places[own].spent;
     places[own].counted.is_some() && places.iter().any(is_owed)
 }
 
@@ -266,6 +272,8 @@ mod tests {
         assert!(!has_turn(&second));
         second.take_turn();
         assert!(has_turn(&second));
+        compute(&hung, PATIENCE);
+        assert!(hung.is_due(), "both compute at once from now on");
         third.want(Some(1));
         drop((hung, second));
         assert!(has_turn(&third));

@@ -84,6 +84,8 @@ impl Worker {
     /// Takes in `arrivals`, then launches a step, collects one, or both.
     pub fn turn(&mut self, arrivals: impl Iterator<Item = Vec<Sequence>>) {
         let turn = catch_unwind(AssertUnwindSafe(|| {
+            // A keystroke must not be ranked behind the one that it has cancelled.
+            self.scheduler.drop_cancelled();
             arrivals.flatten().for_each(|sequence| self.scheduler.add(sequence));
             if self.health.fault.get().is_none() {
                 self.advance();

@@ -24,6 +24,8 @@ pub struct Card {
     pub start_token: Option<u32>,
     /// Every end id that any of the checkpoint's config files names, the main one first.
     pub end_tokens: Vec<u32>,
+    /// Those of them that a GGUF does not name, and that only look like ends.
+    pub guessed_end_tokens: Vec<u32>,
     /// The markers of the prefix, the suffix and the middle, where a GGUF names them.
     pub fim_tokens: Option<[u32; 3]>,
     pub sampling: SamplingDefaults,
@@ -74,6 +76,7 @@ impl Card {
             context_length: super::rope::context_length(config)?,
             start_token: tokens("bos")?.first().copied(),
             end_tokens: tokens("eos")?,
+            guessed_end_tokens: config.get("gguf_guessed_end_ids")?.unwrap_or_default(),
             fim_tokens: (config.get::<[u32; 3]>("gguf_fim_token_ids").ok().flatten())
                 .filter(|ids| ids.iter().all(|&id| (id as usize) < vocab_size)),
             sampling: SamplingDefaults::read(&generation)?,

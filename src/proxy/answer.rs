@@ -48,11 +48,11 @@ pub async fn answer(
     let read = proxy.lanes.parsing(size).run(move || {
         let body = parse(bytes)?;
         let model = body.get("model").and_then(Value::as_str).map(str::to_owned);
-        Ok((read(body)?, model, share))
+        let reading = read(body)?;
+        Ok((Need::of(&reading.jobs), reading, model, share))
     });
-    let (Reading { dialect, mut jobs, streamed }, named, share) = read.await?;
-    let model =
-        proxy.models.choose(engine.iter().chain(&named).map(String::as_str), Need::of(&jobs));
+    let (need, Reading { dialect, mut jobs, streamed }, named, share) = read.await?;
+    let model = proxy.models.choose(engine.iter().chain(&named).map(String::as_str), need);
     let planner =
         Planner { group: caller.0.as_ref().map(|user| user.group()), ..model.planner().await? };
     for Job { settings, .. } in &mut jobs {

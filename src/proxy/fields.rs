@@ -33,11 +33,12 @@ impl Fields {
         ApiError::invalid(&format!("{}{}", self.path, rename(self.names, name)), problem)
     }
 
+    /// Looks under the dialect's name, then under the proxy's, as `take` does.
     pub fn peek(&self, name: &str) -> &Value {
-        self.map.get(rename(self.names, name)).unwrap_or(&Value::Null)
+        let present = |name| self.map.get(name).filter(|value| !value.is_null());
+        present(rename(self.names, name)).or_else(|| present(name)).unwrap_or(&Value::Null)
     }
 
-    /// Looks under the dialect's name, then under the proxy's.
     pub fn take(&mut self, name: &str) -> Option<Value> {
         let mut present = |name| self.map.remove(name).filter(|value| !value.is_null());
         present(rename(self.names, name)).or_else(|| present(name))

@@ -3,6 +3,7 @@
 use super::completer::Completer;
 use super::job::{Job, Prompt};
 use crate::generation::Error;
+use crate::text::has_middle_markers;
 
 /// There is at least one.
 pub struct Models(pub Vec<Completer>);
@@ -19,6 +20,7 @@ impl Need {
     pub fn of(jobs: &[Job]) -> Self {
         match jobs.first().map(|job| &job.prompt) {
             Some(Prompt::Cursor(_)) => Self::Middle,
+            Some(Prompt::Text(text)) if has_middle_markers(text) => Self::Middle,
             Some(Prompt::Chat(_)) => Self::Chat,
             _ => Self::Any,
         }

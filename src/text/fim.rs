@@ -185,6 +185,11 @@ pub fn read_foreign(text: &str) -> Option<(Written<'_>, Option<Repository<&'stat
     })
 }
 
+/// Whether `text` is laid out for filling in the middle, in any family's format.
+pub fn has_middle_markers(text: &str) -> bool {
+    FORMATS.iter().any(|format| format.read(text).is_some())
+}
+
 /// Every name that some format uses as a marker.
 pub fn marker_names() -> impl Iterator<Item = &'static str> {
     FORMATS.iter().flat_map(Format::names)

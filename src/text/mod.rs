@@ -28,6 +28,7 @@ pub use chat::{Call, Calling, Chat, ChatTemplate, Ending, Message, Tool};
 pub use cursor::{Cursor, Snippet};
 pub use cuts::{boundary, last_bytes};
 pub use excerpt::with_lf;
+pub use fim::has_middle_markers;
 pub use grammar::{Grammars, Shape};
 pub use healing::Healing;
 pub use layout::{BegunLines, Room, Style};
@@ -67,7 +68,8 @@ impl TextModel {
         // Only a model that was tuned on its template ends its text as the template ends a turn.
         let turns = Chat::of(["user", "assistant", "user"].map(|role| Message::new(role, "Hello")));
         let prompt = chat.prompt(&tokenizer, &turns, b"").unwrap_or_default();
-        let is_tuned_for_chat = prompt.iter().skip(1).any(|token| card.end_tokens.contains(token));
+        let ends = |id| card.end_tokens.contains(id) && !card.guessed_end_tokens.contains(id);
+        let is_tuned_for_chat = prompt.iter().skip(1).any(ends);
         Self { card, tokenizer, grammars, chat, is_tuned_for_chat, fim }
     }
 

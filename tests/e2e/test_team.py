@@ -284,3 +284,14 @@ def test_repeated_flags_and_init_give_triton_the_same_models(tiny_model, tmp_pat
         assert texts(server) == expected
         with serve("--triton", server.grpc, *flags) as proxy:
             assert texts(proxy) == expected
+    subprocess.run([WINGBEAT, "init", tmp_path, "--force", *flags[:2]], check=True)
+    assert sorted(os.listdir(tmp_path)) == folders[:2]
+
+
+def test_models_whose_gpus_overlap_are_refused(tiny_model, tmp_path):
+    table = '[[model]]\nname = "{}"\nsource = "{}"\ndevice = "{}"\n'.format
+    config = tmp_path / "wingbeat.toml"
+    config.write_text(table("a", tiny_model, "cuda:0") + table("b", tiny_model, "cuda:0,1"))
+    command = [WINGBEAT, "init", tmp_path / "repository", "--config", config]
+    refusal = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert refusal.returncode != 0 and "would meet on one GPU" in refusal.stderr

@@ -9,6 +9,7 @@ use super::driver::Properties;
 use super::packing::Packing;
 use crate::device::DeviceSettings;
 use crate::device::part::Part;
+use crate::device::sharing::MemoryShare;
 use crate::model::{Convert, Dtype, Linear, Model, Norm, Routing};
 
 /// For graphs, and for whatever else runs on the GPU: this, or a twentieth of it if that is more.
@@ -59,6 +60,27 @@ pub struct Room {
     pub free: usize,
     pub total: usize,
     pub layers: usize,
+    /// The most that a cache which sizes itself may take beside other models.
+    pub share: usize,
+}
+
+impl Room {
+    pub fn new(free: usize, total: usize, layers: usize) -> Self {
+        Self { free, total, layers, share: usize::MAX }
+    }
+
+    /// The models leave one margin between them, and divide the rest of what was free `before`.
+    pub fn shared(self, memory: MemoryShare, before: usize) -> Self {
+        if memory.is_all() {
+            return self;
+        }
+        let divided = before - spare_bytes(before, self.total);
+        Self { share: memory.cache_room(divided, before.saturating_sub(self.free)), ..self }
+    }
+
+    fn left_free(&self) -> usize {
+        spare_bytes(self.free, self.total).max(self.free.saturating_sub(self.share))
+    }
 }
 
 /// What a cache that sizes itself leaves free.
@@ -118,7 +140,7 @@ pub fn cache_pages(
     // The kernels count slots in an `int`.
     let most = i32::MAX as usize / PAGE_TOKENS;
     let Some(asked) = asked else {
-        let pages = largest_cache(rooms, |room| spare_bytes(room.free, room.total)) / page_bytes;
+        let pages = largest_cache(rooms, Room::left_free) / page_bytes;
         ensure!(
             pages > 0,
             "the weights leave no GPU memory for a KV cache; use --quantize, more GPUs in --device, or a larger --memory-share"
@@ -147,7 +169,7 @@ mod tests {
     fn the_cache_takes_what_is_free_but_for_a_margin() {
         const MIB: usize = 1 << 20;
         let pages = |asked, free, total| {
-            let room = Room { free: free * MIB, total: total * MIB, layers: 3 };
+            let room = Room::new(free * MIB, total * MIB, 3);
             cache_pages(asked, &[room], MIB, 32_768)
         };
         assert_eq!(pages(None, 3000, 8000).unwrap(), 3000 - 512);
@@ -166,13 +188,19 @@ mod tests {
     }
 
     #[test]
+    fn a_small_share_does_not_pay_for_the_whole_margin() {
+        use crate::device::{Gpus, Kind, Seat};
+        const MIB: usize = 1 << 20;
+        let memory = Seat::at(Kind::Cuda(Gpus::one(99)), Some(5)).memory();
+        let room = Room::new(79_000 * MIB, 80_000 * MIB, 3).shared(memory, 80_000 * MIB);
+        assert_eq!(cache_pages(None, &[room], MIB, 32_768).unwrap(), 3800 - 1000);
+    }
+
+    #[test]
     fn the_gpu_with_the_least_room_for_each_layer_limits_the_cache() {
         const MIB: usize = 1 << 20;
-        let rooms = [(2512, 1), (3512, 3)].map(|(free, layers)| Room {
-            free: free * MIB,
-            total: 8000 * MIB,
-            layers,
-        });
+        let rooms =
+            [(2512, 1), (3512, 3)].map(|(free, layers)| Room::new(free * MIB, 8000 * MIB, layers));
         assert_eq!(cache_pages(None, &rooms, 4 * MIB, 32_768).unwrap(), 1000);
         assert_eq!(cache_pages(Some(4596 * MIB), &rooms, 4 * MIB, 32_768).unwrap(), 1149);
         assert!(cache_pages(Some(4598 * MIB), &rooms, 4 * MIB, 32_768).is_err());

@@ -131,12 +131,8 @@ impl Pipeline {
     ) -> Result<()> {
         let mut rooms = BTreeMap::new();
         for (Stage { gpu, layers }, &before) in self.stages.iter().zip(free_before) {
-            let (mut free, total) = gpu.memory()?;
-            if settings.cache_bytes.is_none() {
-                free = free
-                    .min(settings.seat.memory().cache_room(before, before.saturating_sub(free)));
-            }
-            let empty = Room { free, total, layers: 0 };
+            let (free, total) = gpu.memory()?;
+            let empty = Room::new(free, total, 0).shared(settings.seat.memory(), before);
             rooms.entry(gpu.properties.index).or_insert(empty).layers += layers.len();
         }
         let (rooms, spec) = (Vec::from_iter(rooms.into_values()), &model.spec);

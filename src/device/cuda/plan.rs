@@ -108,13 +108,13 @@ impl Plan {
 
 impl Share {
     fn room(&self, taken: usize) -> Room {
-        Room { free: self.free.saturating_sub(taken), total: self.total, layers: self.layers.len() }
+        Room::new(self.free.saturating_sub(taken), self.total, self.layers.len())
     }
 
     /// The bytes of cache that each layer can have, or below zero the bytes that are lacking.
     fn worth(&self) -> i64 {
         let taken = self.weights + self.working;
-        let Room { free, total, layers } = self.room(taken);
+        let Room { free, total, layers, .. } = self.room(taken);
         match free {
             0 => self.free as i64 - taken as i64,
             _ => ((free - budget::spare_bytes(free, total)) / layers) as i64,

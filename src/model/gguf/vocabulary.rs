@@ -69,7 +69,9 @@ pub fn special_fields(metadata: &Config) -> Result<Map<String, Value>> {
     let ends = ["eos", "eot", "eom"].map(|role| special_id(metadata, role).transpose());
     let mut ends: Vec<usize> = ends.into_iter().flatten().collect::<Result<_>>()?;
     let texts: Vec<String> = metadata.get(TOKENS)?.unwrap_or_default();
-    ends.extend((0..texts.len()).filter(|&id| END_TEXTS.contains(&&*texts[id])));
+    let is_guessed = |id: &usize| END_TEXTS.contains(&&*texts[*id]) && !ends.contains(id);
+    let guessed = Vec::from_iter((0..texts.len()).filter(is_guessed));
+    ends.extend(&guessed);
     // Each marker has a newer key and an older one.
     let marker =
         |[new, old]: [&str; 2]| Ok(special_id(metadata, new)?.or(special_id(metadata, old)?));
@@ -78,6 +80,7 @@ pub fn special_fields(metadata: &Config) -> Result<Map<String, Value>> {
     let fields = [
         ("bos_token_id", special_id(metadata, "bos")?.into()),
         ("eos_token_id", ends.into()),
+        ("gguf_guessed_end_ids", guessed.into()),
         ("gguf_fim_token_ids", markers.into()),
     ];
     Ok(fields.into_iter().map(|(name, value)| (name.into(), value)).collect())
