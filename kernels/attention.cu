@@ -180,6 +180,7 @@ template <int Tiles> struct WarpQueries {
             Half* out = work.output(query(t, i));
             float* partial = into == OUTPUT ? nullptr : work.partial(into, query(t, i));
             if (partial && first == 0) store(partial, float2{best, sum});
+            if (!partial) sum = work.with_sink(query(t, i), best, sum);
             UNROLL for (int v = 0; v < 2 * WARP_STRIPS; v++) {
                 int dimension = first + v / 2 * 16 * value_warps + v % 2 * 8;
                 if (dimension >= work.a.value_pitch) break;

@@ -24,8 +24,8 @@ struct Tile {
     // Queries are counted from the segment's first query.
     int first_query;
     int queries;
-    // The segment's page table starts this many words into the step buffer.
-    int pages;
+    // The segment's page table in each pool starts this many words into the step buffer.
+    int pages[2];
     // The tile covers a span or a few splits, given in splits. Zero splits means the whole context.
     int piece_start;
     int piece_splits;
@@ -39,6 +39,8 @@ struct Attention {
     // Its first word is the number of tiles.
     const int* step_buffer;
     const Tile* tiles;
+    // Each head's score for one more position, whose value is zero. It may be null.
+    const float* sinks;
     // This is indexed by [part][KV head][query]. An entry holds the best score, the sum of weights,
     // two unused floats and the padded values.
     // A tile's parts are its spans, and then its splits.
@@ -50,6 +52,7 @@ struct Attention {
     Half* output;
     int output_stride;
     int window;
+    int pool;
     int rows;
     // The values are padded to a multiple of 16, and at least this many warps share them.
     int value_pitch;
@@ -124,6 +127,10 @@ struct TileWork {
                head(query) * heads().value_size;
     }
 
+    DEVICE float with_sink(int query, float best, float sum) const {
+        return a.sinks ? sum + fast_exp2(a.sinks[head(query)] * LOG2_E - best) : sum;
+    }
+
     // Writes two neighbouring dimensions.
     DEVICE void write(Half* out, int dimension, float first, float second, float sum) const {
         float scale = fast_divide(1.0f, sum);
@@ -160,6 +167,7 @@ DEVICE void fold_parts(const TileWork& work, int first_part, int last_part, int 
             }
         }
         if (into == OUTPUT) {
+            whole.sum = work.with_sink(query, whole.best, whole.sum);
             work.write(work.output(query), first, totals[0], totals[1], whole.sum);
             work.write(work.output(query), first + 2, totals[2], totals[3], whole.sum);
         } else {

@@ -47,7 +47,7 @@ struct SlabRing {
         : a(work.a), start(start), stages(min(u32(a.shared_bytes - start) / SLAB_BYTES, u32(MOST_SLABS))),
           positions(min(work.last_position() + 1, (work.piece_last() + 1) * SPLIT_TOKENS) -
                     work.piece_first() * SPLIT_TOKENS),
-          pages(work.tile().pages + work.piece_first() * SPLIT_PAGES) {
+          pages(work.tile().pages[a.pool] + work.piece_first() * SPLIT_PAGES) {
         own_slot = slot_in(look_up(0)), next_page = look_up(SPLIT_TOKENS);
     }
 

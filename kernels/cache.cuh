@@ -32,6 +32,7 @@ struct RowPlace {
     int position;
     // A slot is the page's number times PAGE_TOKENS, plus the token's place in the page.
     int slot;
+    float query_scale;
 };
 
 struct Placement {

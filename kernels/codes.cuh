@@ -98,20 +98,21 @@ struct Planes : Coded {
     }
 };
 
-// Levels that take a byte, in the order of the registers. IQ4 keeps four bits of each, for a table.
+// Levels that take a byte, in the order of the registers. IQ4 and FP4 keep four bits of each, for a table.
 struct Bytes : Coded {
     // Gives 128 more than the levels of the low four codes.
-    static DEVICE u32 look_up(u32 codes) {
-        u32 low = pick_bytes(0x3f2d1801, 0x766a5d4f, codes & 0x7777);
-        u32 high = pick_bytes(0xa6998d81, 0xf1d9c5b5, codes & 0x7777);
+    static DEVICE u32 look_up(const Weights& w, u32 codes) {
+        bool fp4 = w.coding.levels == FP4;
+        u32 low = pick_bytes(fp4 ? 0x7c7a7874 : 0x3f2d1801, fp4 ? 0x807f7e7d : 0x766a5d4f, codes & 0x7777);
+        u32 high = pick_bytes(fp4 ? 0x83828180 : 0xa6998d81, fp4 ? 0x8c888684 : 0xf1d9c5b5, codes & 0x7777);
         return pick_bytes(low, high, 0x3210 | (codes & 0x8888) >> 1);
     }
 
     static DEVICE void unpack(const Weights& w, const char* record, int half, int lane, u32 (&a)[2][4]) {
         uint4 codes;
-        if (w.coding.levels == IQ4) {
+        if (w.coding.bits == 4) {
             uint2 own = load<uint2>(record + 256 * half + 8 * lane);
-            codes = {look_up(own.x), look_up(own.x >> 16), look_up(own.y), look_up(own.y >> 16)};
+            codes = {look_up(w, own.x), look_up(w, own.x >> 16), look_up(w, own.y), look_up(w, own.y >> 16)};
         } else {
             codes = load<uint4>(record + 512 * half + 16 * lane);
         }

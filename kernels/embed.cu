@@ -23,6 +23,7 @@ struct Embed {
     const int* picks;
     float* output;
     int output_stride;
+    float scale;
 };
 
 // Adds eight values of a row, from column 8 * `eight` on.
@@ -51,6 +52,7 @@ DEVICE void embed_row(const Embed& e) {
     for (int eight = threadIdx.x; eight < 8 * e.tokens.weights.steps; eight += EMBED_THREADS) {
         float v[8] = {};
         add_8(e.tokens, token, eight, v);
+        UNROLL for (int i = 0; i < 8; i++) v[i] *= e.scale;
         if (e.positions.weights.records) add_8(e.positions, e.rows[row].position, eight, v);
         float* out = e.output + u64(row) * e.output_stride + 8 * eight;
         store(out, float4{v[0], v[1], v[2], v[3]});

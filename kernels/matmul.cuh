@@ -8,7 +8,7 @@
 #include "codes.cuh"
 #include "norm.cuh"
 
-enum Activation { IDENTITY, SILU, GELU, GELU_TANH };
+enum Activation { IDENTITY, SILU, GELU, GELU_TANH, CLAMPED_SWIGLU };
 // NORM_HEADS places values, and leaves queries and keys in the output until their heads are whole.
 // MIX_EXPERTS stores as STORE_FULL does, until a row has the results of all its experts.
 enum Destination { STORE_HALF, STORE_FULL, ADD_FULL, PLACE_HEADS, NORM_HEADS, MIX_EXPERTS };
@@ -32,7 +32,7 @@ struct Mixture {
 
 struct Matmul {
     Weights weights;
-    // There is a bias for each padded output, unless this is null.
+    // There is a bias for each padded output of each block, unless this is null.
     const float* bias;
     // The input is 16-bit, or f32 if there is a norm, which only the streaming kernel applies.
     const void* input;

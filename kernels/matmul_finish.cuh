@@ -8,9 +8,20 @@ DEVICE void load_8(const float* from, float (&to)[8]) {
     spread(load<float4>(from + 4), to + 4);
 }
 
+constexpr float SWIGLU_LIMIT = 7.0f;
+
 DEVICE float activate(int activation, float x) {
+    if (activation == CLAMPED_SWIGLU) {
+        x = x > SWIGLU_LIMIT ? SWIGLU_LIMIT : x;
+        return x * sigmoid(1.702f * x);
+    }
     if (activation == GELU) return 0.5f * x * (1.0f + erff(x * 0.70710678f));
     return x * sigmoid(activation == SILU ? x : 1.5957691f * fmaf(0.044715f * x * x, x, x));
+}
+
+// Each block of the matrix has its own biases.
+DEVICE const float* bias_of(const Matmul& m, const Group& group) {
+    return m.bias + group.block * m.weights.tiles * TILE_OUTPUTS;
 }
 
 // Counts the columns of the queries and keys, to which RoPE applies.
@@ -30,6 +41,9 @@ DEVICE void place_8(const Placement& p, int row, int column, float (&v)[8]) {
             rotate(p.rope, place.position, pair, v[i], v[i + 1]);
         }
     }
+    if (head < h.heads) {
+        UNROLL for (int i = 0; i < 8; i++) v[i] *= place.query_scale;
+    }
     keep_finite(p, row, v);
     store(head_address(h, row, place.slot, head) + start, narrow_8(v));
 }
@@ -47,11 +61,11 @@ template <int Count> DEVICE void write_outputs(const Matmul& m, int row, int fir
 }
 
 // Takes a row's sums for eight packed outputs to their destination.
-DEVICE void finish_8(const Matmul& m, int row, int first, float (&v)[8]) {
+DEVICE void finish_8(const Matmul& m, const Group& group, int row, int first, float (&v)[8]) {
     if (first >= (m.gated ? 2 * m.outputs : m.outputs)) return;
     if (m.bias) {
         float bias[8];
-        load_8(m.bias + first, bias);
+        load_8(bias_of(m, group) + first, bias);
         UNROLL for (int i = 0; i < 8; i++) v[i] += bias[i];
     }
     if (m.destination == PLACE_HEADS || (m.destination == NORM_HEADS && first >= turned_columns(m.placement.heads))) {
@@ -63,6 +77,9 @@ DEVICE void finish_8(const Matmul& m, int row, int first, float (&v)[8]) {
         }
     }
     if (!m.gated) return write_outputs<8>(m, row, first, v);
+    if (m.activation == CLAMPED_SWIGLU) {
+        UNROLL for (int i = 1; i < 8; i += 2) v[i] = (fabsf(v[i]) > SWIGLU_LIMIT ? copysignf(SWIGLU_LIMIT, v[i]) : v[i]) + 1.0f;
+    }
     UNROLL for (int i = 0; i < 4; i++) v[i] = v[2 * i] * v[2 * i + 1];
     write_outputs<4>(m, row, first / 2, v);
 }
@@ -83,7 +100,7 @@ template <int AtOnce, class Sums> DEVICE void finish_full(const Matmul& m, const
             if (!out[i]) continue;
             int piece = start + i * blockDim.x;
             float v[4] = {}, bias[4] = {};
-            if (m.bias) load_4(m.bias + sums.column(piece), bias);
+            if (m.bias) load_4(bias_of(m, sums.group) + sums.column(piece), bias);
             sums.add_up(piece, v);
             UNROLL for (int j = 0; j < 4; j++) v[j] = v[j] + bias[j] + old[i][j];
             store(out[i], float4{v[0], v[1], v[2], v[3]});
@@ -154,7 +171,7 @@ DEVICE void mix_whole_rows(const Matmul& m, const Group& group) {
 // What finish_staged() reads was last used a layer or a step ago, so it has left the cache.
 DEVICE void prefetch_finish(const Matmul& m, const Group& group) {
     int first = blockIdx.y * m.block_outputs;
-    if (m.bias) prefetch_bytes(m.bias + first, 4 * min(m.block_outputs, m.weights.tiles * TILE_OUTPUTS - first));
+    if (m.bias) prefetch_bytes(bias_of(m, group) + first, 4 * min(m.block_outputs, m.weights.tiles * TILE_OUTPUTS - first));
     if (!m.placement.rows) return;
     prefetch_bytes(m.placement.rows + group.first, sizeof(RowPlace) * group.count);
     prefetch_bytes(m.placement.rope.frequencies, 4 * m.placement.rope.pairs);
@@ -178,7 +195,7 @@ template <int Staged, int Rows> DEVICE void finish_staged(const Matmul& m, const
         if (sums.row(piece) >= group.count) continue;
         float v[8] = {};
         sums.add_up(piece, v);
-        finish_8(m, output_row(m, group, sums.row(piece)), sums.column(piece), v);
+        finish_8(m, group, output_row(m, group, sums.row(piece)), sums.column(piece), v);
     }
     if (m.destination == NORM_HEADS) norm_whole_heads(m, group);
 }

@@ -24,7 +24,7 @@ DEVICE void place_head(const Place& p) {
     Half* out = head_address(h, row, place.slot, head);
     const Half* in = p.input + u64(row) * p.input_stride + min(head, turned_heads) * h.key_size;
     auto put = [&](int i, float x) {
-        float v[1] = {x};
+        float v[1] = {head < h.heads ? x * place.query_scale : x};
         keep_finite(p.to, row, v);
         out[i] = narrow(v[0]);
     };

@@ -11,7 +11,7 @@
 constexpr int TILE_OUTPUTS = 16;
 constexpr int STEP_INPUTS = 64;
 
-enum Levels { INTEGERS, IQ4, FP8 };
+enum Levels { INTEGERS, IQ4, FP8, FP4 };
 enum Offsets { NO_OFFSETS, ANY_OFFSETS, ZERO_POINTS };
 
 // How a quantised matrix's records are laid out. src/model/coding.rs explains the terms.

@@ -4,12 +4,12 @@ use std::ops::Range;
 
 use anyhow::Result;
 
-use super::operations::{Device, Experts, Input, LayerAttention, Output, Precision};
+use super::operations::{
+    Device, Experts, Gate, Input, LayerAttention, LayerRecurrence, Output, Precision,
+};
 use super::part::Part;
 use super::{Capacity, Outcome, Runner, Step};
-use crate::model::{Convert, Layer, Linear, Model, Projection, RoutedExperts, Spec};
-
-type LayerWeights<D> = Layer<<D as Convert>::Linear, <D as Convert>::Norm, <D as Convert>::Routing>;
+use crate::model::{Attention, Converted, Linear, Mixer, Model, Projection, RoutedExperts, Spec};
 
 pub struct Decoder<D: Device> {
     weights: Part<D>,
@@ -23,8 +23,12 @@ struct Buffers<D: Device> {
     attended: D::Buffer,
     /// The MLP's middle.
     inner: D::Buffer,
-    /// Latent attention's queries before their last projection, and later its values.
+    /// Latent attention's queries before their last projection, and later its values. Or else the
+    /// input of a recurrence.
     heads: D::Buffer,
+    gates: D::Buffer,
+    /// The width of the MLP's middle, in the layers where that has a gate.
+    gated_inner: usize,
     scores: D::Buffer,
     sampled: D::Buffer,
     logits: D::Buffer,
@@ -71,7 +75,7 @@ impl<D: Device> Runner for Decoder<D> {
             // Within a prompt, nothing reads the output of the model's last layer.
             let output_is_read = weights.final_norm.is_none() || !step.samples.is_empty();
             for (index, layer) in weights.layers.iter().enumerate() {
-                buffers.attend(device, step, &weights.spec, index, layer);
+                buffers.mix(device, step, &weights.spec, index, layer);
                 if index + 1 < weights.layers.len() || output_is_read {
                     buffers.update_hidden(device, step.rows(), &weights.spec, layer);
                 }
@@ -91,10 +95,19 @@ impl<D: Device> Runner for Decoder<D> {
 impl<D: Device> Buffers<D> {
     fn new(model: &Model, device: &mut D) -> Result<Self> {
         let width = |linear: &Linear| linear.outputs() * linear.blocks.len();
-        let (mut inner, mut heads, mut scores) = (1, 1, 1);
+        let spec = &model.spec;
+        let (mut inner, mut scores, mut gates, mut gated_inner) = (1, 1, 1, 0);
+        let mut heads = spec.delta_net.map_or(1, |delta_net| delta_net.input_width());
+        let attended =
+            spec.attention.output_width().max(spec.delta_net.map_or(0, |it| it.value_width()));
         for layer in &model.layers {
-            if let Projection::Latent { query_compression, query, latent_to_value, .. } =
-                &layer.projection
+            let (attention, feed_forward) = (layer.attention(), &layer.feed_forward);
+            gates = gates.max(attention.and_then(|it| it.gate.as_ref()).map_or(0, width));
+            if let (Some(mlp), Some(_)) = (&feed_forward.dense, &feed_forward.dense_gate) {
+                gated_inner = gated_inner.max(width(&mlp.up));
+            }
+            if let Some(Projection::Latent { query_compression, query, latent_to_value, .. }) =
+                attention.map(|attention| &attention.projection)
             {
                 inner = inner
                     .max(query_compression.as_ref().map_or(0, |(compress, _)| width(compress)));
@@ -105,32 +118,43 @@ impl<D: Device> Buffers<D> {
                 scores.max(layer.feed_forward.routed.as_ref().map_or(0, |moe| width(&moe.router)));
         }
         let (rows, sample_rows) = device.row_limits();
-        let spec = &model.spec;
         Ok(Self {
             hidden: device.buffer(rows, spec.hidden_size, Precision::Full)?,
             qkv: device.buffer(rows, spec.attention.input_width(), Precision::Working)?,
-            attended: device.buffer(rows, spec.attention.output_width(), Precision::Working)?,
+            attended: device.buffer(rows, attended, Precision::Working)?,
             inner: device.buffer(rows, inner, Precision::Working)?,
             heads: device.buffer(rows, heads, Precision::Working)?,
+            gates: device.buffer(rows, gates, Precision::Working)?,
+            gated_inner,
             scores: device.buffer(rows, scores, Precision::Full)?,
             sampled: device.buffer(sample_rows, spec.hidden_size, Precision::Full)?,
             logits: device.buffer(sample_rows, spec.vocab_size, Precision::Full)?,
         })
     }
 
-    /// The rest of a layer, after its attention.
-    fn update_hidden(&mut self, device: &mut D, rows: usize, spec: &Spec, layer: &LayerWeights<D>) {
+    /// The rest of a layer, after its mixer.
+    fn update_hidden(&mut self, device: &mut D, rows: usize, spec: &Spec, layer: &Converted<D>) {
         if spec.parallel_residual {
             self.expand(device, rows, layer);
         }
-        let attended = match layer.projection {
-            Projection::Fused(_) => &self.attended,
-            Projection::Latent { .. } => &self.heads,
+        if let Some(gate) = layer.attention().and_then(|attention| attention.gate.as_ref()) {
+            let input = Input::normed(&self.hidden, &layer.mixer_norm);
+            device.linear(rows, input, gate, Output::Store(&mut self.gates, 0));
+            let gate = Gate {
+                logits: &self.gates,
+                width: spec.attention.output_width(),
+                is_shared: false,
+            };
+            device.gate(rows, gate, &mut self.attended);
+        }
+        let attended = match layer.attention() {
+            Some(Attention { projection: Projection::Latent { .. }, .. }) => &self.heads,
+            _ => &self.attended,
         };
         device.linear(
             rows,
             Input::plain(attended),
-            &layer.attention_output,
+            &layer.mixer_output,
             Output::Add(&mut self.hidden),
         );
         if !spec.parallel_residual {
@@ -152,24 +176,39 @@ impl<D: Device> Buffers<D> {
         }
     }
 
-    fn attend(
+    fn mix(
         &mut self,
         device: &mut D,
         step: &Step,
         spec: &Spec,
         index: usize,
-        layer: &LayerWeights<D>,
+        layer: &Converted<D>,
     ) {
         let rows = step.rows();
-        let input = || Input::normed(&self.hidden, &layer.attention_norm);
+        let input = || Input::normed(&self.hidden, &layer.mixer_norm);
+        let weights = match &layer.mixer {
+            Mixer::Attention(weights) => weights,
+            Mixer::DeltaNet(weights) => {
+                for (column, part) in &weights.projections {
+                    device.linear(rows, input(), part, Output::Store(&mut self.heads, *column));
+                }
+                return device.recur(
+                    step,
+                    LayerRecurrence { index, weights },
+                    &self.heads,
+                    &mut self.attended,
+                );
+            }
+        };
         let attention = LayerAttention {
             index,
-            query_norm: layer.query_norm.as_ref(),
-            key_norm: layer.key_norm.as_ref(),
-            score_scale: layer.score_scale,
-            window: layer.window,
+            query_norm: weights.query_norm.as_ref(),
+            key_norm: weights.key_norm.as_ref(),
+            score_scale: weights.score_scale,
+            window: weights.window,
+            sinks: weights.sinks.as_ref(),
         };
-        match &layer.projection {
+        match &weights.projection {
             Projection::Fused(qkv) => {
                 device.linear(rows, input(), qkv, Output::Store(&mut self.qkv, 0));
                 device.attend(step, attention, &mut self.qkv, &mut self.attended);
@@ -213,10 +252,16 @@ impl<D: Device> Buffers<D> {
     }
 
     /// The first half of the MLP.
-    fn expand(&mut self, device: &mut D, rows: usize, layer: &LayerWeights<D>) {
+    fn expand(&mut self, device: &mut D, rows: usize, layer: &Converted<D>) {
+        let input = || Input::normed(&self.hidden, &layer.feed_forward_norm);
         if let Some(mlp) = &layer.feed_forward.dense {
-            let input = Input::normed(&self.hidden, &layer.feed_forward_norm);
-            device.linear(rows, input, &mlp.up, Output::Store(&mut self.inner, 0));
+            device.linear(rows, input(), &mlp.up, Output::Store(&mut self.inner, 0));
+        }
+        // The second half is linear, so the gate may as well come before it.
+        if let Some(gate) = &layer.feed_forward.dense_gate {
+            device.linear(rows, input(), gate, Output::Store(&mut self.gates, 0));
+            let gate = Gate { logits: &self.gates, width: self.gated_inner, is_shared: true };
+            device.gate(rows, gate, &mut self.inner);
         }
     }
 

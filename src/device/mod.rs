@@ -9,11 +9,13 @@ mod decoder;
 mod gpus;
 mod operations;
 mod part;
+mod pools;
 pub mod quantize;
 pub mod reference;
 mod routing;
 pub mod sampling;
 mod sharing;
+mod states;
 mod step;
 
 use std::sync::OnceLock;
@@ -21,7 +23,9 @@ use std::sync::OnceLock;
 use anyhow::Result;
 
 pub use gpus::Gpus;
+pub use pools::{Pool, Windows};
 pub use sharing::{Seat, Urgency};
+pub use states::{Recurrence, Save, StateCheck, States};
 pub use step::{
     Adjustment, Draw, Outcome, Override, PageCopy, Pick, Picked, Report, Sample, Segment, Step,
     Token, masked_tokens, write_mask,
@@ -43,6 +47,10 @@ pub trait Runner: Send {
 pub struct Capacity {
     pub page_tokens: usize,
     pub pages: usize,
+    /// Without these, the layers with a window lie in the pages that the others do.
+    pub windows: Option<Windows>,
+    /// Only a model with recurrent layers has these.
+    pub states: Option<States>,
     /// The most rows in a step.
     pub max_rows: usize,
     /// About how many rows take as long to compute as the weights take to read.
@@ -50,6 +58,13 @@ pub struct Capacity {
     pub cheap_rows: usize,
     /// Whether `launch` returns before the step is done.
     pub asynchronous: bool,
+}
+
+impl Capacity {
+    /// How many page numbers every pool has.
+    pub fn common_pages(self) -> usize {
+        self.windows.map_or(self.pages, |windows| windows.pages.min(self.pages))
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -5,12 +5,14 @@ use std::ops::Range;
 use anyhow::Result;
 
 use super::{Capacity, Outcome, Step};
-use crate::model::{Convert, Mlp};
+use crate::model::{Convert, DeltaNet, Mlp};
 
 /// A device, made for one model's shapes, with its KV cache. It takes weights through [`Convert`].
 ///
 /// The operations return nothing: a device keeps its first error for `run` or `collect`.
-pub trait Device: Convert<Linear: Send, Norm: Send, Routing: Send> + Send + Sized {
+pub trait Device:
+    Convert<Linear: Send, Norm: Send, Routing: Send, Vector: Send> + Send + Sized
+{
     /// Rows of activations.
     type Buffer: Send;
 
@@ -36,7 +38,7 @@ pub trait Device: Convert<Linear: Send, Norm: Send, Routing: Send> + Send + Size
     /// Waits for the oldest step that has been started and not collected.
     fn collect(&mut self, outcome: &mut Outcome) -> Result<()>;
 
-    /// Each row becomes its token's row of `tokens`, plus its position's row of `positions`.
+    /// Each row becomes its token's row of `tokens`, scaled as the model says, plus its position's row of `positions`.
     fn embed(
         &mut self,
         step: &Step,
@@ -63,6 +65,18 @@ pub trait Device: Convert<Linear: Send, Norm: Send, Routing: Send> + Send + Size
         qkv: &mut Self::Buffer,
         out: &mut Self::Buffer,
     );
+
+    /// Runs a layer's recurrence over each segment, from its state, and writes the states that it saves.
+    fn recur(
+        &mut self,
+        step: &Step,
+        layer: LayerRecurrence<Self>,
+        input: &Self::Buffer,
+        out: &mut Self::Buffer,
+    );
+
+    /// Multiplies `values` by the sigmoids of their logits.
+    fn gate(&mut self, rows: usize, gate: Gate<Self>, values: &mut Self::Buffer);
 
     /// Adds each row's weighted experts to `hidden`, summed in the order of their indices.
     /// The router and the experts read `norm(hidden)`, and `scores` takes the router's output.
@@ -113,6 +127,19 @@ pub struct LayerAttention<'a, D: Device> {
     pub key_norm: Option<&'a D::Norm>,
     pub score_scale: f32,
     pub window: Option<usize>,
+    pub sinks: Option<&'a D::Vector>,
+}
+
+pub struct LayerRecurrence<'a, D: Device> {
+    pub index: usize,
+    pub weights: &'a DeltaNet<D::Linear, D::Norm, D::Vector>,
+}
+
+/// A row has a logit for each of its first `width` values, or one for them all.
+pub struct Gate<'a, D: Device> {
+    pub logits: &'a D::Buffer,
+    pub width: usize,
+    pub is_shared: bool,
 }
 
 pub struct Experts<'a, D: Device> {

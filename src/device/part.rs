@@ -4,14 +4,14 @@ use std::ops::Range;
 
 use anyhow::Result;
 
-use crate::model::{Convert, Layer, Model, Spec};
+use crate::model::{Convert, Converted, Model, Spec};
 
 pub struct Part<C: Convert> {
     pub spec: Spec,
     /// The first part has these two, if the model does.
     pub embedding: Option<C::Linear>,
     pub positions: Option<C::Linear>,
-    pub layers: Vec<Layer<C::Linear, C::Norm, C::Routing>>,
+    pub layers: Vec<Converted<C>>,
     /// The last part has this, and samples.
     pub final_norm: Option<C::Norm>,
     /// It is `None` there if the part's own embedding serves as the output layer too.

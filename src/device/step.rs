@@ -3,16 +3,25 @@
 
 use std::ops::Range;
 
+use super::{Pool, Recurrence, Save};
+
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Step {
     /// Done first, in order.
     pub copies: Vec<PageCopy>,
+    pub window_copies: Vec<PageCopy>,
     /// One for each row.
     pub tokens: Vec<Token>,
     /// They cover the rows in order. All of a step's keys and values are written before any is
     /// read, so a segment may use a page that another fills in the same step.
     pub segments: Vec<Segment>,
     pub page_table: Vec<u32>,
+    /// The same for the pages of [`super::Windows`], or empty if they have the same numbers. An
+    /// entry that is beyond its rows' reach may be any page.
+    pub window_table: Vec<u32>,
+    /// One for each segment, if the model has recurrent layers.
+    pub recurrences: Vec<Recurrence>,
+    pub saves: Vec<Save>,
     /// In row order, at most one for each row.
     pub samples: Vec<Sample>,
     pub adjustments: Vec<Adjustment>,
@@ -22,7 +31,7 @@ pub struct Step {
     pub allowed: Vec<u32>,
 }
 
-/// Copies at least the first `tokens` slots of a page, in every layer.
+/// Copies at least the first `tokens` slots of a page, in every layer of its pool.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct PageCopy {
     pub from: u32,
@@ -165,8 +174,19 @@ impl Step {
         self.tokens.len()
     }
 
-    pub fn pages(&self, segment: &Segment) -> &[u32] {
-        &self.page_table[segment.pages.clone()]
+    pub fn table(&self, pool: Pool) -> &[u32] {
+        match pool {
+            Pool::Windows if !self.window_table.is_empty() => &self.window_table,
+            _ => &self.page_table,
+        }
+    }
+
+    pub fn pages(&self, pool: Pool, segment: &Segment) -> &[u32] {
+        &self.table(pool)[segment.pages.clone()]
+    }
+
+    pub fn copies_in(&self, pool: Pool) -> &[PageCopy] {
+        if pool == Pool::Windows { &self.window_copies } else { &self.copies }
     }
 
     /// Where a sample's own entries lie in `overrides`.
@@ -196,6 +216,10 @@ impl Step {
         self.tokens.clear();
         self.segments.clear();
         self.page_table.clear();
+        self.window_copies.clear();
+        self.window_table.clear();
+        self.recurrences.clear();
+        self.saves.clear();
         self.samples.clear();
         self.adjustments.clear();
         self.overrides.clear();

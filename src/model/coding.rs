@@ -9,6 +9,9 @@ pub const GROUP: usize = 32;
 pub const IQ4_LEVELS: [i8; 16] =
     [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
 
+/// Twice the values of FP4, which has two zeros.
+pub const FP4_LEVELS: [i8; 16] = [-12, -8, -6, -4, -3, -2, -1, 0, 0, 1, 2, 3, 4, 6, 8, 12];
+
 /// A weight is `scale * step * level + offset * step`, with the two steps of its half of the group.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Group {
@@ -23,6 +26,17 @@ pub struct Group {
 impl Default for Group {
     fn default() -> Self {
         Self { levels: [0; GROUP], scale: 0.0, offset: 0.0, steps: [[1; 2]; 2] }
+    }
+}
+
+impl Group {
+    /// From MXFP4's biased exponent and its four bits for each weight. A scale that is too small
+    /// for an `f16` becomes zero, and one that is too large is refused as not finite.
+    pub fn of_mxfp4(exponent: u8, code: impl Fn(usize) -> u8) -> Self {
+        let level =
+            |at| FP4_LEVELS[8 + usize::from(code(at) & 7)] * if code(at) & 8 == 0 { 1 } else { -1 };
+        let scale = half::f16::from_f32(f32::from_bits(u32::from(exponent) << 23) / 2.0).to_f32();
+        Self { levels: std::array::from_fn(level), scale, ..Self::default() }
     }
 }
 
@@ -44,6 +58,8 @@ pub enum Levels {
     Integer { bits: usize, lowest: i8 },
     /// Those of [`IQ4_LEVELS`].
     Iq4,
+    /// Those of [`FP4_LEVELS`].
+    Fp4,
     /// Four bits of exponent and three of fraction, with no infinities. It has no offsets or steps.
     Fp8,
 }
@@ -77,9 +93,14 @@ impl Levels {
     pub const fn bits(self) -> usize {
         match self {
             Self::Integer { bits, .. } => bits,
-            Self::Iq4 => 4,
+            Self::Iq4 | Self::Fp4 => 4,
             Self::Fp8 => 8,
         }
+    }
+
+    /// Of the two kinds whose codes are looked up.
+    pub const fn table(self) -> &'static [i8; 16] {
+        if matches!(self, Self::Fp4) { &FP4_LEVELS } else { &IQ4_LEVELS }
     }
 
     /// Devices cut a code of under 8 bits into planes that divide a byte. Each has its size and its lowest bit.
@@ -95,17 +116,17 @@ impl Levels {
             Self::Integer { bits, lowest } => {
                 Some((lowest.into(), i32::from(lowest) + (1 << bits) - 1))
             }
-            Self::Iq4 => Some((IQ4_LEVELS[0].into(), IQ4_LEVELS[15].into())),
+            Self::Iq4 | Self::Fp4 => Some((self.table()[0].into(), self.table()[15].into())),
             Self::Fp8 => None,
         }
     }
 
     /// Each level as [`Levels::bits`] bits: its place among the levels, or a float's own bits.
     pub fn codes(self, levels: &[i8; GROUP]) -> [u8; GROUP] {
-        let place = |level| IQ4_LEVELS[..15].iter().map(|&own| u8::from(own < level)).sum();
+        let place = |level| self.table()[..15].iter().map(|&own| u8::from(own < level)).sum();
         match self {
             Self::Integer { lowest, .. } => levels.map(|level| level.wrapping_sub(lowest) as u8),
-            Self::Iq4 => levels.map(place),
+            Self::Iq4 | Self::Fp4 => levels.map(place),
             Self::Fp8 => levels.map(i8::cast_unsigned),
         }
     }
@@ -114,7 +135,7 @@ impl Levels {
     pub fn of_codes(self, codes: &[u8; GROUP]) -> [i8; GROUP] {
         match self {
             Self::Integer { lowest, .. } => codes.map(|code| lowest.wrapping_add_unsigned(code)),
-            Self::Iq4 => codes.map(|code| IQ4_LEVELS[usize::from(code)]),
+            Self::Iq4 | Self::Fp4 => codes.map(|code| self.table()[usize::from(code)]),
             Self::Fp8 => codes.map(u8::cast_signed),
         }
     }
@@ -205,6 +226,7 @@ impl Coding {
     pub fn name(self) -> String {
         match self.levels {
             Levels::Fp8 => "FP8".into(),
+            Levels::Fp4 => "MXFP4".into(),
             levels => format!("int{}", levels.bits()),
         }
     }

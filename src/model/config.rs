@@ -97,6 +97,12 @@ impl Config {
         Ok(fields.map(|fields| Self::new(&format!("{}, {key}", self.origin), fields)))
     }
 
+    /// The same, with the fields of `other` in place of its own.
+    pub fn overridden(mut self, other: impl IntoIterator<Item = (&'static str, Value)>) -> Self {
+        self.fields.extend(other.into_iter().map(|(key, value)| (key.into(), value)));
+        self
+    }
+
     pub fn fault(&self, key: &str, problem: impl std::fmt::Display) -> anyhow::Error {
         let value = self.value(key).map_or("absent".into(), Value::to_string);
         anyhow!("{}: {} is {value:.200}: {problem}", self.origin, self.own_name(key))

@@ -10,6 +10,7 @@ mod files;
 mod fingerprint;
 mod gguf;
 mod hub;
+mod layer;
 mod ollama;
 mod progress;
 mod read;
@@ -30,11 +31,11 @@ pub use checkpoint::{Checkpoint, TokenizerJson, local_path};
 pub use fauxpilot::pbtxt;
 pub use gguf::names::is_gguf;
 pub use hub::{CachedModel, HubSettings, cached_models};
+pub use layer::{
+    Attention, Converted, DeltaNet, FeedForward, Layer, Mixer, Mlp, Projection, RoutedExperts,
+};
 pub use ollama::OllamaModel;
 pub use read::{read_json, read_text};
-pub use spec::{AttentionSpec, Pairing, Rope, Routing, Scoring, Spec};
+pub use spec::{AttentionSpec, DeltaNetSpec, Pairing, QueryGrowth, Rope, Routing, Scoring, Spec};
 pub use tensor::{Coded, Dtype, Tensor};
-pub use weights::{
-    Activation, Convert, FeedForward, Layer, Linear, Mlp, Model, Norm, NormKind, Projection, Role,
-    RoutedExperts,
-};
+pub use weights::{Activation, Convert, Linear, Model, Norm, NormKind, Role};

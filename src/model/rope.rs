@@ -6,10 +6,12 @@ use anyhow::{Result, ensure};
 use serde::Deserialize;
 
 use super::config::Config;
-use super::{Pairing, Rope};
+use super::{Pairing, QueryGrowth, Rope};
 
 /// Above the longest context that any model claims.
 const MAX_CONTEXT: usize = 1 << 24;
+const FULL: &str = "full_attention";
+const SLIDING: &str = "sliding_attention";
 
 #[derive(Clone, Copy, PartialEq, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -35,7 +37,24 @@ pub fn context_length(config: &Config) -> Result<usize> {
 
 /// The rotary embedding of the first `size` dimensions of a head.
 pub fn read(config: &Config, size: usize, pairing: Pairing) -> Result<Rope> {
+    of_layers(config, FULL, size, pairing)
+}
+
+/// The same for the layers with a window, if they have settings of their own.
+pub fn read_for_windows(config: &Config, size: usize, pairing: Pairing) -> Result<Option<Rope>> {
+    let has_own = config.section("rope_parameters")?.is_some_and(|all| all.states(SLIDING));
+    has_own.then(|| of_layers(config, SLIDING, size, pairing)).transpose()
+}
+
+pub fn query_growth(config: &Config) -> Result<Option<QueryGrowth>> {
     let settings = RopeSettings::read(config)?;
+    let rate = settings.anywhere(|place| place.within("llama_4_scaling_beta", 0.0..=1e3))?;
+    let period = (settings.original_context()? as usize).max(1);
+    Ok(rate.map(|rate| QueryGrowth { rate, period }))
+}
+
+fn of_layers(config: &Config, layer_type: &str, size: usize, pairing: Pairing) -> Result<Rope> {
+    let settings = RopeSettings::of_layers(config, layer_type)?;
     let mut rope = plain(settings.base()?, size, pairing)?;
     match settings.kind()? {
         Kind::Default | Kind::Dynamic => {}
@@ -80,18 +99,27 @@ pub fn score_correction(config: &Config) -> Result<f32> {
 /// `transformers` 4 writes `rope_scaling` beside the other fields; 5 puts all in `rope_parameters`.
 struct RopeSettings<'a> {
     config: &'a Config,
+    parameters: Config,
     scaling: Config,
 }
 
 impl<'a> RopeSettings<'a> {
     fn read(config: &'a Config) -> Result<Self> {
-        let scaling = config.section("rope_scaling")?.or(config.section("rope_parameters")?);
-        let scaling = scaling.unwrap_or_default();
-        ensure!(
-            !scaling.states("full_attention") && !scaling.states("sliding_attention"),
-            config.fault("rope_parameters", "settings for each type of layer are not supported")
-        );
-        Ok(Self { config, scaling })
+        Self::of_layers(config, FULL)
+    }
+
+    /// The parameters may be given once for each type of layer.
+    fn of_layers(config: &'a Config, layer_type: &str) -> Result<Self> {
+        let own = |key| -> Result<Option<Config>> {
+            let Some(all) = config.section(key)? else { return Ok(None) };
+            let is_nested = all.states(FULL) || all.states(SLIDING);
+            if is_nested { all.section(layer_type) } else { Ok(Some(all)) }
+        };
+        // A config in the older form takes none of its family's default parameters.
+        let is_older = !config.states("rope_parameters") && config.states("rope_theta");
+        let parameters = own("rope_parameters")?.filter(|_| !is_older).unwrap_or_default();
+        let scaling = own("rope_scaling")?.unwrap_or(parameters.clone());
+        Ok(Self { config, parameters, scaling })
     }
 
     fn kind(&self) -> Result<Kind> {
@@ -105,8 +133,7 @@ impl<'a> RopeSettings<'a> {
 
     /// A user who follows a long-context recipe adds `rope_scaling` to either form of config.
     fn anywhere<T>(&self, read: impl Fn(&Config) -> Result<Option<T>>) -> Result<Option<T>> {
-        let parameters = self.config.section("rope_parameters")?.unwrap_or_default();
-        Ok(read(&self.scaling)?.or(read(&parameters)?).or(read(self.config)?))
+        Ok(read(&self.scaling)?.or(read(&self.parameters)?).or(read(self.config)?))
     }
 
     fn stated_context(&self) -> Result<usize> {

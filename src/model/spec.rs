@@ -8,6 +8,10 @@ pub struct Spec {
     pub hidden_size: usize,
     pub context_length: usize,
     pub attention: AttentionSpec,
+    /// Only a model with recurrent layers has this.
+    pub delta_net: Option<DeltaNetSpec>,
+    /// Multiplies each token's embedding.
+    pub embedding_scale: f32,
     /// Attention and feed-forward both read the layer's input, rather than one after the other.
     pub parallel_residual: bool,
     /// The type in which the checkpoint holds its matrices.
@@ -26,9 +30,44 @@ pub struct AttentionSpec {
     /// Latent attention: a row has no values part, and a value is the start of its normed key.
     pub values_in_keys: bool,
     pub rope: Option<Rope>,
+    /// The layers with a window have this instead, if it is there. It turns the same dimensions.
+    pub window_rope: Option<Rope>,
+    pub query_growth: Option<QueryGrowth>,
+}
+
+/// Queries grow with the logarithm of their position, so that a long context does not flatten scores.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct QueryGrowth {
+    pub rate: f32,
+    /// They stay the same for this many positions.
+    pub period: usize,
 }
 
 impl AttentionSpec {
+    /// With no rotary embedding.
+    pub fn plain(heads: usize, kv_heads: usize, size: usize) -> Self {
+        Self {
+            heads,
+            kv_heads,
+            key_size: size,
+            value_size: size,
+            values_in_keys: false,
+            rope: None,
+            window_rope: None,
+            query_growth: None,
+        }
+    }
+
+    pub fn rope_of(&self, window: Option<usize>) -> Option<&Rope> {
+        window.and(self.window_rope.as_ref()).or(self.rope.as_ref())
+    }
+
+    pub fn query_scale(&self, position: usize) -> f32 {
+        let scale =
+            |QueryGrowth { rate, period }| 1.0 + rate * ((position / period) as f32).ln_1p();
+        self.query_growth.map_or(1.0, scale)
+    }
+
     pub fn group_size(&self) -> usize {
         self.heads / self.kv_heads
     }
@@ -48,6 +87,73 @@ impl AttentionSpec {
 
     pub fn output_width(&self) -> usize {
         self.heads * self.value_size
+    }
+}
+
+/// Gated DeltaNet reads rows of `[gates | queries | keys | values | strengths | steps]`. The last two
+/// have one number for each value head. Queries, keys and values first pass a short convolution.
+///
+/// Each value head has a state, which is a matrix `S` from keys to values. For each token in turn:
+///
+/// ```text
+/// decay = exp(rate * softplus(step + step_bias))
+/// delta = sigmoid(strength) * (value - decay * Sᵀ key)
+/// S     = decay * S + key deltaᵀ
+/// out   = norm(Sᵀ query) * silu(gate)
+/// ```
+///
+/// Keys are scaled to the length 1, and queries to `1 / sqrt(key_size)`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct DeltaNetSpec {
+    pub key_heads: usize,
+    pub value_heads: usize,
+    pub key_size: usize,
+    pub value_size: usize,
+    /// The convolution sees this many tokens, its own included.
+    pub taps: usize,
+    /// Whether value heads take the key heads in turn, as in a GGUF. If not, neighbours share one.
+    pub is_tiled: bool,
+}
+
+impl DeltaNetSpec {
+    pub const MOST_TAPS: usize = 8;
+    /// Added to a query's or key's squared length.
+    pub const EPSILON: f32 = 1e-6;
+
+    /// How many value heads share a key head.
+    pub fn group_size(&self) -> usize {
+        self.value_heads / self.key_heads
+    }
+
+    /// The value head that is the `member`th to use a key head.
+    pub fn value_head(&self, key_head: usize, member: usize) -> usize {
+        match self.is_tiled {
+            true => member * self.key_heads + key_head,
+            false => key_head * self.group_size() + member,
+        }
+    }
+
+    pub fn key_width(&self) -> usize {
+        self.key_heads * self.key_size
+    }
+
+    /// Of the values, and so of the gates and the output too.
+    pub fn value_width(&self) -> usize {
+        self.value_heads * self.value_size
+    }
+
+    /// Of the queries, keys and values.
+    pub fn convolved_width(&self) -> usize {
+        2 * self.key_width() + self.value_width()
+    }
+
+    /// Of all that follows the gates, which is what a state's journal keeps of a token.
+    pub fn journal_width(&self) -> usize {
+        self.convolved_width() + 2 * self.value_heads
+    }
+
+    pub fn input_width(&self) -> usize {
+        self.value_width() + self.journal_width()
     }
 }
 

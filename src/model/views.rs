@@ -64,6 +64,32 @@ impl Tensor {
         }
     }
 
+    /// Every second row, from the `first`. Unlike [`Tensor::select`], it reads the source in runs.
+    pub(super) fn alternate(&self, first: usize) -> Self {
+        let (source, columns, groups) = (self.clone(), self.columns, self.groups_per_row());
+        match self.coded() {
+            Some(coded) => {
+                Self::of_groups(self.rows / 2, columns, coded.clone(), move |rows, out| {
+                    read_alternate(first, rows, groups, out, |both, to| {
+                        source.read_groups(both, to)
+                    })
+                })
+            }
+            None => Self::new(self.rows / 2, columns, move |rows, out| {
+                read_alternate(first, rows, columns, out, |both, to| source.read(both, to))
+            }),
+        }
+    }
+
+    /// Cuts the rows into rounds of slabs of these `sizes`, and gives each place's slabs as one.
+    pub(super) fn deal<const N: usize>(&self, sizes: [usize; N]) -> [Self; N] {
+        let round: usize = sizes.iter().sum();
+        std::array::from_fn(|part| {
+            let starts = (sizes[..part].iter().sum()..self.rows).step_by(round);
+            Self::stack(starts.map(|start| self.slice(start..start + sizes[part])).collect())
+        })
+    }
+
     /// One below another.
     pub(super) fn stack(parts: Vec<Self>) -> Self {
         let heights: Vec<usize> = parts.iter().map(|part| part.rows).collect();
@@ -100,9 +126,7 @@ impl Tensor {
 
     /// Cuts the rows into equal slabs, dealt to three parts in turn, and returns the parts.
     pub(super) fn deal_three(&self, rounds: usize) -> [Self; 3] {
-        let size = self.rows / (3 * rounds);
-        let slab = |index: usize| self.slice(index * size..(index + 1) * size);
-        [0, 1, 2].map(|part| Self::stack((0..rounds).map(|round| slab(3 * round + part)).collect()))
+        self.deal([self.rows / (3 * rounds); 3])
     }
 
     /// Adds `size` inputs that pass unchanged to as many new outputs.
@@ -161,6 +185,20 @@ fn read_reordered<T: Copy + Default>(
         let source = row / size * size + order[row % size] - runs.start;
         out.copy_from_slice(&whole[source * width..][..width]);
     }
+    Ok(())
+}
+
+fn read_alternate<T: Copy + Default>(
+    first: usize,
+    rows: Range<usize>,
+    width: usize,
+    out: &mut [T],
+    read: impl FnOnce(Range<usize>, &mut [T]) -> Result<()>,
+) -> Result<()> {
+    let mut both = vec![T::default(); 2 * out.len()];
+    read(2 * rows.start..2 * rows.end, &mut both)?;
+    let own = both.chunks(width).skip(first).step_by(2);
+    out.chunks_mut(width).zip(own).for_each(|(to, from)| to.copy_from_slice(from));
     Ok(())
 }
 

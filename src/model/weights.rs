@@ -1,86 +1,30 @@
-//! A model's weights by their part in the forward pass. `L`, `N` and `R` are the linear maps,
-//! norms and routings: as the checkpoint describes them, or as a device holds them.
+//! A model's weights by their part in the forward pass. They are as the checkpoint describes them,
+//! until a device converts them.
 
 use anyhow::Result;
 
 use super::coding::Coding;
-use super::{Coded, Routing, Spec, Tensor};
+use super::{Coded, Layer, RoutedExperts, Routing, Spec, Tensor};
 
 #[derive(Clone)]
-pub struct Model<L = Linear, N = Norm, R = Routing> {
+pub struct Model {
     pub spec: Spec,
     /// One row per token.
-    pub embedding: L,
+    pub embedding: Linear,
     /// One row per position, added to the token's.
-    pub positions: Option<L>,
-    pub layers: Vec<Layer<L, N, R>>,
-    pub final_norm: N,
+    pub positions: Option<Linear>,
+    pub layers: Vec<Layer>,
+    pub final_norm: Norm,
     /// `None` when the embedding serves as the output layer too.
-    pub head: Option<L>,
-}
-
-#[derive(Clone)]
-pub struct Layer<L = Linear, N = Norm, R = Routing> {
-    pub attention_norm: N,
-    pub projection: Projection<L, N>,
-    /// Applied to the start of each query head, before the rotary embedding.
-    pub query_norm: Option<N>,
-    /// The same for each key head.
-    pub key_norm: Option<N>,
-    /// Multiplies each query-key product.
-    pub score_scale: f32,
-    /// A row sees this many positions, its own included. `None` for all.
-    pub window: Option<usize>,
-    pub attention_output: L,
-    pub feed_forward_norm: N,
-    pub feed_forward: FeedForward<L, R>,
-}
-
-/// How the normed input becomes attention's `[queries | keys | values]`.
-#[derive(Clone)]
-pub enum Projection<L = Linear, N = Norm> {
-    Fused(L),
-    /// Attention runs on the compressed keys themselves, so only those are cached.
-    Latent {
-        query_compression: Option<(L, N)>,
-        query: L,
-        /// One block per head: takes its query into the compressed keys' space.
-        query_to_latent: L,
-        key: L,
-        /// One block per head: takes its output back.
-        latent_to_value: L,
-    },
-}
-
-#[derive(Clone)]
-pub struct FeedForward<L = Linear, R = Routing> {
-    /// The layer's MLP, or its shared experts.
-    pub dense: Option<Mlp<L>>,
-    pub routed: Option<RoutedExperts<L, R>>,
-}
-
-/// The routed part of a mixture-of-experts (MoE) layer.
-#[derive(Clone)]
-pub struct RoutedExperts<L = Linear, R = Routing> {
-    /// Gives each row a score for each expert.
-    pub router: L,
-    pub routing: R,
-    /// Each expert is one block of these matrices.
-    pub experts: Mlp<L>,
-}
-
-#[derive(Clone)]
-pub struct Mlp<L = Linear> {
-    pub up: L,
-    pub down: L,
+    pub head: Option<Linear>,
 }
 
 /// `activation(x · blockᵀ + bias)`.
 #[derive(Clone)]
 pub struct Linear {
-    /// Each is `[outputs, inputs]`. Several are heads or experts, of one shape and with no bias.
+    /// Each is `[outputs, inputs]`. Several are heads or experts, of one shape.
     pub blocks: Vec<Tensor>,
-    /// One for each row of the block.
+    /// One for each row of each block.
     pub bias: Option<Vec<f32>>,
     pub activation: Option<Activation>,
     /// A block is gate rows, then as many up rows, and gives `activation(gate) * up`.
@@ -126,6 +70,14 @@ pub enum Activation {
     /// By the error function.
     Gelu,
     GeluTanh,
+    /// gpt-oss's, which is always gated: `g * sigmoid(1.702 g) * (up + 1)`, where `g` is the gate up
+    /// to [`Activation::LIMIT`], and `up` is held within as much of zero.
+    ClampedSwiglu,
+}
+
+impl Activation {
+    pub const SLOPE: f32 = 1.702;
+    pub const LIMIT: f32 = 7.0;
 }
 
 /// Normalises the first `weight.len()` values of its input.
@@ -148,10 +100,12 @@ pub trait Convert {
     type Linear;
     type Norm;
     type Routing;
+    type Vector;
 
     fn convert_linear(&mut self, linear: &Linear) -> Result<Self::Linear>;
     fn convert_norm(&mut self, norm: &Norm) -> Result<Self::Norm>;
     fn convert_routing(&mut self, routing: &Routing) -> Result<Self::Routing>;
+    fn convert_vector(&mut self, values: &[f32]) -> Result<Self::Vector>;
 }
 
 /// What a matrix does in the forward pass.
@@ -161,9 +115,10 @@ pub enum Role {
     Table,
     /// It gives the logits, and may be the embedding too.
     Head,
-    /// It makes attention's queries, keys or values.
+    /// It makes queries, keys, values or their gates.
     Projection,
     AttentionOutput,
+    /// It weighs experts.
     Router,
     Up,
     Down,
@@ -219,112 +174,5 @@ impl Model {
             each * (routing.experts - routing.chosen)
         });
         self.parameters() - tables.map(Linear::parameters).chain(idle).sum::<usize>()
-    }
-}
-
-impl Layer {
-    pub fn linears(&self) -> Vec<&Linear> {
-        let mut all = match &self.projection {
-            Projection::Fused(qkv) => vec![qkv],
-            Projection::Latent {
-                query_compression,
-                query,
-                query_to_latent,
-                key,
-                latent_to_value,
-            } => {
-                let compress = query_compression.iter().map(|(compress, _)| compress);
-                compress.chain([query, query_to_latent, key, latent_to_value]).collect()
-            }
-        };
-        all.push(&self.attention_output);
-        let FeedForward { dense, routed } = &self.feed_forward;
-        all.extend(dense.iter().flat_map(|mlp| [&mlp.up, &mlp.down]));
-        all.extend(routed.iter().flat_map(|moe| [&moe.router, &moe.experts.up, &moe.experts.down]));
-        all
-    }
-
-    fn visit_linears(&mut self, visit: &mut impl FnMut(Role, &mut Linear)) {
-        match &mut self.projection {
-            Projection::Fused(qkv) => visit(Role::Projection, qkv),
-            Projection::Latent {
-                query_compression,
-                query,
-                query_to_latent,
-                key,
-                latent_to_value,
-            } => {
-                let compress = query_compression.iter_mut().map(|(compress, _)| compress);
-                let all = compress.chain([query, query_to_latent, key, latent_to_value]);
-                all.for_each(|linear| visit(Role::Projection, linear));
-            }
-        }
-        visit(Role::AttentionOutput, &mut self.attention_output);
-        let FeedForward { dense, routed } = &mut self.feed_forward;
-        if let Some(Mlp { up, down }) = dense {
-            visit(Role::Up, up);
-            visit(Role::Down, down);
-        }
-        if let Some(RoutedExperts { router, experts, .. }) = routed {
-            visit(Role::Router, router);
-            visit(Role::Up, &mut experts.up);
-            visit(Role::Down, &mut experts.down);
-        }
-    }
-
-    pub fn convert<C: Convert>(&self, to: &mut C) -> Result<Layer<C::Linear, C::Norm, C::Routing>> {
-        let FeedForward { dense, routed } = &self.feed_forward;
-        Ok(Layer {
-            attention_norm: to.convert_norm(&self.attention_norm)?,
-            projection: self.projection.convert(to)?,
-            query_norm: self.query_norm.as_ref().map(|norm| to.convert_norm(norm)).transpose()?,
-            key_norm: self.key_norm.as_ref().map(|norm| to.convert_norm(norm)).transpose()?,
-            score_scale: self.score_scale,
-            window: self.window,
-            attention_output: to.convert_linear(&self.attention_output)?,
-            feed_forward_norm: to.convert_norm(&self.feed_forward_norm)?,
-            feed_forward: FeedForward {
-                dense: dense.as_ref().map(|mlp| mlp.convert(to)).transpose()?,
-                routed: routed.as_ref().map(|moe| moe.convert(to)).transpose()?,
-            },
-        })
-    }
-}
-
-impl Projection {
-    fn convert<C: Convert>(&self, to: &mut C) -> Result<Projection<C::Linear, C::Norm>> {
-        Ok(match self {
-            Self::Fused(qkv) => Projection::Fused(to.convert_linear(qkv)?),
-            Self::Latent { query_compression, query, query_to_latent, key, latent_to_value } => {
-                Projection::Latent {
-                    query_compression: match query_compression {
-                        Some((compress, norm)) => {
-                            Some((to.convert_linear(compress)?, to.convert_norm(norm)?))
-                        }
-                        None => None,
-                    },
-                    query: to.convert_linear(query)?,
-                    query_to_latent: to.convert_linear(query_to_latent)?,
-                    key: to.convert_linear(key)?,
-                    latent_to_value: to.convert_linear(latent_to_value)?,
-                }
-            }
-        })
-    }
-}
-
-impl RoutedExperts {
-    fn convert<C: Convert>(&self, to: &mut C) -> Result<RoutedExperts<C::Linear, C::Routing>> {
-        Ok(RoutedExperts {
-            router: to.convert_linear(&self.router)?,
-            routing: to.convert_routing(&self.routing)?,
-            experts: self.experts.convert(to)?,
-        })
-    }
-}
-
-impl Mlp {
-    fn convert<C: Convert>(&self, to: &mut C) -> Result<Mlp<C::Linear>> {
-        Ok(Mlp { up: to.convert_linear(&self.up)?, down: to.convert_linear(&self.down)? })
     }
 }

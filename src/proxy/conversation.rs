@@ -90,8 +90,11 @@ fn call(mut fields: Fields) -> Result<Call> {
         "arguments",
         "a JSON object, or a string that holds one",
         |value| match value {
-            Value::String(text) if text.trim().is_empty() => Some(Map::new()),
-            Value::String(text) => serde_json::from_str(&text).ok(),
+            Value::String(text) => match serde_json::from_str::<Option<_>>(&text) {
+                Ok(arguments) => Some(arguments.unwrap_or_default()),
+                // A call that `max_tokens` cut short comes back in every later turn.
+                Err(error) => error.is_eof().then(Map::new),
+            },
             Value::Array(items) if items.is_empty() => Some(Map::new()),
             other => serde_json::from_value(other).ok(),
         },

@@ -1,6 +1,7 @@
 //! A job's text becomes tokens, and its settings the rules by which the answer is read.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use super::choice::Echo;
 use super::job::{Job, Prompt, Settings};
@@ -8,9 +9,12 @@ use super::limits;
 use super::plan::Planner;
 use crate::generation::{Error, Grammar, MAX_PREDICTION_TOKENS, SUGGESTION_TOKENS};
 use crate::text::{
-    Block, Chat, Cursor, Healing, LineEnds, Output, ReplyForm, ReplyReader, Room, Style,
-    Suggestion, boundary, with_lf,
+    Block, Calling, Chat, Cursor, Healing, LineEnds, Output, ReplyForm, ReplyReader, Room, Style,
+    Suggestion, Tool, boundary, with_lf,
 };
+
+/// A chat whose grammar has failed has this long to find the tools that are to blame.
+const SEARCH_TIME: Duration = Duration::from_secs(4);
 
 #[derive(Default)]
 pub(super) struct Encoded {
@@ -60,11 +64,38 @@ impl Planner {
         let no_chat = Chat::default();
         let chat = if let Prompt::Chat(chat) = prompt { chat } else { &no_chat };
         let shape = settings.constraint.as_ref().map(|constraint| &*constraint.shape);
-        let grammar = reply.grammar(chat, shape)?.map(|source| match last {
-            Some(last) if *last.source == source => Ok(last.clone()),
-            _ => self.text.grammars.compile(Grammar::new(source.into(), 0)),
-        });
-        Ok((grammar.transpose()?, reply.reader(chat, shape.is_some())))
+        let compile = |chat: &Chat, shape| {
+            let grammar = reply.grammar(chat, shape)?.map(|source| match last {
+                Some(last) if *last.source == source => Ok(last.clone()),
+                _ => self.text.grammars.compile(Grammar::new(source.into(), 0)),
+            });
+            Ok((grammar.transpose()?, reply.reader(chat, shape.is_some())))
+        };
+        let started = Instant::now();
+        compile(chat, shape).or_else(|error: Error| {
+            // An agent's tools come from many hands, and one odd schema must not end every chat.
+            let usable = |tool: &Tool| {
+                if started.elapsed() > SEARCH_TIME {
+                    return Err(error.clone());
+                }
+                let alone = Chat {
+                    tools: vec![tool.clone()],
+                    calling: Calling::Required,
+                    ..Chat::default()
+                };
+                match compile(&alone, None) {
+                    Ok(_) => Ok(tool.clone()),
+                    Err(why) if tool.is_strict() => {
+                        Err(Error::invalid("tools", format!("{} is strict: {why}", tool.name)))
+                    }
+                    Err(_) => Ok(tool.simplified()),
+                }
+            };
+            match chat.tools.iter().map(usable).collect::<Result<Vec<_>, _>>()? {
+                tools if tools.is_empty() => Err(error),
+                tools => compile(&Chat { tools, ..chat.clone() }, shape),
+            }
+        })
     }
 
     /// The size of the KV cache shapes a prompt only if it could not be served otherwise.

@@ -51,6 +51,20 @@ pub fn read_format(fields: &mut Fields) -> Result<Option<Constraint>> {
     )
 }
 
+/// Either of the two, which `fields` may not both have.
+pub fn either(
+    fields: &Fields,
+    first: Option<Constraint>,
+    second: Option<Constraint>,
+) -> Result<Option<Constraint>> {
+    match (first, second) {
+        (Some(first), Some(second)) => {
+            Err(fields.invalid(second.field, &format!("cannot be combined with {}", first.field)))
+        }
+        (first, second) => Ok(first.or(second)),
+    }
+}
+
 fn only_one(fields: &mut Fields, known: &[(&'static str, Read)]) -> Result<Option<Constraint>> {
     let mut found: Option<Constraint> = None;
     for &(field, read) in known {
@@ -58,10 +72,8 @@ fn only_one(fields: &mut Fields, known: &[(&'static str, Read)]) -> Result<Optio
         if fields.peek(field) == "" {
             continue;
         }
-        let Some(shape) = read(fields, field)? else { continue };
-        if let Some(other) = found.replace(Constraint { field, shape: shape.into() }) {
-            return Err(fields.invalid(field, &format!("cannot be combined with {}", other.field)));
-        }
+        let next = read(fields, field)?.map(|shape| Constraint { field, shape: shape.into() });
+        found = either(fields, found, next)?;
     }
     Ok(found)
 }
@@ -69,6 +81,9 @@ fn only_one(fields: &mut Fields, known: &[(&'static str, Read)]) -> Result<Optio
 fn response_format(fields: &mut Fields, name: &str) -> Result<Option<Shape>> {
     let mut format = fields.object(name)?;
     match format.text("type")?.map(|kind| kind.to_ascii_lowercase()).as_deref() {
+        None if ["schema", "json_schema"].iter().any(|key| !format.peek(key).is_null()) => {
+            Err(format.invalid("type", "is required"))
+        }
         None | Some("text") => Ok(None),
         // llama.cpp's clients put the schema beside the type.
         Some("json_object") => Ok(Some(schema(&mut format, "schema")?.unwrap_or_else(any_object))),

@@ -86,7 +86,8 @@ impl TextModel {
     pub fn fim_warning(&self) -> Option<String> {
         let Card { name, model_type, .. } = &self.card;
         let is_coder = CODER_NAMES.iter().any(|coder| self.card.is_named(coder));
-        (self.fim.is_some() && model_type.starts_with("qwen") && !is_coder).then(|| {
+        let is_older_qwen = model_type.starts_with("qwen") && !model_type.starts_with("qwen3_5");
+        (self.fim.is_some() && is_older_qwen && !is_coder).then(|| {
             format!(
                 "every Qwen model has the markers for filling in the middle, but only the Coder \
                  ones were trained on them, and {name} is not named as one; if its suggestions \

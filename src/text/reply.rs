@@ -10,23 +10,37 @@ use crate::generation::Error;
 pub struct Thinking {
     pub open: &'static str,
     pub close: &'static str,
+    /// gpt-oss begins each part of a reply by naming its channel, and this is the answer's.
+    answer: &'static str,
 }
 
-static THINKING: [Thinking; 3] = [
-    Thinking { open: "<think>", close: "</think>" },
-    Thinking { open: "<seed:think>", close: "</seed:think>" },
-    Thinking { open: "[THINK]", close: "[/THINK]" },
+static THINKING: [Thinking; 4] = [
+    Thinking { open: "<think>", close: "</think>", answer: "" },
+    Thinking { open: "<seed:think>", close: "</seed:think>", answer: "" },
+    Thinking { open: "[THINK]", close: "[/THINK]", answer: "" },
+    Thinking {
+        open: "<|channel|>analysis<|message|>",
+        close: "<|end|><|start|>assistant",
+        answer: "<|channel|>final<|message|>",
+    },
 ];
 
 impl Thinking {
+    pub fn has_channels(&self) -> bool {
+        !self.answer.is_empty()
+    }
+
     pub fn of_template(source: &str) -> Option<&'static Self> {
-        THINKING.iter().find(|tags| source.contains(tags.open) || source.contains(tags.close))
+        THINKING.iter().find(|tags| {
+            source.contains(tags.open) || !tags.has_channels() && source.contains(tags.close)
+        })
     }
 }
 
 /// Whether some model's replies hold this tag.
 pub fn has_tag(tag: &str) -> bool {
-    let is_thinking = THINKING.iter().any(|tags| [tags.open, tags.close].contains(&tag));
+    let is_thinking =
+        THINKING.iter().any(|tags| tags.open.contains(tag) || tags.close.contains(tag));
     tag.len() > 2 && (is_thinking || tools::has_tag(tag))
 }
 
@@ -52,7 +66,8 @@ impl ReplyForm {
             Some(begun) => begun.contains(tags.open) && !begun.contains(tags.close),
             None => ends_with(tags.open),
         });
-        let may_begin = |tags: &&Thinking| begun.is_none() && !ends_with(tags.close);
+        let may_begin =
+            |tags: &&Thinking| begun.is_none() && (tags.has_channels() || !ends_with(tags.close));
         Self {
             thinking: thinking.filter(|tags| is_thinking || may_begin(tags)),
             is_thinking,
@@ -62,8 +77,11 @@ impl ReplyForm {
 
     /// The source of the grammar that the reply must follow, if it has tools or a `shape`.
     pub fn grammar(&self, chat: &Chat, shape: Option<&Shape>) -> Result<Option<String>, Error> {
+        let channel =
+            self.thinking.filter(|tags| tags.has_channels()).map(|tags| quoted(tags.answer));
+        let answer = format!("{} @answer", channel.as_deref().unwrap_or_default());
         let Some(format) = self.calls else {
-            let start = self.thinking.map(|_| self.after_thoughts("@answer"));
+            let start = self.thinking.map(|_| self.after_thoughts(&answer));
             return shape.map(|shape| grammar_list(start, Some(shape))).transpose();
         };
         let opener = match format.lead {
@@ -72,6 +90,10 @@ impl ReplyForm {
         };
         let shape = shape.filter(|_| chat.calling == Calling::Auto);
         let start = match (&chat.calling, shape, format.lead) {
+            (Calling::Auto, None, _) if channel.is_some() => self.after_thoughts(&format!(
+                "({} {ANY_TEXT} | {opener} calls)",
+                channel.unwrap_or_default()
+            )),
             (Calling::Auto, None, lead) => {
                 let before = if lead.is_some() { "" } else { ANY_TEXT };
                 format!("start: {ANY_TEXT} | head calls\nhead[lazy]: {before} {opener}\n")
@@ -80,7 +102,7 @@ impl ReplyForm {
                 let problem = "cannot be combined with a format for this model, whose calls are plain JSON too";
                 return Err(Error::invalid("tools", problem));
             }
-            (_, Some(_), None) => self.after_thoughts(&format!("(@answer | {opener} calls)")),
+            (_, Some(_), None) => self.after_thoughts(&format!("({answer} | {opener} calls)")),
             (_, None, _) => self.after_thoughts(&format!("{opener} calls")),
         };
         grammar_list(Some(start + &call_rules(format, chat)), shape).map(Some)
@@ -91,14 +113,16 @@ impl ReplyForm {
         (self.thinking.is_some() || self.calls.is_some()).then(|| ReplyReader {
             thinking: self.thinking,
             calls: self.calls.map(|format| CallReader::new(format, &chat.tools)),
-            is_free: chat.calling == Calling::Auto && !has_shape,
+            is_free: chat.calling == Calling::Auto
+                && !has_shape
+                && !self.thinking.is_some_and(Thinking::has_channels),
             place: if self.is_thinking { Place::BeforeThoughts } else { Place::Start },
             held: String::new(),
         })
     }
 
     fn after_thoughts(&self, rest: &str) -> String {
-        let Some(Thinking { open, close }) = self.thinking else {
+        let Some(Thinking { open, close, .. }) = self.thinking else {
             return format!("start: {rest}\n");
         };
         let (open, optional) = if self.is_thinking { ("", "") } else { (*open, "?") };
@@ -187,10 +211,12 @@ impl ReplyReader {
                 let openers = format.iter().flat_map(|format| {
                     ["", format.lead.unwrap_or("")].map(|lead| format!("{lead}{}", format.opener))
                 });
+                let channel = self.thinking.map_or("", |tags| tags.answer);
                 match openers.clone().find_map(|opener| text.strip_prefix(&opener)) {
                     Some(rest) => (rest, Place::Calls),
                     None if openers.clone().any(|opener| may_become(text, &opener)) => return text,
-                    None => (text, Place::Answer),
+                    None if text.len() < channel.len() && may_become(text, channel) => return text,
+                    None => (text.strip_prefix(channel).unwrap_or(text), Place::Answer),
                 }
             }
             Place::Answer => {

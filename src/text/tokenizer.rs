@@ -86,11 +86,16 @@ impl Tokenizer {
         with_breaks(text, self.marker_texts.find_overlapping_iter(text).map(|found| found.start()))
     }
 
-    /// The same for a chat, where every tag but those that are `spared` stays text.
+    /// The same for a chat, where every tag but those that are `spared` stays text. So does one
+    /// that a template would complete, by putting angle brackets around a name.
     pub fn escape_tags<'a>(&self, text: &'a str, spared: &[&str]) -> Cow<'a, str> {
-        let found = self.tag_texts.find_overlapping_iter(text);
-        let found = found.filter(|found| !spared.contains(&&text[found.range()]));
-        with_breaks(text, found.map(|found| found.start()))
+        let starts = ["<", "</"].into_iter().flat_map(|bracket| {
+            let bracketed = format!("{bracket}{text}>");
+            let found = self.tag_texts.find_overlapping_iter(&bracketed);
+            let found = found.filter(|found| !spared.contains(&&bracketed[found.range()]));
+            Vec::from_iter(found.map(|found| found.start().saturating_sub(bracket.len())))
+        });
+        with_breaks(text, starts)
     }
 
     /// An escaped text as it was.

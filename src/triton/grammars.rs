@@ -7,7 +7,7 @@ use anyhow::Result;
 use super::owned_thread::OwnedThread;
 use super::panics::contain;
 use crate::engine::Engine;
-use crate::generation::{Error, Sink, ValidRequest};
+use crate::generation::{Error, Grammar, Sink, ValidRequest};
 use crate::model::Checkpoint;
 use crate::options::EngineOptions;
 use crate::text::{Grammars, TextFiles};
@@ -38,7 +38,14 @@ impl Submission {
     fn compile(&mut self, grammars: &Grammars) -> Result<(), Error> {
         // The engine ends a cancelled request before it looks at its grammar.
         let mut wanted = self.rows.iter_mut().take_while(|(_, sink)| !sink.is_cancelled());
-        wanted.try_for_each(|(request, _)| request.compile_grammar(|each| grammars.compile(each)))
+        // The rows of a request mostly have the same grammar.
+        let mut last: Option<Grammar> = None;
+        wanted.try_for_each(|(request, _)| {
+            request.compile_grammar(|each| match &last {
+                Some(last) if *last == each => Ok(last.clone()),
+                _ => Ok(last.insert(grammars.compile(each)?).clone()),
+            })
+        })
     }
 }
 

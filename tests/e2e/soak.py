@@ -90,9 +90,10 @@ def check_engine(server: Server) -> None:
     complete(server, [7] * (int(totals["kv_cache_capacity_tokens"]) - 1), max_tokens=1)
 
 
-def soak(requests: int, clients: int, through_triton: bool, seed: int = 1) -> int:
+def soak(requests: int, clients: int, through_triton: bool, hybrid: bool, seed: int = 1) -> int:
     """Returns how much memory grew, which means something only in a run of thousands."""
-    flags = ["--model", oracle("tiny-llama"), "--device", "cpu", "--kv-cache-size", "256KiB"]
+    model, cache = ("tiny-hybrid", "1MiB") if hybrid else ("tiny-llama", "256KiB")
+    flags = ["--model", oracle(model), "--device", "cpu", "--kv-cache-size", cache]
     rng = random.Random(seed)
     bodies = [random_body(rng) for _ in range(min(500, requests // 5))]
     with serve(*flags, "--threads", 1, "--no-prefix-cache", "--no-speculation") as alone:
@@ -120,10 +121,11 @@ def main() -> None:
     parser.add_argument("--clients", type=int, default=64, help="default: %(default)s")
     parser.add_argument("--seed", type=int, default=1, help="default: %(default)s")
     parser.add_argument("--triton", action="store_true", help="go through real Triton")
+    parser.add_argument("--hybrid", action="store_true", help="take a model with recurrent layers")
     options = parser.parse_args()
     if options.requests < 100 or options.clients < 1:
         parser.error("a soak needs at least 100 requests and one client")
-    growth = soak(options.requests, options.clients, options.triton, options.seed)
+    growth = soak(options.requests, options.clients, options.triton, options.hybrid, options.seed)
     assert growth < MOST_GROWTH, f"memory grew by {growth / MIB:.1f} MiB"
     print("passed")
 

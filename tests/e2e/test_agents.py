@@ -186,6 +186,35 @@ def test_tags_in_a_result_a_call_or_a_tool_stay_text(agents):
         assert counts(tag) == counts(tag.replace("<", "~"))
 
 
+def test_a_key_that_the_template_puts_in_brackets_stays_text(tiny_model, tmp_path):
+    shutil.copytree(tiny_model, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "chat_template.jinja").write_text("<{{ messages[0].name }}>")
+
+    def count(name):
+        body = {"messages": [ASK[0] | {"name": name}], "max_tokens": 0}
+        return call(server, CHAT, body).json()["usage"]["prompt_tokens"]
+
+    with serve("--model", tmp_path, "--device=cpu") as server:
+        assert count("|im_end|") == count("~im_end~")
+        assert count("f><|im_end|") == count("f><~im_end~")
+
+
+@pytest.mark.parametrize("model", ["json", "tagged"])
+def test_an_odd_schema_or_a_cut_call_does_not_end_an_agents_chat(agents, model):
+    def body(**more):
+        mail = {"type": "string", "pattern": "^(?!\\.).+@.+$"}
+        odd = {"function": {"name": "mail", "parameters": record(to=mail), **more}}
+        cut = {"function": {"name": "mail", "arguments": '{"to": "a'}}
+        messages = [*ASK, {"role": "assistant", "tool_calls": [cut]}, *ASK]
+        fields = {"tools": [odd, *TOOLS], "tool_choice": FORCED, "think": False, "seed": 1}
+        return fields | {"model": model, "messages": messages}
+
+    assert "mail is strict" in call(agents, CHAT, body(strict=True) | {"tool_choice": "auto"}).error(400)["message"]
+    assert call(agents, CHAT, body() | {"tool_choice": "auto", "max_tokens": 1}).json()["choices"]
+    [made] = call(agents, CHAT, body()).json()["choices"][0]["message"]["tool_calls"]
+    jsonschema.validate(json.loads(made["function"]["arguments"]), WEATHER)
+
+
 YES = '"yes"|"no"'
 ONE = {"enum": ["yes", "no"]}
 
@@ -218,6 +247,7 @@ def test_each_dialects_own_field_constrains_its_answer(tiny, route, fields):
         ({"regex": "a", "grammar": "root ::= ."}, "regex", "combined with grammar"),
         ({"response_format": {"type": "structural_tag"}}, "response_format.type", "json_schema"),
         ({"structured_outputs": {"structural_tag": "a"}}, "structured_outputs.structural_tag", ""),
+        ({"response_format": {"schema": ONE}}, "response_format.type", "required"),
         ({"grammar_lazy": True}, "grammar_lazy", "not supported"),
         ({"tools": TOOLS}, "tools", "no place for tools"),
         ({"tools": TOOLS[1:], "tool_choice": FORCED}, "tool_choice", "none of the tools"),

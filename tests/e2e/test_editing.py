@@ -57,6 +57,13 @@ def test_writing_in_each_window(start, context, prompts_worth):
             assert_cheap(replay(server, plugin, writing(variant)), prompts_worth)
 
 
+def test_writing_with_recurrent_layers():
+    # This is as many states as Qwen3.5-0.8B has by default.
+    with serve(*flags(model=oracle("tiny-hybrid")), "--kv-cache-size=12MiB") as server:
+        for plugin, variant in itertools.product(WINDOWS, range(4)):
+            assert_cheap(replay(server, plugin, writing(variant)))
+
+
 @pytest.mark.parametrize("plugin", [copilot, mistral, laid_out])
 def test_writing_by_the_other_routes(editor, plugin):
     assert_cheap(replay(editor, plugin, writing(4)))

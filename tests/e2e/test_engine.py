@@ -47,13 +47,13 @@ def make_cases(tokens):
     return [(tokens[60 * i :][:60], settings) for i, settings in enumerate(SETTINGS)]
 
 
-def check_one_answer(server, cases, alone):
-    """The server's cache must have four pages."""
+def check_one_answer(server, cases, alone, is_tight=True):
+    """A tight cache has four pages."""
     assert answers(server, cases) == alone
     for _ in range(2):
         assert answers(server, cases[1:2]) == alone[1:2]
     totals = settled(server)
-    assert totals["preemptions_total"] > 0
+    assert (totals["preemptions_total"] > 0) == is_tight
     assert totals["cached_prompt_tokens_total"] >= 59
     assert totals["accepted_draft_tokens_total"] > 0
 
@@ -79,12 +79,16 @@ def test_one_answer_on_every_family():
     for folder in folders:
         print(folder.name)
         flags = ["--model", folder, "--device=cpu"]
-        with serve(*flags, *PLAIN, f"--kv-cache-size={1 << 24}") as server:
+        # Steps as long as the cache keep the layers with a window in the usual pages.
+        with serve(*flags, *PLAIN, f"--kv-cache-size={1 << 22}", "--max-batch-tokens=16384") as server:
             alone = [answers(server, [case])[0] for case in cases]
-            bytes_per_token = (1 << 24) / figures(server)["kv_cache_capacity_tokens"]
+            bytes_per_token = (1 << 22) / figures(server)["kv_cache_capacity_tokens"]
         flags += ["--threads=2", "--max-batch-tokens=13"]
-        with serve(*flags, f"--kv-cache-size={bytes_per_token * 260:.0f}") as server:
-            check_one_answer(server, cases, alone)
+        # Beside four pages, a hybrid model has one state. The unit tests preempt those.
+        is_tight = not folder.name.startswith(("qwen3_5", "qwen3_next"))
+        size = bytes_per_token * 260 if is_tight else 1 << 22
+        with serve(*flags, f"--kv-cache-size={size:.0f}") as server:
+            check_one_answer(server, cases, alone, is_tight)
 
 
 @pytest.mark.parametrize("start", [serve, triton])
@@ -173,6 +177,6 @@ def test_a_busy_engine_logs_its_load(server):
     eventually(lambda: complete(server, "import", max_tokens=4) and re.search(line, server.log()))
 
 
-@pytest.mark.parametrize("through_triton", [False, True])
-def test_a_short_soak(through_triton):
-    soak(requests=400, clients=32, through_triton=through_triton)
+@pytest.mark.parametrize(("through_triton", "hybrid"), [(False, False), (True, False), (False, True)])
+def test_a_short_soak(through_triton, hybrid):
+    soak(requests=400, clients=32, through_triton=through_triton, hybrid=hybrid)

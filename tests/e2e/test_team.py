@@ -55,6 +55,7 @@ def team(request, tmp_path_factory):
         source = "code"
         editor_context = 512
         max-batch-tokens = 32
+        temperature = 0
     """)
     with request.param("--config", folder / "team.toml") as server:
         server.users = folder / "users.txt"
@@ -86,6 +87,7 @@ def test_a_name_picks_a_model_and_an_unknown_one_gets_the_first_that_suits(team)
     for name, expected in [("code", "code"), ("CODE:latest", "code"), (MODEL, "chat"), (7, "chat")]:
         assert answering(COMPLETIONS, model=name) == expected
     assert answering(COMPLETIONS, model="gpt-4", suffix="") == answering("/infill") == "code"
+    assert answering(COMPLETIONS, prompt="<|fim_prefix|>a<|fim_suffix|>b<|fim_middle|>") == "code"
     assert answering("/v1/chat/completions", model="gpt-4") == "chat"
     assert answering("/v1/engines/copilot-codex/completions") == "code"
     assert answering(f"/v1/engines/{MODEL}/completions", model="code") == "chat"

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import gguf
 import torch
 from common import (
     Json,
@@ -22,7 +23,8 @@ from common import (
     write_json,
 )
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig
+from transformers import AutoConfig, AutoModelForImageTextToText
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 VOCAB = 509
 ENDS = {"vocab_size": VOCAB, "bos_token_id": 0, "eos_token_id": 0}
@@ -55,11 +57,80 @@ EXPERTS = LLAMA | {"num_experts": 11, "num_experts_per_tok": 3, "moe_intermediat
 STRETCHED: Json = {"factor": 8.0, "original_max_position_embeddings": 64}
 YARN = STRETCHED | {"rope_type": "yarn"}
 
+TYPES: Json = {"layer_types": ["sliding_attention", "full_attention", "sliding_attention"]}
+HYBRID = GROUPED | {
+    "head_dim": 24,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 18,
+    "linear_value_head_dim": 22,
+}
+SHARED: Json = {
+    "num_experts": 11,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 45,
+    "shared_expert_intermediate_size": 37,
+}
+MELLUM = (
+    EXPERTS
+    | WINDOW
+    | TYPES
+    | {
+        "head_dim": 24,
+        "rope_parameters": {
+            "full_attention": YARN | {"rope_theta": 500.0},
+            "sliding_attention": {"rope_type": "default", "rope_theta": 90.0},
+        },
+    }
+)
+GPT_OSS = (
+    GROUPED
+    | WINDOW
+    | {
+        "hidden_size": 96,
+        "intermediate_size": 64,
+        "head_dim": 20,
+        "num_local_experts": 7,
+        "num_experts_per_tok": 3,
+        "rope_parameters": YARN | {"rope_theta": 500.0, "truncate": False},
+    }
+)
+GROWING = YARN | {
+    "rope_theta": 500.0,
+    "mscale": 1.0,
+    "mscale_all_dim": 1.0,
+    "llama_4_scaling_beta": 0.4,
+}
+MINISTRAL = GROUPED | {"head_dim": 18, "rope_parameters": GROWING}
+
 Save = Callable[[Any, Path], None]
 
 
 def rope(**parameters: Any) -> Json:
     return {"rope_parameters": {"rope_type": "default", "rope_theta": 500.0} | parameters}
+
+
+def is_centred(model_type: str, name: str) -> bool:
+    """Whether the weight is a norm's that multiplies by one more."""
+    is_norm = name.endswith("norm.weight") and "linear_attn" not in name
+    return is_norm and model_type.startswith(("gemma", "qwen3_next", "qwen3_5"))
+
+
+def family_model(model_type: str, seed: int, **fields: Any) -> Any:
+    """Its recurrent heads remember far, its sinks weigh, and its experts meet their clamps."""
+    model = random_model(model_type, seed, **fields)
+    for name, weight in model.state_dict().items():
+        if is_centred(model_type, name):
+            weight -= 1
+        elif name.endswith("A_log"):
+            weight.copy_(8 * weight - 3)
+        elif name.endswith("sinks"):
+            weight *= 16
+        elif name.endswith("gate_up_proj_bias"):
+            weight[:, ::9] = 8 * weight[:, ::9].sign()
+        weight.copy_(weight.bfloat16())
+    return model
 
 
 def edit_config(folder: Path, edit: Callable[[Json], Json]) -> None:
@@ -142,6 +213,76 @@ def block_scaled(model: Any, folder: Path) -> None:
     edit_config(folder, lambda config: config | {"quantization_config": method})
 
 
+def beside_vision(model_type: str, vision: Json) -> Save:
+    """The oracle reads the text model alone, in `folder/widened`."""
+
+    def save(model: Any, folder: Path) -> None:
+        saved()(model, folder / "widened")
+        tied = model.config.tie_word_embeddings
+        config = AutoConfig.for_model(
+            model_type,
+            text_config=model.config.to_dict(),
+            vision_config=vision,
+            tie_word_embeddings=tied,
+        )
+        whole = AutoModelForImageTextToText.from_config(config)
+        whole.model.language_model.load_state_dict(model.model.state_dict())
+        whole.lm_head.load_state_dict(model.lm_head.state_dict())
+        saved()(whole, folder)
+
+    return save
+
+
+def in_mxfp4(model: Any, folder: Path) -> None:
+    """As gpt-oss was published. `transformers` itself widens the twin in `folder/widened`."""
+    packed: Json = {}
+    for name, weight in model.state_dict().items():
+        if name.endswith(("gate_up_proj", "down_proj")):
+            stored = gguf.quantize(weight.mT.contiguous().numpy(), gguf.GGMLQuantizationType.MXFP4)
+            blocks = torch.from_numpy(stored).unflatten(-1, (-1, 17))
+            codes, scales = blocks[..., 1:].contiguous(), blocks[..., 0].contiguous()
+            weight.copy_(convert_moe_packed_tensors(codes, scales))
+            packed |= {f"{name}_blocks": codes, f"{name}_scales": scales}
+    saved()(model, folder / "widened")
+    saved()(model, folder)
+    edit_weights(
+        folder, lambda old: {k: v for k, v in old.items() if f"{k}_blocks" not in packed} | packed
+    )
+    edit_config(folder, lambda config: config | {"quantization_config": {"quant_method": "mxfp4"}})
+
+
+def tensor_scaled(model: Any, folder: Path) -> None:
+    """As Devstral 2 was published, but for its vision tower: FP8, with one scale for a matrix."""
+    scaled: Json = {}
+    for name, weight in model.state_dict().items():
+        if name.endswith("proj.weight"):
+            scaled[name] = (512 * weight).to(torch.float8_e4m3fn)
+            scaled[f"{name}_scale_inv"] = torch.tensor(1 / 512)
+            scaled[name.replace("weight", "activation_scale")] = torch.tensor(1.0)
+            weight.copy_(scaled[name].float() / 512)
+    saved()(model, folder / "widened")
+    saved()(model, folder)
+    edit_weights(folder, lambda weights: weights | scaled)
+    method = {"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": None}
+    edit_config(folder, lambda config: config | {"quantization_config": method})
+
+
+QWEN_VISION: Json = {
+    "depth": 1,
+    "hidden_size": 8,
+    "intermediate_size": 8,
+    "num_heads": 1,
+    "out_hidden_size": 90,
+    "num_position_embeddings": 4,
+}
+PIXTRAL: Json = {
+    "model_type": "pixtral",
+    "num_hidden_layers": 1,
+    "hidden_size": 8,
+    "intermediate_size": 8,
+    "num_attention_heads": 1,
+}
+
 # A name begins with its model type.
 CASES: dict[str, tuple[Json, Save]] = {
     "llama-linear": (LLAMA | rope(rope_type="linear", factor=4.0), version_4),
@@ -185,6 +326,22 @@ CASES: dict[str, tuple[Json, Save]] = {
         LATENT | GROUPS | rope(mscale=1.0, mscale_all_dim=1.0, **YARN),
         block_scaled,
     ),
+    "qwen3_next": (HYBRID | SHARED | {"mlp_only_layers": [1], "attention_bias": True}, saved()),
+    "qwen3_5_text": (
+        HYBRID | {"tie_word_embeddings": True},
+        beside_vision("qwen3_5", QWEN_VISION),
+    ),
+    "qwen3_5_text-alone": (
+        HYBRID | {"linear_conv_kernel_dim": 2, "layer_types": None, "num_hidden_layers": 4},
+        saved(),
+    ),
+    "qwen3_5_moe_text": (HYBRID | SHARED, beside_vision("qwen3_5_moe", QWEN_VISION)),
+    "mellum": (MELLUM | {"mlp_layer_types": ["dense", "sparse", "sparse"]}, saved()),
+    "gemma": (GROUPED | {"head_dim": 26, "hidden_act": "gelu"}, version_4),
+    "gpt_oss": (GPT_OSS, saved()),
+    "gpt_oss-mxfp4": (GPT_OSS, in_mxfp4),
+    "ministral3": (MINISTRAL, beside_vision("mistral3", PIXTRAL)),
+    "ministral3-fp8": (MINISTRAL, tensor_scaled),
 }
 
 
@@ -212,9 +369,9 @@ def write(folder: Path) -> None:
     for seed, (name, (fields, save)) in enumerate(CASES.items()):
         place = folder / name
         place.mkdir()
-        save(random_model(name.partition("-")[0], seed, **fields), place)
+        save(family_model(name.partition("-")[0], seed, **fields), place)
         tokenizer.save_pretrained(place)
-        source = place / "widened" if save is block_scaled else place
+        source = place / "widened" if (place / "widened").exists() else place
         # PyTorch's grouped product cannot take experts of these widths.
         edit_config(source, lambda config: config | {"experts_implementation": "eager"})
         scores = scored(source, {"long": random_tokens(200, VOCAB, seed)})

@@ -18,20 +18,27 @@ import gguf
 import numpy as np
 import sentencepiece
 import torch
-from common import SAMPLE, Json, random_model, random_tokens, scored, tiny_tokenizer, write_json
+from common import SAMPLE, Json, random_tokens, scored, tiny_tokenizer, write_json
 from families import (
     EVEN,
     EXPERTS,
     GPT,
+    GPT_OSS,
     GROUPED,
     GROUPS,
+    HYBRID,
     LATENT,
     LLAMA,
+    MELLUM,
+    MINISTRAL,
+    SHARED,
     STRETCHED,
     VOCAB,
     YARN,
     edit_config,
+    family_model,
     greedy_runs,
+    is_centred,
     rope,
 )
 from transformers import Qwen2Tokenizer
@@ -76,6 +83,13 @@ CASES: dict[str, tuple[str, str, Json]] = {
         "deepseek_v3",
         DEEPSEEK | rope(mscale=0.7, mscale_all_dim=0.7, **YARN),
     ),
+    "qwen3next": ("qwen3next", "qwen3_next", HYBRID | SHARED),
+    "qwen35": ("qwen35", "qwen3_5_text", HYBRID | {"tie_word_embeddings": True}),
+    "qwen35moe": ("qwen35moe", "qwen3_5_moe_text", HYBRID | SHARED),
+    "mellum": ("mellum", "mellum", MELLUM),
+    "gemma": ("gemma", "gemma", GROUPED | {"head_dim": 26}),
+    "mistral3": ("mistral3", "ministral3", MINISTRAL),
+    "gpt-oss": ("gpt-oss", "gpt_oss", GPT_OSS),
 }
 TEXTS = [
     *SAMPLE.split("\n\n"),
@@ -89,6 +103,10 @@ def describe(writer: Any, config: Any) -> None:
         return next((value for name in names if (value := getattr(config, name, None))), None)
 
     settings = getattr(config, "rope_parameters", None) or {}
+    for_windows, settings = (
+        settings.get("sliding_attention"),
+        settings.get("full_attention", settings),
+    )
     head = first("head_dim") or config.hidden_size // config.num_attention_heads
     is_latent = hasattr(config, "kv_lora_rank")
     values = {
@@ -120,15 +138,59 @@ def describe(writer: Any, config: Any) -> None:
         "expert_gating_func": config.model_type == "deepseek_v3"
         and gguf.ExpertGatingFuncType.SIGMOID,
     }
+    if hasattr(config, "linear_num_key_heads"):
+        values |= {
+            "ssm_conv_kernel": config.linear_conv_kernel_dim,
+            "ssm_state_size": config.linear_key_head_dim,
+            "ssm_group_count": config.linear_num_key_heads,
+            "ssm_time_step_rank": config.linear_num_value_heads,
+            "ssm_inner_size": config.linear_num_value_heads * config.linear_value_head_dim,
+            "expert_shared_feed_forward_length": first("shared_expert_intermediate_size"),
+        }
+    if config.model_type in ("gpt_oss", "mellum"):
+        values["sliding_window"] = config.sliding_window
+    if for_windows:
+        values["rope_freq_base_swa"] = for_windows["rope_theta"]
+        values["sliding_window_pattern"] = ["sliding" in kind for kind in config.layer_types]
+    growth = values["attn_temperature_scale"] = settings.get("llama_4_scaling_beta")
     if settings.get("rope_type") in ("linear", "yarn"):
         values |= {
             "rope_scaling_type": gguf.RopeScalingType(settings["rope_type"]),
             "rope_scaling_factor": settings["factor"],
             "rope_scaling_orig_ctx_len": settings.get("original_max_position_embeddings"),
-            "rope_scaling_yarn_log_mul": 0.1 * settings.get("mscale_all_dim", 0),
+            "rope_scaling_yarn_log_mul": (1 if growth else 0.1) * settings.get("mscale_all_dim", 0),
         }
     for name in filter(values.get, values):
         getattr(writer, f"add_{name}")(values[name])
+
+
+def recurrent(config: Any, name: str, weight: Any) -> Iterator[tuple[str, Any]]:
+    """The same for a weight of Gated DeltaNet. Qwen3.5's value heads take the key heads in turn."""
+    key_heads, heads = config.linear_num_key_heads, config.linear_num_value_heads
+    keys = config.linear_key_head_dim
+
+    def tiled(values: Any) -> Any:
+        if config.model_type == "qwen3_next":
+            return values
+        return (
+            values.unflatten(0, (key_heads, heads // key_heads, -1)).transpose(0, 1).flatten(0, 2)
+        )
+
+    if "in_proj_qkvz" in name:
+        values = heads // key_heads * config.linear_value_head_dim
+        parts = weight.unflatten(0, (key_heads, -1)).split([keys, keys, values, values], 1)
+        *convolved, gates = (part.flatten(0, 1) for part in parts)
+        yield name.replace("qkvz", "qkv"), torch.cat(convolved)
+        yield name.replace("qkvz", "z"), gates
+    elif "in_proj_qkv" in name or "conv1d" in name:
+        shared, own = weight.squeeze().tensor_split([2 * key_heads * keys])
+        yield name, torch.cat([shared, tiled(own)])
+    elif "out_proj" in name:
+        yield name, tiled(weight.T).T
+    elif "A_log" in name:
+        yield name, tiled(-weight.exp())
+    else:
+        yield name.replace("dt_bias", "dt_proj.bias"), weight if ".norm." in name else tiled(weight)
 
 
 def rearranged(architecture: str, model: Any) -> Iterator[tuple[str, Any]]:
@@ -137,7 +199,24 @@ def rearranged(architecture: str, model: Any) -> Iterator[tuple[str, Any]]:
     for name, weight in model.state_dict().items():
         if name == "lm_head.weight" and config.tie_word_embeddings:
             continue
-        if architecture == "llama" and (".q_proj." in name or ".k_proj." in name):
+        if is_centred(config.model_type, name):
+            yield name, weight + 1
+        elif ".linear_attn." in name:
+            yield from recurrent(config, name, weight)
+        elif "shared_expert_gate" in name:
+            yield name, weight[0]
+        elif name.endswith("sinks"):
+            yield f"{name}.weight", weight
+        elif architecture == "gpt-oss" and ".experts." in name:
+            stem, is_bias = name.removesuffix("_bias"), name.endswith("_bias")
+            end, rows = (".bias", weight) if is_bias else (".weight", weight.mT)
+            halves = (
+                [("gate", rows[:, ::2]), ("up", rows[:, 1::2])]
+                if "gate_up" in name
+                else [("", rows)]
+            )
+            yield from ((stem.replace("gate_up", half) + end, values) for half, values in halves)
+        elif architecture in ("llama", "mistral3") and (".q_proj." in name or ".k_proj." in name):
             halves = weight.unflatten(0, (-1, 2, config.head_dim // 2))
             yield name, halves.transpose(1, 2).flatten(0, 2)
         elif "query_key_value" in name:
@@ -216,7 +295,7 @@ def finish(writer: Any) -> None:
 
 
 def write_model(folder: Path, seed: int, architecture: str, model_type: str, fields: Json) -> None:
-    model, is_mixed = random_model(model_type, seed, **fields), architecture == "qwen2"
+    model, is_mixed = family_model(model_type, seed, **fields), architecture == "qwen2"
     folder.mkdir()
     writer = gguf.GGUFWriter(folder / "tiny.gguf", architecture, split_max_tensors=20 * is_mixed)
     describe(writer, model.config)
@@ -224,10 +303,14 @@ def write_model(folder: Path, seed: int, architecture: str, model_type: str, fie
     keys = gguf.Keys.Tokenizer
     for key, token in [(keys.FIM_PRE_ID, 3), (keys.FIM_MID_ID, 4), (keys.FIM_SUF_ID, 5)]:
         writer.add_uint32(key, token)
-    [known] = (key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
+    # `gguf` does not know Mellum yet, whose tensors are named as Qwen3's are.
+    like = architecture.replace("mellum", "qwen3moe")
+    [known] = (key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == like)
     names, kinds = gguf.get_tensor_name_map(known, model.config.num_hidden_layers), cycle(TYPES)
     for index, (name, weight) in enumerate(rearranged(architecture, model)):
         kind = next(kinds) if is_mixed and weight.dim() == 2 else Type.F32
+        if architecture == "gpt-oss" and weight.dim() == 3:
+            kind = Type.MXFP4
         stored = quantised(weight.contiguous().numpy(), kind, index)
         weight.copy_(torch.from_numpy(gguf.dequantize(stored, kind)))
         writer.add_tensor(names.get_name(name, (".weight", ".bias")), stored, raw_dtype=kind)

@@ -9,8 +9,8 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 FOR_TESTS = ["tiny-llama", "tiny-editor", "fauxpilot", "families", "gguf-files", "quantised"]
-FOR_TESTS += ["templates", "real", "qwen-shaped"]
-PARTS = [*FOR_TESTS, "qwen-shaped-large"]
+FOR_TESTS += ["tiny-hybrid", "templates", "real", "qwen-shaped"]
+PARTS = [*FOR_TESTS, "qwen-shaped-large", "hybrid-shaped"]
 SHARED = ["common.py", "sample.txt", "../../scripts/requirements/oracle.txt"]
 
 

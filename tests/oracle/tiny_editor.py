@@ -6,7 +6,7 @@ really would. Five of the special tokens are renamed to Qwen's markers.
 
 from pathlib import Path
 
-from common import random_model
+from common import Json, random_model
 from huggingface_hub import hf_hub_download
 
 RENAMED = {
@@ -18,23 +18,23 @@ RENAMED = {
 }
 
 
-def write(folder: Path) -> None:
+def write(folder: Path, model_type: str = "llama", layers: Json | None = None) -> None:
     source = hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", "tokenizer.json")
     tokenizer = Path(source).read_text()
     for name, marker in RENAMED.items():
         tokenizer = tokenizer.replace(f'"{name}"', f'"{marker}"')
     (folder / "tokenizer.json").write_text(tokenizer)
     random_model(
-        "llama",
+        model_type,
         seed=1,
         vocab_size=49152,
         hidden_size=32,
         intermediate_size=32,
-        num_hidden_layers=1,
         num_attention_heads=1,
         num_key_value_heads=1,
         max_position_embeddings=16384,
         tie_word_embeddings=True,
         bos_token_id=0,
         eos_token_id=0,
+        **(layers or {"num_hidden_layers": 1}),
     ).bfloat16().save_pretrained(folder)

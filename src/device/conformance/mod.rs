@@ -60,6 +60,8 @@ pub fn cases(kind: Kind) -> Vec<Case> {
             Style::Positions => "learned positions, window, exact GELU",
             Style::Experts => "query and key norms, experts",
             Style::Latent => "latent attention, grouped experts",
+            Style::Hybrid => "recurrent layers, gated attention",
+            Style::Sinks => "sinks, growing queries, clamped experts",
         };
         let types = [Dtype::Bf16, Dtype::F16, Dtype::F32];
         for dtype in types.into_iter().filter(|&dtype| kind.computes_in(dtype)) {
@@ -73,12 +75,16 @@ pub fn cases(kind: Kind) -> Vec<Case> {
         (Style::Experts, 96),
         (Style::GptJ, 256),
         (Style::Latent, 224),
+        (Style::Hybrid, 128),
     ] {
         let model =
             model(style, Shape { heads: 2, kv_heads: 1, head_size, hidden: 64, ..ONE_LAYER });
         let name = format!("heads of size {}", model.spec.attention.key_size);
         add(&name, Dtype::F16, None, scoring(model));
     }
+    let mut tiled = model(Style::Hybrid, ONE_LAYER);
+    tiled.spec.delta_net.iter_mut().for_each(|spec| spec.is_tiled = true);
+    add("value heads in a GGUF's order", Dtype::F16, None, Task::Scoring(Box::new(tiled), 70));
     let deep = model(Style::Llama, Shape { hidden: 200, inner: 1096, ..ONE_LAYER });
     add("deep matrices", Dtype::F16, None, scoring(deep));
     let long = model(Style::Llama, Shape { heads: 2, kv_heads: 1, context: 4096, ..ONE_LAYER });
@@ -147,7 +153,7 @@ fn muted(attention: bool, mlp: bool) -> Model {
     let mut model = synthetic::model(Style::Llama, ONE_LAYER, 1);
     let layer = &mut model.layers[0];
     let down = layer.feed_forward.dense.as_mut().map(|mlp| &mut mlp.down).filter(|_| mlp);
-    for linear in down.into_iter().chain(attention.then_some(&mut layer.attention_output)) {
+    for linear in down.into_iter().chain(attention.then_some(&mut layer.mixer_output)) {
         linear.blocks[0] = zeros(linear.outputs(), linear.inputs());
     }
     model
@@ -156,12 +162,16 @@ fn muted(attention: bool, mlp: bool) -> Model {
 /// One sequence's `tokens` from `position` on, in the cache's first pages.
 pub(super) fn lone_step(capacity: Capacity, position: usize, tokens: Vec<Token>) -> Step {
     let pages = (position + tokens.len()).div_ceil(capacity.page_tokens);
-    Step {
+    let mut step = Step {
         segments: vec![Segment { rows: 0..tokens.len(), position, pages: 0..pages }],
         page_table: (0..pages as u32).collect(),
         tokens,
         ..Step::default()
+    };
+    if capacity.states.is_some() {
+        step.settle_in_place();
     }
+    step
 }
 
 #[cfg(test)]
@@ -184,7 +194,7 @@ mod tests {
         let Task::Scoring(model, count) = &long.task else { panic!("it scores") };
         // The last rows miss the start of their context.
         let mut wrong = Model::clone(model);
-        wrong.layers[0].window = Some(count - 100);
+        wrong.layers[0].attention_mut().unwrap().window = Some(count - 100);
         let mut runner = device::open(Kind::Cpu, &wrong, &long.settings).unwrap();
         let tokens = scoring::random_tokens(model, *count, 2);
         let error = scoring::distance_from_reference(model, runner.as_mut(), &tokens).unwrap();
@@ -199,7 +209,8 @@ mod tests {
     fn a_device_with_a_wrong_score_scale_fails_at_attention_first() {
         let open = |model: &Model, settings: &DeviceSettings| {
             let mut model = model.clone();
-            model.layers.iter_mut().for_each(|layer| layer.score_scale *= 1.1);
+            let all = model.layers.iter_mut().filter_map(|layer| layer.attention_mut());
+            all.for_each(|attention| attention.score_scale *= 1.1);
             device::open(Kind::Cpu, &model, settings)
         };
         let failed = cases(Kind::Cpu).into_iter().find(|case| case.run(&open).is_err());

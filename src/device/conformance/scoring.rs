@@ -6,8 +6,8 @@ use anyhow::{Context, Result, ensure};
 
 use super::lone_step;
 use crate::device::{
-    Capacity, DeviceSettings, Outcome, PageCopy, Pick, Report, Runner, Sample, Segment, Step,
-    Token, reference,
+    Capacity, DeviceSettings, Outcome, PageCopy, Pick, Recurrence, Report, Runner, Sample, Save,
+    Segment, States, Step, Token, reference,
 };
 use crate::model::{Dtype, Model};
 
@@ -66,6 +66,8 @@ pub fn reference_scores(model: &Model, tokens: &[u32]) -> Result<Vec<Score>> {
     let capacity = Capacity {
         page_tokens: 16,
         pages: tokens.len(),
+        windows: None,
+        states: model.spec.delta_net.map(|_| States { count: 3, journal: 0, spacing: 1 }),
         max_rows: 64,
         cheap_rows: 1,
         asynchronous: false,
@@ -73,8 +75,8 @@ pub fn reference_scores(model: &Model, tokens: &[u32]) -> Result<Vec<Score>> {
     score_alone(reference::open(model, capacity)?.as_mut(), tokens)
 }
 
-/// Scores `tokens` alone, then in random chunks beside another sequence, moving to new pages as
-/// it goes. Every bit must agree.
+/// Scores `tokens` alone, then in random chunks beside another sequence, moving to new pages and
+/// states as it goes. Every bit must agree.
 pub fn one_answer(runner: &mut dyn Runner, tokens: &[u32], seed: u64) -> Result<()> {
     let alone = score_alone(runner, tokens)?;
     let capacity = runner.capacity();
@@ -82,8 +84,8 @@ pub fn one_answer(runner: &mut dyn Runner, tokens: &[u32], seed: u64) -> Result<
     let reversed: Vec<u32> = tokens.iter().rev().copied().collect();
     let mut pages = Pages::new(capacity, 3, tokens.len())?;
     random.shuffle(&mut pages.0);
-    let mut sequences =
-        [&reversed[..], tokens].map(|tokens| Scoring::new(tokens, capacity, &mut pages));
+    let mut sequences = [(&reversed[..], 0), (tokens, 1)]
+        .map(|(tokens, state)| Scoring { state, ..Scoring::new(tokens, capacity, &mut pages) });
     while sequences[1].rows_left() > 0 {
         let mut step = Step::default();
         sequences[1].move_last_page(&mut step, &mut pages);
@@ -92,6 +94,7 @@ pub fn one_answer(runner: &mut dyn Runner, tokens: &[u32], seed: u64) -> Result<
         let rows = random.usize(1..=most - beside).min(sequences[1].rows_left());
         sequences[0].schedule(&mut step, beside);
         sequences[1].schedule(&mut step, rows);
+        sequences[1].save_elsewhere(&mut step, &mut random);
         let mut scores = run(runner, &step)?;
         sequences[1].scores.extend(scores.drain(beside..));
         sequences[0].scores.extend(scores);
@@ -171,7 +174,8 @@ struct Pages(Vec<u32>);
 impl Pages {
     fn new(capacity: Capacity, sequences: usize, tokens: usize) -> Result<Self> {
         let needed = sequences * tokens.div_ceil(capacity.page_tokens);
-        ensure!(needed <= capacity.pages, "the check needs a cache of {needed} pages");
+        ensure!(needed <= capacity.common_pages(), "the check needs a cache of {needed} pages");
+        ensure!(capacity.states.is_none_or(|states| states.count >= 3), "the check needs 3 states");
         Ok(Self((0..needed as u32).collect()))
     }
 }
@@ -181,12 +185,19 @@ struct Scoring<'a> {
     page_tokens: usize,
     pages: Vec<u32>,
     scores: Vec<Score>,
+    states: Option<States>,
+    state: u32,
+    settled: usize,
 }
 
 impl<'a> Scoring<'a> {
-    fn new(tokens: &'a [u32], Capacity { page_tokens, .. }: Capacity, free: &mut Pages) -> Self {
+    fn new(
+        tokens: &'a [u32],
+        Capacity { page_tokens, states, .. }: Capacity,
+        free: &mut Pages,
+    ) -> Self {
         let pages = free.0.drain(..tokens.len().div_ceil(page_tokens)).collect();
-        Self { tokens, page_tokens, pages, scores: Vec::new() }
+        Self { tokens, page_tokens, pages, scores: Vec::new(), states, state: 0, settled: 0 }
     }
 
     fn rows_left(&self) -> usize {
@@ -198,11 +209,31 @@ impl<'a> Scoring<'a> {
             (self.scores.len() / self.page_tokens, self.scores.len() % self.page_tokens);
         if tokens > 0 {
             step.copies.push(PageCopy { from: self.pages[page], to: free.0[0], tokens });
+            step.window_copies.clone_from(&step.copies);
             std::mem::swap(&mut self.pages[page], &mut free.0[0]);
         }
     }
 
-    fn schedule(&self, step: &mut Step, rows: usize) {
+    /// Leaves some of the rows just scheduled to the journal, of its own state or of the other of
+    /// states 1 and 2. A save that is not in place is then made beside one that is.
+    fn save_elsewhere(&mut self, step: &mut Step, random: &mut fastrand::Rng) {
+        let Some((states, recurrence)) = self.states.zip(step.recurrences.last_mut()) else {
+            return;
+        };
+        let end = self.settled;
+        self.settled =
+            random.usize(recurrence.settled.max(end.saturating_sub(states.journal))..=end);
+        if random.bool() {
+            self.state = 3 - self.state;
+            recurrence.saves.end += 1;
+        } else {
+            step.saves.pop();
+        }
+        step.saves
+            .insert(recurrence.saves.start, Save { state: self.state, tokens: self.settled..end });
+    }
+
+    fn schedule(&mut self, step: &mut Step, rows: usize) {
         if rows == 0 {
             return;
         }
@@ -214,6 +245,12 @@ impl<'a> Scoring<'a> {
             position,
             pages: first_page..step.page_table.len(),
         });
+        if self.states.is_some() {
+            let (state, saves) = (self.state, step.saves.len()..step.saves.len() + 1);
+            step.recurrences.push(Recurrence { state, settled: self.settled, saves });
+            self.settled = position + rows;
+            step.saves.push(Save { state, tokens: self.settled..self.settled });
+        }
         for pair in self.tokens[position..=position + rows].windows(2) {
             step.samples.push(scored(step.rows(), pair[1]));
             step.tokens.push(Token::Known(pair[0]));
@@ -226,8 +263,15 @@ mod tests {
     use super::*;
     use crate::model::synthetic::{self, Shape, Style};
 
-    const CAPACITY: Capacity =
-        Capacity { page_tokens: 5, pages: 99, max_rows: 33, cheap_rows: 1, asynchronous: false };
+    const CAPACITY: Capacity = Capacity {
+        page_tokens: 5,
+        pages: 99,
+        windows: None,
+        states: Some(States { count: 3, journal: 6, spacing: 1 }),
+        max_rows: 33,
+        cheap_rows: 1,
+        asynchronous: false,
+    };
 
     #[test]
     fn the_reference_has_one_answer() {
@@ -242,7 +286,7 @@ mod tests {
     fn a_slightly_wrong_model_is_far_from_the_reference() {
         let model = synthetic::model(Style::Llama, Shape::TINY, 1);
         let mut wrong = model.clone();
-        wrong.layers[1].window = Some(30);
+        wrong.layers[1].attention_mut().unwrap().window = Some(30);
         let mut runner = reference::open(&wrong, CAPACITY).unwrap();
         let distance =
             distance_from_reference(&model, runner.as_mut(), &random_tokens(&model, 90, 2))

@@ -129,8 +129,10 @@ fn sources(linear: &Linear, strip: usize) -> impl Iterator<Item = (usize, Range<
 }
 
 fn in_order_of_strips(linear: &Linear, bias: &[f32]) -> Vec<f32> {
-    let mut ordered = vec![0.0; strips(linear) * STRIP];
-    for (strip, ordered) in ordered.chunks_mut(STRIP).enumerate() {
+    let mut ordered = vec![0.0; linear.blocks.len() * strips(linear) * STRIP];
+    for (index, ordered) in ordered.chunks_mut(STRIP).enumerate() {
+        let (bias, strip) =
+            (&bias[index / strips(linear) * linear.blocks[0].rows..], index % strips(linear));
         for (column, rows) in sources(linear, strip) {
             ordered[column..][..rows.len()].copy_from_slice(&bias[rows]);
         }

@@ -17,7 +17,7 @@ use super::prefetch::{Ahead, Part};
 use super::thread_pool::{PerThread, ThreadPool};
 use super::tile::Product;
 use super::{Cpu, LayerAttention};
-use crate::device::{Segment, Step};
+use crate::device::{Pool, Segment, Step};
 use crate::model::AttentionSpec;
 
 /// The tiles of queries that take each split in turn, while it is in the cache.
@@ -60,6 +60,7 @@ pub struct Operands<'a> {
     pub spec: &'a AttentionSpec,
     pub layer: &'a LayerAttention<'a, Cpu>,
     pub cache: &'a Cache,
+    pub pool: Pool,
     pub qkv: &'a Buffer,
 }
 
@@ -312,7 +313,7 @@ impl Work<'_> {
 
     /// The page that holds `position`, or the last one.
     fn page(&self, position: usize) -> u32 {
-        let pages = self.operands.step.pages(self.segment());
+        let pages = self.operands.step.pages(self.operands.pool, self.segment());
         pages[(position / PAGE_TOKENS).min(pages.len() - 1)]
     }
 
@@ -410,10 +411,15 @@ impl Work<'_> {
     unsafe fn store(&self, merged: &[f32], out: &Shared<f32>, out_stride: usize) {
         let size = self.operands.spec.value_size;
         for (query, result) in merged.chunks_exact(self.operands.result_stride()).enumerate() {
-            let ((row, head), [_, sum]) = (self.row_and_head(query), totals(result));
+            let ((row, head), [max, sum]) = (self.row_and_head(query), totals(result));
             // SAFETY: the part is this query's, which the caller has to itself.
             let out = unsafe { out.part(row * out_stride + head * size, size) };
-            let scale = sum.recip();
+            let sink = self
+                .operands
+                .layer
+                .sinks
+                .map_or(0.0, |sinks| self.isa.exp((sinks[head] - max).min(80.0)));
+            let scale = (sum + sink).recip();
             out.iter_mut().zip(result).for_each(|(out, value)| *out = value * scale);
         }
     }

@@ -7,7 +7,9 @@ use super::cache::{PAGE_TOKENS, PageLayout};
 use super::kernels::Isa;
 use super::layout::PanelFormat;
 use super::matrix::Format;
+use super::recurrence::{JOURNAL, StateLayout};
 use crate::device::DeviceSettings;
+use crate::device::pools::Units;
 use crate::model::{Dtype, Model};
 
 /// Some 90,000 tokens of a small model: the files that a team has open.
@@ -19,7 +21,11 @@ pub struct Budget {
     /// That of the most weights.
     pub usual: Format,
     pub weights: Footprint,
+    /// Of one layer.
     pub page: PageLayout,
+    pub state: Option<StateLayout>,
+    pub units: Units,
+    /// The cache's size, in whole pages.
     pub pages: usize,
 }
 
@@ -41,10 +47,26 @@ impl Budget {
             Dtype::Bf16 => isa.bf16(),
         };
         let usual = model.usual_coding().map_or(Format::Floats(floats), Format::Codes);
-        let page =
-            PageLayout::new(&model.spec.attention, model.layers.len(), floats, isa.panel_width());
-        let mut budget =
-            Self { dtype, floats, usual, weights: Footprint::default(), page, pages: 0 };
+        let page = PageLayout::new(&model.spec.attention, floats, isa.panel_width());
+        let state = model.spec.delta_net.map(|spec| StateLayout::new(spec, isa.panel_width()));
+        let units = Units {
+            page_tokens: PAGE_TOKENS,
+            page_bytes: page.bytes,
+            state_bytes: state.map_or(0, |state| state.bytes()),
+            journal: JOURNAL,
+            overreach: 0,
+        };
+        let mut budget = Self {
+            dtype,
+            floats,
+            usual,
+            weights: Footprint::default(),
+            page,
+            state,
+            units,
+            pages: 0,
+        };
+        let page_bytes = units.whole_page_bytes(model);
         model.linears().into_iter().for_each(|linear| budget.weights.add(linear, floats));
 
         let (available, mebibytes) =
@@ -57,30 +79,32 @@ impl Budget {
         );
         let left = available - budget.weights.bytes();
         let whole_context =
-            model.spec.context_length.div_ceil(PAGE_TOKENS).saturating_mul(page.bytes);
+            model.spec.context_length.div_ceil(PAGE_TOKENS).saturating_mul(page_bytes);
         let own = settings.seat.memory().lazy_cache_room(available, budget.weights.bytes());
         ensure!(
             own > 0 || settings.cache_bytes.is_some(),
             "its weights, of {} MiB, fill its --memory-share; raise that, or use smaller models",
             mebibytes(budget.weights.bytes()),
         );
-        let cache_bytes =
-            settings.cache_bytes.unwrap_or(whole_context.max(USUAL_CACHE_BYTES).min(own / 2));
+        // States take as much again.
+        let usual_bytes =
+            whole_context.max(USUAL_CACHE_BYTES).saturating_mul(1 + usize::from(state.is_some()));
+        let cache_bytes = settings.cache_bytes.unwrap_or(usual_bytes.min(own / 2));
         ensure!(
             cache_bytes <= left,
             "--kv-cache-size asks for {} MiB, and the weights leave {} MiB of memory",
             mebibytes(cache_bytes),
             mebibytes(left),
         );
-        budget.pages = cache_bytes / page.bytes;
+        budget.pages = cache_bytes / page_bytes;
         if settings.cache_bytes.is_none() {
             // A tiny model has no use for gigabytes of pages.
-            budget.pages = budget.pages.min(whole_context.saturating_mul(256) / page.bytes);
+            budget.pages = budget.pages.min(whole_context.saturating_mul(256) / page_bytes);
         }
         ensure!(
             budget.pages > 0,
             "a KV cache of {cache_bytes} bytes cannot hold one page of {PAGE_TOKENS} tokens; --kv-cache-size must be at least {} KiB",
-            page.bytes.div_ceil(1 << 10),
+            page_bytes.div_ceil(1 << 10),
         );
         Ok(budget)
     }

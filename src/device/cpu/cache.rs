@@ -29,12 +29,13 @@ pub struct PageLayout {
 }
 
 impl PageLayout {
-    pub fn new(
-        attention: &AttentionSpec,
-        layers: usize,
-        format: PanelFormat,
-        panel_width: usize,
-    ) -> Self {
+    /// The same page with so many layers, if this has one.
+    pub fn times(self, layers: usize) -> Self {
+        Self { bytes: layers * self.bytes, ..self }
+    }
+
+    /// Of one layer.
+    pub fn new(attention: &AttentionSpec, format: PanelFormat, panel_width: usize) -> Self {
         let keys = Panels::sequential(format, panel_width, attention.key_size);
         let values = Panels::sequential(format, panel_width, PAGE_TOKENS);
         let value_panels = attention.value_size.div_ceil(panel_width);
@@ -49,7 +50,7 @@ impl PageLayout {
             key_bytes,
             head_bytes,
             kv_heads,
-            bytes: layers * kv_heads * head_bytes,
+            bytes: kv_heads * head_bytes,
         }
     }
 }

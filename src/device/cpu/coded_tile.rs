@@ -16,7 +16,7 @@ use super::layout::Instruction;
 use super::matrix::STRIP;
 use super::prefetch::{CACHE_LINE, Part, Prefetcher};
 use super::simd::Simd;
-use crate::model::coding::{Coding, GROUP, IQ4_LEVELS, Levels, Offsets, Steps};
+use crate::model::coding::{Coding, GROUP, Levels, Offsets, Steps};
 
 /// Enough to hide the unpacking, while the tile's sums stay in the first-level cache.
 pub const TILE_ROWS: usize = 48;
@@ -41,6 +41,7 @@ pub struct CodedProduct<'a> {
 /// Beside the numbers of bits, these are the kinds of codes that have a loop of their own.
 const IQ4: usize = 0;
 const FP8: usize = 1;
+const FP4: usize = 7;
 
 /// # Safety
 ///
@@ -51,6 +52,7 @@ pub unsafe fn multiply<S: Simd>(product: &CodedProduct) {
     let kind = match levels {
         Levels::Integer { bits, .. } => bits,
         Levels::Iq4 => IQ4,
+        Levels::Fp4 => FP4,
         Levels::Fp8 => FP8,
     };
     macro_rules! among {
@@ -64,7 +66,7 @@ pub unsafe fn multiply<S: Simd>(product: &CodedProduct) {
             }
         };
         ($($bits:literal)*) => {
-            among!((IQ4, false, false) (FP8, false, false)
+            among!((IQ4, false, false) (FP4, false, false) (FP8, false, false)
                 $(($bits, false, false) ($bits, false, true) ($bits, true, false) ($bits, true, true))*)
         };
     }
@@ -117,6 +119,7 @@ impl<S: Simd, const KIND: usize, const HALVES: bool, const OFFSETS: bool>
 {
     const LEVELS: Levels = match KIND {
         IQ4 => Levels::Iq4,
+        FP4 => Levels::Fp4,
         FP8 => Levels::Fp8,
         bits => Levels::unsigned(bits),
     };
@@ -132,7 +135,7 @@ impl<S: Simd, const KIND: usize, const HALVES: bool, const OFFSETS: bool>
         matches!((S::BYTE_DOT, Self::INSTRUCTION), (ByteDot::Pairs, Instruction::I8));
     /// The words whose products an `i16` can take: a word adds up to 2 x 127 times a code.
     const RUN: usize = match KIND {
-        5 => 4,
+        5 | FP4 => 4,
         6 => 2,
         _ => 8,
     };
@@ -167,7 +170,7 @@ impl<S: Simd, const KIND: usize, const HALVES: bool, const OFFSETS: bool>
         unsafe {
             let mut scaling = product.scaling.add(product.strip * count * panels.scaling_bytes());
             let (zero, lowest) = (S::splat(0), S::splat(f32::from(panels.lowest()).to_bits()));
-            let table = IQ4_LEVELS.map(|level| level.wrapping_sub(panels.lowest()) as u8);
+            let table = Self::LEVELS.table().map(|level| level.wrapping_sub(panels.lowest()) as u8);
             for panel in 0..count {
                 let (out, mut own) = (product.out.add(panel * 2 * S::LANES), [zero; 2]);
                 let sums = if ALONE { (&raw mut own).cast() } else { out };
@@ -264,7 +267,7 @@ impl<S: Simd, const KIND: usize, const HALVES: bool, const OFFSETS: bool>
                     S::load_u8_pairs(codes.add(vector * 2 * S::LANES))
                 } else if const { KIND == 8 } {
                     S::load(codes.add(vector * 4 * S::LANES))
-                } else if const { KIND == IQ4 } {
+                } else if const { KIND == IQ4 || KIND == FP4 } {
                     let bytes = S::look_up(
                         weights.table,
                         Self::bytes(codes.add(half * 4 * S::LANES), word),

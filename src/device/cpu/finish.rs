@@ -4,9 +4,11 @@ use super::math;
 use super::matrix::{Matrix, STRIP};
 use super::memory::Shared;
 use super::simd::Simd;
+use crate::model::Activation;
 
 pub struct Finish<'a> {
     pub matrix: &'a Matrix,
+    pub block: usize,
     pub strip: usize,
     pub out: &'a Shared<'a, f32>,
     /// Where the first row's output 0 belongs.
@@ -22,7 +24,7 @@ impl Finish<'_> {
     #[inline(always)]
     pub unsafe fn run<S: Simd>(&self, sums: &mut [[f32; STRIP]]) {
         if let Some(bias) = &self.matrix.bias {
-            let bias = bias.as_chunks::<STRIP>().0[self.strip];
+            let bias = bias.as_chunks::<STRIP>().0[self.matrix.index_of(self.block, self.strip)];
             for sums in &mut *sums {
                 math::add(sums, &bias);
             }
@@ -30,8 +32,13 @@ impl Finish<'_> {
         match self.matrix.activation {
             Some(activation) if self.matrix.gated => {
                 for (row, sums) in sums.iter().enumerate() {
-                    let [mut gates, ups]: [[f32; STRIP / 2]; 2] = bytemuck::cast(*sums);
+                    let [mut gates, mut ups]: [[f32; STRIP / 2]; 2] = bytemuck::cast(*sums);
                     math::activate::<S>(activation, &mut gates);
+                    if activation == Activation::ClampedSwiglu {
+                        ups.iter_mut().for_each(|up| {
+                            *up = up.clamp(-Activation::LIMIT, Activation::LIMIT) + 1.0
+                        });
+                    }
                     for (gate, up) in gates.iter_mut().zip(ups) {
                         *gate *= up;
                     }

@@ -8,6 +8,7 @@ use super::coded_tile::{self, CodedProduct};
 use super::finish::Finish;
 use super::layout::{Instruction, PanelFormat};
 use super::matrix::STRIP;
+use super::recurrence::{self, RowPlaces};
 use super::simd::{Simd, portable::Portable};
 use super::tile::{self, Product};
 use super::{math, peak};
@@ -174,6 +175,18 @@ kernels! {
     }
     fn blend(sums: &mut [f32], keep: f32, values: &[f32], take: f32) {
         math::blend::<S>(sums, keep, values, take)
+    }
+    fn gate(logits: &[f32], values: &mut [f32]) {
+        math::gate::<S>(logits, values)
+    }
+    fn convolve(taps: &[f32], rows: &[f32], stride: usize, out: &mut [f32]) {
+        math::convolve::<S>(taps, rows, stride, out)
+    }
+    fn set_length(values: &mut [f32], length: f32) {
+        math::set_length::<S>(values, length)
+    }
+    fn recur(places: RowPlaces, rows: &mut [f32], panel: &mut [f32]) {
+        recurrence::recur::<S>(places, rows, panel)
     }
     fn weigh(logits: &[f32], max: f32, scale: f32, bar: f32, weights: &mut [u32]) {
         math::weigh::<S>(logits, max, scale, bar, weights)

@@ -5,7 +5,7 @@ use super::layout::{BLOCK_WORDS, PanelFormat, to_bf16};
 use super::simd::Simd;
 use crate::device::quantize::{ROUNDER, larger};
 use crate::device::sampling::FULL_WEIGHT;
-use crate::model::{Activation, Norm, NormKind};
+use crate::model::{Activation, DeltaNetSpec, Norm, NormKind};
 
 pub const SPAN: usize = 16;
 
@@ -50,6 +50,12 @@ pub fn activate<S: Simd>(activation: Activation, values: &mut [f32]) {
                 *x = sigmoid_times::<S>(*x, *x);
             }
         }
+        Activation::ClampedSwiglu => {
+            for x in values {
+                let clamped = if *x > Activation::LIMIT { Activation::LIMIT } else { *x };
+                *x = sigmoid_times::<S>(clamped, Activation::SLOPE * clamped);
+            }
+        }
         Activation::GeluTanh => {
             for x in values {
                 *x = sigmoid_times::<S>(*x, *x * mul_add::<S>(*x * *x, 0.071_354_814, 1.595_769_2));
@@ -68,6 +74,26 @@ pub fn activate<S: Simd>(activation: Activation, values: &mut [f32]) {
             }
         }
     }
+}
+
+/// Multiplies each value by the sigmoid of its logit.
+#[inline(always)]
+pub fn gate<S: Simd>(logits: &[f32], values: &mut [f32]) {
+    for (value, &logit) in values.iter_mut().zip(logits) {
+        *value = sigmoid_times::<S>(*value, logit);
+    }
+}
+
+/// Weighs the first of `rows` by the first of `taps`, and so on, and applies SiLU to the sums.
+#[inline(always)]
+pub fn convolve<S: Simd>(taps: &[f32], rows: &[f32], stride: usize, out: &mut [f32]) {
+    out.fill(0.0);
+    for (tap, row) in taps.chunks(out.len()).zip(rows.chunks(stride)) {
+        for ((sum, &weight), &x) in out.iter_mut().zip(tap).zip(row) {
+            *sum = mul_add::<S>(weight, x, *sum);
+        }
+    }
+    activate::<S>(Activation::Silu, out);
 }
 
 /// Folds `values` into 16 partial results, then those into one.
@@ -139,18 +165,29 @@ pub fn weigh<S: Simd>(logits: &[f32], max: f32, scale: f32, bar: f32, weights: &
 }
 
 #[inline(always)]
+fn sum_of_squares<S: Simd>(values: &[f32]) -> f32 {
+    reduce!(
+        values.as_chunks::<SPAN>(),
+        0.0f32,
+        |sum, &x| mul_add::<S>(x, x, sum),
+        std::ops::Add::add
+    )
+}
+
+#[inline(always)]
+pub fn set_length<S: Simd>(values: &mut [f32], length: f32) {
+    let scale = length / (sum_of_squares::<S>(values) + DeltaNetSpec::EPSILON).sqrt();
+    values.iter_mut().for_each(|x| *x *= scale);
+}
+
+#[inline(always)]
 pub fn normalise<S: Simd>(norm: &Norm, row: &mut [f32]) {
     let row = &mut row[..norm.weight.len()];
     if norm.kind == NormKind::Layer {
         let mean = sum(row) / row.len() as f32;
         row.iter_mut().for_each(|x| *x -= mean);
     }
-    let squares = reduce!(
-        row.as_chunks::<SPAN>(),
-        0.0f32,
-        |sum, &x| mul_add::<S>(x, x, sum),
-        std::ops::Add::add
-    );
+    let squares = sum_of_squares::<S>(row);
     let scale = (squares / row.len() as f32 + norm.epsilon).sqrt().recip();
     for (x, weight) in row.iter_mut().zip(&norm.weight) {
         *x = *x * scale * weight;

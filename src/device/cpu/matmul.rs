@@ -121,8 +121,15 @@ impl Matmul {
                     }
                 }
                 let out_start = rows.start * out_stride + target.column;
-                let finish =
-                    Finish { matrix, strip, out: &out, out_start, out_stride, add: target.add };
+                let finish = Finish {
+                    matrix,
+                    block,
+                    strip,
+                    out: &out,
+                    out_start,
+                    out_stride,
+                    add: target.add,
+                };
                 // SAFETY: each tile meets each strip in one task only, and a row's outputs were
                 // checked to end before the next row.
                 unsafe { isa.finish(&finish, sums.as_chunks_mut().0) };

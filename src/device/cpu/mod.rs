@@ -19,6 +19,7 @@ mod moe;
 mod peak;
 mod prefetch;
 mod profile;
+mod recurrence;
 mod roofline;
 mod rope_and_cache;
 mod sampler;
@@ -43,23 +44,29 @@ use self::attention::{Attention, Operands};
 use self::budget::Budget;
 use self::cache::{Cache, PAGE_TOKENS};
 use self::kernels::Isa;
+use self::layout::Partition;
 use self::matmul::{Matmul, Source, Target};
 use self::matrix::{Format, Matrix};
 use self::memory::{Buffer, Region, Shared, at_least};
 use self::moe::MoE;
 use self::profile::{Operation, Stopwatch};
+use self::recurrence::Recurrences;
 use self::rope_and_cache::Placement;
 use self::sampler::{Answer, Sampler};
 use self::thread_pool::{PerThread, ThreadPool};
 use super::cache_size::reserve_cache;
 use super::decoder::Decoder;
-use super::operations::{Device, Experts, Input, LayerAttention, Output, Precision};
+use super::operations::{
+    Device, Experts, Gate, Input, LayerAttention, LayerRecurrence, Output, Precision,
+};
+use super::pools::{Places, Pool, Pools};
 use super::{Capacity, DeviceSettings, Outcome, Picked, Runner, Step, quantize};
 use crate::model::{AttentionSpec, Convert, Linear, Model, Norm, Routing};
 
 /// In tiles. Enough to hide the reading of the weights; more would only make streams wait longer.
 const USUAL_STEP_TILES: usize = 16;
 const SAMPLES_AT_ONCE: usize = 48;
+const GATE_TASK_ROWS: usize = 8;
 
 pub fn open(model: &Model, settings: &DeviceSettings) -> Result<Box<dyn Runner>> {
     open_with(kernels::supported()[0], model, settings)
@@ -77,9 +84,16 @@ struct Cpu {
     spec: AttentionSpec,
     pool: ThreadPool,
     arena: WeightArena,
-    cache: Cache,
+    embedding_scale: f32,
+    pools: Pools,
+    places: Places,
+    /// One for each of [`Pool::PAGED`].
+    caches: [Cache; 2],
+    recurrences: Option<Recurrences>,
     matmul: Matmul,
+    /// For the layers without a window, and for those with one if there are any.
     placement: Placement,
+    window_placement: Option<Placement>,
     attention: Attention,
     moe: MoE,
     samplers: PerThread<Sampler>,
@@ -92,26 +106,46 @@ struct Cpu {
 
 impl Cpu {
     fn new(isa: Isa, model: &Model, settings: &DeviceSettings) -> Result<Self> {
-        let mut budget = Budget::new(isa, model, settings, host::available_memory())?;
+        let budget = Budget::new(isa, model, settings, host::available_memory())?;
         let pool = ThreadPool::new(
             settings.threads.unwrap_or_else(host::physical_cores),
             settings.seat.clone(),
         )?;
         let max_rows = settings.max_rows.unwrap_or(USUAL_STEP_TILES * isa.tile_rows());
         let arena = WeightArena::new(budget.weights, isa)?;
-        let cache;
-        (cache, budget.pages) = reserve_cache(settings, budget.pages, |pages| {
-            // A default size leaves as much again for everything else, under a `ulimit` too.
-            let spare = settings.cache_bytes.is_none().then_some(pages * budget.page.bytes);
-            let _spare = spare.map(Region::new).transpose()?;
-            Cache::new(budget.page, pages)
-        })?;
+        // A size that can never do is refused as such, and not as a lack of memory.
+        budget.units.divide(model, budget.pages, max_rows)?;
+        let ((pools, places, caches, recurrences), _) =
+            reserve_cache(settings, budget.pages, |pages| {
+                // A default size leaves as much again for everything else, under a `ulimit` too.
+                let spare = settings
+                    .cache_bytes
+                    .is_none()
+                    .then_some(pages * budget.units.whole_page_bytes(model));
+                let _spare = spare.map(Region::new).transpose()?;
+                let pools = budget.units.divide(model, pages, max_rows)?;
+                let places = Places::new(&model.layers, pools.windows.is_some());
+                let cache =
+                    |kind| Cache::new(budget.page.times(places.layers(kind)), pools.size(kind));
+                let caches = [cache(Pool::Pages)?, cache(Pool::Windows)?];
+                let recurrences = budget.state.zip(pools.states).map(|(layout, states)| {
+                    Recurrences::new(isa, layout, places.layers(Pool::States), states, &pool)
+                });
+                Ok((pools, places, caches, recurrences.transpose()?))
+            })?;
+        let has_window =
+            model.layers.iter().filter_map(|layer| layer.attention()?.window).next().is_some();
         Ok(Self {
             isa,
             max_rows,
             spec: model.spec.attention.clone(),
             arena,
-            cache,
+            embedding_scale: model.spec.embedding_scale,
+            pools,
+            places,
+            caches,
+            recurrences,
+            window_placement: has_window.then(Placement::default),
             matmul: Matmul::new(isa, &pool),
             placement: Placement::default(),
             attention: Attention::new(isa, &pool),
@@ -138,6 +172,7 @@ impl Convert for Cpu {
     type Linear = Matrix;
     type Norm = Norm;
     type Routing = Routing;
+    type Vector = Vec<f32>;
 
     fn convert_linear(&mut self, linear: &Linear) -> Result<Matrix> {
         self.arena.load(linear, self.budget.floats, &mut self.pool)
@@ -149,6 +184,10 @@ impl Convert for Cpu {
 
     fn convert_routing(&mut self, routing: &Routing) -> Result<Routing> {
         Ok(routing.clone())
+    }
+
+    fn convert_vector(&mut self, values: &[f32]) -> Result<Vec<f32>> {
+        Ok(values.into())
     }
 }
 
@@ -184,7 +223,9 @@ impl Device for Cpu {
         let cheap_rows = (self.isa.panel_width() * products * format.bits() / 64).max(2);
         Capacity {
             page_tokens: PAGE_TOKENS,
-            pages: self.budget.pages,
+            pages: self.pools.pages,
+            windows: self.pools.windows,
+            states: self.pools.states,
             max_rows: self.max_rows,
             cheap_rows,
             asynchronous: false,
@@ -192,10 +233,16 @@ impl Device for Cpu {
     }
 
     unsafe fn run(&mut self, step: &Step, forward: impl FnOnce(&mut Self)) -> Result<()> {
-        step.copies.iter().for_each(|copy| self.cache.copy(copy));
+        for (pool, cache) in Pool::PAGED.into_iter().zip(&mut self.caches) {
+            step.copies_in(pool).iter().for_each(|copy| cache.copy(copy));
+        }
         self.running.clear();
         if step.rows() > 0 {
-            self.placement.update(step, &self.spec);
+            self.placement.update(step, Pool::Pages, self.spec.rope.as_ref());
+            if let Some(placement) = &mut self.window_placement {
+                let pool = self.pools.windows.map_or(Pool::Pages, |_| Pool::Windows);
+                placement.update(step, pool, self.spec.rope_of(Some(0)));
+            }
             forward(self);
         }
         self.last_picks.clear();
@@ -226,6 +273,7 @@ impl Device for Cpu {
             let out = unsafe { out.part(row * stride, width) };
             out.fill(0.0);
             tokens.add_row(id as usize, out);
+            out.iter_mut().for_each(|x| *x *= self.embedding_scale);
             if let Some(positions) = positions {
                 positions.add_row(self.placement.position(row), out);
             }
@@ -256,23 +304,53 @@ impl Device for Cpu {
         qkv: &mut Buffer,
         out: &mut Buffer,
     ) {
-        let spec = &self.spec;
-        self.placement.rotate_and_cache(
-            self.isa,
-            &mut self.pool,
-            spec,
-            &layer,
-            qkv,
-            &mut self.cache,
-        );
+        let (pool, index) = self.places.of(layer.index);
+        let layer = LayerAttention { index, ..layer };
+        let placement = layer.window.and(self.window_placement.as_ref()).unwrap_or(&self.placement);
+        let cache = &mut self.caches[pool as usize];
+        placement.rotate_and_cache(self.isa, &mut self.pool, &self.spec, &layer, qkv, cache);
         self.lap(Operation::Named("rotary and cache"), 0, 0);
-        let (spec, cache) = (&self.spec, &self.cache);
-        let operands = Operands { step, spec, layer: &layer, cache, qkv };
+        let (spec, cache) = (&self.spec, &self.caches[pool as usize]);
+        let operands = Operands { step, spec, layer: &layer, cache, pool, qkv };
         self.attention.run(&mut self.pool, &operands, out);
         if let Some(stopwatch) = &mut self.stopwatch {
             let (operations, bytes) = operands.cost();
             stopwatch.lap(Operation::Named("attention"), operations, bytes);
         }
+    }
+
+    fn recur(
+        &mut self,
+        step: &Step,
+        layer: LayerRecurrence<Self>,
+        input: &Buffer,
+        out: &mut Buffer,
+    ) {
+        let layer = LayerRecurrence { index: self.places.of(layer.index).1, ..layer };
+        let recurrences = self.recurrences.as_mut().expect("the model has such layers");
+        let (operations, bytes) = recurrences.run(&mut self.pool, step, layer, input, out);
+        self.lap(Operation::Named("recurrence"), operations, bytes);
+    }
+
+    fn gate(&mut self, rows: usize, gate: Gate<Self>, values: &mut Buffer) {
+        let (stride, values, tasks) =
+            (values.stride, values.shared(), Partition::new(rows, GATE_TASK_ROWS));
+        assert!(gate.width <= stride);
+        self.pool.run(tasks.count, &|_, task| {
+            for row in tasks.rows(task) {
+                // SAFETY: each row is in one task.
+                let (logits, values) =
+                    (gate.logits.row(row), unsafe { values.part(row * stride, gate.width) });
+                if gate.is_shared {
+                    let mut factor = [1.0];
+                    self.isa.gate(logits, &mut factor);
+                    values.iter_mut().for_each(|value| *value *= factor[0]);
+                } else {
+                    self.isa.gate(logits, values);
+                }
+            }
+        });
+        self.lap(Operation::Named("gates"), 0, 0);
     }
 
     fn mix_experts(

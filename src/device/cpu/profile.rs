@@ -102,7 +102,8 @@ pub fn profile(
     let mut decoder = Decoder::load(model, Cpu::new(*isa, model, settings)?)?;
     let (capacity, pages) = (decoder.capacity(), context.div_ceil(PAGE_TOKENS));
     ensure!(
-        SEQUENCES * pages <= capacity.pages,
+        SEQUENCES * pages <= capacity.common_pages()
+            && capacity.states.is_none_or(|states| SEQUENCES <= states.count),
         "the KV cache cannot hold {SEQUENCES} sequences of {context} tokens; lower --context"
     );
 
@@ -111,7 +112,14 @@ pub fn profile(
     time(&mut decoder, &step(model, 1, first, first))?;
     let copies =
         (1..SEQUENCES * pages).map(|to| PageCopy { from: 0, to: to as u32, tokens: first });
-    time(&mut decoder, &Step { copies: copies.collect(), ..Step::default() })?;
+    time(
+        &mut decoder,
+        &Step {
+            copies: copies.clone().collect(),
+            window_copies: copies.collect(),
+            ..Step::default()
+        },
+    )?;
 
     let (sequences, chunk) = (SEQUENCES.min(capacity.max_rows), capacity.max_rows.min(context));
     let kinds = [
@@ -141,6 +149,9 @@ pub fn step(model: &Model, sequences: usize, rows: usize, context: usize) -> Ste
             pages: index * pages..(index + 1) * pages,
         });
         step.samples.push(Sample::plain((index + 1) * rows - 1, Pick::Best, None));
+    }
+    if model.spec.delta_net.is_some() {
+        step.settle_in_place();
     }
     step
 }

@@ -6,13 +6,13 @@ use super::layout::Partition;
 use super::memory::Buffer;
 use super::thread_pool::ThreadPool;
 use super::{Cpu, LayerAttention};
-use crate::device::Step;
+use crate::device::{Pool, Step};
 use crate::model::{AttentionSpec, Pairing, Rope};
 
 /// Neighbouring tokens' keys share cache lines, so one task takes many.
 const TASK_ROWS: usize = 16;
 
-/// What every layer needs to know of a step's rows.
+/// What the layers of one kind need to know of a step's rows.
 #[derive(Default)]
 pub struct Placement {
     /// Page and position.
@@ -24,12 +24,12 @@ pub struct Placement {
 }
 
 impl Placement {
-    pub fn update(&mut self, step: &Step, spec: &AttentionSpec) {
+    pub fn update(&mut self, step: &Step, pool: Pool, rope: Option<&Rope>) {
         self.slots.clear();
         self.angles.clear();
         for (segment, position) in step.placed_rows() {
-            self.slots.push((step.pages(segment)[position / PAGE_TOKENS], position));
-            let Some(rope) = &spec.rope else { continue };
+            self.slots.push((step.pages(pool, segment)[position / PAGE_TOKENS], position));
+            let Some(rope) = rope else { continue };
             let (start, pairs) = (self.angles.len(), rope.frequencies.len());
             self.angles.resize(start + 2 * pairs, 0.0);
             for pair in 0..pairs {
@@ -71,12 +71,13 @@ impl Placement {
                     {
                         isa.normalise(norm, head);
                     }
-                    if let Some(rope) = &spec.rope {
+                    if let Some(rope) = spec.rope_of(layer.window) {
                         rotate(rope, &self.angles[row * angles_per_row..][..angles_per_row], head);
                     }
                 }
                 let (queries, keys) = heads.split_at_mut(spec.query_width());
-                queries.iter_mut().for_each(|x| *x *= layer.score_scale);
+                let scale = layer.score_scale * spec.query_scale(self.position(row));
+                queries.iter_mut().for_each(|x| *x *= scale);
                 let (page, slot) = (self.slots[row].0, self.position(row) % PAGE_TOKENS);
                 for (index, key) in keys.chunks_exact_mut(spec.key_size).enumerate() {
                     let value = (!spec.values_in_keys)

@@ -64,12 +64,14 @@ structs! {
         placement: Placement,
         step_buffer: Address,
         tiles: Address,
+        sinks: Address,
         partials: Address,
         counters: Address,
         carried: Address,
         output: Address,
         output_stride: i32,
         window: i32,
+        pool: i32,
         rows: i32,
         value_pitch: i32,
         value_warps: i32,
@@ -87,7 +89,9 @@ structs! {
         picks: Address,
         output: Address,
         output_stride: i32,
+        scale: f32,
     }
+    Gate { logits: Address, values: Address, logit_stride: i32, value_stride: i32, width: i32, is_shared: i32 }
     Gather { input: Address, output: Address, rows: Address, stride: i32 }
     Matmul {
         weights: Weights,
@@ -133,6 +137,25 @@ structs! {
         blocks: i32,
         block_size: i32,
     }
+    Recur {
+        step_buffer: Address,
+        input: Address,
+        output: Address,
+        matrices: Address,
+        journals: Address,
+        convolution: Address,
+        rates: Address,
+        step_biases: Address,
+        norm: Norm,
+        input_stride: i32,
+        output_stride: i32,
+        key_heads: i32,
+        value_heads: i32,
+        key_size: i32,
+        value_size: i32,
+        taps: i32,
+        is_tiled: i32,
+    }
     Route {
         logits: Matmul,
         routing: Routing,
@@ -163,6 +186,7 @@ pub enum Activation {
     Silu,
     Gelu,
     GeluTanh,
+    ClampedSwiglu,
 }
 
 #[repr(i32)]

@@ -9,12 +9,14 @@ use super::Cuda;
 use super::arguments::{self, Destination, Heads, Placement};
 use super::attention_layout::{CARRIED_BYTES, Layout, WARP_QUERIES};
 use super::attention_tiles::{PAGE_TOKENS, SPAN_SPLITS, SPLIT_TOKENS, Tiler};
-use super::driver::{Address, Gpu, Memory};
+use super::driver::{Gpu, Memory};
 use super::queue::{Call, Queue};
 use super::step_buffer::Addresses;
 use super::weights::{Buffer, Norm, Vector};
+use crate::device::Step;
 use crate::device::operations::LayerAttention;
-use crate::model::{AttentionSpec, Model, Pairing, Projection};
+use crate::device::pools::{Places, Pool, Pools};
+use crate::model::{AttentionSpec, Layer, Model, Pairing, Projection};
 
 const PLACE_WARPS: usize = 4;
 /// The largest head that a matmul can norm.
@@ -24,18 +26,19 @@ pub const PARTIALS_SHARE: usize = 128;
 
 pub struct Attention {
     spec: AttentionSpec,
-    layers: usize,
+    places: Places,
     layout: Layout,
     blocks: usize,
     partial_results: usize,
     frequencies: Vector,
+    window_frequencies: Vector,
     queries: Memory,
     partials: Memory,
     counters: Memory,
     carried: Memory,
     head_counters: Memory,
-    /// With its number of pages.
-    cache: Option<(Memory, usize)>,
+    /// One for each of [`Pool::PAGED`], with its number of pages.
+    caches: Vec<(Memory, usize)>,
 }
 
 fn key_pitch(spec: &AttentionSpec) -> usize {
@@ -56,7 +59,7 @@ pub fn page_bytes(spec: &AttentionSpec) -> usize {
 }
 
 impl Attention {
-    pub fn new(gpu: &Arc<Gpu>, model: &Model, layers: usize, rows: usize) -> Result<Self> {
+    pub fn new(gpu: &Arc<Gpu>, model: &Model, rows: usize) -> Result<Self> {
         let (spec, properties) = (&model.spec.attention, &gpu.properties);
         let Some(layout) = Layout::choose(properties, spec) else {
             let (size, name) = (spec.key_size, &properties.name);
@@ -72,20 +75,22 @@ impl Attention {
         let partial_results = (blocks * layout.small_tile_queries())
             .saturating_mul(spans.max(SPAN_SPLITS / 2))
             .min(gpu.memory()?.1 / PARTIALS_SHARE / partial_bytes);
-        let frequencies = spec.rope.as_ref().map_or(&[][..], |rope| &rope.frequencies);
+        let frequencies =
+            |window| Vector::load(gpu, spec.rope_of(window).map_or(&[], |rope| &rope.frequencies));
         Ok(Self {
             spec: spec.clone(),
-            layers,
+            places: Places::default(),
             layout,
             blocks,
             partial_results,
-            frequencies: Vector::load(gpu, frequencies)?,
+            frequencies: frequencies(None)?,
+            window_frequencies: frequencies(Some(0))?,
             queries: Memory::zeroed(gpu, 2 * rows * spec.heads * key_pitch(spec))?,
             partials: Memory::new(gpu, partial_results * partial_bytes)?,
             counters: Memory::zeroed(gpu, 4 * partial_results)?,
             carried: Memory::new(gpu, blocks * CARRIED_BYTES)?,
             head_counters: Memory::zeroed(gpu, 4 * rows * (spec.heads + spec.kv_heads))?,
-            cache: None,
+            caches: Vec::new(),
         })
     }
 
@@ -106,19 +111,26 @@ impl Attention {
         }
     }
 
-    pub fn allocate_cache(&mut self, gpu: &Arc<Gpu>, pages: usize) -> Result<()> {
+    pub fn allocate_cache(&mut self, gpu: &Arc<Gpu>, pools: Pools, places: &Places) -> Result<()> {
         let padded = [self.spec.key_size, self.spec.value_size].iter().any(|size| size % 16 != 0);
         let allocate = if padded { Memory::zeroed } else { Memory::new };
-        self.cache = Some((allocate(gpu, self.layers * pages * page_bytes(&self.spec))?, pages));
+        for pool in Pool::PAGED {
+            let pages = pools.size(pool);
+            self.caches.push((
+                allocate(gpu, places.layers(pool) * pages * page_bytes(&self.spec))?,
+                pages,
+            ));
+        }
+        self.places = places.clone();
         Ok(())
     }
 
     pub fn free_cache(&mut self) {
-        self.cache = None;
+        self.caches.clear();
     }
 
-    fn heads(&self, layer: usize) -> (Heads, usize) {
-        let (spec, (cache, pages)) = (&self.spec, self.cache.as_ref().expect("it is allocated"));
+    fn heads(&self, (pool, layer): (Pool, usize)) -> (Heads, usize) {
+        let (spec, (cache, pages)) = (&self.spec, &self.caches[pool as usize]);
         let heads = Heads {
             cache: cache.address() + (layer * pages * page_bytes(spec)) as u64,
             queries: self.queries.address(),
@@ -134,22 +146,41 @@ impl Attention {
     }
 
     fn placement(&self, addresses: &Addresses, layer: &LayerAttention<Cuda>) -> Placement {
-        let rope = self.spec.rope.as_ref().map_or_else(Default::default, |rope| arguments::Rope {
-            frequencies: self.frequencies.address(),
-            offset: rope.offset as i32,
-            pairs: rope.frequencies.len() as i32,
-            adjacent: (rope.pairing == Pairing::Adjacent).into(),
-            scale: rope.scale,
-        });
-        let (heads, _) = self.heads(layer.index);
-        Placement { heads, rope, rows: addresses.places, overflows: addresses.overflows }
+        let frequencies = layer.window.map_or(&self.frequencies, |_| &self.window_frequencies);
+        let rope =
+            self.spec.rope_of(layer.window).map_or_else(Default::default, |rope| arguments::Rope {
+                frequencies: frequencies.address(),
+                offset: rope.offset as i32,
+                pairs: rope.frequencies.len() as i32,
+                adjacent: (rope.pairing == Pairing::Adjacent).into(),
+                scale: rope.scale,
+            });
+        let place @ (pool, _) = self.places.of(layer.index);
+        let (heads, _) = self.heads(place);
+        Placement {
+            heads,
+            rope,
+            rows: addresses.places[pool as usize],
+            overflows: addresses.overflows,
+        }
     }
 
-    pub fn copy_pages(&self, queue: &mut Queue, copies: Address, count: usize) {
-        let (heads, pages) = self.heads(0);
-        let arguments =
-            arguments::CopyPages { heads, copies, count: count as i32, layer_pages: pages as i32 };
-        queue.push([self.layers, self.spec.kv_heads, 1], 0, Call::CopyPages(arguments));
+    /// Returns whether it listed any launch.
+    pub fn copy_pages(&self, queue: &mut Queue, addresses: &Addresses, step: &Step) -> bool {
+        let has_work =
+            |&pool: &Pool| !step.copies_in(pool).is_empty() && self.places.layers(pool) > 0;
+        for pool in Pool::PAGED.into_iter().filter(has_work) {
+            let ((heads, pages), copies) = (self.heads((pool, 0)), addresses.copies[pool as usize]);
+            let count = step.copies_in(pool).len() as i32;
+            let arguments =
+                arguments::CopyPages { heads, copies, count, layer_pages: pages as i32 };
+            queue.push(
+                [self.places.layers(pool), self.spec.kv_heads, 1],
+                0,
+                Call::CopyPages(arguments),
+            );
+        }
+        Pool::PAGED.iter().any(has_work)
     }
 
     /// Puts the rows of `qkv` where `attend` reads them. If it can, the matmul that was about to
@@ -208,6 +239,8 @@ impl Attention {
             placement: self.placement(addresses, layer),
             step_buffer: addresses.start,
             tiles: addresses.tiles,
+            sinks: layer.sinks.map_or(0, Vector::address),
+            pool: self.places.of(layer.index).0 as i32,
             partials: self.partials.address(),
             counters: self.counters.address(),
             carried: self.carried.address(),
@@ -242,7 +275,8 @@ pub fn with_adjacent_pairs(model: &Model) -> Option<Model> {
 
     let mut model = model.clone();
     model.spec.attention.rope.as_mut()?.pairing = Pairing::Adjacent;
-    for layer in &mut model.layers {
+    model.spec.attention.window_rope.iter_mut().for_each(|rope| rope.pairing = Pairing::Adjacent);
+    for layer in model.layers.iter_mut().filter_map(Layer::attention_mut) {
         let Projection::Fused(qkv) = &mut layer.projection else { return None };
         let reorder =
             |values: &Vec<f32>| sources[..values.len()].iter().map(|&at| values[at]).collect();

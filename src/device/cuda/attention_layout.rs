@@ -59,14 +59,8 @@ mod tests {
 
     fn layout(gpu: &Properties, key_size: usize, value_size: usize) -> Layout {
         let values_in_keys = key_size > value_size;
-        let spec = AttentionSpec {
-            heads: 8,
-            kv_heads: 1,
-            key_size,
-            value_size,
-            values_in_keys,
-            rope: None,
-        };
+        let spec =
+            AttentionSpec { value_size, values_in_keys, ..AttentionSpec::plain(8, 1, key_size) };
         Layout::choose(gpu, &spec).unwrap()
     }
 

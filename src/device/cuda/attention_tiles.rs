@@ -29,13 +29,14 @@ pub struct Tile {
 }
 
 impl Tile {
-    pub const WORDS: usize = 9;
+    pub const WORDS: usize = 10;
 
-    /// `page_table` is that table's place in the step buffer.
-    pub fn words(&self, page_table: usize) -> [u32; Self::WORDS] {
+    /// `tables` are the places of the two pools' page tables in the step buffer.
+    pub fn words(&self, tables: [usize; 2]) -> [u32; Self::WORDS] {
         let Self { row, position, first_query, queries, partials, counter, .. } = *self;
-        let (pages, start, size) = (page_table + self.pages, self.piece_start, self.piece_splits);
-        [row, position, first_query, queries, pages, start, size, partials, counter]
+        let ([pages, window_pages], start, size) =
+            (tables.map(|table| table + self.pages), self.piece_start, self.piece_splits);
+        [row, position, first_query, queries, pages, window_pages, start, size, partials, counter]
             .map(|n| n as u32)
     }
 }

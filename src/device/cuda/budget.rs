@@ -4,13 +4,16 @@ use std::ops::Range;
 
 use anyhow::{Result, ensure};
 
-use super::attention_tiles::PAGE_TOKENS;
+use super::attention::page_bytes;
+use super::attention_tiles::{PAGE_TOKENS, SPLIT_TOKENS};
 use super::driver::Properties;
 use super::packing::Packing;
+use super::recurrence;
 use crate::device::DeviceSettings;
 use crate::device::part::Part;
+use crate::device::pools::{MOST_GAIN, Units};
 use crate::device::sharing::MemoryShare;
-use crate::model::{Convert, Dtype, Linear, Model, Norm, Routing};
+use crate::model::{Convert, Dtype, Linear, Model, Norm, Routing, Spec};
 
 /// For graphs, and for whatever else runs on the GPU: this, or a twentieth of it if that is more.
 const LEAST_SPARE_BYTES: usize = 512 << 20;
@@ -54,6 +57,16 @@ impl Formats {
     }
 }
 
+pub fn units(spec: &Spec) -> Units {
+    Units {
+        page_tokens: PAGE_TOKENS,
+        page_bytes: page_bytes(&spec.attention),
+        state_bytes: spec.delta_net.as_ref().map_or(0, recurrence::state_bytes),
+        journal: spec.delta_net.as_ref().map_or(0, recurrence::journal),
+        overreach: SPLIT_TOKENS,
+    }
+}
+
 /// A GPU's memory beside the weights, and how many layers' cache it is to hold.
 #[derive(Clone, Copy)]
 pub struct Room {
@@ -76,6 +89,11 @@ impl Room {
         }
         let divided = before - spare_bytes(before, self.total);
         Self { share: memory.cache_room(divided, before.saturating_sub(self.free)), ..self }
+    }
+
+    /// What a cache that sizes itself may take.
+    pub fn allowance(&self) -> usize {
+        self.free.saturating_sub(self.left_free())
     }
 
     fn left_free(&self) -> usize {
@@ -115,6 +133,7 @@ impl Convert for Total {
     type Linear = ();
     type Norm = ();
     type Routing = ();
+    type Vector = ();
 
     fn convert_linear(&mut self, linear: &Linear) -> Result<()> {
         self.bytes += Packing::new(linear, self.formats.dtype).bytes();
@@ -122,6 +141,10 @@ impl Convert for Total {
     }
 
     fn convert_norm(&mut self, _: &Norm) -> Result<()> {
+        Ok(())
+    }
+
+    fn convert_vector(&mut self, _: &[f32]) -> Result<()> {
         Ok(())
     }
 
@@ -138,7 +161,7 @@ pub fn cache_pages(
     context_length: usize,
 ) -> Result<usize> {
     // The kernels count slots in an `int`.
-    let most = i32::MAX as usize / PAGE_TOKENS;
+    let most = i32::MAX as usize / PAGE_TOKENS / MOST_GAIN;
     let Some(asked) = asked else {
         let pages = largest_cache(rooms, Room::left_free) / page_bytes;
         ensure!(

@@ -40,6 +40,7 @@ impl Record {
             Levels::Integer { bits, lowest } => (0, i32::from(lowest) + (1 << (bits - 1))),
             Levels::Iq4 => (1, 0),
             Levels::Fp8 => (2, 0),
+            Levels::Fp4 => (3, 0),
         };
         arguments::Coding {
             record_bytes: self.bytes() as i32,
@@ -86,7 +87,7 @@ impl Record {
             let (lane, register) = place(output, pair);
             let index = 256 * half + 8 * lane + register;
             match levels {
-                Levels::Iq4 => record[index] = first | second << 4,
+                Levels::Iq4 | Levels::Fp4 => record[index] = first | second << 4,
                 _ if levels.bits() == 8 => {
                     record[2 * index..][..2].copy_from_slice(&[first, second])
                 }

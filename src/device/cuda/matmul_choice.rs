@@ -247,7 +247,7 @@ mod tests {
             let mlp = model.layers[0].feed_forward.dense.as_ref().unwrap();
             let qkv = model.layers[0].linears()[0];
             assert_eq!(qkv.outputs(), model.spec.attention.input_width());
-            let (output, head) = (&model.layers[0].attention_output, &model.embedding);
+            let (output, head) = (&model.layers[0].mixer_output, &model.embedding);
             [(qkv, true), (output, false), (&mlp.up, true), (&mlp.down, false), (head, true)]
                 .map(|(linear, normed)| (Packing::new(linear, Dtype::Bf16).dimensions(), normed))
         });

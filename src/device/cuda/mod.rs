@@ -19,6 +19,7 @@ mod pipeline;
 mod plan;
 mod profile;
 mod queue;
+mod recurrence;
 mod sampler;
 mod selection;
 mod self_check;
@@ -52,14 +53,18 @@ use self::packing::Packing;
 use self::pipeline::{Inbound, Pipeline, Stage};
 use self::plan::{Card, Plan, Share};
 use self::queue::{Call, Queue};
+use self::recurrence::Recurrences;
 use self::sampler::Sampler;
 use self::step_bounds::StepBounds;
 use self::step_buffer::{Addresses, StepBuffer};
-use self::weights::{Buffer, Matrix, Norm};
-use super::operations::{Device, Experts, Input, LayerAttention, Output, Precision};
+use self::weights::{Buffer, Matrix, Norm, Vector};
+use super::operations::{
+    Device, Experts, Gate, Input, LayerAttention, LayerRecurrence, Output, Precision,
+};
+use super::pools::{Places, Pool, Pools};
 use super::{Capacity, DeviceSettings, Gpus, Outcome, Runner, Step, quantize};
 use crate::model::coding::Coding;
-use crate::model::{self, Convert, Linear, Model, Projection, Routing};
+use crate::model::{self, Convert, Layer, Linear, Model, Projection, Routing, Spec};
 
 /// The least of a context that attention gives to a block.
 pub const SPLIT: usize = attention_tiles::PIECE_SPLITS * attention_tiles::SPLIT_TOKENS;
@@ -69,6 +74,8 @@ const CHEAP_ROWS: usize = 64;
 /// Quantised weights are read sooner, so they hide the arithmetic of fewer rows.
 const CHEAP_QUANTISED_ROWS: usize = 32;
 const SAMPLES_AT_ONCE: usize = 128;
+/// What one block of `kernels/gate.cu` takes.
+const GATE_VALUES: usize = 2048;
 
 pub fn open(gpus: Gpus, model: &Model, settings: &DeviceSettings) -> Result<Box<dyn Runner>> {
     open_with(&selection::open(gpus)?, Tuning::from_environment()?, model, settings)
@@ -119,6 +126,7 @@ fn place(
     model: &Model,
     settings: &DeviceSettings,
 ) -> Result<(Plan, Vec<Stage>)> {
+    model.spec.delta_net.iter().try_for_each(recurrence::check_sizes)?;
     let cards = selection::cards(gpus)?;
     let plan = Plan::new(&cards, model, settings)?;
     if !plan.holds_weights() {
@@ -141,6 +149,7 @@ fn enough_gpus(cards: Vec<Card>, model: &Model, settings: &DeviceSettings) -> Op
 /// One stage of a [`Pipeline`].
 struct Cuda {
     gpu: Arc<Gpu>,
+    spec: Spec,
     formats: Formats,
     /// That of the most weights.
     coding: Option<Coding>,
@@ -150,7 +159,9 @@ struct Cuda {
     max_samples: usize,
     staging: Vec<u8>,
     queue: Queue,
+    places: Places,
     attention: Attention,
+    recurrences: Option<Recurrences>,
     moe: MoE,
     /// A matmul's input, once it is normed or padded.
     prepared: Buffer,
@@ -175,9 +186,12 @@ impl Cuda {
         settings: &DeviceSettings,
     ) -> Result<Self> {
         let (max_rows, max_samples) = row_limits(model, layers, settings);
-        let attention = Attention::new(gpu, model, layers.len(), max_rows)?;
+        let attention = Attention::new(gpu, model, max_rows)?;
         Ok(Self {
             gpu: gpu.clone(),
+            spec: model.spec.clone(),
+            places: Places::default(),
+            recurrences: None,
             formats,
             coding: model.usual_coding(),
             threads: settings.threads,
@@ -198,14 +212,18 @@ impl Cuda {
         })
     }
 
-    fn allocate_cache(&mut self, pages: usize) -> Result<()> {
-        self.attention.allocate_cache(&self.gpu, pages)?;
-        self.bounds.pages = pages;
+    fn allocate_cache(&mut self, layers: &[Layer], pools: Pools) -> Result<()> {
+        self.places = Places::new(layers, pools.windows.is_some());
+        self.attention.allocate_cache(&self.gpu, pools, &self.places)?;
+        let recurrences = self.spec.delta_net.zip(pools.states).map(|(spec, states)| {
+            Recurrences::new(&self.gpu, spec, self.places.layers(Pool::States), states)
+        });
+        (self.recurrences, self.bounds.pools) = (recurrences.transpose()?, pools);
         self.gpu.finish()
     }
 
     fn free_cache(&mut self) {
-        self.bounds.pages = 0;
+        (self.recurrences, self.bounds.pools) = (None, Pools::default());
         self.attention.free_cache();
     }
 }
@@ -224,12 +242,13 @@ fn widest_input(model: &Model) -> usize {
     };
     let padded = |linear: &Linear| copies(linear) * linear.inputs().next_multiple_of(8);
     // A row feeds only one expert's block at a time, but it feeds the blocks of all heads at once.
-    let all_heads = model.layers.iter().map(|layer| match &layer.projection {
-        Projection::Fused(_) => 0,
-        Projection::Latent { query_to_latent, latent_to_value, .. } => {
-            model.spec.attention.heads * padded(query_to_latent).max(padded(latent_to_value))
-        }
-    });
+    let all_heads =
+        model.layers.iter().filter_map(Layer::attention).map(|layer| match &layer.projection {
+            Projection::Fused(_) => 0,
+            Projection::Latent { query_to_latent, latent_to_value, .. } => {
+                model.spec.attention.heads * padded(query_to_latent).max(padded(latent_to_value))
+            }
+        });
     model.linears().into_iter().map(padded).chain(all_heads).max().unwrap_or(0)
 }
 
@@ -237,6 +256,7 @@ impl Convert for Cuda {
     type Linear = Matrix;
     type Norm = Norm;
     type Routing = LoadedRouting;
+    type Vector = Vector;
 
     fn convert_linear(&mut self, linear: &Linear) -> Result<Matrix> {
         let cores = || std::thread::available_parallelism().map_or(1, usize::from);
@@ -251,6 +271,10 @@ impl Convert for Cuda {
 
     fn convert_norm(&mut self, norm: &model::Norm) -> Result<Norm> {
         Norm::load(&self.gpu, norm)
+    }
+
+    fn convert_vector(&mut self, values: &[f32]) -> Result<Vector> {
+        Vector::load(&self.gpu, values)
     }
 
     fn convert_routing(&mut self, routing: &Routing) -> Result<LoadedRouting> {
@@ -279,7 +303,9 @@ impl Device for Cuda {
     fn capacity(&self) -> Capacity {
         Capacity {
             page_tokens: PAGE_TOKENS,
-            pages: self.bounds.pages,
+            pages: self.bounds.pools.pages,
+            windows: self.bounds.pools.windows,
+            states: self.bounds.pools.states,
             max_rows: self.max_rows,
             cheap_rows: if self.coding.is_some() { CHEAP_QUANTISED_ROWS } else { CHEAP_ROWS },
             asynchronous: true,
@@ -288,16 +314,16 @@ impl Device for Cuda {
 
     unsafe fn run(&mut self, step: &Step, forward: impl FnOnce(&mut Self)) -> Result<()> {
         self.bounds.check(step);
+        self.recurrences.iter_mut().for_each(|recurrences| recurrences.check.check(step));
         self.gpu.enter()?;
-        self.step_buffer.write(step, &self.tiler);
+        self.step_buffer.write(step, &self.tiler, &self.spec.attention);
         self.addresses = self.exchange.upload(&self.step_buffer)?;
         if let Some(inbound) = &mut self.inbound {
             // SAFETY: the step's rows were checked, and the addresses are those of its upload.
             unsafe { inbound.receive(step.rows(), &self.addresses)? };
         }
-        if !step.copies.is_empty() {
-            self.queue.clear();
-            self.attention.copy_pages(&mut self.queue, self.addresses.copies, step.copies.len());
+        self.queue.clear();
+        if self.attention.copy_pages(&mut self.queue, &self.addresses, step) {
             // SAFETY: the copies were checked to name pages of the cache.
             unsafe { self.queue.start()? };
         }
@@ -333,7 +359,8 @@ impl Device for Cuda {
             tokens: tokens.table(),
             positions: positions.map(Matrix::table).unwrap_or_default(),
             ids: self.addresses.ids,
-            rows: self.addresses.places,
+            rows: self.addresses.places[0],
+            scale: self.spec.embedding_scale,
             picks: self.exchange.results(),
             output: out.address(),
             output_stride: out.stride as i32,
@@ -360,6 +387,30 @@ impl Device for Cuda {
     ) {
         self.attention.place(&mut self.queue, &self.addresses, &layer, step.rows(), qkv);
         self.attention.attend(&mut self.queue, &self.addresses, &layer, step.rows(), out);
+    }
+
+    fn recur(
+        &mut self,
+        step: &Step,
+        layer: LayerRecurrence<Self>,
+        input: &Buffer,
+        out: &mut Buffer,
+    ) {
+        let layer = LayerRecurrence { index: self.places.of(layer.index).1, ..layer };
+        let recurrences = self.recurrences.as_ref().expect("the model has such layers");
+        recurrences.run(&mut self.queue, (step, self.addresses.start), layer, input, out);
+    }
+
+    fn gate(&mut self, rows: usize, gate: Gate<Self>, values: &mut Buffer) {
+        let arguments = arguments::Gate {
+            logits: gate.logits.address(),
+            values: values.address(),
+            logit_stride: gate.logits.stride as i32,
+            value_stride: values.stride as i32,
+            width: gate.width as i32,
+            is_shared: gate.is_shared.into(),
+        };
+        self.queue.push([rows, gate.width.div_ceil(GATE_VALUES), 1], 0, Call::Gate(arguments));
     }
 
     fn mix_experts(

@@ -97,9 +97,12 @@ impl<'a> Packing<'a> {
 
     pub fn bias(&self) -> Option<Vec<f32>> {
         let (bias, outputs) = (self.linear.bias.as_ref()?, self.linear.outputs());
-        let mut packed = vec![0.0; self.tiles() * TILE_OUTPUTS];
-        for (row, &value) in bias.iter().enumerate() {
-            packed[row % outputs * self.parts() + row / outputs] = value;
+        let (rows, padded) = (self.linear.blocks[0].rows, self.tiles() * TILE_OUTPUTS);
+        let mut packed = vec![0.0; self.linear.blocks.len() * padded];
+        for (bias, packed) in bias.chunks(rows).zip(packed.chunks_mut(padded)) {
+            for (row, &value) in bias.iter().enumerate() {
+                packed[row % outputs * self.parts() + row / outputs] = value;
+            }
         }
         Some(packed)
     }

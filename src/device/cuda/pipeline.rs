@@ -17,6 +17,7 @@ use super::weights::Buffer;
 use super::{Cuda, attention};
 use crate::device::cache_size::reserve_cache;
 use crate::device::decoder::Decoder;
+use crate::device::pools::{Places, Pools};
 use crate::device::{Capacity, DeviceSettings, Outcome, Runner, Step, Token, quantize};
 use crate::model::Model;
 
@@ -135,13 +136,37 @@ impl Pipeline {
             let empty = Room::new(free, total, 0).shared(settings.seat.memory(), before);
             rooms.entry(gpu.properties.index).or_insert(empty).layers += layers.len();
         }
-        let (rooms, spec) = (Vec::from_iter(rooms.into_values()), &model.spec);
-        let page_bytes = model.layers.len() * attention::page_bytes(&spec.attention);
-        let pages =
-            budget::cache_pages(settings.cache_bytes, &rooms, page_bytes, spec.context_length)?;
+        let (units, rows) = (budget::units(&model.spec), self.capacity().max_rows);
+        let (all, page_bytes) =
+            (Vec::from_iter(rooms.values().copied()), units.whole_page_bytes(model));
+        let mut pages =
+            budget::cache_pages(settings.cache_bytes, &all, page_bytes, model.spec.context_length)?;
+        // That took all layers to be alike, but one GPU may have more than its share of the dear ones.
+        let overflows = |pools: Pools| {
+            let bytes = |stage: &Stage| {
+                units.bytes(
+                    pools,
+                    &Places::new(&model.layers[stage.layers.clone()], pools.windows.is_some()),
+                )
+            };
+            rooms.iter().any(|(&index, room)| {
+                let own = self.stages.iter().filter(|stage| stage.gpu.properties.index == index);
+                own.map(bytes).sum::<usize>() > room.allowance()
+            })
+        };
+        while overflows(units.divide(model, pages, rows)?)
+            && settings.cache_bytes.is_none()
+            && pages > 1
+        {
+            pages -= pages.div_ceil(64);
+        }
         let allocate = |pages| {
+            let pools = units.divide(model, pages, rows)?;
             self.devices().for_each(Cuda::free_cache);
-            self.devices().try_for_each(|device| device.allocate_cache(pages))
+            let mut stages = self.stages.iter().zip(&mut self.decoders);
+            stages.try_for_each(|(stage, decoder)| {
+                decoder.device().allocate_cache(&model.layers[stage.layers.clone()], pools)
+            })
         };
         reserve_cache(settings, pages, allocate).map(drop)
     }

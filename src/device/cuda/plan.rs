@@ -134,7 +134,11 @@ impl Working {
         let (attention, hidden) = (&model.spec.attention, padded(model.spec.hidden_size));
         let halves = padded(attention.input_width())
             + attention.heads * padded(attention.key_size)
-            + padded(attention.output_width())
+            + 2 * padded(attention.output_width())
+            + model
+                .spec
+                .delta_net
+                .map_or(0, |spec| padded(spec.input_width()) + padded(spec.value_width()))
             + 3 * padded(widest_input(model));
         let mixtures = model.layers.iter().flat_map(|layer| &layer.feed_forward.routed);
         let mixture = mixtures.map(|moe| {
@@ -208,14 +212,14 @@ mod tests {
             down: blocks(count, hidden, inner),
         };
         for (index, layer) in model.layers.iter_mut().enumerate() {
-            layer.projection = Projection::Latent {
-                query_compression: Some((blocks(1, 1536, hidden), layer.attention_norm.clone())),
+            layer.attention_mut().unwrap().projection = Projection::Latent {
+                query_compression: Some((blocks(1, 1536, hidden), layer.mixer_norm.clone())),
                 query: blocks(1, heads * (still + turned), 1536),
                 query_to_latent: blocks(heads, rank + turned, still + turned),
                 key: blocks(1, rank + turned, hidden),
                 latent_to_value: blocks(heads, still, rank),
             };
-            layer.attention_output = blocks(1, hidden, heads * still);
+            layer.mixer_output = blocks(1, hidden, heads * still);
             let feed_forward = &mut layer.feed_forward;
             feed_forward.dense = Some(mlp(1, if index < 3 { 18_432 } else { 2048 }));
             feed_forward.routed.take_if(|_| index < 3);

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 
 use super::arguments::{
-    Attention, CopyPages, Embed, Gather, Matmul, Place, Prepare, Route, Sample,
+    Attention, CopyPages, Embed, Gate, Gather, Matmul, Place, Prepare, Recur, Route, Sample,
 };
 use super::driver::{Function, Gpu, Memory, Module};
 use super::matmul_choice::{Chooser, Load, run_sums_bytes};
@@ -85,9 +85,12 @@ kernels! {
     Attention(Attention): attention, 128;
     CopyPages(CopyPages): copy_pages, 256;
     Embed(Embed): embed, 256;
+    Gate(Gate): gate, 256;
     Gather(Gather): gather, 256;
+    Journal(Recur): journal, 256;
     Place(Place): place, 128;
     Prepare(Prepare): prepare, 256;
+    Recur(Recur): recur, 256;
     Route(Route): route, 256;
     Sample(Sample): sample, 512;
     Scan(Sample): scan, 512;

@@ -17,7 +17,7 @@ use crate::device::conformance::scoring::{self, Score};
 use crate::device::conformance::{self, picks};
 use crate::device::{DeviceSettings, Gpus, Runner};
 use crate::model::synthetic::{self, Shape, Style};
-use crate::model::{Coded, Linear, Model};
+use crate::model::{Coded, Layer, Linear, Model};
 
 /// A prompt that attention must split, in steps of each tile's size, and then a decode step until it
 /// is replayed.
@@ -169,7 +169,7 @@ impl<'a> Trial<'a> {
             Pipeline::load(&stages, self.formats, tuning, &self.model, &self.settings)?;
         let end = self.next_page.get() + self.tokens.len().div_ceil(PAGE_TOKENS) as u32;
         let pages = Vec::from_iter(self.next_page.replace(end)..end);
-        ensure!(end as usize <= runner.capacity().pages, "no GPU memory is free");
+        ensure!(end as usize <= runner.capacity().common_pages(), "no GPU memory is free");
         let scores =
             scoring::score_in_steps(&mut runner, &self.tokens, &pages, &STEPS, FIRST_SCORED)?;
         picks::among_the_likeliest(&mut runner)?;
@@ -203,6 +203,10 @@ fn miniature(like: &Model, layers: usize) -> Model {
     let attention = &like.spec.attention;
     let routes = like.layers.iter().any(|layer| layer.feed_forward.routed.is_some());
     let style = match (attention.values_in_keys, routes, like.spec.parallel_residual) {
+        _ if like.spec.delta_net.is_some() => Style::Hybrid,
+        _ if like.layers.iter().filter_map(Layer::attention).any(|it| it.sinks.is_some()) => {
+            Style::Sinks
+        }
         (true, ..) => Style::Latent,
         (_, true, _) => Style::Experts,
         (.., true) => Style::GptJ,

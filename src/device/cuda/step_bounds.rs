@@ -3,7 +3,8 @@
 use std::ops::Range;
 
 use super::attention_tiles::PAGE_TOKENS;
-use crate::device::{Adjustment, Pick, Sample, Step, Token};
+use crate::device::pools::Pools;
+use crate::device::{Adjustment, Pick, Pool, Sample, Step, Token};
 use crate::model::Model;
 
 pub struct StepBounds {
@@ -11,7 +12,7 @@ pub struct StepBounds {
     vocab_size: usize,
     /// Only a table of learned positions has an end.
     positions: usize,
-    pub pages: usize,
+    pub pools: Pools,
     /// How many samples the step before had.
     pub last_samples: usize,
 }
@@ -19,7 +20,13 @@ pub struct StepBounds {
 impl StepBounds {
     pub fn new(model: &Model, max_rows: usize) -> Self {
         let positions = model.positions.as_ref().map_or(usize::MAX, |table| table.outputs());
-        Self { max_rows, vocab_size: model.spec.vocab_size, positions, pages: 0, last_samples: 0 }
+        Self {
+            max_rows,
+            vocab_size: model.spec.vocab_size,
+            positions,
+            pools: Pools::default(),
+            last_samples: 0,
+        }
     }
 
     /// A step that fails is its maker's bug, so this panics, as an index would on the CPU.
@@ -39,13 +46,25 @@ impl StepBounds {
     }
 
     fn check_pages(&self, step: &Step) {
-        let copied = step.copies.iter().flat_map(|copy| [copy.from, copy.to]);
-        let last = step.page_table.iter().copied().chain(copied).max();
-        assert!(last.is_none_or(|page| (page as usize) < self.pages), "a page is not in the cache");
-        assert!(step.copies.iter().all(|copy| copy.tokens <= PAGE_TOKENS), "a copy is too long");
+        assert!(
+            [0, step.page_table.len()].contains(&step.window_table.len()),
+            "the page tables differ in length"
+        );
+        for pool in [Pool::Pages].into_iter().chain(self.pools.windows.map(|_| Pool::Windows)) {
+            let copied = step.copies_in(pool).iter().flat_map(|copy| [copy.from, copy.to]);
+            let last = step.table(pool).iter().copied().chain(copied).max();
+            assert!(
+                last.is_none_or(|page| (page as usize) < self.pools.size(pool)),
+                "a page is not in the cache"
+            );
+            assert!(
+                step.copies_in(pool).iter().all(|copy| copy.tokens <= PAGE_TOKENS),
+                "a copy is too long"
+            );
+        }
         assert!(step.segments_cover_rows(), "the segments do not cover the rows");
         for segment in &step.segments {
-            let room = self.positions.min(step.pages(segment).len() * PAGE_TOKENS);
+            let room = self.positions.min(step.pages(Pool::Pages, segment).len() * PAGE_TOKENS);
             let end = segment.position.saturating_add(segment.rows.len());
             assert!(end <= room, "a row is past its sequence's end");
         }
@@ -81,12 +100,13 @@ mod tests {
     use std::panic::catch_unwind;
 
     use super::*;
-    use crate::device::{Override, PageCopy, Segment};
+    use crate::device::{Override, PageCopy, Segment, Windows};
 
     #[test]
     fn an_index_just_past_its_end_is_refused() {
+        let pools = Pools { pages: 4, windows: Some(Windows { pages: 2, reach: 9 }), states: None };
         let bounds =
-            StepBounds { max_rows: 2, vocab_size: 9, positions: 40, pages: 4, last_samples: 1 };
+            StepBounds { max_rows: 2, vocab_size: 9, positions: 40, pools, last_samples: 1 };
         let sample = Sample::plain(1, Pick::Given(8), None);
         let adjustment = Adjustment { token: 8, repeated: false, add: 1.0 };
         let fitting = Step {
@@ -98,6 +118,9 @@ mod tests {
             adjustments: vec![adjustment],
             overrides: vec![Override { row: 1, adjustment }],
             allowed: vec![8],
+            window_copies: vec![PageCopy { from: 0, to: 1, tokens: 1 }],
+            window_table: vec![0, 1],
+            ..Step::default()
         };
         bounds.check(&fitting);
         let faults: &[fn(&mut Step)] = &[
@@ -109,6 +132,9 @@ mod tests {
             |step| step.segments[0].position = 39,
             |step| step.segments[0].pages = 0..1,
             |step| step.page_table[0] = 4,
+            |step| step.window_table[0] = 2,
+            |step| step.window_table.truncate(1),
+            |step| step.window_copies[0].from = 2,
             |step| step.samples[0].row = 2,
             |step| step.samples[0].pick = Pick::Given(9),
             |step| step.samples[0].if_input = 1..2,

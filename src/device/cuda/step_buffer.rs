@@ -1,18 +1,21 @@
 //! A step as the kernels read it, and its results as they write them: one list of words each way.
 //!
-//! The buffer holds the number of tiles, each row's token, each row's place, the overflow flags,
-//! each sample's row, each sample's request, and then lists of any length. So whatever a launch
-//! points at has an address that the numbers of rows and samples decide, and a graph can be
-//! replayed.
+//! The buffer holds the number of tiles, where the recurrences are, each row's token, each row's place
+//! in each pool, the overflow flags, each sample's row, each sample's request, and then lists of any
+//! length. So whatever a launch points at has an address that the numbers of rows and samples decide,
+//! and a graph can be replayed.
 
 use super::attention_tiles::{PAGE_TOKENS, Tile, Tiler};
 use super::driver::Address;
 use crate::device::sampling::inverse_temperature;
-use crate::device::{Adjustment, Draw, Outcome, Pick, Picked, Report, Sample, Step, Token};
+use crate::device::{Adjustment, Draw, Outcome, Pick, Picked, Pool, Report, Sample, Step, Token};
+use crate::model::AttentionSpec;
 
 pub const REQUEST_WORDS: usize = 22;
 pub const PICKED_WORDS: usize = 4;
 const ADJUSTMENT_WORDS: usize = 3;
+const RECURRENCE_WORDS: usize = 7;
+const SAVE_WORDS: usize = 3;
 /// The most that one sample adds to the results.
 pub const RESULT_WORDS: usize = PICKED_WORDS + 2 * Report::MAX_TOP;
 
@@ -35,12 +38,13 @@ enum ReportCode {
 pub struct Addresses {
     pub start: Address,
     pub ids: Address,
-    pub places: Address,
+    /// This and `copies` have one for each of [`Pool::PAGED`].
+    pub places: [Address; 2],
     pub overflows: Address,
     pub sample_rows: Address,
     pub requests: Address,
     pub tiles: Address,
-    pub copies: Address,
+    pub copies: [Address; 2],
 }
 
 #[derive(Default)]
@@ -53,21 +57,24 @@ pub struct StepBuffer {
 }
 
 impl StepBuffer {
-    pub fn write(&mut self, step: &Step, tiler: &Tiler) {
+    pub fn write(&mut self, step: &Step, tiler: &Tiler, spec: &AttentionSpec) {
         let Self { words, offsets, tiles, .. } = self;
         tiler.cut(step, tiles);
         words.clear();
-        words.push(tiles.len() as u32);
+        words.extend([tiles.len() as u32, 0]);
 
         offsets.ids = words.len() as u64;
         words.extend(step.tokens.iter().map(|token| match *token {
             Token::Known(id) => id,
             Token::Sampled(index) => !index,
         }));
-        offsets.places = words.len() as u64;
-        for (segment, position) in step.placed_rows() {
-            let page = step.pages(segment)[position / PAGE_TOKENS] as usize;
-            words.extend([position, page * PAGE_TOKENS + position % PAGE_TOKENS].map(|n| n as u32));
+        for (pool, offset) in Pool::PAGED.into_iter().zip(&mut offsets.places) {
+            *offset = words.len() as u64;
+            for (segment, position) in step.placed_rows() {
+                let slot = step.pages(pool, segment)[position / PAGE_TOKENS] as usize * PAGE_TOKENS
+                    + position % PAGE_TOKENS;
+                words.extend([position as u32, slot as u32, spec.query_scale(position).to_bits()]);
+            }
         }
         offsets.overflows = words.len() as u64;
         words.resize(words.len() + 1 + step.rows(), 0);
@@ -77,7 +84,10 @@ impl StepBuffer {
         offsets.requests = words.len() as u64;
         let page_table =
             words.len() + REQUEST_WORDS * step.samples.len() + Tile::WORDS * tiles.len();
-        let adjustments = page_table + step.page_table.len();
+        let window_table = page_table + step.page_table.len();
+        let tables =
+            [page_table, if step.window_table.is_empty() { page_table } else { window_table }];
+        let adjustments = window_table + step.window_table.len();
         let overrides = adjustments + ADJUSTMENT_WORDS * step.adjustments.len();
         let allowed = overrides + ADJUSTMENT_WORDS * step.overrides.len();
         let lists = Lists { ids: offsets.ids as usize, adjustments, overrides, allowed };
@@ -87,13 +97,22 @@ impl StepBuffer {
             self.result_words += 2 * top(sample);
         }
         offsets.tiles = words.len() as u64;
-        words.extend(tiles.iter().flat_map(|tile| tile.words(page_table)));
+        words.extend(tiles.iter().flat_map(|tile| tile.words(tables)));
         words.extend(&step.page_table);
+        words.extend(&step.window_table);
         words.extend(step.adjustments.iter().flat_map(adjustment_words));
         words.extend(step.overrides.iter().flat_map(|each| adjustment_words(&each.adjustment)));
         words.extend(&step.allowed);
-        offsets.copies = words.len() as u64;
-        words.extend(step.copies.iter().flat_map(|copy| [copy.from, copy.to, copy.tokens as u32]));
+        for (pool, offset) in Pool::PAGED.into_iter().zip(&mut offsets.copies) {
+            *offset = words.len() as u64;
+            words.extend(
+                step.copies_in(pool)
+                    .iter()
+                    .flat_map(|copy| [copy.from, copy.to, copy.tokens as u32]),
+            );
+        }
+        words[1] = words.len() as u32;
+        write_recurrences(step, words);
     }
 
     pub fn addresses(&self, start: Address) -> Addresses {
@@ -101,14 +120,38 @@ impl StepBuffer {
         Addresses {
             start,
             ids: at(offsets.ids),
-            places: at(offsets.places),
+            places: offsets.places.map(at),
             overflows: at(offsets.overflows),
             sample_rows: at(offsets.sample_rows),
             requests: at(offsets.requests),
             tiles: at(offsets.tiles),
-            copies: at(offsets.copies),
+            copies: offsets.copies.map(at),
         }
     }
+}
+
+/// Writes their number, then `Recurrence` of `kernels/recurrence.cuh` for each, and then the saves.
+fn write_recurrences(step: &Step, words: &mut Vec<u32>) {
+    words.push(step.recurrences.len() as u32);
+    let saves = words.len() + RECURRENCE_WORDS * step.recurrences.len();
+    for (segment, own) in step.segments.iter().zip(&step.recurrences) {
+        let (rows, first_save) = (&segment.rows, saves + SAVE_WORDS * own.saves.start);
+        let all = [
+            rows.start,
+            segment.position,
+            segment.position + rows.len(),
+            own.state as usize,
+            own.settled,
+            first_save,
+            own.saves.len(),
+        ];
+        words.extend(all.map(|word| word as u32));
+    }
+    words.extend(
+        step.saves
+            .iter()
+            .flat_map(|save| [save.state, save.tokens.start as u32, save.tokens.end as u32]),
+    );
 }
 
 fn top(sample: &Sample) -> usize {

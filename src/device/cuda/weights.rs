@@ -87,6 +87,7 @@ impl Matrix {
                 Some(model::Activation::Silu) => Activation::Silu,
                 Some(model::Activation::Gelu) => Activation::Gelu,
                 Some(model::Activation::GeluTanh) => Activation::GeluTanh,
+                Some(model::Activation::ClampedSwiglu) => Activation::ClampedSwiglu,
             },
             gated: linear.gated,
         })

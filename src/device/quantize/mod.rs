@@ -84,7 +84,7 @@ mod tests {
             let model = synthetic::coded(&plain, &[Some(Coding::of(stored).into())]);
             let model =
                 apply(&model, &DeviceSettings { quantization, dtype, ..Default::default() });
-            model.layers[0].attention_output.coded().map(|coded| coded.coding.levels)
+            model.layers[0].mixer_output.coded().map(|coded| coded.coding.levels)
         };
         let (int8, int4) = (Some(Quantization::Int8), Some(Quantization::Int4));
         assert_eq!(bits(Levels::Iq4, int8, None), Some(Levels::Iq4));

@@ -2,7 +2,7 @@
 
 use super::Scheduler;
 use super::shares::Share;
-use crate::device::{PageCopy, Step};
+use crate::device::Step;
 use crate::engine::sequence::Sequence;
 
 /// After this many sequences have chosen to wait for another, a step looks at no more newcomers.
@@ -56,8 +56,10 @@ impl Scheduler {
         if sequence.is_in_flight() {
             return share.rows_for(sequence, step.rows()) > 0;
         }
-        let reused = sequence.look_up_prefix(&self.pool).max(sequence.scheduled());
-        if self.has_leader(index, reused) {
+        let found = sequence.look_up_prefix(&self.pool);
+        let [computed, reused] =
+            [found.computed, found.reusable].map(|count| count.max(sequence.scheduled()));
+        if self.has_leader(index, computed) {
             self.admission.followers += 1;
             self.admission.open &= self.admission.followers < MAX_FOLLOWERS;
             return false;
@@ -68,7 +70,7 @@ impl Scheduler {
         }
         if !had_pages || reused > sequence.scheduled() {
             let newly_started = if sequence.has_started() { 0 } else { sequence.length() };
-            if !self.find_pages(index, reused, &mut step.copies) {
+            if !self.find_pages(index, reused, step) {
                 self.admission.open = false;
                 return false;
             }
@@ -100,7 +102,7 @@ impl Scheduler {
 
     /// Gives the sequence at `index` pages for all of its tokens, from those that it displaces if
     /// need be. The first `reused` tokens are cached.
-    fn find_pages(&mut self, index: usize, reused: usize, copies: &mut Vec<PageCopy>) -> bool {
+    fn find_pages(&mut self, index: usize, reused: usize, step: &mut Step) -> bool {
         let (place, had_pages) = (self.sequences[index].place, self.sequences[index].has_pages());
         self.admission.running -= usize::from(had_pages);
         let is_victim = |other: &Sequence| other.has_pages() && place.displaces(&other.place);
@@ -113,7 +115,7 @@ impl Scheduler {
             }
         };
         let mut candidates = index..self.sequences.len();
-        while !self.sequences[index].take_pages(&mut self.pool, reused, spare, copies) {
+        while !self.sequences[index].take_pages(&mut self.pool, reused, spare, step) {
             match candidates.rfind(|&other| is_victim(&self.sequences[other])) {
                 Some(victim) if self.sequences[victim].is_in_flight() => {
                     self.sequences[index].place.claims_pages = true;

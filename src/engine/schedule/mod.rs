@@ -65,7 +65,7 @@ impl Scheduler {
         let mut scheduler = Self {
             capacity,
             prefix_cache,
-            pool: PagePool::new(capacity.pages, capacity.page_tokens),
+            pool: PagePool::new(capacity, prefix_cache),
             sequences: Vec::new(),
             clocks: BTreeMap::new(),
             arrivals: 0,
@@ -128,6 +128,7 @@ impl Scheduler {
     pub fn schedule(&mut self, step: &mut Step) {
         step.clear();
         (self.short_of_pages, self.claim) = (false, None);
+        self.pool.begin_step();
         self.begin_admission();
         let editors = self.sequences.partition_point(|s| s.place.rank.tier == Tier::EDITORS);
         if editors > 0 {
@@ -219,7 +220,9 @@ impl Scheduler {
             if !decoding && sequence.rows_wanted() > 0 {
                 most_rows = limit - rows.div_ceil(PREFILL_SHARE).min(rows - 1);
             }
-            if !decoding || step.rows() >= most_rows || self.sits_out(index) {
+            // A prompt has its pages, but takes window pages as it goes, so it may have to preempt too.
+            let is_prompt = !decoding && sequence.has_pages() && sequence.rows_wanted() > 0;
+            if !(is_prompt || decoding && step.rows() < most_rows) || self.sits_out(index) {
                 continue;
             }
             if !self.grow(index) {
@@ -228,10 +231,12 @@ impl Scheduler {
                     continue;
                 }
             }
-            let sequence = &mut self.sequences[index];
-            sequence.draft(&mut self.pool, &mut budget);
-            sequence.schedule(1, self.capacity.page_tokens, self.scheduled_steps, step);
-            self.admission.leaders.push(index);
+            if decoding {
+                let sequence = &mut self.sequences[index];
+                sequence.draft(&mut self.pool, &mut budget);
+                sequence.schedule(1, &mut self.pool, self.scheduled_steps, step);
+                self.admission.leaders.push(index);
+            }
         }
     }
 
@@ -250,10 +255,14 @@ impl Scheduler {
             }
             let sequence = &mut self.sequences[index];
             let most = share.rows_for(sequence, step.rows());
-            let rows = sequence.rows_wanted().min(most);
+            let (start, wanted) = (sequence.scheduled(), sequence.rows_wanted().min(most));
+            let rows = self.pool.reach(&mut sequence.table, start + wanted) - start;
+            if rows == 0 {
+                continue;
+            }
             share.spend(sequence, rows);
-            sequence.draft_opening(&mut self.pool, most - rows);
-            sequence.schedule(rows, self.capacity.page_tokens, number, step);
+            sequence.draft_opening(&mut self.pool, if rows < wanted { 0 } else { most - rows });
+            sequence.schedule(rows, &mut self.pool, number, step);
         }
     }
 

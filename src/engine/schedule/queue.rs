@@ -21,7 +21,7 @@ impl Scheduler {
             sequence.set_salt(&self.arrivals.to_le_bytes());
         }
         sequence.recall_continuation(&self.pool);
-        let mut reused = sequence.look_up_prefix(&self.pool);
+        let mut reused = sequence.look_up_prefix(&self.pool).reusable;
         let (tier, client) = (Tier::of(sequence.standing()), sequence.place.client);
         let mut start = self.clocks.entry(tier).or_default().now();
         let is_sibling =

@@ -1,24 +1,25 @@
 //! A sequence's pages: what the prefix cache has of it, and taking and giving up its page table.
 
 use super::{Client, Prefill, Sequence};
-use crate::device::PageCopy;
-use crate::engine::cache::{PagePool, Prefix, common_length};
+use crate::device::Step;
+use crate::engine::cache::{Match, PagePool, Prefix, common_length};
 
 /// A sequence waits a step for another to compute at least this many of its tokens, or all of them.
 const WORTH_WAITING_FOR: usize = 8;
 
 impl Sequence {
-    /// Returns how many of its tokens need not be computed, and copies any of their scores that it
+    /// Returns what the cache has of its tokens, and copies any of their scores that it
     /// wants. The last token is always computed, for its logits, and so is each one whose
     /// successor's score is wanted and not in the cache.
-    pub fn look_up_prefix(&mut self, pool: &PagePool) -> usize {
+    pub fn look_up_prefix(&mut self, pool: &PagePool) -> Match {
         let mut most = self.tokens.len() - 1;
         if let Some(Prefill { scores: Some(scores), .. }) = &mut self.prefill {
             scores.copy_from_cache(pool, Prefix { salt: &self.salt, tokens: &self.tokens });
             most = scores.known().len();
         }
-        self.reusable = pool.matched(self.prefix(most));
-        self.reusable
+        let found = pool.matched(self.prefix(most));
+        self.reusable = found.reusable;
+        found
     }
 
     /// Gives its drafter what the cache has after its prompt: often the last keystroke's answer.
@@ -47,11 +48,11 @@ impl Sequence {
         pool: &mut PagePool,
         reused: usize,
         spare: usize,
-        copies: &mut Vec<PageCopy>,
+        step: &mut Step,
     ) -> bool {
         self.give_up_pages(pool, true);
         let prefix = Prefix { salt: &self.salt, tokens: &self.tokens[..reused] };
-        if !pool.acquire(&mut self.table, prefix, self.tokens.len(), spare, copies) {
+        if !pool.acquire(&mut self.table, prefix, self.tokens.len(), spare, step) {
             return false;
         }
         if !self.has_started() {
@@ -68,7 +69,11 @@ impl Sequence {
     }
 
     pub fn give_up_pages(&mut self, pool: &mut PagePool, keep_cached: bool) {
-        pool.release(&mut self.table, keep_cached);
+        let written = self
+            .in_flight
+            .is_empty()
+            .then(|| Prefix { salt: &self.salt, tokens: &self.tokens[..self.written] });
+        pool.release(&mut self.table, keep_cached, written);
         self.reusable = self.reusable.max(self.written).min(self.tokens.len() - 1);
         (self.written, self.scheduled) = (0, 0);
         if let Client::Direct(reply) = &mut self.client {

@@ -2,7 +2,7 @@
 
 use super::{InFlight, Prefill, Sequence};
 use crate::device::{Segment, Step, Token};
-use crate::engine::cache::PagePool;
+use crate::engine::cache::{PagePool, Rows};
 use crate::engine::draft::{DraftBudget, MAX_DRAFT};
 
 impl Sequence {
@@ -25,7 +25,10 @@ impl Sequence {
             return;
         }
         let known = self.tokens.len();
-        let most = budget.longest.min(self.max_length().saturating_sub(known + 1));
+        let most = budget
+            .longest
+            .min(pool.longest_draft())
+            .min(self.max_length().saturating_sub(known + 1));
         for (guess, chance) in self.sampling.steer(drafter.guesses()).take(most) {
             if !budget.would_pay(chance)
                 || !pool.grow(&mut self.table, known + self.draft.len() + 1)
@@ -48,7 +51,10 @@ impl Sequence {
             [] => self.sampling.likely_start(),
             predicted => predicted,
         };
-        let most = most.min(MAX_DRAFT).min(self.request.max_tokens.saturating_sub(1));
+        let most = most
+            .min(MAX_DRAFT)
+            .min(pool.longest_draft())
+            .min(self.request.max_tokens.saturating_sub(1));
         let steered = self.sampling.steer(likely.iter().map(|&token| (token, 1.0)));
         self.draft.extend(steered.take(most).map(|(token, _)| token));
         if !pool.grow(&mut self.table, self.tokens.len() + self.draft.len()) {
@@ -57,21 +63,17 @@ impl Sequence {
     }
 
     /// Adds its next `rows` rows and its guesses to the step. It has the pages for them.
-    pub fn schedule(&mut self, rows: usize, page_tokens: usize, number: u64, step: &mut Step) {
+    pub fn schedule(&mut self, rows: usize, pool: &mut PagePool, number: u64, step: &mut Step) {
         let (first_row, start, end) = (step.rows(), self.scheduled, self.scheduled + rows);
         match self.unread() {
             Some(sample) => step.tokens.push(Token::Sampled(sample as u32)),
             None => step.tokens.extend(self.tokens[start..end].iter().copied().map(Token::Known)),
         }
         step.tokens.extend(self.draft.iter().copied().map(Token::Known));
-        let first_page = step.page_table.len();
-        let pages = (end + self.draft.len()).div_ceil(page_tokens);
-        step.page_table.extend_from_slice(&self.table.pages()[..pages]);
-        step.segments.push(Segment {
-            rows: first_row..step.rows(),
-            position: start,
-            pages: first_page..step.page_table.len(),
-        });
+        let prompt = self.prefill.as_ref().map(|_| self.tokens.len());
+        let pages =
+            pool.schedule(&mut self.table, Rows { end, guesses: self.draft.len(), prompt }, step);
+        step.segments.push(Segment { rows: first_row..step.rows(), position: start, pages });
 
         let first_sample = step.samples.len();
         if let Some(Prefill { scores: Some(scores), .. }) = &self.prefill {

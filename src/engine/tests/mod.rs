@@ -7,6 +7,7 @@ mod one_answer;
 mod plain;
 mod predictions;
 mod priorities;
+mod reuse;
 mod scheduling;
 mod toy;
 mod workload;

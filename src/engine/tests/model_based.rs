@@ -3,19 +3,32 @@
 use super::toy::Model;
 use super::workload::Workload;
 use super::{Conditions, Stats, plain};
-use crate::device::Capacity;
+use crate::device::{Capacity, Pool, States, Windows};
 use crate::generation::{Finish, Sink};
 
 const PROMPT: usize = 40;
 const OUTPUT: usize = 24;
 
-fn check(seed: u64) -> (Stats, usize) {
+/// The model has layers that need `pool`.
+fn check(seed: u64, pool: Pool) -> (Stats, usize) {
     let mut workload = Workload::new(seed, PROMPT, OUTPUT);
     let page_tokens = workload.among([1, 2, 3, 8, 16, 64]);
     let conditions = Conditions {
         capacity: Capacity {
             page_tokens,
             pages: (PROMPT + OUTPUT).div_ceil(page_tokens) * workload.among([2, 2, 3, 5, 20]) / 2,
+            windows: (pool == Pool::Windows).then(|| {
+                let reach: usize = workload.among([1, 7, 20]);
+                Windows {
+                    pages: (reach.div_ceil(page_tokens) + 3) * workload.among([2, 3, 5, 30]) / 2,
+                    reach,
+                }
+            }),
+            states: (pool == Pool::States).then(|| States {
+                count: workload.among([1, 2, 3, 8, 50]),
+                journal: workload.among([1, 4, 16]),
+                spacing: workload.among([4, 16, 64]),
+            }),
             max_rows: workload.among([1, 2, 5, 17, 200]),
             cheap_rows: workload.among([1, 4, 100]),
             asynchronous: workload.random.bool(),
@@ -65,7 +78,21 @@ fn check(seed: u64) -> (Stats, usize) {
 
 #[test]
 fn every_request_ends_once_with_its_plain_answer_and_no_page_is_lost() {
-    let runs: Vec<_> = (0..200).map(check).collect();
+    check_many(Pool::Pages);
+}
+
+#[test]
+fn the_same_with_recurrent_layers() {
+    check_many(Pool::States);
+}
+
+#[test]
+fn the_same_with_a_sliding_window() {
+    check_many(Pool::Windows);
+}
+
+fn check_many(pool: Pool) {
+    let runs: Vec<_> = (0..200).map(|seed| check(seed, pool)).collect();
     let often = |what: &str, count: &dyn Fn(&(Stats, usize)) -> u64| {
         let seen = runs.iter().filter(|run| count(run) > 0).count();
         assert!(seen >= runs.len() / 5, "only {seen} runs had {what}");

@@ -191,8 +191,15 @@ fn tiny_settings(dtype: Dtype, quantization: Option<Quantization>) -> DeviceSett
 #[test]
 fn on_the_reference() {
     let model = synthetic::model(Style::Llama, Shape::TINY, 1);
-    let capacity =
-        Capacity { page_tokens: 5, pages: 200, max_rows: 64, cheap_rows: 1, asynchronous: false };
+    let capacity = Capacity {
+        page_tokens: 5,
+        pages: 200,
+        windows: None,
+        states: None,
+        max_rows: 64,
+        cheap_rows: 1,
+        asynchronous: false,
+    };
     let runner = shared(reference::open(&model, capacity).unwrap());
     let devices =
         Devices { single: runner.clone(), several: runner, vocab_size: Shape::TINY.vocab };

@@ -16,7 +16,7 @@ fn build(parts: &Parts) -> Result<Model> {
     // CodeGen2 has the same type and shapes. Only the code that it ships knows its groups.
     for key in ["auto_map", "head_dim"] {
         let advice = "this marks CodeGen2, which packs its heads in a way that its config does \
-                      not state; use a CodeGen 1 model, or CodeGen2.5";
+                      not state; use a CodeGen 1 model";
         ensure!(!config.states(key), config.fault(key, advice));
     }
     ensure!(

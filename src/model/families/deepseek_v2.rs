@@ -7,8 +7,8 @@ use super::{Family, experts, llama};
 use crate::model::config::MAX_SIZE;
 use crate::model::store::Scope;
 use crate::model::{
-    AttentionSpec, FeedForward, Layer, Linear, Model, Norm, NormKind, Pairing, Projection, Rope,
-    Routing, rope,
+    Attention, AttentionSpec, FeedForward, Linear, Model, Norm, NormKind, Pairing, Projection,
+    Rope, Routing, rope,
 };
 
 pub const FAMILY: Family = Family {
@@ -52,12 +52,10 @@ pub fn build(
     let latent = Latent::read(parts)?;
     let rope = Rope { offset: latent.rank, ..rope::read(config, latent.turned, pairing)? };
     let attention = AttentionSpec {
-        heads: latent.heads,
-        kv_heads: 1,
         key_size: latent.rank + latent.turned,
-        value_size: latent.rank,
         values_in_keys: true,
         rope: Some(rope),
+        ..AttentionSpec::plain(latent.heads, 1, latent.rank)
     };
     let score_scale = rope::score_correction(config)? / (latent.query_size() as f32).sqrt();
     let dense_layers: usize = config.require("first_k_dense_replace")?;
@@ -76,7 +74,11 @@ pub fn build(
             feed_forward,
         );
         let key_norm = inner_norm(parts, &inside.at("kv_a_layernorm"), latent.rank)?;
-        Ok(Layer { key_norm: Some(key_norm), score_scale, ..layer })
+        Ok(layer.with_attention(|plain| Attention {
+            key_norm: Some(key_norm),
+            score_scale,
+            ..plain
+        }))
     })?;
     parts.model(&llama::NAMES, attention, layers)
 }
@@ -88,6 +90,7 @@ fn mixture(parts: &Parts, mlp: &Scope, routing: Routing) -> Result<FeedForward> 
     let (inner, bias) = (shared * config.size("moe_intermediate_size")?, config.flag("mlp_bias")?);
     let shared_experts = || parts.gated_mlp(&mlp.at("shared_experts"), inner, bias);
     Ok(FeedForward {
+        dense_gate: None,
         dense: (shared > 0).then(shared_experts).transpose()?,
         routed: Some(experts::routed(parts, mlp, Routing { scale, ..routing })?),
     })

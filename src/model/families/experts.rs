@@ -31,8 +31,7 @@ pub fn routed(parts: &Parts, mlp: &Scope, routing: Routing) -> Result<RoutedExpe
     // `transformers` 5 can save all of a layer's experts as one tensor.
     let (up, down) = if at.has("gate_up_proj") {
         let blocks = |name, rows: usize, columns| -> Result<Vec<Tensor>> {
-            let all = at.tensor(name, &[count, rows, columns])?;
-            Ok((0..count).map(|expert| all.slice(expert * rows..(expert + 1) * rows)).collect())
+            Ok(each(&at.tensor(name, &[count, rows, columns])?, count))
         };
         (blocks("gate_up_proj", 2 * inner, hidden)?, blocks("down_proj", hidden, inner)?)
     } else {
@@ -46,7 +45,13 @@ pub fn routed(parts: &Parts, mlp: &Scope, routing: Routing) -> Result<RoutedExpe
     Ok(RoutedExperts { router, routing, experts: Mlp { up, down: Linear::of_blocks(down) } })
 }
 
-fn check(config: &Config, routing: &Routing) -> Result<()> {
+/// Cuts the rows of all `count` experts into a matrix for each.
+pub fn each(all: &Tensor, count: usize) -> Vec<Tensor> {
+    let rows = all.rows / count;
+    (0..count).map(|expert| all.slice(expert * rows..(expert + 1) * rows)).collect()
+}
+
+pub fn check(config: &Config, routing: &Routing) -> Result<()> {
     let &Routing { experts, chosen, groups, groups_kept, group_best, .. } = routing;
     ensure!(
         experts.is_multiple_of(groups) && experts / groups >= group_best,

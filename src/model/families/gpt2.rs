@@ -5,7 +5,7 @@ use anyhow::Result;
 use super::Family;
 use super::parts::{self, Names, Parts};
 use crate::model::store::Scope;
-use crate::model::{AttentionSpec, Layer, Linear, Mlp, Model, NormKind, Projection};
+use crate::model::{Attention, AttentionSpec, Layer, Linear, Mlp, Model, NormKind, Projection};
 
 pub const FAMILY: Family = Family {
     model_type: "gpt2",
@@ -53,11 +53,10 @@ fn build(parts: &Parts) -> Result<Model> {
         };
         let qkv = linear(at.at("attn.c_attn"), 3 * hidden, hidden)?;
         let output = linear(at.at("attn.c_proj"), hidden, hidden)?;
-        let mut layer = layer(parts, at, &attention, [qkv, output], mlp)?;
-        if parts.config.flag("scale_attn_by_inverse_layer_idx")? {
-            layer.score_scale /= (index + 1) as f32;
-        }
-        Ok(layer)
+        let is_divided = parts.config.flag("scale_attn_by_inverse_layer_idx")?;
+        let divisor = if is_divided { (index + 1) as f32 } else { 1.0 };
+        let layer = layer(parts, at, &attention, [qkv, output], mlp)?;
+        Ok(layer.with_attention(|own| Attention { score_scale: own.score_scale / divisor, ..own }))
     })?;
     model(parts, attention, layers)
 }
@@ -73,7 +72,11 @@ pub fn layer(
     let norms = [norm("ln_1")?, norm("ln_2")?];
     let layer = parts::layer(attention, norms, Projection::Fused(qkv), output, parts::dense(mlp));
     let scaled = parts.config.flag("scale_attn_weights")?;
-    Ok(if scaled { layer } else { Layer { score_scale: 1.0, ..layer } })
+    Ok(if scaled {
+        layer
+    } else {
+        layer.with_attention(|own| Attention { score_scale: 1.0, ..own })
+    })
 }
 
 pub fn model(parts: &Parts, attention: AttentionSpec, layers: Vec<Layer>) -> Result<Model> {

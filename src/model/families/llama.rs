@@ -42,6 +42,14 @@ pub struct Style {
 pub const PLAIN: Style = Style { norm: NormKind::Rms, qkv_bias: false, output_bias: false };
 
 pub fn attention(parts: &Parts) -> Result<AttentionSpec> {
+    ensure!(
+        rope::share(parts.config)? == 1.0,
+        parts.config.fault("partial_rotary_factor", "this family turns all of each head")
+    );
+    partly_turned_attention(parts)
+}
+
+pub fn partly_turned_attention(parts: &Parts) -> Result<AttentionSpec> {
     let config = parts.config;
     let heads = config.size("num_attention_heads")?;
     let kv_heads = config.optional_size("num_key_value_heads")?.unwrap_or(heads);
@@ -49,18 +57,12 @@ pub fn attention(parts: &Parts) -> Result<AttentionSpec> {
         heads.is_multiple_of(kv_heads),
         config.fault("num_key_value_heads", format!("it must divide the {heads} query heads"))
     );
-    ensure!(
-        rope::share(config)? == 1.0,
-        config.fault("partial_rotary_factor", "this family turns all of each head")
-    );
     let size = config.optional_size("head_dim")?.unwrap_or(parts.hidden / heads);
+    let turned = (size as f64 * rope::share(config)?) as usize;
     Ok(AttentionSpec {
-        heads,
-        kv_heads,
-        key_size: size,
-        value_size: size,
-        values_in_keys: false,
-        rope: Some(rope::read(config, size, Pairing::Halves)?),
+        rope: Some(rope::read(config, turned, Pairing::Halves)?),
+        window_rope: rope::read_for_windows(config, turned, Pairing::Halves)?,
+        ..AttentionSpec::plain(heads, kv_heads, size)
     })
 }
 

@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use super::parts::Parts;
 use super::{Family, llama};
-use crate::model::{Layer, Model};
+use crate::model::Model;
 
 pub const FAMILY: Family = Family {
     model_type: "mistral",
@@ -18,7 +18,7 @@ pub const FAMILY: Family = Family {
     ..llama::FAMILY
 };
 
-fn build(parts: &Parts) -> Result<Model> {
+pub fn build(parts: &Parts) -> Result<Model> {
     let attention = llama::attention(parts)?;
     let window = parts.config.optional_size("sliding_window")?;
     let layers = parts.layers("layers", |index, at| {
@@ -26,7 +26,7 @@ fn build(parts: &Parts) -> Result<Model> {
             llama::layer(parts, at, &attention, llama::PLAIN, llama::mlp(parts, at, false)?)?;
         // Ministral has this type too, and lists the layers that slide.
         let slides = llama::slides(parts.config, index)?.unwrap_or(true);
-        Ok(Layer { window: window.filter(|_| slides), ..layer })
+        Ok(layer.with_window(window.filter(|_| slides)))
     })?;
     parts.model(&llama::NAMES, attention, layers)
 }

@@ -3,22 +3,30 @@
 mod codegen;
 mod deepseek_v2;
 mod deepseek_v3;
+mod delta_net;
 mod experts;
+mod gemma;
 mod gpt2;
 mod gpt_bigcode;
 mod gpt_neox;
+mod gpt_oss;
 mod gptj;
 mod llama;
+mod mellum;
+mod ministral3;
 mod mistral;
 mod parts;
 mod qwen2;
 mod qwen3;
+mod qwen3_5;
 mod qwen3_moe;
+mod qwen3_next;
 mod starcoder2;
 
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
+use serde_json::Value;
 
 use super::config::Config;
 use super::progress::Progress;
@@ -31,7 +39,14 @@ pub const FAMILIES: &[Family] = &[
     qwen2::FAMILY,
     qwen3::FAMILY,
     qwen3_moe::FAMILY,
+    qwen3_next::FAMILY,
+    qwen3_5::DENSE,
+    qwen3_5::MOE,
     mistral::FAMILY,
+    ministral3::FAMILY,
+    mellum::FAMILY,
+    gemma::FAMILY,
+    gpt_oss::FAMILY,
     starcoder2::FAMILY,
     gpt_bigcode::FAMILY,
     gpt2::FAMILY,
@@ -41,6 +56,10 @@ pub const FAMILIES: &[Family] = &[
     deepseek_v2::FAMILY,
     deepseek_v3::FAMILY,
 ];
+
+/// The types that hold a text model beside a vision tower, each with that model's usual type.
+const WITH_VISION: [(&str, &str); 3] =
+    [("qwen3_5", "qwen3_5_text"), ("qwen3_5_moe", "qwen3_5_moe_text"), ("mistral3", "mistral")];
 
 /// Tables that older checkpoints carry, and that follow from the config.
 const DERIVED_WEIGHTS: [&str; 6] = [
@@ -66,9 +85,11 @@ pub struct Family {
 impl Family {
     /// Also gives the config the family's defaults.
     pub fn of(config: Config) -> Result<(&'static Self, Config)> {
+        let config = text_model(config)?;
         let model_type = config.get::<String>("model_type")?.unwrap_or_default();
         let Some(family) = FAMILIES.iter().find(|family| family.model_type == model_type) else {
-            let known: Vec<_> = FAMILIES.iter().map(|family| family.model_type).collect();
+            let known = FAMILIES.iter().map(|family| family.model_type);
+            let known = Vec::from_iter(known.chain(WITH_VISION.map(|(outer, _)| outer)));
             let advice = format!("pick a model of one of these types: {}", known.join(", "));
             return Err(config.fault("model_type", advice));
         };
@@ -103,6 +124,28 @@ impl Family {
         Ok(model
             .map_linears(|_, linear| linear.with_blocks(|block| counted(block, floats, &progress))))
     }
+}
+
+/// The config of the text model, with what the whole checkpoint's config says of it.
+fn text_model(config: Config) -> Result<Config> {
+    let model_type = config.get::<String>("model_type")?.unwrap_or_default();
+    let Some(&(_, usual)) = WITH_VISION.iter().find(|(outer, _)| *outer == model_type) else {
+        return Ok(config);
+    };
+    let text = config
+        .section("text_config")?
+        .ok_or_else(|| config.fault("text_config", "a value is required"))?;
+    let mut fields =
+        vec![("model_type", text.get::<String>("model_type")?.unwrap_or(usual.into()).into())];
+    for key in ["quantization_config", "_name_or_path", "bos_token_id", "eos_token_id"] {
+        fields.extend(config.get::<Value>(key)?.map(|value| (key, value)));
+    }
+    // Either may say so. A checkpoint with an output layer of its own is untied whatever they say.
+    let key = "tie_word_embeddings";
+    if config.get(key)?.unwrap_or(model_type == "mistral3") {
+        fields.push((key, true.into()));
+    }
+    Ok(text.overridden(fields))
 }
 
 fn row_bytes(tensor: &Tensor, floats: Dtype) -> usize {

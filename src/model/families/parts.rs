@@ -5,10 +5,23 @@ use anyhow::{Result, ensure};
 use crate::model::config::Config;
 use crate::model::store::{Scope, Store};
 use crate::model::{
-    Activation, AttentionSpec, Dtype, FeedForward, Layer, Linear, Mlp, Model, Norm, NormKind,
-    Projection, Spec, Tensor, rope,
+    Activation, Attention, AttentionSpec, Dtype, FeedForward, Layer, Linear, Mixer, Mlp, Model,
+    Norm, NormKind, Projection, Spec, Tensor, rope,
 };
 
+/// Vision towers, and the layers that predict a second token in training.
+const UNREAD: [&str; 8] = [
+    "visual",
+    "vision_tower",
+    "multi_modal_projector",
+    "mtp",
+    "model.visual",
+    "model.vision_tower",
+    "model.multi_modal_projector",
+    "model.mtp",
+];
+
+#[derive(Clone)]
 pub struct Parts<'a> {
     pub config: &'a Config,
     /// Where the output layer is.
@@ -18,6 +31,8 @@ pub struct Parts<'a> {
     pub hidden: usize,
     pub vocab: usize,
     stored: Dtype,
+    /// Added to the weights of each norm.
+    norm_offset: f32,
 }
 
 /// The names of a model's weights outside its layers.
@@ -29,10 +44,22 @@ pub struct Names {
 
 impl<'a> Parts<'a> {
     pub fn new(config: &'a Config, store: &'a Store, prefix: &str) -> Result<Self> {
-        let root = store.root();
-        let body = Some(root.at(prefix)).filter(|body| !body.is_empty()).unwrap_or(root.clone());
+        let top = store.root();
+        UNREAD.iter().for_each(|name| top.at(name).ignore());
+        let first_of =
+            |names: &[&str]| names.iter().map(|name| top.at(name)).find(|at| !at.is_empty());
+        // Beside a vision tower, the text model has either of two names.
+        let root = first_of(&["language_model"]).unwrap_or(top.clone());
+        let body = first_of(&["model.language_model", "language_model.model", prefix])
+            .unwrap_or(root.clone());
         let (hidden, vocab) = (config.size("hidden_size")?, config.size("vocab_size")?);
-        Ok(Self { config, root, body, hidden, vocab, stored: store.dtype() })
+        Ok(Self { config, root, body, hidden, vocab, stored: store.dtype(), norm_offset: 0.0 })
+    }
+
+    /// For a family whose norms multiply by one more than their weights. A GGUF has added the one.
+    pub fn with_norms_around_zero(&self) -> Result<Self> {
+        let norm_offset = if self.config.flag("gguf_norms_have_one")? { 0.0 } else { 1.0 };
+        Ok(Self { norm_offset, ..self.clone() })
     }
 
     /// Heads that divide the hidden state between them, with no rotary embedding.
@@ -42,15 +69,7 @@ impl<'a> Parts<'a> {
             self.hidden.is_multiple_of(heads),
             self.config.fault("num_attention_heads", format!("it must divide {}", self.hidden))
         );
-        let size = self.hidden / heads;
-        Ok(AttentionSpec {
-            heads,
-            kv_heads: heads,
-            key_size: size,
-            value_size: size,
-            values_in_keys: false,
-            rope: None,
-        })
+        Ok(AttentionSpec::plain(heads, heads, self.hidden / heads))
     }
 
     pub fn norm(&self, at: &Scope, kind: NormKind, size: usize) -> Result<Norm> {
@@ -59,7 +78,11 @@ impl<'a> Parts<'a> {
         Ok(Norm {
             kind,
             epsilon: epsilon.map_or_else(|| self.config.require(key), Ok)?,
-            weight: at.vector("weight", size)?,
+            weight: at
+                .vector("weight", size)?
+                .iter()
+                .map(|weight| weight + self.norm_offset)
+                .collect(),
             bias: at.bias(size, kind == NormKind::Layer)?,
         })
     }
@@ -125,13 +148,15 @@ impl<'a> Parts<'a> {
         layers: Vec<Layer>,
     ) -> Result<Model> {
         let (embedding, head) = self.embedding_and_head(names)?;
-        let kind = layers[0].attention_norm.kind;
+        let kind = layers[0].mixer_norm.kind;
         Ok(Model {
             spec: Spec {
                 vocab_size: self.vocab,
                 hidden_size: self.hidden,
                 context_length: rope::context_length(self.config)?,
                 attention,
+                delta_net: None,
+                embedding_scale: 1.0,
                 parallel_residual: false,
                 stored: self.stored,
             },
@@ -164,26 +189,18 @@ impl<'a> Parts<'a> {
 /// A layer with full attention at the usual scale.
 pub fn layer(
     attention: &AttentionSpec,
-    [attention_norm, feed_forward_norm]: [Norm; 2],
+    [mixer_norm, feed_forward_norm]: [Norm; 2],
     projection: Projection,
-    attention_output: Linear,
+    mixer_output: Linear,
     feed_forward: FeedForward,
 ) -> Layer {
-    Layer {
-        attention_norm,
-        projection,
-        query_norm: None,
-        key_norm: None,
-        score_scale: (attention.key_size as f32).sqrt().recip(),
-        window: None,
-        attention_output,
-        feed_forward_norm,
-        feed_forward,
-    }
+    let score_scale = (attention.key_size as f32).sqrt().recip();
+    let mixer = Mixer::Attention(Attention::plain(projection, score_scale));
+    Layer { mixer_norm, mixer, mixer_output, feed_forward_norm, feed_forward }
 }
 
 pub fn dense(mlp: Mlp) -> FeedForward {
-    FeedForward { dense: Some(mlp), routed: None }
+    FeedForward::of(Some(mlp), None)
 }
 
 /// From each head's query, key and value in turn, to all queries, then keys, then values.
@@ -194,7 +211,7 @@ pub fn regroup_heads(packed: Linear, heads: usize) -> Result<Linear> {
 }
 
 /// One map that gives the outputs of all these, in order.
-fn fuse<const N: usize>(parts: [Linear; N]) -> Linear {
+pub fn fuse<const N: usize>(parts: [Linear; N]) -> Linear {
     let biases: Option<Vec<_>> = parts.iter().map(|part| part.bias.as_deref()).collect();
     let weight = Tensor::stack(parts.iter().map(|part| part.blocks[0].clone()).collect());
     Linear::plain(weight, biases.map(|biases| biases.concat()))

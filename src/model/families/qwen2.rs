@@ -5,8 +5,8 @@ use anyhow::Result;
 use super::Family;
 use super::llama::{self, Style};
 use super::parts::Parts;
+use crate::model::Model;
 use crate::model::config::Config;
-use crate::model::{Layer, Model};
 
 pub const FAMILY: Family = Family {
     model_type: "qwen2",
@@ -25,7 +25,7 @@ fn build(parts: &Parts) -> Result<Model> {
     let style = Style { qkv_bias: true, ..llama::PLAIN };
     let layers = parts.layers("layers", |index, at| {
         let layer = llama::layer(parts, at, &attention, style, llama::mlp(parts, at, false)?)?;
-        Ok(Layer { window: window(parts.config, index)?, ..layer })
+        Ok(layer.with_window(window(parts.config, index)?))
     })?;
     parts.model(&llama::NAMES, attention, layers)
 }

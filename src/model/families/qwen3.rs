@@ -6,7 +6,7 @@ use super::llama::{self, Style};
 use super::parts::Parts;
 use super::{Family, qwen2};
 use crate::model::store::Scope;
-use crate::model::{AttentionSpec, FeedForward, Layer, Model, NormKind};
+use crate::model::{Attention, AttentionSpec, FeedForward, Layer, Model, NormKind};
 
 pub const FAMILY: Family = Family {
     model_type: "qwen3",
@@ -24,7 +24,7 @@ fn build(parts: &Parts) -> Result<Model> {
     let attention = llama::attention(parts)?;
     let layers = parts.layers("layers", |index, at| {
         let layer = layer(parts, at, &attention, llama::mlp(parts, at, false)?)?;
-        Ok(Layer { window: qwen2::window(parts.config, index)?, ..layer })
+        Ok(layer.with_window(qwen2::window(parts.config, index)?))
     })?;
     parts.model(&llama::NAMES, attention, layers)
 }
@@ -37,10 +37,16 @@ pub fn layer(
 ) -> Result<Layer> {
     let bias = parts.config.flag("attention_bias")?;
     let style = Style { qkv_bias: bias, output_bias: bias, ..llama::PLAIN };
+    with_head_norms(parts, at, attention, llama::layer(parts, at, attention, style, feed_forward)?)
+}
+
+pub fn with_head_norms(
+    parts: &Parts,
+    at: &Scope,
+    attention: &AttentionSpec,
+    layer: Layer,
+) -> Result<Layer> {
     let norm = |name| parts.norm(&at.at("self_attn").at(name), NormKind::Rms, attention.key_size);
-    Ok(Layer {
-        query_norm: Some(norm("q_norm")?),
-        key_norm: Some(norm("k_norm")?),
-        ..llama::layer(parts, at, attention, style, feed_forward)?
-    })
+    let (query_norm, key_norm) = (Some(norm("q_norm")?), Some(norm("k_norm")?));
+    Ok(layer.with_attention(|plain| Attention { query_norm, key_norm, ..plain }))
 }

@@ -4,7 +4,8 @@ use anyhow::Result;
 
 use super::parts::Parts;
 use super::{Family, experts, llama, qwen2, qwen3};
-use crate::model::{FeedForward, Layer, Model};
+use crate::model::config::Config;
+use crate::model::{FeedForward, Model};
 
 pub const FAMILY: Family = Family {
     model_type: "qwen3_moe",
@@ -23,17 +24,21 @@ pub const FAMILY: Family = Family {
 fn build(parts: &Parts) -> Result<Model> {
     let config = parts.config;
     let attention = llama::attention(parts)?;
-    let dense_layers: Vec<usize> = config.get("mlp_only_layers")?.unwrap_or_default();
-    let step = config.size("decoder_sparse_step")?;
     let layers = parts.layers("layers", |index, at| {
-        let feed_forward = if dense_layers.contains(&index) || !(index + 1).is_multiple_of(step) {
+        let feed_forward = if is_dense(config, index)? {
             llama::mlp(parts, at, false)?
         } else {
             let routed = experts::routed(parts, &at.at("mlp"), experts::by_softmax(config)?)?;
-            FeedForward { dense: None, routed: Some(routed) }
+            FeedForward::of(None, Some(routed))
         };
         let layer = qwen3::layer(parts, at, &attention, feed_forward)?;
-        Ok(Layer { window: qwen2::switched_window(config)?, ..layer })
+        Ok(layer.with_window(qwen2::switched_window(config)?))
     })?;
     parts.model(&llama::NAMES, attention, layers)
+}
+
+pub fn is_dense(config: &Config, layer: usize) -> Result<bool> {
+    let listed: Vec<usize> = config.get("mlp_only_layers")?.unwrap_or_default();
+    let step = config.optional_size("decoder_sparse_step")?.unwrap_or(1);
+    Ok(listed.contains(&layer) || !(layer + 1).is_multiple_of(step))
 }

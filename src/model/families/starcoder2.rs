@@ -5,7 +5,7 @@ use anyhow::Result;
 use super::Family;
 use super::llama::{self, Style};
 use super::parts::{self, Parts};
-use crate::model::{Layer, Model, NormKind};
+use crate::model::{Model, NormKind};
 
 pub const FAMILY: Family = Family {
     model_type: "starcoder2",
@@ -27,7 +27,7 @@ fn build(parts: &Parts) -> Result<Model> {
     let window = parts.config.optional_size("sliding_window")?;
     let layers = parts.layers("layers", |_, at| {
         let mlp = parts::dense(parts.plain_mlp(&at.at("mlp"), ["c_fc", "c_proj"], bias)?);
-        Ok(Layer { window, ..llama::layer(parts, at, &attention, style, mlp)? })
+        Ok(llama::layer(parts, at, &attention, style, mlp)?.with_window(window))
     })?;
     parts.model(&llama::NAMES, attention, layers)
 }

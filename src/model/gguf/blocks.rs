@@ -32,6 +32,7 @@ impl BlockType {
             14 => (signed(6), Steps::OfHalves, 210, q6_k),
             20 => (Levels::Iq4, Steps::Ones, 18, iq4_nl),
             23 => (Levels::Iq4, Steps::OfGroups, 136, iq4_xs),
+            39 => (Levels::Fp4, Steps::Ones, 17, mxfp4),
             _ => return None,
         };
         let offsets = if levels == unsigned(levels.bits()) { Offsets::Any } else { Offsets::Zero };
@@ -56,7 +57,6 @@ pub fn unread_type(type_id: u32) -> (String, &'static str) {
         29 => ("IQ1_M", "Q2_K"),
         34 => ("TQ1_0", "Q2_K"),
         35 => ("TQ2_0", "Q2_K"),
-        39 => ("MXFP4", "Q4_K_M"),
         40 => ("NVFP4", "Q4_K_M"),
         _ => return (format!("the type {type_id}"), "Q8_0"),
     };
@@ -172,4 +172,8 @@ fn iq4_xs(block: &[u8], out: &mut [Group]) {
     let step = |index| field::<2, 1>(&block[2..], index) << 4 | field::<4, 1>(&block[4..], index);
     let steps = |half| [step(half / 2) - 32, 1];
     fill(out, (half_at(block, 0), 0.0), steps, |at| iq4_level(&block[8..], at));
+}
+
+fn mxfp4(block: &[u8], out: &mut [Group]) {
+    out[0] = Group::of_mxfp4(block[0], |at| field::<4, 16>(&block[1..17], at) as u8);
 }

@@ -20,6 +20,11 @@ pub fn as_in_transformers(
         (config.size("num_attention_heads")?, config.size("num_key_value_heads")?);
     // The config has it.
     weights.remove("rope_freqs.weight");
+    // Any later layers predict a second token in training.
+    let layers = config.size("num_hidden_layers")?;
+    let layer_of = |name: &str| name.strip_prefix("blk.")?.split('.').next()?.parse::<usize>().ok();
+    let has_later = weights.keys().any(|name| name.contains(".nextn."));
+    weights.retain(|name, _| !has_later || layer_of(name).is_none_or(|layer| layer < layers));
     let mut restored = Weights::new();
     while let Some((name, weight)) = weights.pop_first() {
         let mut partner = |own, other| {
@@ -28,12 +33,20 @@ pub fn as_in_transformers(
         };
         let part = name.rsplit('.').nth(1).unwrap_or_default();
         let (new_part, weight) = match (architecture.name, part) {
-            ("llama", "attn_q") => (part, weight.with_rows(|rows| unpair(rows, heads))),
-            ("llama", "attn_k") => (part, weight.with_rows(|rows| unpair(rows, kv_heads))),
-            (_, "attn_qkv") if kv_heads > 1 => {
+            ("llama" | "mistral3", "attn_q") => {
+                (part, weight.with_rows(|rows| unpair(rows, heads)))
+            }
+            ("llama" | "mistral3", "attn_k") => {
+                (part, weight.with_rows(|rows| unpair(rows, kv_heads)))
+            }
+            ("gpt2" | "starcoder" | "gptneox", "attn_qkv") if kv_heads > 1 => {
                 (part, weight.with_rows(|rows| by_head(rows, heads)))
             }
-            (_, "ffn_gate_exps") => (
+            (_, "ssm_conv1d") if weight.shape.len() == 2 => (part, Ok(with_axis(weight, 1))),
+            (_, "ffn_gate_inp_shexp") if weight.shape.len() == 1 => {
+                (part, Ok(with_axis(weight, 0)))
+            }
+            (name, "ffn_gate_exps") if name != "gpt-oss" => (
                 "ffn_gate_up_exps",
                 partner(part, "ffn_up_exps").and_then(|up| join_experts(weight, up)),
             ),
@@ -47,6 +60,12 @@ pub fn as_in_transformers(
         restored.insert(architecture.weight_name(&name.replacen(part, new_part, 1)), weight);
     }
     Ok(restored)
+}
+
+/// GGUF drops an axis of size 1.
+fn with_axis(mut weight: Weight, axis: usize) -> Weight {
+    weight.shape.insert(axis, 1);
+    weight
 }
 
 /// GGUF puts side by side the rows that the rotary embedding turns together. They go back to the two

@@ -2,6 +2,7 @@
 
 mod architectures;
 mod blocks;
+mod fields;
 mod header;
 mod layout;
 pub mod names;

@@ -8,7 +8,10 @@ use crate::model::tokenizer::{Splitting, Token, TokenKind, byte_level, sentencep
 
 const TOKENS: &str = "tokenizer.ggml.tokens";
 /// A GGUF names only one end token, as a rule, where a chat model has two.
-const END_TEXTS: [&str; 6] = [
+const END_TEXTS: [&str; 9] = [
+    "<|return|>",
+    "<|call|>",
+    "<end_of_turn>",
     "<|endoftext|>",
     "<|im_end|>",
     "<|eot_id|>",

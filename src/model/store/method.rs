@@ -18,8 +18,10 @@ pub enum Method {
     },
     /// The rows and columns that share a scale.
     BlockFp8([usize; 2]),
-    /// Also FP8 with one scale for a matrix, whose tensors have the same names.
+    /// Also FP8 with one scale for a matrix, whose tensors have much the same names.
     CompressedTensors,
+    /// Only experts are stored so.
+    Mxfp4,
 }
 
 impl Method {
@@ -61,6 +63,7 @@ impl Method {
                 }
                 Some(_) => bail!(config.fault("weight_block_size", ADVICE)),
             },
+            Some("mxfp4") => Self::Mxfp4,
             Some("compressed-tensors") => {
                 check_compressed_tensors(&config)?;
                 Self::CompressedTensors

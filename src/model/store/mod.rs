@@ -1,6 +1,7 @@
 //! A checkpoint's weights by name, whatever files they lie in.
 
 mod method;
+mod mxfp4;
 mod pickle;
 mod quantised;
 mod raw;
@@ -35,7 +36,8 @@ const FORMATS: [(&str, ReadEntries); 2] =
 
 const MISMATCH: &str = "check that config.json and the weights are of the same model";
 /// These tell other servers how to round activations and the cache.
-const CALIBRATION: [&str; 11] = [
+const CALIBRATION: [&str; 12] = [
+    ".activation_scale",
     ".input_scale",
     ".input_zero_point",
     ".output_scale",
@@ -148,7 +150,7 @@ impl Store {
             let own = values.clone().filter(|(element, _)| match element {
                 Element::Float(stored) => stored == dtype,
                 Element::Fp8 => *dtype == Dtype::Bf16,
-                Element::I8 | Element::I32 => false,
+                Element::I8 | Element::U8 | Element::I32 => false,
             });
             own.map(|(_, tensor)| tensor.rows as u128 * tensor.columns as u128).sum()
         };

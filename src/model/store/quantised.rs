@@ -102,6 +102,15 @@ impl Module<'_> {
                 parts
             }
             Method::CompressedTensors if self.shape("weight_scale").is_some() => self.by_rows()?,
+            // Mistral gives a whole matrix one scale, under the name that blocks' scales have.
+            Method::CompressedTensors
+                if matches!(self.shape("weight_scale_inv"), Some([] | [1] | [1, 1])) =>
+            {
+                let (_, values) = self
+                    .take("weight_scale_inv", self.shape("weight_scale_inv").unwrap_or_default())?;
+                let block = [self.rows, self.columns.next_power_of_two().max(GROUP)];
+                self.in_bytes(Scales { values, is_f16: false, block })?
+            }
             _ => return Ok(None),
         };
         Ok(Some(parts.tensor(self.rows, self.columns)))

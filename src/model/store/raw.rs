@@ -2,6 +2,7 @@
 //! process's memory, and no file stays open, since a checkpoint may have thousands.
 
 use std::fs::File;
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
@@ -19,6 +20,7 @@ pub enum Element {
     /// Four bits of exponent and three of fraction, with no infinities.
     Fp8,
     I8,
+    U8,
     I32,
 }
 
@@ -26,7 +28,7 @@ impl Element {
     pub fn bytes(self) -> usize {
         match self {
             Self::Float(dtype) => dtype.bytes(),
-            Self::Fp8 | Self::I8 => 1,
+            Self::Fp8 | Self::I8 | Self::U8 => 1,
             Self::I32 => 4,
         }
     }
@@ -47,10 +49,15 @@ impl Matrix {
     }
 
     pub fn bytes(&self) -> Result<Vec<u8>> {
-        let mut bytes = vec![0; self.rows * self.columns * self.element.bytes()];
+        self.bytes_of(0..self.rows)
+    }
+
+    pub fn bytes_of(&self, rows: Range<usize>) -> Result<Vec<u8>> {
+        let row_bytes = self.columns * self.element.bytes();
+        let (mut bytes, start) =
+            (vec![0; rows.len() * row_bytes], self.start + (rows.start * row_bytes) as u64);
         let unreadable = || format!("cannot read {}", self.source.path().display());
-        self.source
-            .read(|file| file.read_exact_at(&mut bytes, self.start).with_context(unreadable))?;
+        self.source.read(|file| file.read_exact_at(&mut bytes, start).with_context(unreadable))?;
         Ok(bytes)
     }
 }
@@ -91,6 +98,7 @@ fn read(file: &File, offset: u64, element: Element, out: &mut [f32]) -> std::io:
             Element::I8 => {
                 out.iter_mut().zip(bytes).for_each(|(to, byte)| *to = byte.cast_signed().into());
             }
+            Element::U8 => out.iter_mut().zip(bytes).for_each(|(to, byte)| *to = (*byte).into()),
             Element::Float(Dtype::F16) => {
                 bits[..out.len()].reinterpret_cast::<f16>().convert_to_f32_slice(out);
             }

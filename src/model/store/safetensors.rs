@@ -36,6 +36,7 @@ pub fn entries(mut file: &File, source: &Arc<WatchedFile>) -> Result<Vec<(String
             Stored::BF16 => Ok(Element::Float(Dtype::Bf16)),
             Stored::F8_E4M3 => Ok(Element::Fp8),
             Stored::I8 => Ok(Element::I8),
+            Stored::U8 => Ok(Element::U8),
             Stored::I32 => Ok(Element::I32),
             other => Err(format!("{other:?}")),
         };

@@ -47,6 +47,12 @@ impl<'a> Scope<'a> {
         Ok(finite(&self.store.take(&name, shape)?, name))
     }
 
+    /// As [`Self::tensor`], for experts in MXFP4.
+    pub fn mxfp4(&self, name: &str, shape: [usize; 3]) -> Result<Tensor> {
+        let name = self.name(name);
+        Ok(finite(&super::mxfp4::experts(self.store, &name, shape)?, name))
+    }
+
     pub fn vector(&self, name: &str, size: usize) -> Result<Vec<f32>> {
         self.tensor(name, &[size])?.to_vec()
     }

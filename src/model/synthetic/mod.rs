@@ -7,8 +7,9 @@ pub use quantised::coded_tensor;
 pub use quantised::{coded, codings, shuffled};
 
 use super::{
-    Activation, AttentionSpec, Dtype, FeedForward, Layer, Linear, Mlp, Model, Norm, NormKind,
-    Pairing, Projection, Rope, RoutedExperts, Routing, Scoring, Spec, Tensor,
+    Activation, Attention, AttentionSpec, DeltaNet, DeltaNetSpec, Dtype, FeedForward, Layer,
+    Linear, Mixer, Mlp, Model, Norm, NormKind, Pairing, Projection, QueryGrowth, Rope,
+    RoutedExperts, Routing, Scoring, Spec, Tensor,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -62,11 +63,23 @@ pub enum Style {
     Experts,
     /// Latent attention, with shared experts beside grouped ones chosen by sigmoid.
     Latent,
+    /// Gated DeltaNet in every other layer, gated attention, and a gated MLP.
+    Hybrid,
+    /// Sinks, a window with its own rotary embedding, growing queries, scaled embeddings, and
+    /// clamped experts with biases.
+    Sinks,
 }
 
 impl Style {
-    pub const ALL: [Self; 5] =
-        [Self::Llama, Self::GptJ, Self::Positions, Self::Experts, Self::Latent];
+    pub const ALL: [Self; 7] = [
+        Self::Llama,
+        Self::GptJ,
+        Self::Positions,
+        Self::Experts,
+        Self::Latent,
+        Self::Hybrid,
+        Self::Sinks,
+    ];
 }
 
 /// Every weight is exact in both 16-bit types, and scaled so that attention is not flat.
@@ -85,6 +98,8 @@ pub fn model(style: Style, shape: Shape, seed: u64) -> Model {
             hidden_size: shape.hidden,
             context_length: shape.context,
             attention,
+            delta_net: (style == Style::Hybrid).then(|| maker.delta_net_spec()),
+            embedding_scale: if style == Style::Sinks { 1.5 } else { 1.0 },
             parallel_residual: style == Style::GptJ,
             stored: Dtype::Bf16,
         },
@@ -110,15 +125,22 @@ impl Maker {
             Some(Rope { offset, pairing, frequencies, scale: 1.0 })
         };
         let usual = AttentionSpec {
-            heads,
-            kv_heads,
-            key_size: head_size,
-            value_size: head_size,
-            values_in_keys: false,
             rope: rope(0, head_size / 2, Pairing::Halves),
+            ..AttentionSpec::plain(heads, kv_heads, head_size)
         };
         match self.style {
             Style::Llama | Style::Experts => usual,
+            Style::Hybrid => {
+                AttentionSpec { rope: rope(0, head_size / 4, Pairing::Halves), ..usual }
+            }
+            Style::Sinks => AttentionSpec {
+                window_rope: usual.rope.clone().map(|rope| Rope {
+                    frequencies: rope.frequencies.iter().map(|frequency| frequency / 3.0).collect(),
+                    ..rope
+                }),
+                query_growth: Some(QueryGrowth { rate: 0.1, period: 30 }),
+                ..usual
+            },
             Style::GptJ => AttentionSpec {
                 kv_heads: heads,
                 rope: rope(0, head_size / 4, Pairing::Adjacent),
@@ -137,27 +159,79 @@ impl Maker {
     }
 
     fn layer(&mut self, index: usize, attention: &AttentionSpec) -> Layer {
-        let Shape { hidden, heads, head_size, .. } = self.shape;
-        let latent = self.style == Style::Latent;
-        let head_norms = self.style == Style::Experts;
+        let (Shape { hidden, heads, head_size, .. }, style) = (self.shape, self.style);
+        let mixer_norm = self.norm(hidden);
+        let (mixer, mixed) = match style {
+            Style::Hybrid if index.is_multiple_of(2) => {
+                (Mixer::DeltaNet(self.delta_net()), self.delta_net_spec().value_width())
+            }
+            _ => (Mixer::Attention(self.attention_weights(index, attention)), heads * head_size),
+        };
+        let only_experts = matches!(style, Style::Experts | Style::Sinks);
         Layer {
-            attention_norm: self.norm(hidden),
-            projection: if latent {
-                self.latent_projection(index, attention)
-            } else {
-                Projection::Fused(self.linear(attention.input_width(), hidden))
-            },
-            query_norm: head_norms.then(|| self.norm(head_size)),
-            key_norm: (head_norms || latent).then(|| self.norm(attention.value_size)),
-            score_scale: 2.0 / (attention.key_size as f32).sqrt(),
-            window: (self.style == Style::Positions && index.is_multiple_of(2)).then_some(75),
-            attention_output: self.linear(hidden, heads * head_size),
+            mixer_norm,
+            mixer,
+            mixer_output: self.linear(hidden, mixed),
             feed_forward_norm: self.norm(hidden),
             feed_forward: FeedForward {
-                dense: (self.style != Style::Experts).then(|| self.mlp(1)),
-                routed: (self.style == Style::Experts || latent && index > 0)
+                dense: (!only_experts).then(|| self.mlp(1)),
+                dense_gate: (style == Style::Hybrid).then(|| self.linear(1, hidden)),
+                routed: (only_experts || style == Style::Latent && index > 0)
                     .then(|| self.experts()),
             },
+        }
+    }
+
+    fn attention_weights(&mut self, index: usize, attention: &AttentionSpec) -> Attention {
+        let (Shape { hidden, heads, head_size, .. }, style) = (self.shape, self.style);
+        let head_norms = matches!(style, Style::Experts | Style::Hybrid);
+        let slides = matches!(style, Style::Positions | Style::Sinks) && index.is_multiple_of(2);
+        Attention {
+            projection: match style {
+                Style::Latent => self.latent_projection(index, attention),
+                _ => Projection::Fused(self.linear(attention.input_width(), hidden)),
+            },
+            query_norm: head_norms.then(|| self.norm(head_size)),
+            key_norm: (head_norms || style == Style::Latent)
+                .then(|| self.norm(attention.value_size)),
+            score_scale: 2.0 / (attention.key_size as f32).sqrt(),
+            window: slides.then_some(75),
+            sinks: (style == Style::Sinks)
+                .then(|| (0..heads).map(|head| 4.0 - head as f32).collect()),
+            gate: (style == Style::Hybrid).then(|| self.linear(attention.output_width(), hidden)),
+        }
+    }
+
+    fn delta_net_spec(&self) -> DeltaNetSpec {
+        let Shape { heads, kv_heads, head_size, .. } = self.shape;
+        let size = head_size.min(128);
+        DeltaNetSpec {
+            key_heads: kv_heads,
+            value_heads: heads,
+            key_size: size,
+            value_size: (size + 2).min(128),
+            taps: 4,
+            is_tiled: false,
+        }
+    }
+
+    /// Its heads remember from a few tokens to hundreds.
+    fn delta_net(&mut self) -> DeltaNet {
+        let (spec, hidden) = (self.delta_net_spec(), self.shape.hidden);
+        let first = spec.value_width() + spec.convolved_width();
+        DeltaNet {
+            projections: vec![
+                (0, self.linear(first, hidden)),
+                (first, self.linear(2 * spec.value_heads, hidden)),
+            ],
+            convolution: self
+                .vector(spec.taps * spec.convolved_width(), 0.0)
+                .iter()
+                .map(|tap| 4.0 * tap)
+                .collect(),
+            rates: (0..spec.value_heads).map(|head| -0.004 * 4f32.powi(head as i32 % 4)).collect(),
+            step_biases: self.vector(spec.value_heads, 0.0),
+            norm: self.norm(spec.value_size),
         }
     }
 
@@ -207,9 +281,14 @@ impl Maker {
         let (activation, gated) = match self.style {
             Style::GptJ => (Activation::GeluTanh, false),
             Style::Positions => (Activation::Gelu, false),
+            Style::Sinks => (Activation::ClampedSwiglu, true),
             _ => (Activation::Silu, true),
         };
-        let up = self.blocks(count, if gated { 2 * inner } else { inner }, hidden);
+        let mut up = self.blocks(count, if gated { 2 * inner } else { inner }, hidden);
+        if self.style == Style::Sinks {
+            // A few sums are beyond the clamps.
+            up.bias.iter_mut().flatten().step_by(41).for_each(|bias| *bias = 8f32.copysign(*bias));
+        }
         Mlp {
             up: Linear { activation: Some(activation), gated, ..up },
             down: self.blocks(count, hidden, inner),
@@ -223,7 +302,8 @@ impl Maker {
     fn blocks(&mut self, count: usize, outputs: usize, inputs: usize) -> Linear {
         Linear {
             blocks: (0..count).map(|_| self.tensor(outputs, inputs, 1.0)).collect(),
-            bias: self.has_biases().then(|| self.vector(outputs, 0.0)),
+            bias: (self.has_biases() || self.style == Style::Sinks)
+                .then(|| self.vector(count * outputs, 0.0)),
             activation: None,
             gated: false,
         }

@@ -24,6 +24,7 @@ pub fn codings() -> Vec<Coding> {
         (unsigned(5), Any, Ones, 1, false),
         (signed(6), Any, OfHalves, 1, false),
         (signed(8), Any, OfHalves, 2, false),
+        (Levels::Fp4, Zero, Ones, 1, false),
     ];
     all.map(|(levels, offsets, steps, span, wide)| Coding { levels, offsets, steps, span, wide })
         .into()

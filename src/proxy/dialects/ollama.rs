@@ -91,7 +91,9 @@ fn settings(fields: &mut Fields) -> Result<Settings> {
         options.take("max_tokens");
     }
     let settings = Settings::read(&mut options)?;
-    let constraint = shapes::read_format(fields)?.or(shapes::read(fields)?).or(settings.constraint);
+    let (format, other) = (shapes::read_format(fields)?, shapes::read(fields)?);
+    let constraint =
+        shapes::either(&options, shapes::either(fields, format, other)?, settings.constraint)?;
     Ok(Settings { n: None, clamps_max_tokens: true, constraint, ..settings })
 }
 

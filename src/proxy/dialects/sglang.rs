@@ -57,7 +57,7 @@ pub fn read(body: Body) -> Result<Reading> {
             scores_prompt: scored_from.is_some(),
             cache_salt: cache_salt.clone().unwrap_or(read.cache_salt),
             priority: priority.unwrap_or(read.priority),
-            constraint: read.constraint.or(constraint.clone()),
+            constraint: shapes::either(&parameters, constraint.clone(), read.constraint)?,
             ..read
         })
     };

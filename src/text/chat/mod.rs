@@ -79,7 +79,10 @@ impl ChatTemplate {
     pub fn render(&self, tokenizer: &Tokenizer, chat: &Chat) -> Result<Rendered, Error> {
         let templates = self.0.as_ref().map_err(|why| Error::invalid("messages", why))?;
         let calls = (!chat.tools.is_empty()).then(|| templates.call_format()).transpose()?;
-        let escape = |text: &str, spared: &[&str]| tokenizer.escape_tags(text, spared).into();
+        let escape = |text: &str, spared: &[&str]| match OWN_WORDS.contains(&text) {
+            true => text.into(),
+            false => tokenizer.escape_tags(text, spared).into(),
+        };
         let text = templates.render(chat, &escape).map_err(|error| {
             Error::invalid(
                 "messages",
@@ -104,6 +107,9 @@ impl ChatTemplate {
         tokenizer.encode(&self.render(tokenizer, chat)?.text, salt)
     }
 }
+
+/// Templates compare with these, so they stay as they are even if a tag has the same name.
+const OWN_WORDS: [&str; 5] = ["system", "user", "assistant", "tool", "function"];
 
 const NO_TEMPLATE: &str = "the model has no chat template; use /v1/completions";
 
@@ -181,9 +187,19 @@ impl Templates {
     fn message(&self, message: &Message, escape: Escape) -> Value {
         let has_short_ids = self.calls.is_some_and(|format| format.has_short_ids);
         let mut value = escaped(message.details(has_short_ids), escape);
-        // Templates look for the model's own earlier thoughts, to leave them out.
         let thinking = self.thinking.filter(|_| message.role == "assistant");
-        let spared = thinking.map_or(Vec::new(), |tags| vec![tags.open, tags.close]);
+        let spared = match thinking {
+            // gpt-oss's template has its own name for thoughts, and refuses them beside content.
+            Some(tags) if tags.has_channels() => {
+                if message.content.is_empty() && message.reasoning.is_some() {
+                    value["thinking"] = value["reasoning_content"].clone();
+                }
+                Vec::new()
+            }
+            // The others look for the model's own earlier thoughts, to leave them out.
+            Some(tags) => vec![tags.open, tags.close],
+            None => Vec::new(),
+        };
         let content = escape(&message.content, &spared);
         value.as_object_mut().expect("it is an object").shift_insert(
             1,

@@ -62,6 +62,7 @@ pub fn json_rule(schema: Value, is_lenient: bool) -> String {
             "whitespace_flexible": false,
             "item_separator": ", ",
             "key_separator": ": ",
+            "json_allow_general_unicode_escapes": true,
             "lenient": is_lenient,
             "coerce_one_of": is_lenient,
         }));

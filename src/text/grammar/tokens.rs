@@ -7,6 +7,9 @@ use llguidance::toktrie::{TokRxInfo, TokTrie, TokenizerEnv};
 
 use crate::text::Tokenizer;
 
+/// Every mask spells all the text that is forced, on the engine's thread. More than this is spelled quickly.
+const MOST_SPELLED_BYTES: usize = 512;
+
 pub struct Tokens {
     tokenizer: Arc<Tokenizer>,
     trie: TokTrie,
@@ -41,6 +44,9 @@ impl TokenizerEnv for Tokens {
 
     /// Forced text is spelled as the model knows it, unless the tokenizer would change it.
     fn tokenize_bytes(&self, bytes: &[u8]) -> Vec<u32> {
+        if bytes.len() > MOST_SPELLED_BYTES {
+            return self.trie.greedy_tokenize(bytes);
+        }
         let usual = self.trie.tokenize_with_greedy_fallback(bytes, |text| {
             self.tokenizer.encode_whole(text, true).unwrap_or_default()
         });

@@ -161,3 +161,74 @@ fn a_schema_holds_for_the_answer_and_not_for_thoughts_or_calls() {
         assert_eq!(allows(&format!("<think></think>{reply}")), calls.is_some());
     }
 }
+
+#[test]
+fn gpt_osss_channels_are_thoughts_an_answer_or_a_call() {
+    let model = model(
+        Kind::ByteLevel,
+        &["<|channel|>", "<|message|>", "<|start|>", "<|end|>", "<|constrain|>"],
+    );
+    let thinking = Thinking::of_template("<|channel|>analysis<|message|>");
+    let calls = format_of("<|start|>assistant to=functions.edit<|channel|>commentary json", "edit");
+    let form = ReplyForm::new(thinking, calls, "Hi<|end|><|start|>assistant", None);
+    let thought = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant";
+    let call = written("<|channel|>commentary to=functions.edit <|constrain|>json<|message|>@");
+    let list = Shape::Schema(json!({"type": "array"}));
+    for (calling, shape) in
+        [(Calling::Auto, None), (Calling::Auto, Some(&list)), (Calling::Required, None)]
+    {
+        let chat = chat(calling.clone());
+        let grammar = compile(&model, form.grammar(&chat, shape).unwrap().unwrap()).unwrap();
+        let allows = |text: &str| can_write(&model, &grammar, text);
+        for (before, thoughts) in [(thought, "Hm."), ("", "")] {
+            let [answered, called] =
+                ["<|channel|>final<|message|>[1]", &call].map(|rest| format!("{before}{rest}"));
+            assert!(allows(&called) && !allows(&called.replace("edit", "edits")));
+            assert_eq!(allows(&answered), calling == Calling::Auto);
+            assert_eq!(
+                allows(&format!("{answered}.")),
+                calling == Calling::Auto && shape.is_none()
+            );
+            let [answered, called] = [answered, called].map(|text| read(form, &chat, &text));
+            assert_eq!(
+                (&*answered.thoughts, &*answered.answer, answered.calls.len()),
+                (thoughts, "[1]", 0)
+            );
+            assert_eq!(
+                (&*called.thoughts, &*called.answer, &*called.calls[0].arguments),
+                (thoughts, "", ARGUMENTS)
+            );
+        }
+    }
+}
+
+#[test]
+fn a_tagged_string_is_null_only_if_it_may_be_and_branches_give_their_arguments() {
+    let model = model(Kind::ByteLevel, TAGS);
+    let call = |key: &str, value: &str| {
+        format!(
+            "<tool_call>\n<function=edit>\n<parameter={key}>\n{value}\n</parameter>\n</function>\n</tool_call>\n"
+        )
+    };
+    let branches = [
+        json!({"properties": {"mode": {"type": ["string", "null"], "enum": ["nul", null]}}}),
+        json!({"properties": {"note": {"type": "string"}, "lines": {"type": "array"}}}),
+    ];
+    let function = json!({"parameters": {"anyOf": branches}}).as_object().unwrap().clone();
+    let chat = Chat { tools: vec![Tool { name: "edit".into(), function }], ..Chat::default() };
+    let form = ReplyForm::new(None, format_of(&call("a", ""), "edit"), "", None);
+    let grammar = compile(&model, form.grammar(&chat, None).unwrap().unwrap()).unwrap();
+    for (key, value, meant) in [
+        ("mode", "null", "null"),
+        ("mode", "None", "null"),
+        ("mode", "nul", r#""nul""#),
+        ("note", "null", r#""null""#),
+        ("lines", r#"["\u00e9"]"#, r#"["\u00e9"]"#),
+    ] {
+        assert!(can_write(&model, &grammar, &call(key, value)), "{value}");
+        assert_eq!(
+            read(form, &chat, &call(key, value)).calls[0].arguments,
+            format!(r#"{{"{key}": {meant}}}"#)
+        );
+    }
+}

@@ -2,6 +2,7 @@
 //! description, `rules` makes a grammar and `reader` takes the calls apart again.
 
 mod deepseek;
+mod gpt_oss;
 mod llama;
 mod mistral;
 mod qwen;
@@ -16,7 +17,7 @@ pub use reader::{CallPart, CallReader};
 pub use rules::call_rules;
 
 /// Llama's comes last, since others' calls hold its form.
-static FORMATS: [&CallFormat; 10] = [
+static FORMATS: [&CallFormat; 11] = [
     &qwen::JSON,
     &qwen_coder::XML,
     &qwen_coder::SEED,
@@ -26,6 +27,7 @@ static FORMATS: [&CallFormat; 10] = [
     &deepseek::V3_1,
     &deepseek::V3_2,
     &deepseek::V4,
+    &gpt_oss::HARMONY,
     &llama::JSON,
 ];
 
@@ -94,6 +96,9 @@ impl CallFormat {
 
 /// The format in which `text` calls the tool `name`.
 pub fn format_of(text: &str, name: &str) -> Option<&'static CallFormat> {
+    if gpt_oss::is_in_template(text, name) {
+        return Some(&gpt_oss::HARMONY);
+    }
     FORMATS.into_iter().find(|CallFormat { opener, before_name, after_name, .. }| {
         let start = format!("{opener}{before_name}{name}");
         text.split_once(&start).is_some_and(|(_, rest)| rest.contains(after_name))

@@ -1,6 +1,6 @@
 //! Takes calls apart as they are written. The grammar has vouched for their form.
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use serde_json::Value;
@@ -33,8 +33,8 @@ impl CallPart {
 #[derive(Clone)]
 pub struct CallReader {
     format: &'static CallFormat,
-    /// Each argument that is written as plain text, by its tool's name and its key.
-    texts: Arc<HashSet<(String, String)>>,
+    /// Each argument that is written as plain text, by its tool's name and its key, and whether it may be null.
+    texts: Arc<HashMap<(String, String), bool>>,
     place: Place,
     /// How many calls have begun, and the name of the last.
     count: usize,
@@ -57,16 +57,20 @@ enum Place {
     Value {
         is_text: bool,
     },
+    /// A value that is either null or text begins here.
+    Nullable,
     AfterArguments,
 }
 
 impl CallReader {
     pub fn new(format: &'static CallFormat, tools: &[Tool]) -> Self {
         let texts = tools.iter().filter(|_| format.tags.is_some()).flat_map(|tool| {
-            let texts = tagged::parameters(tool)
-                .into_iter()
-                .filter(|each| matches!(each.value, Written::Text(_)));
-            texts.map(|parameter| (tool.name.clone(), parameter.key))
+            tagged::parameters(tool).into_iter().filter_map(|parameter| match parameter.value {
+                Written::Text { is_nullable, .. } => {
+                    Some(((tool.name.clone(), parameter.key), is_nullable))
+                }
+                Written::Json(_) => None,
+            })
         });
         let place = Place::Before(format.before_name);
         Self { format, texts: Arc::new(texts.collect()), place, count: 0, name: String::new() }
@@ -110,6 +114,7 @@ impl CallReader {
             }
             (Place::Key { is_first }, Some(tags)) => self.key(text, tags, is_first)?,
             (Place::Value { is_text }, Some(tags)) => value(text, tags, is_text)?,
+            (Place::Nullable, Some(tags)) => nullable(text, tags)?,
             (Place::AfterArguments, _) => (
                 text.strip_prefix(format.after_arguments)?,
                 String::new(),
@@ -131,14 +136,27 @@ impl CallReader {
         let text = text.strip_prefix(tags.before_key)?;
         let splits = [tags.before_text, tags.before_json].map(|before| text.split_once(before));
         let (key, rest) = splits.into_iter().flatten().min_by_key(|(key, _)| key.len())?;
-        let is_text = self.texts.contains(&(self.name.clone(), key.into()));
-        let (before, quote) = (if is_first { "{" } else { ", " }, if is_text { "\"" } else { "" });
-        Some((rest, format!("{before}{}: {quote}", Value::from(key)), Place::Value { is_text }))
+        let (quote, next) = match self.texts.get(&(self.name.clone(), key.into())) {
+            Some(true) => ("", Place::Nullable),
+            Some(false) => ("\"", Place::Value { is_text: true }),
+            None => ("", Place::Value { is_text: false }),
+        };
+        let before = if is_first { "{" } else { ", " };
+        Some((rest, format!("{before}{}: {quote}", Value::from(key)), next))
     }
 }
 
 /// The text that is left, what the arguments have gained, and the place that has been reached.
 type Step<'a> = (&'a str, String, Place);
+
+fn nullable<'a>(text: &'a str, tags: &ArgumentTags) -> Option<Step<'a>> {
+    let nulls = tagged::NULLS.map(|null| format!("{null}{}{}\n", tags.padding, tags.end));
+    match nulls.iter().find_map(|null| text.strip_prefix(null)) {
+        Some(rest) => Some((rest, "null".into(), Place::Key { is_first: false })),
+        None if nulls.iter().any(|null| null.starts_with(text)) => None,
+        None => Some((text, "\"".into(), Place::Value { is_text: true })),
+    }
+}
 
 fn value<'a>(text: &'a str, tags: &ArgumentTags, is_text: bool) -> Option<Step<'a>> {
     let escaped = |text: &str| {

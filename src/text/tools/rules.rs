@@ -23,8 +23,11 @@ pub fn call_rules(format: &CallFormat, chat: &Chat) -> String {
     let is_single = chat.has_one_call || matches!(chat.calling, Calling::Named(_));
     let between = format.between.filter(|_| !is_single);
     let more = between.map(|between| format!("({} call)*", quoted(between))).unwrap_or_default();
+    // A model that ends its line must not be held to a further call.
+    let line_end =
+        if between.is_some_and(|between| between.starts_with('\n')) { r#""\n"?"# } else { "" };
     format!(
-        "calls: {} call {more} {}\ncall: ({}) {}\n{rules}",
+        "calls: {} call {more} {} {line_end}\ncall: ({}) {}\n{rules}",
         quoted(format.before_name),
         quoted(format.closer),
         names.join(" | "),

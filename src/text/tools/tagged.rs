@@ -1,5 +1,7 @@
 //! Arguments that each have their own tag: strings as they are, and other values as JSON.
 
+use std::collections::HashSet;
+
 use serde_json::Value;
 
 use super::ArgumentTags;
@@ -10,6 +12,9 @@ use crate::text::grammar::{ANY_TEXT, json_rule, quoted};
 /// A rule's parameter has a bit for each argument that has been given.
 const TRACKED: usize = 63;
 
+/// How models write null where a string could be.
+pub const NULLS: [&str; 2] = ["null", "None"];
+
 /// One argument of a tool.
 pub struct Parameter {
     pub key: String,
@@ -18,8 +23,11 @@ pub struct Parameter {
 }
 
 pub enum Written {
-    /// The value is a string with this schema.
-    Text(Value),
+    /// The value is a string with this schema, or maybe null.
+    Text {
+        schema: Value,
+        is_nullable: bool,
+    },
     Json(Value),
 }
 
@@ -27,14 +35,27 @@ pub enum Written {
 pub fn parameters(tool: &Tool) -> Vec<Parameter> {
     let root = schema(tool);
     let object = resolved(&root, &root);
-    let required = object["required"].as_array().map_or(&[][..], Vec::as_slice);
-    let listed = object["properties"].as_object().into_iter().flatten();
+    let branches =
+        |key| object[key].as_array().into_iter().flatten().map(|branch| resolved(branch, &root));
+    let certain = || [object].into_iter().chain(branches("allOf"));
+    let all = certain().chain(branches("anyOf")).chain(branches("oneOf"));
+    let mut seen = HashSet::new();
+    let listed = all
+        .flat_map(|part| part["properties"].as_object())
+        .flatten()
+        .filter(|(key, _)| seen.insert(*key));
     let mut parameters: Vec<Parameter> = listed
         .map(|(key, schema)| Parameter {
             key: key.clone(),
-            is_required: required.iter().any(|name| name == key),
+            is_required: certain()
+                .flat_map(|part| part["required"].as_array())
+                .flatten()
+                .any(|name| name == key),
             value: match string_schema(schema, &root) {
-                Some(string) => Written::Text(string.clone()),
+                Some(string) => Written::Text {
+                    schema: string.clone(),
+                    is_nullable: is_nullable(schema, &root),
+                },
                 None => Written::Json(with_definitions(schema, &root)),
             },
         })
@@ -56,8 +77,8 @@ pub fn rules(rule: &str, tags: &ArgumentTags, tool: &Tool) -> String {
                 tags.before_json,
                 format!("{} {end}", json_rule(schema.clone(), !tool.is_strict())),
             ),
-            Written::Text(schema) => {
-                rules += &format!("{name}_text[lazy]: {}\n", text_rule(schema, tags));
+            Written::Text { schema, is_nullable } => {
+                rules += &format!("{name}_text[lazy]: {}\n", text_rule(schema, *is_nullable, tags));
                 (tags.before_text, format!("{name}_text"))
             }
         };
@@ -81,7 +102,7 @@ pub fn rules(rule: &str, tags: &ArgumentTags, tool: &Tool) -> String {
 }
 
 /// A string and the tag that ends it.
-fn text_rule(schema: &Value, tags: &ArgumentTags) -> String {
+fn text_rule(schema: &Value, is_nullable: bool, tags: &ArgumentTags) -> String {
     let mut limits = Vec::new();
     let choices = schema["enum"].as_array().into_iter().flatten().chain(schema.get("const"));
     let choices: Vec<String> = choices.filter_map(Value::as_str).map(quoted).collect();
@@ -109,7 +130,10 @@ fn text_rule(schema: &Value, tags: &ArgumentTags) -> String {
     match limits.is_empty() {
         true => format!("{ANY_TEXT} {end}"),
         false => {
-            format!("({} & ~({ANY_TEXT} {end} {ANY_TEXT})) {padding} {end}", limits.join(" & "))
+            let nulls =
+                NULLS.iter().filter(|_| is_nullable).map(|null| format!(" | {}", quoted(null)));
+            let (limits, nulls) = (limits.join(" & "), String::from_iter(nulls));
+            format!("(({limits} & ~({ANY_TEXT} {end} {ANY_TEXT})){nulls}) {padding} {end}")
         }
     }
 }
@@ -125,6 +149,13 @@ fn string_schema<'a>(schema: &'a Value, root: &'a Value) -> Option<&'a Value> {
         return options.next().filter(|only| options.next().is_none() && is_string(only));
     }
     is_string(schema).then_some(schema)
+}
+
+fn is_nullable(schema: &Value, root: &Value) -> bool {
+    let schema = resolved(schema, root);
+    let list = |key| schema[key].as_array().into_iter().flatten();
+    let kinds = list("anyOf").chain(list("oneOf")).map(|option| &resolved(option, root)["type"]);
+    kinds.chain(list("type")).any(|kind| kind == "null")
 }
 
 fn is_string(schema: &Value) -> bool {

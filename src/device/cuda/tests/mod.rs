@@ -117,7 +117,8 @@ fn the_kernels_fold_long_contexts_alike_however_they_are_cut() {
         let shape = Shape { layers: 1, heads, head_size, context: 4 * SPAN, ..Shape::TINY };
         let mut model = synthetic::model(Style::Llama, shape, 1);
         // Turned keys would look alike from so far away.
-        (model.layers[0].window, model.spec.attention.rope) = (window, None);
+        (model.layers[0].attention_mut().unwrap().window, model.spec.attention.rope) =
+            (window, None);
         let tokens = scoring::random_tokens(&model, 3 * PAGE_TOKENS, 2);
         let known = |count| tokens[..count].iter().map(|&id| Token::Known(id)).collect();
         let scores = |runner: &mut dyn Runner| {
@@ -185,10 +186,14 @@ fn overflowing(layers: usize, head_size: usize, part: &str) -> Model {
     };
     edit(&mut model.embedding, &|token, row| row[0] = if token == 0 { 100.0 } else { 0.0 });
     let (spec, layer) = (&model.spec.attention, &mut model.layers[0]);
-    edit(&mut layer.attention_output, &|output, row| {
+    edit(&mut layer.mixer_output, &|output, row| {
         row.iter_mut().filter(|_| output == 0).for_each(|x| *x = 0.0)
     });
-    let Projection::Fused(qkv) = &mut layer.projection else { panic!("it is a Llama") };
+    let model::Mixer::Attention(model::Attention { projection: Projection::Fused(qkv), .. }) =
+        &mut layer.mixer
+    else {
+        panic!("it is a Llama")
+    };
     let (linear, outputs) = match part {
         "key" => (qkv, [spec.query_width(); 2]),
         "value" => (qkv, [spec.query_width() + spec.key_width(); 2]),

@@ -89,6 +89,8 @@ fn sound_gpus_keep_every_feature_for_every_kind_of_model() {
         (Dtype::Bf16, Some(Quantization::Int4), 64, 2),
         (Dtype::F16, Some(Quantization::Int4), 64, 1),
         (Dtype::Bf16, Some(Quantization::Int8), 64, 3),
+        (Dtype::Bf16, None, 256, 2),
+        (Dtype::F16, None, 64, 1),
     ];
     for (style, (dtype, quantization, head_size, stages)) in Style::ALL.into_iter().zip(formats) {
         let like = synthetic::model(style, Shape { head_size, ..Shape::TINY }, 1);

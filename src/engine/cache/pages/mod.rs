@@ -5,8 +5,14 @@
 //! writes to a slot that another sequence reads. A device runs steps in order, so a page can be
 //! handed out again while an earlier step still uses it.
 
+mod table;
+
+pub use table::PageTable;
+
 use super::recency::Recency;
-use crate::device::PageCopy;
+use super::states::StatePool;
+use super::windows::WindowPool;
+use crate::device::Capacity;
 use crate::generation::Logprobs;
 
 /// The most tokens in a cached continuation.
@@ -30,6 +36,8 @@ pub struct PagePool {
     /// The same for those that editors have used. They go after all of `cached`, and only editors
     /// may evict them, so that a batch cannot make each keystroke a cold one.
     protected: Recency,
+    states: Option<StatePool>,
+    windows: Option<WindowPool>,
 }
 
 #[derive(Default)]
@@ -70,28 +78,18 @@ impl Page {
     }
 }
 
-/// A page table lists one sequence's pages from position 0. It must be given back through
-/// [`PagePool::release`].
-#[derive(Default)]
-pub struct PageTable {
-    /// Whether it may take protected pages, and leaves its own protected.
-    pub is_editors: bool,
-    pages: Vec<u32>,
-    /// How many tokens the tree knows to be in them.
-    published: usize,
-}
-
-impl PageTable {
-    pub fn pages(&self) -> &[u32] {
-        &self.pages
-    }
-}
-
 /// Tokens from position 0, and the salt under which they are cached.
 #[derive(Clone, Copy)]
 pub struct Prefix<'a> {
     pub salt: &'a [u8],
     pub tokens: &'a [u32],
+}
+
+/// How many of a prompt's tokens are in the cache's pages, and how many need not be computed. Those
+/// are fewer if a state or a window page is lacking.
+pub struct Match {
+    pub computed: usize,
+    pub reusable: usize,
 }
 
 /// What followed the cached start of a prompt when it was last computed.
@@ -107,7 +105,11 @@ pub fn common_length(a: &[u32], b: &[u32]) -> usize {
 }
 
 impl PagePool {
-    pub fn new(pages: usize, page_tokens: usize) -> Self {
+    pub fn new(
+        Capacity { pages, page_tokens, states, windows, .. }: Capacity,
+        prefix_cache: bool,
+    ) -> Self {
+        assert!(states.is_none() || windows.is_none(), "no model has both");
         Self {
             page_tokens,
             clock: 0,
@@ -116,6 +118,8 @@ impl PagePool {
             free: (0..pages as u32).rev().collect(),
             cached: Recency::new(pages),
             protected: Recency::new(pages),
+            states: states.map(|states| StatePool::new(states, page_tokens, prefix_cache)),
+            windows: windows.map(|windows| WindowPool::new(windows, pages)),
         }
     }
 
@@ -127,9 +131,33 @@ impl PagePool {
         self.cached.len() + self.protected.len()
     }
 
-    /// How many of the tokens are cached.
-    pub fn matched(&self, prefix: Prefix) -> usize {
-        self.path(prefix).map(|(_, common)| common).sum()
+    pub fn begin_step(&mut self) {
+        self.states.iter_mut().for_each(StatePool::begin_step);
+    }
+
+    pub fn matched(&self, prefix: Prefix) -> Match {
+        let computed = self.path(prefix).map(|(_, common)| common).sum();
+        let reusable = match (&self.states, &self.windows) {
+            (Some(states), _) => {
+                let prefix = Prefix { tokens: &prefix.tokens[..computed], ..prefix };
+                states
+                    .furthest(self.path(prefix).map(|(id, _)| id), prefix)
+                    .map_or(0, |(_, reach)| reach)
+            }
+            (_, Some(windows)) => {
+                // The window pages are all there from `whole` to `end`.
+                let (mut whole, mut end, mut reusable) = (0, 0, 0);
+                for (id, common) in self.path(prefix) {
+                    end += common;
+                    whole = if windows.of(id).is_some() { whole } else { end };
+                    reusable =
+                        if whole <= end.saturating_sub(windows.reach()) { end } else { reusable };
+                }
+                reusable
+            }
+            (None, None) => computed,
+        };
+        Match { computed, reusable }
     }
 
     /// The cached log-probabilities of `prefix`, up to the first token that has none. The very
@@ -165,93 +193,12 @@ impl PagePool {
         }
     }
 
-    /// Gives an empty table room for `length` tokens, unless fewer than `spare` pages would be
-    /// left. It then starts with `prefix`, all of which must be cached. Any copy that is added to
-    /// `copies` must be made in the very next step.
-    pub fn acquire(
-        &mut self,
-        table: &mut PageTable,
-        prefix: Prefix,
-        length: usize,
-        spare: usize,
-        copies: &mut Vec<PageCopy>,
-    ) -> bool {
-        let mut pages: Vec<u32> = self.path(prefix).map(|(id, _)| id).collect();
-        let slots = prefix.tokens.len() % self.page_tokens;
-        // A page that nobody holds, and that ends where the prefix does, is simply continued.
-        let source = pages.pop_if(|id| {
-            let page = &self.pages[*id as usize];
-            slots > 0 && (page.holders > 0 || page.tokens.len() > slots)
-        });
-        let is_available =
-            |page: &Page| page.holders == 0 && (table.is_editors || !page.is_editors);
-        let unheld = pages.iter().filter(|&&id| is_available(&self.pages[id as usize])).count();
-        let fresh = length.div_ceil(self.page_tokens) - pages.len();
-        if unheld + fresh + spare > self.available(table.is_editors) {
-            return false;
-        }
-        pages.iter().for_each(|&id| self.hold(id));
-        (table.pages, table.published) = (pages, prefix.tokens.len());
-        if let Some(from) = source {
-            // The source becomes the last page to be evicted. If `allocate` takes it even so, it
-            // already holds the right tokens and needs no copy.
-            self.hold(from);
-            self.let_go(from, true);
-            let to = self.allocate();
-            copies.extend((from != to).then_some(PageCopy { from, to, tokens: slots }));
-            table.pages.push(to);
-            table.published -= slots;
-        }
-        assert!(self.grow(table, length));
-        true
-    }
-
-    /// Makes room for `length` tokens, or returns false and changes nothing.
-    pub fn grow(&mut self, table: &mut PageTable, length: usize) -> bool {
-        let fresh = length.div_ceil(self.page_tokens).saturating_sub(table.pages.len());
-        let fits = fresh <= self.available(table.is_editors);
-        if fits {
-            table.pages.extend((0..fresh).map(|_| self.allocate()));
-        }
-        fits
-    }
-
-    /// Offers `written`, whose keys and values the device has finished, to other sequences.
-    /// `scores` are the log-probabilities known so far, which start at the second token.
-    pub fn publish(&mut self, table: &mut PageTable, written: Prefix, scores: &[Logprobs]) {
-        while table.published < written.tokens.len() {
-            let index = table.published / self.page_tokens;
-            let start = index * self.page_tokens;
-            let end = written.tokens.len().min(start + self.page_tokens);
-            let parent = index.checked_sub(1).map(|before| table.pages[before]);
-            let salt = parent.is_none().then_some(written.salt);
-            let id = self.link(table.pages[index], parent, (salt, &written.tokens[start..end]));
-            table.pages[index] = id;
-            table.published = end;
-            self.clock += 1;
-            self.pages[id as usize].written_at = self.clock;
-            if !scores.is_empty() {
-                let blank = Logprobs::default();
-                let positions = start..end.min(scores.len() + 1);
-                let scores = positions.map(|at| at.checked_sub(1).map_or(&blank, |i| &scores[i]));
-                self.pages[id as usize].keep_best(scores);
-            }
-        }
-    }
-
-    /// Empties the table. With `keep`, what it has published stays cached.
-    pub fn release(&mut self, table: &mut PageTable, keep: bool) {
-        while let Some(id) = table.pages.pop() {
-            self.pages[id as usize].is_editors |= table.is_editors;
-            self.let_go(id, keep);
-        }
-        table.published = 0;
-    }
-
     /// Lets anyone evict the pages that editors have left, and returns whether there were any.
     pub fn end_protection(&mut self) -> bool {
         let had_any = self.protected.len() > 0;
         self.protect_at_most(0);
+        self.states.iter_mut().for_each(StatePool::end_protection);
+        self.windows.iter_mut().for_each(WindowPool::end_protection);
         had_any
     }
 
@@ -314,6 +261,7 @@ impl PagePool {
             && tokens.len() == self.page_tokens
             && self.pages[twin as usize].key() == key
         {
+            self.windows.iter_mut().for_each(|windows| windows.move_reader(id, twin));
             self.hold(twin);
             self.let_go(id, false);
             return twin;
@@ -341,6 +289,7 @@ impl PagePool {
         let page = &mut self.pages[id as usize];
         page.tokens.clear();
         page.salt = None;
+        self.states.iter_mut().for_each(|states| states.forget(id));
     }
 
     fn allocate(&mut self) -> u32 {
@@ -371,13 +320,22 @@ impl PagePool {
             self.protect_at_most(self.pages.len() / PROTECTED_SHARE);
         } else {
             self.unlink(id);
+            self.windows.iter_mut().for_each(|windows| windows.forget(id));
             self.free.push(id);
         }
     }
 
     /// Panics unless every page is exactly one of free, cached, or held by just these tables.
     #[cfg(test)]
-    pub fn check<'a>(&self, tables: impl Iterator<Item = &'a PageTable>) {
+    pub fn check<'a>(&self, tables: impl Iterator<Item = &'a PageTable> + Clone) {
+        if let Some(states) = &self.states {
+            states.check(tables.clone().filter_map(|table| table.state.as_ref()));
+        }
+        if let Some(windows) = &self.windows {
+            windows.check(
+                tables.clone().flat_map(|table| &table.pages()[table.window.clone()]).copied(),
+            );
+        }
         let mut holders = vec![0; self.pages.len()];
         tables.flat_map(PageTable::pages).for_each(|&id| holders[id as usize] += 1);
         let mut places: Vec<usize> = holders.iter().map(|&count| count.min(1)).collect();

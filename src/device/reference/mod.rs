@@ -1,20 +1,29 @@
 //! Every operation as a plain loop with `f64` sums: what the fast devices are checked against.
 
+mod delta_net;
+
 use std::collections::{HashMap, VecDeque};
 use std::ops::Range;
 
 use anyhow::{Context, Result};
 
 use super::decoder::Decoder;
-use super::operations::{Device, Experts, Input, LayerAttention, Output, Precision};
+use super::operations::{
+    Device, Experts, Gate, Input, LayerAttention, LayerRecurrence, Output, Precision,
+};
+use super::pools::Places;
 use super::routing::Router;
-use super::{Capacity, Outcome, Runner, Step, sampling};
-use crate::model::{Activation, AttentionSpec, Convert, Linear, Model, Norm, NormKind, Routing};
+use super::{Capacity, Outcome, Pool, Runner, Step, sampling};
+use crate::model::{
+    Activation, AttentionSpec, Convert, Linear, Model, Norm, NormKind, Routing, Spec,
+};
 
 pub fn open(model: &Model, capacity: Capacity) -> Result<Box<dyn Runner>> {
     let device = Reference {
-        attention: model.spec.attention.clone(),
+        spec: model.spec.clone(),
         layers: model.layers.len(),
+        places: Places::new(&model.layers, capacity.windows.is_some()),
+        states: HashMap::new(),
         capacity,
         cache: HashMap::new(),
         last_picks: Vec::new(),
@@ -24,8 +33,11 @@ pub fn open(model: &Model, capacity: Capacity) -> Result<Box<dyn Runner>> {
 }
 
 struct Reference {
-    attention: AttentionSpec,
+    spec: Spec,
     layers: usize,
+    places: Places,
+    /// By layer and number.
+    states: HashMap<(usize, u32), delta_net::State>,
     capacity: Capacity,
     /// A row's keys and values by layer, page and slot. Reading a slot never written panics.
     cache: HashMap<(usize, u32, usize), Vec<f32>>,
@@ -42,6 +54,7 @@ impl Convert for Reference {
     type Linear = Matrix;
     type Norm = Norm;
     type Routing = Routing;
+    type Vector = Vec<f32>;
 
     fn convert_linear(&mut self, linear: &Linear) -> Result<Matrix> {
         let blocks = linear.blocks.iter().map(|block| block.to_vec()).collect::<Result<_>>()?;
@@ -54,6 +67,10 @@ impl Convert for Reference {
 
     fn convert_routing(&mut self, routing: &Routing) -> Result<Routing> {
         Ok(routing.clone())
+    }
+
+    fn convert_vector(&mut self, values: &[f32]) -> Result<Vec<f32>> {
+        Ok(values.into())
     }
 }
 
@@ -77,9 +94,11 @@ impl Device for Reference {
     }
 
     unsafe fn run(&mut self, step: &Step, forward: impl FnOnce(&mut Self)) -> Result<()> {
-        for copy in &step.copies {
-            for (layer, slot) in
-                (0..self.layers).flat_map(|layer| (0..copy.tokens).map(move |slot| (layer, slot)))
+        let layers = (0..self.layers).map(|layer| (layer, self.places.of(layer).0));
+        for (layer, pool) in layers.filter(|(_, pool)| *pool != Pool::States) {
+            let copies = step.copies_in(pool).iter();
+            for (copy, slot) in
+                copies.flat_map(|copy| (0..copy.tokens).map(move |slot| (copy, slot)))
             {
                 let entry = self.cache[&(layer, copy.from, slot)].clone();
                 self.cache.insert((layer, copy.to, slot), entry);
@@ -105,7 +124,8 @@ impl Device for Reference {
     ) {
         for ((&token, (_, position)), out) in step.tokens.iter().zip(step.placed_rows()).zip(out) {
             let id = token.id(&self.last_picks);
-            out.copy_from_slice(tokens.row(0, id as usize));
+            out.fill(0.0);
+            add(out, tokens.row(0, id as usize), self.spec.embedding_scale);
             if let Some(positions) = positions {
                 add(out, positions.row(0, position), 1.0);
             }
@@ -134,7 +154,7 @@ impl Device for Reference {
         qkv: &mut Self::Buffer,
         out: &mut Self::Buffer,
     ) {
-        let spec = self.attention.clone();
+        let (spec, (pool, _)) = (self.spec.attention.clone(), self.places.of(layer.index));
         let page_tokens = self.capacity.page_tokens;
         let slot = |pages: &[u32], position: usize| {
             (layer.index, pages[position / page_tokens], position % page_tokens)
@@ -144,19 +164,61 @@ impl Device for Reference {
             for (index, head) in heads.enumerate() {
                 let norm = if index < spec.heads { layer.query_norm } else { layer.key_norm };
                 head.copy_from_slice(&normed(head, norm));
-                rotate(&spec, position, head);
+                rotate(&spec, layer.window, position, head);
             }
-            self.cache
-                .insert(slot(step.pages(segment), position), row[spec.query_width()..].to_vec());
+            self.cache.insert(
+                slot(step.pages(pool, segment), position),
+                row[spec.query_width()..].to_vec(),
+            );
         }
         for (((segment, position), row), out) in step.placed_rows().zip(qkv.iter()).zip(out) {
             let first = layer.window.map_or(0, |window| (position + 1).saturating_sub(window));
             let seen: Vec<&[f32]> = (first..=position)
-                .map(|at| &self.cache[&slot(step.pages(segment), at)][..])
+                .map(|at| &self.cache[&slot(step.pages(pool, segment), at)][..])
                 .collect();
-            for (head, out) in out.chunks_mut(spec.value_size).enumerate() {
+            for (head, out) in out.chunks_mut(spec.value_size).take(spec.heads).enumerate() {
                 let query = &row[head * spec.key_size..][..spec.key_size];
-                attend_head(&spec, head / spec.group_size(), query, layer.score_scale, &seen, out);
+                let scale = layer.score_scale * spec.query_scale(position);
+                let sink = layer.sinks.map_or(f64::NEG_INFINITY, |sinks| sinks[head].into());
+                attend_head(&spec, head / spec.group_size(), query, scale, sink, &seen, out);
+            }
+        }
+    }
+
+    fn recur(
+        &mut self,
+        step: &Step,
+        layer: LayerRecurrence<Self>,
+        input: &Self::Buffer,
+        out: &mut Self::Buffer,
+    ) {
+        let spec = self.spec.delta_net.expect("the model has such layers");
+        for (segment, recurrence) in step.segments.iter().zip(&step.recurrences) {
+            let mut run = match segment.position {
+                0 => delta_net::State::new(&spec),
+                _ => self.states[&(layer.index, recurrence.state)].clone(),
+            };
+            run.go_back_to(recurrence.settled..segment.position);
+            run.inputs.extend_from_slice(&input[segment.rows.clone()]);
+            for settled in recurrence.settled..=run.inputs.len() {
+                let saves = step.saves[recurrence.saves.clone()].iter();
+                for save in saves.filter(|save| save.tokens.start == settled) {
+                    let mut saved = run.clone();
+                    saved.go_back_to(save.tokens.clone());
+                    self.states.insert((layer.index, save.state), saved);
+                }
+                let output = run.settle_next(&spec, layer.weights);
+                if let Some((output, row)) = output.zip(settled.checked_sub(segment.position)) {
+                    out[segment.rows.start + row][..output.len()].copy_from_slice(&output);
+                }
+            }
+        }
+    }
+
+    fn gate(&mut self, rows: usize, gate: Gate<Self>, values: &mut Self::Buffer) {
+        for (logits, values) in gate.logits.iter().zip(values).take(rows) {
+            for (i, value) in values[..gate.width].iter_mut().enumerate() {
+                *value *= sigmoid(logits[if gate.is_shared { 0 } else { i }].into()) as f32;
             }
         }
     }
@@ -217,14 +279,19 @@ impl Matrix {
     fn apply(&self, block: usize, x: &[f32]) -> Vec<f32> {
         let shape = &self.shape;
         let affine = |row| {
-            dot(self.row(block, row), x)
-                + shape.bias.as_ref().map_or(0.0, |bias| f64::from(bias[row]))
+            let bias = shape.bias.as_ref().map(|bias| bias[block * shape.blocks[0].rows + row]);
+            dot(self.row(block, row), x) + bias.map_or(0.0, f64::from)
+        };
+        let limit = f64::from(Activation::LIMIT);
+        let up = |row| match shape.activation {
+            Some(Activation::ClampedSwiglu) => affine(row).clamp(-limit, limit) + 1.0,
+            _ => affine(row),
         };
         let output = |row| {
             let y = shape
                 .activation
                 .map_or(affine(row), |activation| activate(activation, affine(row)));
-            if shape.gated { y * affine(row + shape.outputs()) } else { y }
+            if shape.gated { y * up(row + shape.outputs()) } else { y }
         };
         (0..shape.outputs()).map(|row| output(row) as f32).collect()
     }
@@ -238,12 +305,20 @@ fn add(sum: &mut [f32], values: &[f32], weight: f32) {
     sum.iter_mut().zip(values).for_each(|(sum, value)| *sum += weight * value);
 }
 
+fn sigmoid(x: f64) -> f64 {
+    1.0 / (1.0 + (-x).exp())
+}
+
 pub(super) fn activate(activation: Activation, x: f64) -> f64 {
     unsafe extern "C" {
         safe fn erf(x: f64) -> f64;
     }
     match activation {
         Activation::Silu => x / (1.0 + (-x).exp()),
+        Activation::ClampedSwiglu => {
+            let x = x.min(Activation::LIMIT.into());
+            x * sigmoid(f64::from(Activation::SLOPE) * x)
+        }
         Activation::Gelu => 0.5 * x * (1.0 + erf(x / std::f64::consts::SQRT_2)),
         Activation::GeluTanh => {
             0.5 * x
@@ -269,8 +344,8 @@ fn normed(row: &[f32], norm: Option<&Norm>) -> Vec<f32> {
     row
 }
 
-fn rotate(spec: &AttentionSpec, position: usize, head: &mut [f32]) {
-    let Some(rope) = &spec.rope else { return };
+fn rotate(spec: &AttentionSpec, window: Option<usize>, position: usize, head: &mut [f32]) {
+    let Some(rope) = spec.rope_of(window) else { return };
     for pair in 0..rope.frequencies.len() {
         let (cos, sin) = rope.cos_sin(position, pair);
         let (a, b) = rope.dimensions(pair);
@@ -283,6 +358,7 @@ fn attend_head(
     kv_head: usize,
     query: &[f32],
     scale: f32,
+    sink: f64,
     seen: &[&[f32]],
     out: &mut [f32],
 ) {
@@ -293,7 +369,7 @@ fn attend_head(
         seen.iter().map(|entry| dot(query, &entry[key..]) * f64::from(scale)).collect();
     let max = scores.iter().copied().fold(f64::NEG_INFINITY, f64::max);
     let weights: Vec<f64> = scores.iter().map(|score| (score - max).exp()).collect();
-    let total: f64 = weights.iter().sum();
+    let total = weights.iter().sum::<f64>() + (sink - max).exp();
     for (i, out) in out.iter_mut().enumerate() {
         let sum: f64 = weights
             .iter()
