@@ -137,13 +137,12 @@ impl PagePool {
 
     pub fn matched(&self, prefix: Prefix) -> Match {
         let computed = self.path(prefix).map(|(_, common)| common).sum();
+        // Several pages may match as far, and this finds the one that `acquire` would.
+        let prefix = Prefix { tokens: &prefix.tokens[..computed], ..prefix };
         let reusable = match (&self.states, &self.windows) {
-            (Some(states), _) => {
-                let prefix = Prefix { tokens: &prefix.tokens[..computed], ..prefix };
-                states
-                    .furthest(self.path(prefix).map(|(id, _)| id), prefix)
-                    .map_or(0, |(_, reach)| reach)
-            }
+            (Some(states), _) => states
+                .furthest(self.path(prefix).map(|(id, _)| id), prefix)
+                .map_or(0, |(_, reach)| reach),
             (_, Some(windows)) => {
                 // The window pages are all there from `whole` to `end`.
                 let (mut whole, mut end, mut reusable) = (0, 0, 0);
