@@ -209,7 +209,10 @@ def test_an_odd_schema_or_a_cut_call_does_not_end_an_agents_chat(agents, model):
         fields = {"tools": [odd, *TOOLS], "tool_choice": FORCED, "think": False, "seed": 1}
         return fields | {"model": model, "messages": messages}
 
-    assert "mail is strict" in call(agents, CHAT, body(strict=True) | {"tool_choice": "auto"}).error(400)["message"]
+    assert (
+        "mail is strict"
+        in call(agents, CHAT, body(strict=True) | {"tool_choice": "auto"}).error(400)["message"]
+    )
     assert call(agents, CHAT, body() | {"tool_choice": "auto", "max_tokens": 1}).json()["choices"]
     [made] = call(agents, CHAT, body()).json()["choices"][0]["message"]["tool_calls"]
     jsonschema.validate(json.loads(made["function"]["arguments"]), WEATHER)

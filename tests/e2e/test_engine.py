@@ -80,7 +80,9 @@ def test_one_answer_on_every_family():
         print(folder.name)
         flags = ["--model", folder, "--device=cpu"]
         # Steps as long as the cache keep the layers with a window in the usual pages.
-        with serve(*flags, *PLAIN, f"--kv-cache-size={1 << 22}", "--max-batch-tokens=16384") as server:
+        with serve(
+            *flags, *PLAIN, f"--kv-cache-size={1 << 22}", "--max-batch-tokens=16384"
+        ) as server:
             alone = [answers(server, [case])[0] for case in cases]
             bytes_per_token = (1 << 22) / figures(server)["kv_cache_capacity_tokens"]
         flags += ["--threads=2", "--max-batch-tokens=13"]
@@ -177,6 +179,8 @@ def test_a_busy_engine_logs_its_load(server):
     eventually(lambda: complete(server, "import", max_tokens=4) and re.search(line, server.log()))
 
 
-@pytest.mark.parametrize(("through_triton", "hybrid"), [(False, False), (True, False), (False, True)])
+@pytest.mark.parametrize(
+    ("through_triton", "hybrid"), [(False, False), (True, False), (False, True)]
+)
 def test_a_short_soak(through_triton, hybrid):
     soak(requests=400, clients=32, through_triton=through_triton, hybrid=hybrid)

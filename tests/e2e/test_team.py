@@ -55,7 +55,8 @@ def team(request, tmp_path_factory):
         source = "code"
         editor_context = 512
         max-batch-tokens = 32
-        temperature = 0
+        # Tabby's agent drops a suggestion that repeats itself, as a random model's likeliest does.
+        temperature = 3
     """)
     with request.param("--config", folder / "team.toml") as server:
         server.users = folder / "users.txt"

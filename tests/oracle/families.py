@@ -125,6 +125,8 @@ def family_model(model_type: str, seed: int, **fields: Any) -> Any:
             weight -= 1
         elif name.endswith("A_log"):
             weight.copy_(8 * weight - 3)
+        elif model_type == "gemma" and "embed" in name:
+            weight /= 4
         elif name.endswith("sinks"):
             weight *= 16
         elif name.endswith("gate_up_proj_bias"):
@@ -337,7 +339,10 @@ CASES: dict[str, tuple[Json, Save]] = {
     ),
     "qwen3_5_moe_text": (HYBRID | SHARED, beside_vision("qwen3_5_moe", QWEN_VISION)),
     "mellum": (MELLUM | {"mlp_layer_types": ["dense", "sparse", "sparse"]}, saved()),
-    "gemma": (GROUPED | {"head_dim": 26, "hidden_act": "gelu"}, version_4),
+    "gemma": (
+        GROUPED | {"head_dim": 26, "hidden_act": "gelu", "tie_word_embeddings": False},
+        version_4,
+    ),
     "gpt_oss": (GPT_OSS, saved()),
     "gpt_oss-mxfp4": (GPT_OSS, in_mxfp4),
     "ministral3": (MINISTRAL, beside_vision("mistral3", PIXTRAL)),
