@@ -23,7 +23,7 @@ DEVICE int value_head() { return blockIdx.y; }
 // A warp convolves `size` columns of one token. Unless `length` is zero, they are scaled to that.
 DEVICE void convolve(const Recur& r, const Recurrence& own, int position, int first, int size, float length, float* to) {
     float sums[LANE_VALUES] = {}, squares = 0.0f;
-    NO_UNROLL for (int tap = max(r.taps - 1 - position, 0); tap < r.taps; tap++) {
+    UNROLL_4 for (int tap = max(r.taps - 1 - position, 0); tap < r.taps; tap++) {
         const Half* inputs = r.inputs(own, position - r.taps + 1 + tap) + first;
         const float* weights = r.convolution + tap * r.convolved_width() + first;
         UNROLL for (int i = 0; i < LANE_VALUES; i++) {

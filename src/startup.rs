@@ -11,6 +11,9 @@ use crate::generation::Bounds;
 use crate::model::{Checkpoint, Dtype};
 use crate::options::EngineOptions;
 
+/// One editor's prompt of 2,048 tokens has this many checkpoints.
+const FEW_STATES: usize = 32;
+
 pub struct Started {
     pub engine: Engine,
     /// The default of `--editor-context` for this model on this device.
@@ -40,6 +43,16 @@ pub fn start_engine(options: &EngineOptions, checkpoint: &Checkpoint) -> Result<
         runner.describe(),
         capacity.pages * capacity.page_tokens,
     );
+    if let Some(device::States { count, .. }) = capacity.states {
+        log::info!(
+            "it also holds {count} states of the recurrent layers, one for each running sequence"
+        );
+        if count < FEW_STATES {
+            log::warn!(
+                "with so few states, an edit computes much of its prompt again; raise kv-cache-size"
+            );
+        }
+    }
     let bounds =
         Bounds { vocab_size: model.spec.vocab_size, context_length: model.spec.context_length };
     let settings = engine::Settings {

@@ -14,6 +14,10 @@ pub struct Thinking {
     answer: &'static str,
 }
 
+/// These two enclose the header of each of those parts.
+const CHANNEL: &str = "<|channel|>";
+const MESSAGE: &str = "<|message|>";
+
 static THINKING: [Thinking; 4] = [
     Thinking { open: "<think>", close: "</think>", answer: "" },
     Thinking { open: "<seed:think>", close: "</seed:think>", answer: "" },
@@ -211,12 +215,19 @@ impl ReplyReader {
                 let openers = format.iter().flat_map(|format| {
                     ["", format.lead.unwrap_or("")].map(|lead| format!("{lead}{}", format.opener))
                 });
-                let channel = self.thinking.map_or("", |tags| tags.answer);
+                let has_header = self.thinking.is_some_and(Thinking::has_channels)
+                    && (text.starts_with(CHANNEL) || may_become(text, CHANNEL));
                 match openers.clone().find_map(|opener| text.strip_prefix(&opener)) {
                     Some(rest) => (rest, Place::Calls),
                     None if openers.clone().any(|opener| may_become(text, &opener)) => return text,
-                    None if text.len() < channel.len() && may_become(text, channel) => return text,
-                    None => (text.strip_prefix(channel).unwrap_or(text), Place::Answer),
+                    None if has_header => match text.split_once(MESSAGE) {
+                        Some((header, rest)) if header.contains("analysis") => {
+                            (rest, Place::BeforeThoughts)
+                        }
+                        Some((_, rest)) => (rest, Place::Answer),
+                        None => return text,
+                    },
+                    None => (text, Place::Answer),
                 }
             }
             Place::Answer => {

@@ -66,9 +66,11 @@ HYBRID = GROUPED | {
     "linear_key_head_dim": 18,
     "linear_value_head_dim": 22,
 }
+# Rounding can send a token to another expert, and a recurrent layer remembers that. With most
+# experts chosen it is a light one, so that errors in 16 bits measure the arithmetic alone.
 SHARED: Json = {
     "num_experts": 11,
-    "num_experts_per_tok": 3,
+    "num_experts_per_tok": 9,
     "moe_intermediate_size": 45,
     "shared_expert_intermediate_size": 37,
 }

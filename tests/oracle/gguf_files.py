@@ -10,6 +10,7 @@ import io
 import json
 import shutil
 from collections.abc import Iterator
+from functools import reduce
 from itertools import cycle
 from pathlib import Path
 from typing import Any
@@ -90,6 +91,10 @@ CASES: dict[str, tuple[str, str, Json]] = {
     "gemma": ("gemma", "gemma", GROUPED | {"head_dim": 26}),
     "mistral3": ("mistral3", "ministral3", MINISTRAL),
     "gpt-oss": ("gpt-oss", "gpt_oss", GPT_OSS),
+    "qwen35-merged": ("qwen35", "qwen3_5_text", HYBRID),
+    "qwen35-ollama": ("qwen35", "qwen3_5_text", HYBRID),
+    "mistral3-ollama": ("mistral3", "ministral3", MINISTRAL),
+    "gpt-oss-ollama": ("gpt-oss", "gpt_oss", GPT_OSS),
 }
 TEXTS = [
     *SAMPLE.split("\n\n"),
@@ -294,6 +299,43 @@ def finish(writer: Any) -> None:
     writer.close()
 
 
+def merge_projections(writer: Any) -> None:
+    """As llama.cpp's converter does for a dense Qwen3.5."""
+    tensors = writer.tensors[0]
+    for first, second, both in [
+        ("attn_qkv", "attn_gate", "attn_qkv_gate"),
+        ("ssm_beta", "ssm_alpha", "ssm_beta_alpha"),
+    ]:
+        for name in [name for name in tensors if f".{first}." in name]:
+            parts = [tensors.pop(each).tensor for each in (name, name.replace(first, second))]
+            writer.add_tensor(name.replace(first, both), np.concatenate(parts))
+
+
+def as_ollama_writes(writer: Any) -> None:
+    def renamed(table: Json, pairs: list[tuple[str, str]]) -> Json:
+        return {
+            reduce(lambda name, pair: name.replace(*pair), pairs, key): table[key] for key in table
+        }
+
+    keys = [
+        ("gpt-oss.", "gptoss."),
+        ("scaling.yarn_log_multiplier", "scaling.mscale_all_dim"),
+        ("attention.temperature_scale", "rope.scaling_beta"),
+    ]
+    writer.kv_data[0] = renamed(writer.kv_data[0], keys)
+    names = [("ssm_dt.bias", "ssm_dt"), ("attn_sinks.weight", "attn_sinks")]
+    if writer.arch == "gpt-oss":
+        names += [("attn_output", "attn_out"), ("post_attention_norm", "ffn_norm")]
+        writer.kv_data[0]["general.architecture"].value = "gptoss"
+        del writer.kv_data[0]["gptoss.rope.scaling.type"]
+    elif writer.arch == "qwen35":
+        writer.add_head_count_kv(
+            [0, writer.kv_data[0].pop("qwen35.attention.head_count_kv").value, 0]
+        )
+    writer.tensors[0] = renamed(writer.tensors[0], names)
+    writer.add_tensor("v.patch_embd.weight", np.zeros((2, 2), np.float32))
+
+
 def write_model(folder: Path, seed: int, architecture: str, model_type: str, fields: Json) -> None:
     model, is_mixed = family_model(model_type, seed, **fields), architecture == "qwen2"
     folder.mkdir()
@@ -318,6 +360,10 @@ def write_model(folder: Path, seed: int, architecture: str, model_type: str, fie
         rotary, theta = model.model.rotary_emb.inv_freq, model.config.rope_parameters["rope_theta"]
         plain = theta ** -(torch.arange(len(rotary)) / len(rotary))
         writer.add_tensor("rope_freqs.weight", (plain / rotary).numpy())
+    if folder.name.endswith("-merged"):
+        merge_projections(writer)
+    if folder.name.endswith("-ollama"):
+        as_ollama_writes(writer)
     finish(writer)
 
     source = folder / "source"

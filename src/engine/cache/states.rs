@@ -6,7 +6,7 @@
 
 use std::ops::Range;
 
-use fnv::FnvHashMap;
+use fnv::{FnvHashMap, FnvHashSet};
 
 use super::{Prefix, common_length};
 use crate::device::{Recurrence, Save, States, Step};
@@ -15,8 +15,13 @@ use crate::device::{Recurrence, Save, States, Step};
 const LOOKBACK: usize = 12;
 /// Each keystroke leaves two ends. They take at most one in this many states.
 const ENDS_SHARE: usize = 4;
-/// Checkpoints that are being written leave one in this many states for sequences to start with.
-const UNHELD_SHARE: usize = 4;
+/// One in so many states must be unheld: for a request that is not an editor's to start, for it to save
+/// a checkpoint, and for an editor's to save one. So a batch always leaves a keystroke some to save.
+const SPARE_TO_START: usize = 4;
+const SPARE_TO_SAVE: [usize; 2] = [3, 8];
+/// A checkpoint that a prompt has gone on from is near a cursor, and ranks at least as every eighth does.
+const SOURCE_LEVEL: u32 = 3;
+const TOP_LEVEL: u32 = 16;
 
 pub struct StatePool {
     shape: States,
@@ -30,7 +35,7 @@ pub struct StatePool {
     /// Counts the uses of states.
     clock: u64,
     /// The saved states that the step being scheduled reads, and so must not write.
-    pinned: Vec<u32>,
+    pinned: FnvHashSet<u32>,
 }
 
 struct Saved {
@@ -40,6 +45,8 @@ struct Saved {
     tail: Vec<u32>,
     settled: usize,
     is_checkpoint: bool,
+    /// Each level halves its age.
+    level: u32,
     is_editors: bool,
     used_at: u64,
 }
@@ -77,7 +84,7 @@ impl StatePool {
             saved: (0..shape.count).map(|_| None).collect(),
             by_page: FnvHashMap::default(),
             clock: 0,
-            pinned: Vec::new(),
+            pinned: FnvHashSet::default(),
         }
     }
 
@@ -102,6 +109,9 @@ impl StatePool {
 
     /// Gives a state to a sequence that goes on after `prefix`, which some state must reach.
     pub fn start(&mut self, pages: &[u32], prefix: Prefix, is_editors: bool) -> Option<Working> {
+        if !is_editors && self.unheld() <= self.shape.count / SPARE_TO_START {
+            return None;
+        }
         let (source, reused) = (self.furthest(pages.iter().copied(), prefix), prefix.tokens.len());
         assert_eq!(
             source.map_or(0, |(_, reach)| reach),
@@ -116,6 +126,9 @@ impl StatePool {
         self.clock += 1;
         for (state, _) in Vec::from_iter(self.along(pages.iter().copied(), prefix)) {
             let saved = self.saved[state as usize].as_mut().expect("it was just found");
+            if saved.is_checkpoint && Some(state) == source {
+                saved.level = saved.level.max(SOURCE_LEVEL);
+            }
             if saved.is_checkpoint || Some(state) == source {
                 (saved.used_at, saved.is_editors) = (self.clock, saved.is_editors || is_editors);
             }
@@ -123,7 +136,7 @@ impl StatePool {
         self.pinned.extend(source);
         // With no other state left, it takes over the one that it starts from.
         let state = self
-            .take(true)
+            .take(is_editors)
             .or_else(|| source.filter(|_| !is_shared).inspect(|&state| self.unhook(state)))?;
         let next_checkpoint = (reused + 1).next_multiple_of(self.shape.spacing);
         Some(Working {
@@ -156,7 +169,9 @@ impl StatePool {
         }
         let checkpoints = own.next_checkpoint / spacing..settled / spacing + 1;
         for position in checkpoints.rev().map(|index| index * spacing) {
-            if self.saves_on_the_way && self.unheld() > self.shape.count / UNHELD_SHARE {
+            if self.saves_on_the_way
+                && self.unheld() > self.shape.count / SPARE_TO_SAVE[usize::from(is_editors)]
+            {
                 step.saves.extend(
                     self.take(is_editors).map(|state| Save { state, tokens: position..position }),
                 );
@@ -209,8 +224,12 @@ impl StatePool {
         }
     }
 
-    pub fn end_protection(&mut self) {
-        self.saved.iter_mut().flatten().for_each(|saved| saved.is_editors = false);
+    /// Returns whether any state was an editor's.
+    pub fn end_protection(&mut self) -> bool {
+        self.saved
+            .iter_mut()
+            .flatten()
+            .fold(false, |any, saved| any | std::mem::take(&mut saved.is_editors))
     }
 
     fn get(&self, state: u32) -> &Saved {
@@ -260,9 +279,14 @@ impl StatePool {
             return self.free.push(state);
         }
         self.clock += 1;
+        let level = if is_checkpoint {
+            (settled / self.shape.spacing).trailing_zeros().min(TOP_LEVEL)
+        } else {
+            0
+        };
         let (salt, tail, used_at) = (written.salt.into(), tail.into(), self.clock);
         self.saved[state as usize] =
-            Some(Saved { page, salt, tail, settled, is_checkpoint, is_editors, used_at });
+            Some(Saved { page, salt, tail, settled, is_checkpoint, level, is_editors, used_at });
         self.by_page.entry(page).or_default().push(state);
     }
 
@@ -270,29 +294,27 @@ impl StatePool {
         self.free.len() + self.saved.iter().flatten().count()
     }
 
-    /// Takes a free state or evicts one. Up to half of all are kept for editors, unless `may_take_any`.
+    /// Takes a free state or evicts one. Up to half of all are kept for editors.
     ///
     /// Old ends go even before free states, so that typing touches no more memory than it must. Every
     /// second checkpoint counts as twice as recent, every fourth as four times, and so on. So an old
     /// prompt keeps fewer of them, before it has none.
-    fn take(&mut self, may_take_any: bool) -> Option<u32> {
+    fn take(&mut self, is_editors: bool) -> Option<u32> {
         let count_of = |test: fn(&Saved) -> bool| {
             self.saved.iter().flatten().filter(|saved| test(saved)).count()
         };
         let too_many_ends =
             count_of(|saved| !saved.is_checkpoint) > (self.shape.count / ENDS_SHARE).max(2);
+        if !too_many_ends && !self.free.is_empty() {
+            return self.free.pop();
+        }
         let protects = count_of(|saved| saved.is_editors) <= self.shape.count / 2;
         let unpinned = (0..).zip(&self.saved).filter(|(state, _)| !self.pinned.contains(state));
         let ranked = unpinned.filter_map(|(state, saved)| {
             let saved = saved.as_ref()?;
             let is_open = !(protects && saved.is_editors);
-            let level = if saved.is_checkpoint {
-                (saved.settled / self.shape.spacing).trailing_zeros().min(16)
-            } else {
-                0
-            };
-            let age = (self.clock - saved.used_at + 1) << (16 - level);
-            (is_open || may_take_any)
+            let age = (self.clock - saved.used_at + 1) << (TOP_LEVEL - saved.level);
+            (is_open || is_editors)
                 .then_some(((too_many_ends && !saved.is_checkpoint, is_open, age), state))
         });
         match ranked.max() {

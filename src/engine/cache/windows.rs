@@ -10,7 +10,8 @@ pub struct WindowPool {
     /// One for each page of the pool.
     entries: Vec<Entry>,
     free: Vec<u32>,
-    /// The pages whose window pages nobody reads: the first list is evicted before the editors'.
+    /// The pages whose window pages nobody reads: others', and editors'. As with pages, only
+    /// editors may evict the latter, which are at most half of all.
     idle: [Recency; 2],
 }
 
@@ -35,8 +36,8 @@ impl WindowPool {
         self.shape.reach
     }
 
-    pub fn available(&self) -> usize {
-        self.free.len() + self.idle[0].len() + self.idle[1].len()
+    pub fn available(&self, to_editors: bool) -> usize {
+        self.free.len() + self.idle[0].len() + if to_editors { self.idle[1].len() } else { 0 }
     }
 
     pub fn of(&self, page: u32) -> Option<u32> {
@@ -66,6 +67,7 @@ impl WindowPool {
         (entry.readers, entry.is_editors) = (entry.readers - 1, entry.is_editors || is_editors);
         if entry.readers == 0 {
             self.idle[usize::from(entry.is_editors)].push_newest(page);
+            self.protect_at_most(self.shape.pages / 2);
         }
     }
 
@@ -93,8 +95,17 @@ impl WindowPool {
         self.free.extend(std::mem::take(&mut self.entries[page as usize]).window_page);
     }
 
-    pub fn end_protection(&mut self) {
-        while let Some(page) = self.idle[1].pop_oldest() {
+    /// Returns whether any were protected.
+    pub fn end_protection(&mut self) -> bool {
+        let had_any = self.idle[1].len() > 0;
+        self.protect_at_most(0);
+        had_any
+    }
+
+    fn protect_at_most(&mut self, count: usize) {
+        while self.idle[1].len() > count
+            && let Some(page) = self.idle[1].pop_oldest()
+        {
             self.entries[page as usize].is_editors = false;
             self.idle[0].push_newest(page);
         }

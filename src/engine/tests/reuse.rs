@@ -82,10 +82,33 @@ fn sequences_far_longer_than_the_window_pages_run_side_by_side() {
 
 #[test]
 fn a_batch_leaves_an_editor_the_window_pages_of_its_whole_file() {
-    let (mut rig, file) = (NOISE.rig(with_windows(100)), text(1, 1000));
+    let (mut rig, file) = (NOISE.rig(with_windows(140)), text(1, 1000));
     rig.run(&keystroke(&file));
-    rig.run(&greedy(&text(2, 4000), 1));
+    (2..60).for_each(|seed| drop(rig.submit(&greedy(&text(seed, 40), 30))));
+    rig.run(&greedy(&text(2, 2000), 1));
     for kept in [990, 500, 20] {
         assert_eq!(again_after_edit(&mut rig, &file, kept), 0);
     }
+}
+
+#[test]
+fn keystrokes_leave_a_chat_its_window() {
+    let (mut rig, chat) = (NOISE.rig(with_windows(40)), text(1, 500));
+    (2..12).for_each(|seed| drop(rig.run(&keystroke(&text(seed, 100)))));
+    rig.run(&greedy(&chat[..400], 1));
+    rig.run(&keystroke(&text(12, 100)));
+    assert_eq!(rig.run(&greedy(&chat, 1)).cached_tokens(), 400);
+}
+
+#[test]
+fn a_batch_of_more_sequences_than_states_leaves_keystrokes_their_cache() {
+    let (mut rig, file) = (NOISE.rig(with_states(32)), text(1, 400));
+    (2..50).for_each(|seed| drop(rig.submit(&greedy(&text(seed, 5), 100))));
+    (0..10).for_each(|_| rig.turn());
+    let cached = [300, 302, 304].map(|length| {
+        let client = rig.submit(&keystroke(&file[..length]));
+        (0..20).for_each(|_| rig.turn());
+        client.cached_tokens()
+    });
+    assert!(cached[1] >= 300 && cached[2] >= 302, "{cached:?}");
 }

@@ -25,6 +25,7 @@ pub fn as_in_transformers(
     let layer_of = |name: &str| name.strip_prefix("blk.")?.split('.').next()?.parse::<usize>().ok();
     let has_later = weights.keys().any(|name| name.contains(".nextn."));
     weights.retain(|name, _| !has_later || layer_of(name).is_none_or(|layer| layer < layers));
+    split_merged(config, &mut weights)?;
     let mut restored = Weights::new();
     while let Some((name, weight)) = weights.pop_first() {
         let mut partner = |own, other| {
@@ -60,6 +61,29 @@ pub fn as_in_transformers(
         restored.insert(architecture.weight_name(&name.replacen(part, new_part, 1)), weight);
     }
     Ok(restored)
+}
+
+/// The converter may put two matrices that read the same input one below the other.
+fn split_merged(config: &Config, weights: &mut Weights) -> Result<()> {
+    let Some(heads) = config.optional_size("linear_num_value_heads")? else { return Ok(()) };
+    let values = heads * config.size("linear_value_head_dim")?;
+    for (merged, [first, last], last_rows) in [
+        (".attn_qkv_gate.", [".attn_qkv.", ".attn_gate."], values),
+        (".ssm_beta_alpha.", [".ssm_beta.", ".ssm_alpha."], heads),
+    ] {
+        for name in Vec::from_iter(weights.keys().filter(|name| name.contains(merged)).cloned()) {
+            let Weight { tensor, dtype, .. } = weights.remove(&name).expect("it was just listed");
+            let cut = tensor.rows.saturating_sub(last_rows);
+            for (part, rows) in [(first, 0..cut), (last, cut..tensor.rows)] {
+                let shape = vec![rows.len(), tensor.columns];
+                weights.insert(
+                    name.replace(merged, part),
+                    Weight { shape, dtype, tensor: tensor.slice(rows) },
+                );
+            }
+        }
+    }
+    Ok(())
 }
 
 /// GGUF drops an axis of size 1.

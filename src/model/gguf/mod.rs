@@ -6,6 +6,7 @@ mod fields;
 mod header;
 mod layout;
 pub mod names;
+mod ollama;
 mod tensors;
 mod vocabulary;
 
@@ -38,7 +39,7 @@ impl Gguf {
         for path in parts {
             let (source, failed) = (watch.add(path)?, || format!("cannot use {}", path.display()));
             file_size(path)?;
-            let header = source.read(Header::read).with_context(failed)?;
+            let header = ollama::as_in_llama_cpp(source.read(Header::read).with_context(failed)?);
             let origin = path.file_name().unwrap_or_default().to_string_lossy();
             metadata.get_or_insert_with(|| Config::new(&origin, header.metadata));
             let mut unclaimed = header.file_bytes;

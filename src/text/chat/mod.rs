@@ -150,7 +150,12 @@ impl Templates {
         let template = self.for_tools.as_ref().filter(|_| !chat.tools.is_empty());
         let tool =
             |tool: &Tool| escaped(json!({"type": "function", "function": tool.function}), escape);
-        let tools: Vec<Value> = chat.tools.iter().map(tool).collect();
+        let mut tools: Vec<Value> = chat.tools.iter().map(tool).collect();
+        // OpenAI's API lets a tool go without what gpt-oss's template cannot do without.
+        for tool in tools.iter_mut().filter(|_| self.thinking.is_some_and(Thinking::has_channels)) {
+            tool["function"]["description"] =
+                tool["function"]["description"].as_str().unwrap_or_default().into();
+        }
         let mut messages: Vec<Value> =
             chat.messages.iter().map(|each| self.message(each, escape)).collect();
         if let Some(format) = self.calls.filter(|_| !self.lists_tools && !tools.is_empty()) {

@@ -26,8 +26,7 @@ const STACK_BYTES: usize = 512 << 20;
 /// A compilation cannot be stopped. While this many that took too long go on, no other starts.
 const MAX_OVERDUE: usize = 2;
 static OVERDUE: AtomicUsize = AtomicUsize::new(0);
-/// The compiler's messages quote lines of the grammar, which may be very long.
-const MESSAGE_BYTES: usize = 600;
+const MESSAGE_BYTES: usize = 300;
 
 pub struct Grammars {
     tokenizer: Arc<Tokenizer>,
@@ -60,7 +59,17 @@ impl Grammars {
         }
         let source = grammar.source.clone();
         let matcher = within_limits(move || new_matcher(&factory, &source))?.map_err(|error| {
+            // The lines that quote the grammar are not the client's own, as a rule, and are very long.
+            let is_quoted = |line: &str| {
+                line.split_once(" | ")
+                    .is_some_and(|(number, _)| number.trim().parse::<u32>().is_ok())
+            };
             let message = error.to_string();
+            let lines = message
+                .lines()
+                .map(str::trim)
+                .filter(|line| !is_quoted(line) && !line.chars().all(|c| c == '^'));
+            let message = Vec::from_iter(lines).join(" ");
             let message = &message[..boundary(&message, MESSAGE_BYTES)];
             Error::invalid("grammar", format!("the compiler refused it{QUOTING}{message}"))
         })?;

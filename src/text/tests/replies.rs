@@ -173,6 +173,9 @@ fn gpt_osss_channels_are_thoughts_an_answer_or_a_call() {
     let form = ReplyForm::new(thinking, calls, "Hi<|end|><|start|>assistant", None);
     let thought = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant";
     let call = written("<|channel|>commentary to=functions.edit <|constrain|>json<|message|>@");
+    let odd = format!("{thought}{thought}<|channel|>final <|constrain|>json<|message|>[1]");
+    let said = read(ReplyForm::new(thinking, None, "", None), &Chat::default(), &odd);
+    assert_eq!((&*said.thoughts, &*said.answer), ("Hm.Hm.", "[1]"));
     let list = Shape::Schema(json!({"type": "array"}));
     for (calling, shape) in
         [(Calling::Auto, None), (Calling::Auto, Some(&list)), (Calling::Required, None)]

@@ -192,13 +192,13 @@ impl PagePool {
         }
     }
 
-    /// Lets anyone evict the pages that editors have left, and returns whether there were any.
+    /// Lets anyone evict what editors have left, and returns whether there was any.
     pub fn end_protection(&mut self) -> bool {
         let had_any = self.protected.len() > 0;
         self.protect_at_most(0);
-        self.states.iter_mut().for_each(StatePool::end_protection);
-        self.windows.iter_mut().for_each(WindowPool::end_protection);
         had_any
+            | self.states.as_mut().is_some_and(StatePool::end_protection)
+            | self.windows.as_mut().is_some_and(WindowPool::end_protection)
     }
 
     fn protect_at_most(&mut self, count: usize) {

@@ -55,7 +55,8 @@ impl PagePool {
             let most = windows.reach().div_ceil(self.page_tokens) + 2;
             let wanted = most.min(length.div_ceil(self.page_tokens) - first_read);
             let shared = pages[first_read..].iter().filter(|&&id| windows.is_read(id)).count();
-            wanted + usize::from(source.is_some()) + spare <= windows.available() + shared
+            wanted + usize::from(source.is_some()) + spare
+                <= windows.available(table.is_editors) + shared
         });
         if !has_window || unheld + fresh + spare > self.available(table.is_editors) {
             return false;
@@ -96,7 +97,8 @@ impl PagePool {
     pub fn grow(&mut self, table: &mut PageTable, length: usize) -> bool {
         let pages = length.div_ceil(self.page_tokens);
         let fresh = pages.saturating_sub(table.pages.len());
-        let has_window = |windows: &WindowPool| pages <= table.window.end + windows.available();
+        let has_window =
+            |windows: &WindowPool| pages <= table.window.end + windows.available(table.is_editors);
         let fits = fresh <= self.available(table.is_editors)
             && self.windows.as_ref().is_none_or(has_window);
         if fits {
@@ -112,7 +114,7 @@ impl PagePool {
         for &page in
             table.pages.iter().take(length.div_ceil(self.page_tokens)).skip(table.window.end)
         {
-            if windows.available() == 0 && !windows.is_read(page) {
+            if windows.available(table.is_editors) == 0 && !windows.is_read(page) {
                 break;
             }
             windows.hold(page);
