@@ -85,12 +85,14 @@ def test_one_answer_on_every_family():
         ) as server:
             alone = [answers(server, [case])[0] for case in cases]
             bytes_per_token = (1 << 22) / figures(server)["kv_cache_capacity_tokens"]
-        flags += ["--threads=2", "--max-batch-tokens=13"]
+        # With steps of 29 tokens, only the roomy cache gives windows pages of their own.
+        flags += ["--threads=2", "--max-batch-tokens=29"]
+        with serve(*flags, f"--kv-cache-size={1 << 22}") as server:
+            check_one_answer(server, cases, alone, is_tight=False)
         # Beside four pages, a hybrid model has one state. The unit tests preempt those.
-        is_tight = not folder.name.startswith(("qwen3_5", "qwen3_next"))
-        size = bytes_per_token * 260 if is_tight else 1 << 22
-        with serve(*flags, f"--kv-cache-size={size:.0f}") as server:
-            check_one_answer(server, cases, alone, is_tight)
+        if not folder.name.startswith(("qwen3_5", "qwen3_next")):
+            with serve(*flags, f"--kv-cache-size={bytes_per_token * 260:.0f}") as server:
+                check_one_answer(server, cases, alone)
 
 
 @pytest.mark.parametrize("start", [serve, triton])
