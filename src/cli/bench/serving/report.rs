@@ -74,7 +74,7 @@ impl Report {
     pub fn add(&mut self, row: Summary) {
         let cells = [&row.ttft_ms, &row.tpot_ms, &row.itl_ms, &row.latency_ms].map(|spread| {
             let Some(Spread { mean, median, p99 }) = spread else { return format!("{:>27}", "-") };
-            format!("   {mean:8.1}{median:8.1}{p99:8.1}")
+            format!(" {mean:8.1} {median:8.1} {p99:8.1}")
         });
         println!(
             "{:<16} {:8.3} {:8.1} {:5.0}% {:6.0}%{}",
