@@ -1,9 +1,14 @@
 """Servers that tests share. A test that stops a server, or needs other flags, starts its own."""
 
+import signal
+
 import pytest
 from servers import MODEL, oracle, serve, triton
 
 pytest.register_assert_rewrite("wire")
+
+# Under `nohup`, the scripts that tests start could not catch this signal.
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 # Some tests know what the model writes with its own weights. test_engine.py runs the default, int8.
 FLAGS = ("--model", MODEL, "--device", "cpu", "--dtype", "bf16", "--kv-cache-size", "512MiB")

@@ -63,7 +63,7 @@ def test_a_fault_under_triton_fails_the_containers_check_or_ends_it(driver, tiny
 )
 def test_a_gpu_that_cannot_be_used_is_explained(driver, variable, value, cause):
     env = {**driver, f"WINGBEAT_EMULATED_{variable}": value}
-    automatic = run(WINGBEAT, "check", "gated", **env)
+    automatic = run(WINGBEAT, "check", "gated MLP", **env)
     assert automatic.returncode == 0
     assert cause in automatic.stderr
     assert automatic.stdout.startswith("Checking the CPU")
@@ -97,9 +97,9 @@ def test_auto_leaves_to_the_cpu_what_turing_cannot_serve(driver, tiny_model):
 
 
 def test_check_fails_on_a_faulty_gpu(driver):
-    passed = run(WINGBEAT, "check", "gated", **driver)
+    passed = run(WINGBEAT, "check", "gated MLP", **driver)
     assert (passed.returncode, passed.stdout.splitlines()[-1]) == (0, "1 of 1 checks passed")
-    failed = run(WINGBEAT, "check", "gated", **driver, WINGBEAT_EMULATED_FAULT="5")
+    failed = run(WINGBEAT, "check", "gated MLP", **driver, WINGBEAT_EMULATED_FAULT="5")
     assert failed.returncode == 1
     assert "FAIL  gated MLP" in failed.stdout
 
@@ -182,13 +182,13 @@ def test_the_driver_is_found_behind_a_toolkits_stub(driver, tmp_path):
     (real / "libcuda.so.1").symlink_to(driver["LD_LIBRARY_PATH"].split(":")[0] + "/libcuda.so")
 
     def checked():
-        return run(WINGBEAT, "check", "gated", LD_LIBRARY_PATH=f"{stubs}:{real}").stdout
+        return run(WINGBEAT, "check", "gated MLP", LD_LIBRARY_PATH=f"{stubs}:{real}").stdout
 
     assert checked().startswith("Checking Emulated GPU")
     # Container builds often give the stub the driver's own name too.
     (stubs / "libcuda.so.1").symlink_to("libcuda.so")
     assert checked().startswith("Checking Emulated GPU")
-    alone = run(WINGBEAT, "check", "gated", LD_LIBRARY_PATH=str(stubs))
+    alone = run(WINGBEAT, "check", "gated MLP", LD_LIBRARY_PATH=str(stubs))
     # Unless this machine has a driver of its own.
     assert "toolkit's stub" in alone.stderr or "(CUDA, sm_" in alone.stdout
 

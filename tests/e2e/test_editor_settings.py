@@ -11,6 +11,7 @@ SETTINGS = documented_settings()
 COMPLETION = {"prompt": "def", "max_tokens": 2}
 CHAT = {"messages": [{"role": "user", "content": "hi"}], "max_tokens": 2, "temperature": 0}
 INFILL = {"input_prefix": "def", "n_predict": 2}
+SEGMENTS = {"segments": {"prefix": "def", "suffix": ""}}
 # For each plugin: the setting with an address, what the plugin adds to that, and what it sends.
 REQUESTS = {
     "GitHub Copilot": [("overrideProxyUrl", "/v1/engines/wingbeat/completions", COMPLETION)],
@@ -19,6 +20,7 @@ REQUESTS = {
     "llama.vscode": [("endpoint", "/infill", INFILL)],
     "minuet for Neovim": [("end_point", "", COMPLETION)],
     "minuet for Emacs": [("end-point", "", COMPLETION)],
+    "Tabby's plugins": [("endpoint", "/v1/completions", SEGMENTS)],
     "Tabby": [("api_endpoint", "/completions", COMPLETION)],
     "twinny": [("API path", "", COMPLETION)],
     "vscode-fauxpilot": [("server", "/codegen/completions", COMPLETION)],

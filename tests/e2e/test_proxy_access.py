@@ -56,7 +56,7 @@ def test_the_open_routes_say_nothing_of_the_model(keyed):
 
 
 def test_no_prompt_key_or_token_is_logged_or_counted(keyed):
-    for path in (COMPLETIONS, "/secret", "/v1/engines/secret/completions?secret"):
+    for path in (COMPLETIONS, "/astray", "/secret-1", "/v1/engines/secret-1/completions?secret"):
         for body in (BODY, BODY | {"n": "secret"}, b"secret"):
             call(keyed, "/key/open%2Fsesame+1" + path, body, {"Authorization": "Bearer secret"})
     counts = call(keyed, "/metrics", None, BEARER).body.decode()
@@ -64,6 +64,8 @@ def test_no_prompt_key_or_token_is_logged_or_counted(keyed):
     eventually(lambda: re.search(r"/metrics: 200 OK\n\Z", keyed.log()))
     for record in (keyed.log(), counts):
         assert COMPLETIONS in record and "secret" not in record and "sesame" not in record
+    # A wrong route explains a refusal, but must not become a label.
+    assert "POST /astray with 404" in keyed.log() and "astray" not in counts
 
 
 def test_only_the_servers_own_page_may_call_it(tiny):

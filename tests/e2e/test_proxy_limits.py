@@ -41,7 +41,7 @@ BAD = {
     "the most that is tokenised": ({"prompt": "self" * 65536}, "context of 4096"),
     "one suffix for many prompts": ({"prompt": ["a"] * 256, "suffix": "a" * MEGABYTE}, "suffix"),
     "a suffix for ids": ({"prompt": [1], "suffix": "a"}, "suffix"),
-    "negative length": ({"max_tokens": -1}, "max_tokens"),
+    "negative length": ({"max_tokens": -2}, "max_tokens"),
     "fractional length": ({"max_tokens": 1.5}, "max_tokens"),
     "long": ({"max_tokens": 4096}, "max_tokens"),
     "huge length": ({"max_tokens": 1 << 64}, "max_tokens"),
