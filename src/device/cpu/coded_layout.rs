@@ -58,7 +58,8 @@ impl CodedPanels {
     /// What the kernel must add to the byte that it multiplies, to make it the level.
     pub fn lowest(&self) -> i8 {
         match (self.coding.levels, self.byte_dot) {
-            (Levels::Iq4 | Levels::Fp4 | Levels::Integer { bits: 8, .. }, ByteDot::Signed)
+            (Levels::Iq4 | Levels::Fp4, ByteDot::Signed)
+            | (Levels::Integer { bits: 8, .. }, ByteDot::Signed | ByteDot::Pairs)
             | (Levels::Fp8, _) => 0,
             (Levels::Iq4, _) => i8::MIN,
             (Levels::Fp4, _) => Levels::Fp4.table()[0],

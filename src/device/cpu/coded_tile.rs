@@ -15,7 +15,7 @@ use super::coded_layout::{ByteDot, CodedPanels, GROUP_WORDS, TRAILER_WORDS, byte
 use super::layout::Instruction;
 use super::matrix::STRIP;
 use super::prefetch::{CACHE_LINE, Part, Prefetcher};
-use super::simd::Simd;
+use super::simd::{Both, Simd};
 use crate::model::coding::{Coding, GROUP, Levels, Offsets, Steps};
 
 /// Enough to hide the unpacking, while the tile's sums stay in the first-level cache.
@@ -93,9 +93,6 @@ macro_rules! unrolled {
     };
 }
 
-/// One vector for each half of a panel's columns.
-type Both<S> = [<S as Simd>::Vector; 2];
-
 /// One word of codes, as the one, two or four operands that the instruction needs for it.
 type Operands<S> = [Both<S>; 4];
 
@@ -133,6 +130,8 @@ impl<S: Simd, const KIND: usize, const HALVES: bool, const OFFSETS: bool>
     /// Whether products are first added up in `i16`.
     const IN_PAIRS: bool =
         matches!((S::BYTE_DOT, Self::INSTRUCTION), (ByteDot::Pairs, Instruction::I8));
+    /// Whether codes are widened with their signs, so that their sums need no correction.
+    const WIDENED: bool = KIND == 8 && Self::OPERANDS == 2;
     /// The words whose products an `i16` can take: a word adds up to 2 x 127 times a code.
     const RUN: usize = match KIND {
         5 | FP4 => 4,
@@ -263,8 +262,8 @@ impl<S: Simd, const KIND: usize, const HALVES: bool, const OFFSETS: bool>
                 let vector = 2 * (word * Self::OPERANDS + operand) + half;
                 both[half] = if const { KIND == FP8 } {
                     S::load_fp8(codes.add(vector * S::LANES))
-                } else if const { KIND == 8 && Self::OPERANDS == 2 } {
-                    S::load_u8_pairs(codes.add(vector * 2 * S::LANES))
+                } else if const { Self::WIDENED } {
+                    S::load_i8_pairs(codes.add(vector * 2 * S::LANES))
                 } else if const { KIND == 8 } {
                     S::load(codes.add(vector * 4 * S::LANES))
                 } else if const { KIND == IQ4 || KIND == FP4 } {
@@ -378,7 +377,7 @@ impl<S: Simd, const KIND: usize, const HALVES: bool, const OFFSETS: bool>
                 };
             }
             let (mut exact, mut pairs) = ([[S::splat(0); 2]; ROWS], [[S::splat(0); 2]; ROWS]);
-            if !OFFSETS && KIND != FP8 {
+            if !OFFSETS && KIND != FP8 && !Self::WIDENED {
                 for row in 0..ROWS {
                     exact[row] = [splat!(row, trailer + 1 + part); 2];
                 }
@@ -391,6 +390,11 @@ impl<S: Simd, const KIND: usize, const HALVES: bool, const OFFSETS: bool>
                     };
                     for row in 0..ROWS {
                         let x = splat!(row, (part * Self::WORDS + word) * Self::OPERANDS + operand);
+                        if const { matches!(Self::INSTRUCTION, Instruction::I16) } {
+                            let starts = Self::WIDENED && word + operand == 0;
+                            exact[row] = S::dot_i16_both((!starts).then_some(exact[row]), x, both);
+                            continue;
+                        }
                         for half in 0..2 {
                             let codes = both[half];
                             let (sum, pair) = (&mut exact[row][half], &mut pairs[row][half]);
@@ -405,7 +409,6 @@ impl<S: Simd, const KIND: usize, const HALVES: bool, const OFFSETS: bool>
                                     }
                                 }
                                 Instruction::I8 => *sum = S::dot_bytes(*sum, codes, x),
-                                Instruction::I16 => *sum = S::dot_i16(*sum, x, codes),
                                 _ => *sum = S::dot_f32(*sum, x, codes),
                             }
                         }

@@ -25,14 +25,12 @@ impl Lead {
     /// Reading is fastest a page ahead, but more rows gain more from finding all in the first-level
     /// cache.
     const FAR: Self = Self { few_rows: 4608, more_rows: 2048 };
-    /// Zen 4 reads up to a quarter faster with hints that are only a few lines ahead.
+    /// Zen 3 and Zen 4 read up to a quarter faster with hints that are only a few lines ahead.
     const NEAR: Self = Self { few_rows: 384, more_rows: 384 };
 
     pub fn for_this_cpu() -> Self {
         let info = read_to_string("/proc/cpuinfo").unwrap_or_default();
-        let is_zen_4_or_later = field(&info, "vendor_id") == Some("AuthenticAMD")
-            && field(&info, "flags").is_some_and(|flags| flags.contains("avx512f"));
-        if is_zen_4_or_later { Self::NEAR } else { Self::FAR }
+        if field(&info, "vendor_id") == Some("AuthenticAMD") { Self::NEAR } else { Self::FAR }
     }
 
     pub fn bytes(self, rows: usize) -> usize {

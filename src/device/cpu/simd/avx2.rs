@@ -1,6 +1,6 @@
 use std::arch::x86_64::{_mm256_castps_si256 as bits, _mm256_castsi256_ps as floats, *};
 
-use super::{ByteDot, Simd};
+use super::{Both, ByteDot, Simd};
 
 /// With `VNNI`: Intel's desktops and laptops from Alder Lake on.
 pub struct Avx2<const VNNI: bool>;
@@ -67,8 +67,8 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
     }
 
     #[inline(always)]
-    unsafe fn load_u8_pairs(from: *const u8) -> __m256 {
-        floats(_mm256_cvtepu8_epi16(_mm_loadu_si128(from.cast())))
+    unsafe fn load_i8_pairs(from: *const u8) -> __m256 {
+        floats(_mm256_cvtepi8_epi16(_mm_loadu_si128(from.cast())))
     }
 
     #[inline(always)]
@@ -124,6 +124,16 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
     }
 
     #[inline(always)]
+    unsafe fn dot_i16_both(sums: Option<Both<Self>>, x: __m256, codes: Both<Self>) -> Both<Self> {
+        // Zen 3 is faster with both products before either sum.
+        let products = [pair_products(x, codes[0]), pair_products(x, codes[1])];
+        match sums {
+            Some(sums) => [add_i32(sums[0], products[0]), add_i32(sums[1], products[1])],
+            None => products,
+        }
+    }
+
+    #[inline(always)]
     unsafe fn dot_bytes(sum: __m256, codes: __m256, x: __m256) -> __m256 {
         if VNNI {
             in_order!("avx2,avxvnni", ymm_reg: __m256, sum, codes, x, "{{vex}} vpdpbusd {sum}, {a}, {b}")
@@ -147,6 +157,27 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         _mm256_cvtepi32_ps(bits(value))
     }
 }
+
+/// Defines a function that is one instruction, which keeps its place as in `in_order`.
+macro_rules! instruction {
+    ($name:ident, $code:literal) => {
+        #[inline]
+        #[target_feature(enable = "avx2")]
+        unsafe fn $name(a: __m256, b: __m256) -> __m256 {
+            let result;
+            std::arch::asm!(
+                concat!($code, " {}, {}, {}"),
+                lateout(ymm_reg) result,
+                in(ymm_reg) a,
+                in(ymm_reg) b,
+                options(nomem, nostack, preserves_flags),
+            );
+            result
+        }
+    };
+}
+instruction!(pair_products, "vpmaddwd");
+instruction!(add_i32, "vpaddd");
 
 /// A shift by 16 bits. Intel shifts on the ports that multiply and shuffles on another, and the
 /// compiler would turn the shuffle's intrinsic back into a shift.

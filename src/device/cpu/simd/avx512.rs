@@ -83,8 +83,8 @@ impl<const VNNI: bool, const BF16: bool> Simd for Avx512<VNNI, BF16> {
     }
 
     #[inline(always)]
-    unsafe fn load_u8_pairs(from: *const u8) -> __m512 {
-        floats(_mm512_cvtepu8_epi16(_mm256_loadu_si256(from.cast())))
+    unsafe fn load_i8_pairs(from: *const u8) -> __m512 {
+        floats(_mm512_cvtepi8_epi16(_mm256_loadu_si256(from.cast())))
     }
 
     #[inline(always)]

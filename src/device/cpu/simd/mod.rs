@@ -37,6 +37,9 @@ pub mod avx512;
 pub mod neon;
 pub mod portable;
 
+/// One vector for each half of a panel's columns.
+pub type Both<S> = [<S as Simd>::Vector; 2];
+
 /// A vector is `LANES` words of 32 bits. A word is an `f32`, an `i32`, two 16-bit values or four bytes.
 ///
 /// # Safety
@@ -73,8 +76,8 @@ pub trait Simd: Sync + 'static {
     unsafe fn load_bf16(from: *const u8) -> [Self::Vector; 2];
     /// `LANES` signed bytes, as `f32`.
     unsafe fn load_i8(from: *const u8) -> Self::Vector;
-    /// `2 * LANES` unsigned bytes, as pairs of `i16`.
-    unsafe fn load_u8_pairs(from: *const u8) -> Self::Vector;
+    /// `2 * LANES` signed bytes, as pairs of `i16`.
+    unsafe fn load_i8_pairs(from: *const u8) -> Self::Vector;
     /// `LANES` values of FP8, as `f32` and 256 times too small: their bits are taken for an `f16`'s.
     unsafe fn load_fp8(from: *const u8) -> Self::Vector;
 
@@ -93,6 +96,16 @@ pub trait Simd: Sync + 'static {
     unsafe fn dot_f32(sum: Self::Vector, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     /// Adds both products of each pair of `i16` to an `i32`.
     unsafe fn dot_i16(sum: Self::Vector, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// [`Simd::dot_i16`] of `x` with each of two vectors, which starts the sums if there are none.
+    #[inline(always)]
+    unsafe fn dot_i16_both(
+        sums: Option<Both<Self>>,
+        x: Self::Vector,
+        codes: Both<Self>,
+    ) -> Both<Self> {
+        let sums = sums.unwrap_or([Self::splat(0); 2]);
+        [Self::dot_i16(sums[0], x, codes[0]), Self::dot_i16(sums[1], x, codes[1])]
+    }
     /// Adds the products of codes and signed bytes, as [`Simd::BYTE_DOT`] says.
     unsafe fn dot_bytes(sum: Self::Vector, codes: Self::Vector, x: Self::Vector) -> Self::Vector;
     /// The sums, as `i16`, of each two such products. The codes are below 128.

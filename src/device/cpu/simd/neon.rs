@@ -63,8 +63,8 @@ impl<const DOT: bool> Simd for Neon<DOT> {
     }
 
     #[inline(always)]
-    unsafe fn load_u8_pairs(from: *const u8) -> float32x4_t {
-        vreinterpretq_f32_u16(vmovl_u8(vld1_u8(from)))
+    unsafe fn load_i8_pairs(from: *const u8) -> float32x4_t {
+        vreinterpretq_f32_s16(vmovl_s8(vld1_s8(from.cast())))
     }
 
     #[inline(always)]

@@ -76,8 +76,8 @@ impl<const N: usize, const TILE_ROWS: usize, const BF16_DOT: bool, const BYTE_DO
     }
 
     #[inline(never)]
-    unsafe fn load_u8_pairs(from: *const u8) -> [u32; N] {
-        from.cast::<[[u8; 2]; N]>().read().map(|[low, high]| u32::from_le_bytes([low, 0, high, 0]))
+    unsafe fn load_i8_pairs(from: *const u8) -> [u32; N] {
+        from.cast::<[[i8; 2]; N]>().read().map(|pair| bytemuck::cast(pair.map(i16::from)))
     }
 
     #[inline(never)]
