@@ -120,7 +120,7 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
 
     #[inline(always)]
     unsafe fn dot_i16(sum: __m256, a: __m256, b: __m256) -> __m256 {
-        in_order!("avx2", ymm_reg: __m256, sum, a, b, "vpmaddwd {t}, {a}, {b}; vpaddd {sum}, {sum}, {t}", t)
+        add_i32(sum, pair_products(a, b))
     }
 
     #[inline(always)]
