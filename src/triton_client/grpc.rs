@@ -13,6 +13,7 @@ impl ModelInferRequest {
         };
         Self {
             model_name: model.into(),
+            model_version: String::new(),
             id: String::new(),
             inputs: inputs.iter().map(header).collect(),
             raw_input_contents: inputs.iter().map(|tensor| tensor.bytes().to_vec()).collect(),

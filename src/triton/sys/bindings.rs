@@ -268,6 +268,13 @@ pub struct Triton {
         ) -> *mut TRITONSERVER_Error,
         ::libloading::Error,
     >,
+    pub TRITONBACKEND_ModelVersion: Result<
+        unsafe extern "C" fn(
+            model: *mut TRITONBACKEND_Model,
+            version: *mut u64,
+        ) -> *mut TRITONSERVER_Error,
+        ::libloading::Error,
+    >,
     pub TRITONBACKEND_ModelServer: Result<
         unsafe extern "C" fn(
             model: *mut TRITONBACKEND_Model,
@@ -563,6 +570,8 @@ impl Triton {
             .get(b"TRITONBACKEND_BackendAttributeAddPreferredInstanceGroup\0")
             .map(|sym| *sym);
         let TRITONBACKEND_ModelName = __library.get(b"TRITONBACKEND_ModelName\0").map(|sym| *sym);
+        let TRITONBACKEND_ModelVersion =
+            __library.get(b"TRITONBACKEND_ModelVersion\0").map(|sym| *sym);
         let TRITONBACKEND_ModelServer =
             __library.get(b"TRITONBACKEND_ModelServer\0").map(|sym| *sym);
         let TRITONBACKEND_ModelRepository =
@@ -646,6 +655,7 @@ impl Triton {
             TRITONBACKEND_ApiVersion,
             TRITONBACKEND_BackendAttributeAddPreferredInstanceGroup,
             TRITONBACKEND_ModelName,
+            TRITONBACKEND_ModelVersion,
             TRITONBACKEND_ModelServer,
             TRITONBACKEND_ModelRepository,
             TRITONBACKEND_ModelConfig,
@@ -899,6 +909,15 @@ impl Triton {
         name: *mut *const ::std::os::raw::c_char,
     ) -> *mut TRITONSERVER_Error {
         (self.TRITONBACKEND_ModelName.as_ref().expect("Expected function, got error."))(model, name)
+    }
+    pub unsafe fn TRITONBACKEND_ModelVersion(
+        &self,
+        model: *mut TRITONBACKEND_Model,
+        version: *mut u64,
+    ) -> *mut TRITONSERVER_Error {
+        (self.TRITONBACKEND_ModelVersion.as_ref().expect("Expected function, got error."))(
+            model, version,
+        )
     }
     pub unsafe fn TRITONBACKEND_ModelServer(
         &self,
