@@ -29,9 +29,15 @@ pub struct Card {
     /// The markers of the prefix, the suffix and the middle, where a GGUF names them.
     pub fim_tokens: Option<[u32; 3]>,
     pub sampling: SamplingDefaults,
+    /// The stop strings of a request that names none. Only Ollama's models have these, or a `system`.
+    pub stops: Vec<String>,
+    /// The system message of a chat that has none.
+    pub system: Option<String>,
+    /// Whether Ollama has a template for its chats, in a language that is not read.
+    pub has_ollama_template: bool,
 }
 
-/// The sampling settings of `generation_config.json`.
+/// The sampling settings of `generation_config.json`, of a GGUF or of Ollama's parameters.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct SamplingDefaults {
     pub temperature: Option<f32>,
@@ -39,6 +45,8 @@ pub struct SamplingDefaults {
     pub top_p: Option<f32>,
     pub min_p: Option<f32>,
     pub repetition_penalty: Option<f32>,
+    pub presence_penalty: Option<f32>,
+    pub frequency_penalty: Option<f32>,
 }
 
 impl Card {
@@ -79,27 +87,55 @@ impl Card {
             guessed_end_tokens: config.get("gguf_guessed_end_ids")?.unwrap_or_default(),
             fim_tokens: (config.get::<[u32; 3]>("gguf_fim_token_ids").ok().flatten())
                 .filter(|ids| ids.iter().all(|&id| (id as usize) < vocab_size)),
-            sampling: SamplingDefaults::read(&generation)?,
+            sampling: SamplingDefaults::of_generation_config(&generation)?,
+            ..Self::default()
         })
     }
 }
 
 impl SamplingDefaults {
-    fn read(generation: &Config) -> Result<Self> {
-        let greedy = generation.get("do_sample")? == Some(false);
-        let top_k = generation.get::<i64>("top_k")?;
+    fn of_generation_config(generation: &Config) -> Result<Self> {
+        let mut this = Self::read(generation, "", ["temperature", "repetition_penalty"])?;
+        // OpenAI's clients expect a sample unless they ask otherwise, whatever the model prefers.
+        let is_greedy = generation.get("do_sample")? == Some(false);
+        this.temperature = this.temperature.filter(|&temperature| temperature > 0.0 && !is_greedy);
+        Ok(this)
+    }
+
+    /// Each key begins with `prefix`. Formats have their own names for the temperature and for the
+    /// repetition penalty.
+    pub(super) fn read(
+        file: &Config,
+        prefix: &str,
+        [temperature, repetition]: [&str; 2],
+    ) -> Result<Self> {
+        let within = |name: &str, range| file.within(&format!("{prefix}{name}"), range);
         Ok(Self {
-            temperature: if greedy {
-                Some(0.0)
-            } else {
-                generation.within("temperature", 0.0..=1e4)?
-            },
+            temperature: within(temperature, 0.0..=1e4)?,
             // -1 is a common way to write "off".
-            top_k: top_k.map(|k| u32::try_from(k).unwrap_or(0)),
-            top_p: generation.within("top_p", 0.0..=1.0)?,
-            min_p: generation.within("min_p", 0.0..=1.0)?,
-            repetition_penalty: generation.within("repetition_penalty", 1e-4..=1e4)?,
+            top_k: file
+                .get::<i64>(&format!("{prefix}top_k"))?
+                .map(|k| u32::try_from(k).unwrap_or(0)),
+            top_p: within("top_p", 0.0..=1.0)?,
+            min_p: within("min_p", 0.0..=1.0)?,
+            // Ollama's users write 0 for "off".
+            repetition_penalty: within(repetition, 0.0..=1e4)?.filter(|&penalty| penalty >= 1e-4),
+            presence_penalty: within("presence_penalty", -1e4..=1e4)?,
+            frequency_penalty: within("frequency_penalty", -1e4..=1e4)?,
         })
+    }
+
+    /// With `other`'s settings for those that it lacks.
+    pub(super) fn or(self, other: Self) -> Self {
+        Self {
+            temperature: self.temperature.or(other.temperature),
+            top_k: self.top_k.or(other.top_k),
+            top_p: self.top_p.or(other.top_p),
+            min_p: self.min_p.or(other.min_p),
+            repetition_penalty: self.repetition_penalty.or(other.repetition_penalty),
+            presence_penalty: self.presence_penalty.or(other.presence_penalty),
+            frequency_penalty: self.frequency_penalty.or(other.frequency_penalty),
+        }
     }
 }
 

@@ -8,7 +8,7 @@ use serde_json::Value;
 use super::config::Config;
 use super::families::Family;
 use super::files::{Files, Place};
-use super::gguf::{Gguf, names};
+use super::gguf::{self, Gguf, names};
 use super::hub::{Commit, HubName};
 use super::ollama::{self, OllamaModel};
 use super::store::{Method, Store};
@@ -18,10 +18,23 @@ use super::{Card, Model, fauxpilot, fingerprint, read_json, rope, tokenizer};
 pub struct Checkpoint {
     files: Files,
     form: Form,
+    /// Its entry in Ollama's store, if it was named by that.
+    ollama: Option<OllamaModel>,
 }
 
-/// Whether the files have what is wanted in `transformers`' form.
-type Enough = fn(&Files) -> bool;
+/// What a checkpoint is looked up for.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Wanted {
+    Model,
+    Tokenizer,
+}
+
+impl Wanted {
+    /// Whether the files have it in `transformers`' form.
+    fn is_in(self, files: &Files) -> bool {
+        self == Self::Tokenizer && files.has("tokenizer.json") || Store::is_in(files)
+    }
+}
 
 enum Form {
     Transformers,
@@ -46,29 +59,31 @@ pub fn local_path(name: &str) -> PathBuf {
 impl Checkpoint {
     /// `name` is a hub id, a Hugging Face or FauxPilot folder, a GGUF file or a model of Ollama's.
     pub fn locate(name: &str) -> Result<Self> {
-        Self::find(name, Store::is_in)
+        Self::find(name, Wanted::Model)
     }
 
     /// The same, if only its tokenizer is wanted. A `tokenizer.json` then comes before any GGUF.
     pub fn locate_tokenizer(name: &str) -> Result<Self> {
-        Self::find(name, |files| files.has("tokenizer.json") || Store::is_in(files))
+        Self::find(name, Wanted::Tokenizer)
     }
 
-    fn find(name: &str, is_enough: Enough) -> Result<Self> {
+    fn find(name: &str, wanted: Wanted) -> Result<Self> {
         let path = local_path(name);
         if path.is_dir() {
-            return Self::of(Files::new(Place::Folder(path)), None, is_enough);
+            return Self::of(Files::new(Place::Folder(path)), None, wanted);
         }
         if path.exists() {
             return Self::of_file(&path);
         }
         if let Some(name) = name.strip_prefix(ollama::PREFIX) {
             let model = OllamaModel::find(name)?;
-            return Self::of_gguf(Files::new(Place::Alone(model.name.clone())), &[model.gguf()?]);
+            let gguf =
+                Self::of_gguf(Files::new(Place::Alone(model.name.clone())), &[model.gguf()?])?;
+            return Ok(Self { ollama: Some(model), ..gguf });
         }
         ensure!(!names::is_gguf(name), "there is no file {name}");
         let not_found = || format!("{name:?} is neither a folder nor a hub id such as owner/model");
-        Self::on_hub(&HubName::parse(name).with_context(not_found)?, Commit::Cached, is_enough)
+        Self::on_hub(&HubName::parse(name).with_context(not_found)?, Commit::Cached, wanted)
     }
 
     /// Gives the hub's latest commit of `name` to `fetch`, and makes it the cache's if that succeeds.
@@ -78,7 +93,7 @@ impl Checkpoint {
         fetch: impl FnOnce(&Self) -> Result<()>,
     ) -> Result<(String, Option<String>)> {
         let name = HubName::parse(name).context("that is not a hub id such as owner/model")?;
-        let checkpoint = Self::on_hub(&name, Commit::Latest, Store::is_in)?;
+        let checkpoint = Self::on_hub(&name, Commit::Latest, Wanted::Model)?;
         fetch(&checkpoint)?;
         let Place::Hub(repository) = &checkpoint.files.place else { bail!("{name} is a folder") };
         // The quantisations that are here must go on working with no network.
@@ -87,28 +102,31 @@ impl Checkpoint {
         Ok((repository.commit().into(), repository.make_current()?))
     }
 
-    fn on_hub(name: &HubName, commit: Commit, is_enough: Enough) -> Result<Self> {
-        Self::of(Files::on_hub(name, commit)?, name.quantization.as_deref(), is_enough)
+    fn on_hub(name: &HubName, commit: Commit, wanted: Wanted) -> Result<Self> {
+        Self::of(Files::on_hub(name, commit)?, name.quantization.as_deref(), wanted)
     }
 
     /// It is one of the GGUFs among `files` if a `quantization` is named, or the others are not enough.
-    pub(super) fn of(files: Files, quantization: Option<&str>, is_enough: Enough) -> Result<Self> {
+    pub(super) fn of(files: Files, quantization: Option<&str>, wanted: Wanted) -> Result<Self> {
         if let Place::Folder(path) = &files.place
             && let Some(folder) = fauxpilot::Folder::find(path, &files.watch)?
         {
-            return Ok(Self { files, form: Form::FauxPilot(folder) });
+            return Ok(Self { files, form: Form::FauxPilot(folder), ollama: None });
         }
         let listed =
-            if quantization.is_none() && is_enough(&files) { Vec::new() } else { files.names() };
+            if quantization.is_none() && wanted.is_in(&files) { Vec::new() } else { files.names() };
         if quantization.is_none() && !listed.iter().any(|name| names::is_gguf(name)) {
-            return Ok(Self { files, form: Form::Transformers });
+            return Ok(Self { files, form: Form::Transformers, ollama: None });
         }
         let chosen = names::choose(&listed, quantization)
             .with_context(|| format!("cannot use {}", files.name()))?;
-        let parts = names::parts(chosen)
-            .iter()
-            .map(|part| files.require(part))
-            .collect::<Result<Vec<_>>>()?;
+        let parts = names::parts(chosen);
+        if let (Place::Hub(repository), Wanted::Model) = (&files.place, wanted) {
+            for part in &parts {
+                repository.check_start(part, gguf::HEADER_BYTES, gguf::check_header)?;
+            }
+        }
+        let parts = parts.iter().map(|part| files.require(part)).collect::<Result<Vec<_>>>()?;
         Self::of_gguf(files, &parts)
     }
 
@@ -126,7 +144,7 @@ impl Checkpoint {
     }
 
     fn of_gguf(files: Files, parts: &[PathBuf]) -> Result<Self> {
-        Ok(Self { form: Form::Gguf(Gguf::open(parts, &files.watch)?), files })
+        Ok(Self { form: Form::Gguf(Gguf::open(parts, &files.watch)?), files, ollama: None })
     }
 
     /// Such a folder holds no tokenizer.
@@ -175,7 +193,11 @@ impl Checkpoint {
             Form::FauxPilot(folder) => {
                 Card::read(&folder.name().unwrap_or(name), &config, &self.files)
             }
-            Form::Gguf(_) => Card::read(&name, &config, &Files::new(Place::Alone(name.clone()))),
+            Form::Gguf(gguf) => {
+                let card = Card::read(&name, &config, &Files::new(Place::Alone(name.clone())))?;
+                let card = Card { sampling: gguf.sampling()?, ..card };
+                self.ollama.iter().try_fold(card, |card, model| model.add_settings(card))
+            }
         }
     }
 

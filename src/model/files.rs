@@ -44,9 +44,7 @@ impl Files {
     }
 
     pub fn get(&self, name: &str) -> Result<Option<PathBuf>> {
-        // A shard's name comes from the checkpoint's own index.
-        let inside = Path::new(name).components().all(|part| matches!(part, Component::Normal(_)));
-        ensure!(inside && !name.is_empty(), "{name:?} is not a file inside the checkpoint");
+        check_name(name)?;
         let path = match &self.place {
             // A dangling link counts, so that it is reported and not taken for an absent file.
             Place::Folder(folder) => {
@@ -93,6 +91,13 @@ impl Files {
             Place::Alone(name) => anyhow::anyhow!("{name} has no {what}"),
         }
     }
+}
+
+/// A file's name may come from the checkpoint's own index, or from the hub's list.
+pub fn check_name(name: &str) -> Result<()> {
+    let inside = Path::new(name).components().all(|part| matches!(part, Component::Normal(_)));
+    ensure!(inside && !name.is_empty(), "{name:?} is not a file inside the checkpoint");
+    Ok(())
 }
 
 /// Refuses a Git LFS pointer, which a clone leaves in place of each large file.

@@ -1,15 +1,18 @@
-//! Ollama's store of models, which is only read. A model is a manifest that names its GGUF by a hash.
+//! Ollama's store of models, which is only read. A model is a manifest that names its layers by
+//! their hashes: a GGUF, and maybe parameters, a system message and a template.
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 
-use super::read::{names_in, read_json};
+use super::config::Config;
+use super::read::{names_in, read_json, read_text};
+use super::{Card, SamplingDefaults};
 
 pub const PREFIX: &str = "ollama:";
-const MODEL: &str = "application/vnd.ollama.image.model";
-const ADAPTER: &str = "application/vnd.ollama.image.adapter";
+/// What each layer's media type begins with.
+const LAYER_TYPE: &str = "application/vnd.ollama.image.";
 /// Ollama's service on Linux runs as its own user, with this home.
 const SERVICE_HOME: &str = "/usr/share/ollama";
 
@@ -63,19 +66,46 @@ impl OllamaModel {
     }
 
     pub fn gguf(&self) -> Result<PathBuf> {
-        let Manifest { layers } = read_json(&self.manifest)?;
-        let of_type = |kind| layers.iter().find(|layer| layer.media_type == kind);
         ensure!(
-            of_type(ADAPTER).is_none(),
+            self.layer("adapter")?.is_none(),
             "{} has a LoRA adapter; merge that into its base model",
             self.name
         );
-        match of_type(MODEL).and_then(|layer| layer.digest.strip_prefix("sha256:")) {
-            Some(hash) if hash.bytes().all(|byte| byte.is_ascii_hexdigit()) => {
-                Ok(self.store.join("blobs").join(format!("sha256-{hash}")))
-            }
-            _ => bail!("{} has no GGUF on this machine", self.name),
-        }
+        self.layer("model")?.with_context(|| format!("{} has no GGUF on this machine", self.name))
+    }
+
+    /// Adds the model's other layers to the `card` of its GGUF. Its parameters outrank the GGUF's
+    /// settings, and those outrank Ollama's own defaults.
+    pub(super) fn add_settings(&self, card: Card) -> Result<Card> {
+        let text = |kind| self.layer(kind)?.as_deref().map(read_text).transpose();
+        let fields = self.layer("params")?.as_deref().map(read_json).transpose()?;
+        let origin = format!("the parameters of {}", self.name);
+        let parameters = Config::new(&origin, fields.unwrap_or_default());
+        let own = SamplingDefaults::read(&parameters, "", ["temperature", "repeat_penalty"])?;
+        let (temperature, top_k, top_p) = (Some(0.8), Some(40), Some(0.9));
+        let usual = SamplingDefaults { temperature, top_k, top_p, ..SamplingDefaults::default() };
+        let is_for_chats =
+            |template: String| [".Messages", ".System"].iter().any(|it| template.contains(it));
+        Ok(Card {
+            sampling: own.or(card.sampling).or(usual),
+            stops: parameters.get("stop")?.unwrap_or_default(),
+            system: text("system")?.filter(|text| !text.is_empty()),
+            has_ollama_template: text("template")?.is_some_and(is_for_chats),
+            ..card
+        })
+    }
+
+    /// The file of the layer of this `kind`, if the model has one.
+    fn layer(&self, kind: &str) -> Result<Option<PathBuf>> {
+        let Manifest { layers } = read_json(&self.manifest)?;
+        let is_it = |layer: &&Layer| layer.media_type.strip_prefix(LAYER_TYPE) == Some(kind);
+        let Some(Layer { digest, .. }) = layers.iter().find(is_it) else { return Ok(None) };
+        let hash = digest
+            .strip_prefix("sha256:")
+            .filter(|hash| hash.bytes().all(|byte| byte.is_ascii_hexdigit()));
+        let hash =
+            hash.with_context(|| format!("the {kind} layer of {} has no SHA-256", self.name))?;
+        Ok(Some(self.store.join("blobs").join(format!("sha256-{hash}"))))
     }
 }
 

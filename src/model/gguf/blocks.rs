@@ -3,6 +3,7 @@
 
 use half::f16;
 
+use super::grids;
 use crate::model::coding::{Coding, GROUP, Group, IQ4_LEVELS, Levels, Offsets, Steps};
 
 #[derive(Clone, Copy)]
@@ -15,6 +16,9 @@ pub struct BlockType {
 }
 
 type Read = fn(&[u8], &mut [Group]);
+
+/// Its scale is half of an `f16`, which an `f16` cannot always hold.
+const IQ3_XXS: u32 = 18;
 
 impl BlockType {
     pub fn of(type_id: u32) -> Option<Self> {
@@ -30,14 +34,17 @@ impl BlockType {
             12 => (unsigned(4), Steps::OfGroups, 144, q4_k),
             13 => (unsigned(5), Steps::OfGroups, 176, q5_k),
             14 => (signed(6), Steps::OfHalves, 210, q6_k),
+            IQ3_XXS => (signed(6), Steps::OfGroups, 98, iq3_xxs),
             20 => (Levels::Iq4, Steps::Ones, 18, iq4_nl),
+            21 => (signed(5), Steps::OfGroups, 110, iq3_s),
             23 => (Levels::Iq4, Steps::OfGroups, 136, iq4_xs),
             39 => (Levels::Fp4, Steps::Ones, 17, mxfp4),
             _ => return None,
         };
         let offsets = if levels == unsigned(levels.bits()) { Offsets::Any } else { Offsets::Zero };
         let span = if steps == Steps::Ones { 1 } else { 8 };
-        Some(Self { coding: Coding { levels, offsets, steps, span, wide: false }, bytes, read })
+        let wide = type_id == IQ3_XXS;
+        Some(Self { coding: Coding { levels, offsets, steps, span, wide }, bytes, read })
     }
 
     pub fn weights(self) -> usize {
@@ -50,9 +57,7 @@ pub fn unread_type(type_id: u32) -> (String, &'static str) {
     let (name, instead) = match type_id {
         16 => ("IQ2_XXS", "Q2_K"),
         17 => ("IQ2_XS", "Q2_K"),
-        18 => ("IQ3_XXS", "Q3_K_S"),
         19 => ("IQ1_S", "Q2_K"),
-        21 => ("IQ3_S", "Q3_K_M"),
         22 => ("IQ2_S", "Q2_K"),
         29 => ("IQ1_M", "Q2_K"),
         34 => ("TQ1_0", "Q2_K"),
@@ -158,6 +163,32 @@ fn q6_k(block: &[u8], out: &mut [Group]) {
     let steps = |half: usize| [block[192 + half].cast_signed().into(), 1];
     let level = |at| (field::<2, 32>(&block[128..], at) << 4 | field::<4, 64>(block, at)) - 32;
     fill(out, (half_at(block, 208), 0.0), steps, level);
+}
+
+/// Each eight weights have seven bits of sign, and the eighth makes the number of negatives even.
+/// A group's four sets of signs and its step share a word.
+fn iq3_xxs(block: &[u8], out: &mut [Group]) {
+    let word =
+        |group: usize| u32::from_le_bytes(std::array::from_fn(|at| block[66 + 4 * group + at]));
+    let level = |at: usize| {
+        let seven = word(at / GROUP) >> (at % GROUP / 8 * 7) & 127;
+        let signs = seven | (seven.count_ones() & 1) << 7;
+        let size = [2, 6, 10, 14, 18, 22, 26, 31]
+            [grids::digit(grids::IQ3_XXS[usize::from(block[2 + at / 4])], at % 4)];
+        if signs >> (at % 8) & 1 == 0 { size } else { -size }
+    };
+    let steps = |half| [2 * (word(half / 2) >> 28) as i32 + 1, 1];
+    fill(out, (half_at(block, 0) / 2.0, 0.0), steps, level);
+}
+
+fn iq3_s(block: &[u8], out: &mut [Group]) {
+    let level = |at: usize| {
+        let point = field::<1, 1>(&block[66..], at / 4) << 8 | i32::from(block[2 + at / 4]);
+        let size = 2 * grids::digit(grids::IQ3_S[point as usize], at % 4) as i32 + 1;
+        if field::<1, 1>(&block[74..], at) == 0 { size } else { -size }
+    };
+    let steps = |half| [2 * field::<4, 1>(&block[106..], half / 2) + 1, 1];
+    fill(out, (half_at(block, 0), 0.0), steps, level);
 }
 
 fn iq4_level(bytes: &[u8], at: usize) -> i32 {

@@ -9,7 +9,7 @@ use serde_json::{Map, Value};
 
 const MAGIC: &[u8; 4] = b"GGUF";
 /// The largest vocabularies take a fifth of this many bytes, and two thirds of this many values.
-const HEADER_BYTES: u64 = 64 << 20;
+pub const HEADER_BYTES: u64 = 64 << 20;
 const VALUES: u64 = 1 << 21;
 const KEYS: u64 = 1 << 12;
 const TENSORS: u64 = 1 << 16;

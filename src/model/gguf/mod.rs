@@ -3,6 +3,7 @@
 mod architectures;
 mod blocks;
 mod fields;
+mod grids;
 mod header;
 mod layout;
 pub mod names;
@@ -11,18 +12,21 @@ mod tensors;
 mod vocabulary;
 
 use std::collections::BTreeMap;
+use std::fs::File;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
+use super::SamplingDefaults;
 use super::config::Config;
 use super::files::file_size;
 use super::store::{Entry, Store};
 use super::watch::Watch;
 use architectures::Architecture;
+pub use header::HEADER_BYTES;
 use header::Header;
-use tensors::Weight;
+use tensors::{Storage, Weight};
 
 type Weights = BTreeMap<String, Weight>;
 
@@ -30,6 +34,26 @@ pub struct Gguf {
     metadata: Config,
     /// By GGUF's names.
     weights: Weights,
+}
+
+/// Refuses a file that could not be served, as far as its header tells. `start` need hold only the
+/// first `HEADER_BYTES` of the file, so that the rest is not downloaded in vain.
+pub fn check_header(start: &File) -> Result<()> {
+    let Header { metadata, tensors, .. } = ollama::as_in_llama_cpp(Header::read(start)?);
+    let metadata = Config::new("its header", metadata);
+    // Only the first part of a split model has the metadata.
+    if metadata.get::<usize>("split.no")?.unwrap_or(0) == 0 {
+        Architecture::of(&metadata)?;
+        // The weights can still be served, with another tokenizer.
+        if let Err(why) = vocabulary::splitting(&metadata) {
+            log::warn!("the GGUF's tokenizer will be refused: {why:#}");
+        }
+    }
+    tensors.iter().try_for_each(|listed| {
+        Storage::of(listed.type_id)
+            .map(drop)
+            .with_context(|| format!("at the tensor {:.100?}", listed.name))
+    })
 }
 
 impl Gguf {
@@ -73,6 +97,10 @@ impl Gguf {
         let mut fields = Architecture::of(&self.metadata)?.fields(&self.metadata, &self.weights)?;
         fields.extend(vocabulary::special_fields(&self.metadata)?);
         Ok(Config::new("the config that follows from the GGUF", fields))
+    }
+
+    pub fn sampling(&self) -> Result<SamplingDefaults> {
+        SamplingDefaults::read(&self.metadata, "general.sampling.", ["temp", "penalty_repeat"])
     }
 
     pub fn store(&self, config: &Config) -> Result<Store> {

@@ -4,6 +4,8 @@ use anyhow::{Result, bail};
 
 /// This is as good as the unquantised model, and nearly every publisher has it.
 const USUAL_QUANTIZATION: &str = "Q8_0";
+/// What the names of draft heads for speculative decoding begin with.
+const DRAFT_HEADS: [&str; 4] = ["eagle3", "mtp", "dflash", "dspark"];
 
 pub fn is_gguf(name: &str) -> bool {
     name.to_lowercase().ends_with(".gguf")
@@ -32,22 +34,49 @@ pub fn parts(name: &str) -> Vec<String> {
     }
 }
 
+/// Whether the file is a model, and not one that is published beside models: a vision projector, a
+/// draft head, or the importance matrix that guided their quantisation.
+fn is_model(name: &str) -> bool {
+    let name = name.to_lowercase();
+    // Further into its name, one of these says what a whole model has or was made with.
+    let is_draft_head = name.split('/').any(|segment| {
+        DRAFT_HEADS.contains(&segment.split(['-', '_', '.']).next().unwrap_or_default())
+    });
+    let is_matrix = name.contains("imatrix") && !words(&name).any(is_quantization);
+    is_gguf(&name) && !(name.contains("mmproj") || is_draft_head || is_matrix)
+}
+
+fn words(name: &str) -> impl DoubleEndedIterator<Item = &str> {
+    stem(name).0.split(['-', '.', '/'])
+}
+
+/// Whether it reads as `Q4_K_M`, `IQ3_S`, `BF16` or `MXFP4` do.
+fn is_quantization(word: &str) -> bool {
+    let letters =
+        word.find(|character: char| character.is_ascii_digit()).map(|at| word[..at].to_uppercase());
+    matches!(letters.as_deref(), Some("Q" | "IQ" | "TQ" | "F" | "BF" | "FP" | "MXFP" | "NVFP"))
+}
+
 /// Picks one model among a repository's or a folder's `files`.
 pub fn choose<'a>(files: &'a [String], quantization: Option<&str>) -> Result<&'a str> {
-    let is_model = |name: &&String| is_gguf(name) && !name.to_lowercase().contains("mmproj");
-    let mut models: Vec<&str> = files.iter().filter(is_model).map(String::as_str).collect();
+    let mut models: Vec<&str> =
+        files.iter().map(String::as_str).filter(|name| is_model(name)).collect();
     // A model that is there both whole and split is taken whole.
     models.sort_unstable_by_key(|name| (stem(name), *name));
     models.dedup_by_key(|name| stem(name).0);
-    let label =
-        |name: &str| stem(name).0.rsplit(['-', '.', '/']).next().unwrap_or_default().to_uppercase();
+    let label = |name: &str| {
+        let label = words(name).rfind(|word| is_quantization(word)).or(words(name).next_back());
+        label.unwrap_or_default().to_uppercase()
+    };
     let labels = models.iter().map(|name| label(name)).collect::<Vec<_>>().join(", ");
 
     let wanted = quantization.unwrap_or(USUAL_QUANTIZATION).to_uppercase();
     let is_wanted = |name: &&str| {
         let stem = stem(name).0.to_uppercase();
-        stem.strip_suffix(&wanted)
-            .is_some_and(|rest| rest.is_empty() || rest.ends_with(['-', '.', '/', '_']))
+        let ends_with_it = stem
+            .strip_suffix(&wanted)
+            .is_some_and(|rest| rest.is_empty() || rest.ends_with(['-', '.', '/', '_']));
+        ends_with_it || label(name) == wanted
     };
     // The shortest name is the plainest: `Q8_0` is not meant to find `UD-Q8_0`.
     match (
@@ -89,5 +118,26 @@ mod tests {
         assert_eq!(parts(choose(&files, Some("q4_k_m")).unwrap()), [&*files[6], &*files[5]]);
         let refusal = choose(&files, Some("F16")).unwrap_err().to_string();
         assert!(refusal.contains("Q4_K_M, Q8_0, Q8_0, BF16"), "{refusal}");
+    }
+
+    #[test]
+    fn only_a_whole_model_is_chosen() {
+        let others = [
+            "eagle3-m-Q8_0",
+            "mtp-m-Q8_0",
+            "MTP/m-Q8_0",
+            "dflash-m-Q8_0",
+            "dspark_m-Q8_0",
+            "imatrix_m",
+            "m.imatrix",
+        ];
+        for model in ["m-MXFP4", "m-MTP-Q4_K_M", "m-imatrix-IQ4_XS", "m-Q4_0-imatrix", "mtpx-F16"] {
+            let files =
+                Vec::from_iter(others.iter().chain([&model]).map(|it| format!("{it}.gguf")));
+            assert_eq!(choose(&files, None).unwrap(), format!("{model}.gguf"));
+            assert!(choose(&files, Some("Q8_0")).is_err());
+        }
+        let versioned = ["m.q8_0.v2.gguf", "m.q4_0.v2.gguf"].map(String::from);
+        assert_eq!(choose(&versioned, Some("Q8_0")).unwrap(), versioned[0]);
     }
 }

@@ -21,6 +21,27 @@ pub struct Weight {
     pub tensor: Tensor,
 }
 
+/// How a tensor's values lie in the file.
+pub enum Storage {
+    Floats(Dtype),
+    Blocks(BlockType),
+}
+
+impl Storage {
+    pub fn of(type_id: u32) -> Result<Self> {
+        Ok(match (type_id, BlockType::of(type_id)) {
+            (0, _) => Self::Floats(Dtype::F32),
+            (1, _) => Self::Floats(Dtype::F16),
+            (30, _) => Self::Floats(Dtype::Bf16),
+            (_, Some(block)) => Self::Blocks(block),
+            (_, None) => {
+                let (name, instead) = unread_type(type_id);
+                bail!("it is stored as {name}, which is not read; take the model's {instead} file");
+            }
+        })
+    }
+}
+
 impl Weight {
     /// `unclaimed` counts the file's bytes that no tensor has yet, so that none can be claimed twice.
     pub fn in_file(
@@ -46,25 +67,18 @@ impl Weight {
             left.map(|left| *unclaimed = left)
                 .context("the tensors take more bytes than the file has")
         };
-        let float = [(0, Dtype::F32), (1, Dtype::F16), (30, Dtype::Bf16)]
-            .into_iter()
-            .find(|it| it.0 == type_id);
-        let (dtype, tensor) = match (float, BlockType::of(type_id)) {
-            (Some((_, dtype)), _) => {
+        let (dtype, tensor) = match Storage::of(type_id)? {
+            Storage::Floats(dtype) => {
                 check_end(columns * dtype.bytes())?;
                 (dtype, raw_tensor(source.clone(), start, Element::Float(dtype), rows, columns))
             }
-            (None, Some(block)) => {
+            Storage::Blocks(block) => {
                 ensure!(
                     !outer.is_empty() && columns.is_multiple_of(block.weights()),
                     "it is no matrix of whole blocks"
                 );
                 check_end(columns / block.weights() * block.bytes)?;
                 (Dtype::Bf16, in_blocks(source.clone(), start, block, rows, columns))
-            }
-            (None, None) => {
-                let (name, instead) = unread_type(type_id);
-                bail!("it is stored as {name}, which is not read; take the model's {instead} file");
             }
         };
         Ok(Self { shape: shape.clone(), dtype, tensor })

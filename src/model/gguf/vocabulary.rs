@@ -94,12 +94,18 @@ fn special_id(metadata: &Config, role: &str) -> Result<Option<usize>> {
 }
 
 /// Gives `None` for SentencePiece.
-fn splitting(metadata: &Config) -> Result<Option<&'static Splitting>> {
+pub fn splitting(metadata: &Config) -> Result<Option<&'static Splitting>> {
     let (model, pre) = ("tokenizer.ggml.model", "tokenizer.ggml.pre");
     match &*metadata.require::<String>(model)? {
         "llama" => Ok(None),
         "gpt2" => {
-            let known = metadata.get::<String>(pre)?.and_then(|name| Splitting::named(&name));
+            // Files from before the key existed lack it, and Ollama writes `default` there.
+            let known = match metadata.get::<String>(pre)?.as_deref() {
+                None | Some("default") => {
+                    Splitting::of_vocabulary(&metadata.require::<Vec<String>>(TOKENS)?)
+                }
+                Some(name) => Splitting::named(name),
+            };
             let advice = "how it splits text is not known; take a newer conversion, or name the \
                           model's own tokenizer with --tokenizer";
             known.map(Some).ok_or_else(|| metadata.fault(pre, advice))

@@ -42,6 +42,7 @@ pub struct Weights {
 }
 
 /// One file of a commit, on its way into the cache.
+#[derive(Clone, Copy)]
 pub struct Download<'a> {
     pub id: &'a str,
     pub commit: &'a str,
@@ -50,6 +51,8 @@ pub struct Download<'a> {
     pub draft: &'a Path,
     /// Nothing is fetched if this folder has a file that is named by the same SHA-256.
     pub blobs: &'a Path,
+    /// The download pauses, with no SHA-256, once the draft holds this many bytes.
+    pub enough: u64,
 }
 
 /// Why one try at a download ended early.
@@ -97,10 +100,13 @@ impl Client {
     }
 
     fn append_rest(&self, download: &Download, file: &mut File) -> Result<Option<String>, Setback> {
-        let &Download { id, commit, name, blobs, .. } = download;
+        let &Download { id, commit, name, blobs, enough, .. } = download;
         let route: Vec<_> =
             id.split('/').chain(["resolve", commit]).chain(name.split('/')).collect();
         let held = file.metadata()?.len();
+        if held >= enough {
+            return Ok(None);
+        }
         // From the last byte held, since a range that starts at a whole file's end is refused.
         let Reply { response, sha256 } =
             match self.0.get(&route, Part::From(held.saturating_sub(1))) {
@@ -121,8 +127,9 @@ impl Client {
         }
         // A mirror may send a file from its start, whatever was asked.
         file.set_len(start)?;
-        receive(response, file, start, size, download.label())?;
+        receive(response, file, start, size, download)?;
         match sha256 {
+            _ if file.metadata()?.len() >= enough => Ok(None),
             Some(stated) if stated != hash(file)? => {
                 file.set_len(0)?;
                 let problem = anyhow!("the file does not have the SHA-256 that the hub names");
@@ -143,7 +150,8 @@ impl Client {
 
 impl Download<'_> {
     fn label(&self) -> String {
-        format!("downloading {} of {}", self.name, self.id)
+        let part = if self.enough == u64::MAX { "" } else { "the header of " };
+        format!("downloading {part}{} of {}", self.name, self.id)
     }
 }
 
@@ -153,8 +161,9 @@ fn receive(
     file: &mut File,
     start: u64,
     size: Option<u64>,
-    label: String,
+    download: &Download,
 ) -> Result<(), Setback> {
+    let label = download.label();
     if let Some(size) = size.filter(|&size| size > 10 << 20) {
         log::info!("{label} ({})", HumanBytes(size));
     }
@@ -162,7 +171,7 @@ fn receive(
     progress.advance(start);
     let (mut body, mut held) = (response.into_reader(), start);
     let mut buffer = vec![0; BUFFER_BYTES];
-    while Some(held) != size {
+    while Some(held) != size && held < download.enough {
         let wanted =
             size.map_or(BUFFER_BYTES, |size| (size - held).min(BUFFER_BYTES as u64) as usize);
         let cause = match body.read(&mut buffer[..wanted]) {

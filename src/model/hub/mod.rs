@@ -21,6 +21,7 @@ pub use cached::{CachedModel, cached_models};
 pub use name::HubName;
 pub use settings::HubSettings;
 
+use super::files::check_name;
 use super::read::{names_in, read_json};
 use client::{Client, Description, Download};
 
@@ -173,24 +174,61 @@ impl Repository {
         Ok((sha, names))
     }
 
+    /// If the file has yet to be downloaded, fetches its first `bytes` and gives them to `check`.
+    /// They are kept for the download to go on from, unless they are refused.
+    pub fn check_start(
+        &self,
+        name: &str,
+        bytes: u64,
+        check: fn(&File) -> Result<()>,
+    ) -> Result<()> {
+        let fetch = |download: Download| {
+            let draft = download.draft;
+            let sha256 = self.client.download(&Download { enough: bytes, ..download })?;
+            // Another commit has the same file, so nothing was fetched.
+            if sha256.is_some_and(|sha256| download.blobs.join(sha256).is_file()) {
+                return Ok(());
+            }
+            check(&File::open(draft)?).or_else(|why| {
+                fs::remove_file(draft)?;
+                Err(why.context("only its start was downloaded"))
+            })
+        };
+        match self.has(name) && !self.path(name).exists() {
+            true => self
+                .in_turn(name, fetch)
+                .with_context(|| format!("cannot use {name} of {}", self.id)),
+            false => Ok(()),
+        }
+    }
+
     /// A file gets its name only once it is whole.
     fn download(&self, name: &str, path: &Path) -> Result<()> {
-        // Replicas that start together take turns.
+        self.in_turn(name, |download| match self.client.download(&download)? {
+            Some(sha256) => store_once(download.draft, &download.blobs.join(&sha256), path, name),
+            None => Ok(fs::rename(download.draft, path)?),
+        })
+    }
+
+    /// Replicas that start together take turns, so `fetch` is skipped if another has got the file.
+    fn in_turn(&self, name: &str, fetch: impl FnOnce(Download) -> Result<()>) -> Result<()> {
+        check_name(name)?;
         let turn = File::create(self.folder.join(".wingbeat/lock"))?;
         if turn.try_lock().is_err() {
             log::info!("waiting for another download of {}", self.id);
             turn.lock()?;
         }
+        let (path, draft) =
+            (self.path(name), self.folder.join(".wingbeat").join(&self.commit).join(name));
         if path.exists() {
             return Ok(());
         }
-        let draft = self.folder.join(".wingbeat").join(&self.commit).join(name);
-        [path, &draft].into_iter().filter_map(Path::parent).try_for_each(fs::create_dir_all)?;
+        [&path, &draft]
+            .into_iter()
+            .filter_map(|it| it.parent())
+            .try_for_each(fs::create_dir_all)?;
         let (id, commit, blobs) = (&self.id, &self.commit, &self.folder.join("blobs"));
-        match self.client.download(&Download { id, commit, name, draft: &draft, blobs })? {
-            Some(sha256) => store_once(&draft, &blobs.join(&sha256), path, name),
-            None => Ok(fs::rename(draft, path)?),
-        }
+        fetch(Download { id, commit, name, draft: &draft, blobs, enough: u64::MAX })
     }
 }
 

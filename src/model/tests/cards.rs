@@ -59,10 +59,7 @@ fn sampling_defaults_come_from_the_generation_config() {
         ..SamplingDefaults::default()
     };
     assert_eq!(read(stated).sampling, due);
-    assert_eq!(
-        read(json!({"do_sample": false, "temperature": 0.7})).sampling.temperature,
-        Some(0.0)
-    );
+    assert_eq!(read(json!({"do_sample": false, "temperature": 0.7})).sampling.temperature, None);
 }
 
 #[test]

@@ -15,6 +15,7 @@ use tempfile::TempDir;
 
 use super::{assert_fails, oracle};
 use crate::model::Checkpoint;
+use crate::model::checkpoint::Wanted;
 use crate::model::files::{Files, Place};
 use crate::model::hub::{Commit, HubName, HubSettings, Repository};
 use crate::options::EngineOptions;
@@ -87,7 +88,7 @@ impl Hub {
             proxies: Default::default(),
         };
         let repository = Repository::new(&HubName::parse(id).unwrap(), settings, Commit::Cached)?;
-        Checkpoint::of(Files::new(Place::Hub(Box::new(repository))), None, |_| true)
+        Checkpoint::of(Files::new(Place::Hub(Box::new(repository))), None, Wanted::Model)
     }
 
     /// As a server does when it starts. Also checks that the weights are the hub's.

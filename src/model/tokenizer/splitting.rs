@@ -115,7 +115,31 @@ static ALL: [Splitting; 11] = [
     },
 ];
 
+/// The vocabularies that are known without a name. Each has the name of its splitting, a bound on
+/// its size with padding, and a token that only it has at that id.
+const LANDMARKS: [(&str, usize, usize, &str); 12] = [
+    ("gpt-2", 51_200, 50_256, "<|endoftext|>"),
+    ("olmo", 50_688, 1, "<|padding|>"),
+    ("starcoder", 49_280, 1, "<fim_prefix>"),
+    ("smollm", 49_280, 3, "<repo_name>"),
+    ("qwen2", 152_064, 151_643, "<|endoftext|>"),
+    ("qwen35", 248_320, 248_044, "<|endoftext|>"),
+    ("gpt-4o", 201_088, 199_999, "<|endoftext|>"),
+    ("llama-bpe", 128_512, 128_000, "<|begin_of_text|>"),
+    ("tekken", 131_200, 3, "[INST]"),
+    ("deepseek-coder", 32_256, 32_013, "<｜begin▁of▁sentence｜>"),
+    ("deepseek-llm", 102_400, 100_000, "<｜begin▁of▁sentence｜>"),
+    ("deepseek-v3", 129_280, 128_803, "<｜User｜>"),
+];
+
 impl Splitting {
+    pub fn of_vocabulary(tokens: &[String]) -> Option<&'static Self> {
+        let (name, ..) = LANDMARKS.into_iter().find(|&(_, most, id, text)| {
+            tokens.len() <= most && tokens.get(id).is_some_and(|token| token == text)
+        })?;
+        Self::named(name)
+    }
+
     pub fn named(name: &str) -> Option<&'static Self> {
         ALL.iter().find(|splitting| splitting.names.contains(&name))
     }
