@@ -6,7 +6,7 @@ mod grammar;
 mod request;
 mod sampling;
 
-pub use error::{Error, QUOTING};
+pub use error::{CONTEXT_FULL, Error, QUOTING};
 pub use event::{Beam, Event, Finish, Logprobs, Sink};
 pub use grammar::{Grammar, MAX_GRAMMAR_BYTES};
 pub use request::{

@@ -140,11 +140,11 @@ impl Request {
             return Err(Error::invalid("prompt", "must hold at least one token"));
         }
         if prompt.saturating_add(new) > context_length {
-            let field = if prompt >= context_length { "prompt" } else { "max_tokens" };
-            let problem = format!(
-                "{prompt} prompt tokens and {new} new ones exceed the context of {context_length} tokens"
-            );
-            return Err(Error::invalid(field, problem));
+            let (field, why) = match prompt >= context_length {
+                true => ("prompt", format!("the prompt has {prompt}")),
+                false => ("max_tokens", format!("the prompt has {prompt} and asks for {new} more")),
+            };
+            return Err(Error::context_full(field, context_length, &why));
         }
         Ok(())
     }

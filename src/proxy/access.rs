@@ -63,7 +63,7 @@ pub fn parse_origin(text: &str) -> std::result::Result<String, &'static str> {
 pub async fn guard(State(proxy): State<Arc<Proxy>>, mut request: Request, next: Next) -> Response {
     let access = &proxy.access;
     let path_key = take_path_key(&mut request);
-    let (attempt, is_ollamas) = (Attempt::of(&request), request.uri().path().starts_with("/api/"));
+    let (attempt, uri) = (Attempt::of(&request), request.uri().clone());
     let caller = access.identify(request.headers(), path_key);
     let user = caller.clone().and_then(|caller| caller.0);
     let has_key = caller.is_some();
@@ -88,9 +88,9 @@ pub async fn guard(State(proxy): State<Arc<Proxy>>, mut request: Request, next: 
     };
     if let Some(error) = response.extensions_mut().remove::<ApiError>() {
         proxy.refusals.refused(&attempt, user.as_ref().map(|user| &*user.name), &error, access);
-        if is_ollamas {
+        if let Some(body) = error.body_for(uri.path()) {
             response.headers_mut().remove(header::CONTENT_LENGTH);
-            *response.body_mut() = error.ollama_body().to_string().into();
+            *response.body_mut() = body.to_string().into();
         }
     }
     if let Some(origin) = invited {
@@ -168,7 +168,8 @@ fn take_path_key(request: &mut Request) -> Option<Vec<u8>> {
         ["key", key, route @ ..] => (Some(percent_decode_str(key).collect()), route),
         route => (None, route),
     };
-    *request.uri_mut() = Uri::try_from(format!("/{}", route.join("/"))).ok()?;
+    let query = request.uri().query().map(|query| format!("?{query}")).unwrap_or_default();
+    *request.uri_mut() = Uri::try_from(format!("/{}{query}", route.join("/"))).ok()?;
     key
 }
 

@@ -159,10 +159,7 @@ impl AnswerWriter {
             let (mut answer, first) = state?;
             let (text, more) = match answer.events(first).await {
                 Ok(text) => (text, !answer.run.is_done()),
-                Err(error) if framing == Framing::Lines => {
-                    (frame(framing, &error.ollama_body()), false)
-                }
-                Err(error) => (frame(framing, &error.body()), false),
+                Err(error) => (frame(framing, &answer.dialect.failure(&answer.run, &error)), false),
             };
             Some((Ok::<_, Infallible>(answer.unsent(text)), more.then_some((answer, None))))
         });
@@ -208,6 +205,13 @@ impl AsRef<[u8]> for Unsent {
 }
 
 fn frame(framing: Framing, json: &Value) -> String {
+    if let (Framing::TypedEvents, Value::Array(events)) = (framing, json) {
+        let named = |event: &Value| {
+            let kind = event["type"].as_str().unwrap_or_default();
+            format!("event: {kind}\n{}", frame(Framing::Events, event))
+        };
+        return events.iter().map(named).collect();
+    }
     let mut line = json.to_string();
     // JSON may hold these as they are, but clients that split lines as Python does would split there.
     for separator in ['\u{85}', '\u{2028}', '\u{2029}'] {

@@ -33,24 +33,31 @@ impl Defaults {
         asked: &Settings,
         purpose: Purpose,
     ) -> Sampling {
-        // OpenAI's clients expect a sample unless they ask otherwise, whatever the model prefers.
-        let usual = model.temperature.filter(|&temperature| temperature > 0.0).unwrap_or(1.0);
         let temperature = match purpose {
             Purpose::Suggestion => self.temperature.unwrap_or(SUGGESTION_TEMPERATURE),
             // An unlucky draw would change a line that the user wrote.
             Purpose::NextEdit => 0.0,
-            Purpose::Other => self.temperature.unwrap_or(usual),
+            Purpose::Other => self.temperature.or(model.temperature).unwrap_or(1.0),
         };
         // A chat model's penalty would count against every name in the file.
-        let penalty = model.repetition_penalty.filter(|_| purpose == Purpose::Other);
+        let penalty = |own: Option<f32>| own.filter(|_| purpose == Purpose::Other);
         Sampling {
             temperature: asked.temperature.unwrap_or(temperature),
             top_k: asked.top_k.or(model.top_k).unwrap_or(0),
             top_p: asked.top_p.or(model.top_p).unwrap_or(1.0),
             min_p: asked.min_p.or(model.min_p).unwrap_or(0.0),
-            repetition_penalty: asked.repetition_penalty.or(penalty).unwrap_or(1.0),
-            presence_penalty: asked.presence_penalty,
-            frequency_penalty: asked.frequency_penalty,
+            repetition_penalty: asked
+                .repetition_penalty
+                .or(penalty(model.repetition_penalty))
+                .unwrap_or(1.0),
+            presence_penalty: asked
+                .presence_penalty
+                .or(penalty(model.presence_penalty))
+                .unwrap_or(0.0),
+            frequency_penalty: asked
+                .frequency_penalty
+                .or(penalty(model.frequency_penalty))
+                .unwrap_or(0.0),
             logit_bias: asked.logit_bias.clone(),
             ..Sampling::default()
         }

@@ -1,13 +1,15 @@
-//! Every refusal is an OpenAI error object, but on Ollama's routes.
+//! Every refusal is an OpenAI error object, but on Ollama's routes and Anthropic's.
 
 use axum::Json;
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
 
-use crate::generation::{Error, QUOTING};
+use crate::generation::{CONTEXT_FULL, Error, QUOTING};
 
 pub type Result<T> = std::result::Result<T, ApiError>;
+
+const TOO_LONG: &str = "context_length_exceeded";
 
 #[derive(Clone, Debug)]
 pub struct ApiError {
@@ -23,14 +25,39 @@ impl ApiError {
     }
 
     pub fn invalid(param: &str, problem: &str) -> Self {
-        let error =
-            Self::new(StatusCode::BAD_REQUEST, "invalid_value", format!("{param}: {problem}"));
+        let code = if problem.starts_with(CONTEXT_FULL) { TOO_LONG } else { "invalid_value" };
+        let error = Self::new(StatusCode::BAD_REQUEST, code, format!("{param}: {problem}"));
         Self { param: Some(param.into()), ..error }
     }
 
     /// The message, less anything that it quotes of the request.
     pub fn reason(&self) -> &str {
         self.message.split(QUOTING).next().unwrap_or_default()
+    }
+
+    /// The body for a route whose dialect has a form of its own.
+    pub fn body_for(&self, path: &str) -> Option<Value> {
+        match path {
+            _ if path.starts_with("/api/") => Some(self.ollama_body()),
+            _ if path.starts_with("/v1/messages") => Some(self.anthropic_body()),
+            _ => None,
+        }
+    }
+
+    pub fn anthropic_body(&self) -> Value {
+        let kind = match self.status {
+            StatusCode::UNAUTHORIZED => "authentication_error",
+            StatusCode::FORBIDDEN => "permission_error",
+            StatusCode::NOT_FOUND => "not_found_error",
+            StatusCode::PAYLOAD_TOO_LARGE => "request_too_large",
+            StatusCode::SERVICE_UNAVAILABLE => "overloaded_error",
+            status if status.is_client_error() => "invalid_request_error",
+            _ => "api_error",
+        };
+        // Claude Code shortens its conversation on these words.
+        let start = if self.code == TOO_LONG { "prompt is too long: " } else { "" };
+        let message = format!("{start}{}", self.message);
+        json!({"type": "error", "error": {"type": kind, "message": message, "code": self.code}})
     }
 
     pub fn ollama_body(&self) -> Value {

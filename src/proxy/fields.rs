@@ -29,6 +29,15 @@ impl Fields {
         self.map
     }
 
+    /// An object in the same place of the body, with other fields.
+    pub fn replaced(self, map: Map<String, Value>) -> Self {
+        Self { map, ..self }
+    }
+
+    pub fn set(&mut self, name: &str, value: Value) {
+        self.map.insert(name.into(), value);
+    }
+
     pub fn invalid(&self, name: &str, problem: &str) -> ApiError {
         ApiError::invalid(&format!("{}{}", self.path, rename(self.names, name)), problem)
     }

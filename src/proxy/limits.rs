@@ -37,8 +37,10 @@ pub const TOKENIZED_BYTES: usize = 1 << 20;
 pub const PREDICTION_BYTES: usize = 128 << 10;
 
 /// A longer prompt is refused without being tokenised. Code takes about 4 bytes a token.
-pub fn prompt_bytes(context_length: usize) -> usize {
-    (context_length * 16).max(256 << 10)
+pub fn check_prompt(bytes: usize, context_length: usize) -> Result<(), Error> {
+    let limit = (context_length * 16).max(256 << 10);
+    let why = || format!("the prompt's {bytes} bytes of text exceed the limit of {limit}");
+    if bytes <= limit { Ok(()) } else { Err(Error::context_full("prompt", context_length, &why())) }
 }
 
 pub fn check(field: &'static str, size: usize, limit: usize, unit: &str) -> Result<(), Error> {

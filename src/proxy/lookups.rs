@@ -14,7 +14,7 @@ use super::fields::{Fields, list, whole};
 use super::job::cache_salt;
 use super::models::Need;
 use super::{Proxy, conversation, limits};
-use crate::text::Tokenizer;
+use crate::text::{Chat, Tokenizer};
 
 pub struct Lookup<'a> {
     pub proxy: &'a Proxy,
@@ -40,6 +40,15 @@ pub async fn look_up<T: Send + 'static>(
 impl<'a> Lookup<'a> {
     pub fn model(&self, need: Need) -> &'a Completer {
         self.proxy.models.choose(self.fields.peek("model").as_str(), need)
+    }
+
+    /// How many tokens the prompt for `chat` has.
+    pub fn prompt_tokens(&mut self, chat: &Chat) -> Result<usize> {
+        let text = &self.model(Need::Chat).text;
+        let salt = self.caller.salt(cache_salt(&mut self.fields)?.unwrap_or_default());
+        let prompt = text.chat.render(&text.tokenizer, chat)?.text;
+        limits::check_prompt(prompt.len(), text.card.context_length)?;
+        Ok(text.tokenizer.encode(&prompt, &salt)?.len())
     }
 }
 

@@ -92,6 +92,12 @@ impl Planner {
                     chat.messages.last().map(|last| last.content.clone()).unwrap_or_default(),
                 );
             }
+            if job.settings.stops.is_empty()
+                && job.settings.constraint.is_none()
+                && !job.settings.ignore_eos
+            {
+                job.settings.stops = self.text.card.stops[..].into();
+            }
             self.add(&mut plan, job, group, client)?;
         }
         Ok(plan)
@@ -103,7 +109,8 @@ impl Planner {
         let Encoded { tokens: prompt, healing, reply } = self.encode(&job)?;
         let last = plan.requests.last().and_then(|request| request.grammar.as_ref());
         let (grammar, reader) = self.structure(&job, reply, last)?;
-        let room = self.bounds.context_length.saturating_sub(prompt.len());
+        // A prompt that fills the context is refused, and does not get an empty answer.
+        let room = self.bounds.context_length.saturating_sub(prompt.len()).max(1);
         let at_cursor = matches!(job.prompt, Prompt::Cursor(_));
         let purpose = match settings.unchanged {
             Some(_) => Purpose::NextEdit,

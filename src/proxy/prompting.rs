@@ -27,8 +27,7 @@ impl Planner {
     pub(super) fn encode(&self, Job { prompt, settings }: &Job) -> Result<Encoded, Error> {
         let (text, salt) = (&self.text, &settings.cache_salt[..]);
         let context = self.bounds.context_length;
-        let unit = format!("bytes of text, for a context of {context} tokens,");
-        let check = |bytes| limits::check("prompt", bytes, limits::prompt_bytes(context), &unit);
+        let check = |bytes| limits::check_prompt(bytes, context);
         let tokens = match prompt {
             Prompt::Tokens(tokens) => tokens.clone(),
             Prompt::Text(written) => {

@@ -13,7 +13,9 @@ use serde_json::{Value, json};
 
 use super::answer::answer;
 use super::completer::Completer;
-use super::dialects::{Reader, chat, completions, llama_cpp, ollama, sglang, tabby};
+use super::dialects::{
+    Reader, anthropic, chat, completions, llama_cpp, ollama, responses, sglang, tabby,
+};
 use super::error::{ApiError, Result};
 use super::lookups::{self, Lookup, look_up};
 use super::models::Need;
@@ -34,6 +36,9 @@ pub fn router(proxy: Arc<Proxy>) -> Router {
         .route("/v1/completions", generating(completions))
         .route("/v1/engines/{*engine}", post(engine).get(engine_models))
         .route("/v1/chat/completions", generating(chat::read))
+        .route("/v1/responses", generating(responses::read))
+        .route("/v1/messages", generating(anthropic::read))
+        .route("/v1/messages/count_tokens", looking_up(anthropic::count_tokens))
         .route("/v1/fim/completions", generating(chat::read_infill))
         .route("/v1/models", get(models))
         .route("/v1/models/{*model}", get(model))
@@ -186,6 +191,7 @@ async fn wrong_method(method: Method) -> ApiError {
 
 fn not_found() -> ApiError {
     let problem = "there is no such route; completions are at /v1/completions, \
-                   /v1/engines/NAME/completions, /v1/chat/completions, /infill, /api/generate and /generate";
+                   /v1/engines/NAME/completions, /v1/chat/completions, /v1/responses, /v1/messages, \
+                   /infill, /api/generate and /generate";
     ApiError::new(StatusCode::NOT_FOUND, "not_found", problem)
 }

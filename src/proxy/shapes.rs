@@ -51,6 +51,11 @@ pub fn read_format(fields: &mut Fields) -> Result<Option<Constraint>> {
     )
 }
 
+/// The `format` of an object of settings, as `response_format` is read. `field` is its whole path.
+pub fn read_nested(settings: &mut Fields, field: &'static str) -> Result<Option<Constraint>> {
+    Ok(response_format(settings, "format")?.map(|shape| Constraint { field, shape: shape.into() }))
+}
+
 /// Either of the two, which `fields` may not both have.
 pub fn either(
     fields: &Fields,

@@ -61,15 +61,29 @@ pub struct TextModel {
 }
 
 impl TextModel {
-    pub fn new(card: Card, tokenizer: impl Into<Arc<Tokenizer>>, chat: ChatTemplate) -> Self {
+    pub fn new(card: Card, tokenizer: impl Into<Arc<Tokenizer>>, mut chat: ChatTemplate) -> Self {
         let tokenizer = tokenizer.into();
         let grammars = Grammars::new(tokenizer.clone(), &card);
         let fim = Fim::find(&tokenizer, &card);
         // Only a model that was tuned on its template ends its text as the template ends a turn.
-        let turns = Chat::of(["user", "assistant", "user"].map(|role| Message::new(role, "Hello")));
-        let prompt = chat.prompt(&tokenizer, &turns, b"").unwrap_or_default();
-        let ends = |id| card.end_tokens.contains(id) && !card.guessed_end_tokens.contains(id);
-        let is_tuned_for_chat = prompt.iter().skip(1).any(ends);
+        // gpt-oss's template writes that end only after a last turn.
+        let turns =
+            |roles: &[&'static str]| Chat::of(roles.iter().map(|role| Message::new(role, "Hello")));
+        let closed = Chat { ending: Ending::Closed, ..turns(&["user", "assistant"]) };
+        let ends = |id: &u32| card.end_tokens.contains(id) && !card.guessed_end_tokens.contains(id);
+        let has_end = |sample: &Chat| {
+            let prompt = chat.prompt(&tokenizer, sample, b"").unwrap_or_default();
+            prompt.iter().skip(1).any(ends)
+        };
+        let is_tuned_for_chat = has_end(&turns(&["user", "assistant", "user"])) || has_end(&closed);
+        if card.has_ollama_template && chat.source().is_none() {
+            log::warn!(
+                "{} has only Ollama's own chat template, which is not read; for chats, name the \
+                 model's hub id with --tokenizer",
+                card.name
+            );
+        }
+        chat.default_system = card.system.clone();
         Self { card, tokenizer, grammars, chat, is_tuned_for_chat, fim }
     }
 

@@ -188,7 +188,9 @@ def test_tags_in_a_result_a_call_or_a_tool_stay_text(agents):
 
 def test_a_key_that_the_template_puts_in_brackets_stays_text(tiny_model, tmp_path):
     shutil.copytree(tiny_model, tmp_path, dirs_exist_ok=True)
-    (tmp_path / "chat_template.jinja").write_text("<{{ messages[0].name }}>")
+    (tmp_path / "chat_template.jinja").write_text(
+        "<{{ messages[0].name }}>{{ messages[0].content }}"
+    )
 
     def count(name):
         body = {"messages": [ASK[0] | {"name": name}], "max_tokens": 0}

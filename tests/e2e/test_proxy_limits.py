@@ -38,7 +38,7 @@ BAD = {
     "many ids": ({"prompt": [1] * 500_000}, "500000 prompt tokens"),
     "many prompts": ({"prompt": ["a"] * 257}, "257 prompts"),
     "a megabyte with no space": ({"prompt": "a" * MEGABYTE}, "prompt: 1048576 bytes"),
-    "the most that is tokenised": ({"prompt": "self" * 65536}, "context of 4096"),
+    "the most that is tokenised": ({"prompt": "self" * 65536}, "context length is 4096"),
     "one suffix for many prompts": ({"prompt": ["a"] * 256, "suffix": "a" * MEGABYTE}, "suffix"),
     "a suffix for ids": ({"prompt": [1], "suffix": "a"}, "suffix"),
     "negative length": ({"max_tokens": -2}, "max_tokens"),
@@ -100,7 +100,7 @@ def quickly(capped):
     with Work(capped) as allowed:
         for prompt in prompts:
             refusal = call(capped, COMPLETIONS, {"prompt": prompt}).error(400)
-            assert "context of 4096" in refusal["message"]
+            assert "context length is 4096" in refusal["message"]
 
     def send(body, path=COMPLETIONS):
         data = body if isinstance(body, bytes) else json.dumps({"prompt": "a"} | body).encode()

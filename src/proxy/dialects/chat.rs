@@ -12,7 +12,7 @@ use crate::proxy::error::Result;
 use crate::proxy::fields::{Fields, Names};
 use crate::proxy::job::{Job, Prompt, Settings};
 use crate::proxy::run::Run;
-use crate::text::{CallPart, Cursor, Vocabulary, unchanged_reply};
+use crate::text::{self, CallPart, Cursor, Vocabulary, unchanged_reply};
 
 const CHUNK: &str = "chat.completion.chunk";
 
@@ -25,7 +25,9 @@ struct Chat {
 }
 
 pub fn read(body: Body) -> Result<Reading> {
-    read_with(body, &[("prompt", "messages")], |fields, settings| Ok(vec![job(fields, settings)?]))
+    read_with(body, &[("prompt", "messages")], |fields, settings| {
+        Ok(vec![job(conversation::read(fields)?, settings)])
+    })
 }
 
 pub fn read_infill(body: Body) -> Result<Reading> {
@@ -54,15 +56,13 @@ fn read_with(
     Ok(Reading { dialect: Box::new(dialect), jobs: jobs(&mut fields, settings)?, streamed })
 }
 
-/// Reads `messages`, and what goes with them.
-pub fn job(fields: &mut Fields, settings: Settings) -> Result<Job> {
-    let chat = conversation::read(fields)?;
+pub fn job(chat: text::Chat, settings: Settings) -> Job {
     let unchanged =
         chat.messages.last().and_then(|last| unchanged_reply(&last.content)).map(Into::into);
-    Ok(Job {
+    Job {
         prompt: Prompt::Chat(chat),
         settings: Settings { unchanged, clamps_max_tokens: true, ..settings },
-    })
+    }
 }
 
 impl Dialect for Chat {
@@ -87,7 +87,7 @@ impl Dialect for Chat {
 
 impl Chat {
     fn choice(&self, run: &Run, part: &Part, key: &str, content: Value) -> Value {
-        let tokens = part.tokens.iter().map(|token| logprobs(token, run.text.vocabulary()));
+        let tokens = part.tokens.iter().map(|token| logprobs(token, run.text.vocabulary(), false));
         let logprobs =
             self.with_logprobs.then(|| Value::from_iter([("content", Value::from_iter(tokens))]));
         openai::choice(part, key, content, logprobs)
@@ -126,11 +126,18 @@ pub fn call_id() -> String {
     std::iter::repeat_with(fastrand::alphanumeric).take(9).collect()
 }
 
-fn logprobs(token: &Token, vocabulary: &Vocabulary) -> Value {
-    let entry =
-        |bytes: &[u8], score| json!({"token": label(bytes), "logprob": score, "bytes": bytes});
-    let mut chosen = entry(token.bytes(vocabulary), token.logprob());
-    let top = token.alternatives(vocabulary).map(|(_, bytes, score)| entry(bytes, Some(score)));
+/// A token's log-probability and its alternatives. llama.cpp's form is the same, `with_ids`.
+pub fn logprobs(token: &Token, vocabulary: &Vocabulary, with_ids: bool) -> Value {
+    let entry = |id: u32, bytes: &[u8], score| {
+        let mut entry = json!({"token": label(bytes), "logprob": score, "bytes": bytes});
+        if with_ids {
+            entry["id"] = id.into();
+        }
+        entry
+    };
+    let mut chosen = entry(token.id, token.bytes(vocabulary), token.logprob());
+    let top =
+        token.alternatives(vocabulary).map(|(id, bytes, score)| entry(id, bytes, Some(score)));
     chosen["top_logprobs"] = top.collect();
     chosen
 }

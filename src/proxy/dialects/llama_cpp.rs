@@ -5,9 +5,10 @@ use std::time::Duration;
 
 use axum::Json;
 use axum::extract::State;
+use axum::http::Uri;
 use serde_json::{Value, json};
 
-use super::{Body, Dialect, Framing, Reading, completions};
+use super::{Body, Dialect, Framing, Reading, chat, completions};
 use crate::proxy::choice::{End, Part};
 use crate::proxy::error::Result;
 use crate::proxy::fields::{Fields, Names};
@@ -17,13 +18,18 @@ use crate::proxy::run::Run;
 use crate::proxy::{Proxy, limits};
 use crate::text::{BlockRule, Cursor, Cut, Snippet};
 
-const NAMES: Names =
-    &[("max_tokens", "n_predict"), ("n", "n_cmpl"), ("repetition_penalty", "repeat_penalty")];
+const NAMES: Names = &[
+    ("max_tokens", "n_predict"),
+    ("n", "n_cmpl"),
+    ("repetition_penalty", "repeat_penalty"),
+    ("logprobs", "n_probs"),
+];
 
 struct LlamaCpp {
     /// These are paths such as `timings/prompt_n`. If there are any, the reply holds only those,
     /// flat.
     response_fields: Vec<String>,
+    with_logprobs: bool,
 }
 
 pub fn completion(body: Body) -> Result<Reading> {
@@ -53,7 +59,13 @@ pub fn infill(body: Body) -> Result<Reading> {
 fn settings(fields: &mut Fields) -> Result<Settings> {
     let above_zero = |count: Option<usize>| count.filter(|&count| count > 0);
     let milliseconds = above_zero(fields.count_or_default("t_max_predict_ms")?);
+    let logprobs = above_zero(fields.count_or_default("n_probs")?);
+    if logprobs.is_some() && fields.is_set("post_sampling_probs")? {
+        return Err(fields
+            .invalid("post_sampling_probs", "is not supported; n_probs gives the model's own"));
+    }
     Ok(Settings {
+        logprobs,
         block: above_zero(fields.count("n_indent")?).map(BlockRule::AtLeast),
         time_limit: milliseconds.map(|limit| Duration::from_millis(limit as u64)),
         ..Settings::read(fields)?
@@ -63,15 +75,18 @@ fn settings(fields: &mut Fields) -> Result<Settings> {
 fn reading(mut fields: Fields, jobs: Vec<Job>) -> Result<Reading> {
     let response_fields = fields.texts("response_fields")?;
     limits::check("response_fields", response_fields.len(), limits::PARTS, "entries")?;
+    let with_logprobs = jobs.iter().any(|job| job.settings.logprobs.is_some());
     Ok(Reading {
-        dialect: Box::new(LlamaCpp { response_fields }),
+        dialect: Box::new(LlamaCpp { response_fields, with_logprobs }),
         jobs,
         streamed: fields.is_set("stream")?,
     })
 }
 
-pub async fn props(State(proxy): State<Arc<Proxy>>) -> Result<Json<Value>> {
-    let model = proxy.models.suiting(Need::Any);
+pub async fn props(State(proxy): State<Arc<Proxy>>, uri: Uri) -> Result<Json<Value>> {
+    let mut query = url::form_urlencoded::parse(uri.query().unwrap_or_default().as_bytes());
+    let name = query.find_map(|(key, value)| (key == "model").then_some(value));
+    let model = proxy.models.choose(name.as_deref(), Need::Any);
     let (text, context) = (&model.text, model.planner().await?.bounds.context_length);
     let spelled = |id: Option<&u32>| {
         String::from_utf8_lossy(id.map_or(&[], |&id| text.vocabulary().bytes(id)))
@@ -107,12 +122,25 @@ impl Dialect for LlamaCpp {
     fn chunk(&mut self, run: &Run, part: Part) -> Value {
         match part.end {
             Some(_) => self.result(run, &part),
-            None => json!({"index": part.index, "content": part.text, "stop": false}),
+            None => self.scored(
+                run,
+                &part,
+                json!({"index": part.index, "content": part.text, "stop": false}),
+            ),
         }
     }
 }
 
 impl LlamaCpp {
+    /// Adds the log-probabilities of the part's tokens to `reply`, if they were asked for.
+    fn scored(&self, run: &Run, part: &Part, mut reply: Value) -> Value {
+        if self.with_logprobs {
+            let entry = |token| chat::logprobs(token, run.text.vocabulary(), true);
+            reply["completion_probabilities"] = part.tokens.iter().map(entry).collect();
+        }
+        reply
+    }
+
     fn result(&self, run: &Run, part: &Part) -> Value {
         let (stop_type, stopping_word) = match &part.end {
             Some(End::Token(_)) => ("eos", ""),
@@ -143,6 +171,7 @@ impl LlamaCpp {
             "tokens_cached": usage.cached,
             "timings": timings,
         });
+        let result = self.scored(run, part, result);
         if self.response_fields.is_empty() {
             return result;
         }

@@ -1,17 +1,20 @@
 //! The HTTP dialects. Each reads a body into jobs, and writes their results in its own form.
 
+pub mod anthropic;
+mod blocks;
 pub mod chat;
 pub mod completions;
 pub mod llama_cpp;
 pub mod ollama;
 mod openai;
+pub mod responses;
 pub mod sglang;
 pub mod tabby;
 
 use serde_json::{Map, Value};
 
 use super::choice::Part;
-use super::error::Result;
+use super::error::{ApiError, Result};
 use super::fields::Names;
 use super::job::Job;
 use super::run::Run;
@@ -32,6 +35,8 @@ pub enum Framing {
     /// Server-sent events, of which the last is `[DONE]`.
     EventsThenDone,
     Events,
+    /// A chunk is a list of events, each of which is named by its `type`.
+    TypedEvents,
     /// One line of JSON each.
     Lines,
 }
@@ -52,5 +57,10 @@ pub trait Dialect: Send {
     /// What follows the chunks of all choices.
     fn last_chunk(&self, _run: &Run) -> Option<Value> {
         None
+    }
+
+    /// The chunk that ends a stream that failed.
+    fn failure(&mut self, _run: &Run, error: &ApiError) -> Value {
+        error.body()
     }
 }

@@ -12,7 +12,7 @@ use super::{Body, Dialect, Framing, Reading, chat, completions};
 use crate::proxy::Proxy;
 use crate::proxy::choice::{End, Part};
 use crate::proxy::completer::Completer;
-use crate::proxy::error::Result;
+use crate::proxy::error::{ApiError, Result};
 use crate::proxy::fields::{Fields, Names};
 use crate::proxy::job::{Job, Prompt, Settings};
 use crate::proxy::lookups::look_up;
@@ -72,7 +72,11 @@ pub fn chat(body: Body) -> Result<Reading> {
     let settings = settings(&mut fields)?;
     let only_loads =
         fields.peek("messages").as_array().map_or(fields.peek("messages").is_null(), Vec::is_empty);
-    let jobs = if only_loads { Vec::new() } else { vec![chat::job(&mut fields, settings)?] };
+    let jobs = if only_loads {
+        Vec::new()
+    } else {
+        vec![chat::job(conversation::read(&mut fields)?, settings)]
+    };
     reading(true, jobs, fields)
 }
 
@@ -115,6 +119,10 @@ impl Dialect for Ollama {
         let unfinished = usize::from(!run.is_done());
         part.calls = self.calls.drain(..self.calls.len().saturating_sub(unfinished)).collect();
         self.reply(run, &part, run.is_done())
+    }
+
+    fn failure(&mut self, _: &Run, error: &ApiError) -> Value {
+        error.ollama_body()
     }
 }
 

@@ -33,7 +33,8 @@ pub struct Message {
 pub struct Call {
     pub id: Option<String>,
     pub name: String,
-    pub arguments: Map<String, Value>,
+    /// An object, or else the text that the client sent in its place.
+    pub arguments: Value,
 }
 
 #[derive(Clone, Debug)]

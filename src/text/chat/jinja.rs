@@ -7,6 +7,8 @@ use super::python;
 use crate::text::load::configured_token;
 
 const NAME: &str = "chat";
+/// The special tokens that a template knows by name.
+pub const TOKENS: [&str; 4] = ["bos_token", "eos_token", "unk_token", "pad_token"];
 /// This is about two seconds of a template's instructions.
 const FUEL: u64 = 50_000_000;
 
@@ -38,7 +40,7 @@ impl Template {
         environment.add_function("strftime_now", |format: String| {
             jiff::fmt::strtime::format(format, &jiff::ZonedDateTime::now()).map_err(failure)
         });
-        for name in ["bos_token", "eos_token", "unk_token", "pad_token"] {
+        for name in TOKENS {
             environment.add_global(name, configured_token(config, name).unwrap_or_default());
         }
         // Jinja reads every line end as a line feed.
