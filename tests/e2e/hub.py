@@ -24,6 +24,8 @@ class Hub:
     revisions: dict[str, str] = field(default_factory=dict)
     # Each request's path and its Authorization header.
     requests: list[tuple[str, str | None]] = field(default_factory=list)
+    # The Range header of each request to the store.
+    ranges: list[str] = field(default_factory=list)
     # The status and the headers of the next replies.
     refusals: list[tuple[int, dict[str, str]]] = field(default_factory=list)
     is_chunked: bool = False
@@ -79,6 +81,8 @@ def running_hub() -> Iterator[Hub]:
 
         def do_GET(self) -> None:
             status, headers, body = hub.answer(self.path, self.headers["Authorization"])
+            if self.path.startswith("/store"):
+                hub.ranges.append(self.headers["Range"])
             if hub.is_chunked and body:
                 headers |= {"Transfer-Encoding": "chunked"}
                 body = b"%x\r\n%b\r\n0\r\n\r\n" % (len(body), body)

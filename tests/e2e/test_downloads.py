@@ -160,3 +160,22 @@ def test_a_proxy_that_cannot_be_used_is_not_gone_around(hub, run):
     with socks_proxy(hub) as (port, hosts):
         run("pull", ID, HTTP_PROXY="ftp://127.0.0.1:1", ALL_PROXY=f"socks5://127.0.0.1:{port}")
         assert len(hosts) == len(hub.requests)
+
+
+def test_a_ggufs_header_is_checked_before_the_rest_is_downloaded(hub, run, tmp_path):
+    header_limit = 64 << 20
+    good = (oracle("gguf-files") / "gguf-gpt2/tiny.gguf").read_bytes()
+    kind = good.index(b"token_embd.weight") + len(b"token_embd.weight") + 20
+    files = {
+        "m-Q4_K_M.gguf": good[:kind] + b"\x10" + good[kind + 1 :],
+        "m-Q5_K_M.gguf": good.replace(b"gpt2", b"rwkv", 1),
+        "m-Q8_0.gguf": good,
+    }
+    hub.commit({name: body + bytes(header_limit) for name, body in files.items()})
+    for quantization, cause in [("Q4_K_M", "IQ2_XXS"), ("Q5_K_M", "rwkv")]:
+        assert cause in run("pull", f"{ID}:{quantization}", status=1)
+    assert not [path for path in tmp_path.rglob("*") if path.stat().st_size > 1 << 20]
+    assert hub.ranges == ["bytes=0-"] * 2
+    run("pull", ID)
+    resumed = int(hub.ranges[-1].removeprefix("bytes=").removesuffix("-"))
+    assert len(hub.ranges) == 4 and resumed >= header_limit - 1

@@ -1,5 +1,6 @@
 """A GGUF serves an editor, wherever it is kept."""
 
+import hashlib
 import json
 import subprocess
 
@@ -35,14 +36,55 @@ def test_it_gives_an_editor_the_same_in_process_and_through_triton(gguf, tmp_pat
         assert suggestion(server) == expected
 
 
-def test_ollamas_store_is_read_and_listed(tmp_path):
-    def keep(path, *layers):
-        kinds = [f"application/vnd.ollama.image.{kind}" for kind in layers]
-        manifest = tmp_path / "manifests" / path
-        manifest.parent.mkdir(parents=True, exist_ok=True)
-        listed = [{"mediaType": kind, "digest": f"sha256:{'ab' * 32}"} for kind in kinds]
-        manifest.write_text(json.dumps({"layers": listed}))
+def keep(store, path, **layers):
+    """Puts a model with these layers in a store of Ollama's."""
+    manifest, listed = store / "manifests" / path, []
+    for folder in (manifest.parent, store / "blobs"):
+        folder.mkdir(parents=True, exist_ok=True)
+    for kind, content in layers.items():
+        digest, kind = hashlib.sha256(content).hexdigest(), f"application/vnd.ollama.image.{kind}"
+        (store / f"blobs/sha256-{digest}").write_bytes(content)
+        listed.append({"mediaType": kind, "digest": f"sha256:{digest}"})
+    manifest.write_text(json.dumps({"layers": listed}))
 
+
+@pytest.mark.parametrize("start", [serve, triton])
+def test_a_model_file_brings_its_own_settings(start, tmp_path):
+    source = oracle("gguf-files") / "gguf-qwen2-iq3/tiny.gguf"
+    model, home = source.read_bytes(), "ollama.example/library"
+    params = json.dumps({"temperature": 1.5, "presence_penalty": 1, "stop": ["e"], "num_ctx": 9})
+    keep(tmp_path, f"{home}/tuned/v1", model=model, params=params.encode(), system=b"Be brief.")
+    plain = (oracle("gguf-files") / "gguf-gpt2/tiny.gguf").read_bytes()
+    plain = plain.replace(b"tokenizer.chat_template", b"tokenizer.none_template")
+    keep(tmp_path, f"{home}/plain/v1", model=plain, template=b"{{ .System }} {{ .Prompt }}")
+    models = [f"file={source}", "tuned=ollama:tuned:v1", "plain=ollama:plain:v1"]
+    (tmp_path / "models.toml").write_text(f"model = {json.dumps(models)}")
+    flags = ["--config", tmp_path / "models.toml", *FLAGS[:2], "--kv-cache-size=16MiB"]
+
+    def answers(model, **fields):
+        body = {"model": model, "prompt": "def", "max_tokens": 40, "n": 8, "seed": 1}
+        return call(server, "/v1/completions", body | fields).json()["choices"]
+
+    def prompt(*roles):
+        messages = [{"role": role, "content": "Hi"} for role in roles]
+        return call(server, "/apply-template", {"model": "tuned", "messages": messages}).json()
+
+    off = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1}
+    own = {"temperature": 0.75, "top_k": 20, "min_p": 0.125, "repetition_penalty": 1.25}
+    tuned = own | {"temperature": 1.5, "top_p": 0.9, "presence_penalty": 1, "stop": "e"}
+    usual = {"temperature": 0.8, "top_k": 40, "top_p": 0.9}
+    with start(*flags, env={"OLLAMA_MODELS": str(tmp_path)}) as server:
+        assert answers("file") == answers("file", **off | own) != answers("file", **off)
+        assert answers("tuned") == answers("file", **tuned) != answers("tuned", stop="never")
+        assert answers("plain") == answers("plain", **off | usual) != answers("plain", **off)
+        assert "Be brief." in prompt("user")["prompt"]
+        assert "Be brief." not in prompt("system", "user")["prompt"]
+        assert "plain:v1 has only Ollama's own chat template" in server.log()
+        props = call(server, "/props?model=plain").json()
+        assert (props["model_alias"], props["chat_template"]) == ("plain", "")
+
+
+def test_ollamas_store_is_read_and_listed(tmp_path):
     def run(*words):
         variables = {"OLLAMA_MODELS": str(tmp_path), "HF_HOME": str(tmp_path / "none")}
         return subprocess.run(
@@ -53,11 +95,10 @@ def test_ollamas_store_is_read_and_listed(tmp_path):
         return run("complete", "-", "--max-tokens=4", "--model", model, *FLAGS)
 
     source = oracle("gguf-files") / "gguf-qwen3/tiny.gguf"
-    (tmp_path / "blobs").mkdir()
-    (tmp_path / f"blobs/sha256-{'ab' * 32}").symlink_to(source)
-    keep("ollama.example/library/coder/latest", "template", "model")
-    keep("ollama.example/library/tuned/v1", "model", "adapter")
-    keep("hub.example/owner/coder/Q8_0", "model")
+    model = source.read_bytes()
+    keep(tmp_path, "ollama.example/library/coder/latest", template=b"{{ .Prompt }}", model=model)
+    keep(tmp_path, "ollama.example/library/tuned/v1", model=model, adapter=b"")
+    keep(tmp_path, "hub.example/owner/coder/Q8_0", model=model)
     names = [line.split()[0] for line in run("models").stdout.splitlines()[1:]]
     assert names == ["ollama:hub.example/owner/coder:Q8_0", "ollama:coder:latest"]
     expected = answer(source).stdout

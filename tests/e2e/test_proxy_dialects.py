@@ -134,6 +134,21 @@ def test_tokenize_agrees_with_the_models_tokenizer(tiny, tiny_model):
         assert call(tiny, "/tokenize", {"content": content}).error(400)["param"] == "content"
 
 
+def test_llama_cpps_n_probs_gives_each_tokens_alternatives(tiny):
+    body = {"prompt": "def main(", "n_predict": 5, "temperature": 0, "n_probs": 3}
+    entries = call(tiny, "/completion", body).json()["completion_probabilities"]
+    [choice] = call(tiny, "/v1/completions", body | {"logprobs": 3}).json()["choices"]
+    assert [entry["logprob"] for entry in entries] == choice["logprobs"]["token_logprobs"]
+    for entry in entries:
+        best, _, _ = entry["top_logprobs"]
+        assert set(best) == {"id", "token", "bytes", "logprob"} and best.items() <= entry.items()
+    chunks = call(tiny, "/completion", body | {"stream": True}).events(done=False)
+    assert [entry for chunk in chunks for entry in chunk["completion_probabilities"]] == entries
+    assert call(tiny, "/infill", body | {"input_prefix": "a"}).json()["completion_probabilities"]
+    assert "completion_probabilities" not in call(tiny, "/completion", body | {"n_probs": 0}).json()
+    assert call(tiny, "/completion", body | {"n_probs": 21}).error(400)["param"] == "n_probs"
+
+
 def test_llama_cpps_completion_props_and_detokenize(tiny):
     body = {"prompt": "def main(", "n_predict": 9, "temperature": 0}
     whole = call(tiny, "/completion", body).json()

@@ -1,9 +1,10 @@
 """GGUF files that the `gguf` package writes, each in a folder of its own.
 
 A folder of CASES has a tiny random model, and an expected.json as in families.py. Its values are
-those of `transformers` on the same weights, which `gguf` widens if they are quantised. `qwen2` has
-every type that is read, and is split in two. `tokenizers` holds `NAME.gguf` with only a vocabulary,
-folders with the older files, and in `NAME.json` texts with the ids that their own library gives.
+those of `transformers` on the same weights, which `gguf` widens if they are quantised. `qwen2` is
+split in two, and it and `qwen2-iq3` have every type that is read. `tokenizers` holds `NAME.gguf`
+with only a vocabulary, folders with the older files, and in `NAME.json` texts with the ids that
+their own library gives.
 """
 
 import io
@@ -54,8 +55,16 @@ SCALES = {
     Type.Q6_K: [208],
     Type.IQ4_NL: [0],
     Type.IQ4_XS: [0],
+    Type.IQ3_S: [0],
+    Type.IQ3_XXS: [0],
 }
-TYPES = [Type.Q8_0, *SCALES, Type.Q4_0, Type.Q4_1, Type.Q5_0, Type.Q5_1, Type.F16, Type.BF16]
+PLAIN = [Type.Q4_0, Type.Q4_1, Type.Q5_0, Type.Q5_1, Type.F16, Type.BF16]
+IQ3 = [Type.IQ3_S, Type.IQ3_XXS]
+# The types of each matrix in turn. Each IQ3 is both alone in a matrix and stacked with others.
+TYPES = {
+    "gguf-qwen2": [Type.Q8_0, *(kind for kind in SCALES if kind not in IQ3), *PLAIN],
+    "gguf-qwen2-iq3": [*IQ3, Type.Q4_K, Type.IQ3_S, Type.IQ3_XXS, *[Type.IQ3_S] * 2, Type.IQ3_XXS],
+}
 WIDE = LLAMA | {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 4}
 LLAMA3 = rope(rope_type="llama3", low_freq_factor=1.0, high_freq_factor=4.0, **STRETCHED)
 DEEPSEEK = LATENT | GROUPS | {"experts_implementation": "eager"}
@@ -95,6 +104,7 @@ CASES: dict[str, tuple[str, str, Json]] = {
     "qwen35-ollama": ("qwen35", "qwen3_5_text", HYBRID),
     "mistral3-ollama": ("mistral3", "ministral3", MINISTRAL),
     "gpt-oss-ollama": ("gpt-oss", "gpt_oss", GPT_OSS),
+    "qwen2-iq3": ("qwen2", "qwen2", WIDE | {"num_hidden_layers": 1, "tie_word_embeddings": True}),
 }
 TEXTS = [
     *SAMPLE.split("\n\n"),
@@ -337,20 +347,26 @@ def as_ollama_writes(writer: Any) -> None:
 
 
 def write_model(folder: Path, seed: int, architecture: str, model_type: str, fields: Json) -> None:
-    model, is_mixed = family_model(model_type, seed, **fields), architecture == "qwen2"
+    model, is_split = family_model(model_type, seed, **fields), folder.name == "gguf-qwen2"
     folder.mkdir()
-    writer = gguf.GGUFWriter(folder / "tiny.gguf", architecture, split_max_tensors=20 * is_mixed)
+    writer = gguf.GGUFWriter(folder / "tiny.gguf", architecture, split_max_tensors=20 * is_split)
     describe(writer, model.config)
     add_vocabulary(writer, tiny_tokenizer(), "gpt-2", VOCAB)
+    if folder.name.endswith("-iq3"):
+        writer.add_sampling_temp(0.75)
+        writer.add_sampling_top_k(20)
+        writer.add_sampling_min_p(0.125)
+        writer.add_sampling_penalty_repeat(1.25)
     keys = gguf.Keys.Tokenizer
     for key, token in [(keys.FIM_PRE_ID, 3), (keys.FIM_MID_ID, 4), (keys.FIM_SUF_ID, 5)]:
         writer.add_uint32(key, token)
     # `gguf` does not know Mellum yet, whose tensors are named as Qwen3's are.
     like = architecture.replace("mellum", "qwen3moe")
     [known] = (key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == like)
-    names, kinds = gguf.get_tensor_name_map(known, model.config.num_hidden_layers), cycle(TYPES)
+    names = gguf.get_tensor_name_map(known, model.config.num_hidden_layers)
+    kinds = cycle(TYPES.get(folder.name, [Type.F32]))
     for index, (name, weight) in enumerate(rearranged(architecture, model)):
-        kind = next(kinds) if is_mixed and weight.dim() == 2 else Type.F32
+        kind = next(kinds) if weight.dim() == 2 else Type.F32
         if architecture == "gpt-oss" and weight.dim() == 3:
             kind = Type.MXFP4
         stored = quantised(weight.contiguous().numpy(), kind, index)

@@ -139,10 +139,10 @@ fn families() -> impl Iterator<Item = Expected> {
     family_folders().into_iter().map(|folder| Expected::in_folder(&folder))
 }
 
-/// The checkpoints of AWQ, GPTQ and compressed-tensors, and the GGUF that has every type.
+/// The checkpoints of AWQ, GPTQ and compressed-tensors, and the GGUFs that have every type.
 fn quantised() -> impl Iterator<Item = Expected> {
-    let folders =
-        folders_in("quantised").into_iter().chain([oracle("gguf-files").join("gguf-qwen2")]);
+    let ggufs = ["gguf-qwen2", "gguf-qwen2-iq3"].map(|name| oracle("gguf-files").join(name));
+    let folders = folders_in("quantised").into_iter().chain(ggufs);
     folders.map(|folder| Expected::in_folder(&folder))
 }
 

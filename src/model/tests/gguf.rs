@@ -4,7 +4,7 @@ use std::fs;
 
 use super::refusals::replace;
 use super::{Copied, assert_fails, load, locate, oracle};
-use crate::model::{Checkpoint, read_json};
+use crate::model::{Checkpoint, TokenizerJson, read_json};
 use crate::text::{Chat, Message, TextFiles, TextModel};
 
 const FILE: &str = "tiny.gguf";
@@ -86,6 +86,19 @@ fn markers_of_no_known_family_are_found_by_their_ids() {
         declared.written_prompt("a = 1", b"").unwrap(),
         known.written_prompt("a = 1", b"").unwrap()
     );
+}
+
+#[test]
+fn a_file_that_does_not_name_its_splitting_is_read_if_its_vocabulary_is_known() {
+    let unnamed = || copy("gpt2").edit(FILE, after("tokenizer.ggml.pr", 0, b"X"));
+    let tokenizer = |copy: &Copied| locate(&copy.path(FILE)).unwrap().tokenizer();
+    assert_fails(tokenizer(&unnamed()), &["tokenizer.ggml.pre is absent", "--tokenizer"]);
+    // With this second token it is a StarCoder, which takes each digit by itself.
+    let known = unnamed().edit(FILE, replace(b"<|im_start|>", b"<fim_prefix>"));
+    let Some(TokenizerJson::Built(json)) = tokenizer(&known).unwrap() else {
+        panic!("no tokenizer")
+    };
+    assert_eq!(json["pre_tokenizer"]["pretokenizers"][0]["pattern"]["Regex"], r"\p{N}");
 }
 
 #[test]

@@ -144,3 +144,19 @@ impl Splitting {
         ALL.iter().find(|splitting| splitting.names.contains(&name))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_known_vocabulary_has_a_splitting_and_a_larger_one_is_not_taken_for_it() {
+        for (name, most, id, text) in LANDMARKS {
+            let mut tokens = vec![String::new(); most];
+            tokens[id] = text.into();
+            assert!(Splitting::of_vocabulary(&tokens).unwrap().names.contains(&name));
+            tokens.push(String::new());
+            assert!(Splitting::of_vocabulary(&tokens).is_none());
+        }
+    }
+}

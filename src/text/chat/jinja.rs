@@ -28,6 +28,10 @@ impl Template {
         environment.set_formatter(|out, _, value| Ok(out.write_str(&python::str(value))?));
         environment.add_filter("string", |value: &Value| python::str(value));
         environment.add_filter("tojson", python::to_json);
+        environment.add_filter("length", |value: &Value| match value.is_undefined() {
+            true => Ok(0),
+            false => minijinja::filters::length(value),
+        });
         // Python cannot iterate over None, and can index strings and dictionaries.
         let is_collection = |value: &Value| {
             use ValueKind::*;

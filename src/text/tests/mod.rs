@@ -1,6 +1,7 @@
 //! Small tokenizers of the two kinds that code models have, trained on the spot.
 
 mod block;
+mod conversations;
 mod editor;
 mod grammars;
 mod healing;
