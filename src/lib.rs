@@ -7,6 +7,7 @@ mod cli;
 mod device;
 mod editor_context;
 mod engine;
+mod fair_pool;
 mod flags;
 #[cfg(any(fuzzing, test))]
 pub mod fuzzing;

@@ -4,6 +4,7 @@ mod beams;
 mod cache;
 mod draft;
 mod health;
+mod masks;
 mod prompt_scores;
 mod reply;
 mod sample;

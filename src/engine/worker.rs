@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use crossbeam_channel::{Receiver, TryRecvError};
 
 use super::health::Health;
+use super::masks;
 use super::schedule::Scheduler;
 use super::sequence::Sequence;
 use super::stats::Meter;
@@ -15,6 +16,10 @@ use crate::device::{Outcome, Runner, Seat, Step};
 use crate::generation::Error;
 
 const LOG_INTERVAL: Duration = Duration::from_secs(5);
+/// A step waits for quick masks this long, or a quarter of the last turn's time if that is more.
+const LEAST_WAIT_FOR_MASKS: Duration = Duration::from_millis(2);
+/// While every sequence waits for its masks, cancellations are looked for this often.
+const CANCELLATION_POLL: Duration = Duration::from_millis(20);
 
 pub struct Worker {
     pub scheduler: Scheduler,
@@ -23,6 +28,8 @@ pub struct Worker {
     asynchronous: bool,
     /// How many steps the runner has started and not handed back.
     launched: usize,
+    /// Whether the last step had no rows, and only masks or new requests can change that.
+    is_stalled: bool,
     step: Step,
     outcome: Outcome,
     health: Arc<Health>,
@@ -43,6 +50,7 @@ impl Worker {
             runner,
             asynchronous: capacity.asynchronous,
             launched: 0,
+            is_stalled: false,
             step: Step::default(),
             outcome: Outcome::default(),
             health,
@@ -68,12 +76,35 @@ impl Worker {
             if self.is_idle() && logged.0.elapsed() > 2 * LOG_INTERVAL {
                 logged = (Instant::now(), self.meter.lock().clone());
             }
+            let started = Instant::now();
             self.turn(first.into_iter().chain(inbox.try_iter()));
+            self.wait_for_masks(inbox, started.elapsed());
             if logged.0.elapsed() > LOG_INTERVAL {
                 let stats = self.meter.lock().clone();
                 log::info!("{}", stats.summary(&logged.1, logged.0.elapsed()));
                 logged = (Instant::now(), stats);
             }
+        }
+    }
+
+    /// Gives quick masks a moment, and sleeps while nothing can run without some. A new request
+    /// ends either wait.
+    fn wait_for_masks(&mut self, inbox: &Receiver<Vec<Sequence>>, last_turn: Duration) {
+        if !self.scheduler.awaits_masks() {
+            return;
+        }
+        let deadline = Instant::now() + (last_turn / 4).clamp(LEAST_WAIT_FOR_MASKS, masks::SLOW);
+        while self.scheduler.expects_masks()
+            && !self.seat.is_due()
+            && self.scheduler.mask_threads.wait(inbox, deadline)
+        {
+            self.is_stalled &= !self.scheduler.receive_masks();
+        }
+        self.scheduler.stop_expecting_masks();
+        if self.is_stalled {
+            self.seat.want(None);
+            self.health.allow_time_for(0, &self.seat);
+            self.scheduler.mask_threads.wait(inbox, Instant::now() + CANCELLATION_POLL);
         }
     }
 
@@ -103,11 +134,15 @@ impl Worker {
 
     fn advance(&mut self) {
         self.scheduler.drop_cancelled();
+        self.scheduler.receive_masks();
+        self.scheduler.request_masks();
+        self.is_stalled = false;
         let started = self.may_launch() && self.launch();
         // While the device runs one step, the host prepares the next instead of waiting.
         let run_ahead = started && self.asynchronous && self.launched == 1;
         if self.launched > 0 && !run_ahead && self.health.fault.get().is_none() {
             self.collect();
+            self.scheduler.request_masks();
         }
     }
 
@@ -130,7 +165,11 @@ impl Worker {
         self.scheduler.schedule(&mut self.step);
         if self.step.rows() == 0 {
             let will_change = self.launched > 0 || self.scheduler.has_claim();
-            assert!(will_change || self.scheduler.is_empty(), "no request can go on");
+            self.is_stalled = !will_change && self.scheduler.awaits_masks();
+            assert!(
+                will_change || self.is_stalled || self.scheduler.is_empty(),
+                "no request can go on"
+            );
             return false;
         }
         self.health.allow_time_for(self.step.rows(), &self.seat);

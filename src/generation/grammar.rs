@@ -1,14 +1,15 @@
 //! A grammar that a request's whole output must follow.
 
+use std::collections::HashSet;
 use std::fmt;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
-use llguidance::Matcher;
-
-use crate::sync::lock;
+use super::{CompiledGrammar, Error, Matcher};
 
 /// An agent with a few hundred tools sends a fifth of this.
 pub const MAX_GRAMMAR_BYTES: usize = 1 << 20;
+/// This bounds the different grammars of one request's prompts together, once they are compiled.
+const MAX_COMPILED_BYTES: usize = 128 << 20;
 
 #[derive(Clone)]
 pub struct Grammar {
@@ -17,7 +18,7 @@ pub struct Grammar {
     /// The fingerprint of the spellings that its client reads the output with, or 0 for any.
     pub vocabulary: u64,
     /// This does not travel to Triton, whose backend compiles the source again.
-    compiled: Option<Arc<Mutex<Matcher>>>,
+    compiled: Option<Arc<CompiledGrammar>>,
 }
 
 impl Grammar {
@@ -25,16 +26,39 @@ impl Grammar {
         Self { source, vocabulary, compiled: None }
     }
 
-    pub fn compiled_to(self, matcher: Matcher) -> Self {
-        Self { compiled: Some(Arc::new(Mutex::new(matcher))), ..self }
+    pub fn compiled_to(self, compiled: Arc<CompiledGrammar>) -> Self {
+        Self { compiled: Some(compiled), ..self }
     }
 
-    /// A matcher at the start of the output. It shares no table with another, or one sequence's
-    /// work would count towards the other's limits.
-    pub fn matcher(&self) -> Matcher {
-        match &self.compiled {
-            Some(matcher) => lock(matcher).deep_clone(),
-            None => Matcher::new(Err(anyhow::anyhow!("it was never compiled"))),
+    pub fn compiled(&self) -> Option<&Arc<CompiledGrammar>> {
+        self.compiled.as_ref()
+    }
+
+    /// A matcher at the start of the output.
+    pub fn matcher(&self) -> Result<Matcher, Error> {
+        let missing = || Error::Internal("the request's grammar was never compiled".into());
+        self.compiled.clone().map(Matcher::new).ok_or_else(missing)
+    }
+}
+
+/// Adds up the memory of a request's grammars.
+#[derive(Default)]
+pub struct GrammarBytes {
+    /// The addresses of those that have been counted, all of which the request holds.
+    counted: HashSet<usize>,
+    bytes: usize,
+}
+
+impl GrammarBytes {
+    pub fn add(&mut self, grammar: &Grammar) -> Result<(), Error> {
+        let is_new = |each: &&Arc<CompiledGrammar>| self.counted.insert(Arc::as_ptr(each).addr());
+        self.bytes += grammar.compiled().filter(is_new).map_or(0, |compiled| compiled.bytes());
+        let problem =
+            format!("takes more than {} MiB once it is compiled", MAX_COMPILED_BYTES >> 20);
+        if self.bytes > MAX_COMPILED_BYTES {
+            Err(Error::invalid("grammar", problem))
+        } else {
+            Ok(())
         }
     }
 }

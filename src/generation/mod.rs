@@ -1,14 +1,18 @@
 //! The vocabulary that the edges and the engine share: requests go in, events come out.
 
+mod budget;
 mod error;
 mod event;
 mod grammar;
+mod matcher;
 mod request;
 mod sampling;
 
+pub use budget::{Budget, Reservation, WORKING_MEMORY};
 pub use error::{CONTEXT_FULL, Error, QUOTING};
 pub use event::{Beam, Event, Finish, Logprobs, Sink};
-pub use grammar::{Grammar, MAX_GRAMMAR_BYTES};
+pub use grammar::{Grammar, GrammarBytes, MAX_GRAMMAR_BYTES};
+pub use matcher::{CompiledGrammar, Interrupt, Matcher, parser_limits};
 pub use request::{
     BeamSearch, Bounds, MAX_BEAM_WIDTH, MAX_BIAS_ENTRIES, MAX_PREDICTION_TOKENS, MAX_SALT_BYTES,
     MAX_WORD_LIST_TOKENS, Request, SUGGESTION_TOKENS, Standing, Transition, ValidRequest,

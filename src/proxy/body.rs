@@ -14,6 +14,7 @@ use tokio::time::timeout;
 use super::error::{ApiError, Result};
 use super::lanes::QUICK_PARSE_BYTES;
 use super::limits;
+use crate::generation::Budget;
 
 /// A body takes its share of the pending bytes in units of this size, and the first is free.
 const UNIT_BYTES: usize = 128 << 10;
@@ -21,7 +22,7 @@ const UNIT_BYTES: usize = 128 << 10;
 const LINGER: Duration = Duration::from_secs(1);
 
 pub struct Intake {
-    pending_bytes: limits::Budget,
+    pending_bytes: Budget,
 }
 
 pub struct Received {
@@ -32,7 +33,7 @@ pub struct Received {
 
 impl Default for Intake {
     fn default() -> Self {
-        Self { pending_bytes: limits::Budget::new(limits::PENDING_BODY_BYTES) }
+        Self { pending_bytes: Budget::new(limits::PENDING_BODY_BYTES) }
     }
 }
 

@@ -1,23 +1,19 @@
 //! Runs jobs on a generator. It knows nothing of HTTP, so the terminal uses it too.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, LazyLock};
 
 use futures_util::FutureExt;
 use tokio::sync::watch;
 
 use super::defaults::{Defaults, Purpose};
 use super::generator::{Description, Generator};
+use super::grammars;
 use super::job::Settings;
-use super::limits;
 use super::plan::{Plan, Planner};
 use super::run::Run;
-use crate::generation::{Error, Sampling};
+use crate::generation::{Error, Sampling, WORKING_MEMORY};
 use crate::text::TextModel;
-
-/// All models share this.
-static WORKING_BYTES: LazyLock<limits::Budget> =
-    LazyLock::new(|| limits::Budget::new(limits::WORKING_BYTES));
 
 pub struct Completer {
     /// What requests and replies call the model.
@@ -72,9 +68,10 @@ impl Completer {
         })
     }
 
-    pub async fn start(&self, plan: Plan) -> Result<Run, Error> {
+    pub async fn start(&self, mut plan: Plan) -> Result<Run, Error> {
         let bytes = plan.working_bytes(self.generator.prompt_copies());
-        let memory = WORKING_BYTES.take(bytes, plan.is_editors())?;
+        let memory = WORKING_MEMORY.take(bytes, plan.is_editors())?;
+        grammars::compile(&self.text, plan.structures, &mut plan.requests).await?;
         let events = self.generator.submit(plan.requests).await?;
         let mut flag = self.abandoned.subscribe();
         let abandoned = async move { flag.wait_for(|&abandoned| abandoned).await.is_ok() };

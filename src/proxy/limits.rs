@@ -1,9 +1,5 @@
 //! What one HTTP request may ask for. `docs/limits.md` states these beside the engine's own.
 
-use std::sync::Arc;
-
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
-
 use crate::generation::Error;
 
 pub const BODY_BYTES: usize = 8 << 20;
@@ -23,11 +19,6 @@ pub const STOP_STRINGS: usize = 128;
 pub const STOP_BYTES: usize = 1024;
 /// This counts chosen tokens and their alternatives, over all of a request's sequences.
 pub const LOGPROBS: usize = 1 << 19;
-/// This bounds the healing tables, log-probabilities, echoes and prompts of all requests in
-/// progress. A few bytes of a body can ask for megabytes of each.
-pub const WORKING_BYTES: usize = 512 << 20;
-/// Editors may exceed the pending bytes, and the working bytes, by one part in this many.
-const EDITORS_SHARE: usize = 16;
 /// This bounds a request's chat messages, and its pieces of other files.
 pub const PARTS: usize = 4096;
 pub const TOOLS: usize = 512;
@@ -47,45 +38,5 @@ pub fn check(field: &'static str, size: usize, limit: usize, unit: &str) -> Resu
     match size <= limit {
         true => Ok(()),
         false => Err(Error::invalid(field, format!("{size} {unit} exceed the limit of {limit}"))),
-    }
-}
-
-/// Memory that the requests in progress share.
-pub struct Budget {
-    limit: usize,
-    /// This includes the editors' part.
-    left: Arc<Semaphore>,
-}
-
-impl Budget {
-    pub fn new(limit: usize) -> Self {
-        Self { limit, left: Arc::new(Semaphore::new(limit + limit / EDITORS_SHARE)) }
-    }
-
-    /// Takes `bytes`, or the whole limit if that is less. It refuses a request that is within its
-    /// own limits, if those in progress have taken the memory.
-    pub fn take(&self, bytes: usize, for_editor: bool) -> Result<OwnedSemaphorePermit, Error> {
-        let bytes = bytes.min(self.limit);
-        let kept = if for_editor { 0 } else { self.limit / EDITORS_SHARE };
-        let leaves_enough = bytes + kept <= self.left.available_permits();
-        let share = leaves_enough.then(|| self.left.clone().try_acquire_many_owned(bytes as u32));
-        let problem = "too many large requests at once; try again shortly";
-        share.and_then(Result::ok).ok_or_else(|| Error::Unavailable(problem.into()))
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn others_cannot_take_the_last_of_a_budget_from_editors() {
-        let budget = Budget::new(1600);
-        let batch = budget.take(5000, false).unwrap();
-        assert!(budget.take(1, false).is_err());
-        let keystroke = budget.take(100, true).unwrap();
-        assert!(budget.take(1, true).is_err());
-        drop((batch, keystroke));
-        assert!(budget.take(5000, true).is_ok());
     }
 }

@@ -15,6 +15,7 @@ mod echo_offsets;
 mod error;
 mod fields;
 mod generator;
+mod grammars;
 mod history;
 mod job;
 mod lanes;

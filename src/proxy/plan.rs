@@ -4,14 +4,12 @@ use std::sync::Arc;
 
 use super::choice::Choice;
 use super::defaults::{Defaults, Purpose};
+use super::grammars::Structure;
 use super::job::{Job, Prompt, Settings};
 use super::limits;
 use super::prompting::Encoded;
-use crate::generation::{Bounds, Error, Request, Standing, ValidRequest, random_bits};
+use crate::generation::{Bounds, Error, Grammar, Request, Standing, ValidRequest, random_bits};
 use crate::text::{Ending, TextModel};
-
-/// A sequence's matcher takes about this many times the bytes of its grammar's source.
-const GRAMMAR_GROWTH: usize = 16;
 
 #[derive(Default)]
 pub struct Plan {
@@ -20,6 +18,8 @@ pub struct Plan {
     pub choices: Vec<Choice>,
     /// One for each job.
     pub groups: Vec<Group>,
+    /// The grammars of `requests` are empty until these have been compiled.
+    pub(super) structures: Vec<Structure>,
     logprobs: usize,
     /// Of stop strings, and of the prompts that each choice echoes.
     text_bytes: usize,
@@ -34,9 +34,7 @@ impl Plan {
         let copies = self.requests.iter().map(|request| {
             let predicted = size_of_val(&*request.prediction);
             let copied = size_of_val(&*request.prompt) + predicted;
-            let grammar =
-                request.grammar.as_ref().map_or(0, |each| GRAMMAR_GROWTH * each.source.len());
-            2 * (size_of_val(&request.opening[..]) + predicted) + grammar + prompt_copies * copied
+            2 * (size_of_val(&request.opening[..]) + predicted) + prompt_copies * copied
         });
         copies.sum::<usize>() + self.prompt_bytes + 64 * self.logprobs + 2 * self.text_bytes
     }
@@ -107,8 +105,13 @@ impl Planner {
     fn add(&self, plan: &mut Plan, job: Job, group: Group, client: Standing) -> Result<(), Error> {
         let settings = &job.settings;
         let Encoded { tokens: prompt, healing, reply } = self.encode(&job)?;
-        let last = plan.requests.last().and_then(|request| request.grammar.as_ref());
-        let (grammar, reader) = self.structure(&job, reply, last)?;
+        let places = plan.requests.len()..plan.requests.len() + group.drawn;
+        let (structure, reader) = self.structure(&job, reply, places);
+        let grammar = structure.as_ref().map(|_| Grammar::new("".into(), 0));
+        match (structure, plan.structures.last_mut()) {
+            (Some(new), Some(last)) if new.continues(last) => last.requests.end = new.requests.end,
+            (structure, _) => plan.structures.extend(structure),
+        }
         // A prompt that fills the context is refused, and does not get an empty answer.
         let room = self.bounds.context_length.saturating_sub(prompt.len()).max(1);
         let at_cursor = matches!(job.prompt, Prompt::Cursor(_));

@@ -1,20 +1,18 @@
 //! A job's text becomes tokens, and its settings the rules by which the answer is read.
 
+use std::ops::Range;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use super::choice::Echo;
+use super::grammars::Structure;
 use super::job::{Job, Prompt, Settings};
 use super::limits;
 use super::plan::Planner;
-use crate::generation::{Error, Grammar, MAX_PREDICTION_TOKENS, SUGGESTION_TOKENS};
+use crate::generation::{Error, MAX_PREDICTION_TOKENS, SUGGESTION_TOKENS};
 use crate::text::{
-    Block, Calling, Chat, Cursor, Healing, LineEnds, Output, ReplyForm, ReplyReader, Room, Style,
-    Suggestion, Tool, boundary, with_lf,
+    Block, Chat, Cursor, Healing, LineEnds, Output, ReplyForm, ReplyReader, Room, Style,
+    Suggestion, boundary, with_lf,
 };
-
-/// A chat whose grammar has failed has this long to find the tools that are to blame.
-const SEARCH_TIME: Duration = Duration::from_secs(4);
 
 #[derive(Default)]
 pub(super) struct Encoded {
@@ -52,49 +50,27 @@ impl Planner {
         Ok(Encoded { tokens, ..Encoded::default() })
     }
 
-    /// The grammar that the answer must follow, and the reader of its parts. The prompts of a batch
-    /// mostly have the same grammar, so the `last` is used again.
+    /// What the answer must keep to, if anything, and the reader of its parts. The job's requests
+    /// have the places `requests` in their plan.
     pub(super) fn structure(
         &self,
         Job { prompt, settings }: &Job,
         reply: ReplyForm,
-        last: Option<&Grammar>,
-    ) -> Result<(Option<Grammar>, Option<ReplyReader>), Error> {
-        let no_chat = Chat::default();
-        let chat = if let Prompt::Chat(chat) = prompt { chat } else { &no_chat };
-        let shape = settings.constraint.as_ref().map(|constraint| &*constraint.shape);
-        let compile = |chat: &Chat, shape| {
-            let grammar = reply.grammar(chat, shape)?.map(|source| match last {
-                Some(last) if *last.source == source => Ok(last.clone()),
-                _ => self.text.grammars.compile(Grammar::new(source.into(), 0)),
-            });
-            Ok((grammar.transpose()?, reply.reader(chat, shape.is_some())))
+        requests: Range<usize>,
+    ) -> (Option<Structure>, Option<ReplyReader>) {
+        let chat = match prompt {
+            Prompt::Chat(chat) => Chat {
+                tools: chat.tools.clone(),
+                calling: chat.calling.clone(),
+                has_one_call: chat.has_one_call,
+                ..Chat::default()
+            },
+            _ => Chat::default(),
         };
-        let started = Instant::now();
-        compile(chat, shape).or_else(|error: Error| {
-            // An agent's tools come from many hands, and one odd schema must not end every chat.
-            let usable = |tool: &Tool| {
-                if started.elapsed() > SEARCH_TIME {
-                    return Err(error.clone());
-                }
-                let alone = Chat {
-                    tools: vec![tool.clone()],
-                    calling: Calling::Required,
-                    ..Chat::default()
-                };
-                match compile(&alone, None) {
-                    Ok(_) => Ok(tool.clone()),
-                    Err(why) if tool.is_strict() => {
-                        Err(Error::invalid("tools", format!("{} is strict: {why}", tool.name)))
-                    }
-                    Err(_) => Ok(tool.simplified()),
-                }
-            };
-            match chat.tools.iter().map(usable).collect::<Result<Vec<_>, _>>()? {
-                tools if tools.is_empty() => Err(error),
-                tools => compile(&Chat { tools, ..chat.clone() }, shape),
-            }
-        })
+        let shape = settings.constraint.as_ref().map(|constraint| constraint.shape.clone());
+        let reader = reply.reader(&chat, shape.is_some());
+        let is_constrained = reply.has_calls() || shape.is_some();
+        (is_constrained.then_some(Structure { requests, reply, chat, shape }), reader)
     }
 
     /// The size of the KV cache shapes a prompt only if it could not be served otherwise.

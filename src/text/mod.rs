@@ -29,7 +29,7 @@ pub use cursor::{Cursor, Snippet};
 pub use cuts::{boundary, last_bytes};
 pub use excerpt::with_lf;
 pub use fim::has_middle_markers;
-pub use grammar::{Grammars, Shape};
+pub use grammar::{Grammars, Halt, Shape, Turn};
 pub use healing::Healing;
 pub use layout::{BegunLines, Room, Style};
 pub use load::TextFiles;
@@ -38,7 +38,7 @@ pub use output::{Cut, LineEnds, Output};
 pub use reply::{ReplyForm, ReplyReader};
 pub use suggestion::{Block, BlockRule, Suggestion};
 pub use tokenizer::Tokenizer;
-pub use tools::CallPart;
+pub use tools::{CallPart, callable};
 pub use vocabulary::Vocabulary;
 
 use std::sync::Arc;

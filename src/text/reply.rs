@@ -1,9 +1,11 @@
 //! A chat's reply has thoughts, then an answer, then calls of tools. This gives the grammar that
 //! keeps it so, and the reader that takes it apart.
 
+use std::collections::HashSet;
+
 use super::chat::{Calling, Chat};
 use super::grammar::{ANY_TEXT, Shape, grammar_list, quoted};
-use super::tools::{self, CallFormat, CallPart, CallReader, call_rules};
+use super::tools::{self, BareReader, CallFormat, CallPart, CallReader, Miss, call_rules};
 use crate::generation::Error;
 
 #[derive(Debug)]
@@ -79,8 +81,23 @@ impl ReplyForm {
         }
     }
 
-    /// The source of the grammar that the reply must follow, if it has tools or a `shape`.
-    pub fn grammar(&self, chat: &Chat, shape: Option<&Shape>) -> Result<Option<String>, Error> {
+    pub fn has_calls(&self) -> bool {
+        self.calls.is_some()
+    }
+
+    /// Whether the whole reply is its answer.
+    pub fn is_plain(&self) -> bool {
+        self.thinking.is_none() && self.calls.is_none()
+    }
+
+    /// The source of the grammar that the reply must follow, if it has tools or a `shape`. Of the
+    /// tools that are named in `types_only`, it enforces just the arguments' names and types.
+    pub fn grammar(
+        &self,
+        chat: &Chat,
+        shape: Option<&Shape>,
+        types_only: &HashSet<String>,
+    ) -> Result<Option<String>, Error> {
         let channel =
             self.thinking.filter(|tags| tags.has_channels()).map(|tags| quoted(tags.answer));
         let answer = format!("{} @answer", channel.as_deref().unwrap_or_default());
@@ -100,7 +117,17 @@ impl ReplyForm {
             )),
             (Calling::Auto, None, lead) => {
                 let before = if lead.is_some() { "" } else { ANY_TEXT };
-                format!("start: {ANY_TEXT} | head calls\nhead[lazy]: {before} {opener}\n")
+                let short = format.short_opener.map(|opener| {
+                    format!(
+                        "| short_head named_calls)\nshort_head[lazy]: {ANY_TEXT} {}",
+                        quoted(opener)
+                    )
+                });
+                let bare = if self.is_thinking { "" } else { "bare_calls" };
+                let end = short.as_deref().unwrap_or(")");
+                format!(
+                    "start: {bare} ({ANY_TEXT} | head calls {end}\nhead[lazy]: {before} {opener}\n"
+                )
             }
             (_, Some(_), Some(_)) => {
                 let problem = "cannot be combined with a format for this model, whose calls are plain JSON too";
@@ -109,17 +136,20 @@ impl ReplyForm {
             (_, Some(_), None) => self.after_thoughts(&format!("({answer} | {opener} calls)")),
             (_, None, _) => self.after_thoughts(&format!("{opener} calls")),
         };
-        grammar_list(Some(start + &call_rules(format, chat)), shape).map(Some)
+        grammar_list(Some(start + &call_rules(format, chat, types_only)?), shape).map(Some)
     }
 
     /// Gives none if the whole reply is its answer.
     pub fn reader(&self, chat: &Chat, has_shape: bool) -> Option<ReplyReader> {
-        (self.thinking.is_some() || self.calls.is_some()).then(|| ReplyReader {
+        let is_free = chat.calling == Calling::Auto
+            && !has_shape
+            && !self.thinking.is_some_and(Thinking::has_channels);
+        let has_bare_calls = is_free && self.calls.is_some_and(|format| format.has_bare_calls);
+        (!self.is_plain()).then(|| ReplyReader {
             thinking: self.thinking,
-            calls: self.calls.map(|format| CallReader::new(format, &chat.tools)),
-            is_free: chat.calling == Calling::Auto
-                && !has_shape
-                && !self.thinking.is_some_and(Thinking::has_channels),
+            calls: self.calls.map(|format| CallReader::new(format, chat)),
+            bare: has_bare_calls.then(|| BareReader::new(chat)),
+            is_free,
             place: if self.is_thinking { Place::BeforeThoughts } else { Place::Start },
             held: String::new(),
         })
@@ -151,6 +181,7 @@ pub struct Said {
 pub struct ReplyReader {
     thinking: Option<&'static Thinking>,
     calls: Option<CallReader>,
+    bare: Option<BareReader>,
     /// Whether calls may begin anywhere, even among the thoughts, and not only in place of an answer.
     is_free: bool,
     place: Place,
@@ -163,9 +194,13 @@ enum Place {
     BeforeThoughts,
     Thoughts,
     AfterThoughts,
+    /// Calls that are plain JSON may come here.
+    BareCalls,
     /// The answer or the calls begin here.
     Choice,
     Answer,
+    /// The calls have begun without their opener.
+    FirstName,
     Calls,
 }
 
@@ -191,6 +226,7 @@ impl ReplyReader {
         let format = self.calls.as_ref().map(CallReader::format);
         let anywhere = format.filter(|format| self.is_free && format.lead.is_none());
         let call = anywhere.map(|format| (format.opener, Place::Calls));
+        let short_call = anywhere.and_then(|format| Some((format.short_opener?, Place::FirstName)));
         let may_become = |text: &str, tag: &str| !is_last && tag.starts_with(text);
         let rest;
         (rest, self.place) = match self.place {
@@ -199,7 +235,11 @@ impl ReplyReader {
                     (&text[open.len()..], Place::BeforeThoughts)
                 }
                 Some((begun, open)) if may_become(begun, open) => return text,
-                _ => (text, Place::Choice),
+                _ => (text, Place::BareCalls),
+            },
+            Place::BareCalls => match self.read_bare_calls(text, said) {
+                (rest, Miss::Unfinished) if !is_last => return rest,
+                (rest, _) => (rest, Place::Choice),
             },
             Place::BeforeThoughts | Place::AfterThoughts => match text.trim_start_matches('\n') {
                 "" => return "",
@@ -208,7 +248,8 @@ impl ReplyReader {
             },
             Place::Thoughts => {
                 let close = self.thinking.map(|tags| (tags.close, Place::AfterThoughts));
-                let (rest, next) = read_until(text, [close, call], is_last, &mut said.thoughts);
+                let (rest, next) =
+                    read_until(text, [close, call, short_call], is_last, &mut said.thoughts);
                 (rest, next.unwrap_or(self.place))
             }
             Place::Choice => {
@@ -231,14 +272,35 @@ impl ReplyReader {
                 }
             }
             Place::Answer => {
-                let (rest, next) = read_until(text, [call, None], is_last, &mut said.answer);
+                let (rest, next) =
+                    read_until(text, [call, short_call, None], is_last, &mut said.answer);
                 (rest, next.unwrap_or(self.place))
             }
+            Place::FirstName => {
+                self.calls.iter_mut().for_each(CallReader::skip_to_name);
+                (text, Place::Calls)
+            }
             Place::Calls => {
-                return self.calls.as_mut().map_or(text, |calls| calls.read(text, &mut said.calls));
+                return self
+                    .calls
+                    .as_mut()
+                    .map_or(text, |calls| calls.read(text, is_last, &mut said.calls));
             }
         };
         rest
+    }
+
+    /// Gives the text after them, and why no further one is read from it.
+    fn read_bare_calls<'a>(&mut self, mut text: &'a str, said: &mut Said) -> (&'a str, Miss) {
+        let (Some(bare), Some(calls)) = (&mut self.bare, &mut self.calls) else {
+            return (text, Miss::NoCall);
+        };
+        loop {
+            match bare.next(&mut text) {
+                Ok((name, arguments)) => calls.begin_call(name, arguments, &mut said.calls),
+                Err(miss) => return (text, miss),
+            }
+        }
     }
 }
 
@@ -246,7 +308,7 @@ impl ReplyReader {
 /// the rest, and the place that the tag leads to.
 fn read_until<'a>(
     text: &'a str,
-    tags: [Option<(&str, Place)>; 2],
+    tags: [Option<(&str, Place)>; 3],
     is_last: bool,
     out: &mut String,
 ) -> (&'a str, Option<Place>) {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::Result;
 use crossbeam_channel::RecvTimeoutError;
 
-use super::grammars::GrammarThread;
+use super::grammars::GrammarThreads;
 use super::metrics;
 use super::owned_thread::OwnedThread;
 use crate::engine::Engine;
@@ -27,7 +27,7 @@ pub struct SharedEngine {
     pub editor_context: usize,
     /// The fingerprint of the model's tokenizer, if it has one.
     pub tokenizer: Option<u64>,
-    pub grammars: GrammarThread,
+    pub grammars: GrammarThreads,
     _metrics: OwnedThread<()>,
     _watch: Option<OwnedThread<()>>,
 }
@@ -53,7 +53,7 @@ pub fn engine_for(options: &EngineOptions) -> Result<Arc<SharedEngine>> {
         metrics::publish(Arc::clone(&engine), options.name().unwrap_or(&card.name).into())?;
     let exits = std::env::var(EXIT_VARIABLE).is_ok_and(|value| value == "1");
     let _watch = exits.then(|| exit_on_fault(Arc::clone(&engine))).transpose()?;
-    let grammars = GrammarThread::start(Arc::clone(&engine), options)?;
+    let grammars = GrammarThreads::new(Arc::clone(&engine), options);
     let shared = Arc::new(SharedEngine {
         engine,
         card,

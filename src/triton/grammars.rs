@@ -1,16 +1,15 @@
-//! Compiles requests' grammars on a thread that neither the engine nor other requests wait for.
+//! Compiles requests' grammars in their clients' turns, on threads that the engine does not wait for.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
-use anyhow::Result;
-
-use super::owned_thread::OwnedThread;
 use super::panics::contain;
 use crate::engine::Engine;
-use crate::generation::{Error, Grammar, Sink, ValidRequest};
+use crate::fair_pool::{FairPool, Pace};
+use crate::generation::{Error, GrammarBytes, Sink, ValidRequest};
 use crate::model::Checkpoint;
 use crate::options::EngineOptions;
-use crate::text::{Grammars, TextFiles};
+use crate::sync::lock;
+use crate::text::{Grammars, Halt, TextFiles, Turn};
 use crate::wire::ending_in;
 
 /// The rows of one Triton request, on their way to the engine.
@@ -35,59 +34,98 @@ impl Submission {
         self.refusals.send(ending_in(error));
     }
 
-    fn compile(&mut self, grammars: &Grammars) -> Result<(), Error> {
-        // The engine ends a cancelled request before it looks at its grammar.
-        let mut wanted = self.rows.iter_mut().take_while(|(_, sink)| !sink.is_cancelled());
-        // The rows of a request mostly have the same grammar.
-        let mut last: Option<Grammar> = None;
-        wanted.try_for_each(|(request, _)| {
-            request.compile_grammar(|each| match &last {
-                Some(last) if *last == each => Ok(last.clone()),
-                _ => Ok(last.insert(grammars.compile(each)?).clone()),
-            })
-        })
+    /// Goes on from the first row whose grammar has not been compiled.
+    fn compile(
+        &mut self,
+        grammars: &Grammars,
+        pace: Pace,
+        held: &mut GrammarBytes,
+    ) -> Result<(), Halt> {
+        let is_wanted = || !self.refusals.is_cancelled();
+        let (mut turn, mut last) = (Turn::new(pace, &is_wanted), None);
+        for (request, _) in &mut self.rows {
+            let Some(grammar) = &request.grammar else { continue };
+            // The rows of a request mostly have the same grammar.
+            let compiled = match last.take() {
+                _ if grammar.compiled().is_some() => grammar.clone(),
+                Some((source, compiled)) if source == *grammar => compiled,
+                _ => turn
+                    .may_go_on()
+                    .and_then(|()| grammars.compile(grammar, &request.cache_salt, &mut turn))?,
+            };
+            held.add(&compiled)?;
+            last = Some((grammar.clone(), compiled.clone()));
+            request.compile_grammar(|_| Ok(compiled))?;
+        }
+        Ok(())
     }
 }
 
-pub struct GrammarThread {
-    thread: OwnedThread<Submission>,
-    /// The most requests that may wait for it.
+pub struct GrammarThreads {
+    pool: FairPool,
+    /// Each request that waits for its grammars holds a clone of this.
+    compiler: Arc<Compiler>,
+    /// The most requests that may wait.
     limit: usize,
 }
 
-impl GrammarThread {
-    pub fn start(engine: Arc<Engine>, options: &EngineOptions) -> Result<Self> {
-        let source = options.source().to_owned();
-        let thread = OwnedThread::<Submission>::start("wingbeat-grammars", move |submissions| {
-            // Nothing else here needs the tokenizer, so it is read when the first grammar comes.
-            let mut known = None;
-            for mut submission in submissions {
-                let compiled = contain(|| match &known {
-                    Some(grammars) => submission.compile(grammars),
-                    None => submission.compile(known.insert(read_grammars(&source)?)),
-                });
-                match compiled.unwrap_or_else(|panic| Err(Error::Internal(panic.to_string()))) {
-                    Ok(()) => submission.submit(&engine),
-                    Err(error) => submission.refuse(error),
-                }
-            }
-        })?;
-        Ok(Self { thread, limit: options.max_requests })
+struct Compiler {
+    engine: Arc<Engine>,
+    source: String,
+    /// Nothing else here needs the tokenizer, so it is read when the first grammar comes.
+    grammars: Mutex<Option<Arc<Grammars>>>,
+}
+
+impl GrammarThreads {
+    pub fn new(engine: Arc<Engine>, options: &EngineOptions) -> Self {
+        let compiler =
+            Compiler { engine, source: options.source().into(), grammars: Mutex::default() };
+        Self {
+            pool: FairPool::new("wingbeat-grammars"),
+            compiler: compiler.into(),
+            limit: options.max_requests,
+        }
     }
 
     pub fn submit(&self, submission: Submission) {
-        let (queue, limit) = (self.thread.sender(), self.limit);
-        if queue.len() >= limit {
-            return submission.refuse(Error::QueueFull { limit });
+        if Arc::strong_count(&self.compiler) > self.limit {
+            return submission.refuse(Error::QueueFull { limit: self.limit });
         }
-        // If the thread has gone, dropping the request answers it.
-        queue.send(submission).ok();
+        let mut groups = submission.rows.iter().map(|(request, _)| request.standing.group);
+        let client = groups.find(|&group| group != 0).unwrap_or_else(|| fastrand::u64(..));
+        let (compiler, mut waiting) = (self.compiler.clone(), Some(submission));
+        let mut held = GrammarBytes::default();
+        // If the task is lost, dropping the request answers it.
+        self.pool.submit(client, Pace::Quick, move |pace| {
+            let mut submission = waiting.take()?;
+            let compiled = contain(|| submission.compile(&*compiler.grammars()?, pace, &mut held));
+            match compiled.unwrap_or_else(|panic| Err(Error::Internal(panic.to_string()).into())) {
+                Err(Halt::Requeue(pace)) => {
+                    waiting = Some(submission);
+                    return Some(pace);
+                }
+                Err(Halt::Failed(error)) if !submission.refusals.is_cancelled() => {
+                    submission.refuse(error)
+                }
+                // The engine ends a cancelled request before it looks at its grammar.
+                _ => submission.submit(&compiler.engine),
+            }
+            None
+        });
     }
 }
 
-fn read_grammars(source: &str) -> Result<Grammars, Error> {
-    let text = Checkpoint::locate(source).and_then(|model| TextFiles::find(&model, None)?.read());
-    text.map(|text| text.grammars).map_err(|error| {
-        Error::invalid("grammar", format!("needs a tokenizer in Triton's model: {error:#}"))
-    })
+impl Compiler {
+    fn grammars(&self) -> Result<Arc<Grammars>, Error> {
+        let mut known = lock(&self.grammars);
+        if let Some(grammars) = &*known {
+            return Ok(grammars.clone());
+        }
+        let text = Checkpoint::locate(&self.source)
+            .and_then(|model| TextFiles::find(&model, None)?.read());
+        let text = text.map_err(|error| {
+            Error::invalid("grammar", format!("needs a tokenizer in Triton's model: {error:#}"))
+        })?;
+        Ok(known.insert(Arc::new(text.grammars)).clone())
+    }
 }

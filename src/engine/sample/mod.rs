@@ -1,8 +1,6 @@
 //! What a request's settings make of the tokens so far: how to pick the next, and when to stop.
 
-mod constraint;
 mod endings;
-mod grammar;
 mod opening;
 mod penalties;
 mod stops;
@@ -11,9 +9,11 @@ mod tests;
 
 use std::sync::Arc;
 
+use llguidance::toktrie::SimpleVob;
+
 use crate::device::{Draw, Outcome, Override, Pick, Picked, Report, Sample, Step, masked_tokens};
 use crate::generation::{Error, Finish, Logprobs, MAX_BEAM_WIDTH, ValidRequest, random_bits};
-use constraint::Constraint;
+use opening::Opening;
 use penalties::{Penalties, SharedList};
 use stops::Stops;
 
@@ -27,7 +27,7 @@ pub struct SamplingState {
     vocab_size: usize,
     penalties: Penalties,
     /// This is `None` once the output is free.
-    constraint: Option<Box<dyn Constraint>>,
+    opening: Option<Opening>,
     stops: Arc<Stops>,
     /// The request's top-p, after its decay so far.
     top_p: f32,
@@ -38,7 +38,7 @@ impl SamplingState {
         Self {
             vocab_size,
             penalties: Penalties::new(request.clone(), vocab_size),
-            constraint: constraint::of(&request),
+            opening: Opening::new(&request.opening),
             stops: Arc::new(Stops::new(&request)),
             top_p: request.sampling.top_p,
             request,
@@ -47,22 +47,22 @@ impl SamplingState {
 
     /// Whether the next sample cannot be described until the token before it is known.
     pub fn needs_last_token(&self) -> bool {
-        self.constraint.is_some()
+        self.opening.is_some()
             || self.request.sampling.top_p_decay.is_some()
             || self.penalties.need_last_token()
     }
 
     /// The tokens with which the output is expected to begin.
     pub fn likely_start(&self) -> &[u32] {
-        self.constraint.as_ref().map_or(&[], |constraint| constraint.likely_start())
+        self.opening.as_ref().map_or(&[], Opening::likely_start)
     }
 
-    /// The draft that its constraint makes of `guesses`.
+    /// The draft that its opening makes of `guesses`.
     pub fn steer<G>(&self, guesses: G) -> impl Iterator<Item = (u32, f32)> + use<G>
     where
         G: Iterator<Item = (u32, f32)>,
     {
-        constraint::steer(self.constraint.clone(), guesses)
+        opening::steer(self.opening.clone(), guesses)
     }
 
     /// Takes note of one more token of output.
@@ -75,33 +75,42 @@ impl SamplingState {
             };
         }
         self.penalties.push(token);
-        self.constraint.take_if(|constraint| constraint.push(token) && !constraint.is_active());
+        self.opening.take_if(|opening| opening.push(token) && !opening.is_active());
     }
 
     /// Adds the sample that picks the token at `position` from `row`, and one for the row of each
     /// guess in `draft`, exactly as if the guesses before it had been generated. It leaves `tokens`
     /// as they were. Unless [`Self::needs_last_token`], they may lack the one before `position`.
+    /// Under a grammar, `masks` has one for each sample.
     pub fn add_samples(
         &mut self,
         tokens: &mut Vec<u32>,
         draft: &[u32],
+        masks: &[SimpleVob],
         position: usize,
         row: usize,
         step: &mut Step,
     ) {
         let mut shared = self.penalties.share(tokens, position, step);
-        self.add_sample(tokens, position, row, &mut shared, step);
+        self.add_sample(tokens, masks.first(), position, row, &mut shared, step);
         if draft.is_empty() {
             return;
         }
-        let (known, constraint, top_p) = (tokens.len(), self.constraint.clone(), self.top_p);
+        let (known, opening, top_p) = (tokens.len(), self.opening.clone(), self.top_p);
         for (ahead, &guess) in (1..).zip(draft) {
             tokens.push(guess);
             self.push(guess);
-            self.add_sample(tokens, position + ahead, row + ahead, &mut shared, step);
+            self.add_sample(
+                tokens,
+                masks.get(ahead),
+                position + ahead,
+                row + ahead,
+                &mut shared,
+                step,
+            );
         }
         tokens.truncate(known);
-        (self.constraint, self.top_p) = (constraint, top_p);
+        (self.opening, self.top_p) = (opening, top_p);
         draft.iter().for_each(|&guess| self.penalties.pop(guess));
     }
 
@@ -113,10 +122,8 @@ impl SamplingState {
     /// Why the device had no token to put after `tokens`.
     pub fn explain_no_token(&self, tokens: &[u32]) -> Error {
         let position = tokens.len();
-        if let Some(failure) = self.constraint.as_ref().and_then(|each| each.failure()) {
-            return failure;
-        }
-        if self.penalties.banned_after(tokens) == self.vocab_size && self.constraint.is_none() {
+        let is_free = self.opening.is_none() && self.request.grammar.is_none();
+        if is_free && self.penalties.banned_after(tokens) == self.vocab_size {
             return Error::invalid("bad_words", format!("every token is banned at {position}"));
         }
         not_finite(position)
@@ -125,14 +132,16 @@ impl SamplingState {
     fn add_sample(
         &mut self,
         tokens: &[u32],
+        mask: Option<&SimpleVob>,
         position: usize,
         row: usize,
         shared: &mut SharedList,
         step: &mut Step,
     ) {
         let first_allowed = step.allowed.len();
-        if let Some(constraint) = &mut self.constraint {
-            constraint.write_mask(&mut step.allowed);
+        step.allowed.extend_from_slice(mask.map_or(&[], SimpleVob::as_slice));
+        if let Some(opening) = &self.opening {
+            opening.write_mask(&mut step.allowed);
         }
         self.penalties.renew(shared, tokens, position, step);
         let allowed = masked_tokens(&step.allowed[first_allowed..]);

@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use super::constraint::Constraint;
 use crate::device::write_mask;
 use crate::engine::draft::MAX_DRAFT;
 use crate::generation::Transition;
@@ -22,7 +21,8 @@ struct Machine {
 }
 
 impl Opening {
-    pub fn new(opening: &[Transition]) -> Self {
+    /// Gives `None` if the output is free from the start.
+    pub fn new(opening: &[Transition]) -> Option<Self> {
         let mut transitions = opening.to_vec();
         transitions.sort_by_key(|edge| (edge.from, edge.token));
         transitions.dedup_by_key(|edge| (edge.from, edge.token));
@@ -30,9 +30,9 @@ impl Opening {
         let likely = std::iter::successors(first_from(0), |edge| first_from(edge.to));
         let likely_tokens = likely.map(|edge| edge.token).take(MAX_DRAFT).collect();
         let machine = Arc::new(Machine { transitions, likely_tokens });
-        let mut constraint = Self { machine, state: None };
-        constraint.enter(0);
-        constraint
+        let mut opening = Self { machine, state: None };
+        opening.enter(0);
+        opening.is_active().then_some(opening)
     }
 
     fn enter(&mut self, state: u32) {
@@ -49,31 +49,43 @@ impl Opening {
         let rest = &all[all.partition_point(|edge| edge.from < state)..];
         &rest[..rest.partition_point(|edge| edge.from == state)]
     }
-}
 
-impl Constraint for Opening {
-    fn is_active(&self) -> bool {
+    /// Whether it still limits the next token.
+    pub fn is_active(&self) -> bool {
         self.state.is_some()
     }
 
-    fn write_mask(&mut self, masks: &mut Vec<u32>) {
+    /// Appends the mask of the tokens that may come next.
+    pub fn write_mask(&self, masks: &mut Vec<u32>) {
         write_mask(self.edges().iter().map(|edge| edge.token), masks);
     }
 
-    fn push(&mut self, token: u32) -> bool {
+    /// Returns whether the token could come next.
+    pub fn push(&mut self, token: u32) -> bool {
         let next = self.edges().iter().find(|edge| edge.token == token).map(|edge| edge.to);
         next.map(|state| self.enter(state)).is_some() || !self.is_active()
     }
 
-    fn forced(&mut self) -> Vec<u32> {
-        if let [only] = self.edges() { vec![only.token] } else { Vec::new() }
-    }
-
-    fn likely_start(&self) -> &[u32] {
+    /// The tokens with which the output is expected to begin.
+    pub fn likely_start(&self) -> &[u32] {
         &self.machine.likely_tokens
     }
+}
 
-    fn snapshot(&self) -> Box<dyn Constraint> {
-        Box::new(self.clone())
-    }
+/// Makes a draft of `guesses`, each of which comes with its chance. Forced tokens take their place,
+/// and are certain. The guesses are given up at the first that is wrong or is not allowed.
+pub fn steer(
+    mut opening: Option<Opening>,
+    guesses: impl Iterator<Item = (u32, f32)>,
+) -> impl Iterator<Item = (u32, f32)> {
+    let (mut guesses, mut chance) = (Some(guesses), 1.0);
+    std::iter::from_fn(move || {
+        let guess = guesses.as_mut().and_then(Iterator::next);
+        let Some(opening) = &mut opening else { return guess };
+        let token;
+        (token, chance) = if let [only] = opening.edges() { (only.token, chance) } else { guess? };
+        guesses.take_if(|_| guess.is_none_or(|(guess, _)| guess != token));
+        opening.push(token).then_some((token, chance))
+    })
+    .fuse()
 }

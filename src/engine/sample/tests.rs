@@ -34,7 +34,7 @@ fn a_draft_adds_only_its_own_guesses_to_the_penalties() {
     let entries = PROMPT + END_TOKENS;
     for (min_tokens, adjustments) in [(0, PROMPT), (50, entries), (5, 2 * entries)] {
         let ((mut state, mut tokens), mut step) = (after(&[], min_tokens), Step::default());
-        state.add_samples(&mut tokens, &draft, PROMPT, 0, &mut step);
+        state.add_samples(&mut tokens, &draft, &[], PROMPT, 0, &mut step);
         assert_eq!((step.samples.len(), step.adjustments.len()), (16, adjustments));
         assert!(step.overrides.len() <= (1..=15).sum());
     }
@@ -43,7 +43,7 @@ fn a_draft_adds_only_its_own_guesses_to_the_penalties() {
 #[test]
 fn running_ahead_does_not_list_the_prompt_twice() {
     let ((mut state, mut tokens), mut step) = (after(&[7, 8, 7], 0), Step::default());
-    state.add_samples(&mut tokens, &[], PROMPT + 4, 0, &mut step);
+    state.add_samples(&mut tokens, &[], &[], PROMPT + 4, 0, &mut step);
     let if_input = step.adjustments[step.samples[0].if_input.clone()].iter();
     assert_eq!(if_input.map(|each| each.token).collect::<Vec<_>>(), [7, 8, u32::MAX]);
     assert_eq!(step.adjustments.len(), PROMPT + 3);

@@ -5,6 +5,7 @@
 //! and `admission` who has pages.
 
 mod admission;
+mod grammars;
 mod queue;
 mod rank;
 mod shares;
@@ -18,6 +19,7 @@ pub use rank::{Place, Tier};
 
 use super::cache::PagePool;
 use super::draft::DraftBudget;
+use super::masks::MaskThreads;
 use super::sequence::{CommitResult, Sequence};
 use super::stats::Meter;
 use crate::device::{Capacity, Outcome, Step};
@@ -39,6 +41,8 @@ pub struct Scheduler {
     pool: PagePool,
     /// The queued and the running sequences, sorted by rank.
     sequences: Vec<Sequence>,
+    /// These come after the sequences, whose work must be interrupted before it is waited for.
+    pub mask_threads: MaskThreads,
     clocks: BTreeMap<Tier, FairClock>,
     arrivals: u64,
     /// Steps are numbered from 0: these are the next to schedule, and the next to commit.
@@ -67,6 +71,7 @@ impl Scheduler {
             prefix_cache,
             pool: PagePool::new(capacity, prefix_cache),
             sequences: Vec::new(),
+            mask_threads: MaskThreads::default(),
             clocks: BTreeMap::new(),
             arrivals: 0,
             scheduled_steps: 0,
@@ -267,7 +272,8 @@ impl Scheduler {
     }
 
     fn sits_out(&self, index: usize) -> bool {
-        self.claim.is_some_and(|claim| claim.displaces(&self.sequences[index].place))
+        let sequence = &self.sequences[index];
+        sequence.awaits_masks() || self.claim.is_some_and(|claim| claim.displaces(&sequence.place))
     }
 
     /// The budget for the guesses of a tier that may have `rows` rows.

@@ -1,9 +1,11 @@
 //! A sequence is the unit that is scheduled: a request, or one beam of a search for one round.
 //!
 //! `pages` finds it room in the cache, `rows` puts it into a step, and `commit` reads the outcome.
+//! `grammar` gets its masks.
 
 mod commit;
 mod deferred;
+mod grammar;
 mod pages;
 mod rows;
 
@@ -16,6 +18,7 @@ pub use commit::CommitResult;
 use super::beams::{Hypothesis, Search};
 use super::cache::PageTable;
 use super::draft::Drafter;
+use super::masks::GrammarMasks;
 use super::prompt_scores::PromptScores;
 use super::reply::Reply;
 use super::schedule::Place;
@@ -38,6 +41,8 @@ pub struct Sequence {
     client: Client,
     tokens: Tokens,
     sampling: LazySampling,
+    /// This is `None` without a grammar, and until its first mask has been asked for.
+    masks: Option<GrammarMasks>,
     drafter: Option<Drafter>,
     /// The guesses in flight.
     draft: Vec<u32>,
@@ -106,6 +111,7 @@ impl Sequence {
             client,
             tokens,
             sampling,
+            masks: None,
             drafter,
             draft: Vec::new(),
             written: 0,
@@ -128,6 +134,7 @@ impl Sequence {
             client: Client::Beam(search.clone(), index),
             tokens: Tokens::Own(beam.tokens),
             sampling: self.sampling.with(beam.sampling),
+            masks: None,
             drafter: None,
             draft: Vec::new(),
             written: 0,

@@ -4,6 +4,8 @@ use super::{InFlight, Prefill, Sequence};
 use crate::device::{Segment, Step, Token};
 use crate::engine::cache::{PagePool, Rows};
 use crate::engine::draft::{DraftBudget, MAX_DRAFT};
+use crate::engine::masks::GrammarMasks;
+use crate::engine::sample::SamplingState;
 
 impl Sequence {
     /// Whether its next rows should not be chosen until the step in flight has been read.
@@ -29,7 +31,8 @@ impl Sequence {
             .longest
             .min(pool.longest_draft())
             .min(self.max_length().saturating_sub(known + 1));
-        for (guess, chance) in self.sampling.steer(drafter.guesses()).take(most) {
+        let guesses = steer(&self.sampling, self.masks.as_ref(), drafter.guesses());
+        for (guess, chance) in guesses.take(most) {
             if !budget.would_pay(chance)
                 || !pool.grow(&mut self.table, known + self.draft.len() + 1)
             {
@@ -55,7 +58,8 @@ impl Sequence {
             .min(MAX_DRAFT)
             .min(pool.longest_draft())
             .min(self.request.max_tokens.saturating_sub(1));
-        let steered = self.sampling.steer(likely.iter().map(|&token| (token, 1.0)));
+        let steered =
+            steer(&self.sampling, self.masks.as_ref(), likely.iter().map(|&token| (token, 1.0)));
         self.draft.extend(steered.take(most).map(|(token, _)| token));
         if !pool.grow(&mut self.table, self.tokens.len() + self.draft.len()) {
             self.draft.clear();
@@ -82,10 +86,32 @@ impl Sequence {
         let scored = first_sample..step.samples.len();
         if end >= self.tokens.len() && self.request.max_tokens > 0 {
             let last_row = first_row + rows - 1;
-            self.sampling.add_samples(self.tokens.to_mut(), &self.draft, end, last_row, step);
+            let masks = self.masks.as_mut().map(GrammarMasks::take).unwrap_or_default();
+            self.sampling.add_samples(
+                self.tokens.to_mut(),
+                &self.draft,
+                &masks,
+                end,
+                last_row,
+                step,
+            );
         }
         let picked = scored.end..step.samples.len();
         self.in_flight.push_back(InFlight { step: number, end, scored, picked });
         self.scheduled = end;
     }
+}
+
+/// The draft that a sequence's constraint makes of `guesses`. A grammar made its own with its masks.
+fn steer<'a, G: Iterator<Item = (u32, f32)>>(
+    sampling: &SamplingState,
+    masks: Option<&'a GrammarMasks>,
+    guesses: G,
+) -> impl Iterator<Item = (u32, f32)> + use<'a, G> {
+    let without_grammar = masks.is_none().then(|| sampling.steer(guesses));
+    masks
+        .into_iter()
+        .flat_map(GrammarMasks::draft)
+        .copied()
+        .chain(without_grammar.into_iter().flatten())
 }

@@ -1,15 +1,15 @@
 //! Requests with grammars, over a vocabulary of a few letters.
 
-use std::sync::{Arc, LazyLock};
+use std::sync::{Arc, LazyLock, Mutex};
 
 use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{TokEnv, TokRxInfo, TokTrie, TokenizerEnv};
-use llguidance::{Matcher, ParserFactory};
+use llguidance::{Matcher, ParserFactory, TokenParser};
 
 use super::toy::{self, NOISE, POISON, VOCAB};
 use super::workload::Workload;
 use super::{greedy, plain, text, with};
-use crate::generation::{Error, Finish, Grammar, Request};
+use crate::generation::{CompiledGrammar, Error, Finish, Grammar, Interrupt, Request};
 
 const END: u32 = POISON - 1;
 const GRAMMARS: [&str; 4] = [
@@ -21,6 +21,10 @@ head[lazy]: /[a-f]*ab/"#,
     "start: /(ab|cd)*/",
 ];
 
+/// A mask that forces this text waits for `GATE`.
+const GATED: &str = "fedcfedc";
+static GATE: Mutex<()> = Mutex::new(());
+
 struct Letters(TokTrie);
 
 impl TokenizerEnv for Letters {
@@ -29,6 +33,9 @@ impl TokenizerEnv for Letters {
     }
 
     fn tokenize_bytes(&self, bytes: &[u8]) -> Vec<u32> {
+        if bytes.ends_with(GATED.as_bytes()) {
+            drop(GATE.lock());
+        }
         self.0.greedy_tokenize(bytes)
     }
 }
@@ -41,10 +48,19 @@ static LETTERS: LazyLock<TokEnv> = LazyLock::new(|| {
     Arc::new(Letters(TokTrie::from(&TokRxInfo::new(VOCAB as u32, END), &words)))
 });
 
-fn following(lark: &str, request: Request) -> Request {
+fn parser(lark: &str) -> TokenParser {
     let mut factory = ParserFactory::new(&LETTERS, Default::default(), &[]).unwrap();
-    let parser = factory.quiet().create_parser(TopLevelGrammar::from_lark(lark.into()));
-    let grammar = Grammar::new(lark.into(), 0).compiled_to(Matcher::new(Ok(parser.unwrap())));
+    factory.quiet().create_parser(TopLevelGrammar::from_lark(lark.into())).unwrap()
+}
+
+/// `llguidance`'s own matcher, which the engine's must agree with.
+pub fn plain_matcher(lark: &str) -> Matcher {
+    Matcher::new(Ok(parser(lark)))
+}
+
+fn following(lark: &str, request: Request) -> Request {
+    let compiled = CompiledGrammar::new(parser(lark), 0, &Interrupt::default()).unwrap();
+    let grammar = Grammar::new(lark.into(), 0).compiled_to(compiled.into());
     Request {
         grammar: Some(grammar),
         end_tokens: vec![END],
@@ -105,6 +121,34 @@ fn others_steps_still_overlap_beside_a_grammar() {
     let client = rig.submit(&constrained);
     rig.run(&greedy(&text(2, 9), 80));
     assert_eq!((client.tokens(), rig.stats().steps, rig.overlapped_steps()), (40, 120, 79));
+}
+
+#[test]
+fn a_mask_that_takes_for_ever_delays_only_its_own_sequence() {
+    let mut rig = NOISE.rig(with(|conditions| conditions.speculation = false));
+    let slow = following(&format!("start: /[ab]{{3}}/ \"{GATED}\""), greedy(&text(1, 9), 20));
+    let others = [greedy(&text(2, 9), 20), following(GRAMMARS[0], greedy(&text(3, 9), 20))];
+    let (expected, gate) = (plain::answer(NOISE, &slow), GATE.lock().unwrap());
+    let [stuck, abandoned] = [(); 2].map(|()| rig.submit(&slow));
+    while stuck.tokens() == 0 {
+        rig.turn_without_waiting();
+    }
+    abandoned.cancel();
+    let clients = others.each_ref().map(|request| rig.submit(request));
+    while clients.iter().any(|client| client.answer().end.is_none()) {
+        rig.turn_without_waiting();
+    }
+    assert_eq!(
+        [&stuck, &abandoned].map(|each| each.answer().end),
+        [None, Some(Ok(Finish::Cancelled))]
+    );
+    drop(gate);
+    rig.finish();
+    assert_eq!(
+        clients.map(|client| client.answer()),
+        others.map(|each| plain::answer(NOISE, &each))
+    );
+    assert_eq!(stuck.answer(), expected);
 }
 
 #[test]

@@ -15,6 +15,7 @@ mod workload;
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 
@@ -185,7 +186,18 @@ impl Rig {
         (0..count).map(|_| self.submit(&request)).collect()
     }
 
+    /// Every mask that a turn asks for is ready for the next, so that steps can be counted.
     fn turn(&mut self) {
+        self.turn_without_waiting();
+        let scheduler = &mut self.worker.scheduler;
+        while scheduler.awaits_masks() {
+            let soon = Instant::now() + Duration::from_millis(100);
+            scheduler.mask_threads.wait(&crossbeam_channel::never::<()>(), soon);
+            scheduler.receive_masks();
+        }
+    }
+
+    fn turn_without_waiting(&mut self) {
         self.worker.turn(self.arrivals.drain(..));
         self.worker.scheduler.check();
     }

@@ -75,7 +75,7 @@ fn next(
     });
     let mut allowed: Vec<u32> = state.into_iter().flat_map(leaving).map(|e| e.token).collect();
     if let Some(grammar) = &request.grammar {
-        let mut matcher = grammar.matcher();
+        let mut matcher = super::grammars::plain_matcher(&grammar.source);
         output.iter().for_each(|&token| matcher.consume_token(token).unwrap());
         allowed.extend(matcher.compute_mask_or_eos().unwrap().iter());
     }

@@ -4,8 +4,6 @@ use std::hash::Hasher;
 
 use serde_json::{Map, Value, json};
 
-const TYPES: [&str; 7] = ["string", "number", "integer", "boolean", "array", "object", "null"];
-
 #[derive(Clone, Debug, Default)]
 pub struct Chat {
     pub messages: Vec<Message>,
@@ -97,28 +95,6 @@ impl Message {
 impl Tool {
     pub fn is_strict(&self) -> bool {
         self.function.get("strict") == Some(&Value::Bool(true))
-    }
-
-    /// The same tool, of whose arguments only the names and types are known.
-    pub fn simplified(&self) -> Self {
-        let given = self.function.get("parameters").unwrap_or(&Value::Null);
-        let listed = given["properties"].as_object().into_iter().flatten();
-        let only_type = |schema: &Value| {
-            let is_known = |kind: &Value| TYPES.iter().any(|known| kind == known);
-            let kinds = schema["type"]
-                .as_array()
-                .map_or(std::slice::from_ref(&schema["type"]), Vec::as_slice);
-            if kinds.iter().all(is_known) { json!({"type": schema["type"]}) } else { json!({}) }
-        };
-        let properties: Map<_, _> =
-            listed.map(|(key, schema)| (key.clone(), only_type(schema))).collect();
-        let mut required = given["required"].as_array().cloned().unwrap_or_default();
-        required.retain(|key| key.as_str().is_some_and(|key| properties.contains_key(key)));
-        let parameters = json!({"properties": properties, "required": required});
-        Self {
-            name: self.name.clone(),
-            function: [("parameters".to_owned(), parameters)].into_iter().collect(),
-        }
     }
 }
 

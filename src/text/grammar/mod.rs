@@ -1,82 +1,165 @@
-//! Compiles the grammars that outputs must follow, within limits of size and time.
+//! Compiles the grammars that outputs must follow, and remembers the results.
+//!
+//! Whether a grammar is accepted depends on its source alone. `cost` bounds the work beforehand,
+//! and nothing is refused by the clock.
 
+mod cache;
+mod cost;
 mod gbnf;
+mod messages;
+pub mod schema;
 mod shape;
 mod tokens;
 
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crossbeam_channel::RecvTimeoutError;
+use llguidance::ParserFactory;
+use llguidance::api::{GrammarInit, TopLevelGrammar};
+use llguidance::panic_utils::catch_unwind;
 use llguidance::toktrie::TokEnv;
-use llguidance::{Matcher, ParserFactory};
 
 pub use shape::{ANY_TEXT, Shape, grammar_list, json_rule, quoted};
 
-use super::{Tokenizer, boundary};
-use crate::generation::{Error, Grammar, MAX_GRAMMAR_BYTES, QUOTING};
+use super::Tokenizer;
+use crate::fair_pool::Pace;
+use crate::generation::{
+    CompiledGrammar, Error, Grammar, Interrupt, MAX_GRAMMAR_BYTES, WORKING_MEMORY, parser_limits,
+};
 use crate::model::Card;
+use crate::sync::lock;
+use cache::{Cache, Key};
+use cost::Cost;
 use tokens::Tokens;
 
-const TIME_LIMIT: Duration = Duration::from_secs(5);
-/// The compiler recurses from rule to rule. Only the part of its stack that it uses takes memory.
-const STACK_BYTES: usize = 512 << 20;
-/// A compilation cannot be stopped. While this many that took too long go on, no other starts.
-const MAX_OVERDUE: usize = 2;
-static OVERDUE: AtomicUsize = AtomicUsize::new(0);
-const MESSAGE_BYTES: usize = 300;
+/// A task that has been compiling for this long goes to the back of the queue, as a slow one.
+const TURN_TIME: Duration = Duration::from_millis(50);
+const HANG_UP_POLL: Duration = Duration::from_millis(5);
+
+/// One run of a task that compiles a client's grammars on a [`FairPool`](crate::fair_pool::FairPool).
+pub struct Turn<'a> {
+    pace: Pace,
+    /// This becomes false once the client has hung up.
+    is_wanted: &'a dyn Fn() -> bool,
+    started: Option<Instant>,
+}
+
+impl<'a> Turn<'a> {
+    pub fn new(pace: Pace, is_wanted: &'a dyn Fn() -> bool) -> Self {
+        Self { pace, is_wanted, started: None }
+    }
+
+    pub fn check_wanted(&self) -> Result<(), Error> {
+        if (self.is_wanted)() { Ok(()) } else { Err(cancelled()) }
+    }
+
+    /// A task calls this between its grammars, so that others get their turns. The first call of a
+    /// turn always lets it go on.
+    pub fn may_go_on(&mut self) -> Result<(), Halt> {
+        self.check_wanted()?;
+        let is_over = self.started.get_or_insert_with(Instant::now).elapsed() > TURN_TIME;
+        if is_over { Err(Halt::Requeue(Pace::Slow)) } else { Ok(()) }
+    }
+}
+
+/// Why a turn did not give a grammar.
+#[derive(Debug)]
+pub enum Halt {
+    Failed(Error),
+    /// The task should be queued again at this pace, and then ask for the same grammar.
+    Requeue(Pace),
+}
+
+impl From<Error> for Halt {
+    fn from(error: Error) -> Self {
+        Self::Failed(error)
+    }
+}
 
 pub struct Grammars {
     tokenizer: Arc<Tokenizer>,
     vocab_size: usize,
     end_tokens: Vec<u32>,
     /// This takes up to a second to build, and most servers never need it.
-    factory: OnceLock<Result<(Arc<ParserFactory>, u64), Error>>,
+    factory: OnceLock<Result<(ParserFactory, u64), Error>>,
+    cache: Mutex<Cache>,
 }
 
 impl Grammars {
     pub fn new(tokenizer: Arc<Tokenizer>, card: &Card) -> Self {
         let mut end_tokens = card.end_tokens.clone();
         end_tokens.retain(|&token| (token as usize) < card.vocab_size);
-        Self { tokenizer, vocab_size: card.vocab_size, end_tokens, factory: OnceLock::new() }
+        let (factory, cache) = Default::default();
+        Self { tokenizer, vocab_size: card.vocab_size, end_tokens, factory, cache }
     }
 
-    /// This may take seconds.
-    pub fn compile(&self, grammar: Grammar) -> Result<Grammar, Error> {
-        let (size, limit) = (grammar.source.len(), MAX_GRAMMAR_BYTES);
-        if size > limit {
-            return Err(Error::invalid(
-                "grammar",
-                format!("{size} bytes exceed the limit of {limit}"),
-            ));
-        }
-        let (factory, vocabulary) = self.factory.get_or_init(|| self.new_factory()).clone()?;
-        if ![0, vocabulary].contains(&grammar.vocabulary) {
+    /// Only requests with the same `salt` share a result, so that none can time another's.
+    pub fn compile(
+        &self,
+        grammar: &Grammar,
+        salt: &[u8],
+        turn: &mut Turn,
+    ) -> Result<Grammar, Halt> {
+        let (factory, vocabulary) = self.factory()?;
+        if ![0, *vocabulary].contains(&grammar.vocabulary) {
             let problem = "a grammar needs the same tokenizer in the proxy and in Triton's model";
-            return Err(Error::Unavailable(problem.into()));
+            return Err(Error::Unavailable(problem.into()).into());
         }
-        let source = grammar.source.clone();
-        let matcher = within_limits(move || new_matcher(&factory, &source))?.map_err(|error| {
-            // The lines that quote the grammar are not the client's own, as a rule, and are very long.
-            let is_quoted = |line: &str| {
-                line.split_once(" | ")
-                    .is_some_and(|(number, _)| number.trim().parse::<u32>().is_ok())
-            };
-            let message = error.to_string();
-            let lines = message
-                .lines()
-                .map(str::trim)
-                .filter(|line| !is_quoted(line) && !line.chars().all(|c| c == '^'));
-            let message = Vec::from_iter(lines).join(" ");
-            let message = &message[..boundary(&message, MESSAGE_BYTES)];
-            Error::invalid("grammar", format!("the compiler refused it{QUOTING}{message}"))
-        })?;
-        Ok(Grammar::new(grammar.source, vocabulary).compiled_to(matcher))
+        let key = Key::new(salt, &grammar.source);
+        let cached = lock(&self.cache).grammar(key);
+        let compiled = cached.map(Ok).unwrap_or_else(|| {
+            let result = self.compile_afresh(factory, &grammar.source, turn)?;
+            lock(&self.cache).keep_grammar(key, result.clone());
+            Ok::<_, Halt>(result)
+        })??;
+        Ok(Grammar::new(grammar.source.clone(), *vocabulary).compiled_to(compiled))
     }
 
-    fn new_factory(&self) -> Result<(Arc<ParserFactory>, u64), Error> {
+    /// Gives the reason why `source` would be refused, if it would. Only that is remembered.
+    pub fn refusal(
+        &self,
+        source: &str,
+        salt: &[u8],
+        turn: &mut Turn,
+    ) -> Result<Option<Error>, Halt> {
+        let key = Key::new(salt, source);
+        if let Some(refusal) = lock(&self.cache).refusal(key) {
+            return Ok(refusal);
+        }
+        let refusal = self.compile_afresh(&self.factory()?.0, source, turn)?.err();
+        lock(&self.cache).keep_refusal(key, refusal.clone());
+        Ok(refusal)
+    }
+
+    /// The inner result depends on `source` alone.
+    fn compile_afresh(
+        &self,
+        factory: &ParserFactory,
+        source: &str,
+        turn: &mut Turn,
+    ) -> Result<Result<Arc<CompiledGrammar>, Error>, Halt> {
+        let (list, cost) = match read(source) {
+            Ok(read) => read,
+            Err(refusal) => return Ok(Err(refusal)),
+        };
+        if cost.is_slow() && turn.pace == Pace::Quick {
+            return Err(Halt::Requeue(Pace::Slow));
+        }
+        let _memory = WORKING_MEMORY.take(cost.peak_bytes(), false)?;
+        match interruptibly(cost.stack_bytes(), turn, |interrupt| build(factory, list, interrupt)) {
+            Ok(compiled) => Ok(Ok(Arc::new(compiled))),
+            Err(refusal @ Error::Invalid { .. }) => Ok(Err(refusal)),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    fn factory(&self) -> Result<&(ParserFactory, u64), Error> {
+        self.factory.get_or_init(|| self.new_factory()).as_ref().map_err(Error::clone)
+    }
+
+    fn new_factory(&self) -> Result<(ParserFactory, u64), Error> {
         if self.end_tokens.is_empty() {
             return Err(Error::invalid("grammar", "needs a model that has an end token"));
         }
@@ -84,38 +167,69 @@ impl Grammars {
         let fingerprint = tokens.fingerprint;
         let mut factory = ParserFactory::new_simple(&(Arc::new(tokens) as TokEnv))
             .map_err(|error| Error::Internal(format!("cannot index the vocabulary: {error}")))?;
-        factory.quiet().limits_mut().verbose_errors = false;
-        Ok((Arc::new(factory), fingerprint))
+        *factory.quiet().limits_mut() = parser_limits();
+        Ok((factory, fingerprint))
     }
 }
 
-fn new_matcher(factory: &ParserFactory, source: &str) -> anyhow::Result<Matcher> {
-    let matcher = Matcher::new(Ok(factory.create_parser(serde_json::from_str(source)?)?));
-    // Some faults show only when the first mask is made.
-    matcher.clone().compute_mask_or_eos()?;
-    Ok(matcher)
+pub fn check_size(bytes: usize) -> Result<(), Error> {
+    let problem = || format!("{bytes} bytes exceed the limit of {MAX_GRAMMAR_BYTES}");
+    if bytes > MAX_GRAMMAR_BYTES { Err(Error::invalid("grammar", problem())) } else { Ok(()) }
 }
 
-fn within_limits<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T, Error> {
-    if OVERDUE.load(Ordering::Relaxed) >= MAX_OVERDUE {
-        return Err(Error::Unavailable(
-            "slow grammars are still being compiled; try again shortly".into(),
-        ));
-    }
-    let (sender, result) = crossbeam_channel::bounded(1);
-    let compiler = thread::Builder::new().name("wingbeat-grammar".into()).stack_size(STACK_BYTES);
-    let failed = |why: String| Error::Internal(format!("cannot compile a grammar: {why}"));
-    compiler.spawn(move || drop(sender.send(work()))).map_err(|error| failed(error.to_string()))?;
-    match result.recv_timeout(TIME_LIMIT) {
-        Ok(done) => Ok(done),
-        Err(RecvTimeoutError::Disconnected) => Err(failed("the compiler panicked".into())),
-        Err(RecvTimeoutError::Timeout) => {
-            OVERDUE.fetch_add(1, Ordering::Relaxed);
-            thread::spawn(move || {
-                result.recv().ok();
-                OVERDUE.fetch_sub(1, Ordering::Relaxed);
-            });
-            Err(Error::invalid("grammar", format!("takes more than {TIME_LIMIT:?} to compile")))
+fn read(source: &str) -> Result<(TopLevelGrammar, Cost), Error> {
+    check_size(source.len())?;
+    let malformed =
+        |_| Error::invalid("grammar", r#"must be JSON of the form {"grammars": [...]}"#);
+    let list = serde_json::from_str(source).map_err(malformed)?;
+    let cost = Cost::of(&list)?;
+    Ok((list, cost))
+}
+
+/// `llguidance` cannot be interrupted within the first two of these three stages.
+fn build(
+    factory: &ParserFactory,
+    list: TopLevelGrammar,
+    interrupt: &Interrupt,
+) -> Result<CompiledGrammar, Error> {
+    let go_on = || if interrupt.is_set() { Err(cancelled()) } else { Ok(()) };
+    let parse = std::panic::AssertUnwindSafe(|| {
+        GrammarInit::Serialized(list).to_internal(Some(factory.tok_env().clone()), parser_limits())
+    });
+    let (rules, lexemes) = catch_unwind(parse).map_err(messages::refusal)?;
+    go_on()?;
+    let symbols = rules.num_symbols();
+    let parser = factory.create_parser_from_init_default(GrammarInit::Internal(rules, lexemes));
+    let compiled = CompiledGrammar::new(parser.map_err(messages::refusal)?, symbols, interrupt);
+    go_on().and(compiled)
+}
+
+/// Does `work` on a thread with its own stack, and interrupts it if the client hangs up.
+fn interruptibly<T: Send>(
+    stack_bytes: usize,
+    turn: &Turn,
+    work: impl FnOnce(&Interrupt) -> Result<T, Error> + Send,
+) -> Result<T, Error> {
+    let (interrupt, (sender, result)) = (&Interrupt::default(), crossbeam_channel::bounded(1));
+    thread::scope(|scope| {
+        let compiler =
+            thread::Builder::new().name("wingbeat-compile".into()).stack_size(stack_bytes);
+        compiler.spawn_scoped(scope, move || drop(sender.send(work(interrupt)))).map_err(
+            |error| Error::Unavailable(format!("cannot start compiling a grammar: {error}")),
+        )?;
+        loop {
+            match result.recv_timeout(HANG_UP_POLL) {
+                Ok(result) => return result,
+                Err(RecvTimeoutError::Timeout) if (turn.is_wanted)() => {}
+                Err(RecvTimeoutError::Timeout) => interrupt.set(),
+                Err(RecvTimeoutError::Disconnected) => {
+                    return Err(Error::Internal("compiling a grammar failed".into()));
+                }
+            }
         }
-    }
+    })
+}
+
+fn cancelled() -> Error {
+    Error::Unavailable("the request was cancelled".into())
 }

@@ -3,6 +3,7 @@
 use serde_json::{Value, json};
 
 use super::gbnf;
+use super::schema::normalise;
 use crate::generation::Error;
 
 pub const ANY_TEXT: &str = "/(?s:.*)/";
@@ -26,7 +27,11 @@ impl Shape {
                     format!("{} bytes exceed the limit of {MAX_WRITTEN_BYTES}", text.len());
                 return Err(Error::invalid("grammar", problem));
             }
-            Self::Schema(schema) => format!("start: {}", json_rule(schema.clone(), false)),
+            Self::Schema(schema) => {
+                let mut schema = schema.clone();
+                normalise(&mut schema);
+                format!("start: {}", json_rule(schema, false))
+            }
             Self::Regex(regex) => format!("start: /{}/", llguidance::regex_to_lark(regex, "dw")),
             Self::Choice(choices) => {
                 format!(

@@ -1,8 +1,11 @@
 //! How models write their calls of tools. Each family's file describes its form. From that
 //! description, `rules` makes a grammar and `reader` takes the calls apart again.
 
+mod arguments;
+mod bare;
 mod deepseek;
 mod gpt_oss;
+mod lark;
 mod llama;
 mod mistral;
 mod qwen;
@@ -10,11 +13,13 @@ mod qwen_coder;
 mod reader;
 mod rules;
 mod tagged;
+mod values;
 
 use serde_json::Value;
 
+pub use bare::{BareReader, Miss};
 pub use reader::{CallPart, CallReader};
-pub use rules::call_rules;
+pub use rules::{call_rules, callable};
 
 /// Llama's comes last, since others' calls hold its form.
 static FORMATS: [&CallFormat; 11] = [
@@ -37,6 +42,10 @@ pub struct CallFormat {
     pub family: &'static str,
     /// Once this has been written, calls must follow.
     pub opener: &'static str,
+    /// Models sometimes leave the opener out. This then opens the calls, and the name follows it.
+    pub short_opener: Option<&'static str>,
+    /// Whether a reply may also begin with calls that are [plain JSON](bare).
+    pub has_bare_calls: bool,
     before_name: &'static str,
     after_name: &'static str,
     /// With `None`, the arguments are one JSON object.
@@ -62,10 +71,19 @@ struct ArgumentTags {
     end: &'static str,
 }
 
+impl ArgumentTags {
+    /// Whether the tag says if its value is a string.
+    fn name_the_type(&self) -> bool {
+        self.before_text != self.before_json
+    }
+}
+
 impl CallFormat {
     const PLAIN: Self = Self {
         family: "",
         opener: "",
+        short_opener: None,
+        has_bare_calls: false,
         before_name: "",
         after_name: "",
         tags: None,
@@ -84,6 +102,11 @@ impl CallFormat {
             "\n\n## Tools\nYou can call these tools:\n{list}\nWrite a call as:\n\
              {opener}{before_name}NAME{after_name}ARGUMENTS{after_arguments}{closer}\n"
         )
+    }
+
+    /// What leads on to the next call's name if its opener is left out.
+    fn short_between(&self) -> Option<String> {
+        self.short_opener.map(|opener| format!("\n{opener}"))
     }
 
     fn texts(&self) -> impl Iterator<Item = &'static str> {

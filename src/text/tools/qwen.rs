@@ -5,6 +5,7 @@ use super::CallFormat;
 pub const JSON: CallFormat = CallFormat {
     family: "Qwen",
     opener: "<tool_call>",
+    has_bare_calls: true,
     before_name: "\n{\"name\": \"",
     after_name: "\", \"arguments\": ",
     after_arguments: "}\n</tool_call>",

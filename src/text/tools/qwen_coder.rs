@@ -5,6 +5,7 @@ use super::{ArgumentTags, CallFormat};
 pub const XML: CallFormat = CallFormat {
     family: "Qwen3-Coder",
     opener: "<tool_call>",
+    short_opener: Some("<function="),
     before_name: "\n<function=",
     after_name: ">\n",
     tags: Some(TAGS),

@@ -5,10 +5,12 @@ use std::sync::Arc;
 
 use serde_json::Value;
 
-use super::tagged::{self, Written};
+use super::arguments::{Arguments, Steps, Types};
+use super::rules::callable;
+use super::tagged::{self, MAX_SCALAR_BYTES, Reading};
 use super::{ArgumentTags, CallFormat};
 use crate::text::boundary;
-use crate::text::chat::Tool;
+use crate::text::chat::Chat;
 
 /// What a call has gained.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -33,12 +35,13 @@ impl CallPart {
 #[derive(Clone)]
 pub struct CallReader {
     format: &'static CallFormat,
-    /// Each argument that is written as plain text, by its tool's name and its key, and whether it may be null.
-    texts: Arc<HashMap<(String, String), bool>>,
+    /// Each tagged argument that may be a string, by its tool's name and its key.
+    readings: Arc<HashMap<(String, String), Reading>>,
     place: Place,
-    /// How many calls have begun, and the name of the last.
+    /// How many calls have begun.
     count: usize,
-    name: String,
+    /// The name of the last tool, and the key of its last tagged argument.
+    argument: (String, String),
 }
 
 #[derive(Clone, Copy)]
@@ -57,23 +60,26 @@ enum Place {
     Value {
         is_text: bool,
     },
-    /// A value that is either null or text begins here.
-    Nullable,
+    /// A value that may be a string or something else begins here.
+    Undecided,
     AfterArguments,
 }
 
 impl CallReader {
-    pub fn new(format: &'static CallFormat, tools: &[Tool]) -> Self {
-        let texts = tools.iter().filter(|_| format.tags.is_some()).flat_map(|tool| {
-            tagged::parameters(tool).into_iter().filter_map(|parameter| match parameter.value {
-                Written::Text { is_nullable, .. } => {
-                    Some(((tool.name.clone(), parameter.key), is_nullable))
+    pub fn new(format: &'static CallFormat, chat: &Chat) -> Self {
+        let (mut readings, steps) = (HashMap::new(), Steps::default());
+        for tool in callable(chat).filter(|_| format.tags.is_some()) {
+            let arguments = Arguments::of(tool, &steps);
+            // If this fails, so does the grammar, and no reply is read.
+            for parameter in tagged::parameters(&arguments).unwrap_or_default() {
+                let reading = parameter.reading(tool.is_strict());
+                if reading.types.has(Types::STRING) {
+                    readings.insert((tool.name.clone(), parameter.key.into()), reading);
                 }
-                Written::Json(_) => None,
-            })
-        });
+            }
+        }
         let place = Place::Before(format.before_name);
-        Self { format, texts: Arc::new(texts.collect()), place, count: 0, name: String::new() }
+        Self { format, readings: readings.into(), place, count: 0, argument: Default::default() }
     }
 
     pub fn format(&self) -> &'static CallFormat {
@@ -84,27 +90,51 @@ impl CallReader {
         self.count > 0
     }
 
+    /// The calls have begun with the short opener, so a name comes next.
+    pub fn skip_to_name(&mut self) {
+        self.place = Place::Name;
+    }
+
+    /// Adds a new call to `parts`, with as much of its `arguments` as is known.
+    pub fn begin_call(&mut self, name: &str, arguments: &str, parts: &mut Vec<CallPart>) {
+        parts.push(CallPart {
+            index: self.count,
+            name: Some(name.into()),
+            arguments: arguments.into(),
+        });
+        self.argument.0 = name.into();
+        self.count += 1;
+    }
+
     /// Reads what is certain of `text`, which follows the opener, and gives the rest.
-    pub fn read<'a>(&mut self, mut text: &'a str, parts: &mut Vec<CallPart>) -> &'a str {
-        while let Some(rest) = self.advance(text, parts) {
+    pub fn read<'a>(
+        &mut self,
+        mut text: &'a str,
+        is_last: bool,
+        parts: &mut Vec<CallPart>,
+    ) -> &'a str {
+        while let Some(rest) = self.advance(text, is_last, parts) {
             text = rest;
         }
         text
     }
 
-    fn advance<'a>(&mut self, text: &'a str, parts: &mut Vec<CallPart>) -> Option<&'a str> {
+    fn advance<'a>(
+        &mut self,
+        text: &'a str,
+        is_last: bool,
+        parts: &mut Vec<CallPart>,
+    ) -> Option<&'a str> {
         let format = self.format;
         let (rest, arguments, next) = match (self.place, &format.tags) {
-            (Place::Before(lead), _) => (text.strip_prefix(lead)?, String::new(), Place::Name),
+            (Place::Before(lead), _) => {
+                let rest =
+                    text.strip_prefix(lead).or_else(|| text.strip_prefix(&format.short_between()?));
+                (rest?, String::new(), Place::Name)
+            }
             (Place::Name, tags) => {
                 let (name, rest) = text.split_once(format.after_name)?;
-                self.name = name.into();
-                parts.push(CallPart {
-                    index: self.count,
-                    name: Some(name.into()),
-                    arguments: String::new(),
-                });
-                self.count += 1;
+                self.begin_call(name, "", parts);
                 let json = Place::Json { depth: 0, in_string: false, is_escaped: false };
                 (
                     rest,
@@ -113,8 +143,10 @@ impl CallReader {
                 )
             }
             (Place::Key { is_first }, Some(tags)) => self.key(text, tags, is_first)?,
-            (Place::Value { is_text }, Some(tags)) => value(text, tags, is_text)?,
-            (Place::Nullable, Some(tags)) => nullable(text, tags)?,
+            (Place::Value { is_text }, Some(tags)) => value(text, tags, is_text, is_last)?,
+            (Place::Undecided, Some(tags)) => {
+                undecided(text, tags, self.readings.get(&self.argument)?, is_last)?
+            }
             (Place::AfterArguments, _) => (
                 text.strip_prefix(format.after_arguments)?,
                 String::new(),
@@ -129,16 +161,21 @@ impl CallReader {
         Some(rest)
     }
 
-    fn key<'a>(&self, text: &'a str, tags: &ArgumentTags, is_first: bool) -> Option<Step<'a>> {
+    fn key<'a>(&mut self, text: &'a str, tags: &ArgumentTags, is_first: bool) -> Option<Step<'a>> {
         if text.starts_with(self.format.after_arguments) {
             return Some((text, if is_first { "{}" } else { "}" }.into(), Place::AfterArguments));
         }
         let text = text.strip_prefix(tags.before_key)?;
-        let splits = [tags.before_text, tags.before_json].map(|before| text.split_once(before));
-        let (key, rest) = splits.into_iter().flatten().min_by_key(|(key, _)| key.len())?;
-        let (quote, next) = match self.texts.get(&(self.name.clone(), key.into())) {
-            Some(true) => ("", Place::Nullable),
-            Some(false) => ("\"", Place::Value { is_text: true }),
+        let split = |(before, is_text)| Some((text.split_once(before)?, is_text));
+        let splits =
+            [(tags.before_text, true), (tags.before_json, false)].into_iter().filter_map(split);
+        let ((key, rest), is_text) = splits.min_by_key(|((key, _), _)| key.len())?;
+        self.argument.1 = key.into();
+        let (quote, next) = match self.readings.get(&self.argument).filter(|_| is_text) {
+            Some(reading) if reading.types != Types::STRING && !tags.name_the_type() => {
+                ("", Place::Undecided)
+            }
+            Some(_) => ("\"", Place::Value { is_text: true }),
             None => ("", Place::Value { is_text: false }),
         };
         let before = if is_first { "{" } else { ", " };
@@ -149,16 +186,28 @@ impl CallReader {
 /// The text that is left, what the arguments have gained, and the place that has been reached.
 type Step<'a> = (&'a str, String, Place);
 
-fn nullable<'a>(text: &'a str, tags: &ArgumentTags) -> Option<Step<'a>> {
-    let nulls = tagged::NULLS.map(|null| format!("{null}{}{}\n", tags.padding, tags.end));
-    match nulls.iter().find_map(|null| text.strip_prefix(null)) {
-        Some(rest) => Some((rest, "null".into(), Place::Key { is_first: false })),
-        None if nulls.iter().any(|null| null.starts_with(text)) => None,
-        None => Some((text, "\"".into(), Place::Value { is_text: true })),
+fn undecided<'a>(
+    text: &'a str,
+    tags: &ArgumentTags,
+    reading: &Reading,
+    is_last: bool,
+) -> Option<Step<'a>> {
+    let has_bracket = reading.begins_with_bracket(text);
+    if has_bracket && reading.brackets_begin_json {
+        return Some((text, String::new(), Place::Value { is_text: false }));
+    }
+    let as_string = (text, "\"".into(), Place::Value { is_text: true });
+    let Some((value, rest)) = text.split_once(tags.end) else {
+        let may_be_scalar = text.len() < MAX_SCALAR_BYTES + tags.padding.len() + tags.end.len();
+        return (is_last || !(has_bracket || may_be_scalar)).then_some(as_string);
+    };
+    match reading.as_json(value.strip_suffix(tags.padding).unwrap_or(value)) {
+        Some(json) => Some((rest.strip_prefix('\n')?, json.into(), Place::Key { is_first: false })),
+        None => Some(as_string),
     }
 }
 
-fn value<'a>(text: &'a str, tags: &ArgumentTags, is_text: bool) -> Option<Step<'a>> {
+fn value<'a>(text: &'a str, tags: &ArgumentTags, is_text: bool, is_last: bool) -> Option<Step<'a>> {
     let escaped = |text: &str| {
         let quoted = Value::from(text).to_string();
         quoted[1..quoted.len() - 1].to_owned()
@@ -168,12 +217,17 @@ fn value<'a>(text: &'a str, tags: &ArgumentTags, is_text: bool) -> Option<Step<'
         is_text || serde_json::from_str::<serde::de::IgnoredAny>(&text[..at]).is_ok()
     };
     let Some((at, _)) = text.match_indices(tags.end).find(is_end) else {
-        let certain =
-            boundary(text, text.len().saturating_sub(tags.padding.len() + tags.end.len()));
-        return (is_text && certain > 0)
-            .then(|| (&text[certain..], escaped(&text[..certain]), Place::Value { is_text }));
+        let doubtful = if is_last { 0 } else { tags.padding.len() + tags.end.len() };
+        let (certain, rest) = text.split_at(boundary(text, text.len().saturating_sub(doubtful)));
+        let gained = if is_text { escaped(certain) } else { certain.into() };
+        return ((is_text || is_last) && !certain.is_empty()).then_some((
+            rest,
+            gained,
+            Place::Value { is_text },
+        ));
     };
-    let rest = text[at + tags.end.len()..].strip_prefix('\n')?;
+    let rest = &text[at + tags.end.len()..];
+    let rest = rest.strip_prefix('\n').or(is_last.then_some(rest))?;
     let value = text[..at].strip_suffix(tags.padding).unwrap_or(&text[..at]);
     Some((
         rest,

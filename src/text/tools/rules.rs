@@ -1,57 +1,67 @@
 //! The grammar of a reply's calls, from after the opener, in Lark's notation.
 
-use serde_json::{Value, json};
+use std::collections::HashSet;
 
-use super::{CallFormat, tagged};
+use super::arguments::{Arguments, Steps, Types};
+use super::lark::Lark;
+use super::values::{Enforcement, Values};
+use super::{CallFormat, bare, tagged};
+use crate::generation::Error;
 use crate::text::chat::{Calling, Chat, Tool};
 use crate::text::grammar::{json_rule, quoted};
 
-/// Defines the rule `calls`.
-pub fn call_rules(format: &CallFormat, chat: &Chat) -> String {
-    let (mut rules, mut names) = (String::new(), Vec::new());
-    for (index, tool) in chat.tools.iter().enumerate() {
-        if matches!(&chat.calling, Calling::Named(name) if *name != tool.name) {
-            continue;
-        }
-        let rule = format!("tool_{index}");
-        rules += &match &format.tags {
-            None => format!("{rule}: {}\n", json_rule(schema(tool), !tool.is_strict())),
-            Some(tags) => tagged::rules(&rule, tags, tool),
+/// Defines the rule `calls`; `named_calls`, which begins at the first name; and `bare_calls`. Of the
+/// tools that are named in `types_only`, just the arguments' names and types are enforced.
+pub fn call_rules(
+    format: &CallFormat,
+    chat: &Chat,
+    types_only: &HashSet<String>,
+) -> Result<String, Error> {
+    let (mut lark, steps) = (Lark::default(), Steps::default());
+    let (mut calls, mut bare_calls) = (Vec::new(), Vec::new());
+    for tool in callable(chat) {
+        let enforcement = match tool.is_strict() {
+            true => Enforcement::Strict,
+            false if types_only.contains(&tool.name) => Enforcement::TypesOnly,
+            false => Enforcement::Lenient,
         };
-        names.push(format!("{} {rule}", quoted(&format!("{}{}", tool.name, format.after_name))));
+        let arguments = Arguments::of(tool, &steps);
+        let mut values = Values::new(&mut lark, &arguments, enforcement);
+        let rule = match &format.tags {
+            Some(tags) => tagged::rule(&mut values, tags)?,
+            None if tool.is_strict() => {
+                values.lark.rule(json_rule(arguments.root.clone(), false))?
+            }
+            None => values.rule(&[&arguments.root], Types::OBJECT)?.unwrap_or(quoted("{}")),
+        };
+        calls.push(format!("{} {rule}", quoted(&format!("{}{}", tool.name, format.after_name))));
+        if format.has_bare_calls && tool.is_strict() {
+            bare_calls.push(bare::rule(&mut lark, &tool.name, &rule)?);
+        }
     }
     let is_single = chat.has_one_call || matches!(chat.calling, Calling::Named(_));
     let between = format.between.filter(|_| !is_single);
-    let more = between.map(|between| format!("({} call)*", quoted(between))).unwrap_or_default();
+    let leads =
+        between.map(quoted).into_iter().chain(format.short_between().as_deref().map(quoted));
+    let more = match between {
+        Some(_) => format!("(({}) call)*", Vec::from_iter(leads).join(" | ")),
+        None => String::new(),
+    };
     // A model that ends its line must not be held to a further call.
     let line_end =
         if between.is_some_and(|between| between.starts_with('\n')) { r#""\n"?"# } else { "" };
-    format!(
-        "calls: {} call {more} {} {line_end}\ncall: ({}) {}\n{rules}",
-        quoted(format.before_name),
-        quoted(format.closer),
-        names.join(" | "),
-        quoted(format.after_arguments),
-    )
+    lark.define("calls", &format!("{} named_calls", quoted(format.before_name)))?;
+    lark.define("named_calls", &format!("call {more} {} {line_end}", quoted(format.closer)))?;
+    lark.define("call", &format!("({}) {}", calls.join(" | "), quoted(format.after_arguments)))?;
+    let bare_calls =
+        if bare_calls.is_empty() { quoted("") } else { format!("({})*", bare_calls.join(" | ")) };
+    lark.define("bare_calls", &bare_calls)?;
+    Ok(lark.text)
 }
 
-/// The schema of a tool's arguments, which are an object. A tool takes those that it lists and no
-/// others, unless it says so.
-pub(super) fn schema(tool: &Tool) -> Value {
-    let given = tool.function.get("parameters").and_then(Value::as_object);
-    let mut schema = given
-        .filter(|schema| !schema.is_empty())
-        .cloned()
-        .unwrap_or_else(|| [("properties".to_owned(), json!({}))].into_iter().collect());
-    schema.insert("type".into(), "object".into());
-    let listed = schema.get("properties").and_then(Value::as_object);
-    let mut required = schema.get("required").and_then(Value::as_array).into_iter().flatten();
-    let is_whole = listed.is_some_and(|listed| {
-        required.all(|key| listed.contains_key(key.as_str().unwrap_or_default()))
-    });
-    if is_whole && !["allOf", "anyOf", "oneOf", "$ref"].iter().any(|&key| schema.contains_key(key))
-    {
-        schema.entry("additionalProperties").or_insert(false.into());
-    }
-    schema.into()
+/// The tools that a reply may call.
+pub fn callable(chat: &Chat) -> impl Iterator<Item = &Tool> {
+    chat.tools
+        .iter()
+        .filter(|tool| !matches!(&chat.calling, Calling::Named(name) if *name != tool.name))
 }

@@ -1,188 +1,211 @@
 //! Arguments that each have their own tag: strings as they are, and other values as JSON.
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 
 use serde_json::Value;
 
 use super::ArgumentTags;
-use super::rules::schema;
-use crate::text::chat::Tool;
-use crate::text::grammar::{ANY_TEXT, json_rule, quoted};
+use super::arguments::{Arguments, Branch, Conjunction, Types, choices};
+use super::lark::Member;
+use super::values::{Enforcement, Values, limits};
+use crate::generation::Error;
+use crate::text::grammar::{ANY_TEXT, quoted};
 
-/// A rule's parameter has a bit for each argument that has been given.
-const TRACKED: usize = 63;
-
-/// How models write null where a string could be.
-pub const NULLS: [&str; 2] = ["null", "None"];
+/// Templates write these in Python's way, and so models do.
+const PYTHON_WORDS: [(&str, &str); 3] = [("None", "null"), ("True", "true"), ("False", "false")];
+/// A longer value is a string, unless it is an array or an object.
+pub const MAX_SCALAR_BYTES: usize = 64;
 
 /// One argument of a tool.
-pub struct Parameter {
-    pub key: String,
+pub struct Parameter<'a> {
+    pub key: &'a str,
     is_required: bool,
-    pub value: Written,
+    /// Its schemas in each of the tool's branches that lists it.
+    schemas: Vec<Conjunction<'a>>,
+    branches: Vec<Branch<'a>>,
 }
 
-pub enum Written {
-    /// The value is a string with this schema, or maybe null.
-    Text {
-        schema: Value,
-        is_nullable: bool,
-    },
-    Json(Value),
+/// How to tell whether a value that is written bare is a string or something else.
+pub struct Reading {
+    pub types: Types,
+    /// Whether the grammar keeps a string from beginning as one of its arrays or objects would.
+    pub brackets_begin_json: bool,
+    /// The types and limits of each branch that allows a number, a boolean or null.
+    scalars: Vec<(Types, Vec<Value>)>,
 }
 
-/// The required ones come first.
-pub fn parameters(tool: &Tool) -> Vec<Parameter> {
-    let root = schema(tool);
-    let object = resolved(&root, &root);
-    let branches =
-        |key| object[key].as_array().into_iter().flatten().map(|branch| resolved(branch, &root));
-    let certain = || [object].into_iter().chain(branches("allOf"));
-    let all = certain().chain(branches("anyOf")).chain(branches("oneOf"));
-    let mut seen = HashSet::new();
-    let listed = all
-        .flat_map(|part| part["properties"].as_object())
-        .flatten()
-        .filter(|(key, _)| seen.insert(*key));
-    let mut parameters: Vec<Parameter> = listed
-        .map(|(key, schema)| Parameter {
-            key: key.clone(),
-            is_required: certain()
-                .flat_map(|part| part["required"].as_array())
-                .flatten()
-                .any(|name| name == key),
-            value: match string_schema(schema, &root) {
-                Some(string) => Written::Text {
-                    schema: string.clone(),
-                    is_nullable: is_nullable(schema, &root),
-                },
-                None => Written::Json(with_definitions(schema, &root)),
-            },
-        })
-        .collect();
-    parameters.sort_by_key(|parameter| !parameter.is_required);
-    parameters
+pub fn parameters<'a>(arguments: &'a Arguments) -> Result<Vec<Parameter<'a>>, Error> {
+    let (mut parameters, mut found) = (Vec::new(), HashMap::new());
+    let branches = arguments.branches(&[&arguments.root])?;
+    for branch in &branches {
+        for property in arguments.properties(branch)? {
+            let (index, required_by) = found.entry(property.key).or_insert_with(|| {
+                let (schemas, branches) = Default::default();
+                parameters.push(Parameter {
+                    key: property.key,
+                    is_required: false,
+                    schemas,
+                    branches,
+                });
+                (parameters.len() - 1, 0)
+            });
+            *required_by += usize::from(property.is_required);
+            let parameter = &mut parameters[*index];
+            parameter.is_required = *required_by == branches.len();
+            parameter.branches.extend(arguments.branches(&property.schemas)?);
+            parameter.schemas.push(property.schemas);
+        }
+    }
+    parameters.retain(|parameter| !parameter.branches.is_empty());
+    Ok(parameters)
 }
 
-/// Defines `rule`, which takes the arguments in any order, since models do not keep to the listed one.
-pub fn rules(rule: &str, tags: &ArgumentTags, tool: &Tool) -> String {
-    let parameters = parameters(tool);
-    let (free, ordered) = parameters.split_at(parameters.len().min(TRACKED));
-    let mut rules = String::new();
-    for (index, Parameter { key, value, .. }) in parameters.iter().enumerate() {
-        let (name, end) =
-            (format!("{rule}_{index}"), quoted(&format!("{}{}", tags.padding, tags.end)));
-        let (before, value) = match value {
-            Written::Json(schema) => (
-                tags.before_json,
-                format!("{} {end}", json_rule(schema.clone(), !tool.is_strict())),
-            ),
-            Written::Text { schema, is_nullable } => {
-                rules += &format!("{name}_text[lazy]: {}\n", text_rule(schema, *is_nullable, tags));
-                (tags.before_text, format!("{name}_text"))
-            }
+/// Gives an expression for all of a tool's arguments.
+pub fn rule(values: &mut Values<'_>, tags: &ArgumentTags) -> Result<String, Error> {
+    let end = quoted(&format!("{}{}", tags.padding, tags.end));
+    let mut members = Vec::new();
+    for parameter in parameters(values.arguments)? {
+        let head = |before| quoted(&format!("{}{}{before}", tags.before_key, parameter.key));
+        let mut options = Vec::new();
+        if parameter.types().has(Types::STRING) {
+            let text = parameter.text_rule(tags, values.enforcement);
+            values.arguments.steps.add(text.len() / 8)?;
+            options.push(format!("{} {}", head(tags.before_text), values.lark.lazy_rule(text)?));
+        }
+        let others =
+            if options.is_empty() { Types::ALL } else { Types::ALL.without(Types::STRING) };
+        for schemas in &parameter.schemas {
+            let json = values.rule(schemas, others)?;
+            options.extend(json.map(|json| format!("{} {json} {end}", head(tags.before_json))));
+        }
+        options.dedup();
+        let rule = format!(r#"({}) "\n""#, options.join(" | "));
+        members.push(Member { rule, is_required: parameter.is_required });
+    }
+    values.lark.any_order(members, None, "")
+}
+
+impl Parameter<'_> {
+    fn types(&self) -> Types {
+        self.branches.iter().fold(Types::NONE, |types, branch| types.or(branch.types))
+    }
+
+    /// An expression for each branch that allows strings, or `None` if one allows them all.
+    fn string_limits(&self) -> Option<Vec<String>> {
+        let strings = self.branches.iter().filter(|branch| branch.types.has(Types::STRING));
+        let of_branch = |branch: &Branch| {
+            let limits: Vec<_> = branch.parts.iter().flat_map(|part| string_limits(part)).collect();
+            (!limits.is_empty()).then(|| format!("({})", limits.join(" & ")))
         };
-        let head = quoted(&format!("{}{key}{before}", tags.before_key));
-        rules += &format!("{name}: {head} {value} \"\\n\"\n");
+        strings.map(of_branch).collect()
     }
-    if free.is_empty() {
-        return format!("{rule}: \"\"\n");
+
+    /// Text that could be either is free to be a string only if no limit is at stake.
+    fn brackets_begin_json(&self, is_strict: bool) -> bool {
+        self.types().and(Types::CONTAINERS) != Types::NONE
+            && (is_strict || self.string_limits().is_some())
     }
-    let required = free.iter().filter(|parameter| parameter.is_required).count();
-    let is_whole =
-        if required > 0 { format!("%if is_ones([0:{required}])") } else { String::new() };
-    let any = (0..free.len()).map(|index| {
-        format!("\n  | {rule}_{index} {rule}_rest::set_bit({index}) %if bit_clear({index})")
-    });
-    let rest = (TRACKED..).zip(ordered).map(|(index, parameter)| {
-        format!(" {rule}_{index}{}", if parameter.is_required { "" } else { "?" })
-    });
-    let (any, rest): (String, String) = (any.collect(), rest.collect());
-    format!("{rule}: {rule}_rest::0x0{rest}\n{rule}_rest::_ : \"\" {is_whole}{any}\n{rules}")
+
+    /// A string and the tag that ends it.
+    fn text_rule(&self, tags: &ArgumentTags, enforcement: Enforcement) -> String {
+        let (padding, end) = (quoted(tags.padding), quoted(tags.end));
+        let limited = self.string_limits().filter(|_| enforcement != Enforcement::TypesOnly);
+        let mut limits =
+            Vec::from_iter(limited.map(|options| format!("({})", options.join(" | "))));
+        let (types, is_bare) = (self.types(), !tags.name_the_type());
+        if is_bare && self.brackets_begin_json(enforcement == Enforcement::Strict) {
+            limits.extend(
+                brackets(types).map(|bracket| format!("~({} {ANY_TEXT})", quoted(bracket))),
+            );
+        }
+        if limits.is_empty() {
+            return format!("{ANY_TEXT} {end}");
+        }
+        let none = if is_bare && types.has(Types::NULL) { r#" | "None""# } else { "" };
+        let limits = limits.join(" & ");
+        format!("(({ANY_TEXT} & {limits} & ~({ANY_TEXT} {end} {ANY_TEXT})){none}) {padding} {end}")
+    }
+
+    pub fn reading(&self, is_strict: bool) -> Reading {
+        let scalar = |branch: &Branch| {
+            let types = branch.types.without(Types::STRING.or(Types::CONTAINERS));
+            let of_part = |part: &&Value| {
+                let mut limits = limits(part);
+                limits.retain(|_, limit| !limit.is_string());
+                if let Some(Value::Array(values)) = limits.get_mut("enum") {
+                    values.retain(|value| types.has(Types::of(value)));
+                }
+                limits.into()
+            };
+            (types != Types::NONE).then(|| (types, branch.parts.iter().map(of_part).collect()))
+        };
+        Reading {
+            types: self.types(),
+            brackets_begin_json: self.brackets_begin_json(is_strict),
+            scalars: self.branches.iter().filter_map(scalar).collect(),
+        }
+    }
 }
 
-/// A string and the tag that ends it.
-fn text_rule(schema: &Value, is_nullable: bool, tags: &ArgumentTags) -> String {
+impl Reading {
+    pub fn begins_with_bracket(&self, text: &str) -> bool {
+        brackets(self.types).any(|bracket| text.starts_with(bracket))
+    }
+
+    /// The JSON that `text` stands for, unless it is a string.
+    pub fn as_json<'t>(&self, text: &'t str) -> Option<&'t str> {
+        let json =
+            PYTHON_WORDS.iter().find(|(word, _)| *word == text).map_or(text, |(_, json)| json);
+        let value: Value = serde_json::from_str(json).ok()?;
+        let is_allowed = |(types, parts): &(Types, Vec<Value>)| {
+            types.has(Types::of(&value)) && parts.iter().all(|part| is_within(part, &value))
+        };
+        let is_scalar = text.len() <= MAX_SCALAR_BYTES && text.trim() == text;
+        (self.begins_with_bracket(text) || is_scalar && self.scalars.iter().any(is_allowed))
+            .then_some(json)
+    }
+}
+
+fn brackets(types: Types) -> impl Iterator<Item = &'static str> {
+    let all = [(Types::ARRAY, "["), (Types::OBJECT, "{")].into_iter();
+    all.filter(move |(container, _)| types.has(*container)).map(|(_, bracket)| bracket)
+}
+
+/// Whether a number, a boolean or null keeps to the limits of `part`.
+fn is_within(part: &Value, value: &Value) -> bool {
+    let holds = |keyword: &str, test: fn(f64, f64) -> bool| {
+        value.as_f64().zip(part[keyword].as_f64()).is_none_or(|(value, limit)| test(value, limit))
+    };
+    let is_equal =
+        |choice: &Value| choice == value || value.is_number() && choice.as_f64() == value.as_f64();
+    choices(part).is_none_or(|choices| choices.iter().any(is_equal))
+        && holds("minimum", |value, limit| value >= limit)
+        && holds("maximum", |value, limit| value <= limit)
+        && holds("exclusiveMinimum", |value, limit| value > limit)
+        && holds("exclusiveMaximum", |value, limit| value < limit)
+        && holds("multipleOf", |value, step| (value / step - (value / step).round()).abs() < 1e-9)
+}
+
+/// An expression for each limit that `part` puts on a string.
+fn string_limits(part: &Value) -> Vec<String> {
     let mut limits = Vec::new();
-    let choices = schema["enum"].as_array().into_iter().flatten().chain(schema.get("const"));
-    let choices: Vec<String> = choices.filter_map(Value::as_str).map(quoted).collect();
-    if !choices.is_empty() {
+    if let Some(choices) = choices(part) {
+        let choices: Vec<String> = choices.iter().filter_map(Value::as_str).map(quoted).collect();
         limits.push(format!("({})", choices.join(" | ")));
     }
-    let [least, most] = ["minLength", "maxLength"].map(|key| schema[key].as_u64());
+    let [least, most] = ["minLength", "maxLength"].map(|key| part[key].as_u64());
     if least.or(most).is_some() {
         let most = most.map_or(String::new(), |most| most.to_string());
         limits.push(format!("/(?s:.){{{},{most}}}/", least.unwrap_or(0)));
     }
-    if let Some(pattern) = schema["pattern"].as_str() {
+    if let Some(pattern) = part["pattern"].as_str() {
         // A schema's pattern may match anywhere, unless it is anchored.
         let side = |is_anchored| if is_anchored { "" } else { ANY_TEXT };
         let inner = pattern.strip_prefix('^').unwrap_or(pattern);
         let inner = inner.strip_suffix('$').filter(|rest| !rest.ends_with('\\')).unwrap_or(inner);
         let inner = llguidance::regex_to_lark(inner, "dw");
-        limits.push(format!(
-            "({} /{inner}/ {})",
-            side(pattern.starts_with('^')),
-            side(pattern.ends_with('$'))
-        ));
+        let (before, after) = (side(pattern.starts_with('^')), side(pattern.ends_with('$')));
+        limits.push(format!("({before} /{inner}/ {after})"));
     }
-    let (padding, end) = (quoted(tags.padding), quoted(tags.end));
-    match limits.is_empty() {
-        true => format!("{ANY_TEXT} {end}"),
-        false => {
-            let nulls =
-                NULLS.iter().filter(|_| is_nullable).map(|null| format!(" | {}", quoted(null)));
-            let (limits, nulls) = (limits.join(" & "), String::from_iter(nulls));
-            format!("(({limits} & ~({ANY_TEXT} {end} {ANY_TEXT})){nulls}) {padding} {end}")
-        }
-    }
-}
-
-/// The schema of the strings that a value can be, if it can be nothing else but null.
-fn string_schema<'a>(schema: &'a Value, root: &'a Value) -> Option<&'a Value> {
-    let schema = resolved(schema, root);
-    if let Some(options) = schema["anyOf"].as_array().or(schema["oneOf"].as_array()) {
-        let mut options = options
-            .iter()
-            .map(|option| resolved(option, root))
-            .filter(|option| option["type"] != "null");
-        return options.next().filter(|only| options.next().is_none() && is_string(only));
-    }
-    is_string(schema).then_some(schema)
-}
-
-fn is_nullable(schema: &Value, root: &Value) -> bool {
-    let schema = resolved(schema, root);
-    let list = |key| schema[key].as_array().into_iter().flatten();
-    let kinds = list("anyOf").chain(list("oneOf")).map(|option| &resolved(option, root)["type"]);
-    kinds.chain(list("type")).any(|kind| kind == "null")
-}
-
-fn is_string(schema: &Value) -> bool {
-    match (&schema["type"], schema["enum"].as_array()) {
-        (Value::Array(kinds), _) => {
-            kinds.iter().filter(|kind| *kind != "null").eq([&Value::from("string")])
-        }
-        (Value::Null, Some(choices)) => choices.iter().all(Value::is_string),
-        (Value::Null, None) => schema["const"].is_string(),
-        (kind, _) => kind == "string",
-    }
-}
-
-fn resolved<'a>(schema: &'a Value, root: &'a Value) -> &'a Value {
-    let target = schema["$ref"].as_str().and_then(|path| root.pointer(path.strip_prefix('#')?));
-    target.unwrap_or(schema)
-}
-
-/// A part of `root` as a schema of its own, in which references still find their targets.
-fn with_definitions(schema: &Value, root: &Value) -> Value {
-    let mut schema = schema.clone();
-    if schema.to_string().contains("\"$ref\"")
-        && let Value::Object(map) = &mut schema
-    {
-        let definitions =
-            ["$defs", "definitions"].map(|key| Some((key.into(), root.get(key)?.clone())));
-        map.extend(definitions.into_iter().flatten());
-    }
-    schema
+    limits
 }

@@ -14,6 +14,11 @@ const NEW_TOKENS: usize = 16;
 const COLD_PROMPT_TOKENS: usize = 3000;
 /// A large body has this many prompts of this many words, which makes 7 MB.
 const LARGE_BODY: (usize, usize) = (255, 5400);
+/// The grammars that cost most of those that are accepted: one whose lexer needs new states for
+/// every mask, one that is as ambiguous as can be, and a schema that takes longest to compile.
+const GROWING_REGEX: &str = "(?s:.*)[aeiou](?s:.){20}!!";
+const AMBIGUOUS_GRAMMAR: &str = "root ::= root root | [^x]";
+const SCHEMA_PATTERNS: usize = 80;
 const WORDS: [&str; 8] = [" red", " green", " blue", " black", " east", " west", " down", " left"];
 
 /// A request that so many clients send again and again, each time under a new `cache_salt`.
@@ -44,7 +49,7 @@ pub fn keystrokes(corpus: &Corpus, random: &mut Rng) -> Result<Vec<Job>> {
 }
 
 /// Each load, and the name of its row.
-pub fn loads(corpus: &Corpus, random: &mut Rng) -> Result<[(&'static str, Load); 4]> {
+pub fn loads(corpus: &Corpus, random: &mut Rng) -> Result<[(&'static str, Load); 7]> {
     let cold = corpus.prompt(random, COLD_PROMPT_TOKENS)?;
     let (prompts, words) = LARGE_BODY;
     let mut text = || (0..words).map(|_| WORDS[random.usize(..WORDS.len())]).collect::<String>();
@@ -52,11 +57,20 @@ pub fn loads(corpus: &Corpus, random: &mut Rng) -> Result<[(&'static str, Load);
     let large: Vec<Value> =
         (0..prompts).map(|_| json!(text())).chain([json!([u32::MAX])]).collect();
     let load = |clients, status, body| Load { route: "v1/completions", body, clients, status };
+    let constrained = |field: &str, constraint: Value, new_tokens: usize| {
+        let body = json!({"prompt": "x", field: constraint, "n": 16, "max_tokens": new_tokens, "temperature": 1});
+        load(1, 200, body)
+    };
+    let patterns = (0..SCHEMA_PATTERNS).map(|index| (format!("^a{index}_.*x$"), json!({})));
+    let schema = json!({"type": "object", "patternProperties": Value::from_iter(patterns)});
     Ok([
         ("beside-nothing", load(0, 200, Value::Null)),
         ("beside-prompt", load(1, 200, json!({"prompt": cold, "max_tokens": 1}))),
         ("beside-editor", load(1, 200, json!({"prompt": cold, "suffix": "\n", "max_tokens": 1}))),
         ("beside-bodies", load(4, 400, json!({"prompt": large, "max_tokens": 1}))),
+        ("beside-regex", constrained("regex", GROWING_REGEX.into(), 20)),
+        ("beside-grammar", constrained("grammar", AMBIGUOUS_GRAMMAR.into(), 20)),
+        ("beside-schema", constrained("json_schema", schema, 1)),
     ])
 }
 

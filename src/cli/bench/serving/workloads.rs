@@ -45,7 +45,7 @@ pub enum Workload {
     /// server needs /infill, and a model that fills in the middle
     Editing,
     /// 20 keystrokes in a cached file of 200 KB, + 16 each time: alone, beside cold prompts, beside
-    /// another editor's, and beside four bodies of 7 MB. It needs /infill too
+    /// another editor's, beside four bodies of 7 MB, and beside the costliest grammars. It needs /infill too
     Crowding,
     /// Three cached prompts of about 430 + 300 whose answers copy them, each with a prediction that
     /// has one name wrong

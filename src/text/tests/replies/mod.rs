@@ -1,3 +1,5 @@
+mod calls;
+
 use serde_json::{Value, json};
 
 use super::grammars::{can_write, compile};
@@ -58,6 +60,10 @@ fn chat(calling: Calling) -> Chat {
     Chat { tools: tools.map(tool).into(), calling, ..Chat::default() }
 }
 
+fn source(form: ReplyForm, chat: &Chat, shape: Option<&Shape>) -> String {
+    form.grammar(chat, shape, &Default::default()).unwrap().unwrap()
+}
+
 /// Reads the text whole, and checks that any split of it gives the same.
 fn read(form: ReplyForm, chat: &Chat, text: &str) -> Said {
     let whole = form.reader(chat, false).unwrap().read(text, true);
@@ -86,7 +92,7 @@ fn each_familys_calls_are_allowed_and_read_and_wrong_ones_are_not_allowed() {
         for calling in [Calling::Auto, Calling::Required, Calling::Named("edit".into())] {
             let chat = chat(calling.clone());
             let allows = |form: ReplyForm| {
-                let grammar = compile(&model, form.grammar(&chat, None).unwrap().unwrap()).unwrap();
+                let grammar = compile(&model, source(form, &chat, None)).unwrap();
                 let model = &model;
                 move |text: &str| can_write(model, &grammar, text)
             };
@@ -153,8 +159,7 @@ fn a_schema_holds_for_the_answer_and_not_for_thoughts_or_calls() {
     let shape = Shape::Schema(json!({"type": "array", "items": {"type": "integer"}}));
     for calls in [None, format_of(&reply, "edit")] {
         let form = ReplyForm::new(Thinking::of_template("</think>"), calls, "", None);
-        let source = form.grammar(&chat(Calling::Auto), Some(&shape)).unwrap().unwrap();
-        let grammar = compile(&model, source).unwrap();
+        let grammar = compile(&model, source(form, &chat(Calling::Auto), Some(&shape))).unwrap();
         let allows = |text: &str| can_write(&model, &grammar, text);
         assert!(allows("[1, 2]") && allows("<think>\nAny [a].</think>\n\n[3]"));
         assert!(!allows("<think>a</think>b") && !allows("<think>a"));
@@ -181,7 +186,7 @@ fn gpt_osss_channels_are_thoughts_an_answer_or_a_call() {
         [(Calling::Auto, None), (Calling::Auto, Some(&list)), (Calling::Required, None)]
     {
         let chat = chat(calling.clone());
-        let grammar = compile(&model, form.grammar(&chat, shape).unwrap().unwrap()).unwrap();
+        let grammar = compile(&model, source(form, &chat, shape)).unwrap();
         let allows = |text: &str| can_write(&model, &grammar, text);
         for (before, thoughts) in [(thought, "Hm."), ("", "")] {
             let [answered, called] =
@@ -220,7 +225,7 @@ fn a_tagged_string_is_null_only_if_it_may_be_and_branches_give_their_arguments()
     let function = json!({"parameters": {"anyOf": branches}}).as_object().unwrap().clone();
     let chat = Chat { tools: vec![Tool { name: "edit".into(), function }], ..Chat::default() };
     let form = ReplyForm::new(None, format_of(&call("a", ""), "edit"), "", None);
-    let grammar = compile(&model, form.grammar(&chat, None).unwrap().unwrap()).unwrap();
+    let grammar = compile(&model, source(form, &chat, None)).unwrap();
     for (key, value, meant) in [
         ("mode", "null", "null"),
         ("mode", "None", "null"),

@@ -1,0 +1,262 @@
+//! Computes grammars' masks on other threads. A sequence sits steps out until its masks are ready,
+//! so a slow grammar delays only its own client.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use crossbeam_channel::{Receiver, Select, Sender, TryRecvError};
+use llguidance::toktrie::SimpleVob;
+use tokio::sync::Semaphore;
+
+use crate::fair_pool::{FairPool, Pace};
+use crate::generation::{Error, Grammar, Interrupt, Matcher, Reservation, WORKING_MEMORY};
+
+/// Masks that take more of a thread's time than this are slow, and no step waits for the next.
+pub const SLOW: Duration = Duration::from_millis(10);
+/// The most guesses that get masks for one step.
+const MOST_GUESSES: usize = 63;
+/// One client's sequences keep at most this much in tables from one token to the next.
+const CLIENT_BYTES: usize = 64 << 20;
+/// Past this much they keep tables only while the working memory has plenty left.
+const MODEST_CLIENT_BYTES: usize = 8 << 20;
+
+pub struct MaskThreads {
+    pool: Arc<FairPool>,
+    /// The bytes of tables that each client may still keep.
+    allowances: HashMap<u64, Weak<Semaphore>>,
+    /// This channel holds a message once some masks are ready.
+    wake: (Sender<()>, Receiver<()>),
+}
+
+impl Default for MaskThreads {
+    fn default() -> Self {
+        let pool = Arc::new(FairPool::new("wingbeat-masks"));
+        Self { pool, allowances: HashMap::new(), wake: crossbeam_channel::bounded(1) }
+    }
+}
+
+impl MaskThreads {
+    pub fn follow(&mut self, grammar: &Grammar, client: u64) -> Result<GrammarMasks, Error> {
+        self.allowances.retain(|_, allowance| allowance.strong_count() > 0);
+        let allowance = self.allowances.get(&client).and_then(Weak::upgrade);
+        let allowance = allowance.unwrap_or_else(|| Arc::new(Semaphore::new(CLIENT_BYTES)));
+        self.allowances.insert(client, Arc::downgrade(&allowance));
+        let work = Work {
+            matcher: grammar.matcher()?,
+            allowance,
+            memory: None,
+            masks: Vec::new(),
+            draft: Vec::new(),
+            pace: Pace::Quick,
+        };
+        Ok(GrammarMasks {
+            stage: Some(Stage::Used(Box::new(work))),
+            client,
+            interrupt: Arc::default(),
+            pool: self.pool.clone(),
+            wake: self.wake.0.clone(),
+        })
+    }
+
+    /// Returns true once some masks may be ready, and false at `deadline` or if `inbox` has news.
+    pub fn wait<T>(&self, inbox: &Receiver<T>, deadline: Instant) -> bool {
+        let mut select = Select::new();
+        select.recv(inbox);
+        select.recv(&self.wake.1);
+        select.ready_deadline(deadline).is_ok()
+            && inbox.is_empty()
+            && self.wake.1.try_recv().is_ok()
+    }
+}
+
+/// One sequence's masks. Dropping it interrupts their computation.
+pub struct GrammarMasks {
+    /// This is `None` once the grammar has failed.
+    stage: Option<Stage>,
+    client: u64,
+    interrupt: Arc<Interrupt>,
+    pool: Arc<FairPool>,
+    wake: Sender<()>,
+}
+
+enum Stage {
+    /// The masks have gone into a step, or none has been computed yet.
+    Used(Box<Work>),
+    /// `is_expected` says whether the next step should wait a little for them.
+    Pending {
+        result: Receiver<Result<Box<Work>, Error>>,
+        is_expected: bool,
+    },
+    Ready(Box<Work>),
+}
+
+impl GrammarMasks {
+    pub fn is_used(&self) -> bool {
+        matches!(self.stage, Some(Stage::Used(_)))
+    }
+
+    pub fn is_pending(&self) -> bool {
+        matches!(self.stage, Some(Stage::Pending { .. }))
+    }
+
+    pub fn is_expected(&self) -> bool {
+        matches!(self.stage, Some(Stage::Pending { is_expected: true, .. }))
+    }
+
+    pub fn stop_expecting(&mut self) {
+        if let Some(Stage::Pending { is_expected, .. }) = &mut self.stage {
+            *is_expected = false;
+        }
+    }
+
+    /// Starts on the mask that follows `output`, and on those of a draft of at most `most` tokens.
+    /// The draft is made of `guesses`, each with its chance, and of the tokens that are forced.
+    pub fn request(
+        &mut self,
+        output: &[u32],
+        guesses: impl Iterator<Item = (u32, f32)>,
+        most: usize,
+    ) {
+        let is_used = |stage: &mut Stage| matches!(stage, Stage::Used(_));
+        let Some(Stage::Used(mut work)) = self.stage.take_if(is_used) else { return };
+        let known = work.matcher.output_length();
+        output[known..].iter().for_each(|&token| work.matcher.push(token));
+        let most = most.min(MOST_GUESSES);
+        let guesses: Vec<_> = guesses.take(most).collect();
+        let (pace, (sender, result)) = (work.pace, crossbeam_channel::bounded(1));
+        self.stage = Some(Stage::Pending { result, is_expected: pace == Pace::Quick });
+        let (mut work, interrupt, wake) = (Some(work), self.interrupt.clone(), self.wake.clone());
+        self.pool.submit(self.client, pace, move |_| {
+            let mut work = work.take().filter(|_| !interrupt.is_set())?;
+            sender.send(work.compute(&guesses, most, &interrupt).map(|()| work)).ok();
+            wake.try_send(()).ok();
+            None
+        });
+    }
+
+    /// Returns whether the masks have become ready.
+    pub fn poll(&mut self) -> Result<bool, Error> {
+        let Some(Stage::Pending { result, .. }) = &self.stage else { return Ok(false) };
+        let work = match result.try_recv() {
+            Ok(work) => work,
+            Err(TryRecvError::Empty) => return Ok(false),
+            Err(TryRecvError::Disconnected) => {
+                Err(Error::Internal("computing the grammar's mask failed".into()))
+            }
+        };
+        self.stage = None;
+        self.stage = Some(Stage::Ready(work?));
+        Ok(true)
+    }
+
+    /// The guesses that have masks, each with its chance.
+    pub fn draft(&self) -> &[(u32, f32)] {
+        if let Some(Stage::Ready(work)) = &self.stage { &work.draft } else { &[] }
+    }
+
+    /// The masks of the next token and of the token after each guess. They must be ready.
+    pub fn take(&mut self) -> Vec<SimpleVob> {
+        let Some(Stage::Ready(mut work)) = self.stage.take() else {
+            panic!("a sequence was scheduled before its masks were ready");
+        };
+        let masks = std::mem::take(&mut work.masks);
+        self.stage = Some(Stage::Used(work));
+        masks
+    }
+}
+
+impl Drop for GrammarMasks {
+    fn drop(&mut self) {
+        self.interrupt.set();
+        // Freeing large tables takes milliseconds, which the engine's thread does not have.
+        let mut stage = self.stage.take();
+        self.pool.submit(self.client, Pace::Quick, move |_| {
+            drop(stage.take());
+            None
+        });
+    }
+}
+
+/// What passes between the engine's thread and the one that computes the masks.
+struct Work {
+    matcher: Matcher,
+    allowance: Arc<Semaphore>,
+    /// The tables and masks count in the client's allowance and in the working memory.
+    memory: Option<[Reservation; 2]>,
+    masks: Vec<SimpleVob>,
+    draft: Vec<(u32, f32)>,
+    /// How the last computation went.
+    pace: Pace,
+}
+
+impl Work {
+    fn compute(
+        &mut self,
+        guesses: &[(u32, f32)],
+        most: usize,
+        interrupt: &Interrupt,
+    ) -> Result<(), Error> {
+        let started = thread_time();
+        self.masks = vec![self.matcher.mask(interrupt)?];
+        self.draft.clear();
+        self.extend_draft(guesses, most, interrupt);
+        if self.matcher.output_length() == 0 {
+            // The sequence may wait in the queue for long, and has built next to nothing yet.
+            self.matcher.drop_tables();
+        }
+        self.memory = None;
+        let mask_bytes = self.masks.len() * size_of_val(self.masks[0].as_slice());
+        self.memory = self.reserve(self.matcher.table_bytes() + mask_bytes);
+        if self.memory.is_none() {
+            self.matcher.drop_tables();
+            self.masks.truncate(1);
+            self.draft.clear();
+        }
+        self.pace = if thread_time() - started > SLOW { Pace::Slow } else { Pace::Quick };
+        Ok(())
+    }
+
+    /// Forced tokens take the place of guesses, and are certain. The guesses are given up at the
+    /// first that is wrong or is not allowed.
+    fn extend_draft(
+        &mut self,
+        mut guesses: &[(u32, f32)],
+        most: usize,
+        interrupt: &Interrupt,
+    ) -> Option<()> {
+        let (mut ahead, mut chance) = (None, 1.0);
+        while self.draft.len() < most {
+            let (mask, guess) = (self.masks.last()?, guesses.first().copied());
+            let forced = mask.first_bit_set().filter(|_| mask.num_set() == 1);
+            let is_allowed =
+                |&(token, _): &(u32, f32)| (token as usize) < mask.len() && mask.is_allowed(token);
+            let token;
+            (token, chance) =
+                forced.map(|token| (token as u32, chance)).or(guess.filter(is_allowed))?;
+            guesses =
+                if guess.is_some_and(|(guess, _)| guess == token) { &guesses[1..] } else { &[] };
+            let ahead = ahead.get_or_insert_with(|| self.matcher.look_ahead()).as_mut()?;
+            self.masks.push(ahead.mask_after(token, interrupt)?);
+            self.draft.push((token, chance));
+        }
+        Some(())
+    }
+
+    fn reserve(&self, bytes: usize) -> Option<[Reservation; 2]> {
+        let own = self.allowance.clone().try_acquire_many_owned(bytes.try_into().ok()?).ok()?;
+        let shared = match CLIENT_BYTES - self.allowance.available_permits() {
+            ..=MODEST_CLIENT_BYTES => WORKING_MEMORY.take(bytes, false).ok()?,
+            _ => WORKING_MEMORY.take_spare(bytes)?,
+        };
+        Some([own, shared])
+    }
+}
+
+/// The processor time of this thread, which does not grow while others have the core.
+fn thread_time() -> Duration {
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: the call writes only to `time`, which outlives it.
+    unsafe { libc::clock_gettime(libc::CLOCK_THREAD_CPUTIME_ID, &mut time) };
+    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
+}

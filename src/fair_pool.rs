@@ -1,0 +1,203 @@
+//! Threads for work whose cost a client decides, such as compiling its grammar or computing masks.
+//!
+//! Clients take turns, and each has at most one task running. Slow tasks get only half of the
+//! threads, so that quick ones never queue behind them. The threads run at a low priority, so that
+//! the model keeps its cores.
+
+use std::collections::VecDeque;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::thread::{self, JoinHandle};
+
+use crate::sync::lock;
+
+const THREADS: usize = 8;
+const THREADS_FOR_SLOW_TASKS: usize = THREADS / 2;
+const STACK_BYTES: usize = 4 << 20;
+/// Beside a busy thread of normal priority, one with this niceness gets a tenth of the core.
+#[cfg(target_os = "linux")]
+const NICENESS: i32 = 10;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Pace {
+    Quick,
+    Slow,
+}
+
+/// It is told at which pace it was queued. It returns a pace to be queued again, or `None` if it
+/// is done.
+type Task = Box<dyn FnMut(Pace) -> Option<Pace> + Send>;
+
+/// Threads start when they are first needed. Dropping the pool waits for the tasks that it has.
+pub struct FairPool {
+    name: &'static str,
+    shared: Arc<Shared>,
+    threads: Mutex<Vec<JoinHandle<()>>>,
+}
+
+#[derive(Default)]
+struct Shared {
+    state: Mutex<State>,
+    changed: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    /// The clients that have tasks, in the order of their turns.
+    clients: Vec<Client>,
+    slow_tasks_running: usize,
+    is_closed: bool,
+}
+
+struct Client {
+    id: u64,
+    is_running: bool,
+    tasks: VecDeque<(Pace, Task)>,
+}
+
+impl FairPool {
+    pub fn new(name: &'static str) -> Self {
+        Self { name, shared: Arc::default(), threads: Mutex::default() }
+    }
+
+    /// A task that panics is dropped, and so is one for which the system has no thread.
+    pub fn submit(
+        &self,
+        client: u64,
+        pace: Pace,
+        task: impl FnMut(Pace) -> Option<Pace> + Send + 'static,
+    ) {
+        let (mut threads, mut state) = (lock(&self.threads), lock(&self.shared.state));
+        let known = state.clients.iter().position(|each| each.id == client);
+        if threads.len() < THREADS.min(state.clients.len() + usize::from(known.is_none())) {
+            let shared = self.shared.clone();
+            let builder = thread::Builder::new().name(self.name.into()).stack_size(STACK_BYTES);
+            match builder.spawn(move || shared.serve()) {
+                Ok(thread) => threads.push(thread),
+                Err(error) if threads.is_empty() => {
+                    return log::error!("cannot start the thread {}: {error}", self.name);
+                }
+                Err(_) => {}
+            }
+        }
+        let index = known.unwrap_or_else(|| {
+            state.clients.push(Client { id: client, is_running: false, tasks: VecDeque::new() });
+            state.clients.len() - 1
+        });
+        state.clients[index].tasks.push_back((pace, Box::new(task)));
+        // Otherwise the client's earlier task leads a thread to this one.
+        if known.is_none() {
+            drop(state);
+            self.shared.changed.notify_one();
+        }
+    }
+}
+
+impl Drop for FairPool {
+    fn drop(&mut self) {
+        lock(&self.shared.state).is_closed = true;
+        self.shared.changed.notify_all();
+        for thread in lock(&self.threads).drain(..) {
+            // A task may hold the last handle to the pool, and a thread cannot wait for itself.
+            if thread.thread().id() != thread::current().id() {
+                thread.join().ok();
+            }
+        }
+    }
+}
+
+impl Shared {
+    fn serve(&self) {
+        // SAFETY: the call takes and gives plain values. On Linux it affects only this thread.
+        #[cfg(target_os = "linux")]
+        unsafe {
+            libc::nice(NICENESS)
+        };
+        while let Some((client, pace, mut task)) = self.next_task() {
+            let again = catch_unwind(AssertUnwindSafe(|| task(pace))).unwrap_or(None);
+            let again = again.map(|pace| (pace, task));
+            lock(&self.state).end_turn(client, pace, again);
+        }
+    }
+
+    fn next_task(&self) -> Option<(u64, Pace, Task)> {
+        let mut state = lock(&self.state);
+        loop {
+            if let Some(next) = state.begin_turn() {
+                if state.next_client().is_some() {
+                    self.changed.notify_one();
+                }
+                return Some(next);
+            }
+            if state.is_closed {
+                return None;
+            }
+            state = self.changed.wait(state).unwrap_or_else(PoisonError::into_inner);
+        }
+    }
+}
+
+impl State {
+    fn next_client(&self) -> Option<usize> {
+        let may_run =
+            |pace| pace == Pace::Quick || self.slow_tasks_running < THREADS_FOR_SLOW_TASKS;
+        self.clients.iter().position(|client| {
+            !client.is_running && client.tasks.front().is_some_and(|(pace, _)| may_run(*pace))
+        })
+    }
+
+    fn begin_turn(&mut self) -> Option<(u64, Pace, Task)> {
+        let index = self.next_client()?;
+        let client = &mut self.clients[index];
+        let (pace, task) = client.tasks.pop_front()?;
+        client.is_running = true;
+        self.slow_tasks_running += usize::from(pace == Pace::Slow);
+        Some((client.id, pace, task))
+    }
+
+    fn end_turn(&mut self, id: u64, pace: Pace, again: Option<(Pace, Task)>) {
+        self.slow_tasks_running -= usize::from(pace == Pace::Slow);
+        let index = self.clients.iter().position(|client| client.id == id);
+        let mut client = self.clients.remove(index.expect("a running client is listed"));
+        client.is_running = false;
+        client.tasks.extend(again);
+        if !client.tasks.is_empty() {
+            self.clients.push(client);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use crossbeam_channel::unbounded;
+
+    use super::*;
+
+    #[test]
+    fn neither_one_clients_tasks_nor_many_slow_ones_hold_up_a_quick_task() {
+        let pool = FairPool::new("test");
+        let ((release, gate), (report, reports)) = (unbounded::<()>(), unbounded());
+        let blockers = [(0, Pace::Quick); 20].into_iter().chain((1..20).map(|id| (id, Pace::Slow)));
+        for (client, pace) in blockers {
+            let (gate, report) = (gate.clone(), report.clone());
+            pool.submit(client, pace, move |_| {
+                gate.recv().ok();
+                report.send("blocked").unwrap();
+                None
+            });
+        }
+        pool.submit(99, Pace::Quick, |_| panic!("planted"));
+        pool.submit(99, Pace::Quick, move |pace| {
+            report.send(if pace == Pace::Quick { "quick" } else { "queued again" }).unwrap();
+            (pace == Pace::Quick).then_some(Pace::Slow)
+        });
+        let first = reports.recv_timeout(Duration::from_secs(60));
+        drop(release);
+        drop(pool);
+        assert_eq!(first, Ok("quick"));
+        let rest: Vec<_> = reports.try_iter().collect();
+        assert_eq!((rest.len(), rest.contains(&"queued again")), (40, true));
+    }
+}
