@@ -256,3 +256,20 @@ def test_a_history_of_any_shape_is_answered_with_all_its_text(scripted):
         assert b"heron" in call(scripted, route, {"messages": turns}, KEY).body
     error = call(scripted, CHAT, {"messages": turns[:3]}, KEY).error(400)
     assert error["param"] == "messages[2].content[1].type"
+
+
+def test_a_stream_that_fails_raises_in_each_client(tmp_path):
+    write_scripted(tmp_path, REPLIES, context=1 << 17)
+    flags = ["--device=cpu", "--threads=1", "--kv-cache-size=256MiB", "--drain-timeout=0"]
+    endless = {"model": "m", "stream": True, "extra_body": {"logit_bias": {"0": 1000}}}
+    with serve("--model", tmp_path, *flags) as server:
+        first = openai.OpenAI(base_url=server.url + "/v1", api_key="none")
+        second = anthropic.Anthropic(base_url=server.url, api_key="none")
+        streams = {
+            openai.APIError: first.responses.create(input=ASK, **endless),
+            anthropic.APIError: second.messages.create(messages=ASK, max_tokens=1 << 17, **endless),
+        }
+        server.process.terminate()
+        for error, stream in streams.items():
+            with pytest.raises(error, match="stopping"):
+                list(stream)

@@ -92,7 +92,7 @@ def test_a_marker_ends_a_suggestion_unseen(tiny, token):
 def test_a_long_file_is_trimmed_and_typing_in_it_stays_cached(tiny):
     long, line = SAMPLE.read_text() * 8, "total = sum(fees)"
     error = call(tiny, COMPLETIONS, {"prompt": long}).error(400)
-    assert error["param"] == "prompt" and "prompt tokens and 16 new" in error["message"]
+    assert error["param"] == "prompt" and "context length is 4096" in error["message"]
     fields = {"suffix": "\n" + long, "max_tokens": 500, "stop": list("aeiou \n")}
     usages = [complete(tiny, long + line[:end], ENGINE, **fields)["usage"] for end in range(17)]
     assert all(2000 < usage["prompt_tokens"] <= 4096 - 500 for usage in usages)

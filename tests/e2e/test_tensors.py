@@ -197,9 +197,15 @@ def words(ids, ends):
 
 BAD = [
     ("input_ids: token id 512 is outside", request([[1, 512]], 4)),
-    ("input_ids: 5000 prompt tokens", request([[1] * 5000], 4)),
+    (
+        "input_ids: the model's maximum context length is 4096 tokens, and the prompt has 5000",
+        request([[1] * 5000], 4),
+    ),
     ("input_lengths: 5 exceeds", request([PROMPT], 4, input_lengths=5)),
-    ("request_output_len: 4 prompt tokens and 4294967295", request([PROMPT], 2**32 - 1)),
+    (
+        "request_output_len: the model's maximum context length is 4096 tokens",
+        request([PROMPT], 2**32 - 1),
+    ),
     ("request_output_len: must have one value", request([PROMPT], np.ones((1, 2), np.uint32))),
     ("temperature: must be a finite", request([PROMPT], 4, temperature=np.nan)),
     ("temperature: must be a finite", request([PROMPT] * 2, 4, temperature=[1.0, -1.0])),
