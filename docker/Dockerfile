@@ -27,6 +27,7 @@ RUN --mount=type=cache,target=/usr/local/cargo/registry \
 FROM $SMALL_IMAGE AS small
 COPY --from=build /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/
 COPY --from=build /opt/wingbeat/bin/wingbeat /usr/local/bin/
+# On this address it makes an API key, in /root/.local/state/wingbeat, unless it is given one.
 ENV WINGBEAT_HOST=0.0.0.0 NVIDIA_DRIVER_CAPABILITIES=compute,utility
 EXPOSE 5000
 ENTRYPOINT ["wingbeat"]

@@ -10,6 +10,7 @@ x-common: &common
     - ${MODEL_DIR:-no-repository}:/model:ro
     - ${HF_CACHE_DIR:-model-cache}:/root/.cache/huggingface
     - ${CONFIG_DIR:-no-config}:/etc/wingbeat:ro
+    - state:/root/.local/state/wingbeat
 
 x-model: &model
   WINGBEAT_REPOSITORY: ${MODEL_DIR:+/model}
@@ -55,7 +56,7 @@ services:
       WINGBEAT_NO_PREFIX_CACHE:
       WINGBEAT_NO_SPECULATION:
     ports:
-      - ${TRITON_BIND:-127.0.0.1}:8000:8000
+      # compose.http.yaml adds the HTTP port, which any web page could reach by DNS rebinding.
       - ${TRITON_BIND:-127.0.0.1}:${TRITON_PORT:-8001}:${TRITON_PORT:-8001}
       - ${TRITON_BIND:-127.0.0.1}:8002:8002
     healthcheck:
@@ -72,7 +73,12 @@ services:
       WINGBEAT_TOKENIZER:
       WINGBEAT_API_KEY:
       WINGBEAT_USERS:
+      # The proxy makes a key for itself unless this is a loopback address.
+      WINGBEAT_PUBLISHED_ON: ${API_BIND:-127.0.0.1}
+      WINGBEAT_NO_AUTH:
+      WINGBEAT_ALLOW_HOST:
       WINGBEAT_ALLOW_ORIGIN:
+      WINGBEAT_METRICS_ADDRESS:
       WINGBEAT_EDITOR_CONTEXT:
       WINGBEAT_BEGUN_LINES:
       WINGBEAT_TEMPERATURE:
@@ -91,3 +97,4 @@ volumes:
   model-cache:
   no-repository:
   no-config:
+  state:

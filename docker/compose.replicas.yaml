@@ -36,3 +36,4 @@ volumes:
   model-cache:
   no-repository:
   no-config:
+  state:

@@ -25,3 +25,4 @@ volumes:
   model-cache:
   no-repository:
   no-config:
+  state:

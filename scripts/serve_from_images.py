@@ -46,10 +46,10 @@ def running(command: list[str], health_check: list[str]) -> Iterator[None]:
                 os.killpg(process.pid, signal.SIGTERM)
 
 
-def complete() -> str:
+def complete(prefix: str = "") -> str:
     body = json.dumps({"prompt": "def fibonacci(n):", "max_tokens": 16, "temperature": 0}).encode()
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with opener.open("http://127.0.0.1:5000/v1/completions", body) as response:
+    with opener.open(f"http://127.0.0.1:5000{prefix}/v1/completions", body) as response:
         return str(json.load(response)["choices"][0]["text"])
 
 
@@ -68,7 +68,8 @@ def main(compose: str, scratch: str) -> None:
     size = int(output("du", "--summarize", "--bytes", folder).split()[0])
     assert size < SMALL_LIMIT, f"the small image has {size} bytes"
     config = small["OCIv1"]["config"]
-    program = inside("wingbeat-small", cache, {}) + config["Entrypoint"]
+    container = inside("wingbeat-small", cache, {})
+    program = container + config["Entrypoint"]
     subprocess.run([*program, "pull", MODEL], check=True)
 
     # In a network of their own, the containers keep their ports and nobody else can reach them.
@@ -84,7 +85,8 @@ def main(compose: str, scratch: str) -> None:
     while subprocess.run(health_check, capture_output=True).returncode != 7:
         time.sleep(0.2)
     with running([*program, *config["Cmd"], "--model", MODEL], health_check):
-        alone = complete()
+        key = output(*container, "cat", "/root/.local/state/wingbeat/api-key")
+        alone = complete(f"/key/{key}")
     assert alone == through_triton and alone.strip(), (alone, through_triton)
     print(f"Both images wrote {alone!r}. The small one has {size / 1e6:.0f} MB.")
 

@@ -4,14 +4,15 @@
 //! [`run`], which is the `wingbeat` program. `docs/architecture.md` maps the modules.
 
 mod cli;
+mod config;
 mod device;
 mod editor_context;
 mod engine;
 mod fair_pool;
-mod flags;
 #[cfg(any(fuzzing, test))]
 pub mod fuzzing;
 mod generation;
+mod identity;
 mod log_queue;
 mod metrics;
 mod model;
@@ -23,6 +24,7 @@ mod sync;
 mod text;
 mod triton;
 mod triton_client;
+mod triton_folder;
 mod wire;
 
 pub use cli::run;

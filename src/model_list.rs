@@ -25,6 +25,10 @@ pub fn name_and_source(entry: &str) -> (Option<&str>, &str) {
     }
 }
 
+pub fn entry(name: Option<&str>, source: &str) -> String {
+    name.map_or_else(|| source.into(), |name| format!("{name}={source}"))
+}
+
 pub const NAME_RULE: &str =
     "a name is letters, digits and . _ - : /, and starts with a letter or digit";
 

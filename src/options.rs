@@ -1,7 +1,6 @@
-//! The settings that the command line, the environment and a Triton config have in common.
+//! The engine's settings, which the command line and a Triton config have in common.
 
-use clap::Args;
-
+use crate::config::setting::{Form, Options, Setting, parse_number, parse_switch};
 use crate::device::{self, Gpus, Kind, Quantization, Seat};
 use crate::model::{Dtype, Model};
 use crate::model_list;
@@ -9,41 +8,120 @@ use crate::model_list;
 /// `None` stands for `auto`. The alias keeps clap from reading it as an absent flag.
 pub type Auto<T> = Option<T>;
 
-#[derive(Args, Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct EngineOptions {
-    /// A Hugging Face hub id, a folder or a GGUF, with NAME= before it to rename it; serve and init take several [default: Qwen/Qwen2.5-Coder-1.5B on a GPU, 0.5B on a CPU]
-    #[arg(long, env = "WINGBEAT_MODEL", value_name = "[NAME=]SOURCE")]
-    pub model: Option<String>,
-    /// Where to compute; auto takes a GPU if there is one, and cuda:0,1 or cuda:all shares the layers among several
-    #[arg(long, env = "WINGBEAT_DEVICE", value_name = "auto|cpu|cuda[:N,...]", default_value = "auto", value_parser = parse_device)]
+    /// The two parts of `--model NAME=SOURCE`.
+    pub name: Option<String>,
+    pub source: Option<String>,
     pub device: Auto<Kind>,
-    /// The type of the KV cache and of unquantised weights; auto keeps a 16-bit checkpoint's own, but a CPU rounds most to int8
-    #[arg(long, env = "WINGBEAT_DTYPE", value_name = "auto|bf16|f16|f32", default_value = "auto", value_parser = parse_dtype)]
     pub dtype: Auto<Dtype>,
-    /// Round the weights to integers at load: less memory, faster decoding
-    #[arg(long, env = "WINGBEAT_QUANTIZE", value_name = "int8|int4", value_parser = parse_quantization)]
     pub quantize: Option<Quantization>,
-    /// CPU threads [default: one per physical core]
-    #[arg(long, env = "WINGBEAT_THREADS", value_name = "N", value_parser = count(1, 1024))]
     pub threads: Option<usize>,
-    /// Memory for cached keys and values, such as 512MiB [default: from the memory that is free]
-    #[arg(long, env = "WINGBEAT_KV_CACHE_SIZE", value_name = "SIZE", value_parser = parse_size)]
     pub kv_cache_size: Option<usize>,
-    /// The part of the device's free memory for the weights and a cache of the default size [default: all; with several models, by their weights]
-    #[arg(long, env = "WINGBEAT_MEMORY_SHARE", value_name = "PERCENT", value_parser = count(1, 100))]
     pub memory_share: Option<usize>,
-    /// The most tokens in one step; fewer keep streams smoother beside a long prompt [default: by device]
-    #[arg(long, env = "WINGBEAT_MAX_BATCH_TOKENS", value_name = "N", value_parser = count(1, 16_384))]
     pub max_batch_tokens: Option<usize>,
-    /// The most requests that may be waiting or running
-    #[arg(long, env = "WINGBEAT_MAX_REQUESTS", value_name = "N", default_value = "2048", value_parser = count(1, 1 << 20))]
     pub max_requests: usize,
-    /// Compute every prompt from its start; answers stay the same
-    #[arg(long, env = "WINGBEAT_NO_PREFIX_CACHE", value_parser = clap::builder::BoolishValueParser::new())]
     pub no_prefix_cache: bool,
-    /// Never draft tokens ahead; answers stay the same
-    #[arg(long, env = "WINGBEAT_NO_SPECULATION", value_parser = clap::builder::BoolishValueParser::new())]
     pub no_speculation: bool,
+}
+
+impl Default for EngineOptions {
+    fn default() -> Self {
+        Self {
+            name: None,
+            source: None,
+            device: None,
+            dtype: None,
+            quantize: None,
+            threads: None,
+            kv_cache_size: None,
+            memory_share: None,
+            max_batch_tokens: None,
+            max_requests: 2048,
+            no_prefix_cache: false,
+            no_speculation: false,
+        }
+    }
+}
+
+impl Options for EngineOptions {
+    const SETTINGS: &'static [Setting<Self>] = &[
+        Setting {
+            name: "model",
+            form: Form::List("[NAME=]SOURCE"),
+            help: "A Hugging Face hub id, a folder or a GGUF, with NAME= before it to rename it; serve and init take several [default: Qwen/Qwen2.5-Coder-1.5B on a GPU, 0.5B on a CPU]",
+            // One engine runs one model, so it takes the first of a list.
+            set: |options, text| {
+                let (name, source) = model_list::name_and_source(model_list::split(text)[0]);
+                (options.name, options.source) = (name.map(Into::into), Some(source.into()));
+                Ok(())
+            },
+        },
+        Setting {
+            name: "device",
+            form: Form::Value("auto|cpu|cuda[:N,...]"),
+            help: "Where to compute; auto takes a GPU if there is one, and cuda:0,1 or cuda:all shares the layers among several [default: auto]",
+            set: |options, text| parse_device(text).map(|device| options.device = device),
+        },
+        Setting {
+            name: "dtype",
+            form: Form::Value("auto|bf16|f16|f32"),
+            help: "The type of the KV cache and of unquantised weights; auto keeps a 16-bit checkpoint's own, but a CPU rounds most to int8 [default: auto]",
+            set: |options, text| parse_dtype(text).map(|dtype| options.dtype = dtype),
+        },
+        Setting {
+            name: "quantize",
+            form: Form::Value("int8|int4"),
+            help: "Round the weights to integers at load: less memory, faster decoding",
+            set: |options, text| parse_quantization(text).map(|to| options.quantize = Some(to)),
+        },
+        Setting {
+            name: "threads",
+            form: Form::Value("N"),
+            help: "CPU threads [default: one per physical core]",
+            set: |options, text| parse_number(text, 1..=1024).map(|n| options.threads = Some(n)),
+        },
+        Setting {
+            name: "kv-cache-size",
+            form: Form::Value("SIZE"),
+            help: "Memory for cached keys and values, such as 512MiB [default: from the memory that is free]",
+            set: |options, text| parse_size(text).map(|size| options.kv_cache_size = Some(size)),
+        },
+        Setting {
+            name: "memory-share",
+            form: Form::Value("PERCENT"),
+            help: "The part of the device's free memory for the weights and a cache of the default size [default: all; with several models, by their weights]",
+            set: |options, text| {
+                parse_number(text, 1..=100).map(|percent| options.memory_share = Some(percent))
+            },
+        },
+        Setting {
+            name: "max-batch-tokens",
+            form: Form::Value("N"),
+            help: "The most tokens in one step; fewer keep streams smoother beside a long prompt [default: by device]",
+            set: |options, text| {
+                parse_number(text, 1..=16_384).map(|n| options.max_batch_tokens = Some(n))
+            },
+        },
+        Setting {
+            name: "max-requests",
+            form: Form::Value("N"),
+            help: "The most requests that may be waiting or running [default: 2048]",
+            set: |options, text| parse_number(text, 1..=1 << 20).map(|n| options.max_requests = n),
+        },
+        Setting {
+            name: "no-prefix-cache",
+            form: Form::Switch,
+            help: "Compute every prompt from its start; answers stay the same",
+            set: |options, text| parse_switch(text).map(|is_on| options.no_prefix_cache = is_on),
+        },
+        Setting {
+            name: "no-speculation",
+            form: Form::Switch,
+            help: "Never draft tokens ahead; answers stay the same",
+            set: |options, text| parse_switch(text).map(|is_on| options.no_speculation = is_on),
+        },
+    ];
 }
 
 impl EngineOptions {
@@ -69,29 +147,60 @@ impl EngineOptions {
         }
     }
 
-    /// Where the model comes from. Of a list, it is the first.
+    /// Where the model comes from.
     pub fn source(&self) -> &str {
-        self.listed().map_or_else(
-            || match self.device() {
-                Kind::Cpu => "Qwen/Qwen2.5-Coder-0.5B",
-                Kind::Cuda(_) => "Qwen/Qwen2.5-Coder-1.5B",
-            },
-            |(_, source)| source,
-        )
+        self.source.as_deref().unwrap_or_else(|| match self.device() {
+            Kind::Cpu => "Qwen/Qwen2.5-Coder-0.5B",
+            Kind::Cuda(_) => "Qwen/Qwen2.5-Coder-1.5B",
+        })
     }
 
     /// The name that it was given, if any.
     pub fn name(&self) -> Option<&str> {
-        self.listed()?.0
+        self.name.as_deref()
     }
 
-    fn listed(&self) -> Option<(Option<&str>, &str)> {
-        Some(model_list::name_and_source(model_list::split(self.model.as_deref()?)[0]))
+    /// Each setting that has a value, as it is written in a Triton config. The struct is taken
+    /// apart in full, so that adding a field without writing it is a compile error.
+    pub fn parameters(&self) -> Vec<(String, String)> {
+        let Self {
+            name,
+            source,
+            device,
+            dtype,
+            quantize,
+            threads,
+            kv_cache_size,
+            memory_share,
+            max_batch_tokens,
+            max_requests,
+            no_prefix_cache,
+            no_speculation,
+        } = self;
+        let device = match device {
+            None => "auto".into(),
+            Some(Kind::Cpu) => "cpu".into(),
+            Some(Kind::Cuda(gpus)) => gpus.to_string(),
+        };
+        let quantize = quantize.map(|quantization| match quantization {
+            Quantization::Int8 => "int8".into(),
+            Quantization::Int4 => "int4".into(),
+        });
+        let parameters = [
+            ("model", source.as_ref().map(|source| model_list::entry(name.as_deref(), source))),
+            ("device", Some(device)),
+            ("dtype", Some(dtype.map_or("auto", Dtype::name).into())),
+            ("quantize", quantize),
+            ("threads", threads.map(|count| count.to_string())),
+            ("kv-cache-size", kv_cache_size.map(show_size)),
+            ("memory-share", memory_share.map(|percent| percent.to_string())),
+            ("max-batch-tokens", max_batch_tokens.map(|count| count.to_string())),
+            ("max-requests", Some(max_requests.to_string())),
+            ("no-prefix-cache", Some(no_prefix_cache.to_string())),
+            ("no-speculation", Some(no_speculation.to_string())),
+        ];
+        parameters.into_iter().filter_map(|(name, text)| Some((name.into(), text?))).collect()
     }
-}
-
-fn count(low: u64, high: u64) -> clap::builder::RangedU64ValueParser<usize> {
-    (low..=high).into()
 }
 
 pub fn parse_device(text: &str) -> Result<Auto<Kind>, String> {
@@ -148,6 +257,12 @@ fn parse_size(text: &str) -> Result<usize, String> {
         (Ok(number), Some(unit)) if number > 0.0 => Ok((number * unit as f64) as usize),
         _ => Err("use a size above zero, such as 512MiB or 1.5GiB".into()),
     }
+}
+
+fn show_size(bytes: usize) -> String {
+    let units = [("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)];
+    let unit = units.into_iter().find(|&(_, size)| bytes.is_multiple_of(size));
+    unit.map_or_else(|| bytes.to_string(), |(name, size)| format!("{}{name}", bytes / size))
 }
 
 #[cfg(test)]

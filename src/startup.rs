@@ -8,6 +8,7 @@ use crate::device::{self, Kind, Quantization};
 use crate::editor_context;
 use crate::engine::{self, Engine};
 use crate::generation::Bounds;
+use crate::identity::Fingerprint;
 use crate::model::{Checkpoint, Dtype};
 use crate::options::EngineOptions;
 
@@ -18,6 +19,7 @@ pub struct Started {
     pub engine: Engine,
     /// The default of `--editor-context` for this model on this device.
     pub editor_context: usize,
+    pub fingerprint: Fingerprint,
 }
 
 pub fn start_engine(options: &EngineOptions, checkpoint: &Checkpoint) -> Result<Started> {
@@ -31,9 +33,10 @@ pub fn start_engine(options: &EngineOptions, checkpoint: &Checkpoint) -> Result<
             let settings = options.device_settings(kind, &model);
             Ok((device::open_checked(kind, &model, &settings)?, settings.seat))
         };
-        Ok((on_device(kind, options, open)?, model))
+        let fingerprint = checkpoint.identity(None)?.fingerprint.context("it has no weights")?;
+        Ok((on_device(kind, options, open)?, model, fingerprint))
     };
-    let ((kind, (runner, seat)), model) =
+    let ((kind, (runner, seat)), model, fingerprint) =
         checkpoint.load(open).with_context(|| format!("cannot load {name}"))?;
     let capacity = runner.capacity();
     log::info!(
@@ -62,7 +65,7 @@ pub fn start_engine(options: &EngineOptions, checkpoint: &Checkpoint) -> Result<
         seat,
     };
     let editor_context = editor_context::default_for(kind, model.active_parameters());
-    Ok(Started { engine: Engine::start(runner, bounds, settings), editor_context })
+    Ok(Started { engine: Engine::start(runner, bounds, settings), editor_context, fingerprint })
 }
 
 /// Under `auto`, what fails on a Turing card goes to the CPU. Such cards are small and often only

@@ -4,13 +4,12 @@ use std::io::{self, IsTerminal, Read, Write};
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use clap::Args;
+use clap::{Arg, Args};
 
-use super::lineup::{self, Given};
-use super::source::Source;
+use super::source;
+use crate::config::{CommandLine, Flags};
 use crate::proxy::{Completer, Job, Prompt, Settings};
 use crate::text::{BlockRule, Cursor};
-use crate::wire::UNARY_MODEL;
 
 #[derive(Args)]
 #[command(after_help = "Examples:
@@ -31,7 +30,16 @@ pub struct Arguments {
     #[arg(long, env = "WINGBEAT_SEED", value_name = "N")]
     seed: Option<u64>,
     #[command(flatten)]
-    source: Given<Source>,
+    model: CommandLine<ModelFlags>,
+}
+
+struct ModelFlags;
+
+impl Flags for ModelFlags {
+    /// This command has a `--temperature` of its own.
+    fn all() -> Vec<Arg> {
+        source::model_flags().filter(|flag| flag.get_id() != "temperature").collect()
+    }
 }
 
 pub fn run(arguments: Arguments) -> Result<()> {
@@ -48,11 +56,10 @@ pub fn run(arguments: Arguments) -> Result<()> {
         ..Settings::default()
     };
     let job = Job { prompt: Prompt::Cursor(cursor), settings };
-    let lineup = arguments.source.lineup()?;
-    let source: Source = lineup::parse(&lineup.first())?;
+    let config = arguments.model.resolve()?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     runtime.block_on(async {
-        let completer = source.open(None, UNARY_MODEL).map_err(|error| lineup.explain(error))?;
+        let completer = source::open(&config.models[0]).map_err(|error| config.explain(error))?;
         let printed = print(&completer, job).await;
         completer.settle().await;
         printed

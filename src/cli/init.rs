@@ -6,12 +6,12 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 
-use super::lineup::{Given, Lineup, triton_name};
+use crate::config::{CommandLine, Config};
 use crate::model::{Checkpoint, pbtxt, read_text};
-use crate::model_list;
 use crate::options::EngineOptions;
-use crate::triton::config::{self, OTHER_MODELS, engine_parameters, render};
-use crate::wire::{STREAMING_MODEL, STREAMING_SUFFIX, UNARY_MODEL};
+use crate::triton::config::{self, OTHER_MODELS, render};
+use crate::triton_folder::holds_only_its_config;
+use crate::wire::{STREAMING_MODEL, STREAMING_SUFFIX, UNARY_MODEL, triton_name};
 
 #[derive(Args)]
 pub struct Arguments {
@@ -25,35 +25,39 @@ pub struct Arguments {
     #[arg(long, conflicts_with = "force")]
     upgrade: bool,
     #[command(flatten)]
-    parameters: Given<EngineOptions>,
+    parameters: CommandLine<EngineOptions>,
 }
 
 pub fn run(arguments: Arguments) -> Result<()> {
     let Arguments { repository, force, upgrade, parameters } = arguments;
     if upgrade {
         ensure!(
-            !parameters.has_typed_flags(),
+            !parameters.has_flags(),
             "--upgrade keeps the configs' parameters, and takes no others"
         );
         return upgrade_configs(&repository);
     }
-    let configs = configs(&parameters.lineup()?)?.into_iter();
+    let configs = configs(parameters.resolve()?)?.into_iter();
     let configs = Vec::from_iter(
         configs.map(|(name, text)| (repository.join(name).join("config.pbtxt"), text)),
     );
     for (path, text) in &configs {
         // What an earlier release wrote for the same flags holds nothing that would be lost.
-        let differs = fs::read(path).is_ok_and(|present| {
-            !config::upgrade(&String::from_utf8_lossy(&present)).is_ok_and(|new| new == *text)
-        });
+        let differs = fs::read(path)
+            .is_ok_and(|present| !config::is_equivalent(&String::from_utf8_lossy(&present), text));
         ensure!(force || !differs, "{} is already there; --force replaces it", path.display());
     }
-    for path in dropped(&repository, &configs) {
-        fs::remove_file(&path).with_context(|| format!("cannot remove {}", path.display()))?;
-        // Triton fails on a model's folder with no config. One that holds more is the user's to clear.
-        let folder = path.parent().expect("a config is in a folder");
-        fs::remove_dir(folder.join("1"))
-            .and_then(|()| fs::remove_dir(folder))
+    let dropped = dropped(&repository, &configs);
+    let folders = dropped.iter().map(|path| path.parent().expect("a config is in a folder"));
+    for folder in folders.clone() {
+        ensure!(
+            holds_only_its_config(folder),
+            "{} is no longer needed but holds more than its config; move or remove it first",
+            folder.display()
+        );
+    }
+    for folder in folders {
+        fs::remove_dir_all(folder)
             .with_context(|| format!("cannot remove {}", folder.display()))?;
         println!("removed {}", folder.display());
     }
@@ -79,22 +83,17 @@ fn dropped(repository: &Path, configs: &[(PathBuf, String)]) -> Vec<PathBuf> {
 }
 
 /// The name and the config of each Triton model. Each of ours has two, of which one streams.
-pub fn configs(lineup: &Lineup) -> Result<Vec<(String, String)>> {
-    let mut lineup = lineup.clone();
+pub fn configs(mut config: Config) -> Result<Vec<(String, String)>> {
     // Triton runs them all, wherever a proxy with the same flags would look for them.
-    lineup.forget("triton");
-    let models = lineup.models()?;
-    let names = Vec::from_iter(
-        models.iter().enumerate().map(|(index, flags)| triton_name(flags, index == 0)),
-    );
+    config.models.iter_mut().for_each(|model| model.proxy.triton = None);
+    let models = config.final_models()?;
+    // FauxPilot's proxy and the health checks ask for the first model by its fixed name.
+    let others = models[1..].iter().filter_map(|model| model.engine.name()).map(triton_name);
+    let names = Vec::from_iter([UNARY_MODEL.into()].into_iter().chain(others));
     let mut configs = Vec::<(String, String)>::new();
-    for (mut flags, name) in models.into_iter().zip(&names) {
-        if let Some(entry) = flags.get_mut("model") {
-            *entry = checked(entry)?;
-        }
-        let known = engine_parameters();
-        let given = known.get_arguments().filter_map(|flag| flags.remove_entry(flag.get_long()?));
-        let mut parameters = Vec::from_iter(given);
+    for (mut model, name) in models.into_iter().zip(&names) {
+        model.engine.source = model.engine.source.as_deref().map(checked).transpose()?;
+        let mut parameters = model.triton_parameters();
         if configs.is_empty() && names.len() > 1 {
             parameters.push((OTHER_MODELS.into(), names[1..].join(",")));
         }
@@ -110,16 +109,14 @@ pub fn configs(lineup: &Lineup) -> Result<Vec<(String, String)>> {
     Ok(configs)
 }
 
-/// Checks the model of a `[NAME=]SOURCE`, and makes a path whole, since Triton will run in another folder.
-fn checked(entry: &str) -> Result<String> {
-    let (_, source) = model_list::name_and_source(entry);
+/// Checks a model, and makes its path absolute, since Triton will run in another folder.
+fn checked(source: &str) -> Result<String> {
     Checkpoint::locate(source)?.card().with_context(|| format!("cannot use {source}"))?;
     // A file is not followed to where its link leads, since its name finds a GGUF's other parts.
     let path = Path::new(source);
     let whole = if path.is_file() { std::path::absolute(path) } else { path.canonicalize() };
-    let Ok(whole) = whole else { return Ok(entry.into()) };
-    let name = &entry[..entry.len() - source.len()];
-    Ok(format!("{name}{}", whole.to_str().context("the model's path is not UTF-8")?))
+    let Ok(whole) = whole else { return Ok(source.into()) };
+    Ok(whole.to_str().context("the model's path is not UTF-8")?.into())
 }
 
 /// A repository may lack the streaming model, as FauxPilot's do, or the other one.

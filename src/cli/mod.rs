@@ -4,15 +4,15 @@ mod addresses;
 mod bench;
 mod check;
 mod complete;
-mod config_file;
 mod init;
 mod launch;
-mod lineup;
 mod logging;
 mod models;
 mod pull;
 mod serve;
 mod source;
+mod stored_key;
+mod variables;
 
 use std::io::Write;
 use std::process::ExitCode;
@@ -21,8 +21,8 @@ use clap::error::{ContextKind, ContextValue, ErrorKind};
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use log::LevelFilter;
 
-use crate::flags::{blame_variable, without_idle_variables};
 use logging::Log;
+use variables::{blame_variable, without_idle_variables};
 
 /// A code-completion server whose answer never changes with load
 #[derive(Parser)]

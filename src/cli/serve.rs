@@ -1,25 +1,22 @@
 //! `wingbeat serve`.
 
-use std::path::PathBuf;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::thread::available_parallelism;
-use std::time::Duration;
 
-use anyhow::Result;
-use clap::{Args, value_parser};
+use anyhow::{Context, Result};
+use clap::{Arg, Args};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::task::spawn_blocking;
 
 use super::addresses::Claimed;
-use super::lineup::{self, Given, Lineup, triton_name};
-use super::source::Source;
-use crate::flags;
+use super::{source, stored_key};
+use crate::config::setting::port_is_a_service_link;
+use crate::config::{CommandLine, Config, Flags, Options, ServerOptions};
 use crate::proxy::{self, Access, Completer, Proxy, Users};
 
 /// Relaying tokens is light work, and on a small machine the model needs every core.
 const CORES_PER_HTTP_THREAD: usize = 8;
-
-pub type Arguments = Given<ServeFlags>;
 
 #[derive(Args)]
 #[command(after_help = "Examples:
@@ -27,54 +24,26 @@ pub type Arguments = Given<ServeFlags>;
   wingbeat serve --host 0.0.0.0 --api-key KEY --quantize int8
   wingbeat serve --model code=Qwen/Qwen2.5-Coder-0.5B --model chat=Qwen/Qwen3-4B --users users.txt
   wingbeat serve --triton localhost:8001 --model Qwen/Qwen2.5-Coder-1.5B")]
-pub struct ServeFlags {
+pub struct Arguments {
     #[command(flatten)]
-    _server: ServerFlags,
-    #[command(flatten)]
-    _model: ModelFlags,
+    command_line: CommandLine<ServeFlags>,
 }
 
-#[derive(Args)]
-struct ServerFlags {
-    /// The address to listen on; localhost is both loopbacks, and 0.0.0.0 lets other machines in
-    #[arg(long, env = "WINGBEAT_HOST", value_name = "ADDRESS", default_value = "localhost")]
-    host: String,
-    /// The port to listen on; 0 takes any free one
-    #[arg(long, env = "WINGBEAT_PORT", value_name = "PORT", default_value = "5000")]
-    port: u16,
-    /// Require this key, as a bearer token or as /key/KEY before the route
-    #[arg(long, env = "WINGBEAT_API_KEY", value_name = "KEY", hide_env_values = true)]
-    api_key: Option<String>,
-    /// Require one of the keys in this file, which has a name and a key on each line; SIGHUP rereads it
-    #[arg(long, env = "WINGBEAT_USERS", value_name = "FILE")]
-    users: Option<PathBuf>,
-    /// Let web pages from these origins call the server; * allows all
-    #[arg(long, env = "WINGBEAT_ALLOW_ORIGIN", value_name = "ORIGIN,...", value_delimiter = ',', value_parser = proxy::parse_origin)]
-    allow_origin: Vec<String>,
-    /// Drop a client that takes this long to send a request, or reads nothing for this long
-    #[arg(long, env = "WINGBEAT_CLIENT_TIMEOUT", value_name = "SECONDS", default_value = "120", value_parser = value_parser!(u32).range(1..))]
-    client_timeout: u32,
-    /// How long requests in progress may go on after SIGTERM or Ctrl-C
-    #[arg(long, env = "WINGBEAT_DRAIN_TIMEOUT", value_name = "SECONDS", default_value = "25")]
-    drain_timeout: u32,
-}
+struct ServeFlags;
 
-#[derive(Args)]
-pub struct ModelFlags {
-    /// The temperature of requests that name none, next edits aside [default: 0.2 at a cursor; otherwise the model's, or 1]
-    #[arg(long, env = "WINGBEAT_TEMPERATURE", value_name = "T", value_parser = parse_temperature, allow_negative_numbers = true)]
-    temperature: Option<f32>,
-    #[command(flatten)]
-    source: Source,
+impl Flags for ServeFlags {
+    fn all() -> Vec<Arg> {
+        ServerOptions::flags().into_iter().chain(source::model_flags()).collect()
+    }
 }
 
 pub fn run(arguments: Arguments) -> Result<()> {
-    if flags::port_is_a_service_link() {
+    if port_is_a_service_link() {
         log::warn!(
             "ignoring WINGBEAT_PORT, which holds the address of a Kubernetes service and not a port"
         );
     }
-    let lineup = Arc::new(arguments.lineup()?);
+    let config = arguments.command_line.resolve()?;
     let cores = available_parallelism().map_or(1, usize::from);
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .worker_threads(cores.div_ceil(CORES_PER_HTTP_THREAD))
@@ -82,78 +51,85 @@ pub fn run(arguments: Arguments) -> Result<()> {
         .enable_all()
         .build()?;
     // On a worker, a new connection is accepted and served with no hand-over between threads.
-    let outcome = runtime.block_on(runtime.spawn(serve(lineup.clone())));
+    let outcome = runtime.block_on(runtime.spawn(serve(config.clone())));
     // A model that is still loading is not waited for.
     runtime.shutdown_background();
-    outcome?.map_err(|error| lineup.explain(error))
+    outcome?.map_err(|error| config.explain(error))
 }
 
-async fn serve(lineup: Arc<Lineup>) -> Result<()> {
-    let ServerFlags { host, port, api_key, users, allow_origin, client_timeout, drain_timeout } =
-        lineup::parse(&lineup.shared)?;
-    // The key is checked here, because an error from clap would show it.
-    let key = api_key.as_deref().map(proxy::parse_key).transpose();
-    let key = key.map_err(|problem| anyhow::anyhow!("--api-key: {problem}"))?;
-    let users = users.map(|path| Users::read(&path).map(Arc::new)).transpose()?;
-    if let Some(users) = &users {
-        tokio::spawn(reread_on(signal(SignalKind::hangup())?, users.clone()));
-    }
-    let claimed = Claimed::new(&host, port)?;
+async fn serve(config: Config) -> Result<()> {
+    let options = config.server.clone();
+    let hangup = signal(SignalKind::hangup())?;
+    let claimed = Claimed::new(&options.host, options.port)?;
     let address = claimed.address;
+    let for_metrics =
+        options.metrics_address.as_ref().map(|(host, port)| Claimed::new(host, *port));
+    let for_metrics = for_metrics.transpose().context("cannot use --metrics-address")?;
+    let access = access(&options, address)?;
+    tokio::spawn(reread_on(hangup, access.users.clone()));
     raise_open_file_limit();
     #[cfg(target_env = "gnu")]
     std::thread::spawn(return_free_memory);
 
     let mut stop = Box::pin(stop_signal()?);
     let models = tokio::select! {
-        opened = spawn_blocking(move || open_models(&lineup)) => opened??,
+        opened = spawn_blocking(move || open_models(&config)) => opened??,
         () = &mut stop => return Ok(()),
     };
-    let access = Access {
-        key: key.filter(|key| !key.is_empty()),
-        users,
-        origins: allow_origin,
-        loopback_only: address.ip().is_loopback(),
-    };
-    if !access.loopback_only && !access.needs_key() {
-        log::warn!("anyone who can reach {address} can use the model; set --api-key or --users");
-    }
     let listeners = claimed.listen()?;
+    if let Some(Claimed { address, .. }) = &for_metrics {
+        log::info!("serving all metrics at http://{address}/metrics");
+    }
+    let for_metrics = for_metrics.map(Claimed::listen).transpose()?.unwrap_or_default();
     for model in &models {
         model.log_defaults();
         log::info!("serving {} at http://{address}", model.name);
     }
-    let seconds = |count: u32| Duration::from_secs(count.into());
-    let proxy = Proxy::new(models, access, seconds(client_timeout));
-    proxy::serve(proxy, listeners, stop, seconds(drain_timeout)).await;
+    let proxy = Proxy::new(models, access, options.client_timeout);
+    proxy::serve(proxy, listeners, for_metrics, stop, options.drain_timeout).await;
     Ok(())
 }
 
-fn open_models(lineup: &Lineup) -> Result<Vec<Completer>> {
-    let (mut models, mut servers) = (Vec::new(), Vec::new());
-    for flags in lineup.models()? {
-        let ModelFlags { temperature, source } = lineup::parse(&flags)?;
-        let is_first = !servers.contains(&source.triton);
-        models.push(source.open(temperature, &triton_name(&flags, is_first))?);
-        servers.push(source.triton);
+fn access(options: &ServerOptions, address: SocketAddr) -> Result<Access> {
+    let mut access = Access {
+        key: options.api_key.clone(),
+        users: options.users.as_deref().map(Users::read).transpose()?.map(Arc::new),
+        hosts: options.allow_host.clone(),
+        origins: options.allow_origin.clone(),
+    };
+    if access.needs_key() || address.ip().to_canonical().is_loopback() {
+        return Ok(access);
     }
-    Ok(models)
+    if options.no_auth {
+        log::warn!("anyone who can reach {address} can use the model, as --no-auth asks");
+        return Ok(access);
+    }
+    let (key, path) = stored_key::read_or_create()?;
+    log::warn!(
+        "other machines can reach {address}, so requests need an API key; read it with `cat {}`. \
+         --api-key or --users replaces it, and --no-auth turns it off",
+        path.display()
+    );
+    access.key = Some(key);
+    Ok(access)
 }
 
-async fn reread_on(mut hangup: Signal, users: Arc<Users>) {
+fn open_models(config: &Config) -> Result<Vec<Completer>> {
+    config.final_models()?.iter().map(source::open).collect()
+}
+
+async fn reread_on(mut hangup: Signal, users: Option<Arc<Users>>) {
     while hangup.recv().await.is_some() {
-        let users = users.clone();
+        let Some(users) = users.clone() else {
+            log::info!("ignoring SIGHUP, since there is no --users file to reread");
+            continue;
+        };
         let reread = spawn_blocking(move || match users.reread() {
             Ok(count) => log::info!("reread the users, who have {count} keys"),
             Err(error) => log::error!("keeping the users as they were: {error:#}"),
         });
         reread.await.ok();
     }
-}
-
-fn parse_temperature(text: &str) -> Result<f32, &'static str> {
-    let number = text.trim().parse().ok().filter(|number| (0.0..=f32::MAX).contains(number));
-    number.ok_or("use a number of 0 or more")
 }
 
 fn stop_signal() -> Result<impl Future<Output = ()>> {
@@ -171,7 +147,7 @@ fn stop_signal() -> Result<impl Future<Output = ()>> {
 #[cfg(target_env = "gnu")]
 fn return_free_memory() {
     loop {
-        std::thread::sleep(Duration::from_secs(5));
+        std::thread::sleep(std::time::Duration::from_secs(5));
         // SAFETY: it takes the allocator's own locks, and touches only memory that is free.
         unsafe { libc::malloc_trim(0) };
     }

@@ -22,11 +22,10 @@ static SERVER: LazyLock<(Runtime, Router)> = LazyLock::new(|| {
     let completer = Completer::new(
         None,
         text,
-        Arc::new(Started { engine, editor_context: CONTEXT }),
+        Arc::new(Started { engine, editor_context: CONTEXT, fingerprint: Default::default() }),
         Default::default(),
     );
-    let access = Access { loopback_only: true, ..Access::default() };
-    let proxy = Proxy::new(vec![completer], access, Duration::from_secs(60));
+    let proxy = Proxy::new(vec![completer], Access::default(), Duration::from_secs(60));
     let runtime = Builder::new_multi_thread().worker_threads(1).enable_time().build().unwrap();
     (runtime, router(Arc::new(proxy)))
 });

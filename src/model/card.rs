@@ -19,6 +19,8 @@ pub struct Card {
     pub saved_as: String,
     /// As in `config.json`.
     pub model_type: String,
+    /// The config's `mlp_bias`.
+    pub has_mlp_bias: bool,
     pub vocab_size: usize,
     pub context_length: usize,
     pub start_token: Option<u32>,
@@ -80,6 +82,7 @@ impl Card {
             name: name.into(),
             saved_as: config.get("_name_or_path").ok().flatten().unwrap_or_default(),
             model_type: config.get("model_type")?.unwrap_or_default(),
+            has_mlp_bias: config.flag("mlp_bias").unwrap_or(false),
             vocab_size,
             context_length: super::rope::context_length(config)?,
             start_token: tokens("bos")?.first().copied(),

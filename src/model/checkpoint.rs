@@ -11,8 +11,10 @@ use super::files::{Files, Place};
 use super::gguf::{self, Gguf, names};
 use super::hub::{Commit, HubName};
 use super::ollama::{self, OllamaModel};
-use super::store::{Method, Store};
+use super::store::{Method, Store, WeightFiles};
 use super::{Card, Model, fauxpilot, fingerprint, read_json, rope, tokenizer};
+use crate::identity::{Fingerprint, HubSource, Identity};
+use crate::triton_folder;
 
 /// A model's files. Those of a hub repository are each fetched when first needed.
 pub struct Checkpoint {
@@ -39,7 +41,8 @@ impl Wanted {
 enum Form {
     Transformers,
     FauxPilot(fauxpilot::Folder),
-    Gguf(Gguf),
+    /// With the paths of its parts.
+    Gguf(Gguf, Vec<PathBuf>),
 }
 
 /// What `tokenizer.json` holds or would hold.
@@ -57,7 +60,8 @@ pub fn local_path(name: &str) -> PathBuf {
 }
 
 impl Checkpoint {
-    /// `name` is a hub id, a Hugging Face or FauxPilot folder, a GGUF file or a model of Ollama's.
+    /// `name` is a hub id, a Hugging Face or FauxPilot folder, a GGUF file, a model of Ollama's, or
+    /// a model's folder in a Triton repository.
     pub fn locate(name: &str) -> Result<Self> {
         Self::find(name, Wanted::Model)
     }
@@ -68,6 +72,8 @@ impl Checkpoint {
     }
 
     fn find(name: &str, wanted: Wanted) -> Result<Self> {
+        let served = triton_folder::source_of(&local_path(name))?;
+        let name = served.as_deref().unwrap_or(name);
         let path = local_path(name);
         if path.is_dir() {
             return Self::of(Files::new(Place::Folder(path)), None, wanted);
@@ -144,7 +150,11 @@ impl Checkpoint {
     }
 
     fn of_gguf(files: Files, parts: &[PathBuf]) -> Result<Self> {
-        Ok(Self { form: Form::Gguf(Gguf::open(parts, &files.watch)?), files, ollama: None })
+        Ok(Self {
+            form: Form::Gguf(Gguf::open(parts, &files.watch)?, parts.into()),
+            files,
+            ollama: None,
+        })
     }
 
     /// Such a folder holds no tokenizer.
@@ -154,12 +164,12 @@ impl Checkpoint {
 
     /// The local path of one of the checkpoint's files, if it has that file. A GGUF has no others.
     pub fn file(&self, name: &str) -> Result<Option<PathBuf>> {
-        if let Form::Gguf(_) = self.form { Ok(None) } else { self.files.get(name) }
+        if let Form::Gguf(..) = self.form { Ok(None) } else { self.files.get(name) }
     }
 
     pub fn tokenizer(&self) -> Result<Option<TokenizerJson>> {
         Ok(match (&self.form, self.file("tokenizer.json")?) {
-            (Form::Gguf(gguf), _) => Some(TokenizerJson::Built(gguf.tokenizer()?)),
+            (Form::Gguf(gguf, _), _) => Some(TokenizerJson::Built(gguf.tokenizer()?)),
             (_, Some(path)) => Some(TokenizerJson::File(path)),
             (Form::FauxPilot(_), None) => None,
             (Form::Transformers, None) => {
@@ -171,7 +181,7 @@ impl Checkpoint {
     /// What `tokenizer_config.json` holds or would hold, or null.
     pub fn tokenizer_config(&self) -> Result<Value> {
         match &self.form {
-            Form::Gguf(gguf) => gguf.tokenizer_config(),
+            Form::Gguf(gguf, _) => gguf.tokenizer_config(),
             _ => {
                 self.file("tokenizer_config.json")?.map_or(Ok(Value::Null), |path| read_json(&path))
             }
@@ -186,6 +196,49 @@ impl Checkpoint {
         fingerprint.inspect_err(warn).ok()
     }
 
+    /// `name` is the one that the user gave the model. No weights are downloaded for this.
+    pub fn identity(&self, name: Option<&str>) -> Result<Identity> {
+        let config = Fingerprint::of_config(match &self.form {
+            Form::Transformers => read_json(&self.files.require("config.json")?)?,
+            Form::FauxPilot(folder) => folder.config()?.into_json(),
+            // Its config is in its header, and so is sampled with the weights.
+            Form::Gguf(..) => Value::Null,
+        });
+        // A repository of GGUFs holds several models, which only their weights tell apart.
+        let hub = match (&self.files.place, &self.form) {
+            (Place::Hub(repository), Form::Transformers) => Some(HubSource {
+                name: format!("{}@{}", repository.id(), repository.revision()),
+                commit: repository.commit().into(),
+            }),
+            _ => None,
+        };
+        let weights = self.weight_files().ok();
+        Ok(Identity {
+            checkpoint: self.card()?.name,
+            name: name.map(Into::into),
+            fingerprint: weights.map(|files| files.fingerprint(config)).transpose()?,
+            config,
+            hub,
+        })
+    }
+
+    /// Whether the weights of both hold the same bytes, and have not changed since they were opened.
+    pub fn has_same_weights(&self, other: &Self) -> bool {
+        let both = self.weight_files().ok().zip(other.weight_files().ok());
+        both.is_some_and(|(own, others)| own.are_identical(&others))
+    }
+
+    /// Fails if any of them is not on this machine.
+    fn weight_files(&self) -> Result<WeightFiles> {
+        let paths = match &self.form {
+            Form::Transformers => Store::paths(&self.files)?,
+            Form::FauxPilot(folder) => folder.weight_paths()?,
+            Form::Gguf(_, parts) => parts.clone(),
+        };
+        let watched = paths.iter().map(|path| self.files.watch.add(path));
+        watched.collect::<Result<_>>().map(WeightFiles)
+    }
+
     pub fn card(&self) -> Result<Card> {
         let ((_, config), name) = (self.family()?, self.files.name());
         match &self.form {
@@ -193,7 +246,7 @@ impl Checkpoint {
             Form::FauxPilot(folder) => {
                 Card::read(&folder.name().unwrap_or(name), &config, &self.files)
             }
-            Form::Gguf(gguf) => {
+            Form::Gguf(gguf, _) => {
                 let card = Card::read(&name, &config, &Files::new(Place::Alone(name.clone())))?;
                 let card = Card { sampling: gguf.sampling()?, ..card };
                 self.ollama.iter().try_fold(card, |card, model| model.add_settings(card))
@@ -222,7 +275,7 @@ impl Checkpoint {
         let store = match &self.form {
             Form::Transformers => Store::open(&self.files, &config)?,
             Form::FauxPilot(folder) => folder.store(&config, &self.files.watch)?,
-            Form::Gguf(gguf) => gguf.store(&config)?,
+            Form::Gguf(gguf, _) => gguf.store(&config)?,
         };
         family.build(&config, &store)
     }
@@ -251,7 +304,7 @@ impl Checkpoint {
             }
             Form::Transformers => Config::read(&self.files.require("config.json")?)?,
             Form::FauxPilot(folder) => folder.config()?,
-            Form::Gguf(gguf) => gguf.config()?,
+            Form::Gguf(gguf, _) => gguf.config()?,
         })
     }
 }

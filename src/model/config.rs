@@ -45,6 +45,11 @@ impl Config {
         Self { defaults, renamed, ..self }
     }
 
+    /// The fields that the file itself has.
+    pub fn into_json(self) -> Value {
+        self.fields.into()
+    }
+
     /// Whether the file itself has the field.
     pub fn states(&self, key: &str) -> bool {
         self.fields.contains_key(self.own_name(key))

@@ -7,6 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 use super::hub::{Commit, HubName, HubSettings, Repository};
 use super::read::entries;
 use super::watch::Watch;
+use crate::triton_folder;
 
 pub struct Files {
     pub place: Place,
@@ -38,7 +39,9 @@ impl Files {
             Place::Alone(name) => name.clone(),
             Place::Folder(path) => {
                 let path = std::path::absolute(path).unwrap_or_else(|_| path.clone());
-                path.file_name().unwrap_or(path.as_os_str()).to_string_lossy().into()
+                let own = || path.file_name().unwrap_or(path.as_os_str()).to_string_lossy().into();
+                // A version's folder in a Triton repository goes by its model's name.
+                triton_folder::model_at(&path).map_or_else(own, |(model, _)| model)
             }
         }
     }
@@ -61,6 +64,14 @@ impl Files {
 
     pub fn require(&self, name: &str) -> Result<PathBuf> {
         self.get(name)?.ok_or_else(|| self.lacks(name))
+    }
+
+    /// As [`Files::require`], but it fails instead of downloading the file.
+    pub fn require_present(&self, name: &str) -> Result<PathBuf> {
+        if let Place::Hub(repository) = &self.place {
+            ensure!(repository.is_downloaded(name), "{name} has not been downloaded");
+        }
+        self.require(name)
     }
 
     /// Whether it has the file, which is not fetched.

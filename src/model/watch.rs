@@ -56,6 +56,10 @@ impl WatchedFile {
         &self.path
     }
 
+    pub fn bytes(&self) -> u64 {
+        self.version.bytes
+    }
+
     /// Opens it for `read`, whose result counts only if the file is still the same afterwards.
     pub fn read<T>(&self, read: impl FnOnce(&File) -> Result<T>) -> Result<T> {
         let file = File::open(&self.path)

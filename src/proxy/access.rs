@@ -1,4 +1,5 @@
-//! Decides who may call the server, by the API key or a user's, and by a web page's origin.
+//! Decides who may call the server, by the API key or a user's, the host name, and a web page's
+//! origin. The guard runs before routing, so it covers every route.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -12,8 +13,9 @@ use axum::response::{IntoResponse, Response};
 use percent_encoding::percent_decode_str;
 use subtle::ConstantTimeEq;
 
+use super::caller::Caller;
 use super::error::{ApiError, Result};
-use super::refusals::Attempt;
+use super::route_table::Paths;
 use super::users::{User, Users};
 use super::{Proxy, body, playground};
 
@@ -24,23 +26,10 @@ const PUBLIC_ROUTES: [&str; 3] = ["/", "/health", "/copilot_internal/v2/token"];
 pub struct Access {
     pub key: Option<String>,
     pub users: Option<Arc<Users>>,
+    /// The further host names under which a server with no key answers, or `*`.
+    pub hosts: Vec<String>,
     /// The web pages that may call the server, or `*`.
     pub origins: Vec<String>,
-    pub loopback_only: bool,
-}
-
-/// Whose key a request had, if it had a user's.
-#[derive(Clone, Default)]
-pub struct Caller(pub Option<Arc<User>>);
-
-impl Caller {
-    pub fn of(request: &Request) -> Self {
-        request.extensions().get().cloned().unwrap_or_default()
-    }
-
-    pub fn salt(&self, asked: Vec<u8>) -> Vec<u8> {
-        self.0.as_ref().map(|user| user.salt(&asked)).unwrap_or(asked)
-    }
 }
 
 /// A key read from a file often ends in a line end.
@@ -49,6 +38,13 @@ pub fn parse_key(text: &str) -> std::result::Result<String, &'static str> {
         key if key.bytes().all(|byte| byte.is_ascii_graphic()) => Ok(key.into()),
         _ => Err("the API key must be printable ASCII with no spaces, to fit in a header"),
     }
+}
+
+/// A port is dropped, since a name is allowed on any.
+pub fn parse_host(text: &str) -> std::result::Result<String, &'static str> {
+    let name = (text == "*").then(|| text.into()).or_else(|| host_name(text));
+    name.filter(|name| name == "*" || !name.contains('*'))
+        .ok_or("use a whole host name with no scheme, such as wingbeat.example.com, or *")
 }
 
 pub fn parse_origin(text: &str) -> std::result::Result<String, &'static str> {
@@ -60,23 +56,28 @@ pub fn parse_origin(text: &str) -> std::result::Result<String, &'static str> {
     Err("use a scheme and a host, such as https://ide.example.com:8443, or *")
 }
 
-pub async fn guard(State(proxy): State<Arc<Proxy>>, mut request: Request, next: Next) -> Response {
+pub async fn guard(
+    State((proxy, paths)): State<(Arc<Proxy>, Arc<Paths>)>,
+    mut request: Request,
+    next: Next,
+) -> Response {
     let access = &proxy.access;
     let path_key = take_path_key(&mut request);
-    let (attempt, uri) = (Attempt::of(&request), request.uri().clone());
-    let caller = access.identify(request.headers(), path_key);
-    let user = caller.clone().and_then(|caller| caller.0);
-    let has_key = caller.is_some();
-    request.extensions_mut().insert(caller.unwrap_or_default());
+    let (has_key, user) = access.identify(request.headers(), path_key);
+    let caller = Caller::new(&request, user);
+    let (method, uri) = (request.method().clone(), request.uri().clone());
+    request.extensions_mut().insert(caller.clone());
     let headers = request.headers();
+    let own_host = if access.needs_key() { Ok(()) } else { access.check_host(headers) };
     let invited = headers.get(header::ORIGIN).filter(|origin| access.invites(origin)).cloned();
-    let admitted = match invited {
-        // The playground must load wherever it is opened, if only to say why it is turned away.
-        _ if playground::is_file(request.uri().path()) => Ok(()),
+    let is_preflight = own_host.is_ok() && invited.is_some() && method == Method::OPTIONS;
+    let admitted = own_host.and_then(|()| match invited {
+        // The playground must load with no key, if only to ask for one.
+        _ if playground::is_file(uri.path()) => Ok(()),
         Some(_) => access.check_key(&request, has_key),
         None => access.check_origin(headers).and_then(|()| access.check_key(&request, has_key)),
-    };
-    let mut response = if invited.is_some() && request.method() == Method::OPTIONS {
+    });
+    let mut response = if is_preflight {
         preflight(headers)
     } else if let Err(error) = admitted {
         body::discard(request.into_body().into_data_stream()).await;
@@ -87,7 +88,7 @@ pub async fn guard(State(proxy): State<Arc<Proxy>>, mut request: Request, next: 
         next.run(request).await
     };
     if let Some(error) = response.extensions_mut().remove::<ApiError>() {
-        proxy.refusals.refused(&attempt, user.as_ref().map(|user| &*user.name), &error, access);
+        proxy.refusals.refused(&caller, &method, &paths.redact(uri.path()), &error);
         if let Some(body) = error.body_for(uri.path()) {
             response.headers_mut().remove(header::CONTENT_LENGTH);
             *response.body_mut() = body.to_string().into();
@@ -105,13 +106,26 @@ impl Access {
         self.key.is_some() || self.users.is_some()
     }
 
-    /// Whether a segment of a path holds a key, or is part of one that has a slash in it.
-    pub(super) fn overlaps_key(&self, segment: &str) -> bool {
-        let overlaps = |key: &str| {
-            key.split('/').any(|part| part == segment) || (key.len() > 3 && segment.contains(key))
-        };
-        self.key.as_deref().is_some_and(overlaps)
-            || self.users.as_ref().is_some_and(|users| users.any_key(overlaps))
+    /// Anyone can point a name of theirs at this server's address, and their web page then counts
+    /// as the server's own (DNS rebinding). Such a name has a dot in it, and is not listed.
+    pub(super) fn check_host(&self, headers: &HeaderMap) -> Result<()> {
+        // A browser always sends the header.
+        if text(headers, header::HOST).is_none_or(|host| self.allows_host(host)) {
+            return Ok(());
+        }
+        let problem = "with no API key, the server does not answer under this host name; use its \
+                       IP address, or allow the name with --allow-host";
+        Err(ApiError::new(StatusCode::FORBIDDEN, "host", problem))
+    }
+
+    fn allows_host(&self, host: &str) -> bool {
+        host_name(host).is_some_and(|name| {
+            !host.contains('.')
+                || name == "localhost"
+                || name.ends_with(".localhost")
+                || name.parse::<IpAddr>().is_ok()
+                || self.hosts.iter().any(|allowed| allowed == "*" || *allowed == name)
+        })
     }
 
     fn invites(&self, origin: &HeaderValue) -> bool {
@@ -125,8 +139,8 @@ impl Access {
             Some(("http" | "https", host)) => {
                 let same = text(headers, header::HOST) == Some(host)
                     || text(headers, "sec-fetch-site") == Some("same-origin");
-                // Anyone can point a name of theirs at loopback, and so seem to be this server.
-                same && (!self.loopback_only || self.needs_key() || is_local(host))
+                // A front end may have replaced `Host`, so the page's own name is checked too.
+                same && (self.needs_key() || self.allows_host(host))
             }
             // Any other scheme is that of an editor built on a browser, such as
             // `vscode-file://vscode-app`.
@@ -137,8 +151,12 @@ impl Access {
         own.then_some(()).ok_or_else(|| ApiError::new(StatusCode::FORBIDDEN, "origin", problem))
     }
 
-    /// Gives `None` unless one of the keys that the request offers is right.
-    fn identify(&self, headers: &HeaderMap, path_key: Option<Vec<u8>>) -> Option<Caller> {
+    /// Whether one of the keys that the request offers is right, and the user if it is a user's.
+    fn identify(
+        &self,
+        headers: &HeaderMap,
+        path_key: Option<Vec<u8>>,
+    ) -> (bool, Option<Arc<User>>) {
         let bearer = text(headers, header::AUTHORIZATION)
             .and_then(|value| value.split_once(' '))
             .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"))
@@ -147,7 +165,7 @@ impl Access {
         let mut offered = in_headers.chain(path_key.as_deref());
         let user = offered.clone().find_map(|offer| self.users.as_ref()?.with_key(offer));
         let is_shared = |key: &String| offered.any(|offer| offer.ct_eq(key.as_bytes()).into());
-        (user.is_some() || self.key.as_ref().is_some_and(is_shared)).then_some(Caller(user))
+        (user.is_some() || self.key.as_ref().is_some_and(is_shared), user)
     }
 
     fn check_key(&self, request: &Request, has_key: bool) -> Result<()> {
@@ -173,11 +191,10 @@ fn take_path_key(request: &mut Request) -> Option<Vec<u8>> {
     key
 }
 
-fn is_local(host: &str) -> bool {
-    host.parse::<Authority>().is_ok_and(|authority| {
-        let name = authority.host().trim_matches(['[', ']']);
-        name == "localhost" || name.ends_with(".localhost") || name.parse::<IpAddr>().is_ok()
-    })
+/// The name in `NAME[:PORT]`, in lower case, without brackets or a last dot.
+fn host_name(host: &str) -> Option<String> {
+    let authority: Authority = host.parse().ok()?;
+    Some(authority.host().trim_matches(['[', ']']).trim_end_matches('.').to_ascii_lowercase())
 }
 
 fn preflight(headers: &HeaderMap) -> Response {

@@ -14,8 +14,8 @@ use tokio::sync::OwnedSemaphorePermit;
 use tokio::task::block_in_place;
 
 use super::Proxy;
-use super::access::Caller;
 use super::body::{Received, parse};
+use super::caller::Caller;
 use super::choice::Part;
 use super::dialects::{Dialect, Framing, Reader, Reading};
 use super::error::{ApiError, Result};
@@ -52,9 +52,9 @@ pub async fn answer(
         Ok((Need::of(&reading.jobs), reading, model, share))
     });
     let (need, Reading { dialect, mut jobs, streamed }, named, share) = read.await?;
-    let model = proxy.models.choose(engine.iter().chain(&named).map(String::as_str), need);
+    let model = proxy.models.choose(engine.iter().chain(&named).map(String::as_str), need)?;
     let planner =
-        Planner { group: caller.0.as_ref().map(|user| user.group()), ..model.planner().await? };
+        Planner { group: caller.user.as_ref().map(|user| user.group()), ..model.planner().await? };
     for Job { settings, .. } in &mut jobs {
         settings.cache_salt = caller.salt(std::mem::take(&mut settings.cache_salt));
     }
@@ -69,7 +69,7 @@ pub async fn answer(
     });
     let plan = planned.await?;
     let places =
-        caller.0.as_ref().map(|user| user.take_places(plan.requests.len(), plan.is_editors()));
+        caller.user.as_ref().map(|user| user.take_places(plan.requests.len(), plan.is_editors()));
     let places = places.transpose()?;
     let run = model.start(plan).await.map_err(|error| naming.refusal(error))?;
 
@@ -126,7 +126,7 @@ struct AnswerWriter {
 /// What a user had counts even if they hung up.
 impl Drop for AnswerWriter {
     fn drop(&mut self) {
-        if let Some(user) = &self.caller.0 {
+        if let Some(user) = &self.caller.user {
             self.proxy.metrics.user_had(&user.name, self.run.usage());
         }
     }

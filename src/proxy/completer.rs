@@ -43,7 +43,7 @@ impl Completer {
     }
 
     pub async fn planner(&self) -> Result<Planner, Error> {
-        let Description { bounds, editor_context } = self.generator.describe().await?;
+        let Description { bounds, editor_context, .. } = self.generator.describe().await?;
         let card = &self.text.card;
         if bounds.vocab_size != card.vocab_size {
             return Err(Error::Unavailable(format!(
@@ -72,10 +72,10 @@ impl Completer {
         let bytes = plan.working_bytes(self.generator.prompt_copies());
         let memory = WORKING_MEMORY.take(bytes, plan.is_editors())?;
         grammars::compile(&self.text, plan.structures, &mut plan.requests).await?;
-        let events = self.generator.submit(plan.requests).await?;
+        let submitted = self.generator.submit(plan.requests).await?;
         let mut flag = self.abandoned.subscribe();
         let abandoned = async move { flag.wait_for(|&abandoned| abandoned).await.is_ok() };
-        Ok(Run::new(self, plan.choices, events, plan.groups, memory, abandoned))
+        Ok(Run::new(self, plan.choices, submitted, plan.groups, memory, abandoned))
     }
 
     /// Logs the settings that a request gets when it names none.

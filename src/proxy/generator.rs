@@ -1,6 +1,7 @@
 //! Something that generates: the engine in this process, or a Triton server.
 
 use std::future::ready;
+use std::sync::{Arc, OnceLock};
 
 use futures_util::future::BoxFuture;
 use futures_util::stream::{self, BoxStream};
@@ -8,6 +9,7 @@ use tokio::sync::mpsc;
 
 use crate::engine::Stats;
 use crate::generation::{Bounds, Error, Event, Sink, ValidRequest};
+use crate::identity::Fingerprint;
 use crate::startup::Started;
 
 /// One request's events, up to the one that has `end`. Dropping it cancels the request. A stream
@@ -20,15 +22,23 @@ pub struct Description {
     pub bounds: Bounds,
     /// The default of `--editor-context` for its model and device.
     pub editor_context: usize,
+    pub fingerprint: Option<Fingerprint>,
+}
+
+/// Requests that have been started together.
+pub struct Submitted {
+    /// In the order of the requests.
+    pub events: Vec<Events>,
+    /// That of the model that answers. Behind Triton it is known only with the first event.
+    pub fingerprint: Arc<OnceLock<Fingerprint>>,
 }
 
 pub trait Generator: Send + Sync {
     /// Every request asks for this, so it must be cheap once it is known.
     fn describe(&self) -> BoxFuture<'_, Result<Description, Error>>;
 
-    /// Starts the requests together, and gives their events in the same order. A refusal may come
-    /// from here or as a request's first event.
-    fn submit(&self, requests: Vec<ValidRequest>) -> BoxFuture<'_, Result<Vec<Events>, Error>>;
+    /// Starts the requests together. A refusal may come from here or as a request's first event.
+    fn submit(&self, requests: Vec<ValidRequest>) -> BoxFuture<'_, Result<Submitted, Error>>;
 
     /// About how many copies of its prompt a sequence that is waiting costs.
     fn prompt_copies(&self) -> usize {
@@ -52,11 +62,15 @@ pub trait Generator: Send + Sync {
 impl Generator for Started {
     fn describe(&self) -> BoxFuture<'_, Result<Description, Error>> {
         let (bounds, editor_context) = (self.engine.bounds(), self.editor_context);
-        Box::pin(ready(Ok(Description { bounds, editor_context })))
+        Box::pin(ready(Ok(Description {
+            bounds,
+            editor_context,
+            fingerprint: Some(self.fingerprint),
+        })))
     }
 
-    fn submit(&self, requests: Vec<ValidRequest>) -> BoxFuture<'_, Result<Vec<Events>, Error>> {
-        let (requests, streams) = requests
+    fn submit(&self, requests: Vec<ValidRequest>) -> BoxFuture<'_, Result<Submitted, Error>> {
+        let (requests, events) = requests
             .into_iter()
             .map(|request| {
                 // The channel never holds more than the request's `max_tokens` events.
@@ -66,7 +80,8 @@ impl Generator for Started {
                 ((request, sink), events)
             })
             .unzip();
-        Box::pin(ready(self.engine.submit(requests).map(|()| streams)))
+        let submitted = Submitted { events, fingerprint: Arc::new(self.fingerprint.into()) };
+        Box::pin(ready(self.engine.submit(requests).map(|()| submitted)))
     }
 
     fn health(&self) -> BoxFuture<'_, Result<(), Error>> {

@@ -33,19 +33,24 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(250);
 pub async fn serve(
     proxy: Proxy,
     listeners: Vec<TcpListener>,
+    for_metrics: Vec<TcpListener>,
     stop: impl Future<Output = ()>,
     drain_timeout: Duration,
 ) {
     let proxy = Arc::new(proxy);
-    let router = routes::router(proxy.clone());
+    let mut routers = vec![routes::router(proxy.clone()); listeners.len()];
+    routers.extend(vec![routes::metrics_router(proxy.clone()); for_metrics.len()]);
+    let listeners = Vec::from_iter(listeners.into_iter().chain(for_metrics));
     let draining = watch::Sender::new(());
     let mut connections = JoinSet::new();
     let accept = async {
         loop {
             while connections.try_join_next().is_some() {}
-            match select_all(listeners.iter().map(|listener| Box::pin(listener.accept()))).await.0 {
+            let accepting = listeners.iter().map(|listener| Box::pin(listener.accept()));
+            let (accepted, index, _) = select_all(accepting).await;
+            match accepted {
                 Ok(accepted) => {
-                    let (router, draining) = (router.clone(), draining.subscribe());
+                    let (router, draining) = (routers[index].clone(), draining.subscribe());
                     connections.spawn(converse(proxy.clone(), accepted, router, draining));
                 }
                 Err(error) => {

@@ -6,8 +6,8 @@ use axum::Json;
 use axum::extract::Request;
 use serde_json::{Value, json};
 
-use super::access::Caller;
 use super::body::{Received, parse};
+use super::caller::Caller;
 use super::completer::Completer;
 use super::error::Result;
 use super::fields::{Fields, list, whole};
@@ -38,13 +38,13 @@ pub async fn look_up<T: Send + 'static>(
 }
 
 impl<'a> Lookup<'a> {
-    pub fn model(&self, need: Need) -> &'a Completer {
+    pub fn model(&self, need: Need) -> Result<&'a Completer> {
         self.proxy.models.choose(self.fields.peek("model").as_str(), need)
     }
 
     /// How many tokens the prompt for `chat` has.
     pub fn prompt_tokens(&mut self, chat: &Chat) -> Result<usize> {
-        let text = &self.model(Need::Chat).text;
+        let text = &self.model(Need::Chat)?.text;
         let salt = self.caller.salt(cache_salt(&mut self.fields)?.unwrap_or_default());
         let prompt = text.chat.render(&text.tokenizer, chat)?.text;
         limits::check_prompt(prompt.len(), text.card.context_length)?;
@@ -53,7 +53,7 @@ impl<'a> Lookup<'a> {
 }
 
 pub fn tokenize(lookup: Lookup) -> Result<Json<Value>> {
-    let tokenizer = &lookup.model(Need::Any).text.tokenizer;
+    let tokenizer = &lookup.model(Need::Any)?.text.tokenizer;
     let Lookup { mut fields, caller, .. } = lookup;
     if fields.is_set("with_pieces")? {
         return Err(fields.invalid("with_pieces", "is not supported"));
@@ -71,7 +71,7 @@ pub fn tokenize(lookup: Lookup) -> Result<Json<Value>> {
 }
 
 pub fn detokenize(mut lookup: Lookup) -> Result<Json<Value>> {
-    let text = &lookup.model(Need::Any).text;
+    let text = &lookup.model(Need::Any)?.text;
     let size = text.card.vocab_size;
     let id = |value| whole(value).filter(|&id| (id as usize) < size);
     let expected = format!("a list of token ids below {size}");
@@ -83,7 +83,7 @@ pub fn detokenize(mut lookup: Lookup) -> Result<Json<Value>> {
 }
 
 pub fn apply_template(mut lookup: Lookup) -> Result<Json<Value>> {
-    let text = &lookup.model(Need::Chat).text;
+    let text = &lookup.model(Need::Chat)?.text;
     let rendered = text.chat.render(&text.tokenizer, &conversation::read(&mut lookup.fields)?)?;
     limits::check("messages", rendered.text.len(), limits::BODY_BYTES, "bytes of text")?;
     Ok(Json(json!({"prompt": Tokenizer::unescape(&rendered.text)})))

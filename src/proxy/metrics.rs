@@ -24,12 +24,12 @@ use crate::text::Cut;
 type Counters<T> = Family<[(&'static str, T); 1], Counter>;
 
 pub struct Metrics {
+    /// Everything but the users' counts.
     registry: Registry,
     responses: Family<[(&'static str, String); 2], Counter>,
     choices: Counters<&'static str>,
     suggestions: Counters<&'static str>,
-    /// The requests, prompt tokens and new tokens of each user.
-    users: [Counters<String>; 3],
+    users: UserCounts,
     first_token: Histogram,
 }
 
@@ -48,16 +48,7 @@ impl Metrics {
         let suggestions = Family::default();
         let help = "Suggestions that Tabby's plugins have shown, or seen accepted or dismissed";
         registry.register("wingbeat_proxy_suggestions", help, suggestions.clone());
-        let users = [
-            ("requests", "Each user's requests that have generated"),
-            ("prompt_tokens", "Each user's prompt tokens, computed or cached"),
-            ("generated_tokens", "Each user's new tokens"),
-        ]
-        .map(|(name, help)| {
-            let counters = Family::default();
-            registry.register(format!("wingbeat_proxy_user_{name}"), help, counters.clone());
-            counters
-        });
+        let users = UserCounts::default();
         let engines = models.iter().map(|model| (model.name.clone(), model.generator.clone()));
         registry.register_collector(Box::new(EngineCollector(engines.collect())));
         Self { registry, responses, choices, suggestions, users, first_token }
@@ -67,11 +58,8 @@ impl Metrics {
         self.suggestions.get_or_create(&[("event", fate)]).inc();
     }
 
-    /// The library does not escape a label, but a name holds nothing that would need it.
     pub fn user_had(&self, name: &str, usage: Usage) {
-        for (counters, count) in self.users.iter().zip([1, usage.prompt, usage.completion]) {
-            counters.get_or_create(&[("user", name.into())]).inc_by(count as u64);
-        }
+        self.users.add(name, [1, usage.prompt as u64, usage.completion as u64]);
     }
 
     pub fn answered(&self, route: &str, status: StatusCode) {
@@ -95,10 +83,62 @@ impl Metrics {
         self.choices.get_or_create(&[("reason", reason)]).inc();
     }
 
-    pub fn text(&self) -> String {
-        let mut out = String::new();
-        text::encode(&mut out, &self.registry).expect("a string can be written to");
-        out
+    pub fn all(&self) -> String {
+        encode(&[&self.registry, &self.users.registry])
+    }
+
+    pub fn totals(&self) -> String {
+        encode(&[&self.registry])
+    }
+
+    pub fn of_user(&self, name: &str) -> String {
+        let own = UserCounts::default();
+        own.add(name, self.users.of(name));
+        encode(&[&own.registry])
+    }
+}
+
+fn encode(registries: &[&Registry]) -> String {
+    let mut out = String::new();
+    let encoded = registries.iter().try_for_each(|each| text::encode_registry(&mut out, each));
+    encoded.and_then(|()| text::encode_eof(&mut out)).expect("a string can be written to");
+    out
+}
+
+/// The requests, prompt tokens and new tokens of each user.
+struct UserCounts {
+    registry: Registry,
+    counters: [Counters<String>; 3],
+}
+
+impl Default for UserCounts {
+    fn default() -> Self {
+        let mut registry = Registry::default();
+        let counters = [
+            ("requests", "Each user's requests that have generated"),
+            ("prompt_tokens", "Each user's prompt tokens, computed or cached"),
+            ("generated_tokens", "Each user's new tokens"),
+        ]
+        .map(|(name, help)| {
+            let counters = Family::default();
+            registry.register(format!("wingbeat_proxy_user_{name}"), help, counters.clone());
+            counters
+        });
+        Self { registry, counters }
+    }
+}
+
+impl UserCounts {
+    /// The library does not escape a label, but a name holds nothing that would need it.
+    fn add(&self, name: &str, counts: [u64; 3]) {
+        for (counters, count) in self.counters.iter().zip(counts) {
+            counters.get_or_create(&[("user", name.into())]).inc_by(count);
+        }
+    }
+
+    fn of(&self, name: &str) -> [u64; 3] {
+        let labels = [("user", name.into())];
+        self.counters.each_ref().map(|counters| counters.get(&labels).map_or(0, |it| it.get()))
     }
 }
 

@@ -6,6 +6,7 @@
 mod access;
 mod answer;
 mod body;
+mod caller;
 mod choice;
 mod completer;
 mod conversation;
@@ -29,6 +30,7 @@ mod plan;
 mod playground;
 mod prompting;
 mod refusals;
+mod route_table;
 mod routes;
 mod run;
 mod shapes;
@@ -36,10 +38,10 @@ mod users;
 
 use std::time::Duration;
 
-pub use access::{Access, parse_key, parse_origin};
+pub use access::{Access, parse_host, parse_key, parse_origin};
 pub use completer::Completer;
 pub use defaults::Defaults;
-pub use generator::{Description, Events, Generator};
+pub use generator::{Description, Events, Generator, Submitted};
 pub use job::{Job, Prompt, Settings};
 pub use listener::serve;
 #[cfg(any(fuzzing, test))]

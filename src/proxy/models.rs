@@ -1,6 +1,9 @@
 //! The models that are served, and which of them a request gets.
 
+use axum::http::StatusCode;
+
 use super::completer::Completer;
+use super::error::ApiError;
 use super::job::{Job, Prompt};
 use crate::generation::Error;
 use crate::text::has_middle_markers;
@@ -9,7 +12,7 @@ use crate::text::has_middle_markers;
 pub struct Models(pub Vec<Completer>);
 
 /// What a route wants of a model.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub enum Need {
     Any,
     Middle,
@@ -29,17 +32,29 @@ impl Need {
 
 impl Models {
     /// The model that the first known one of `names` stands for, or else the first that suits.
-    pub fn choose<'a>(&self, names: impl IntoIterator<Item = &'a str>, need: Need) -> &Completer {
-        names.into_iter().find_map(|name| self.named(name)).unwrap_or_else(|| self.suiting(need))
+    /// Editors' plugins send fixed names of their own. But a chat's user has picked its model, so
+    /// where there are several, a chat with an unknown name is refused.
+    pub fn choose<'a>(
+        &self,
+        names: impl IntoIterator<Item = &'a str>,
+        need: Need,
+    ) -> Result<&Completer, ApiError> {
+        let names = Vec::from_iter(names.into_iter().filter(|name| !name.trim().is_empty()));
+        if let Some(model) = names.iter().find_map(|name| self.named(name)) {
+            return Ok(model);
+        }
+        if need != Need::Chat || names.is_empty() || self.0.len() == 1 {
+            return Ok(self.suiting(need));
+        }
+        let served = Vec::from_iter(self.0.iter().map(|model| &*model.name)).join(", ");
+        let problem = format!("the server has no model of that name; its models are {served}");
+        Err(ApiError::new(StatusCode::NOT_FOUND, "model_not_found", problem))
     }
 
     pub fn suiting(&self, need: Need) -> &Completer {
         let shortfall = |model: &&Completer| match need {
             Need::Any => 0,
-            Need::Middle => {
-                u8::from(model.text.fim_family().is_none()) * 2
-                    + u8::from(model.text.fim_warning().is_some())
-            }
+            Need::Middle => model.text.fim_rank(),
             // Many a base model has its family's template.
             Need::Chat => {
                 u8::from(model.text.chat.source().is_none())

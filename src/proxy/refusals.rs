@@ -2,14 +2,13 @@
 //! keys and code, and its rate is bounded.
 
 use std::collections::HashMap;
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use axum::extract::Request;
-use axum::http::{Method, StatusCode, Uri};
+use axum::http::{Method, StatusCode};
 
-use super::access::Access;
+use super::caller::Caller;
 use super::error::ApiError;
 use crate::sync::lock;
 
@@ -17,7 +16,6 @@ const WINDOW: Duration = Duration::from_secs(60);
 const LINES_PER_WINDOW: usize = 100;
 /// So that a plugin that fails at every keystroke does not hide the others.
 const LINES_PER_CLIENT_AND_STATUS: usize = 10;
-const SHOWN_SEGMENTS: usize = 8;
 
 #[derive(Default)]
 pub struct RefusalLog(Mutex<Window>);
@@ -29,46 +27,17 @@ struct Window {
     skipped: usize,
 }
 
-/// What is kept of a request while it is answered.
-pub struct Attempt {
-    method: Method,
-    uri: Uri,
-    peer: Option<IpAddr>,
-    /// What a front end says that the client's address is. Anyone can send this header.
-    forwarded_for: Option<IpAddr>,
-}
-
-impl Attempt {
-    /// The key must have been taken out of the path.
-    pub fn of(request: &Request) -> Self {
-        let hops = request.headers().get_all("x-forwarded-for").iter().next_back();
-        Self {
-            method: request.method().clone(),
-            uri: request.uri().clone(),
-            peer: request.extensions().get::<SocketAddr>().map(|peer| peer.ip().to_canonical()),
-            forwarded_for: hops
-                .and_then(|hops| hops.to_str().ok()?.rsplit(',').next()?.trim().parse().ok()),
-        }
-    }
-}
-
 impl RefusalLog {
-    pub fn refused(
-        &self,
-        attempt: &Attempt,
-        user: Option<&str>,
-        error: &ApiError,
-        access: &Access,
-    ) {
-        let Attempt { method, uri, peer, forwarded_for } = attempt;
+    /// `path` must have been redacted.
+    pub fn refused(&self, caller: &Caller, method: &Method, path: &str, error: &ApiError) {
+        let Caller { user, peer, forwarded_for } = caller;
         let address = peer.map_or("an unknown address".into(), |peer| peer.to_string());
         let client = match forwarded_for {
             Some(client) => format!("{client} through {address}"),
             None => address,
         };
-        let client = format!("{} at {client}", user.unwrap_or("no user"));
+        let client = format!("{} at {client}", user.as_ref().map_or("no user", |user| &user.name));
         if self.has_room(Instant::now(), &client, error.status) {
-            let path = shown_path(uri.path(), |segment| access.overlaps_key(segment));
             let (status, reason) =
                 (error.status.as_u16(), error.reason().replace(char::is_control, " "));
             log::warn!(
@@ -104,43 +73,9 @@ impl RefusalLog {
     }
 }
 
-/// A key may be put in the wrong place, or be wrong itself. So only segments that read as words of
-/// a route are shown.
-fn shown_path(path: &str, overlaps_key: impl Fn(&str) -> bool) -> String {
-    let is_word = |segment: &str| {
-        let stem = segment
-            .trim_end_matches("beta")
-            .trim_end_matches(|letter: char| letter.is_ascii_digit());
-        let is_plain = |letter: char| letter.is_ascii_lowercase() || "._-".contains(letter);
-        let is_version = stem == "v" && segment.len() <= 6;
-        is_version || (segment.len() <= 20 && segment.chars().all(is_plain))
-    };
-    let (mut shown, mut follows_key) = (String::new(), false);
-    for segment in path.split('/').skip(1).take(SHOWN_SEGMENTS) {
-        let is_safe = !follows_key && is_word(segment) && !overlaps_key(segment);
-        shown.extend(["/", if is_safe { segment } else { "***" }]);
-        follows_key = segment.to_ascii_lowercase().ends_with("key");
-    }
-    shown
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn a_path_shows_its_route_and_no_key() {
-        for (path, expected) in [
-            ("/", "/"),
-            ("/v1/v1beta/chat/completions", "/v1/v1beta/chat/completions"),
-            ("/v1/Key/revoked/completions", "/v1/***/***/completions"),
-            ("/sesame/v1/models", "/***/v1/models"),
-            ("/sk-3fA9/infill", "/***/infill"),
-            ("/a%0Ab", "/***"),
-        ] {
-            assert_eq!(shown_path(path, |segment| segment == "sesame"), expected);
-        }
-    }
 
     #[test]
     fn one_client_cannot_fill_the_log_and_many_cannot_flood_it() {

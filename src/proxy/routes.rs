@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use axum::extract::{Request, State};
-use axum::http::{Method, StatusCode, Uri, header};
+use axum::http::{HeaderMap, Method, StatusCode, Uri, header};
 use axum::middleware::{Next, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{MethodRouter, get, post};
@@ -12,6 +12,7 @@ use percent_encoding::percent_decode_str;
 use serde_json::{Value, json};
 
 use super::answer::answer;
+use super::caller::Caller;
 use super::completer::Completer;
 use super::dialects::{
     Reader, anthropic, chat, completions, llama_cpp, ollama, responses, sglang, tabby,
@@ -19,6 +20,7 @@ use super::dialects::{
 use super::error::{ApiError, Result};
 use super::lookups::{self, Lookup, look_up};
 use super::models::Need;
+use super::route_table::{Paths, RouteTable};
 use super::run::unix_time;
 use super::{Proxy, access, playground};
 
@@ -32,7 +34,7 @@ pub fn router(proxy: Arc<Proxy>) -> Router {
         true => tabby::read(body),
         false => completions::read(body),
     };
-    let routes = Router::new()
+    let table = RouteTable::default()
         .route("/v1/completions", generating(completions))
         .route("/v1/engines/{*engine}", post(engine).get(engine_models))
         .route("/v1/chat/completions", generating(chat::read))
@@ -61,16 +63,25 @@ pub fn router(proxy: Arc<Proxy>) -> Router {
         .route("/v1/health", get(tabby::health).post(tabby::health))
         .route("/v1/events", looking_up(tabby::event))
         .route("/health", get(health))
-        .route("/metrics", get(metrics))
-        .merge(playground::routes());
-    let routes = (EMBEDDINGS.iter())
-        .fold(routes, |routes, path| routes.route(path, post(no_embeddings)))
+        .route("/metrics", get(metrics));
+    let table = EMBEDDINGS.iter().fold(table, |table, path| table.route(path, post(no_embeddings)));
+    let RouteTable { router, paths } = playground::add_routes(table);
+    let state = (proxy.clone(), Arc::new(paths));
+    let routes = router
         .method_not_allowed_fallback(wrong_method)
         .fallback(async || not_found())
-        .layer(from_fn_with_state(proxy.clone(), count))
-        .with_state(proxy.clone());
+        .layer(from_fn_with_state(state.clone(), count))
+        .with_state(proxy);
     // The guard runs before routing, since it takes the key out of the path.
-    Router::new().fallback_service(routes).layer(from_fn_with_state(proxy, access::guard))
+    Router::new().fallback_service(routes).layer(from_fn_with_state(state, access::guard))
+}
+
+/// The one route of `--metrics-address`, which takes no key.
+pub fn metrics_router(proxy: Arc<Proxy>) -> Router {
+    let all = async |State(proxy): Shared, headers: HeaderMap| {
+        proxy.access.check_host(&headers).map(|()| open_metrics(proxy.metrics.all()))
+    };
+    Router::new().route("/metrics", get(all)).with_state(proxy)
 }
 
 fn generating(read: Reader) -> MethodRouter<Arc<Proxy>> {
@@ -84,15 +95,17 @@ fn looking_up<T: IntoResponse + Send + 'static>(
 }
 
 /// Counts a response under a known route, so that clients cannot add labels to the metrics.
-async fn count(State(proxy): Shared, request: Request, next: Next) -> Response {
-    let uri = request.uri().clone();
-    let response = next.run(request).await;
-    let groups = ["/v1/engines", "/v1/models", playground::FOLDER];
-    let named = groups.into_iter().find(|&group| uri.path().starts_with(group));
-    let route = match response.status() {
-        StatusCode::NOT_FOUND => "unknown",
-        _ => named.unwrap_or(uri.path()),
+async fn count(
+    State((proxy, paths)): State<(Arc<Proxy>, Arc<Paths>)>,
+    request: Request,
+    next: Next,
+) -> Response {
+    let known = match playground::is_file(request.uri().path()) {
+        true => Some(playground::FOLDER),
+        false => paths.route_of(request.uri().path()),
     };
+    let response = next.run(request).await;
+    let route = known.filter(|_| response.status() != StatusCode::NOT_FOUND).unwrap_or("unknown");
     proxy.metrics.answered(route, response.status());
     response
 }
@@ -121,7 +134,7 @@ async fn engine_models(proxy: Shared, uri: Uri) -> Result<Json<Value>> {
 async fn models(State(proxy): Shared) -> Result<Json<Value>> {
     let (mut entries, mut failure) = (Vec::new(), None);
     for model in &proxy.models.0 {
-        entries.extend(entry(model).await.map_err(|error| failure = Some(error)));
+        entries.extend(entry(&proxy, model).await.map_err(|error| failure = Some(error)));
     }
     // One model that is down does not keep a plugin from the others.
     match failure {
@@ -132,16 +145,18 @@ async fn models(State(proxy): Shared) -> Result<Json<Value>> {
 
 async fn model(State(proxy): Shared, uri: Uri) -> Result<Json<Value>> {
     let name = percent_decode_str(uri.path().trim_start_matches("/v1/models/")).decode_utf8_lossy();
-    entry(proxy.models.choose([&*name], Need::Any)).await.map(Json)
+    entry(&proxy, proxy.models.choose([&*name], Need::Any)?).await.map(Json)
 }
 
-async fn entry(model: &Completer) -> Result<Value> {
+async fn entry(proxy: &Proxy, model: &Completer) -> Result<Value> {
     let planner = model.planner().await?;
     Ok(json!({
         "id": *model.name,
         "object": "model",
         "created": unix_time(),
         "owned_by": "wingbeat",
+        "fingerprint": model.generator.describe().await?.fingerprint,
+        "default_at_cursor": proxy.models.suiting(Need::Middle).name == model.name,
         "max_model_len": planner.bounds.context_length,
         "context_length": planner.bounds.context_length,
         "editor_context": planner.editor_context,
@@ -172,9 +187,17 @@ async fn health(State(proxy): Shared) -> Result<Json<Value>> {
     Ok(Json(json!({"status": "ok"})))
 }
 
-async fn metrics(State(proxy): Shared) -> impl IntoResponse {
+/// With `--users`, the totals would tell a user what the others do, so each sees only their own.
+async fn metrics(State(proxy): Shared, request: Request) -> Response {
+    open_metrics(match Caller::of(&request).user {
+        Some(user) => proxy.metrics.of_user(&user.name),
+        None => proxy.metrics.totals(),
+    })
+}
+
+fn open_metrics(text: String) -> Response {
     let kind = "application/openmetrics-text; version=1.0.0; charset=utf-8";
-    ([(header::CONTENT_TYPE, kind)], proxy.metrics.text())
+    ([(header::CONTENT_TYPE, kind)], text).into_response()
 }
 
 async fn no_embeddings(request: Request) -> ApiError {

@@ -1,6 +1,6 @@
 //! The choices of one request, as they are generated. Dropping a run cancels them.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant, SystemTime};
 
 use futures_util::StreamExt;
@@ -9,13 +9,15 @@ use tokio::sync::OwnedSemaphorePermit;
 
 use super::choice::{Choice, Part, Usage, cut_short};
 use super::completer::Completer;
-use super::generator::Events;
+use super::generator::{Events, Submitted};
 use super::plan::Group;
 use crate::generation::Error;
+use crate::identity::Fingerprint;
 use crate::text::TextModel;
 
 pub struct Run {
     pub model: Arc<str>,
+    pub fingerprint: Arc<OnceLock<Fingerprint>>,
     pub text: Arc<TextModel>,
     pub id: String,
     /// The time at which the run began, in seconds since 1970.
@@ -36,7 +38,7 @@ impl Run {
     pub(super) fn new(
         completer: &Completer,
         choices: Vec<Choice>,
-        events: Vec<Events>,
+        Submitted { events, fingerprint }: Submitted,
         groups: Vec<Group>,
         memory: OwnedSemaphorePermit,
         abandoned: impl Future + Send + 'static,
@@ -47,6 +49,7 @@ impl Run {
         Self {
             parts: parts.take_until(async { drop(abandoned.await) }).boxed(),
             model: completer.name.clone(),
+            fingerprint,
             text,
             id: format!("{:032x}", fastrand::u128(..)),
             created: unix_time(),

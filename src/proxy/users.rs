@@ -1,14 +1,15 @@
 //! `--users FILE`: whose each key is, and what keeps one user's requests from another's.
 
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result, bail, ensure};
 use ring::digest::{SHA256, digest};
-use subtle::ConstantTimeEq;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::access::parse_key;
+use super::caller::cache_salt;
 use super::limits::USER_SEQUENCES;
 use crate::generation::Error;
 use crate::model::read_text;
@@ -18,8 +19,11 @@ const NAME_CHARACTERS: usize = 64;
 
 pub struct Users {
     path: PathBuf,
-    keys: Mutex<Vec<(String, Arc<User>)>>,
+    keys: Mutex<Keys>,
 }
+
+/// Each user by the hashes of their keys, so that the time of a lookup says nothing of any key.
+type Keys = HashMap<[u8; 32], Arc<User>>;
 
 pub struct User {
     pub name: String,
@@ -29,46 +33,49 @@ pub struct User {
 
 impl Users {
     pub fn read(path: &Path) -> Result<Self> {
-        let users = Self { path: path.into(), keys: Mutex::default() };
-        users.reread().map(|_| users)
+        let keys = read_keys(path, HashMap::new())?;
+        if keys.is_empty() {
+            log::warn!("{} has no keys yet; add some, and send SIGHUP", path.display());
+        }
+        Ok(Self { path: path.into(), keys: keys.into() })
     }
 
     /// Returns how many keys there are now. After an error the list is as it was.
     pub fn reread(&self) -> Result<usize> {
-        let text = read_text(&self.path)?;
-        let mut known: Vec<Arc<User>> =
-            lock(&self.keys).iter().map(|(_, user)| user.clone()).collect();
-        let mut keys = Vec::<(String, Arc<User>)>::new();
-        for (line, number) in text.lines().zip(1..) {
-            let place = || format!("{}, line {number}", self.path.display());
-            let Some((name, key)) = entry(line).with_context(place)? else { continue };
-            ensure!(
-                keys.iter().all(|(other, _)| *other != key),
-                "{}: an earlier line has this key",
-                place()
-            );
-            let user = known.iter().find(|user| user.name == name).cloned().unwrap_or_else(|| {
-                let places = [(); 2].map(|()| Arc::new(Semaphore::new(USER_SEQUENCES)));
-                Arc::new(User { name: name.into(), places })
-            });
-            known.push(user.clone());
-            keys.push((key, user));
-        }
+        let users = Vec::from_iter(lock(&self.keys).values().cloned());
+        let by_name = users.into_iter().map(|user| (user.name.clone(), user));
+        let keys = read_keys(&self.path, by_name.collect())?;
+        // An export that has failed, or has yet to finish, leaves such a file.
+        ensure!(!keys.is_empty(), "{} has no keys", self.path.display());
         let count = keys.len();
         *lock(&self.keys) = keys;
         Ok(count)
     }
 
     pub fn with_key(&self, offer: &[u8]) -> Option<Arc<User>> {
-        let keys = lock(&self.keys);
-        keys.iter()
-            .find(|(key, _)| offer.ct_eq(key.as_bytes()).into())
-            .map(|(_, user)| user.clone())
+        lock(&self.keys).get(&hash(offer)).cloned()
     }
+}
 
-    pub fn any_key(&self, test: impl Fn(&str) -> bool) -> bool {
-        lock(&self.keys).iter().any(|(key, _)| test(key))
+/// A user who is among `known` keeps the count of their sequences in progress.
+fn read_keys(path: &Path, mut known: HashMap<String, Arc<User>>) -> Result<Keys> {
+    let text = read_text(path)?.replace("\r\n", "\n");
+    let mut keys = Keys::new();
+    for (line, number) in text.split(['\n', '\r']).zip(1..) {
+        let place = || format!("{}, line {number}", path.display());
+        let Some((name, key)) = entry(line).with_context(place)? else { continue };
+        let user = known.entry(name.into()).or_insert_with(|| {
+            let places = [(); 2].map(|()| Arc::new(Semaphore::new(USER_SEQUENCES)));
+            Arc::new(User { name: name.into(), places })
+        });
+        let earlier = keys.insert(hash(key.as_bytes()), user.clone());
+        ensure!(earlier.is_none(), "{}: an earlier line has this key", place());
     }
+    Ok(keys)
+}
+
+fn hash(key: &[u8]) -> [u8; 32] {
+    digest(&SHA256, key).as_ref().try_into().expect("the hash has 32 bytes")
 }
 
 /// No error shows the line, since any word of it may be a key.
@@ -88,16 +95,9 @@ fn entry(line: &str) -> Result<Option<(&str, String)>> {
 }
 
 impl User {
-    /// The cache salt of a request that asks for `own`. Its first byte is in no UTF-8 text, so no
-    /// request can ask for a user's.
-    pub fn salt(&self, own: &[u8]) -> Vec<u8> {
-        let hash = digest(&SHA256, &[self.name.as_bytes(), b"\0", own].concat());
-        [&[0xff], hash.as_ref()].concat()
-    }
-
     /// The scheduler takes all of a user's requests for one client's, on every proxy.
     pub fn group(&self) -> u64 {
-        bytemuck::pod_read_unaligned::<u64>(&self.salt(b"")[1..9]) | 1
+        bytemuck::pod_read_unaligned::<u64>(&cache_salt(&self.name, b"")[1..9]) | 1
     }
 
     /// Keeps one user from filling the queue.
@@ -132,6 +132,8 @@ mod tests {
         );
         for (text, cause) in [
             ("a k\nsecret", "line 2: expected a name and a key"),
+            ("", "has no keys"),
+            ("# a secret\r\n", "has no keys"),
             ("a b secret", "line 1: expected"),
             ("a secret\nb secret", "line 2: an earlier line has this key"),
             ("a\" secret", "line 1: a name is"),
@@ -143,7 +145,7 @@ mod tests {
             assert_eq!(name("k3").as_deref(), Some("b@c.d"));
         }
         let held = users.with_key(b"k2").unwrap().take_places(USER_SEQUENCES, false).unwrap();
-        write("zoë k4");
+        write("# Saved on an old Mac\rzoë k4\r");
         assert_eq!((users.reread().unwrap(), name("k2")), (1, None));
         let user = users.with_key(b"k4").unwrap();
         assert!(user.take_places(1, false).is_err() && user.take_places(1, true).is_ok());

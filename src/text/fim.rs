@@ -6,8 +6,10 @@ use crate::model::Card;
 
 struct Format {
     family: &'static str,
-    /// What the model's name must hold, in lower case, if another family has the same markers.
-    named: &'static str,
+    /// Tells this family from a later one that has the same markers.
+    is_family: fn(&Card, &Tokenizer) -> bool,
+    /// Many models inherit markers with their tokenizer, and never saw them in training.
+    training: fn(&Card) -> Training,
     suffix_first: bool,
     prefix: &'static str,
     suffix: &'static str,
@@ -18,9 +20,19 @@ struct Format {
     repository: Option<Repository<&'static str>>,
 }
 
+/// Whether a model was trained on the markers that it has.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Training {
+    Known,
+    Unknown,
+    /// With the family's models that were, for a warning.
+    Unlikely(&'static str),
+}
+
 const STARCODER: Format = Format {
     family: "StarCoder",
-    named: "",
+    is_family: |_, _| true,
+    training: |_| Training::Known,
     suffix_first: false,
     prefix: "<fim_prefix>",
     suffix: "<fim_suffix>",
@@ -36,7 +48,8 @@ const STARCODER: Format = Format {
 static FORMATS: [Format; 7] = [
     Format {
         family: "Qwen2.5-Coder and CodeGemma",
-        named: "",
+        is_family: |_, _| true,
+        training: qwen_training,
         suffix_first: false,
         prefix: "<|fim_prefix|>",
         suffix: "<|fim_suffix|>",
@@ -57,7 +70,7 @@ static FORMATS: [Format; 7] = [
     },
     Format {
         family: "Mellum",
-        named: "mellum",
+        is_family: is_mellum,
         suffix_first: true,
         repository: Some(Repository { name: None, file: "<filename>", has_path_in_prefix: false }),
         ..STARCODER
@@ -65,7 +78,8 @@ static FORMATS: [Format; 7] = [
     STARCODER,
     Format {
         family: "Seed-Coder",
-        named: "",
+        is_family: |_, _| true,
+        training: |_| Training::Known,
         suffix_first: true,
         prefix: "<[fim-prefix]>",
         suffix: "<[fim-suffix]>",
@@ -75,7 +89,8 @@ static FORMATS: [Format; 7] = [
     },
     Format {
         family: "DeepSeek-Coder",
-        named: "",
+        is_family: |_, _| true,
+        training: |_| Training::Known,
         suffix_first: false,
         prefix: "<｜fim▁begin｜>",
         suffix: "<｜fim▁hole｜>",
@@ -85,7 +100,8 @@ static FORMATS: [Format; 7] = [
     },
     Format {
         family: "CodeLlama",
-        named: "",
+        is_family: |_, _| true,
+        training: |_| Training::Known,
         suffix_first: false,
         prefix: "▁<PRE>",
         suffix: "▁<SUF>",
@@ -95,7 +111,8 @@ static FORMATS: [Format; 7] = [
     },
     Format {
         family: "Codestral",
-        named: "",
+        is_family: |_, _| true,
+        training: codestral_training,
         suffix_first: true,
         prefix: "[PREFIX]",
         suffix: "[SUFFIX]",
@@ -108,7 +125,8 @@ static FORMATS: [Format; 7] = [
 /// Markers of no known family, which a GGUF names by their ids. They go in llama.cpp's order.
 static DECLARED: Format = Format {
     family: "the GGUF's own",
-    named: "",
+    is_family: |_, _| true,
+    training: |_| Training::Known,
     suffix_first: false,
     prefix: "",
     suffix: "",
@@ -116,6 +134,40 @@ static DECLARED: Format = Format {
     ends: &[],
     repository: None,
 };
+
+/// Mellum2 has an architecture of its own, and the first Mellum is a Llama. So are the small
+/// Granite Code models, which have these markers in StarCoder's order, but they alone have biases.
+fn is_mellum(card: &Card, tokenizer: &Tokenizer) -> bool {
+    match &*card.model_type {
+        "mellum" => true,
+        "llama" => !card.has_mlp_bias && tokenizer.id("<filename>").is_some(),
+        _ => false,
+    }
+}
+
+/// A Qwen Coder has the config and tokenizer of any other Qwen, so only its name can show it.
+fn qwen_training(card: &Card) -> Training {
+    // The last three are next-edit models that were made of a Coder.
+    let names = ["coder", "codegemma", "sweep", "zeta", "instinct"];
+    match &*card.model_type {
+        _ if names.iter().any(|name| card.is_named(name)) => Training::Known,
+        // Of the Gemmas, only CodeGemma has the markers.
+        "gemma" => Training::Known,
+        kind if kind.starts_with("qwen") && !kind.starts_with("qwen3_5") => {
+            Training::Unlikely("Qwen2.5-Coder or Qwen3-Coder")
+        }
+        _ => Training::Unknown,
+    }
+}
+
+/// Every model with Mistral's later Tekken tokenizer has the markers. Codestral's is much smaller.
+fn codestral_training(card: &Card) -> Training {
+    const CODESTRAL_VOCABULARY: usize = 32_768;
+    match card.is_named("codestral") || card.vocab_size == CODESTRAL_VOCABULARY {
+        true => Training::Known,
+        false => Training::Unlikely("Codestral"),
+    }
+}
 
 impl Format {
     fn names(&self) -> impl Iterator<Item = &'static str> {
@@ -212,8 +264,8 @@ impl Fim {
     pub fn find(tokenizer: &Tokenizer, card: &Card) -> Option<Self> {
         // A tokenizer that is shared within a family may have markers for which a model has no row.
         let id = |name| tokenizer.id(name).filter(|&id| (id as usize) < card.vocab_size);
-        let known =
-            FORMATS.iter().filter(|format| card.is_named(format.named)).find_map(|format| {
+        let known = FORMATS.iter().filter(|format| (format.is_family)(card, tokenizer)).find_map(
+            |format| {
                 Some(Self {
                     format,
                     prefix: id(format.prefix)?,
@@ -225,7 +277,8 @@ impl Fim {
                     ends: format.names().filter_map(id).collect(),
                     repository: format.repository.and_then(|markers| markers.with_ids(id)),
                 })
-            });
+            },
+        );
         known.or(card.fim_tokens.map(|ids @ [prefix, suffix, middle]| Self {
             format: &DECLARED,
             prefix,
@@ -260,6 +313,10 @@ impl Fim {
 
     pub fn is_spaced(&self) -> bool {
         self.format.is_spaced()
+    }
+
+    pub fn training(&self, card: &Card) -> Training {
+        (self.format.training)(card)
     }
 
     pub fn family(&self) -> &'static str {

@@ -45,10 +45,7 @@ use std::sync::Arc;
 
 use crate::generation::Error;
 use crate::model::Card;
-use fim::{Fim, Written};
-
-/// Qwen's models for code have one of these in their names, as do the next-edit models made of them.
-const CODER_NAMES: [&str; 4] = ["coder", "sweep", "zeta", "instinct"];
+use fim::{Fim, Training, Written};
 
 /// All of a model but its weights.
 pub struct TextModel {
@@ -98,16 +95,30 @@ impl TextModel {
 
     /// Why the model may not fill in the middle, although it has the markers.
     pub fn fim_warning(&self) -> Option<String> {
-        let Card { name, model_type, .. } = &self.card;
-        let is_coder = CODER_NAMES.iter().any(|coder| self.card.is_named(coder));
-        let is_older_qwen = model_type.starts_with("qwen") && !model_type.starts_with("qwen3_5");
-        (self.fim.is_some() && is_older_qwen && !is_coder).then(|| {
-            format!(
-                "every Qwen model has the markers for filling in the middle, but only the Coder \
-                 ones were trained on them, and {name} is not named as one; if its suggestions \
-                 are poor, serve Qwen2.5-Coder or Qwen3-Coder"
-            )
-        })
+        let Training::Unlikely(trained) = self.fim_training()? else { return None };
+        Some(format!(
+            "{} has its family's markers for filling in the middle, but only some of the family \
+             were trained on them, and it is not named as one; if its suggestions are poor, serve \
+             {trained}",
+            self.card.name
+        ))
+    }
+
+    /// How well the model suits a request at a cursor, where 0 is best. Among those that may not
+    /// have been trained for it, a base model goes first: it can be a Coder in a renamed folder.
+    pub fn fim_rank(&self) -> u8 {
+        match (self.fim_training(), self.is_tuned_for_chat) {
+            (Some(Training::Known), _) => 0,
+            (Some(Training::Unknown), false) => 1,
+            (Some(Training::Unlikely(_)), false) => 2,
+            (Some(Training::Unknown), true) => 3,
+            (Some(Training::Unlikely(_)), true) => 4,
+            (None, _) => 5,
+        }
+    }
+
+    fn fim_training(&self) -> Option<Training> {
+        self.fim.as_ref().map(|fim| fim.training(&self.card))
     }
 
     /// A prompt that its client has laid out: markers written in it become their tokens.

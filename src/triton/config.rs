@@ -4,20 +4,22 @@ use std::collections::BTreeMap;
 use std::fmt::Write;
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow};
-use clap::Command;
+use anyhow::{Context, Result, bail};
 use serde_json::{Value, json};
 
-use crate::flags::{self, Flags};
+use crate::config::Options;
+use crate::config::setting::{Assignment, Layer, Origin, from_variables};
 use crate::model::pbtxt;
 use crate::options::EngineOptions;
-use crate::wire::schema::{INPUTS, IS_RETURN_EVENTS, MAX_ROWS, OUTPUTS, Port, WINGBEAT_FIELDS};
+use crate::triton_folder::ModelFolder;
+use crate::wire::schema::{
+    INPUTS, IS_RETURN_EVENTS, MAX_ROWS, OUTPUTS, Port, RESPONSE_INPUT_LENGTHS, WINGBEAT_FIELDS,
+};
 use crate::wire::{DataType, STREAMING_MODEL, STREAMING_SUFFIX};
 
-/// Each of the engine's flags is also a parameter, under its name without the leading dashes.
-pub fn engine_parameters() -> Command {
-    flags::command_of::<EngineOptions>().no_binary_name(true)
-}
+/// The tensors that earlier releases did not write, oldest first, and the list that each is in.
+const LATER_PORTS: [(&str, &Port); 2] =
+    [("input", WINGBEAT_FIELDS), ("output", RESPONSE_INPUT_LENGTHS)];
 
 /// The first model's parameter that lists the repository's others in order, for `wingbeat launch`.
 pub const OTHER_MODELS: &str = "other-models";
@@ -35,26 +37,50 @@ pub fn render(name: &str, parameters: &[(String, String)]) -> String {
             .ok();
     }
     for (list, ports) in [("input", INPUTS), ("output", OUTPUTS)] {
-        let listed = ports.iter().filter(|&&port| port != WINGBEAT_FIELDS);
+        let listed = ports.iter().filter(|&&port| !LATER_PORTS.contains(&(list, port)));
         let lines: Vec<_> = listed.map(|port| format!("  {}", declaration(port))).collect();
         write!(text, "\n{list} [\n{}\n]\n", lines.join(",\n")).ok();
     }
-    // This comes last, so that a new config equals an upgraded one.
-    text + &own_fields_line()
+    // These come last, so that a new config equals an upgraded one.
+    text + &LATER_PORTS.map(added_line).concat()
 }
 
 /// Brings the text of a config from an earlier release up to date, and keeps all that it says.
 /// FauxPilot's configs, and those that leave their inputs to the backend, need no change.
 pub fn upgrade(text: &str) -> Result<String> {
-    let inputs = pbtxt::input_names(text)?;
-    let has = |port: &Port| inputs.iter().any(|name| name == port.name);
-    let is_behind = has(IS_RETURN_EVENTS) && !has(WINGBEAT_FIELDS);
-    Ok(if is_behind { text.to_owned() + &own_fields_line() } else { text.into() })
+    let has = |list, port: &Port| {
+        pbtxt::tensor_names(text, list).map(|names| names.iter().any(|name| name == port.name))
+    };
+    let mut upgraded = text.to_owned();
+    for (list, port) in LATER_PORTS {
+        let lists_any = !pbtxt::tensor_names(text, list)?.is_empty();
+        if has("input", IS_RETURN_EVENTS)? && lists_any && !has(list, port)? {
+            upgraded += &added_line((list, port));
+        }
+    }
+    Ok(upgraded)
 }
 
 /// Protobuf's text format adds a field that is written again to the list that it already has.
-fn own_fields_line() -> String {
-    format!("\ninput {}\n", declaration(WINGBEAT_FIELDS))
+fn added_line((list, port): (&str, &Port)) -> String {
+    format!("\n{list} {}\n", declaration(port))
+}
+
+/// Whether `present` is what some release of `init` wrote for the same settings as `new`. Their
+/// spelling may differ, as `1024MiB` does from `1GiB`.
+pub fn is_equivalent(present: &str, new: &str) -> bool {
+    let meaning = |text: &str| {
+        let mut parameters = pbtxt::parameters(text).ok()?;
+        let others = parameters.remove(OTHER_MODELS);
+        let layer = parameter_layer(parameters);
+        let options = EngineOptions::from_layer(&layer).ok()?;
+        // `render` writes each parameter on a line of its own, with no comment after it.
+        let is_parameter = |line: &str| line.starts_with("parameters {") && line.ends_with("} }");
+        let upgraded = upgrade(text).ok()?;
+        let rest = upgraded.lines().filter(|line| !is_parameter(line)).map(String::from);
+        Some((options, Vec::from_iter(layer.into_keys()), others, Vec::from_iter(rest)))
+    };
+    meaning(present).is_some_and(|present| Some(present) == meaning(new))
 }
 
 fn declaration(port: &Port) -> String {
@@ -111,62 +137,87 @@ fn config_type(port: &Port) -> String {
 
 /// The settings that the backend reads from a model's config.
 #[derive(Debug, PartialEq)]
-pub struct ModelConfig {
+pub struct BackendConfig {
     pub engine: EngineOptions,
     pub streams: bool,
     pub start_token: Option<u32>,
     pub end_token: Option<u32>,
 }
 
-/// A config with either of these parameters was written for FasterTransformer.
-pub const FASTERTRANSFORMER_PARAMETERS: [&str; 2] = ["model_checkpoint_path", "tensor_para_size"];
+/// Such a config's other parameters describe its weights, and the model's loader reads them.
+pub fn is_for_fastertransformer(parameters: &BTreeMap<String, String>) -> bool {
+    ["model_checkpoint_path", "tensor_para_size"].iter().any(|&key| parameters.contains_key(key))
+}
 
-impl ModelConfig {
-    /// `folder` is the directory that holds the config.
-    pub fn read(config: &Value, folder: &Path) -> Result<Self> {
+impl BackendConfig {
+    /// `path` is the folder that holds the config, and `version` the one that is being loaded.
+    pub fn read(config: &Value, path: &Path, version: u64) -> Result<Self> {
+        let text = |value: &Value| value.as_str().unwrap_or("").trim().to_owned();
         let listed = config["parameters"].as_object().into_iter().flatten();
-        let mut parameters: BTreeMap<&str, &str> = listed
-            .map(|(key, value)| (key.as_str(), value["string_value"].as_str().unwrap_or("").trim()))
-            .collect();
+        let folder = ModelFolder {
+            path: path.into(),
+            version,
+            filename: text(&config["default_model_filename"]),
+            parameters: listed.map(|(key, it)| (key.clone(), text(&it["string_value"]))).collect(),
+        };
+        let mut parameters = folder.parameters.clone();
         let mut token = |key| {
-            let text = parameters.remove(key);
-            let id = text.map(str::parse).transpose();
+            let id = parameters.remove(key).map(|text| text.parse()).transpose();
             id.with_context(|| format!("the parameter {key} must be a token id"))
         };
         let (start_token, end_token) = (token("start_id")?, token("end_id")?);
-        // Such a config's other parameters describe its weights, and the model's loader reads them.
-        let is_checkpoint = FASTERTRANSFORMER_PARAMETERS.iter().any(|k| parameters.contains_key(k));
-        let mut flags: Flags = parameters
-            .into_iter()
-            .map(|(key, value)| (key.replace('_', "-"), value.into()))
-            .collect();
-        flags.remove(OTHER_MODELS);
-        if is_checkpoint {
-            flags = flags::of::<EngineOptions>(&flags);
-            let folder = folder.to_str().context("the path is not UTF-8")?;
-            flags.entry("model".into()).or_insert(folder.into());
+        let (is_fastertransformers, mut layer) =
+            (is_for_fastertransformer(&parameters), parameter_layer(parameters));
+        layer.remove(OTHER_MODELS);
+        if !is_fastertransformers {
+            layer.keys().try_for_each(|name| check_parameter_name(name))?;
         }
-        let engine = flags::parse(&flags).map_err(|problem| {
-            anyhow!("in the parameters: {}", problem.replace("argument", "parameter"))
-        })?;
+        let variables = from_variables(&EngineOptions::flags());
+        let mut engine = EngineOptions::from_layer(&variables.into_iter().chain(layer).collect())?;
+        if let Some(source) = folder.source() {
+            engine.name = folder.model_parameter().and_then(|(name, _)| name).map(Into::into);
+            engine.source = Some(source);
+        } else if is_fastertransformers || (engine.source.is_none() && folder.version_has_files()) {
+            // Files that are no checkpoint must fail to load, not give way to the default model.
+            let path = folder.version_path();
+            engine.name = None;
+            engine.source = Some(path.to_str().context("the path is not UTF-8")?.into());
+        }
         let streams = config["model_transaction_policy"]["decoupled"] == true;
         Ok(Self { engine, streams, start_token, end_token })
     }
 }
 
+/// Each of the engine's flags is also a parameter, in whose name `_` may stand for `-`.
+fn parameter_layer(parameters: BTreeMap<String, String>) -> Layer {
+    let assignment = |text| Assignment { text, origin: Origin::Parameter };
+    parameters.into_iter().map(|(key, text)| (key.replace('_', "-"), assignment(text))).collect()
+}
+
+fn check_parameter_name(name: &str) -> Result<()> {
+    if EngineOptions::setting(name).is_some() {
+        return Ok(());
+    }
+    let known = EngineOptions::SETTINGS.iter().map(|setting| setting.name);
+    let scored = known.map(|known| (strsim::jaro(name, known), known));
+    match scored.max_by(|a, b| a.0.total_cmp(&b.0)) {
+        Some((0.7.., known)) => bail!("unknown parameter '{name}'; a similar one is '{known}'"),
+        _ => bail!("unknown parameter '{name}'"),
+    }
+}
+
 #[cfg(test)]
 mod tests {
-    use clap::FromArgMatches;
-
     use super::*;
     use crate::wire::UNARY_MODEL;
 
-    fn read(parameters: &[(&str, &str)]) -> Result<ModelConfig> {
+    fn read(parameters: &[(&str, &str)]) -> Result<BackendConfig> {
         let entry = |&(key, value): &(&str, &str)| (key.into(), json!({"string_value": value}));
         let parameters: serde_json::Map<_, _> = parameters.iter().map(entry).collect();
-        ModelConfig::read(
+        BackendConfig::read(
             &json!({"parameters": parameters}),
             Path::new("/models/fastertransformer"),
+            2,
         )
     }
 
@@ -179,15 +230,40 @@ mod tests {
             ("no-speculation", "True"),
             ("no_prefix_cache", "false"),
         ]);
-        let flags = "--model a/b --kv-cache-size 1MiB --max-batch-tokens 61 --no-speculation";
-        let matches = engine_parameters().get_matches_from(flags.split(' '));
-        assert_eq!(options.unwrap().engine, EngineOptions::from_arg_matches(&matches).unwrap());
+        let expected = EngineOptions {
+            source: Some("a/b".into()),
+            kv_cache_size: Some(1 << 20),
+            max_batch_tokens: Some(61),
+            no_speculation: true,
+            ..EngineOptions::default()
+        };
+        assert_eq!(options.unwrap().engine, expected);
+    }
+
+    #[test]
+    fn every_setting_is_written_as_it_is_read() {
+        let given = [
+            ("model", "code=a/b"),
+            ("device", "cuda:0,1"),
+            ("dtype", "f16"),
+            ("quantize", "int4"),
+            ("threads", "3"),
+            ("kv-cache-size", "1536MiB"),
+            ("memory-share", "40"),
+            ("max-batch-tokens", "61"),
+            ("max-requests", "7"),
+            ("no-prefix-cache", "true"),
+            ("no-speculation", "true"),
+        ];
+        assert_eq!(given.len(), EngineOptions::SETTINGS.len());
+        let written = read(&given).unwrap().engine.parameters();
+        assert_eq!(written, given.map(|(name, text)| (name.to_owned(), text.to_owned())));
     }
 
     #[test]
     fn a_bad_parameter_is_named() {
         for (parameter, expected) in [
-            (("dtyp", "f32"), "'dtyp' found; tip: a similar parameter exists: 'dtype'"),
+            (("dtyp", "f32"), "unknown parameter 'dtyp'; a similar one is 'dtype'"),
             (("dtype", "f64"), "use auto, bf16, f16 or f32"),
             (("no-speculation", "perhaps"), "'no-speculation"),
             (("end_id", "-1"), "end_id must be a token id"),
@@ -202,7 +278,7 @@ mod tests {
         let parameters =
             [("tensor_para_size", "2"), ("head_num", "16"), ("end_id", "50256"), ("threads", "3")];
         let settings = read(&parameters).unwrap();
-        assert_eq!(settings.engine.model.as_deref(), Some("/models/fastertransformer"));
+        assert_eq!(settings.engine.source(), "/models/fastertransformer/2");
         assert_eq!((settings.engine.threads, settings.end_token), (Some(3), Some(50256)));
     }
 

@@ -1,4 +1,5 @@
-//! Models with equal settings share one engine, which lives as long as any of them is loaded.
+//! Models with the same weights and settings share one engine, which lives as long as any of them
+//! is loaded.
 
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
@@ -10,6 +11,7 @@ use super::grammars::GrammarThreads;
 use super::metrics;
 use super::owned_thread::OwnedThread;
 use crate::engine::Engine;
+use crate::identity::{Fingerprint, Identity};
 use crate::model::{Card, Checkpoint};
 use crate::options::EngineOptions;
 use crate::startup::{Started, start_engine};
@@ -27,6 +29,8 @@ pub struct SharedEngine {
     pub editor_context: usize,
     /// The fingerprint of the model's tokenizer, if it has one.
     pub tokenizer: Option<u64>,
+    fingerprint: Fingerprint,
+    checkpoint: Checkpoint,
     pub grammars: GrammarThreads,
     _metrics: OwnedThread<()>,
     _watch: Option<OwnedThread<()>>,
@@ -35,22 +39,32 @@ pub struct SharedEngine {
 /// The lock is held through a load, since Triton initializes its models in parallel.
 static ENGINES: Mutex<Vec<(EngineOptions, Weak<SharedEngine>)>> = Mutex::new(Vec::new());
 
-pub fn engine_for(options: &EngineOptions) -> Result<Arc<SharedEngine>> {
-    let checkpoint = Checkpoint::locate(options.source())?;
-    let key = identity(options);
+/// Also gives the model's identity, whose names may differ among the models that share an engine.
+pub fn engine_for(options: &EngineOptions) -> Result<(Arc<SharedEngine>, Identity)> {
     let mut engines = lock(&ENGINES);
     engines.retain(|(_, engine)| engine.strong_count() > 0);
+    let checkpoint = Checkpoint::locate(options.source())?;
+    let (card, tokenizer) = (checkpoint.card()?, checkpoint.tokenizer_fingerprint());
+    let identity = checkpoint.identity(options.name())?;
+    let device = Some(options.device());
+    let key = EngineOptions { name: None, source: None, device, ..options.clone() };
+    let is_same_model = |shared: &Arc<SharedEngine>| {
+        Some(shared.fingerprint) == identity.fingerprint
+            && shared.tokenizer == tokenizer
+            && shared.card == Card { name: shared.card.name.clone(), ..card.clone() }
+            && shared.checkpoint.has_same_weights(&checkpoint)
+    };
     let equal = engines.iter().filter(|(other, _)| *other == key);
-    let mut equal = equal.filter_map(|(_, engine)| engine.upgrade());
-    if let Some(shared) = equal.find(|shared| shared.engine.health().is_ok()) {
-        return Ok(shared);
+    let live = equal.filter_map(|(_, engine)| engine.upgrade());
+    if let Some(shared) = live.filter(|shared| shared.engine.health().is_ok()).find(is_same_model) {
+        return Ok((shared, identity));
     }
-    let card = checkpoint.card()?;
-    let tokenizer = checkpoint.tokenizer_fingerprint();
-    let Started { engine, editor_context } = start_engine(options, &checkpoint)?;
+    let Started { engine, editor_context, fingerprint } = start_engine(options, &checkpoint)?;
+    // The weights may have been downloaded only just now.
+    let identity = Identity { fingerprint: Some(fingerprint), ..identity };
     let engine = Arc::new(engine);
-    let _metrics =
-        metrics::publish(Arc::clone(&engine), options.name().unwrap_or(&card.name).into())?;
+    let label = options.name().unwrap_or(&card.name).into();
+    let _metrics = metrics::publish(Arc::clone(&engine), label, fingerprint)?;
     let exits = std::env::var(EXIT_VARIABLE).is_ok_and(|value| value == "1");
     let _watch = exits.then(|| exit_on_fault(Arc::clone(&engine))).transpose()?;
     let grammars = GrammarThreads::new(Arc::clone(&engine), options);
@@ -59,12 +73,14 @@ pub fn engine_for(options: &EngineOptions) -> Result<Arc<SharedEngine>> {
         card,
         editor_context,
         tokenizer,
+        fingerprint,
+        checkpoint,
         grammars,
         _metrics,
         _watch,
     });
     engines.push((key, Arc::downgrade(&shared)));
-    Ok(shared)
+    Ok((shared, identity))
 }
 
 /// Stops Triton once the engine has failed for good: only a new process gets a lost GPU back.
@@ -79,14 +95,4 @@ fn exit_on_fault(engine: Arc<Engine>) -> Result<OwnedThread<()>> {
             }
         }
     })
-}
-
-/// Gives each folder one spelling, so that equal options compare equal. A FauxPilot checkpoint is
-/// named by its repository or by the model's folder within it.
-fn identity(options: &EngineOptions) -> EngineOptions {
-    let name = std::path::Path::new(options.source());
-    let inner = name.join(crate::wire::UNARY_MODEL).canonicalize();
-    let folder = inner.or_else(|_| name.canonicalize()).unwrap_or_else(|_| name.into());
-    let model = Some(folder.to_string_lossy().into_owned());
-    EngineOptions { model, device: Some(options.device()), ..options.clone() }
 }

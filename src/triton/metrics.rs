@@ -10,6 +10,7 @@ use crossbeam_channel::{Receiver, RecvTimeoutError};
 use super::api::{Family, Metric, MetricKind};
 use super::owned_thread::OwnedThread;
 use crate::engine::{Engine, Finished, Histogram, Stats};
+use crate::identity::Fingerprint;
 use crate::metrics::{ENGINE_METRICS, EngineMetric, Value};
 
 const INTERVAL: Duration = Duration::from_millis(500);
@@ -33,23 +34,39 @@ static REFRESHES: LazyLock<Option<Family>> = LazyLock::new(|| {
     family(MetricKind::Counter, "wingbeat_metrics_refreshes_total", help)
 });
 
+static MODEL_INFO: LazyLock<Option<Family>> = LazyLock::new(|| {
+    family(MetricKind::Gauge, "wingbeat_model_info", "The engines that hold these weights")
+});
+
 fn family(kind: MetricKind, name: &str, help: &str) -> Option<Family> {
     Family::new(kind, name, help).inspect_err(|error| log::warn!("no metric {name}: {error}")).ok()
 }
 
 /// Publishes under the label `model` until the result is dropped.
-pub fn publish(engine: Arc<Engine>, model: String) -> Result<OwnedThread<()>> {
+pub fn publish(
+    engine: Arc<Engine>,
+    model: String,
+    fingerprint: Fingerprint,
+) -> Result<OwnedThread<()>> {
     OwnedThread::start("wingbeat-metrics", move |stop| {
-        if let Err(error) = keep_publishing(&engine, &model, &stop) {
+        if let Err(error) = keep_publishing(&engine, &model, fingerprint, &stop) {
             log::error!("cannot publish metrics: {error}");
         }
     })
 }
 
-fn keep_publishing(engine: &Engine, model: &str, stop: &Receiver<()>) -> Result<()> {
+fn keep_publishing(
+    engine: &Engine,
+    model: &str,
+    fingerprint: Fingerprint,
+    stop: &Receiver<()>,
+) -> Result<()> {
     let series = FAMILIES.iter().map(|(value, family)| Series::new(*value, family, model));
     let series = series.collect::<Result<Vec<_>>>()?;
     let refreshes = REFRESHES.as_ref().map(|all| all.series(&[("model", model)])).transpose()?;
+    let labels = [("model", model), ("fingerprint", &fingerprint.to_string())];
+    let info = MODEL_INFO.as_ref().map(|all| all.series(&labels)).transpose()?;
+    info.iter().try_for_each(|engines| engines.add(1.0))?;
     let mut published = Stats::default();
     loop {
         let stats = engine.stats();
@@ -57,9 +74,14 @@ fn keep_publishing(engine: &Engine, model: &str, stop: &Receiver<()>) -> Result<
         published = stats;
         refreshes.iter().try_for_each(|count| count.add(1.0))?;
         if stop.recv_timeout(INTERVAL) != Err(RecvTimeoutError::Timeout) {
-            return Ok(());
+            break;
         }
     }
+    // Engines with the same label add up in one series, which lasts as long as any of them. A
+    // reload starts the new engine before it stops the old, so the old one's part is taken out.
+    let mut gauges = series.iter().filter(|series| matches!(series.value, Value::Gauge(_)));
+    gauges.try_for_each(|series| series.advance(&published, &Stats::default()))?;
+    info.iter().try_for_each(|engines| engines.add(-1.0))
 }
 
 /// The series that show one metric of one engine.

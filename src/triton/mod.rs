@@ -10,6 +10,7 @@ mod metrics;
 mod owned_thread;
 mod panics;
 mod pending;
+mod reload;
 mod responder;
 mod served;
 mod sys;

@@ -1,7 +1,7 @@
 //! The responses to one request.
 
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
 
@@ -9,13 +9,17 @@ use super::api::{Code, Request, Responses, TritonError};
 use crate::generation::{Error, Event};
 use crate::sync::lock;
 use crate::wire::probe::BACKEND_INFO;
-use crate::wire::{DRAINING, Failure, Response, ResponseBuilder, WireTensor, schema};
+use crate::wire::{
+    DRAINING, Failure, MODEL_IDENTITY, Response, ResponseBuilder, WireTensor, schema,
+};
 
 /// A request that the backend has taken. It is answered exactly once, if only by being dropped.
 pub struct PendingRequest {
     responses: Responses,
     wanted: Vec<String>,
     streams: bool,
+    /// The model's identity, until a response has carried it.
+    identity: Mutex<Option<Arc<str>>>,
     /// Setting this cancels any rows that still run. A ticket sets it, and so does the last
     /// response.
     unwanted: AtomicBool,
@@ -52,6 +56,7 @@ impl PendingRequest {
             responses: request.responses()?,
             wanted: request.wanted_outputs()?,
             streams,
+            identity: Mutex::default(),
             unwanted: AtomicBool::new(false),
             open: Mutex::new(Some(Open { request, rows: 0, answer: None })),
         })
@@ -60,6 +65,11 @@ impl PendingRequest {
     pub fn inputs(&self) -> Result<Vec<WireTensor>, Error> {
         let inputs = lock(&self.open).as_ref().expect("read before answering").request.inputs();
         inputs.unwrap_or_else(|error| Err(Error::Internal(error.to_string())))
+    }
+
+    /// Has the first response say which model is answering.
+    pub fn identify_with(&self, identity: Arc<str>) {
+        *lock(&self.identity) = Some(identity);
     }
 
     /// Sets the builder that gathers the events of the request's `rows` rows.
@@ -128,6 +138,10 @@ impl PendingRequest {
             let filled = (outputs.iter())
                 .filter(|tensor| self.wanted.iter().any(|name| name == tensor.port.name))
                 .try_for_each(|tensor| response.add(tensor))
+                .and_then(|()| match lock(&self.identity).take() {
+                    Some(identity) => response.set_parameter(MODEL_IDENTITY, &identity),
+                    None => Ok(()),
+                })
                 .and_then(|()| match place {
                     Place::Draining => response.mark(DRAINING),
                     Place::Probed(info) => response.set_parameter(BACKEND_INFO, info),

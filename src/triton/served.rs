@@ -5,10 +5,11 @@ use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use anyhow::Result;
 
 use super::api::{Model, Request};
-use super::config::{self, ModelConfig};
+use super::config::{self, BackendConfig};
 use super::engines::{SharedEngine, engine_for};
 use super::grammars::Submission;
 use super::pending::PendingRequest;
+use super::reload::mark_for_reload;
 use super::responder::Responder;
 use crate::generation::Event;
 use crate::sync::lock;
@@ -24,6 +25,8 @@ pub struct Served {
     streams: bool,
     /// The [`BackendInfo`] that answers a probe, as JSON.
     info: String,
+    /// The model's identity, as JSON.
+    identity: Arc<str>,
     /// The requests that can be cancelled by ticket, and some that have ended.
     tickets: Mutex<Vec<(u64, Weak<PendingRequest>)>>,
 }
@@ -43,8 +46,12 @@ impl Served {
                 WINGBEAT_FIELDS.name
             );
         }
-        let settings = ModelConfig::read(&config, &model.folder()?)?;
-        let shared = engine_for(&settings.engine)?;
+        let (folder, version) = (model.folder()?, model.version()?);
+        let settings = BackendConfig::read(&config, &folder, version)?;
+        let (shared, identity) = engine_for(&settings.engine)?;
+        log::info!("version {version} of {} is {identity}", config["name"]);
+        mark_for_reload(&folder.join(version.to_string()));
+        let identity = serde_json::to_string(&identity)?.into();
         let card = &shared.card;
         let defaults = Defaults {
             start_token: settings.start_token.or(card.start_token),
@@ -57,7 +64,14 @@ impl Served {
             fields_version: fields::VERSION,
             takes_fields: config::declared_input(&config, WINGBEAT_FIELDS).is_some(),
         })?;
-        Ok(Self { shared, defaults, streams: settings.streams, info, tickets: Mutex::default() })
+        Ok(Self {
+            shared,
+            defaults,
+            streams: settings.streams,
+            info,
+            identity,
+            tickets: Mutex::default(),
+        })
     }
 
     pub fn health(&self) -> Result<()> {
@@ -72,6 +86,9 @@ impl Served {
             Ok(inputs) => Call::read(&inputs, &self.defaults, engine.bounds()),
             Err(error) => Call::Refused(ResponseBuilder::failed(error)),
         };
+        if beats || matches!(call, Call::Probe) {
+            pending.identify_with(self.identity.clone());
+        }
         match call {
             Call::Probe => {
                 let health = engine.health().map(|()| engine.bounds());

@@ -4,6 +4,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
+use serde::de::DeserializeOwned;
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
 use tonic::Status;
@@ -25,8 +26,6 @@ pub type Arrival = Option<Result<ModelStreamInferResponse, Status>>;
 pub struct Connection {
     endpoint: Arc<Endpoint>,
     pub address: Arc<str>,
-    /// The streaming model that the calls go to.
-    pub model: Arc<str>,
     /// The channel, and when it was made.
     channel: Arc<Mutex<(Instant, Channel)>>,
     /// Each task that has a call open holds a receiver.
@@ -34,7 +33,7 @@ pub struct Connection {
 }
 
 impl Connection {
-    pub fn new(address: &str, model: &str) -> anyhow::Result<Self> {
+    pub fn new(address: &str) -> anyhow::Result<Self> {
         let address = address.trim().trim_start_matches("grpc://").trim_start_matches("http://");
         let usage = || format!("--triton takes the HOST:PORT of Triton's gRPC, not {address:?}");
         let endpoint = Endpoint::from_shared(format!("http://{address}")).with_context(usage)?;
@@ -47,7 +46,6 @@ impl Connection {
             channel: Arc::new(Mutex::new((Instant::now(), endpoint.connect_lazy()))),
             endpoint: Arc::new(endpoint),
             address: address.into(),
-            model: model.into(),
             callers: watch::Sender::new(()),
         })
     }
@@ -114,6 +112,17 @@ impl Connection {
     }
 }
 
+/// Reads a response's parameter that holds JSON.
+pub fn parameter<T: DeserializeOwned>(
+    arrival: &Arrival,
+    name: &'static str,
+) -> Result<Option<T>, Error> {
+    let response = arrival.iter().flatten().find_map(|outer| outer.infer_response.as_ref());
+    let found = response.and_then(|response| response.parameters.get(name));
+    let value = found.map(|parameter| serde_json::from_str(&parameter.string_param)).transpose();
+    value.map_err(|error| Error::invalid(name, error.to_string()))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -121,11 +130,10 @@ mod tests {
     #[tokio::test]
     async fn an_address_needs_a_host_and_a_port() {
         for good in ["localhost:8001", "grpc://triton:8001", "http://[::1]:8001/"] {
-            assert!(Connection::new(good, "m").is_ok(), "{good}");
+            assert!(Connection::new(good).is_ok(), "{good}");
         }
         for bad in ["localhost", "8001", "a b:1", "https://triton:8001", "triton:8001/v2"] {
-            let refused =
-                Connection::new(bad, "m").is_err_and(|e| e.to_string().contains("HOST:PORT"));
+            let refused = Connection::new(bad).is_err_and(|e| e.to_string().contains("HOST:PORT"));
             assert!(refused, "{bad}");
         }
     }

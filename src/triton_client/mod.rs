@@ -9,11 +9,13 @@
 //! request is cancelled by its ticket, in another call.
 
 mod connection;
+mod expected;
 mod grpc;
 mod probe;
 mod relay;
 mod route;
 
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
@@ -23,9 +25,10 @@ use tokio::time::timeout;
 
 use crate::editor_context;
 use crate::generation::{Error, ValidRequest};
-use crate::proxy::{Description, Events, Generator};
+use crate::proxy::{Description, Events, Generator, Submitted};
 use connection::Connection;
-use probe::Prober;
+pub use expected::ExpectedModel;
+use probe::{Probed, Prober};
 use relay::Relay;
 
 /// The calls that are winding down may hold up the exit for this long.
@@ -39,35 +42,48 @@ pub struct TritonClient {
 impl TritonClient {
     /// Connects when first used, and again after a fault. It must be called within the runtime.
     /// Triton's model must have one of the `tokenizers`, if any fingerprints are given.
-    pub fn new(address: &str, model: &str, tokenizers: Vec<u64>) -> anyhow::Result<Self> {
-        let connection = Connection::new(address, model)?;
-        Ok(Self { prober: Prober::new(connection.clone(), tokenizers.into()), connection })
+    pub fn new(
+        address: &str,
+        expected: ExpectedModel,
+        tokenizers: Vec<u64>,
+    ) -> anyhow::Result<Self> {
+        let connection = Connection::new(address)?;
+        Ok(Self {
+            prober: Prober::new(connection.clone(), expected, tokenizers.into()),
+            connection,
+        })
     }
 }
 
 impl Generator for TritonClient {
     fn describe(&self) -> BoxFuture<'_, Result<Description, Error>> {
         Box::pin(async {
-            let (bounds, backend) = self.prober.latest().await?;
+            let Probed { bounds, backend, fingerprint, .. } = self.prober.latest().await?;
             // A backend that names none is of the first release, whose default was the largest.
             let editor_context = backend.editor_context.unwrap_or(editor_context::LARGEST);
-            Ok(Description { bounds, editor_context })
+            Ok(Description { bounds, editor_context, fingerprint })
         })
     }
 
-    fn submit(&self, requests: Vec<ValidRequest>) -> BoxFuture<'_, Result<Vec<Events>, Error>> {
+    fn submit(&self, requests: Vec<ValidRequest>) -> BoxFuture<'_, Result<Submitted, Error>> {
         Box::pin(async {
-            let (_, backend) = self.prober.latest().await?;
+            let Probed { model, backend, .. } = self.prober.latest().await?;
+            let fingerprint = Arc::new(OnceLock::new());
             let start = |request: ValidRequest| -> Events {
                 // The channel never holds more than the request's `max_tokens` events.
                 let (events, mut receiver) = mpsc::unbounded_channel();
-                let (connection, tokenizers) =
-                    (self.connection.clone(), self.prober.tokenizers.clone());
-                self.connection
-                    .spawn(Relay { connection, tokenizers, request, events }.run(backend));
+                let relay = Relay {
+                    connection: self.connection.clone(),
+                    prober: self.prober.clone(),
+                    model: model.clone(),
+                    fingerprint: fingerprint.clone(),
+                    request,
+                    events,
+                };
+                self.connection.spawn(relay.run(backend));
                 Box::pin(stream::poll_fn(move |cx| receiver.poll_recv(cx)))
             };
-            Ok(requests.into_iter().map(start).collect())
+            Ok(Submitted { events: requests.into_iter().map(start).collect(), fingerprint })
         })
     }
 

@@ -1,4 +1,4 @@
-//! Asks the backend whether it would serve a request, and remembers what it said of its model.
+//! Finds the proxy's model in Triton, asks whether it would serve a request, and remembers the answer.
 
 use std::pin::pin;
 use std::sync::{Arc, Mutex};
@@ -9,23 +9,40 @@ use tokio::task::JoinError;
 use tokio::time::timeout;
 use tonic::Code;
 
-use super::connection::{Arrival, CANCEL_TIMEOUT, Connection};
+use super::connection::{CANCEL_TIMEOUT, Connection, parameter};
+use super::expected::{ExpectedModel, TritonModel};
 use super::grpc::ModelInferRequest;
 use super::route::Route;
 use crate::generation::{Bounds, Error};
+use crate::identity::{Fingerprint, Identity};
 use crate::sync::lock;
 use crate::wire::probe::{BACKEND_INFO, BackendInfo, check_tokenizer};
-use crate::wire::{self, event};
+use crate::wire::{self, MODEL_IDENTITY, event};
 
 const PROBE_TIMEOUT: Duration = Duration::from_secs(4);
 /// An older answer is asked for again, since Triton may come back with other settings.
 const ANSWER_LIFETIME: Duration = Duration::from_secs(2);
 
-type Probed = (Bounds, BackendInfo);
+#[derive(Clone)]
+pub struct Probed {
+    pub model: Arc<TritonModel>,
+    pub bounds: Bounds,
+    pub backend: BackendInfo,
+    pub fingerprint: Option<Fingerprint>,
+}
+
+/// Why one of Triton's models will not do, where another still may.
+enum Rejection {
+    /// Triton has not loaded a model of that name.
+    Absent(Error),
+    /// It is another model, or it cannot serve.
+    Unfit(Error),
+}
 
 #[derive(Clone)]
 pub struct Prober {
     connection: Connection,
+    expected: Arc<ExpectedModel>,
     /// The fingerprints that the tokenizer of Triton's model may have.
     pub tokenizers: Arc<[u64]>,
     /// The last probe's answer, and its time.
@@ -33,18 +50,18 @@ pub struct Prober {
 }
 
 impl Prober {
-    pub fn new(connection: Connection, tokenizers: Arc<[u64]>) -> Self {
-        Self { connection, tokenizers, known: Arc::default() }
+    pub fn new(connection: Connection, expected: ExpectedModel, tokenizers: Arc<[u64]>) -> Self {
+        Self { connection, expected: expected.into(), tokenizers, known: Arc::default() }
     }
 
-    /// Once an answer is known no request waits for another: the backend checks each one itself.
+    /// Once an answer is known no request waits for another: each call checks its model itself.
     pub async fn latest(&self) -> Result<Probed, Error> {
         if let Some((read, answer)) = lock(&self.known).as_mut() {
             if read.elapsed() > ANSWER_LIFETIME {
                 *read = Instant::now();
                 self.connection.spawn(self.clone().probe());
             }
-            return Ok(*answer);
+            return Ok(answer.clone());
         }
         self.fresh().await
     }
@@ -53,52 +70,75 @@ impl Prober {
         self.connection.spawn(self.clone().probe()).await.map_err(panicked)?
     }
 
+    /// Checks the identity in the first response to a request. The last probe may be out of date,
+    /// or have reached another replica.
+    pub async fn check(&self, model: &TritonModel, served: &Identity) -> Result<(), Error> {
+        self.expected.check(model, served).await.inspect_err(|_| *lock(&self.known) = None)
+    }
+
     async fn probe(self) -> Result<Probed, Error> {
         let (connection, asked) = (&self.connection, Instant::now());
         // The call outlives the verdict, as a Triton that has only stalled will still answer it.
-        let asking = connection.spawn(timeout(CANCEL_TIMEOUT, ask(connection.clone())));
+        let asking = connection.spawn(timeout(CANCEL_TIMEOUT, self.clone().find_model()));
         let answer = match timeout(PROBE_TIMEOUT, asking).await {
-            Ok(Ok(Ok(answer))) => answer.and_then(|(bounds, backend)| {
-                check_tokenizer(backend.tokenizer, &self.tokenizers).map(|()| (bounds, backend))
-            }),
+            Ok(Ok(Ok(answer))) => answer,
             Ok(Err(error)) => Err(panicked(error)),
             Ok(Ok(Err(_))) | Err(_) => Err(connection.hung(asked)),
         };
-        *lock(&self.known) = answer.as_ref().ok().map(|&answer| (Instant::now(), answer));
+        *lock(&self.known) = answer.as_ref().ok().map(|answer| (Instant::now(), answer.clone()));
         answer
     }
-}
 
-async fn ask(connection: Connection) -> Result<Probed, Error> {
-    let route = Route::new(fastrand::u64(..));
-    let message = ModelInferRequest::new(&connection.model, wire::probe());
-    let mut responses = pin!(route.call(connection.channel(), message));
-    let arrival = responses.next().await;
-    let backend = backend_info(&arrival);
-    let outputs = match arrival {
-        // Something took the connection, and then did not speak gRPC.
-        Some(Err(status)) if status.code() != Code::Unavailable => {
-            let hint = "check that this is its gRPC port, usually 8001";
-            Err(Error::Unavailable(format!("{}; {hint}", connection.broken(&status))))
+    /// Gives the first candidate that is the expected model.
+    async fn find_model(self) -> Result<Probed, Error> {
+        let (mut first_unfit, mut last_absent) = (None, None);
+        for model in &self.expected.candidates {
+            match self.ask(model).await? {
+                Ok(probed) => return Ok(probed),
+                Err(Rejection::Unfit(error)) => first_unfit = first_unfit.or(Some(error)),
+                Err(Rejection::Absent(error)) => last_absent = Some(error),
+            }
         }
-        arrival => connection.outputs(arrival),
-    };
-    responses.count().await;
-    event::decode_health(&outputs?).and_then(|bounds| Ok((bounds, backend?))).map_err(|error| {
-        match error {
+        Err(first_unfit.or(last_absent).expect("there is a candidate"))
+    }
+
+    /// The outer error is one that every other model would meet too.
+    async fn ask(&self, model: &Arc<TritonModel>) -> Result<Result<Probed, Rejection>, Error> {
+        let (connection, route) = (&self.connection, Route::new(fastrand::u64(..)));
+        let message = ModelInferRequest::new(model, wire::probe());
+        let mut responses = pin!(route.call(connection.channel(), message));
+        let arrival = responses.next().await;
+        responses.count().await;
+        let is_refused = matches!(&arrival, Some(Ok(it)) if !it.error_message.is_empty());
+        let unreadable = |error| match error {
             Error::Invalid { .. } => connection.unreadable(&error),
             other => other,
-        }
-    })
-}
-
-fn backend_info(arrival: &Arrival) -> Result<BackendInfo, Error> {
-    let response = arrival.iter().flatten().find_map(|outer| outer.infer_response.as_ref());
-    let Some(info) = response.and_then(|response| response.parameters.get(BACKEND_INFO)) else {
-        return Ok(BackendInfo::default());
-    };
-    serde_json::from_str(&info.string_param)
-        .map_err(|error| Error::invalid(BACKEND_INFO, error.to_string()))
+        };
+        let backend: BackendInfo =
+            parameter(&arrival, BACKEND_INFO).map_err(unreadable)?.unwrap_or_default();
+        let served: Option<Identity> = parameter(&arrival, MODEL_IDENTITY).map_err(unreadable)?;
+        let outputs = match arrival {
+            // Something took the connection, and then did not speak gRPC.
+            Some(Err(status)) if status.code() != Code::Unavailable => {
+                let hint = "check that this is its gRPC port, usually 8001";
+                return Err(Error::Unavailable(format!("{}; {hint}", connection.broken(&status))));
+            }
+            arrival => match connection.outputs(arrival) {
+                Err(error) if is_refused => return Ok(Err(Rejection::Absent(error))),
+                outputs => outputs?,
+            },
+        };
+        let verdict = async {
+            if let Some(served) = &served {
+                self.expected.check(model, served).await?;
+            }
+            check_tokenizer(backend.tokenizer, &self.tokenizers)?;
+            let bounds = event::decode_health(&outputs).map_err(unreadable)?;
+            let fingerprint = served.and_then(|served| served.fingerprint);
+            Ok(Probed { model: model.clone(), bounds, backend, fingerprint })
+        };
+        Ok(verdict.await.map_err(Rejection::Unfit))
+    }
 }
 
 fn panicked(error: JoinError) -> Error {

@@ -4,20 +4,23 @@
 //! hangs up on more than one in five minutes, and a balancer answers them itself.
 
 use std::pin::pin;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use futures_util::StreamExt;
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::time::timeout;
 
-use super::connection::{Arrival, CANCEL_TIMEOUT, Connection};
+use super::connection::{Arrival, CANCEL_TIMEOUT, Connection, parameter};
+use super::expected::TritonModel;
 use super::grpc::ModelInferRequest;
+use super::probe::Prober;
 use super::route::{Route, affinity};
 use crate::generation::{Error, Event, ValidRequest};
+use crate::identity::{Fingerprint, Identity};
 use crate::wire::probe::BackendInfo;
 use crate::wire::{
-    self, HEARTBEAT_INTERVAL, WITH_HEARTBEATS, WireTensor, ending_in, event, schema,
+    self, HEARTBEAT_INTERVAL, MODEL_IDENTITY, WITH_HEARTBEATS, WireTensor, ending_in, event, schema,
 };
 
 /// After this many heartbeats are missed in a row, Triton has hung. They are counted, not timed
@@ -26,8 +29,10 @@ const MOST_MISSED_BEATS: usize = 5;
 
 pub struct Relay {
     pub connection: Connection,
-    /// The fingerprints that the tokenizer of Triton's model may have.
-    pub tokenizers: Arc<[u64]>,
+    pub prober: Prober,
+    pub model: Arc<TritonModel>,
+    /// This is set to the fingerprint of the model that answers, before its first event.
+    pub fingerprint: Arc<OnceLock<Fingerprint>>,
     pub request: ValidRequest,
     pub events: UnboundedSender<Event>,
 }
@@ -54,14 +59,14 @@ impl Relay {
 
     /// Relays events until the last. If their reader goes first, or Triton hangs, it cancels.
     async fn call(&self, backend: BackendInfo) -> Result<Outcome, Error> {
-        let Self { connection, tokenizers, request, events } = self;
+        let Self { connection, prober, model, request, events, .. } = self;
         let (ticket, started) = (fastrand::u64(..), Instant::now());
-        let mut inputs = wire::request::encode(request, tokenizers, &backend)?;
+        let mut inputs = wire::request::encode(request, &prober.tokenizers, &backend)?;
         inputs.push(WireTensor::scalar(schema::TICKET, ticket));
         let route = Route::new(affinity(request));
         let asking = ModelInferRequest {
             id: WITH_HEARTBEATS.into(),
-            ..ModelInferRequest::new(&connection.model, inputs)
+            ..ModelInferRequest::new(model, inputs)
         };
         let mut responses = pin!(route.call(connection.channel(), asking));
         let (mut missed_beats, mut is_taken) = (0, false);
@@ -73,6 +78,12 @@ impl Relay {
             };
             missed_beats = if arrival.is_ok() { 0 } else { missed_beats + 1 };
             is_taken |= arrival.is_ok();
+            if let Ok(arrival) = &arrival
+                && let Err(error) = self.check_identity(arrival).await
+            {
+                events.send(ending_in(error)).ok();
+                break true;
+            }
             match arrival {
                 Ok(arrival) if is_heartbeat(&arrival) => {}
                 Ok(arrival) if backend.takes_fields && refuses_own_fields(&arrival) => {
@@ -97,7 +108,7 @@ impl Relay {
         let wind_down = async {
             // The first response shows that the backend knows the ticket, and at which replica.
             if still_running && (is_taken || matches!(responses.next().await, Some(Ok(_)))) {
-                let message = ModelInferRequest::new(&connection.model, wire::cancellation(ticket));
+                let message = ModelInferRequest::new(model, wire::cancellation(ticket));
                 tokio::join!(route.call(connection.channel(), message).count(), responses.count());
             } else {
                 responses.count().await;
@@ -110,6 +121,19 @@ impl Relay {
             );
         }
         Ok(outcome)
+    }
+
+    /// A call's first response says which model is answering.
+    async fn check_identity(&self, arrival: &Arrival) -> Result<(), Error> {
+        let served = parameter::<Identity>(arrival, MODEL_IDENTITY);
+        let Some(served) = served.map_err(|error| self.connection.unreadable(&error))? else {
+            return Ok(());
+        };
+        self.prober.check(&self.model, &served).await?;
+        if let Some(fingerprint) = served.fingerprint {
+            self.fingerprint.get_or_init(|| fingerprint);
+        }
+        Ok(())
     }
 }
 

@@ -113,9 +113,11 @@ impl Completions {
             pad(row.prompt.iter().chain(new).copied(), row.filler, width)
         });
         let lengths = lines().map(|(row, new, _)| (row.prompt.len() + new.len()) as i32);
+        let prompt_lengths = lines().map(|(row, ..)| row.prompt.len() as i32);
         let mut tensors = vec![
             WireTensor::new(OUTPUT_IDS, &[rows, beams, width], ids),
             WireTensor::new(SEQUENCE_LENGTH, &[rows, beams], lengths),
+            WireTensor::new(RESPONSE_INPUT_LENGTHS, &[rows, beams], prompt_lengths),
         ];
         if self.with_logprobs {
             let sums = lines().map(|(_, _, logprobs)| logprobs.iter().sum::<f32>());

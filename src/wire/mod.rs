@@ -35,3 +35,11 @@ pub const DRAINING: &str = "wingbeat_draining";
 /// parameter, which older releases of Triton lack.
 pub const WITH_HEARTBEATS: &str = "wingbeat-heartbeats";
 pub const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(2);
+/// This parameter holds the model's identity as JSON. It is on the answer to a probe, and on the
+/// first response to a request with heartbeats, so that its client knows which model is answering.
+pub const MODEL_IDENTITY: &str = "wingbeat_model";
+
+/// A model's name as a Triton repository can hold it, which is as the name of a folder.
+pub fn triton_name(name: &str) -> String {
+    name.replace(['/', ':'], "-")
+}

@@ -72,6 +72,7 @@ ports!(OUTPUTS {
     // These are FasterTransformer's. `sequence_length` has the type that it really returns.
     OUTPUT_IDS = "output_ids" U32 [-1, -1];
     SEQUENCE_LENGTH = "sequence_length" I32 [-1];
+    RESPONSE_INPUT_LENGTHS = "response_input_lengths" I32 [-1];
     CUM_LOG_PROBS = "cum_log_probs" F32 [-1];
     OUTPUT_LOG_PROBS = "output_log_probs" F32 [-1, -1];
     // These carry an event.

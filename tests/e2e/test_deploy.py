@@ -44,13 +44,17 @@ def unpacked(tmp_path_factory):
     return folder
 
 
-def compose(file, tmp_path, **settings):
+def compose(file, tmp_path, *more, **settings):
     """The services of docker/FILE, with `settings` as the user's .env."""
     install("install_compose")
     env_file = tmp_path / ".env"
     env_file.write_text("".join(f"{name}={value}\n" for name, value in settings.items()))
     command = [TOOLS / "compose/bin/docker-compose", "--env-file", env_file]
-    command += ["--file", ROOT / "docker" / file, "config", "--format=json"]
+    command += [
+        *(f"--file={ROOT}/docker/{name}" for name in (file, *more)),
+        "config",
+        "--format=json",
+    ]
     return json.loads(output(*command, env={}))["services"]
 
 
@@ -80,6 +84,32 @@ def test_ports_bind_to_loopback_unless_the_user_says_otherwise(file, tmp_path):
 
     assert {host for _, host in hosts()} == {"127.0.0.1"}
     assert hosts(API_BIND="0.0.0.0") - hosts() == {("proxy", "0.0.0.0")}
+
+
+def test_tritons_http_port_is_published_only_on_request(tmp_path):
+    def ports(*more):
+        triton = compose("compose.yaml", tmp_path, *more)["triton"]
+        return {(port["host_ip"], port["target"]) for port in triton["ports"]}
+
+    assert ports("compose.http.yaml") ^ ports() == {("127.0.0.1", 8000)}
+    assert ("127.0.0.1", 8000) not in ports()
+
+
+@pytest.mark.parametrize(
+    ("bind", "status"), [("", 200), ("127.0.0.1", 200), ("[::1]", 200), ("0.0.0.0", 401)]
+)
+def test_composes_proxy_needs_a_key_unless_it_is_published_on_loopback(
+    unpacked, tiny_model, tmp_path, bind, status
+):
+    settings = {"TRITON_HOST": "127.0.0.1", "TRITON_PORT": free_ports(1)[0], "API_BIND": bind}
+    proxy = compose("compose.cpu.yaml", tmp_path, WINGBEAT_MODEL=tiny_model, **settings)["proxy"]
+    assert "/root/.local/state/wingbeat" in [volume["target"] for volume in proxy["volumes"]]
+    [port] = free_ports(1)
+    command = [word.replace("--port=5000", f"--port={port}") for word in proxy["command"]]
+    env = {key: value for key, value in proxy["environment"].items() if value is not None}
+    env |= {"PATH": f"{unpacked}/bin:/usr/bin:/bin", "XDG_STATE_HOME": str(tmp_path)}
+    with running(command, port, env, "/") as server:
+        assert call(server, "/api/version").status == status
 
 
 def test_fauxpilots_env_file_is_understood(tmp_path):

@@ -19,6 +19,7 @@ from tensors import (
     expected,
     generate,
     infer,
+    inputs,
     new_tokens,
     request,
     stream,
@@ -147,6 +148,24 @@ def test_upstreams_config_streams_takes_a_wide_seed_and_is_refused_prefix_prompt
         assert wide != sample(np.array([[5 + 2**40]], np.uint64))
         with pytest.raises(InferenceServerException, match=f"does not implement.*{tasks}"):
             sample(np.array([[5]], np.uint64), **{tasks: np.ones((1, 1), np.uint32)})
+
+
+def test_an_ensemble_gets_response_input_lengths_as_upstreams_gpt_config_declares_it(tmp_path):
+    name = "response_input_lengths"
+    output = f'{{ name: "{name}" data_type: TYPE_INT32 dims: [ -1 ] }}'
+    repository = edited(tmp_path, ("output [", f"output [ {output},"))
+    tensors = request([[1, 2, 3], [4]], 2, beam_width=2)
+    lines = ['platform: "ensemble"', "max_batch_size: 8", f"output {output}"]
+    lines += [f'input {{ name: "{each}" data_type: TYPE_UINT32 dims: -1 }}' for each in tensors]
+    maps = [f'input_map {{ key: "{each}" value: "{each}" }}' for each in tensors]
+    maps += [f'output_map {{ key: "{name}" value: "{name}" }}']
+    step = f'model_name: "{UNARY}" model_version: -1 {" ".join(maps)}'
+    lines += [f"ensemble_scheduling {{ step {{ {step} }} }}"]
+    (repository / "ensemble/1").mkdir(parents=True)
+    (repository / "ensemble/config.pbtxt").write_text("\n".join(lines))
+    with bare_triton(repository=repository) as server, client(server) as triton_client:
+        lengths = triton_client.infer("ensemble", inputs(tensors)).as_numpy(name)
+    assert lengths.dtype == np.int32 and lengths.tolist() == [[3, 3], [1, 1]]
 
 
 def test_a_short_file_stops_the_load_and_is_named(tmp_path):

@@ -57,10 +57,13 @@ def test_every_start_uses_one_folder_and_finds_the_configs_changes(launch, tmp_p
     own, added = repositories(launch("triton"))
     assert own == tmp_path / "models"
     with open(own / UNARY / "config.pbtxt", "ab") as config:
-        config.write(b'\n# caf\xe9\nparameters < key: "model" value { string_value: "a" "/b" } >')
+        config.write(
+            b'\n# caf\xe9\nparameters < key: "model" value { string_value: "name" "=a/b" } >'
+        )
     again = launch("triton")
-    assert repositories(again) == [own, added] and "WINGBEAT_MODEL=a/b\n" in again.stdout
-    assert '"a/b"' in (added / STREAMING / "config.pbtxt").read_text()
+    assert repositories(again) == [own, added]
+    assert f"WINGBEAT_MODEL=name={own / UNARY}\n" in again.stdout
+    assert f'"name={own / UNARY}"' in (added / STREAMING / "config.pbtxt").read_text()
     assert list((tmp_path / "tmp").iterdir()) == [added]
     assert list(added.iterdir()) == [added / STREAMING]
     shutil.copytree(own, tmp_path / "other")

@@ -64,8 +64,7 @@ def test_no_prompt_key_or_token_is_logged_or_counted(keyed):
     eventually(lambda: re.search(r"/metrics: 200 OK\n\Z", keyed.log()))
     for record in (keyed.log(), counts):
         assert COMPLETIONS in record and "secret" not in record and "sesame" not in record
-    # A wrong route explains a refusal, but must not become a label.
-    assert "POST /astray with 404" in keyed.log() and "astray" not in counts
+    assert "POST /*** with 404" in keyed.log() and "astray" not in counts + keyed.log()
 
 
 def test_only_the_servers_own_page_may_call_it(tiny):
@@ -90,12 +89,6 @@ def test_an_allowed_origin_may_call_it(keyed):
         assert reply.status == status
         assert reply.headers["Access-Control-Allow-Origin"] == origin["Origin"]
     assert call(keyed, COMPLETIONS, BODY, BEARER | {"Origin": "https://a.example"}).status == 403
-
-
-def test_listening_beyond_loopback_with_no_key_is_warned_of(tiny, tiny_flags):
-    assert "at http://127.0.0.1:" in tiny.log() and "--api-key" not in tiny.log()
-    with serve(*tiny_flags, "--host", "0.0.0.0") as server:
-        assert "set --api-key" in server.log()
 
 
 def test_neither_help_nor_an_error_shows_the_key():

@@ -184,7 +184,15 @@ def test_minuet(tiny):
 def test_zed(tiny, path):
     stop = ["<|endoftext|>", "<|fim_pad|>", "<PRE>", "[SUFFIX]", *(f"<{n}>" for n in range(10))]
     reply = call(tiny, path, {"model": "m", "prompt": FIM, "max_tokens": 64, "stop": stop}).json()
-    assert {*reply} == {"id", "object", "created", "model", "choices", "usage"}
+    assert {*reply} == {
+        "id",
+        "object",
+        "created",
+        "model",
+        "system_fingerprint",
+        "choices",
+        "usage",
+    }
     assert {*reply["usage"]} >= {"prompt_tokens", "completion_tokens", "total_tokens"}
 
 

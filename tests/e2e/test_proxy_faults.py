@@ -67,7 +67,7 @@ def test_triton_shows_the_same_engine_figures_as_the_proxy(in_process, through_t
         return {name for name in figures(server) if not name.startswith(("proxy_", "nv_"))}
 
     own = engine_series(in_process)
-    assert engine_series(through_triton) == own | {"metrics_refreshes_total"}
+    assert engine_series(through_triton) == own | {"metrics_refreshes_total", "model_info"}
     assert own > {"requests_queued"}
 
 

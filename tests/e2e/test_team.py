@@ -5,11 +5,12 @@ import os
 import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import ollama
 import openai
 import pytest
-from servers import MODEL, ROOT, TOOLS, WINGBEAT, install, oracle, serve, triton
+from servers import MODEL, ROOT, TOOLS, WINGBEAT, free_ports, install, oracle, serve, triton
 from tensors import metric
 from wire import COMPLETIONS, ENDLESS, begin, call, eventually, metrics
 
@@ -58,7 +59,10 @@ def team(request, tmp_path_factory):
         # Tabby's agent drops a suggestion that repeats itself, as a random model's likeliest does.
         temperature = 3
     """)
-    with request.param("--config", folder / "team.toml") as server:
+    address = f"127.0.0.1:{free_ports(1)[0]}"
+    flags = ["--config", folder / "team.toml", "--metrics-address", address, "--api-key=key-0"]
+    with request.param(*flags) as server:
+        server.prometheus = replace(server, url=f"http://{address}")
         server.users = folder / "users.txt"
         yield server
 
@@ -77,7 +81,7 @@ def test_each_model_has_its_own_flags_and_half_of_the_cache(team):
     if team.metrics:
         eventually(lambda: metric(team, name, model="chat") == tokens)
     else:
-        assert metrics(team, key(1))[f"{name} chat"] == tokens
+        assert metrics(team.prometheus)[f"{name} chat"] == tokens
 
 
 def test_a_name_picks_a_model_and_an_unknown_one_gets_the_first_that_suits(team):
@@ -89,7 +93,7 @@ def test_a_name_picks_a_model_and_an_unknown_one_gets_the_first_that_suits(team)
         assert answering(COMPLETIONS, model=name) == expected
     assert answering(COMPLETIONS, model="gpt-4", suffix="") == answering("/infill") == "code"
     assert answering(COMPLETIONS, prompt="<|fim_prefix|>a<|fim_suffix|>b<|fim_middle|>") == "code"
-    assert answering("/v1/chat/completions", model="gpt-4") == "chat"
+    assert answering("/v1/chat/completions") == "chat"
     assert answering("/v1/engines/copilot-codex/completions") == "code"
     assert answering(f"/v1/engines/{MODEL}/completions", model="code") == "chat"
     refused = call(team, "/v1/chat/completions", {"model": "code", "messages": HELLO}, key(1))
@@ -124,7 +128,7 @@ def test_users_share_no_cache_and_have_their_own_counts(team):
         return usage["prompt_tokens_details"]["cached_tokens"]
 
     def counts():
-        now = metrics(team, key(1))
+        now = metrics(team.prometheus)
         kinds = ["requests", "prompt_tokens", "generated_tokens"]
         return [now.get(f"wingbeat_proxy_user_{kind}_total second", 0) for kind in kinds]
 
@@ -133,12 +137,24 @@ def test_users_share_no_cache_and_have_their_own_counts(team):
     assert [now - then for now, then in zip(counts(), before, strict=True)] == [2, 200, 6]
 
 
+def test_a_key_shows_no_other_users_counts(team):
+    for number in (1, 2):
+        call(team, COMPLETIONS, {"model": "code", "prompt": "a", "max_tokens": 1}, key(number))
+    everything, own = metrics(team.prometheus), metrics(team, key(1))
+    assert own == {name: count for name, count in everything.items() if name.endswith(" first")}
+    assert len(own) == 3 and everything["wingbeat_proxy_user_requests_total second"] > 0
+    totals = metrics(team, key(0))
+    assert totals and not any("_user_" in name for name in totals)
+    assert call(team.prometheus, COMPLETIONS, {"prompt": "a"}).status == 404
+    assert call(team.prometheus, "/metrics", None, {"Host": "rebound.example"}).status == 403
+
+
 def test_one_users_backlog_neither_fills_the_queue_nor_holds_up_another(team):
     def in_engine():
         names = [f"wingbeat_requests_{state}" for state in ("running", "queued")]
         if team.metrics:
             return sum(metric(team, name, model="code") for name in names)
-        now = metrics(team, key(1))
+        now = metrics(team.prometheus)
         return sum(now[f"{name} code"] for name in names)
 
     wide = ENDLESS | {"model": "code", "n": 256, "max_tokens": 16000}
@@ -169,6 +185,11 @@ def test_sighup_revokes_a_key_and_a_bad_file_changes_nothing(team):
     assert statuses() == [200, 401, 200]
     reread("first key-1\nkey-2\n", "users.txt, line 2: expected a name and a key")
     assert statuses() == [200, 401, 200]
+    reread("", "users.txt has no keys")
+    assert statuses() == [200, 401, 200]
+    many = "".join(f"user-{number} key-{number}\n" for number in range(2, 30_002))
+    reread(many, "who have 30000 keys")
+    assert statuses() == [401, 200, 200]
     reread(USERS, "reread the users")
     assert "key-" not in team.log()
 
@@ -193,7 +214,7 @@ def test_ollamas_client_chats_and_generates(team):
     fields = {"model": "chat", "messages": HELLO, "temperature": 0, "max_tokens": 12}
     expected = openai_client(team).chat.completions.create(**fields)
     text = expected.choices[0].message.content
-    whole = client.chat("any:latest", HELLO, options=options)
+    whole = client.chat("chat:latest", HELLO, options=options)
     assert (whole.model, whole.message.content, whole.done) == ("chat", text, True)
     assert (whole.prompt_eval_count, whole.eval_count) == (
         expected.usage.prompt_tokens,
@@ -247,7 +268,7 @@ def test_tabbys_agent_gets_a_suggestion_and_its_events_are_counted(team, tmp_pat
     found = json.loads(subprocess.check_output(command, env=env, timeout=120))
     assert found["status"] == "ready" and found["text"].strip()
     assert (found["health"]["model"], found["health"]["chat_model"]) == ("code", "chat")
-    counts = metrics(team, key(1))
+    counts = metrics(team.prometheus)
     for event in ("shown", "accepted"):
         assert counts[f"wingbeat_proxy_suggestions_total {event}"] == 1
 

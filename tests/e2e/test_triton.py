@@ -48,7 +48,7 @@ def test_fauxpilots_tensors_give_the_greedy_tokens_of_transformers(server, runs,
     run = runs[case]
     prompt, settings = run["prompt"], {"repetition_penalty": run["repetition_penalty"]}
     answer = infer(server, as_fauxpilot([prompt], 40, END, **settings))
-    assert answer.keys() == {"output_ids", "sequence_length"}
+    assert answer.keys() == {"output_ids", "sequence_length", "response_input_lengths"}
     assert (answer["output_ids"].dtype, answer["sequence_length"].dtype) == (np.uint32, np.int32)
     assert answer["output_ids"].tolist() == [[prompt + run["tokens"]]]
     assert answer["sequence_length"].tolist() == [[len(prompt) + 40]]

@@ -6,6 +6,7 @@ mod repository;
 
 use std::env;
 use std::ffi::{OsStr, OsString};
+use std::net::IpAddr;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -15,9 +16,8 @@ use clap::Args;
 use clap::error::ErrorKind;
 
 use super::init;
-use super::lineup::Given;
+use crate::config::CommandLine;
 use crate::device::Gpus;
-use crate::flags::{self, Flags};
 use crate::options::EngineOptions;
 use repository::Repository;
 
@@ -37,7 +37,7 @@ const TRITON_OPTIONS: [&str; 3] = [
 #[command(after_help = "\
 The first two serve the model repository $WINGBEAT_REPOSITORY, from `wingbeat init` or FauxPilot,
 or else the models of $WINGBEAT_CONFIG or $WINGBEAT_MODEL. `tritonserver` is found on the PATH, and the backend in the
-release that holds this program.
+release that holds this program. If $WINGBEAT_PUBLISHED_ON is a loopback address, the proxy gets --no-auth.
 
 `health` fails unless the engine behind that HTTP port of Triton would serve a request.")]
 pub struct Arguments {
@@ -82,12 +82,12 @@ fn own_repository() -> Result<Option<PathBuf>> {
     if named_repository().is_some() {
         return Ok(None);
     }
-    let given: Given<EngineOptions> = flags::parse(&Flags::new()).map_err(anyhow::Error::msg)?;
-    let (has_config, lineup) = (given.has_config(), given.lineup()?);
-    if !has_config && !lineup.has_several() {
+    let command_line = CommandLine::<EngineOptions>::empty();
+    let (has_file, config) = (command_line.has_config_file(), command_line.resolve()?);
+    if !has_file && config.models.len() == 1 {
         return Ok(None);
     }
-    let configs = init::configs(&lineup)?;
+    let configs = init::configs(config)?;
     repository::write_private(&configs, &configs).map(Some)
 }
 
@@ -105,7 +105,17 @@ fn proxy() -> Result<Command> {
     let (program, repository) = locate()?;
     let mut proxy = command(program.as_ref(), &repository)?;
     proxy.arg("serve");
+    if is_published_on_loopback() {
+        proxy.env("WINGBEAT_NO_AUTH", "true");
+    }
     Ok(proxy)
+}
+
+/// In a container the proxy listens on 0.0.0.0, wherever the host publishes its port. The compose
+/// files pass that address on, since compose itself cannot test a variable's value.
+fn is_published_on_loopback() -> bool {
+    let address = env::var("WINGBEAT_PUBLISHED_ON").unwrap_or_default();
+    address.trim().trim_matches(['[', ']']).parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
 }
 
 /// Finds this program's file, and the repository to serve.

@@ -1,5 +1,6 @@
 //! The repository that is launched: the models that it names, and the configs that it lacks.
 
+use std::collections::BTreeMap;
 use std::fs::{self, DirBuilder};
 use std::hash::{BuildHasher, Hash};
 use std::io::Write;
@@ -10,15 +11,15 @@ use anyhow::{Context, Result, ensure};
 use fnv::FnvBuildHasher;
 use tempfile::NamedTempFile;
 
-use crate::flags::Flags;
-use crate::model::pbtxt;
-use crate::triton::config::{FASTERTRANSFORMER_PARAMETERS, OTHER_MODELS, render};
-use crate::wire::{STREAMING_MODEL, UNARY_MODEL};
+use crate::model_list;
+use crate::triton::config::{OTHER_MODELS, is_for_fastertransformer, render};
+use crate::triton_folder::{self, ModelFolder};
+use crate::wire::{STREAMING_MODEL, STREAMING_SUFFIX, UNARY_MODEL};
 
 pub struct Repository {
     path: PathBuf,
-    /// These are the unary model's parameters, with `model` filled in for a FauxPilot folder.
-    parameters: Flags,
+    /// The unary model's parameters.
+    parameters: BTreeMap<String, String>,
 }
 
 impl Repository {
@@ -29,33 +30,41 @@ impl Repository {
             "{} is a py-model, with no weights; name its Hugging Face model in WINGBEAT_MODEL instead",
             path.display()
         );
-        let mut parameters = parameters(&path, UNARY_MODEL)?;
-        if FASTERTRANSFORMER_PARAMETERS.iter().any(|&key| parameters.contains_key(key)) {
-            let folder = path.to_str().context("the repository's path is not UTF-8")?;
-            parameters.entry("model".into()).or_insert(folder.into());
-        }
+        let config = path.join(UNARY_MODEL).join(triton_folder::CONFIG);
+        ensure!(config.is_file(), "there is no {}; `wingbeat init` writes one", config.display());
+        let parameters = ModelFolder::read(&path.join(UNARY_MODEL))?.parameters;
         Ok(Self { path, parameters })
     }
 
-    /// As `--model` takes them.
+    /// As `--model` takes them. The proxy calls the streaming models, so their checkpoints count.
     pub fn models(&self) -> Result<Option<String>> {
-        let model = |parameters: &Flags| {
-            parameters
-                .get("model")
-                .map(|model| model.trim().to_owned())
-                .filter(|model| !model.is_empty())
+        let entry = |name: &str| match self.entry(&format!("{name}{STREAMING_SUFFIX}"))? {
+            None => self.entry(name),
+            streaming => Ok(streaming),
         };
-        let Some(mut list) = model(&self.parameters) else { return Ok(None) };
-        for other in
-            self.parameters.get(OTHER_MODELS).into_iter().flat_map(|names| names.split(','))
-        {
-            let entry = model(&parameters(&self.path, other.trim())?);
-            list = format!(
-                "{list},{}",
-                entry.with_context(|| format!("the config of {other} names no model"))?
-            );
+        let Some(first) = entry(UNARY_MODEL)? else { return Ok(None) };
+        let mut entries = vec![first];
+        for other in self.parameters.get(OTHER_MODELS).iter().flat_map(|names| names.split(',')) {
+            let missing = || format!("the config of {other} names no model");
+            entries.push(entry(other.trim())?.with_context(missing)?);
         }
-        Ok(Some(list))
+        Ok(Some(entries.join(",")))
+    }
+
+    /// Names a Triton model's folder as the source, if the folder says what it serves. Whoever
+    /// opens that source then finds the version that is current at that time.
+    fn entry(&self, model: &str) -> Result<Option<String>> {
+        let path = self.path.join(model);
+        if !path.join(triton_folder::CONFIG).is_file() {
+            return Ok(None);
+        }
+        let folder = ModelFolder::read(&path)?;
+        if folder.source().is_none() && !is_for_fastertransformer(&folder.parameters) {
+            return Ok(None);
+        }
+        let name = folder.model_parameter().and_then(|(name, _)| name);
+        let path = path.to_str().context("the repository's path is not UTF-8")?;
+        Ok(Some(model_list::entry(name, path)))
     }
 
     /// Gives the folders that Triton must load. A FauxPilot repository lacks the streaming model,
@@ -65,19 +74,11 @@ impl Repository {
             return Ok(vec![self.path.clone()]);
         }
         // It gets the same parameters, so that it shares the unary model's engine.
-        let text = render(STREAMING_MODEL, &Vec::from_iter(self.parameters.clone()));
+        let mut parameters = self.parameters.clone();
+        parameters.extend(self.entry(UNARY_MODEL)?.map(|entry| ("model".into(), entry)));
+        let text = render(STREAMING_MODEL, &Vec::from_iter(parameters));
         Ok(vec![self.path.clone(), write_private(&self.path, &[(STREAMING_MODEL.into(), text)])?])
     }
-}
-
-fn parameters(repository: &Path, model: &str) -> Result<Flags> {
-    let config = repository.join(model).join("config.pbtxt");
-    let shown = config.display();
-    ensure!(config.is_file(), "there is no {shown}; `wingbeat init` writes one");
-    // Triton takes comments in any encoding.
-    let text = fs::read(&config).with_context(|| format!("cannot read {shown}"))?;
-    pbtxt::parameters(&String::from_utf8_lossy(&text))
-        .with_context(|| format!("{shown} is malformed"))
 }
 
 /// Writes a repository of these models' names and configs. No process is left to remove it after

@@ -10,12 +10,14 @@ use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Map, Value};
 
 use super::config::Config;
-use super::read::read_text;
+use super::read::{entries, read_text};
 use super::watch::Watch;
+use crate::triton_folder::{ModelFolder, version_number};
 
 pub struct Folder {
     /// The one that holds `config.pbtxt`.
     path: PathBuf,
+    version: u64,
     parameters: Config,
 }
 
@@ -32,6 +34,7 @@ impl Folder {
         let Some(path) = places.find(|place| place.join("config.pbtxt").is_file()) else {
             return Ok(None);
         };
+        let named_version = inside.ancestors().take_while(|&each| each != path).last();
         let file = path.join("config.pbtxt");
         watch.add(&file)?;
         let found = pbtxt::parameters(&read_text(&file)?)
@@ -43,7 +46,11 @@ impl Folder {
         let typed = |text: String| text.trim().parse::<i64>().map_or(text.into(), Value::from);
         let fields = found.into_iter().map(|(key, text)| (key, typed(text))).collect();
         let parameters = Config::new(&file.to_string_lossy(), fields);
-        Ok(Some(Self { path: path.into(), parameters }))
+        let version = match named_version.and_then(version_number) {
+            Some(version) => version,
+            None => ModelFolder::read(path)?.version,
+        };
+        Ok(Some(Self { path: path.into(), version, parameters }))
     }
 
     pub fn name(&self) -> Option<String> {
@@ -75,15 +82,29 @@ impl Folder {
         Ok(Config::new("the model that config.pbtxt describes", fields))
     }
 
-    /// The config names a path in a container, so the folder's own files come first.
+    pub fn weight_paths(&self) -> Result<Vec<PathBuf>> {
+        let shards = self.parameters.optional_size("tensor_para_size")?.unwrap_or(1);
+        let mut paths = entries(&self.weights_folder(shards)?);
+        paths.retain(|path| path.extension().is_some_and(|extension| extension == "bin"));
+        ensure!(!paths.is_empty(), "{} has no weights", self.path.display());
+        Ok(paths)
+    }
+
+    /// The config names a path in a container, so the folder's own files come first. A version
+    /// with no weights of its own has those of version 1.
     fn weights_folder(&self, shards: usize) -> Result<PathBuf> {
         let stated = self.parameters.get::<String>("model_checkpoint_path")?.unwrap_or_default();
-        let usual = self.path.join("1").join(format!("{shards}-gpu"));
-        let renamed = Path::new(&stated).file_name().map(|name| self.path.join("1").join(name));
+        let usual = PathBuf::from(format!("{shards}-gpu"));
+        let names = Path::new(&stated).file_name().map(Path::new).into_iter().chain([&*usual]);
+        let versions = [self.version, 1].map(|version| self.path.join(version.to_string()));
+        let own = versions.iter().flat_map(|version| names.clone().map(|name| version.join(name)));
         let elsewhere = (!stated.is_empty()).then(|| self.path.join(&stated));
-        match [renamed, Some(usual.clone()), elsewhere].into_iter().flatten().find(|p| p.is_dir()) {
+        match own.chain(elsewhere).find(|path| path.is_dir()) {
             Some(folder) => Ok(folder),
-            None => bail!("the weights are neither in {} nor in {stated:?}", usual.display()),
+            None => bail!(
+                "the weights are neither in {} nor in {stated:?}",
+                versions[0].join(&usual).display()
+            ),
         }
     }
 }

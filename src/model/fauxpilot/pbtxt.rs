@@ -1,4 +1,4 @@
-//! The parameters and input names of a `config.pbtxt`. Triton itself checks the rest of the file.
+//! The few fields of a `config.pbtxt` that are read outside Triton, which itself checks the rest.
 
 use std::collections::BTreeMap;
 
@@ -16,8 +16,30 @@ pub fn parameters(text: &str) -> Result<BTreeMap<String, String>> {
     Ok(entries(text, "parameters", "key")?.into_iter().collect())
 }
 
-pub fn input_names(text: &str) -> Result<Vec<String>> {
-    Ok(entries(text, "input", "name")?.into_iter().map(|(name, _)| name).collect())
+/// The names in the list `input` or `output`.
+pub fn tensor_names(text: &str, list: &str) -> Result<Vec<String>> {
+    Ok(entries(text, list, "name")?.into_iter().map(|(name, _)| name).collect())
+}
+
+/// Gives an empty string if the config has none.
+pub fn default_model_filename(text: &str) -> Result<String> {
+    let value =
+        after_word(tokens(text)?, "default_model_filename").map_while(|token| match token {
+            Token::Text(text) => Some(text),
+            _ => None,
+        });
+    Ok(String::from_utf8_lossy(&Vec::from_iter(value.flatten())).into())
+}
+
+/// The versions that `version_policy { specific { .. } }` lists.
+pub fn specific_versions(text: &str) -> Result<Vec<u64>> {
+    let policy = after_word(tokens(text)?, "specific").take_while(|token| *token != Token::Close);
+    let number = |token| if let Token::Word(word) = token { word.parse().ok() } else { None };
+    Ok(policy.filter_map(number).collect())
+}
+
+fn after_word<'a>(tokens: Vec<Token<'a>>, word: &'a str) -> impl Iterator<Item = Token<'a>> {
+    tokens.into_iter().skip_while(move |token| *token != Token::Word(word)).skip(1)
 }
 
 /// Gives the field `label` and any `string_value` of each entry in the top-level field `list`.

@@ -90,6 +90,14 @@ impl Repository {
         &self.id
     }
 
+    pub fn revision(&self) -> &str {
+        &self.revision
+    }
+
+    pub fn is_downloaded(&self, name: &str) -> bool {
+        self.path(name).exists()
+    }
+
     pub fn has(&self, name: &str) -> bool {
         self.path(name).exists()
             || self.listing().is_ok_and(|names| names.iter().any(|each| each == name))

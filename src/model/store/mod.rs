@@ -8,6 +8,7 @@ mod raw;
 mod safetensors;
 mod scope;
 mod torch;
+mod weight_files;
 
 use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet};
@@ -21,6 +22,7 @@ use serde::Deserialize;
 pub use method::Method;
 pub use raw::{Element, tensor as raw_tensor};
 pub use scope::Scope;
+pub use weight_files::WeightFiles;
 
 use super::config::Config;
 use super::files::Files;
@@ -115,7 +117,7 @@ impl Store {
         let method = Method::of(config)?;
         for (name, read) in FORMATS {
             let mut entries = BTreeMap::new();
-            let Some(paths) = shards(files, name)? else { continue };
+            let Some(paths) = shards(files, name, Files::require)? else { continue };
             for path in paths {
                 let source = files.watch.add(&path)?;
                 let unusable =
@@ -129,6 +131,12 @@ impl Store {
             return Ok(Self { entries, method });
         }
         Err(files.lacks("model.safetensors, pytorch_model.bin or index of their shards"))
+    }
+
+    /// The files that `open` reads. This fails if one of them has yet to be downloaded.
+    pub fn paths(files: &Files) -> Result<Vec<PathBuf>> {
+        let found = |(name, _)| shards(files, name, Files::require_present).transpose();
+        FORMATS.into_iter().find_map(found).unwrap_or_else(|| Err(files.lacks("weights")))
     }
 
     pub fn root(&self) -> Scope<'_> {
@@ -195,15 +203,24 @@ impl Store {
     }
 }
 
-fn shards(files: &Files, name: &str) -> Result<Option<Vec<PathBuf>>> {
+fn shards(
+    files: &Files,
+    name: &str,
+    require: fn(&Files, &str) -> Result<PathBuf>,
+) -> Result<Option<Vec<PathBuf>>> {
     #[derive(Deserialize)]
     struct Index {
         weight_map: BTreeMap<String, String>,
     }
-    if let Some(path) = files.get(name)? {
+    // `get` also reports a dangling link, which `has` takes for an absent file.
+    let find = |name: &str| match files.has(name) {
+        true => require(files, name).map(Some),
+        false => files.get(name),
+    };
+    if let Some(path) = find(name)? {
         return Ok(Some(vec![path]));
     }
-    let Some(index) = files.get(&format!("{name}.index.json"))? else { return Ok(None) };
+    let Some(index) = find(&format!("{name}.index.json"))? else { return Ok(None) };
     let names: BTreeSet<String> = read_json::<Index>(&index)?.weight_map.into_values().collect();
-    names.iter().map(|name| files.require(name)).collect::<Result<_>>().map(Some)
+    names.iter().map(|name| require(files, name)).collect::<Result<_>>().map(Some)
 }

@@ -9,7 +9,6 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use anyhow::Result;
-use clap::FromArgMatches;
 use serde_json::json;
 use tempfile::TempDir;
 
@@ -20,7 +19,6 @@ use crate::model::files::{Files, Place};
 use crate::model::hub::{Commit, HubName, HubSettings, Repository};
 use crate::options::EngineOptions;
 use crate::startup::start_engine;
-use crate::triton::config::engine_parameters;
 
 const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
 const WEIGHTS: &str = "model.safetensors";
@@ -242,8 +240,8 @@ fn a_mirror_that_cannot_resume_gives_the_right_file_or_none() {
 #[test]
 fn a_model_that_is_far_too_large_is_refused_before_its_download() {
     let hub = Hub::start();
-    let flags = engine_parameters().get_matches_from(["--device=cpu", "--kv-cache-size=1MiB"]);
-    let options = EngineOptions::from_arg_matches(&flags).unwrap();
+    let (device, kv_cache_size) = (Some(crate::device::Kind::Cpu), Some(1 << 20));
+    let options = EngineOptions { device, kv_cache_size, ..EngineOptions::default() };
     let start = || start_engine(&options, &hub.open("owner/tiny", false)?).map(|it| it.engine);
     hub.state().parameters = 1 << 50;
     for _ in 0..2 {

@@ -86,7 +86,7 @@ fn reading(mut fields: Fields, jobs: Vec<Job>) -> Result<Reading> {
 pub async fn props(State(proxy): State<Arc<Proxy>>, uri: Uri) -> Result<Json<Value>> {
     let mut query = url::form_urlencoded::parse(uri.query().unwrap_or_default().as_bytes());
     let name = query.find_map(|(key, value)| (key == "model").then_some(value));
-    let model = proxy.models.choose(name.as_deref(), Need::Any);
+    let model = proxy.models.choose(name.as_deref(), Need::Any)?;
     let (text, context) = (&model.text, model.planner().await?.bounds.context_length);
     let spelled = |id: Option<&u32>| {
         String::from_utf8_lossy(id.map_or(&[], |&id| text.vocabulary().bytes(id)))

@@ -193,7 +193,7 @@ pub async fn show(State(proxy): State<Arc<Proxy>>, request: Request) -> Result<J
     let name = look_up(proxy.clone(), request, |mut lookup| {
         Ok(lookup.fields.text("model")?.or(lookup.fields.text("name")?))
     });
-    let model = proxy.models.choose(name.await?.as_deref(), Need::Middle);
+    let model = proxy.models.choose(name.await?.as_deref(), Need::Middle)?;
     let (family, context) =
         (&model.text.card.model_type, model.planner().await?.bounds.context_length);
     // Plugins fill in the middle only if the template has a place for the suffix.

@@ -40,6 +40,7 @@ impl Envelope {
             "object": object,
             "created": run.created,
             "model": *run.model,
+            "system_fingerprint": run.fingerprint.get(),
         });
         reply["choices"] = choices.into();
         if with_usage {

@@ -1,9 +1,10 @@
 //! Serves the playground's page and its files, which are all built into the program.
 
-use axum::Router;
 use axum::http::header;
 use axum::response::IntoResponse;
 use axum::routing::get;
+
+use super::route_table::RouteTable;
 
 /// The files' routes start with this.
 pub const FOLDER: &str = "/playground/";
@@ -44,9 +45,9 @@ const FILES: &[(&str, &str)] = &[
     beside!("view.js"),
 ];
 
-pub fn routes<State: Clone + Send + Sync + 'static>() -> Router<State> {
+pub fn add_routes(table: RouteTable) -> RouteTable {
     let page = get(async || file("index.html", include_str!("index.html")));
-    FILES.iter().fold(Router::new().route("/", page), |routes, &(name, text)| {
+    FILES.iter().fold(table.route("/", page), |routes, &(name, text)| {
         routes.route(&format!("{FOLDER}{name}"), get(async move || file(name, text)))
     })
 }

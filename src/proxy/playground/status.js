@@ -50,8 +50,7 @@ async function describeModel() {
   await server.get("/health", signal);
   // This is the model that a request at a cursor gets when it names none.
   const models = (await server.get("/v1/models", signal)).data;
-  const filling = models.filter(model => model.fill_in_the_middle);
-  const about = filling.find(model => !model.fill_in_the_middle_warning) ?? filling[0] ?? models[0];
+  const about = models.find(model => model.default_at_cursor) ?? models[0];
   const facts = [about.id, `${about.max_model_len.toLocaleString()} tokens`];
   if (about.fill_in_the_middle) facts.push("fills in the middle");
   return { model: about.id, text: facts.join(" · ") };

@@ -63,10 +63,7 @@ fn markers_outside_the_models_vocabulary_are_not_used() {
 
 #[test]
 fn mellum_has_starcoders_markers_with_the_suffix_first() {
-    let TextModel { card, tokenizer, chat, .. } =
-        model(Kind::ByteLevel, &["<fim_prefix>", "<fim_suffix>", "<fim_middle>"]);
-    let model =
-        TextModel::new(Card { name: "JetBrains/Mellum-4b-base".into(), ..card }, tokenizer, chat);
+    let model = named("model", "mellum", &["<fim_prefix>", "<fim_suffix>", "<fim_middle>"]);
     let before = "<filename>x\n<fim_suffix>c<fim_prefix>a\nb<fim_middle>".into();
     let written = model.read_cursor(Cursor { before, ..Cursor::default() });
     let expected = "«<fim_suffix>»c«<fim_prefix>»a\n«<fim_middle>»b";
@@ -230,6 +227,33 @@ fn a_qwen_that_is_not_a_coder_gets_a_warning() {
     assert!(
         !warns("Qwen/Qwen3-Coder-30B-A3B-Instruct", "qwen3_moe") && !warns("codegemma", "gemma")
     );
+}
+
+#[test]
+fn mellum_is_known_by_its_config_and_not_by_its_name() {
+    assert_eq!(named("model", "llama", STARCODER).fim_family(), Some("Mellum"));
+    assert_eq!(named("not-mellum", "starcoder2", STARCODER).fim_family(), Some("StarCoder"));
+    let TextModel { card, tokenizer, chat, .. } = named("granite", "llama", STARCODER);
+    let granite = TextModel::new(Card { has_mlp_bias: true, ..card }, tokenizer, chat);
+    assert_eq!(granite.fim_family(), Some("StarCoder"));
+}
+
+#[test]
+fn models_that_only_have_the_markers_rank_behind_those_trained_on_them() {
+    let mistrals = &["[PREFIX]", "[SUFFIX]", "[MIDDLE]"];
+    let trained = [
+        named("Codestral-22B", "mistral", mistrals),
+        named("Qwen3-Coder", "qwen3_moe", QWEN),
+        named("model", "starcoder2", STARCODER),
+    ];
+    assert!(trained.iter().all(|model| model.fim_rank() == 0 && model.fim_warning().is_none()));
+    let renamed_coder = TextModel { is_tuned_for_chat: false, ..named("model", "qwen2", QWEN) };
+    let devstral = named("Devstral-Small", "mistral", mistrals);
+    assert!(devstral.fim_warning().unwrap().contains("serve Codestral"));
+    for chat in [devstral, named("Qwen3-4B", "qwen3", QWEN), named("Qwen3.5", "qwen3_5", QWEN)] {
+        assert!(renamed_coder.fim_rank() < chat.fim_rank(), "{}", chat.card.name);
+        assert!(chat.fim_rank() < named("plain", "llama", &[]).fim_rank());
+    }
 }
 
 #[test]

@@ -33,6 +33,13 @@ impl Model {
         }
     }
 
+    pub fn version(&self) -> Result<u64> {
+        let mut version = 0;
+        // SAFETY: the model is live.
+        unsafe { check(TRITON.TRITONBACKEND_ModelVersion(self.0, &mut version))? };
+        Ok(version)
+    }
+
     /// Returns false once the model is being unloaded, or Triton is exiting.
     pub fn takes_requests(&self) -> bool {
         let (mut server, mut name, mut ready) = (null_mut(), null(), false);

@@ -4,28 +4,26 @@ use std::ops::Range;
 use std::path::Path;
 
 use anyhow::{Error, Result, anyhow};
-use clap::Command;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
-use super::serve::{ModelFlags, ServeFlags};
-use crate::flags::{self, Flags, command_of};
+use super::setting::{Assignment, Form, Layer, Options, Origin};
+use super::{ProxyOptions, ServerOptions, model_layer};
 use crate::model::read_text;
 use crate::model_list::{self, NAME_RULE};
+use crate::options::EngineOptions;
 
 #[derive(Default)]
 pub struct ConfigFile {
-    pub flags: Flags,
-    /// Each has the flag `model`.
-    pub models: Vec<Flags>,
-    /// Each flag that it sets, and its file and line.
-    pub origins: Vec<(String, String)>,
+    /// The settings above the first `[[model]]`.
+    pub shared: Layer,
+    /// Each has the setting `model`.
+    pub models: Vec<Layer>,
 }
 
 struct Reader<'a> {
     path: &'a Path,
     text: &'a str,
-    origins: Vec<(String, String)>,
 }
 
 impl ConfigFile {
@@ -34,11 +32,11 @@ impl ConfigFile {
     }
 
     fn parse(path: &Path, text: &str) -> Result<Self> {
-        let mut reader = Reader { path, text, origins: Vec::new() };
+        let reader = Reader { path, text };
         // The library's own report would show the line, which may hold a key.
         let table = DeTable::parse(text)
             .map_err(|error| reader.mistake(error.span().unwrap_or_default(), error.message()))?;
-        let (mut file, known) = (Self::default(), command_of::<ServeFlags>());
+        let mut file = Self::default();
         for (key, value) in table.get_ref() {
             match (&**key.get_ref(), value.get_ref()) {
                 ("model" | "models", DeValue::Array(models)) => {
@@ -46,22 +44,35 @@ impl ConfigFile {
                         models.iter().map(|model| reader.model(model)).collect::<Result<_>>()?;
                 }
                 ("model" | "models", _) => file.models = vec![reader.model(value)?],
-                (name, _) => reader.set(&mut file.flags, &known, name, value)?,
+                (key, _) => reader.set(&mut file.shared, key, value)?,
             }
         }
-        Ok(Self { origins: reader.origins, ..file })
+        // A bad value is a mistake even if a flag outranks it today.
+        for layer in file.models.iter().chain([&file.shared]) {
+            ServerOptions::from_layer(layer)?;
+            ProxyOptions::from_layer(layer)?;
+            EngineOptions::from_layer(layer)?;
+        }
+        Ok(file)
     }
 }
 
+fn setting_name(key: &str) -> String {
+    key.to_ascii_lowercase().replace('_', "-")
+}
+
 impl Reader<'_> {
-    fn model(&mut self, model: &Spanned<DeValue>) -> Result<Flags> {
-        let (mut flags, known) = (Flags::new(), command_of::<ModelFlags>());
+    fn model(&self, model: &Spanned<DeValue>) -> Result<Layer> {
+        let entry = |name: Option<&str>, source: &str| {
+            let origin = Origin::File(self.place(model.span()));
+            model_layer(model_list::entry(name, &self.beside_if_there(source)), origin)
+        };
         let DeValue::Table(table) = model.get_ref() else {
             let text = self.text_of(model)?;
             let (name, source) = model_list::name_and_source(&text);
-            return Ok(Flags::from([("model".into(), self.entry(name, source))]));
+            return Ok(entry(name, source));
         };
-        let (mut name, mut source) = (None, None);
+        let (mut layer, mut name, mut source) = (Layer::new(), None, None);
         for (key, value) in table {
             match &**key.get_ref() {
                 "name" if !model_list::is_name(&self.text_of(value)?) => {
@@ -69,46 +80,38 @@ impl Reader<'_> {
                 }
                 "name" => name = Some(self.text_of(value)?),
                 "source" | "model" => source = Some(self.text_of(value)?),
-                key => self.set(&mut flags, &known, key, value)?,
+                key if ServerOptions::setting(&setting_name(key)).is_some() => {
+                    let problem =
+                        format!("{key} is for the whole server; put it above the first [[model]]");
+                    return Err(self.mistake(value.span(), &problem));
+                }
+                key => self.set(&mut layer, key, value)?,
             }
         }
         let missing = || self.mistake(model.span(), "a model needs a source, such as a hub id");
-        flags.insert("model".into(), self.entry(name.as_deref(), &source.ok_or_else(missing)?));
-        Ok(flags)
+        layer.extend(entry(name.as_deref(), &source.ok_or_else(missing)?));
+        Ok(layer)
     }
 
-    fn entry(&self, name: Option<&str>, source: &str) -> String {
-        name.map_or(String::new(), |name| format!("{name}=")) + &self.beside_if_there(source)
-    }
-
-    fn set(
-        &mut self,
-        flags: &mut Flags,
-        known: &Command,
-        key: &str,
-        value: &Spanned<DeValue>,
-    ) -> Result<()> {
-        let name = key.to_ascii_lowercase().replace('_', "-");
-        let Some(flag) = flags::find(known, &name) else {
-            let problem = match flags::find(&command_of::<ServeFlags>(), &name) {
-                Some(_) => {
-                    format!("{name} is for the whole server; put it above the first [[model]]")
-                }
-                None => format!("{key:.40?} is no flag of `wingbeat serve`"),
-            };
-            return Err(self.mistake(value.span(), &problem));
-        };
-        let text = match (&*name, value.get_ref()) {
-            ("allow-origin", DeValue::Array(items)) => {
+    fn set(&self, layer: &mut Layer, key: &str, value: &Spanned<DeValue>) -> Result<()> {
+        let name = setting_name(key);
+        let form = (ServerOptions::setting(&name).map(|setting| setting.form))
+            .or(ProxyOptions::setting(&name).map(|setting| setting.form))
+            .or(EngineOptions::setting(&name).map(|setting| setting.form));
+        let text = match (&*name, form, value.get_ref()) {
+            (_, None, _) => {
+                let problem = format!("{key:.40?} is no flag of `wingbeat serve`");
+                return Err(self.mistake(value.span(), &problem));
+            }
+            (_, Some(Form::List(_)), DeValue::Array(items)) => {
                 items.iter().map(|item| self.text_of(item)).collect::<Result<Vec<_>>>()?.join(",")
             }
-            ("users", _) => self.path.with_file_name(self.text_of(value)?).display().to_string(),
-            ("tokenizer", _) => self.beside_if_there(&self.text_of(value)?),
+            ("users", ..) => self.path.with_file_name(self.text_of(value)?).display().to_string(),
+            ("tokenizer", ..) => self.beside_if_there(&self.text_of(value)?),
             _ => self.text_of(value)?,
         };
-        flags::check(flag, &text).map_err(|problem| self.mistake(value.span(), &problem))?;
-        self.origins.push((name.clone(), self.place(value.span())));
-        match flags.insert(name, text) {
+        let origin = Origin::File(self.place(value.span()));
+        match layer.insert(name, Assignment { text, origin }) {
             Some(_) => Err(self.mistake(value.span(), &format!("{key} is set twice"))),
             None => Ok(()),
         }
@@ -146,6 +149,7 @@ impl Reader<'_> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::config::{Config, ModelConfig};
 
     fn parse(text: &str) -> Result<ConfigFile> {
         ConfigFile::parse(Path::new("/nowhere/w.toml"), text)
@@ -157,18 +161,16 @@ mod tests {
                     allow-origin = ['https://a', 'https://b']\r\n\
                     [[model]]\r\nsource = 'a/b'\r\n\
                     [[model]]\r\nname = 'chat'\r\nsource = 'c/d'\r\ntemperature = 0.5\r\n";
-        let ConfigFile { flags, models, .. } = parse(text).unwrap();
-        let show = |flags: &Flags| Vec::from_iter(flags.iter().map(|(a, b)| format!("{a} {b}")));
-        let expected = [
-            "allow-origin https://a,https://b",
-            "no-speculation true",
-            "port 5001",
-            "users /nowhere/team",
-        ];
-        assert_eq!(show(&flags), expected);
-        let models = Vec::from_iter(models.iter().map(show));
-        assert_eq!(models, [vec!["model a/b"], vec!["model chat=c/d", "temperature 0.5"]]);
-        assert_eq!(parse("model = ['a/b', 'x=c/d']").unwrap().models[1]["model"], "x=c/d");
+        let config = Config::resolve(Layer::new(), parse(text).unwrap(), Layer::new()).unwrap();
+        let ServerOptions { port, users, allow_origin, .. } = &config.server;
+        assert_eq!((*port, users.as_deref()), (5001, Some(Path::new("/nowhere/team"))));
+        assert_eq!(allow_origin, &["https://a", "https://b"]);
+        let models = config.models.iter().map(|ModelConfig { engine, proxy, .. }| {
+            (engine.name(), engine.source(), engine.no_speculation, proxy.defaults.temperature)
+        });
+        let expected = [(None, "a/b", true, None), (Some("chat"), "c/d", true, Some(0.5))];
+        assert_eq!(Vec::from_iter(models), expected);
+        assert_eq!(parse("model = ['a/b', 'x=c/d']").unwrap().models[1]["model"].text, "x=c/d");
     }
 
     #[test]
@@ -178,6 +180,7 @@ mod tests {
             ("port = 70000", "line 1: invalid value '70000' for 'port"),
             ("\n\nprot = 1", "line 3: \"prot\" is no flag"),
             ("api-key = ['secret']", "line 1: expected one value"),
+            ("api-key = 'a secret'", "line 1: invalid value for 'api-key'"),
             ("max_requests = 1\nmax-requests = 2", "line 2: max-requests is set twice"),
             ("[[model]]\nsource = 'a/b'\nport = 1", "line 3: port is for the whole server"),
             ("[[model]]\nsource = 'a/b'\ndtype = 'f64'", "line 3: invalid value 'f64'"),

@@ -1,0 +1,103 @@
+//! The settings of one model.
+
+use std::collections::BTreeSet;
+
+use anyhow::Result;
+use clap::ValueEnum;
+
+use super::setting::{Form, Layer, Options, Setting, parse_number};
+use crate::editor_context;
+use crate::options::EngineOptions;
+use crate::proxy::Defaults;
+use crate::text::BegunLines;
+
+#[derive(Clone)]
+pub struct ModelConfig {
+    pub proxy: ProxyOptions,
+    pub engine: EngineOptions,
+    /// The settings that were given for this model alone, in its table of the config file.
+    pub(super) own: BTreeSet<String>,
+    /// All of its settings that were given anywhere.
+    given: BTreeSet<String>,
+}
+
+impl ModelConfig {
+    pub(super) fn resolve(shared: &Layer, own: &Layer) -> Result<Self> {
+        let all = shared.clone().into_iter().chain(own.clone()).collect();
+        Ok(Self {
+            proxy: ProxyOptions::from_layer(&all)?,
+            engine: EngineOptions::from_layer(&all)?,
+            own: own.keys().cloned().collect(),
+            given: all.into_keys().collect(),
+        })
+    }
+
+    /// The engine's settings as Triton's parameters. A default is left out, so that Triton's own
+    /// variables still apply, unless the user asked for it.
+    pub fn triton_parameters(&self) -> Vec<(String, String)> {
+        let defaults = EngineOptions::default().parameters();
+        let mut parameters = self.engine.parameters();
+        parameters.retain(|each| self.given.contains(&each.0) || !defaults.contains(each));
+        parameters
+    }
+}
+
+/// The settings that the proxy applies to one model, wherever its engine runs.
+#[derive(Clone, Default)]
+pub struct ProxyOptions {
+    pub triton: Option<String>,
+    pub tokenizer: Option<String>,
+    pub defaults: Defaults,
+}
+
+impl Options for ProxyOptions {
+    const SETTINGS: &'static [Setting<Self>] = &[
+        Setting {
+            name: "temperature",
+            form: Form::Value("T"),
+            help: "The temperature of requests that name none, next edits aside [default: 0.2 at a cursor; otherwise the model's, or 1]",
+            set: |options, text| {
+                let number = text.trim().parse().ok().filter(|it| (0.0..=f32::MAX).contains(it));
+                options.defaults.temperature = Some(number.ok_or("use a number of 0 or more")?);
+                Ok(())
+            },
+        },
+        Setting {
+            name: "triton",
+            form: Form::Value("HOST:PORT"),
+            help: "Generate on this Triton server's gRPC port, and load only the tokenizer and configs here",
+            set: |options, text| {
+                options.triton = Some(text.into());
+                Ok(())
+            },
+        },
+        Setting {
+            name: "tokenizer",
+            form: Form::Value("HUB_ID|PATH"),
+            help: "A hub id, a folder or a tokenizer.json [default: the model's own]",
+            set: |options, text| {
+                options.tokenizer = Some(text.into());
+                Ok(())
+            },
+        },
+        Setting {
+            name: "editor-context",
+            form: Form::Value("TOKENS"),
+            help: "The most tokens around a cursor that go into a prompt; fewer make a file's first suggestion faster [default: 1024 to 8192, by device and model]",
+            set: |options, text| {
+                options.defaults.editor_context = Some(parse_number(text, editor_context::RANGE)?);
+                Ok(())
+            },
+        },
+        Setting {
+            name: "begun-lines",
+            form: Form::Value("middle|prefix"),
+            help: "Where the last lines before a cursor go in a fill-in-the-middle prompt: after the middle marker, so that a keystroke computes only a few tokens, or in the prefix, as most clients put them [default: middle]",
+            set: |options, text| {
+                let place = BegunLines::from_str(text, true).map_err(|_| "use middle or prefix")?;
+                options.defaults.begun_lines = place;
+                Ok(())
+            },
+        },
+    ];
+}

@@ -1,0 +1,85 @@
+//! Who sent a request, and the cache salt that keeps their prompts from everyone else.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::sync::Arc;
+
+use axum::extract::Request;
+use ring::digest::{SHA256, digest};
+
+use super::users::User;
+
+#[derive(Clone, Default)]
+pub struct Caller {
+    /// Whose key the request had, if it had a user's.
+    pub user: Option<Arc<User>>,
+    /// The other end of the connection.
+    pub peer: Option<IpAddr>,
+    /// The last entry of `X-Forwarded-For`. A front end adds that one, but any client can send it.
+    pub forwarded_for: Option<IpAddr>,
+}
+
+impl Caller {
+    pub fn new(request: &Request, user: Option<Arc<User>>) -> Self {
+        let header = request.headers().get_all("x-forwarded-for").iter().next_back();
+        let last = header.and_then(|hops| hops.to_str().ok()?.rsplit(',').next()).map(str::trim);
+        // Some front ends add the client's port.
+        let parse = |text: &str| text.parse().or(text.parse().map(|it: SocketAddr| it.ip())).ok();
+        Self {
+            user,
+            peer: request.extensions().get::<SocketAddr>().map(|peer| peer.ip().to_canonical()),
+            forwarded_for: last.and_then(parse).map(|address| address.to_canonical()),
+        }
+    }
+
+    /// The caller that the guard has found for `request`.
+    pub fn of(request: &Request) -> Self {
+        request.extensions().get().cloned().unwrap_or_default()
+    }
+
+    /// The cache salt of a request that asks for the salt `asked`. Only one user's requests share
+    /// it, or without a user, those from one address.
+    pub fn salt(&self, asked: Vec<u8>) -> Vec<u8> {
+        match &self.user {
+            Some(user) => cache_salt(&user.name, &asked),
+            // No user's name has a space in it.
+            None => cache_salt(&format!("address {}", self.address()), &asked),
+        }
+    }
+
+    /// Only a front end on this machine is believed about its client's address.
+    fn address(&self) -> IpAddr {
+        let peer = self.peer.unwrap_or(Ipv4Addr::UNSPECIFIED.into());
+        match self.forwarded_for.filter(|_| peer.is_loopback()).unwrap_or(peer) {
+            // A plugin may take `localhost` for either loopback, from one request to the next.
+            IpAddr::V6(Ipv6Addr::LOCALHOST) => Ipv4Addr::LOCALHOST.into(),
+            address => address,
+        }
+    }
+}
+
+/// The first byte is in no UTF-8 text, so the result equals no salt that a client writes as text.
+pub fn cache_salt(owner: &str, asked: &[u8]) -> Vec<u8> {
+    let hash = digest(&SHA256, &[owner.as_bytes(), b"\0", asked].concat());
+    [&[0xff], hash.as_ref()].concat()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_front_end_on_loopback_is_believed() {
+        for (peer, forwarded, expected) in [
+            ("10.0.0.1:9", "10.0.0.2", "10.0.0.1"),
+            ("[::ffff:10.0.0.1]:9", "", "10.0.0.1"),
+            ("127.0.0.1:9", "10.0.0.3, 10.0.0.2", "10.0.0.2"),
+            ("[::1]:9", "10.0.0.2:4711", "10.0.0.2"),
+            ("[::1]:9", "[2001:db8::1]:4711", "2001:db8::1"),
+            ("[::1]:9", "10.0.0.2, unknown", "127.0.0.1"),
+        ] {
+            let request = Request::builder().extension(peer.parse::<SocketAddr>().unwrap());
+            let request = request.header("x-forwarded-for", forwarded).body(().into()).unwrap();
+            assert_eq!(Caller::new(&request, None).address().to_string(), expected);
+        }
+    }
+}
