@@ -1,6 +1,6 @@
 //! Threads for work whose cost a client decides, such as compiling its grammar or computing masks.
 //!
-//! Clients take turns, and each has at most one task running. Slow tasks get only half of the
+//! Clients take turns, and each has at most one task running. Slow tasks get only some of the
 //! threads, so that quick ones never queue behind them. The threads run at a low priority, so that
 //! the model keeps its cores.
 
@@ -12,7 +12,6 @@ use std::thread::{self, JoinHandle};
 use crate::sync::lock;
 
 const THREADS: usize = 8;
-const THREADS_FOR_SLOW_TASKS: usize = THREADS / 2;
 const STACK_BYTES: usize = 4 << 20;
 /// Beside a busy thread of normal priority, one with this niceness gets a tenth of the core.
 #[cfg(target_os = "linux")]
@@ -35,7 +34,6 @@ pub struct FairPool {
     threads: Mutex<Vec<JoinHandle<()>>>,
 }
 
-#[derive(Default)]
 struct Shared {
     state: Mutex<State>,
     changed: Condvar,
@@ -45,7 +43,8 @@ struct Shared {
 struct State {
     /// The clients that have tasks, in the order of their turns.
     clients: Vec<Client>,
-    slow_tasks_running: usize,
+    /// How many more slow tasks may start.
+    slow_places: usize,
     is_closed: bool,
 }
 
@@ -56,8 +55,14 @@ struct Client {
 }
 
 impl FairPool {
-    pub fn new(name: &'static str) -> Self {
-        Self { name, shared: Arc::default(), threads: Mutex::default() }
+    /// Slow tasks may have `slow_threads` of its eight threads.
+    pub fn new(name: &'static str, slow_threads: usize) -> Self {
+        let state = State { slow_places: slow_threads, ..State::default() }.into();
+        Self {
+            name,
+            shared: Arc::new(Shared { state, changed: Condvar::new() }),
+            threads: Mutex::default(),
+        }
     }
 
     /// A task that panics is dropped, and so is one for which the system has no thread.
@@ -139,8 +144,7 @@ impl Shared {
 
 impl State {
     fn next_client(&self) -> Option<usize> {
-        let may_run =
-            |pace| pace == Pace::Quick || self.slow_tasks_running < THREADS_FOR_SLOW_TASKS;
+        let may_run = |pace| pace == Pace::Quick || self.slow_places > 0;
         self.clients.iter().position(|client| {
             !client.is_running && client.tasks.front().is_some_and(|(pace, _)| may_run(*pace))
         })
@@ -151,12 +155,12 @@ impl State {
         let client = &mut self.clients[index];
         let (pace, task) = client.tasks.pop_front()?;
         client.is_running = true;
-        self.slow_tasks_running += usize::from(pace == Pace::Slow);
+        self.slow_places -= usize::from(pace == Pace::Slow);
         Some((client.id, pace, task))
     }
 
     fn end_turn(&mut self, id: u64, pace: Pace, again: Option<(Pace, Task)>) {
-        self.slow_tasks_running -= usize::from(pace == Pace::Slow);
+        self.slow_places += usize::from(pace == Pace::Slow);
         let index = self.clients.iter().position(|client| client.id == id);
         let mut client = self.clients.remove(index.expect("a running client is listed"));
         client.is_running = false;
@@ -177,7 +181,7 @@ mod tests {
 
     #[test]
     fn neither_one_clients_tasks_nor_many_slow_ones_hold_up_a_quick_task() {
-        let pool = FairPool::new("test");
+        let pool = FairPool::new("test", 4);
         let ((release, gate), (report, reports)) = (unbounded::<()>(), unbounded());
         let blockers = [(0, Pace::Quick); 20].into_iter().chain((1..20).map(|id| (id, Pace::Slow)));
         for (client, pace) in blockers {

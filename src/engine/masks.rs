@@ -14,6 +14,7 @@ use crate::generation::{Error, Grammar, Interrupt, Matcher, Reservation, WORKING
 
 /// Masks that take more of a thread's time than this are slow, and no step waits for the next.
 pub const SLOW: Duration = Duration::from_millis(10);
+const SLOW_THREADS: usize = 4;
 /// The most guesses that get masks for one step.
 const MOST_GUESSES: usize = 63;
 /// One client's sequences keep at most this much in tables from one token to the next.
@@ -31,7 +32,7 @@ pub struct MaskThreads {
 
 impl Default for MaskThreads {
     fn default() -> Self {
-        let pool = Arc::new(FairPool::new("wingbeat-masks"));
+        let pool = Arc::new(FairPool::new("wingbeat-masks", SLOW_THREADS));
         Self { pool, allowances: HashMap::new(), wake: crossbeam_channel::bounded(1) }
     }
 }
@@ -140,7 +141,7 @@ impl GrammarMasks {
         let Some(Stage::Pending { result, .. }) = &self.stage else { return Ok(false) };
         let work = match result.try_recv() {
             Ok(work) => work,
-            Err(TryRecvError::Empty) => return Ok(false),
+            Err(TryRecvError::Empty) => return self.interrupt.check_time().map(|()| false),
             Err(TryRecvError::Disconnected) => {
                 Err(Error::Internal("computing the grammar's mask failed".into()))
             }

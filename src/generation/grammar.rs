@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use super::{CompiledGrammar, Error, Matcher};
 
-/// An agent with a few hundred tools sends a fifth of this.
-pub const MAX_GRAMMAR_BYTES: usize = 1 << 20;
+/// 512 tools with ten arguments each take half of this.
+pub const MAX_GRAMMAR_BYTES: usize = 2 << 20;
 /// This bounds the different grammars of one request's prompts together, once they are compiled.
 const MAX_COMPILED_BYTES: usize = 128 << 20;
 

@@ -8,6 +8,7 @@
 use std::panic::AssertUnwindSafe;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
 use llguidance::api::{ParserLimits, StopReason};
 use llguidance::derivre::NextByte;
@@ -25,8 +26,12 @@ const LEXER_FUEL: u64 = 400_000;
 const ITEMS_IN_ROW: usize = 5_000;
 /// The parser's items for one mask, and those that it keeps for a whole output.
 const ITEMS: usize = 4 << 20;
+const SYMBOLS: usize = 200_000;
 /// The longest text in which a grammar may leave no choice. `llguidance` parses it all at once.
 const FORCED_BYTES: usize = 64 << 10;
+/// The parser counts its items only between two places, and a very ambiguous grammar can spend
+/// hours on one. Since this depends on the load, it ends a request as unavailable, not as invalid.
+const LONGEST_MASK: Duration = Duration::from_secs(30);
 /// About how much memory the parser takes for each of these.
 const BYTES_PER_SYMBOL: usize = 400;
 const BYTES_PER_LEXEME: usize = 400;
@@ -39,6 +44,7 @@ pub fn parser_limits() -> ParserLimits {
         step_lexer_fuel: LEXER_FUEL,
         max_items_in_row: ITEMS_IN_ROW,
         step_max_items: ITEMS,
+        max_grammar_size: SYMBOLS,
         verbose_errors: false,
         ..ParserLimits::default()
     }
@@ -48,22 +54,36 @@ pub fn parser_limits() -> ParserLimits {
 #[derive(Default)]
 pub struct Interrupt {
     is_set: AtomicBool,
-    /// This belongs to the parser that is at work.
-    handle: Mutex<Option<CancellationHandle>>,
+    /// These belong to the parsers that are at work, and say since when they have been.
+    handles: Mutex<Vec<(CancellationHandle, Instant)>>,
 }
 
 impl Interrupt {
     pub fn set(&self) {
         self.is_set.store(true, Ordering::Relaxed);
-        lock(&self.handle).iter().for_each(CancellationHandle::cancel);
+        lock(&self.handles).iter().for_each(|(handle, _)| handle.cancel());
     }
 
     pub fn is_set(&self) -> bool {
         self.is_set.load(Ordering::Relaxed)
     }
 
+    /// Fails if the parser has been at one mask for too long.
+    pub fn check_time(&self) -> Result<(), Error> {
+        if lock(&self.handles).first().is_some_and(|(_, since)| since.elapsed() > LONGEST_MASK) {
+            let problem =
+                format!("finding the grammar's next tokens took more than {LONGEST_MASK:?}");
+            return Err(Error::Unavailable(problem));
+        }
+        Ok(())
+    }
+
+    fn detach_last(&self) {
+        lock(&self.handles).pop();
+    }
+
     fn attach(&self, parser: &mut TokenParser) {
-        *lock(&self.handle) = Some(parser.enable_cancellation());
+        lock(&self.handles).push((parser.enable_cancellation(), Instant::now()));
         if self.is_set() {
             self.set();
         }
@@ -85,7 +105,9 @@ impl CompiledGrammar {
     ) -> Result<Self, Error> {
         parser.start_without_prompt();
         let mut start = Parse { parser, consumed: 0, items: 0, fuel_at_start: 0 };
-        start.guarded(interrupt, |parse| parse.force_bytes().and_then(|()| parse.mask()))?;
+        start.refuel();
+        start
+            .guarded(interrupt, |parse| parse.force_bytes(interrupt).and_then(|()| parse.mask()))?;
         // A clone does not share the first client's interrupt.
         let start = start.clone();
         let memory = WORKING_MEMORY.take(start.bytes() + symbols * BYTES_PER_SYMBOL, false)?;
@@ -121,7 +143,8 @@ impl Matcher {
     pub fn mask(&mut self, interrupt: &Interrupt) -> Result<SimpleVob, Error> {
         let output = &self.output;
         if let Some(parse) = &mut self.cached {
-            let warm = |parse: &mut Parse| parse.catch_up(output).and_then(|()| parse.mask());
+            let warm =
+                |parse: &mut Parse| parse.catch_up(output, interrupt).and_then(|()| parse.mask());
             match parse.guarded(interrupt, warm) {
                 Ok(mask) if parse.would_pass_cold() => return Ok(mask),
                 _ => self.cached = None,
@@ -131,7 +154,7 @@ impl Matcher {
         let mut parse = Parse { parser: start.parser.deep_clone(), ..*start };
         drop(start);
         let mask = parse.guarded(interrupt, |parse| {
-            parse.catch_up(output)?;
+            parse.catch_up(output, interrupt)?;
             parse.fuel_at_start = parse.fuel_spent();
             parse.mask()
         })?;
@@ -164,8 +187,9 @@ impl Lookahead {
         if parse.parser.token_env.tok_trie().eos_tokens().contains(&token) {
             return None;
         }
-        let mask =
-            parse.guarded(interrupt, |parse| parse.consume(token).and_then(|()| parse.mask()));
+        let mask = parse.guarded(interrupt, |parse| {
+            parse.consume(token, interrupt).and_then(|()| parse.mask())
+        });
         mask.ok().filter(|_| parse.would_pass_cold())
     }
 }
@@ -190,6 +214,7 @@ impl Parse {
     ) -> Result<T, Error> {
         interrupt.attach(&mut self.parser);
         let result = catch_unwind(AssertUnwindSafe(|| Ok(work(self))));
+        lock(&interrupt.handles).clear();
         result.unwrap_or_else(|_| Err(Error::invalid("grammar", "cannot be followed any further")))
     }
 
@@ -213,11 +238,11 @@ impl Parse {
             + parser.get_bytes().len() * BYTES_PER_OUTPUT_BYTE
     }
 
-    fn catch_up(&mut self, output: &[u32]) -> Result<(), Error> {
-        output[self.consumed..].iter().try_for_each(|&token| self.consume(token))
+    fn catch_up(&mut self, output: &[u32], interrupt: &Interrupt) -> Result<(), Error> {
+        output[self.consumed..].iter().try_for_each(|&token| self.consume(token, interrupt))
     }
 
-    fn consume(&mut self, token: u32) -> Result<(), Error> {
+    fn consume(&mut self, token: u32, interrupt: &Interrupt) -> Result<(), Error> {
         self.consumed += 1;
         if self.parser.stopped() {
             return Ok(());
@@ -227,11 +252,11 @@ impl Parse {
         self.parser.consume_token(token).map_err(|_| self.failure())?;
         self.items += self.parser.parser_stats().all_items - before;
         if self.items > ITEMS {
-            return Err(too_complex());
+            return Err(too_many_ways());
         }
         match self.parser.check_stop().map_err(|_| self.failure())? {
             true => Ok(()),
-            false => self.force_bytes(),
+            false => self.force_bytes(interrupt),
         }
     }
 
@@ -249,8 +274,7 @@ impl Parse {
     }
 
     /// Parses the text that must come next, unless it is too long.
-    fn force_bytes(&mut self) -> Result<(), Error> {
-        let handle = self.parser.cancellation_handle();
+    fn force_bytes(&mut self, interrupt: &Interrupt) -> Result<(), Error> {
         let parser = &mut self.parser.parser;
         if parser.grammar().lexer_spec().no_forcing || !parser.currently_forced_bytes().is_empty() {
             return Ok(());
@@ -258,16 +282,19 @@ impl Parse {
         if only_next_byte(parser).is_none() {
             return Ok(());
         }
-        let (mut trial, end) = (parser.clone(), self.parser.token_env.tok_trie().eos_token());
-        let is_interrupted = || handle.as_ref().is_some_and(CancellationHandle::is_cancelled);
+        let (mut trial, end) = (self.parser.clone(), self.parser.token_env.tok_trie().eos_token());
+        interrupt.attach(&mut trial);
         let forced = std::iter::from_fn(|| {
-            let byte = only_next_byte(&mut trial).filter(|_| !is_interrupted())?;
-            trial.apply_token(&[byte], end).ok()
+            let byte = only_next_byte(&mut trial.parser)?;
+            trial.parser.apply_token(&[byte], end).ok()
         });
-        if forced.take(FORCED_BYTES + 1).count() > FORCED_BYTES {
+        let length = forced.take(FORCED_BYTES + 1).count();
+        interrupt.detach_last();
+        if length > FORCED_BYTES {
             let problem = format!("leaves no choice for more than {FORCED_BYTES} bytes in a row");
             return Err(Error::invalid("grammar", problem));
         }
+        let parser = &mut self.parser.parser;
         let before = parser.stats().all_items;
         parser.force_bytes();
         self.items += parser.stats().all_items - before;
@@ -277,7 +304,7 @@ impl Parse {
     fn failure(&self) -> Error {
         match self.parser.stop_reason() {
             StopReason::Cancelled => Error::Unavailable("the request was cancelled".into()),
-            StopReason::LexerTooComplex | StopReason::ParserTooComplex => too_complex(),
+            StopReason::LexerTooComplex | StopReason::ParserTooComplex => too_many_ways(),
             _ => Error::invalid("grammar", "allows no next token"),
         }
     }
@@ -305,7 +332,7 @@ fn only_next_byte(parser: &mut Parser) -> Option<u8> {
     })
 }
 
-fn too_complex() -> Error {
+pub fn too_many_ways() -> Error {
     let problem = "has too many ways to go on at one place in the answer; use fewer optional \
                    properties or alternatives, simpler patterns, or rules that are not ambiguous";
     Error::invalid("grammar", problem)

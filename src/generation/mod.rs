@@ -12,7 +12,7 @@ pub use budget::{Budget, Reservation, WORKING_MEMORY};
 pub use error::{CONTEXT_FULL, Error, QUOTING};
 pub use event::{Beam, Event, Finish, Logprobs, Sink};
 pub use grammar::{Grammar, GrammarBytes, MAX_GRAMMAR_BYTES};
-pub use matcher::{CompiledGrammar, Interrupt, Matcher, parser_limits};
+pub use matcher::{CompiledGrammar, Interrupt, Matcher, parser_limits, too_many_ways};
 pub use request::{
     BeamSearch, Bounds, MAX_BEAM_WIDTH, MAX_BIAS_ENTRIES, MAX_PREDICTION_TOKENS, MAX_SALT_BYTES,
     MAX_WORD_LIST_TOKENS, Request, SUGGESTION_TOKENS, Standing, Transition, ValidRequest,

@@ -70,8 +70,11 @@ impl Completer {
 
     pub async fn start(&self, mut plan: Plan) -> Result<Run, Error> {
         let bytes = plan.working_bytes(self.generator.prompt_copies());
-        let memory = WORKING_MEMORY.take(bytes, plan.is_editors())?;
-        grammars::compile(&self.text, plan.structures, &mut plan.requests).await?;
+        let mut memory = WORKING_MEMORY.take(bytes, plan.is_editors())?;
+        let sources = grammars::compile(&self.text, plan.structures, &mut plan.requests).await?;
+        if let copies @ 1.. = sources * self.generator.prompt_copies() {
+            memory.merge(WORKING_MEMORY.take(copies, false)?);
+        }
         let submitted = self.generator.submit(plan.requests).await?;
         let mut flag = self.abandoned.subscribe();
         let abandoned = async move { flag.wait_for(|&abandoned| abandoned).await.is_ok() };

@@ -7,14 +7,17 @@ use std::sync::{Arc, LazyLock};
 use serde_json::Value;
 use tokio::sync::oneshot;
 
+use super::limits;
 use crate::fair_pool::{FairPool, Pace};
 use crate::generation::{Error, Grammar, GrammarBytes, ValidRequest, WORKING_MEMORY};
 use crate::text::{
     Calling, Chat, Grammars, Halt, ReplyForm, Shape, TextModel, Tool, Turn, callable,
 };
 
-static THREADS: LazyLock<FairPool> = LazyLock::new(|| FairPool::new("wingbeat-grammars"));
+static THREADS: LazyLock<FairPool> = LazyLock::new(Grammars::threads);
 
+/// Each sequence takes its own copy of its grammar's source to Triton.
+const SOURCE_BYTES: usize = 64 << 20;
 /// About what a parsed JSON value takes, apart from its text.
 const VALUE_BYTES: usize = 128;
 
@@ -63,17 +66,17 @@ fn bytes_of(value: &Value) -> usize {
         }
 }
 
-/// Gives the `requests` their grammars. Dropping the future stops the work.
+/// Gives the `requests` their grammars, and returns the size of all their sources. Dropping the future stops the work.
 pub async fn compile(
     text: &Arc<TextModel>,
     structures: Vec<Structure>,
     requests: &mut [ValidRequest],
-) -> Result<(), Error> {
+) -> Result<usize, Error> {
     if structures.is_empty() {
-        return Ok(());
+        return Ok(0);
     }
     let _waiting = WORKING_MEMORY.take(structures.iter().map(Structure::bytes).sum(), false)?;
-    let mut held = GrammarBytes::default();
+    let (mut held, mut source_bytes) = (GrammarBytes::default(), 0);
     for structure in structures {
         let requests = &mut requests[structure.requests.clone()];
         let (client, salt) = (requests[0].standing.group, requests[0].cache_salt.clone());
@@ -93,11 +96,13 @@ pub async fn compile(
         let failed = |_| Error::Internal("compiling a grammar failed".into());
         let grammar = result.await.map_err(failed)??;
         held.add(&grammar)?;
+        source_bytes += requests.len() * grammar.source.len();
+        limits::check("grammar", source_bytes, SOURCE_BYTES, "bytes, over all sequences,")?;
         for request in requests {
             request.compile_grammar(|_| Ok(grammar.clone()))?;
         }
     }
-    Ok(())
+    Ok(source_bytes)
 }
 
 /// The compilation of one structure, which may take several turns.

@@ -80,11 +80,7 @@ impl GrammarThreads {
     pub fn new(engine: Arc<Engine>, options: &EngineOptions) -> Self {
         let compiler =
             Compiler { engine, source: options.source().into(), grammars: Mutex::default() };
-        Self {
-            pool: FairPool::new("wingbeat-grammars"),
-            compiler: compiler.into(),
-            limit: options.max_requests,
-        }
+        Self { pool: Grammars::threads(), compiler: compiler.into(), limit: options.max_requests }
     }
 
     pub fn submit(&self, submission: Submission) {

@@ -67,6 +67,7 @@ def test_the_editors_workloads_go_to_infill_and_hit_the_cache(tmp_path):
     assert [row["workload"] for row in rows] == [
         *(f"editing-{window}" for window in ("lines", "characters", "whole")),
         *(f"beside-{load}" for load in ("nothing", "prompt", "editor", "bodies")),
+        *(f"beside-{load}" for load in ("regex", "grammar", "compiling")),
     ]
     for row in rows:
         assert row["median_prompt_tokens"] >= 1200 and row["p80_computed_tokens"] <= 32, row

@@ -37,8 +37,8 @@ def tool(name, parameters, **more):
     return {"type": "function", "function": {"name": name, "parameters": parameters, **more}}
 
 
-def patterns(count, stem="a"):
-    keys = (f"^{stem}{index}_.*x$" for index in range(count))
+def patterns(count):
+    keys = (f"^a{index}_.*x$" for index in range(count))
     return {"type": "object", "patternProperties": {key: {} for key in keys}}
 
 
@@ -109,9 +109,10 @@ def test_a_schema_that_would_take_hours_is_refused_by_its_size(capped):
     serve_bob(capped)
 
 
-def test_a_batch_of_slow_schemas_holds_up_nobody_and_stops_with_its_client(capped):
-    schemas = [json.dumps(patterns(80, f"s{index}_")) for index in range(256)]
-    batch = {"text": ["x"] * 256, "sampling_params": [{"json_schema": each} for each in schemas]}
+def test_a_batch_of_slow_grammars_holds_up_nobody_and_stops_with_its_client(capped):
+    # Each takes half a second or more, so these would outlast the wait below.
+    regexes = [{"regex": f"(?i){index}" + r"[\s\S]" * 150} for index in range(256)]
+    batch = {"text": ["x"] * 256, "sampling_params": regexes}
     with unanswered(capped, "/generate", batch), unanswered(capped, "/generate", batch):
         eventually(lambda: busy_threads(capped, "wingbeat-compile"))
         serve_bob(capped)

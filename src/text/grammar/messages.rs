@@ -9,7 +9,7 @@ const TOO_COMPLEX: &str = "is too large or too complex to compile; simplify its 
                            lengths and alternatives, or split it up";
 
 /// If an error has one of the first texts, the client gets the second and nothing of the error.
-const CAUSES: [(&[&str], &str); 7] = [
+const CAUSES: [(&[&str], &str); 8] = [
     (
         &["too big", "too large", "fuel", "precomputation", "stack level", "out of range"],
         TOO_COMPLEX,
@@ -17,6 +17,7 @@ const CAUSES: [(&[&str], &str); 7] = [
     (&["oneOf constraints"], "has a oneOf whose branches may overlap; use anyOf"),
     (&["Regex is empty"], "has a pattern that no string of the allowed length and format matches"),
     (&["Unable to determine", "can't determine"], "has patterns that are too complex to combine"),
+    (&["Failed to generate regex"], "has a minimum or a maximum that is too large to enforce"),
     (&["are not disjoint"], "has patternProperties that can match the same key"),
     (
         &["circular references with sibling"],

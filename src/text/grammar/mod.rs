@@ -11,20 +11,21 @@ pub mod schema;
 mod shape;
 mod tokens;
 
+use std::panic::AssertUnwindSafe;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::RecvTimeoutError;
-use llguidance::ParserFactory;
-use llguidance::api::{GrammarInit, TopLevelGrammar};
+use llguidance::api::{GrammarInit, ParserLimits, TopLevelGrammar};
 use llguidance::panic_utils::catch_unwind;
 use llguidance::toktrie::TokEnv;
+use llguidance::{Logger, ParserFactory};
 
 pub use shape::{ANY_TEXT, Shape, grammar_list, json_rule, quoted};
 
 use super::Tokenizer;
-use crate::fair_pool::Pace;
+use crate::fair_pool::{FairPool, Pace};
 use crate::generation::{
     CompiledGrammar, Error, Grammar, Interrupt, MAX_GRAMMAR_BYTES, WORKING_MEMORY, parser_limits,
 };
@@ -36,9 +37,15 @@ use tokens::Tokens;
 
 /// A task that has been compiling for this long goes to the back of the queue, as a slow one.
 const TURN_TIME: Duration = Duration::from_millis(50);
+/// Each slow compilation may take a good part of the working memory.
+const SLOW_THREADS: usize = 2;
+/// A quick compilation gets one in this many of `llguidance`'s own limits. One that needs more
+/// starts again as a slow one, which may then take this much memory beyond its estimate.
+const QUICK_SHARE: usize = 8;
+const SLOW_BYTES: usize = 64 << 20;
 const HANG_UP_POLL: Duration = Duration::from_millis(5);
 
-/// One run of a task that compiles a client's grammars on a [`FairPool`](crate::fair_pool::FairPool).
+/// One run of a task that compiles a client's grammars on [`Grammars::threads`].
 pub struct Turn<'a> {
     pace: Pace,
     /// This becomes false once the client has hung up.
@@ -95,6 +102,10 @@ impl Grammars {
         Self { tokenizer, vocab_size: card.vocab_size, end_tokens, factory, cache }
     }
 
+    pub fn threads() -> FairPool {
+        FairPool::new("wingbeat-grammars", SLOW_THREADS)
+    }
+
     /// Only requests with the same `salt` share a result, so that none can time another's.
     pub fn compile(
         &self,
@@ -147,9 +158,17 @@ impl Grammars {
         if cost.is_slow() && turn.pace == Pace::Quick {
             return Err(Halt::Requeue(Pace::Slow));
         }
-        let _memory = WORKING_MEMORY.take(cost.peak_bytes(), false)?;
-        match interruptibly(cost.stack_bytes(), turn, |interrupt| build(factory, list, interrupt)) {
+        let (is_quick, mut limits) = (turn.pace == Pace::Quick, parser_limits());
+        let share = if is_quick { QUICK_SHARE } else { 1 };
+        limits.initial_lexer_fuel /= share as u64;
+        limits.max_grammar_size /= share;
+        let _memory = WORKING_MEMORY.take(cost.peak_bytes() + SLOW_BYTES / share, false)?;
+        let work = |interrupt: &Interrupt| build(factory, list, limits, interrupt);
+        match interruptibly(cost.stack_bytes(), turn, work) {
             Ok(compiled) => Ok(Ok(Arc::new(compiled))),
+            Err(error) if is_quick && error == messages::too_complex() => {
+                Err(Halt::Requeue(Pace::Slow))
+            }
             Err(refusal @ Error::Invalid { .. }) => Ok(Err(refusal)),
             Err(error) => Err(error.into()),
         }
@@ -165,9 +184,8 @@ impl Grammars {
         }
         let tokens = Tokens::new(self.tokenizer.clone(), self.vocab_size, &self.end_tokens);
         let fingerprint = tokens.fingerprint;
-        let mut factory = ParserFactory::new_simple(&(Arc::new(tokens) as TokEnv))
+        let factory = ParserFactory::new_simple(&(Arc::new(tokens) as TokEnv))
             .map_err(|error| Error::Internal(format!("cannot index the vocabulary: {error}")))?;
-        *factory.quiet().limits_mut() = parser_limits();
         Ok((factory, fingerprint))
     }
 }
@@ -186,22 +204,32 @@ fn read(source: &str) -> Result<(TopLevelGrammar, Cost), Error> {
     Ok((list, cost))
 }
 
-/// `llguidance` cannot be interrupted within the first two of these three stages.
+/// It stops between its stages once it is interrupted, and at once within the last.
 fn build(
     factory: &ParserFactory,
     list: TopLevelGrammar,
+    limits: ParserLimits,
     interrupt: &Interrupt,
 ) -> Result<CompiledGrammar, Error> {
-    let go_on = || if interrupt.is_set() { Err(cancelled()) } else { Ok(()) };
-    let parse = std::panic::AssertUnwindSafe(|| {
-        GrammarInit::Serialized(list).to_internal(Some(factory.tok_env().clone()), parser_limits())
-    });
-    let (rules, lexemes) = catch_unwind(parse).map_err(messages::refusal)?;
-    go_on()?;
-    let symbols = rules.num_symbols();
-    let parser = factory.create_parser_from_init_default(GrammarInit::Internal(rules, lexemes));
-    let compiled = CompiledGrammar::new(parser.map_err(messages::refusal)?, symbols, interrupt);
-    go_on().and(compiled)
+    fn stage<T>(
+        interrupt: &Interrupt,
+        work: impl FnOnce() -> anyhow::Result<T>,
+    ) -> Result<T, Error> {
+        let result = catch_unwind(AssertUnwindSafe(work)).map_err(messages::refusal);
+        if interrupt.is_set() { Err(cancelled()) } else { result }
+    }
+    let tokens = Some(factory.tok_env().clone());
+    let (rules, lexemes) =
+        stage(interrupt, || GrammarInit::Serialized(list).to_internal(tokens, limits.clone()))?;
+    cost::check_first_row(&stage(interrupt, || {
+        rules.optimize().compile(lexemes.clone(), &limits)
+    })?)?;
+    let (symbols, rules) = (rules.num_symbols(), GrammarInit::Internal(rules, lexemes));
+    let parser = stage(interrupt, || {
+        factory.create_parser_from_init_ext(rules, Logger::new(0, 0), Default::default(), limits)
+    })?;
+    let compiled = CompiledGrammar::new(parser, symbols, interrupt);
+    if interrupt.is_set() { Err(cancelled()) } else { compiled }
 }
 
 /// Does `work` on a thread with its own stack, and interrupts it if the client hangs up.
@@ -220,8 +248,12 @@ fn interruptibly<T: Send>(
         loop {
             match result.recv_timeout(HANG_UP_POLL) {
                 Ok(result) => return result,
-                Err(RecvTimeoutError::Timeout) if (turn.is_wanted)() => {}
-                Err(RecvTimeoutError::Timeout) => interrupt.set(),
+                Err(RecvTimeoutError::Timeout) => {
+                    // The scope waits for the thread.
+                    turn.check_wanted()
+                        .and_then(|()| interrupt.check_time())
+                        .inspect_err(|_| interrupt.set())?;
+                }
                 Err(RecvTimeoutError::Disconnected) => {
                     return Err(Error::Internal("compiling a grammar failed".into()));
                 }

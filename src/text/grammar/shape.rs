@@ -35,7 +35,7 @@ impl Shape {
             Self::Regex(regex) => format!("start: /{}/", llguidance::regex_to_lark(regex, "dw")),
             Self::Choice(choices) => {
                 format!(
-                    "start: {}",
+                    "start: CHOICE\nCHOICE: {}",
                     choices.iter().map(|choice| quoted(choice)).collect::<Vec<_>>().join(" | ")
                 )
             }

@@ -1,4 +1,5 @@
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 
@@ -116,6 +117,9 @@ fn a_bad_grammar_is_refused_with_its_cause() {
         (written("root ::= \"a\" | b\nb ::= \"b\" b"), "can never end; it said: b"),
         (written("start: a\na: b"), "line 2; it said: unknown name"),
         (written("start: a{9000}\na: /a{9000}/"), "no choice for more than"),
+        (written("start: a::0x0\na::_ : a::incr(_) \"x\" | \"y\""), "too many ways"),
+        (written(&format!("start: {}\na: \"x\"?", "a ".repeat(60_000))), "too many ways"),
+        (written(&format!("start: {}\na: \"x\"", "a{9,2000000000} ".repeat(5000))), "too complex"),
         (Shape::Regex("(?=a)b".into()), "look-around"),
         (Shape::Regex(r"\pL".repeat(40_000)), "too complex"),
         (patterns(150), "too complex"),
@@ -131,7 +135,7 @@ fn a_bad_grammar_is_refused_with_its_cause() {
         (Shape::Schema(json!({"type": "array", "uniqueItems": true})), "uniqueItems"),
         (Shape::Schema(json!({"$ref": "https://example.com/a.json"})), "example.com"),
         (Shape::Schema(json!({"type": "integer", "minimum": 3, "maximum": 2})), "minimum"),
-        (Shape::Schema(json!({"const": "x".repeat(1 << 20)})), "exceed the limit"),
+        (Shape::Schema(json!({"const": "x".repeat(2 << 20)})), "exceed the limit"),
     ] {
         let error = compile_shape(&model, &shape).unwrap_err().to_string();
         assert!(error.contains(cause), "{cause}: {error}");
@@ -174,6 +178,18 @@ fn a_compilation_whose_client_hangs_up_gives_no_verdict() {
     let halt = model.grammars.refusal(&source, b"", &mut Turn::new(Pace::Slow, &|| false));
     assert!(matches!(halt, Err(Halt::Failed(Error::Unavailable(_)))), "{halt:?}");
     compile(&model, source).unwrap();
+}
+
+#[test]
+fn a_mask_that_would_never_end_stops_when_its_client_hangs_up() {
+    let (model, started) = (model(Kind::ByteLevel, QWEN), Instant::now());
+    let endless = written("start: \"x\" a::0x0\na::_ : a::incr(_) \"x\" | \"y\"");
+    let source = grammar_list(None, Some(&endless)).unwrap();
+    let is_wanted = || started.elapsed() < Duration::from_millis(500);
+    let halt = model.grammars.refusal(&source, b"", &mut Turn::new(Pace::Slow, &is_wanted));
+    assert!(
+        matches!(&halt, Err(Halt::Failed(Error::Unavailable(why))) if why.contains("cancelled"))
+    );
 }
 
 #[test]

@@ -15,10 +15,10 @@ const COLD_PROMPT_TOKENS: usize = 3000;
 /// A large body has this many prompts of this many words, which makes 7 MB.
 const LARGE_BODY: (usize, usize) = (255, 5400);
 /// The grammars that cost most of those that are accepted: one whose lexer needs new states for
-/// every mask, one that is as ambiguous as can be, and a schema that takes longest to compile.
+/// every mask, one that is as ambiguous as can be, and one that is slow to compile.
 const GROWING_REGEX: &str = "(?s:.*)[aeiou](?s:.){20}!!";
 const AMBIGUOUS_GRAMMAR: &str = "root ::= root root | [^x]";
-const SCHEMA_PATTERNS: usize = 80;
+const CASE_FOLDED_CLASSES: usize = 190;
 const WORDS: [&str; 8] = [" red", " green", " blue", " black", " east", " west", " down", " left"];
 
 /// A request that so many clients send again and again, each time under a new `cache_salt`.
@@ -61,8 +61,7 @@ pub fn loads(corpus: &Corpus, random: &mut Rng) -> Result<[(&'static str, Load);
         let body = json!({"prompt": "x", field: constraint, "n": 16, "max_tokens": new_tokens, "temperature": 1});
         load(1, 200, body)
     };
-    let patterns = (0..SCHEMA_PATTERNS).map(|index| (format!("^a{index}_.*x$"), json!({})));
-    let schema = json!({"type": "object", "patternProperties": Value::from_iter(patterns)});
+    let slow_to_compile = format!("(?i){}", r"[\s\S]".repeat(CASE_FOLDED_CLASSES));
     Ok([
         ("beside-nothing", load(0, 200, Value::Null)),
         ("beside-prompt", load(1, 200, json!({"prompt": cold, "max_tokens": 1}))),
@@ -70,7 +69,7 @@ pub fn loads(corpus: &Corpus, random: &mut Rng) -> Result<[(&'static str, Load);
         ("beside-bodies", load(4, 400, json!({"prompt": large, "max_tokens": 1}))),
         ("beside-regex", constrained("regex", GROWING_REGEX.into(), 20)),
         ("beside-grammar", constrained("grammar", AMBIGUOUS_GRAMMAR.into(), 20)),
-        ("beside-schema", constrained("json_schema", schema, 1)),
+        ("beside-compiling", constrained("regex", slow_to_compile.into(), 1)),
     ])
 }
 

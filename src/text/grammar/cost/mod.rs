@@ -6,11 +6,14 @@
 
 mod schemas;
 
+use std::collections::HashSet;
+
 use llguidance::api::TopLevelGrammar;
+use llguidance::earley::{CGrammar, ParamValue};
 use serde_json::{Deserializer, Value};
 
 use super::messages::too_complex;
-use crate::generation::Error;
+use crate::generation::{Error, parser_limits, too_many_ways};
 
 const MAX_STEPS: usize = 2_000_000;
 /// A grammar that takes more is compiled where it cannot hold up small ones.
@@ -19,6 +22,8 @@ const QUICK_STEPS: usize = 100_000;
 const BYTES_PER_STEP: usize = 64;
 const STEPS_PER_RULE: usize = 20;
 const STEPS_PER_GROUP: usize = 10;
+/// A rule's count, as in `item{2,500}`, takes this many steps times the square of its digits.
+const STEPS_PER_COUNT: usize = 150;
 const STEPS_PER_SCHEMA: usize = 50;
 const STEPS_PER_UNICODE_CLASS: usize = 500;
 const STEPS_PER_CASE_FOLDING: usize = 10_000;
@@ -71,6 +76,12 @@ impl Cost {
         let groups = lark.matches(['(', '[', '~']).count();
         self.levels += rules + groups;
         self.add(rules * STEPS_PER_RULE + groups * STEPS_PER_GROUP + regex_steps(lark))?;
+        let counts = lark.split(['{', '~']).skip(1).map(|rest| {
+            let count = rest.split(|c: char| !c.is_ascii_digit() && !",. \t".contains(c)).next();
+            let numbers = count.unwrap_or_default().split(|c: char| !c.is_ascii_digit());
+            numbers.map(|digits| digits.len().min(10).pow(2)).sum::<usize>()
+        });
+        self.add(counts.sum::<usize>() * STEPS_PER_COUNT)?;
         for (at, keyword) in lark.match_indices("%json") {
             let mut values =
                 Deserializer::from_str(&lark[at + keyword.len()..]).into_iter::<Value>();
@@ -90,6 +101,34 @@ impl Cost {
     }
 }
 
+/// The parser lists the ways to begin before it can be interrupted, in time that grows with their
+/// square. Rules with parameters can make them endless.
+pub fn check_first_row(grammar: &CGrammar) -> Result<(), Error> {
+    let (mut due, mut seen) = (vec![(grammar.start(), ParamValue::default())], HashSet::new());
+    let mut items_left = parser_limits().max_items_in_row;
+    while let Some((symbol, parameter)) = due.pop() {
+        if !seen.insert((symbol, parameter.0)) {
+            continue;
+        }
+        let symbol = grammar.sym_data(symbol);
+        let applies = |index: &usize| {
+            symbol.rules_cond.get(*index).is_none_or(|condition| condition.eval(parameter))
+        };
+        for index in (0..symbol.rules.len()).filter(applies) {
+            let (parts, parameters, _) = grammar.rule_rhs(symbol.rules[index]);
+            for (&part, own) in parts.iter().zip(parameters) {
+                items_left = items_left.checked_sub(1).ok_or_else(too_many_ways)?;
+                due.push((part, own.eval(parameter)));
+                let part = grammar.sym_data(part);
+                if !part.is_nullable && part.cond_nullable.is_empty() {
+                    break;
+                }
+            }
+        }
+    }
+    Ok(())
+}
+
 /// The steps for the regular expressions in `text`.
 fn regex_steps(text: &str) -> usize {
     let pairs = || text.as_bytes().windows(2);
@@ -105,5 +144,5 @@ fn regex_steps(text: &str) -> usize {
     let is_wide =
         |pair: &&[u8]| pair[0] >= 0xc0 || pair[0] == b'\\' && b"pPWSDuUx".contains(&pair[1]);
     let foldings = if folds_case { pairs().filter(is_wide).count() } else { 0 };
-    text.len() / 2 + classes * STEPS_PER_UNICODE_CLASS + foldings * STEPS_PER_CASE_FOLDING
+    text.len() / 4 + classes * STEPS_PER_UNICODE_CLASS + foldings * STEPS_PER_CASE_FOLDING
 }
