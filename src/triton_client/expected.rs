@@ -2,7 +2,7 @@
 //! model that answers is that one.
 
 use std::fmt;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Once};
 use std::time::Instant;
 
 use tokio::task::spawn_blocking;
@@ -33,17 +33,12 @@ pub struct ExpectedModel {
     identities: Mutex<Vec<Identity>>,
     /// When the files were last read. The lock is held while they are.
     last_read: tokio::sync::Mutex<Instant>,
+    warned_of_no_weights: Once,
 }
 
 impl ExpectedModel {
     pub fn new(options: &EngineOptions, checkpoint: &Checkpoint) -> anyhow::Result<Self> {
         let identity = checkpoint.identity(options.name())?;
-        if identity.fingerprint.is_none() && identity.hub.is_none() {
-            log::warn!(
-                "{identity} has no weights here, so only its name, config and tokenizer are \
-                 compared with those of Triton's model"
-            );
-        }
         let given = options.name().map(|name| (triton_name(name), None));
         let in_repository = triton_folder::model_at(&local_path(options.source()))
             .map(|(name, version)| (name.trim_end_matches(STREAMING_SUFFIX).into(), version));
@@ -62,16 +57,25 @@ impl ExpectedModel {
             candidates,
             identities: Mutex::new(vec![identity]),
             last_read: Instant::now().into(),
+            warned_of_no_weights: Once::new(),
         })
     }
 
     /// Fails unless `served`, which is what Triton's `model` says that it is, is the expected one.
     pub async fn check(&self, model: &TritonModel, served: &Identity) -> Result<(), Error> {
-        let is_known = || lock(&self.identities).iter().any(|own| own.matches(served));
-        if !is_known() {
+        let matching = || lock(&self.identities).iter().find(|own| own.matches(served)).cloned();
+        if matching().is_none() {
             self.reread().await;
         }
-        if is_known() {
+        if let Some(own) = matching() {
+            if own.fingerprint.is_none() && (own.hub.is_none() || served.hub.is_none()) {
+                self.warned_of_no_weights.call_once(|| {
+                    log::warn!(
+                        "taking Triton's {served} for {own} by its config alone, since the proxy \
+                         has no weights to compare"
+                    );
+                });
+            }
             return Ok(());
         }
         Err(Error::Unavailable(format!(

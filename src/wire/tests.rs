@@ -310,6 +310,7 @@ fn a_stream_of_ragged_rows_grows_by_one_token_however_its_events_arrive() {
         vec![
             WireTensor::new(OUTPUT_IDS, &[2, 1, 5], ids),
             WireTensor::new(SEQUENCE_LENGTH, &[2, 1], lengths),
+            WireTensor::new(RESPONSE_INPUT_LENGTHS, &[2, 1], [2i32, 1]),
         ]
     };
     answer.absorb(0, last(vec![4, 5, 6]));

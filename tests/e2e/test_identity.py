@@ -116,6 +116,7 @@ def test_a_model_that_triton_does_not_serve_is_refused_with_both_names(
         assert "is code=A" in message and "other=bare" in message
     with serve("--triton", serving_both.grpc, "--model", f"chat={bare}") as proxy:
         assert answer(proxy) == right[1]
+        eventually(lambda: "by its config alone" in proxy.log())
 
 
 def test_a_triton_that_comes_back_with_another_model_does_not_answer_once(folders, right):

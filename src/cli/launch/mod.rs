@@ -105,7 +105,8 @@ fn proxy() -> Result<Command> {
     let (program, repository) = locate()?;
     let mut proxy = command(program.as_ref(), &repository)?;
     proxy.arg("serve");
-    if is_published_on_loopback() {
+    let is_decided = env::var_os("WINGBEAT_NO_AUTH").is_some_and(|value| !value.is_empty());
+    if is_published_on_loopback() && !is_decided {
         proxy.env("WINGBEAT_NO_AUTH", "true");
     }
     Ok(proxy)
