@@ -170,18 +170,20 @@ pub fn function(mut tool: Fields, schema: &str) -> Fields {
     tool.replaced(fields.map(|(key, value)| (key.into(), value)).into_iter().collect())
 }
 
+pub fn tool_name(function: &Fields) -> Result<&str> {
+    let is_plain = |name: &&str| {
+        (1..=128).contains(&name.len())
+            && name.chars().all(|c| c.is_alphanumeric() || "_-.:/".contains(c))
+    };
+    let name = function.peek("name").as_str().filter(is_plain);
+    name.ok_or_else(|| function.invalid("name", "must be up to 128 letters, digits and _-.:/"))
+}
+
 fn tools(functions: Vec<Fields>) -> Result<Vec<Tool>> {
     limits::check("tools", functions.len(), limits::TOOLS, "tools")?;
     let mut tools: Vec<Tool> = Vec::new();
     for function in functions {
-        let is_plain = |name: &&str| {
-            (1..=128).contains(&name.len())
-                && name.chars().all(|c| c.is_alphanumeric() || "_-.:/".contains(c))
-        };
-        let name = function.peek("name").as_str().filter(is_plain);
-        let name = name.ok_or_else(|| {
-            function.invalid("name", "must be up to 128 letters, digits and _-.:/")
-        })?;
+        let name = tool_name(&function)?;
         if tools.iter().any(|other| other.name == name) {
             return Err(function.invalid("name", "is another tool's too"));
         }

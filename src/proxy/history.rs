@@ -6,6 +6,7 @@
 
 use super::error::{ApiError, Result};
 use super::fields::Fields;
+use super::limits::CALLS_AND_RESULTS;
 use crate::text::Message;
 
 /// The content of one message.
@@ -104,8 +105,15 @@ impl History {
 
     /// `fields` is the request's body.
     pub fn finish(self, fields: &Fields) -> Result<Vec<Message>> {
+        let count = |message: &Message| message.calls.len() + usize::from(message.role == "tool");
+        let count: usize = self.messages.iter().map(count).sum();
         match self.refusal {
             Some(refusal) => Err(refusal),
+            None if count > CALLS_AND_RESULTS => {
+                let problem =
+                    format!("{count} calls and results exceed the limit of {CALLS_AND_RESULTS}");
+                Err(fields.invalid("messages", &problem))
+            }
             None if self.messages.is_empty() => {
                 Err(fields.invalid("messages", "must hold at least one message"))
             }

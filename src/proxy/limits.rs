@@ -22,6 +22,10 @@ pub const LOGPROBS: usize = 1 << 19;
 /// This bounds a request's chat messages, and its pieces of other files.
 pub const PARTS: usize = 4096;
 pub const TOOLS: usize = 512;
+/// This bounds a chat's earlier calls and their results together, since one message may hold many.
+pub const CALLS_AND_RESULTS: usize = 4 * PARTS;
+/// A response repeats at most this much of its request, which it must hold until it ends.
+pub const REPEATED_BYTES: usize = 128 << 10;
 /// This bounds the text of `/tokenize`, whose reply can have a number for each byte.
 pub const TOKENIZED_BYTES: usize = 1 << 20;
 /// Only this much of a prediction is read.

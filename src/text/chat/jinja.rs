@@ -1,5 +1,7 @@
 //! Jinja, with the settings and names that `transformers` gives a template.
 
+use std::io::{self, Write};
+
 use minijinja::value::ValueKind;
 use minijinja::{Environment, Error, ErrorKind, Value};
 
@@ -11,6 +13,8 @@ const NAME: &str = "chat";
 pub const TOKENS: [&str; 4] = ["bos_token", "eos_token", "unk_token", "pad_token"];
 /// This is about two seconds of a template's instructions.
 const FUEL: u64 = 50_000_000;
+/// A template may write one text of a request many times, as gpt-oss's does with a call's name.
+const PROMPT_BYTES: usize = 32 << 20;
 
 pub struct Template {
     pub source: String,
@@ -57,7 +61,31 @@ impl Template {
         &self,
         variables: &serde_json::Map<String, serde_json::Value>,
     ) -> Result<String, Error> {
-        self.environment.get_template(NAME)?.render(variables)
+        let mut prompt = Prompt(Vec::new());
+        match self.environment.get_template(NAME)?.render_captured_to(variables, &mut prompt) {
+            Ok(_) => String::from_utf8(prompt.0).map_err(failure),
+            Err(error) if error.kind() == ErrorKind::WriteFailure => {
+                let problem = format!("the prompt exceeds the limit of {PROMPT_BYTES} bytes");
+                Err(Error::new(ErrorKind::WriteFailure, problem))
+            }
+            Err(error) => Err(error),
+        }
+    }
+}
+
+/// What a template has written, up to `PROMPT_BYTES`.
+struct Prompt(Vec<u8>);
+
+impl Write for Prompt {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        match self.0.len() + bytes.len() <= PROMPT_BYTES {
+            true => self.0.write(bytes),
+            false => Err(io::ErrorKind::StorageFull.into()),
+        }
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }
 

@@ -71,7 +71,9 @@ impl Templates {
             self.check(chat, listing).and_then(|()| self.render(chat, listing, escape))
         };
         let is_final = |result: &Result<String, Error>| {
-            result.as_ref().err().is_none_or(|error| error.kind() == ErrorKind::OutOfFuel)
+            // No repair helps a chat that is past a limit on work or size.
+            let kind = result.as_ref().err().map(Error::kind);
+            matches!(kind, None | Some(ErrorKind::OutOfFuel | ErrorKind::WriteFailure))
         };
         let unchanged = attempt(chat, self.listing);
         if is_final(&unchanged) {

@@ -152,3 +152,11 @@ fn a_model_that_ends_only_its_last_turn_with_an_end_token_is_tuned_for_chat() {
     assert!(is_tuned("{{ eos_token if loop.last and not add_generation_prompt else '<end>' }}"));
     assert!(!is_tuned("<end>"));
 }
+
+#[test]
+fn a_template_cannot_multiply_a_text_without_limit() {
+    let template = template("{% for _ in range(100) %}{{ messages[0].content }}{% endfor %}");
+    let chat = Chat::of([Message::new("user", "a".repeat(1 << 19))]);
+    let refusal = template.render(&model(Kind::ByteLevel, &[]).tokenizer, &chat).err().unwrap();
+    assert!(refusal.to_string().contains("the prompt exceeds the limit"), "{refusal}");
+}

@@ -2,7 +2,7 @@
 
 mod request;
 
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
 use super::blocks::{Block, Blocks, Change, Kind};
 use super::{Body, Dialect, Framing, Reading, chat};
@@ -11,15 +11,15 @@ use crate::proxy::error::{ApiError, Result};
 use crate::proxy::fields::{Fields, Names};
 use crate::proxy::job::Settings;
 use crate::proxy::run::Run;
-use crate::proxy::shapes;
+use crate::proxy::{limits, shapes};
 use request::{CUSTOM_ARGUMENT, ClientTools, STATELESS};
 
 const NAMES: Names =
     &[("max_tokens", "max_output_tokens"), ("prompt", "input"), ("messages", "input")];
 
 struct Responses {
-    /// The fields of the request that a response repeats.
-    repeated: Map<String, Value>,
+    /// The fields of the request that a response repeats, as text: parsed JSON is many times larger.
+    repeated: Vec<(&'static str, String)>,
     tools: ClientTools,
     blocks: Blocks,
     /// The reply so far.
@@ -42,22 +42,7 @@ pub fn read(body: Body) -> Result<Reading> {
             fields.invalid("top_logprobs", "is not supported here; use /v1/chat/completions")
         );
     }
-    let given = |name: &str, usual: Value| {
-        (
-            name.into(),
-            Some(fields.peek(name)).filter(|value| !value.is_null()).cloned().unwrap_or(usual),
-        )
-    };
-    let repeated = Map::from_iter([
-        given("tools", json!([])),
-        given("tool_choice", "auto".into()),
-        given("parallel_tool_calls", true.into()),
-        given("metadata", json!({})),
-        given("instructions", Value::Null),
-        given("max_output_tokens", Value::Null),
-        given("temperature", Value::Null),
-        given("top_p", Value::Null),
-    ]);
+    let repeated = repeated_fields(&fields);
     let (chat, tools) = request::read(&mut fields)?;
     let format = shapes::read_nested(&mut fields.object("text")?, "text.format")?;
     let settings = Settings::read(&mut fields)?;
@@ -68,6 +53,27 @@ pub fn read(body: Body) -> Result<Reading> {
         jobs: vec![chat::job(chat, Settings { n: None, constraint, ..settings })],
         streamed: fields.is_set("stream")?,
     })
+}
+
+/// A field that is absent, or that does not fit within the limit, has its default.
+fn repeated_fields(fields: &Fields) -> Vec<(&'static str, String)> {
+    let defaults = [
+        ("max_output_tokens", "null"),
+        ("temperature", "null"),
+        ("top_p", "null"),
+        ("parallel_tool_calls", "true"),
+        ("tool_choice", "\"auto\""),
+        ("metadata", "{}"),
+        ("tools", "[]"),
+        ("instructions", "null"),
+    ];
+    let mut room = limits::REPEATED_BYTES;
+    let repeated = |(name, default): (&'static str, &str)| {
+        let given = Some(fields.peek(name)).filter(|value| !value.is_null()).map(Value::to_string);
+        let given = given.filter(|json| json.len() <= room).inspect(|json| room -= json.len());
+        (name, given.unwrap_or_else(|| default.into()))
+    };
+    defaults.map(repeated).into()
 }
 
 impl Dialect for Responses {
@@ -134,8 +140,7 @@ impl Responses {
         let characters = reply.thoughts.chars().count();
         let thought = reply.tokens.partition_point(|token| token.offset < characters);
         let output = (0..blocks.len()).map(|index| self.item(reply, blocks, index));
-        let mut response = self.repeated.clone();
-        let mut own = json!({
+        let mut response = json!({
             "id": format!("resp_{}", run.id),
             "object": "response",
             "created_at": run.created,
@@ -153,8 +158,10 @@ impl Responses {
                 "total_tokens": usage.prompt + usage.completion,
             })),
         });
-        own.as_object_mut().expect("it was made as one").append(&mut response);
-        own
+        for (name, json) in &self.repeated {
+            response[name] = serde_json::from_str(json).expect("it was written as JSON");
+        }
+        response
     }
 
     /// A block once it has ended. Only the last can have been cut short.

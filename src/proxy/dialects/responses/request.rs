@@ -52,10 +52,17 @@ pub fn read(fields: &mut Fields) -> Result<(Chat, ClientTools)> {
 
 /// An assistant's thoughts, text and calls are separate items, which join to one message.
 fn add_item(history: &mut History, mut item: Fields) -> Result<()> {
-    let has_only_thoughts = |last: &Message| last.content.is_empty() && last.calls.is_empty();
     match item.peek("type").as_str().unwrap_or("message").to_owned().as_str() {
         "message" => match (conversation::role(&mut item)?, Content::read(&mut item, "content")?) {
-            ("assistant", content) => history.assistant(has_only_thoughts).content = content.text(),
+            // Text that follows a call must not come between the call and its result.
+            ("assistant", content) => {
+                let message =
+                    history.assistant(|last| last.content.is_empty() || !last.calls.is_empty());
+                if !message.content.is_empty() {
+                    message.content.push('\n');
+                }
+                message.content += &content.text();
+            }
             (role, content) => history.push(Message::new(role, ""), content),
         },
         "reasoning" => {
@@ -63,7 +70,8 @@ fn add_item(history: &mut History, mut item: Fields) -> Result<()> {
             let thoughts =
                 if whole.is_empty() { Content::read(&mut item, "summary")? } else { whole };
             if !thoughts.is_empty() {
-                let message = history.assistant(has_only_thoughts);
+                let message =
+                    history.assistant(|last| last.content.is_empty() && last.calls.is_empty());
                 message.reasoning.get_or_insert_default().push_str(&thoughts.text());
             }
         }
@@ -101,7 +109,11 @@ fn tools(fields: &mut Fields) -> Result<(Vec<Fields>, ClientTools)> {
     let (mut functions, mut known) = (Vec::new(), ClientTools::new());
     for mut listed in fields.objects("tools")? {
         let (namespace, mut about, members) = match listed.peek("type") == "namespace" {
-            true => (listed.text("name")?, listed.text("description")?, listed.objects("tools")?),
+            true => {
+                // Each member gets a copy of the name, so its length is checked first.
+                let name = conversation::tool_name(&listed)?.to_owned();
+                (Some(name), listed.text("description")?, listed.objects("tools")?)
+            }
             false => (None, None, vec![listed]),
         };
         for mut tool in members {
