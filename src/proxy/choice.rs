@@ -16,6 +16,8 @@ pub struct Part {
     pub calls: Vec<CallPart>,
     /// Whether the choice so far has called a tool.
     pub has_calls: bool,
+    /// How many of the choice's calls came before its text.
+    pub leading_calls: usize,
     /// How many bytes at the start of `text` are the echoed prompt.
     pub echoed: usize,
     /// In the first part, if the prompt is scored.
@@ -137,7 +139,7 @@ impl Choice {
         if let Some(reader) = &mut self.reader {
             let said = reader.read(&part.text, part.end.is_some());
             (part.text, part.thoughts, part.calls) = (said.answer, said.thoughts, said.calls);
-            part.has_calls = reader.has_calls();
+            (part.has_calls, part.leading_calls) = (reader.has_calls(), reader.leading_calls());
         }
 
         let shown = self.echoed_characters + self.output.released();
@@ -205,7 +207,7 @@ impl Part {
         self.text += &next.text;
         self.thoughts += &next.thoughts;
         next.calls.into_iter().for_each(|call| call.join(&mut self.calls));
-        self.has_calls = next.has_calls;
+        (self.has_calls, self.leading_calls) = (next.has_calls, next.leading_calls);
         self.echoed += next.echoed;
         self.prompt.extend(next.prompt);
         self.tokens.extend(next.tokens);

@@ -9,7 +9,7 @@ use super::job::{Job, Prompt, Settings};
 use super::limits;
 use super::prompting::Encoded;
 use crate::generation::{Bounds, Error, Grammar, Request, Standing, ValidRequest, random_bits};
-use crate::text::{Ending, TextModel};
+use crate::text::{Ending, ReplyForm, TextModel};
 
 #[derive(Default)]
 pub struct Plan {
@@ -90,21 +90,33 @@ impl Planner {
                     chat.messages.last().map(|last| last.content.clone()).unwrap_or_default(),
                 );
             }
-            if job.settings.stops.is_empty()
-                && job.settings.constraint.is_none()
-                && !job.settings.ignore_eos
-            {
-                job.settings.stops = self.text.card.stops[..].into();
-            }
             self.add(&mut plan, job, group, client)?;
         }
         Ok(plan)
     }
 
+    /// A request that names no stop strings gets the model's own, unless a grammar decides where its
+    /// answer ends. Imported models often list every tag of their template there, `<think>` included.
+    fn add_model_stops(&self, settings: &mut Settings, reply: ReplyForm) {
+        let has_grammar = settings.constraint.is_some() || reply.has_calls();
+        if settings.stops.is_empty() && !has_grammar && !settings.ignore_eos {
+            let stops = self.text.card.stops.iter();
+            settings.stops =
+                stops.filter(|stop| !reply.is_cut_at_a_tag_by(stop)).cloned().collect();
+        }
+    }
+
     /// `client` is the best standing that the job can have.
-    fn add(&self, plan: &mut Plan, job: Job, group: Group, client: Standing) -> Result<(), Error> {
-        let settings = &job.settings;
+    fn add(
+        &self,
+        plan: &mut Plan,
+        mut job: Job,
+        group: Group,
+        client: Standing,
+    ) -> Result<(), Error> {
         let Encoded { tokens: prompt, healing, reply } = self.encode(&job)?;
+        self.add_model_stops(&mut job.settings, reply);
+        let settings = &job.settings;
         let places = plan.requests.len()..plan.requests.len() + group.drawn;
         let (structure, reader) = self.structure(&job, reply, places);
         let grammar = structure.as_ref().map(|_| Grammar::new("".into(), 0));

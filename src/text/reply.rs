@@ -85,6 +85,12 @@ impl ReplyForm {
         self.calls.is_some()
     }
 
+    /// Whether the string `stop` would end a reply at one of the tags around its thoughts.
+    pub fn is_cut_at_a_tag_by(&self, stop: &str) -> bool {
+        let tags = self.thinking.iter().flat_map(|tags| [tags.open, tags.close, tags.answer]);
+        tags.filter(|tag| !tag.is_empty()).any(|tag| tag.contains(stop) || stop.contains(tag))
+    }
+
     /// Whether the whole reply is its answer.
     pub fn is_plain(&self) -> bool {
         self.thinking.is_none() && self.calls.is_none()
@@ -149,6 +155,7 @@ impl ReplyForm {
             thinking: self.thinking,
             calls: self.calls.map(|format| CallReader::new(format, chat)),
             bare: has_bare_calls.then(|| BareReader::new(chat)),
+            bare_calls: 0,
             is_free,
             place: if self.is_thinking { Place::BeforeThoughts } else { Place::Start },
             held: String::new(),
@@ -182,6 +189,7 @@ pub struct ReplyReader {
     thinking: Option<&'static Thinking>,
     calls: Option<CallReader>,
     bare: Option<BareReader>,
+    bare_calls: usize,
     /// Whether calls may begin anywhere, even among the thoughts, and not only in place of an answer.
     is_free: bool,
     place: Place,
@@ -207,6 +215,11 @@ enum Place {
 impl ReplyReader {
     pub fn has_calls(&self) -> bool {
         self.calls.as_ref().is_some_and(CallReader::has_calls)
+    }
+
+    /// How many calls came before any text. Those that are plain JSON do.
+    pub fn leading_calls(&self) -> usize {
+        self.bare_calls
     }
 
     pub fn read(&mut self, text: &str, is_last: bool) -> Said {
@@ -300,6 +313,7 @@ impl ReplyReader {
                 Ok((name, arguments)) => calls.begin_call(name, arguments, &mut said.calls),
                 Err(miss) => return (text, miss),
             }
+            self.bare_calls += 1;
         }
     }
 }

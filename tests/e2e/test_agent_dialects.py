@@ -20,6 +20,7 @@ REPLIES = {
         '.txt"}}\n</tool_call>\n<tool_call>\n{"name": "read", "arguments": {"path": "b',
         '.py"}}\n</tool_call>',
     ],
+    "bare": ['{"name": "bare", "arguments": {}}', " That", " will do."],
     "files__patch": [
         '<tool_call>\n{"name": "files__patch", "arguments": {"input": "+',
         'x\\n"}}\n</tool_call>',
@@ -186,6 +187,37 @@ def test_a_message_calls_tools_and_goes_on_from_their_results(scripted, messages
     assert_same_prompt(scripted, "/v1/messages", {"messages": turns, **fields}, chat)
     last = converse(messages, messages=turns, **fields)
     assert (last.content[-1].text, last.stop_reason) == ("The word is heron.", "end_turn")
+
+
+def test_text_after_a_call_keeps_its_place_and_stays_in_the_calls_turn(
+    scripted, responses, messages
+):
+    tools = [{"name": "bare", "input_schema": {"type": "object"}}]
+    made, said = converse(messages, messages=ASK, tools=tools).content
+    assert (made.name, said.text) == ("bare", "That will do.")
+    tools = [{"type": "function", "name": "bare", "parameters": None, "strict": False}]
+    made, said = respond(responses, model="m", input=ASK, tools=tools).output
+    result = {"type": "function_call_output", "call_id": made.call_id, "output": "Done."}
+    turn = {"content": "That will do.", "tool_calls": [{"function": {"name": "bare"}}]}
+    chat = {"messages": [*ASK, {"role": "assistant", **turn}, {"role": "tool", "content": "Done."}]}
+    items = [*ASK, made.to_dict(), said.to_dict(), result]
+    assert_same_prompt(scripted, "/v1/responses", {"input": items}, chat)
+
+
+def test_a_request_cannot_multiply_what_it_sends(scripted):
+    members = [{"name": f"tool{number}"} for number in range(500)]
+    namespace = {"type": "namespace", "name": "n" * 1000, "tools": members}
+    error = call(scripted, "/v1/responses", {"input": "Hi", "tools": [namespace]}, KEY).error(400)
+    assert error["param"] == "tools[0].name"
+
+    calls = {"role": "assistant", "tool_calls": [{"function": {"name": "read"}}] * 4096}
+    turns = [*[calls] * 4, {"role": "tool", "content": "Done."}]
+    error = call(scripted, CHAT, {"messages": turns}, KEY).error(400)
+    assert "16385 calls and results exceed the limit of 16384" in error["message"]
+
+    body = {"input": "Hi", "instructions": "Be brief.", "metadata": {"numbers": [0] * 100_000}}
+    response = call(scripted, "/v1/responses", body, KEY).json()
+    assert (response["instructions"], response["metadata"]) == ("Be brief.", {})
 
 
 def test_a_message_keeps_to_its_stops_its_limit_its_format_and_its_beginning(scripted, messages):

@@ -5,6 +5,7 @@ import json
 import subprocess
 
 import pytest
+from scripted import write_scripted
 from servers import WINGBEAT, oracle, serve, triton
 from wire import call, complete
 
@@ -82,6 +83,28 @@ def test_a_model_file_brings_its_own_settings(start, tmp_path):
         assert "plain:v1 has only Ollama's own chat template" in server.log()
         props = call(server, "/props?model=plain").json()
         assert (props["model_alias"], props["chat_template"]) == ("plain", "")
+
+
+def test_a_models_own_stops_cut_neither_its_thoughts_nor_its_calls(tmp_path):
+    # The folder's tokenizer has a template with thoughts and tools, and a token for each piece.
+    pieces = ["<think>", "END"]
+    write_scripted(tmp_path / "text", {"answer": pieces})
+    ids = json.loads((tmp_path / "text/tokenizer.json").read_text())["model"]["vocab"]
+    model = (oracle("gguf-files") / "gguf-qwen3/tiny.gguf").read_bytes()
+    params = json.dumps({"stop": pieces}).encode()
+    keep(tmp_path, "ollama.example/library/imported/latest", model=model, params=params)
+
+    def ending(piece, **fields):
+        body = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 3}
+        body["logit_bias"] = {ids[piece]: 1000}
+        reply = call(server, "/v1/messages", body | fields).json()
+        return reply["stop_reason"], reply["usage"]["output_tokens"]
+
+    flags = ["--model=ollama:imported", "--tokenizer", tmp_path / "text", *FLAGS]
+    with serve(*flags, env={"OLLAMA_MODELS": str(tmp_path)}) as server:
+        assert ending("END") == ("end_turn", 1)
+        assert ending("<think>") == ending("END", tools=[{"name": "run"}]) == ("max_tokens", 3)
+        assert ending("<think>", stop_sequences=["<think>"]) == ("stop_sequence", 1)
 
 
 def test_ollamas_store_is_read_and_listed(tmp_path):

@@ -25,6 +25,8 @@ const SIGNATURE: &str = "wingbeat";
 struct Messages {
     /// A client that did not ask for thoughts expects the answer in the first block.
     shows_thoughts: bool,
+    /// Otherwise any stop string that matches is the model's own, which just ends its turn.
+    has_stops: bool,
     blocks: Blocks,
     has_begun: bool,
 }
@@ -38,8 +40,9 @@ pub fn read(body: Body) -> Result<Reading> {
     let chat = conversation(&mut fields, output)?;
     let settings = Settings::read(&mut fields)?;
     let constraint = shapes::either(&fields, format, settings.constraint)?;
+    let (has_stops, blocks) = (!settings.stops.is_empty(), Blocks::default());
     Ok(Reading {
-        dialect: Box::new(Messages { shows_thoughts, blocks: Blocks::default(), has_begun: false }),
+        dialect: Box::new(Messages { shows_thoughts, has_stops, blocks, has_begun: false }),
         jobs: vec![chat::job(chat, Settings { n: None, constraint, ..settings })],
         streamed: fields.is_set("stream")?,
     })
@@ -153,7 +156,7 @@ impl Dialect for Messages {
         let (part, mut blocks) = (self.shown(choices.pop().unwrap_or_default()), Blocks::default());
         blocks.push(&part);
         let content = blocks.all.iter().map(|each| block(each, &each.text));
-        message(run, &part, content.collect())
+        self.message(run, &part, content.collect())
     }
 
     fn chunk(&mut self, run: &Run, part: Part) -> Value {
@@ -161,7 +164,7 @@ impl Dialect for Messages {
         if !std::mem::replace(&mut self.has_begun, true) {
             let start = Part { usage: part.usage, ..Part::default() };
             events.push(
-                json!({"type": "message_start", "message": message(run, &start, Vec::new())}),
+                json!({"type": "message_start", "message": self.message(run, &start, Vec::new())}),
             );
         }
         for (index, change) in self.blocks.push(&part) {
@@ -186,7 +189,7 @@ impl Dialect for Messages {
             events.push(event);
         }
         if part.end.is_some() {
-            let (reason, sequence) = stop(&part);
+            let (reason, sequence) = self.stop(&part);
             let delta = json!({"stop_reason": reason, "stop_sequence": sequence});
             events
                 .push(json!({"type": "message_delta", "delta": delta, "usage": usage(part.usage)}));
@@ -204,20 +207,33 @@ impl Messages {
     fn shown(&self, part: Part) -> Part {
         if self.shows_thoughts { part } else { Part { thoughts: String::new(), ..part } }
     }
-}
 
-fn message(run: &Run, part: &Part, content: Vec<Value>) -> Value {
-    let (reason, sequence) = stop(part);
-    json!({
-        "id": format!("msg_{}", run.id),
-        "type": "message",
-        "role": "assistant",
-        "model": *run.model,
-        "content": content,
-        "stop_reason": reason,
-        "stop_sequence": sequence,
-        "usage": usage(part.usage),
-    })
+    fn message(&self, run: &Run, part: &Part, content: Vec<Value>) -> Value {
+        let (reason, sequence) = self.stop(part);
+        json!({
+            "id": format!("msg_{}", run.id),
+            "type": "message",
+            "role": "assistant",
+            "model": *run.model,
+            "content": content,
+            "stop_reason": reason,
+            "stop_sequence": sequence,
+            "usage": usage(part.usage),
+        })
+    }
+
+    /// The `stop_reason` and the `stop_sequence`.
+    fn stop<'a>(&self, part: &'a Part) -> (Option<&'static str>, Option<&'a str>) {
+        match &part.end {
+            None => (None, None),
+            Some(End::Length) => (Some("max_tokens"), None),
+            Some(End::Cut(Cut::Stop(sequence))) if self.has_stops => {
+                (Some("stop_sequence"), Some(sequence))
+            }
+            Some(_) if part.has_calls => (Some("tool_use"), None),
+            Some(_) => (Some("end_turn"), None),
+        }
+    }
 }
 
 /// The block as it is when it holds `text`.
@@ -233,17 +249,6 @@ fn block(Block { kind, id, .. }: &Block, text: &str) -> Value {
             let input = serde_json::from_str(text).unwrap_or(json!({}));
             json!({"type": "tool_use", "id": format!("toolu_{id}"), "name": name, "input": input})
         }
-    }
-}
-
-/// The `stop_reason` and the `stop_sequence`.
-fn stop(part: &Part) -> (Option<&'static str>, Option<&str>) {
-    match &part.end {
-        None => (None, None),
-        Some(End::Length) => (Some("max_tokens"), None),
-        Some(End::Cut(Cut::Stop(sequence))) => (Some("stop_sequence"), Some(sequence)),
-        Some(_) if part.has_calls => (Some("tool_use"), None),
-        Some(_) => (Some("end_turn"), None),
     }
 }
 

@@ -3,6 +3,7 @@
 
 use super::chat::call_id;
 use crate::proxy::choice::Part;
+use crate::text::CallPart;
 
 #[derive(Clone, PartialEq)]
 pub enum Kind {
@@ -33,20 +34,18 @@ pub struct Blocks {
 }
 
 impl Blocks {
-    /// Adds a part, or a whole reply, and says what that changed. A reply has at least one block.
+    /// Adds a part, or a whole reply, and says what that changed. A reply has at least one block, and
+    /// the same blocks however it is divided into parts.
     pub fn push(&mut self, part: &Part) -> Vec<(usize, Change)> {
+        let leading = part.calls.partition_point(|call| call.index < part.leading_calls);
+        self.push_calls(&part.calls[..leading]);
         for (kind, text) in [(Kind::Thoughts, &part.thoughts), (Kind::Text, &part.text)] {
             if !text.is_empty() && self.all.last().is_none_or(|last| last.kind != kind) {
                 self.begin(kind);
             }
             self.grow(text);
         }
-        for call in &part.calls {
-            if let Some(name) = &call.name {
-                self.begin(Kind::Call(name.clone()));
-            }
-            self.grow(&call.arguments);
-        }
+        self.push_calls(&part.calls[leading..]);
         if part.end.is_some() {
             if self.all.is_empty() {
                 self.begin(Kind::Text);
@@ -54,6 +53,15 @@ impl Blocks {
             self.end();
         }
         std::mem::take(&mut self.changes)
+    }
+
+    fn push_calls(&mut self, calls: &[CallPart]) {
+        for call in calls {
+            if let Some(name) = &call.name {
+                self.begin(Kind::Call(name.clone()));
+            }
+            self.grow(&call.arguments);
+        }
     }
 
     fn begin(&mut self, kind: Kind) {
