@@ -1,6 +1,9 @@
 //! The grids of IQ3_XXS and IQ3_S, which are constants of those formats. A block names a point of
 //! its grid for each four weights, and the point gives each of the four one of eight sizes.
 //!
+//! The formats and their grids are those of the ggml project (MIT licence), which lists the points
+//! as `iq3xxs_grid` and `iq3s_grid` in `ggml-common.h`. No file can be read without them.
+//!
 //! A point is written as four octal digits, of which the last is the first weight's.
 
 /// Which of the eight sizes the point gives to its weight `at`.
