@@ -7,9 +7,9 @@ A server's command runs in bash and stays in the foreground. It must serve $MODE
 127.0.0.1:$PORT with $THREADS threads, and answer /health with 200 once it is ready.
 Servers whose names do not begin with "wingbeat" are the peers.
 
-The workload `editing` needs /infill, so vLLM sits it out. Wingbeat goes first, with the context of
-its default model, and each peer gets Wingbeat's median prompt length in $EDITOR_PROMPT. A model
-that cannot fill in the middle has some special tokens renamed, so that it stands in for one.
+The workload `editing` needs /infill, so vLLM and OpenVINO sit it out. Wingbeat goes first, with the
+context of its default model, and each peer gets Wingbeat's median prompt length in $EDITOR_PROMPT.
+A model that cannot fill in the middle has some special tokens renamed, to stand in for one.
 """
 
 import argparse
@@ -43,6 +43,8 @@ SERVERS = {
     "llama.cpp-q8_0": '"$SCRIPTS/peers/llama-cpp" q8_0',
     "llama.cpp-q4_k_m": '"$SCRIPTS/peers/llama-cpp" q4_k_m',
     "llama.cpp-ngram": '"$SCRIPTS/peers/llama-cpp" f16 --spec-type ngram-mod',
+    "openvino-q8_0": '"$SCRIPTS/peers/openvino" q8_0',
+    "openvino-q4_k_m": '"$SCRIPTS/peers/openvino" q4_k_m',
     "vllm": '"$SCRIPTS/peers/vllm"',
 }
 STOP_SECONDS = 30
@@ -194,7 +196,7 @@ def compare(options: argparse.Namespace, path: Path) -> None:
     for index in range(options.rounds):
         first = index % len(names)
         order, parts = names[first:] + names[:first], []
-        editors = [name for name in order if not name.startswith("vllm")]
+        editors = [name for name in order if not name.startswith(("vllm", "openvino"))]
         if "editing" in workloads and editors:
             parts += [editing_round(editors, index + 1, options, window) for window in WINDOWS]
         if plain := ",".join(workload for workload in workloads if workload != "editing"):

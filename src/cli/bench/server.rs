@@ -30,7 +30,8 @@ impl Server {
         let base = url.trim_end_matches('/').trim_end_matches("/completions");
         let scheme = if base.contains("://") { "" } else { "http://" };
         Self {
-            agent: ureq::builder().timeout_read(PATIENCE).max_idle_connections_per_host(64).build(),
+            // Each request has its own connection: some servers close one after a stream, unannounced.
+            agent: ureq::builder().timeout_read(PATIENCE).max_idle_connections(0).build(),
             base: format!("{scheme}{}", base.trim_end_matches("/v1")),
             api_key: api_key.clone(),
         }
