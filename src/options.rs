@@ -66,7 +66,7 @@ impl Options for EngineOptions {
         Setting {
             name: "dtype",
             form: Form::Value("auto|bf16|f16|f32"),
-            help: "The type of the KV cache and of unquantised weights; auto keeps a 16-bit checkpoint's own, but a CPU rounds most to int8 [default: auto]",
+            help: "The type of the KV cache and of unquantised weights; auto keeps a 16-bit checkpoint's own, but a CPU rounds the weights to int8 [default: auto]",
             set: |options, text| parse_dtype(text).map(|dtype| options.dtype = dtype),
         },
         Setting {

@@ -8,7 +8,7 @@ use super::operations::{
     Device, Experts, Gate, Input, LayerAttention, LayerRecurrence, Output, Precision,
 };
 use super::part::Part;
-use super::{Capacity, Outcome, Runner, Step};
+use super::{ActivationRounding, Capacity, Outcome, Runner, Step};
 use crate::model::{Attention, Converted, Linear, Mixer, Model, Projection, RoutedExperts, Spec};
 
 pub struct Decoder<D: Device> {
@@ -66,18 +66,26 @@ impl<D: Device> Runner for Decoder<D> {
         self.device.capacity()
     }
 
+    fn activation_rounding(&self) -> ActivationRounding {
+        self.device.activation_rounding()
+    }
+
     fn launch(&mut self, step: &Step) -> Result<()> {
         let Self { weights, buffers, device } = self;
         let forward = |device: &mut D| {
             if let Some(tokens) = &weights.embedding {
                 device.embed(step, tokens, weights.positions.as_ref(), &mut buffers.hidden);
             }
-            // Within a prompt, nothing reads the output of the model's last layer.
-            let output_is_read = weights.final_norm.is_none() || !step.samples.is_empty();
             for (index, layer) in weights.layers.iter().enumerate() {
-                buffers.mix(device, step, &weights.spec, index, layer);
-                if index + 1 < weights.layers.len() || output_is_read {
-                    buffers.update_hidden(device, step.rows(), &weights.spec, layer);
+                let is_last = weights.final_norm.is_some() && index + 1 == weights.layers.len();
+                buffers.mix(device, step, &weights.spec, (index, is_last), layer);
+                let Buffers { hidden, attended, heads, .. } = buffers;
+                let rows = match is_last {
+                    true => device.keep_sampled_rows(step, [hidden, attended, heads]),
+                    false => step.rows(),
+                };
+                if rows > 0 {
+                    buffers.update_hidden(device, rows, &weights.spec, layer);
                 }
             }
             buffers.sample(device, step, weights);
@@ -181,7 +189,7 @@ impl<D: Device> Buffers<D> {
         device: &mut D,
         step: &Step,
         spec: &Spec,
-        index: usize,
+        (index, is_last): (usize, bool),
         layer: &Converted<D>,
     ) {
         let rows = step.rows();
@@ -207,6 +215,7 @@ impl<D: Device> Buffers<D> {
             score_scale: weights.score_scale,
             window: weights.window,
             sinks: weights.sinks.as_ref(),
+            is_last,
         };
         match &weights.projection {
             Projection::Fused(qkv) => {

@@ -31,12 +31,21 @@ pub use step::{
     Token, masked_tokens, write_mask,
 };
 
+use crate::model::coding::Levels;
 use crate::model::{Dtype, Model};
+
+/// For weights with these levels, the largest integer that a device rounds activations to, if it
+/// rounds them. Checks have the reference round in the same way.
+pub type ActivationRounding = fn(Levels) -> Option<i16>;
+pub const NO_ROUNDING: ActivationRounding = |_| None;
 
 /// A model on a device.
 pub trait Runner: Send {
     fn describe(&self) -> String;
     fn capacity(&self) -> Capacity;
+    fn activation_rounding(&self) -> ActivationRounding {
+        NO_ROUNDING
+    }
     /// At most two steps may be launched and not yet collected.
     fn launch(&mut self, step: &Step) -> Result<()>;
     /// Waits for the oldest of them. After an error from either call the device is lost.

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use anyhow::Result;
 
-use super::{Capacity, Outcome, Step};
+use super::{ActivationRounding, Capacity, NO_ROUNDING, Outcome, Step};
 use crate::model::{Convert, DeltaNet, Mlp};
 
 /// A device, made for one model's shapes, with its KV cache. It takes weights through [`Convert`].
@@ -25,6 +25,10 @@ pub trait Device:
     fn buffer(&mut self, rows: usize, width: usize, precision: Precision) -> Result<Self::Buffer>;
 
     fn capacity(&self) -> Capacity;
+
+    fn activation_rounding(&self) -> ActivationRounding {
+        NO_ROUNDING
+    }
 
     /// Does the step's page copies and starts `forward`, whose calls depend only on the step's
     /// numbers of rows and samples.
@@ -88,6 +92,13 @@ pub trait Device:
         hidden: &mut Self::Buffer,
     );
 
+    /// Called after the model's last mixer, past which only the sampled rows matter. Returns how
+    /// many of the buffers' first rows are still to be computed. A device may move the sampled rows
+    /// to the front, and its [`Device::gather`] must then look for them there.
+    fn keep_sampled_rows(&mut self, step: &Step, _buffers: [&mut Self::Buffer; 3]) -> usize {
+        if step.samples.is_empty() { 0 } else { step.rows() }
+    }
+
     /// Copies the rows that these of the step's samples name to the start of `out`.
     fn gather(
         &mut self,
@@ -128,6 +139,8 @@ pub struct LayerAttention<'a, D: Device> {
     pub score_scale: f32,
     pub window: Option<usize>,
     pub sinks: Option<&'a D::Vector>,
+    /// Whether this is the model's last layer, where only the sampled rows need an output.
+    pub is_last: bool,
 }
 
 pub struct LayerRecurrence<'a, D: Device> {

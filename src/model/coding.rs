@@ -2,6 +2,8 @@
 
 use std::sync::LazyLock;
 
+use super::rotation::rotate_back;
+
 /// Weights that lie side by side in a row. A row's last group is padded with any level.
 pub const GROUP: usize = 32;
 
@@ -62,6 +64,9 @@ pub enum Levels {
     Fp4,
     /// Four bits of exponent and three of fraction, with no infinities. It has no offsets or steps.
     Fp8,
+    /// Signed bytes, which stand for the group's weights after a [rotation](super::rotation). Only
+    /// [`Coding::ROTATED`] has them.
+    Rotated,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -94,7 +99,7 @@ impl Levels {
         match self {
             Self::Integer { bits, .. } => bits,
             Self::Iq4 | Self::Fp4 => 4,
-            Self::Fp8 => 8,
+            Self::Fp8 | Self::Rotated => 8,
         }
     }
 
@@ -110,24 +115,24 @@ impl Levels {
         sizes.map(move |size| (size, self.bits() & !(2 * size - 1)))
     }
 
-    /// The lowest and the highest, if they are whole numbers.
+    /// The lowest and the highest, if each is a whole number that stands for one weight.
     pub fn ends(self) -> Option<(i32, i32)> {
         match self {
             Self::Integer { bits, lowest } => {
                 Some((lowest.into(), i32::from(lowest) + (1 << bits) - 1))
             }
             Self::Iq4 | Self::Fp4 => Some((self.table()[0].into(), self.table()[15].into())),
-            Self::Fp8 => None,
+            Self::Fp8 | Self::Rotated => None,
         }
     }
 
-    /// Each level as [`Levels::bits`] bits: its place among the levels, or a float's own bits.
+    /// Each level as [`Levels::bits`] bits: its place among the levels, or else its own bits.
     pub fn codes(self, levels: &[i8; GROUP]) -> [u8; GROUP] {
         let place = |level| self.table()[..15].iter().map(|&own| u8::from(own < level)).sum();
         match self {
             Self::Integer { lowest, .. } => levels.map(|level| level.wrapping_sub(lowest) as u8),
             Self::Iq4 | Self::Fp4 => levels.map(place),
-            Self::Fp8 => levels.map(i8::cast_unsigned),
+            Self::Fp8 | Self::Rotated => levels.map(i8::cast_unsigned),
         }
     }
 
@@ -136,7 +141,7 @@ impl Levels {
         match self {
             Self::Integer { lowest, .. } => codes.map(|code| lowest.wrapping_add_unsigned(code)),
             Self::Iq4 | Self::Fp4 => codes.map(|code| self.table()[usize::from(code)]),
-            Self::Fp8 => codes.map(u8::cast_signed),
+            Self::Fp8 | Self::Rotated => codes.map(u8::cast_signed),
         }
     }
 
@@ -152,6 +157,10 @@ impl Levels {
 }
 
 impl Coding {
+    /// The CPU's int8. Activations are rotated too, and have one scale for each 128 as the weights
+    /// do, so a kernel adds up 128 products as integers before it has to scale the sum.
+    pub const ROTATED: Self = Self { span: 4, ..Self::of(Levels::Rotated) };
+
     /// With an `f16` scale for each group, and nothing else.
     pub const fn of(levels: Levels) -> Self {
         Self { levels, offsets: Offsets::Zero, steps: Steps::Ones, span: 1, wide: false }
@@ -220,7 +229,7 @@ impl Coding {
                 (group.scale * f32::from(steps[0]), group.offset * f32::from(steps[1]));
             half.iter_mut().for_each(|level| *level = scale * *level + offset);
         }
-        weights
+        if self.levels == Levels::Rotated { rotate_back(&weights) } else { weights }
     }
 
     pub fn name(self) -> String {

@@ -268,7 +268,7 @@ impl FeedForward {
 impl RoutedExperts {
     fn convert<C: Convert>(&self, to: &mut C) -> Result<RoutedExperts<C::Linear, C::Routing>> {
         Ok(RoutedExperts {
-            router: to.convert_linear(&self.router)?,
+            router: to.convert_router(&self.router)?,
             routing: to.convert_routing(&self.routing)?,
             experts: self.experts.convert(to)?,
         })

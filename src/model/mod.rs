@@ -15,6 +15,7 @@ mod ollama;
 mod progress;
 mod read;
 mod rope;
+pub mod rotation;
 mod spec;
 mod store;
 pub mod synthetic;

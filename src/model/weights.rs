@@ -103,6 +103,10 @@ pub trait Convert {
     type Vector;
 
     fn convert_linear(&mut self, linear: &Linear) -> Result<Self::Linear>;
+    /// The matrix that scores experts, which a device may hold more exactly than the others.
+    fn convert_router(&mut self, linear: &Linear) -> Result<Self::Linear> {
+        self.convert_linear(linear)
+    }
     fn convert_norm(&mut self, norm: &Norm) -> Result<Self::Norm>;
     fn convert_routing(&mut self, routing: &Routing) -> Result<Self::Routing>;
     fn convert_vector(&mut self, values: &[f32]) -> Result<Self::Vector>;

@@ -7,7 +7,10 @@ pub mod scoring;
 use anyhow::{Result, ensure};
 
 use self::scoring::Distance;
-use super::{Capacity, DeviceSettings, Kind, Quantization, Runner, Segment, Step, Token, quantize};
+use super::{
+    Capacity, DeviceSettings, Kind, Quantization, Runner, Segment, Step, Token, cpu, quantize,
+};
+use crate::model::coding::{Coding, Levels};
 use crate::model::synthetic::{self, Shape, Style};
 use crate::model::{Coded, Dtype, Model, Tensor};
 
@@ -82,32 +85,59 @@ pub fn cases(kind: Kind) -> Vec<Case> {
         let name = format!("heads of size {}", model.spec.attention.key_size);
         add(&name, Dtype::F16, None, scoring(model));
     }
+    for (name, style) in [("every expert", Style::Experts), ("every clamped expert", Style::Sinks)]
+    {
+        let model = scoring::choosing_every_expert(model(style, Shape::TINY));
+        add(name, Dtype::F16, None, Task::Scoring(Box::new(model), 70));
+    }
     let mut tiled = model(Style::Hybrid, ONE_LAYER);
     tiled.spec.delta_net.iter_mut().for_each(|spec| spec.is_tiled = true);
-    add("value heads in a GGUF's order", Dtype::F16, None, Task::Scoring(Box::new(tiled), 70));
+    add("value heads in a GGUF's order", Dtype::F32, None, Task::Scoring(Box::new(tiled), 70));
     let deep = model(Style::Llama, Shape { hidden: 200, inner: 1096, ..ONE_LAYER });
     add("deep matrices", Dtype::F16, None, scoring(deep));
     let long = model(Style::Llama, Shape { heads: 2, kv_heads: 1, context: 4096, ..ONE_LAYER });
     add("a long context", Dtype::F16, None, Task::Scoring(Box::new(long), 2150));
+
+    // The reference reads the rounded weights, and rounds activations as the device does. On a CPU
+    // all else is `f32` and there is one layer, since each rounding can make a whole level out of a
+    // small difference.
+    let mut add_quantised = |name: &str, on_gpu, quantization, model: Model, tokens| {
+        let dtype = if kind == Kind::Cpu { Dtype::F32 } else { on_gpu };
+        let settings = DeviceSettings { quantization, ..Default::default() };
+        let model = match kind {
+            Kind::Cpu => cpu::with_formats(&model, &settings),
+            Kind::Cuda(_) => quantize::apply(&model, &settings),
+        };
+        add(name, dtype, quantization, Task::Scoring(Box::new(model), tokens));
+    };
+    let (shape, tokens) = (Shape { hidden: 136, ..ONE_LAYER }, kind.attention_split() + PAST_SPLIT);
     for (name, quantization) in [("int8", Quantization::Int8), ("int4", Quantization::Int4)] {
-        for (style, dtype) in [(Style::Llama, Dtype::Bf16), (Style::Experts, Dtype::F16)] {
-            let model = model(style, Shape { hidden: 136, ..ONE_LAYER });
-            // The reference reads the rounded weights, so even int4 is held to rounding error.
-            let settings =
-                DeviceSettings { quantization: Some(quantization), ..Default::default() };
-            let model = quantize::apply(&model, &settings);
-            add(&format!("{name} weights"), dtype, Some(quantization), scoring(model));
-        }
+        let (dense, quantization) = (model(Style::Llama, shape), Some(quantization));
+        add_quantised(&format!("{name} weights"), Dtype::Bf16, quantization, dense, tokens);
+        let experts = scoring::choosing_every_expert(model(Style::Experts, shape));
+        add_quantised(
+            &format!("{name} weights of experts"),
+            Dtype::F16,
+            quantization,
+            experts,
+            tokens,
+        );
     }
-    // A CPU rounds these products' inputs to bytes, which errs as much as bf16 does.
-    let dtype = if kind == Kind::Cpu { Dtype::Bf16 } else { Dtype::F16 };
-    let shape = Shape { hidden: 136, inner: 296, layers: 3, ..ONE_LAYER };
-    let codings = synthetic::codings().into_iter().map(|coding| Some(coding.into()));
-    let stored = synthetic::coded(&model(Style::Llama, shape), &Vec::from_iter(codings));
-    add("weights as files store them", dtype, None, Task::Scoring(Box::new(stored), 70));
+    // `--dtype f32` alone would widen the stored formats. With int8 it keeps all but FP8.
+    let keeping = (kind == Kind::Cpu).then_some(Quantization::Int8);
+    let shape = Shape { hidden: 136, inner: 296, ..ONE_LAYER };
+    let codings = Vec::from_iter(synthetic::codings().into_iter().map(|it| Some(it.into())));
+    for (part, codings) in (1..).zip(codings.chunks(5)) {
+        let stored = synthetic::coded(&model(Style::Llama, shape), codings);
+        let name = format!("weights as files store them, part {part}");
+        add_quantised(&name, Dtype::F16, keeping, stored, 70);
+    }
     let shuffled = Coded { coding: synthetic::codings()[3], order: Some(synthetic::shuffled(0)) };
     let stored = synthetic::coded(&model(Style::Latent, ONE_LAYER), &[Some(shuffled)]);
-    add("columns in act-order", dtype, None, Task::Scoring(Box::new(stored), 70));
+    add_quantised("columns in act-order", Dtype::F16, keeping, stored, 70);
+    let fp8 = Coding { span: 4, wide: true, ..Coding::of(Levels::Fp8) };
+    let stored = synthetic::coded(&model(Style::Llama, ONE_LAYER), &[Some(fp8.into())]);
+    add("FP8 weights", Dtype::F16, None, Task::Scoring(Box::new(stored), 70));
     cases
 }
 
@@ -123,7 +153,7 @@ impl Case {
             Task::Scoring(model, count) => {
                 let (mut runner, tokens) = (open(model)?, scoring::random_tokens(model, *count, 2));
                 let error = scoring::distance_from_reference(model, runner.as_mut(), &tokens)?;
-                let limit = tolerance(&self.settings).allowing_for_experts(model, &self.settings);
+                let limit = limit(model, &self.settings);
                 ensure!(
                     error.is_within(limit),
                     "log-probabilities err by {error}; the limit is {limit}"
@@ -135,12 +165,25 @@ impl Case {
     }
 }
 
-/// The error in a log-probability that rounding explains.
-pub(super) fn tolerance(settings: &DeviceSettings) -> Distance {
-    match (settings.dtype, settings.quantization) {
-        (Some(Dtype::F32), None) => Distance { mean: 2e-5, max: 2e-4 },
-        (Some(Dtype::F16), None) => Distance { mean: 1e-2, max: 1e-1 },
+/// The error in a log-probability that rounding to `dtype` explains.
+pub(super) fn tolerance(dtype: Option<Dtype>) -> Distance {
+    match dtype {
+        Some(Dtype::F32) => Distance { mean: 2e-5, max: 2e-4 },
+        Some(Dtype::F16) => Distance { mean: 1e-2, max: 1e-1 },
         _ => Distance { mean: 6e-2, max: 4e-1 },
+    }
+}
+
+/// With activations rounded to bytes, and `f32` elsewhere. Now and then the device and the reference
+/// round a value to different sides, which moves that row.
+const ROUNDED_ACTIVATIONS: Distance = Distance { mean: 5e-3, max: 1e-1 };
+
+/// How far a device may be from the reference.
+pub(super) fn limit(model: &Model, settings: &DeviceSettings) -> Distance {
+    match (settings.dtype, settings.quantization) {
+        (Some(Dtype::F32), None) => tolerance(settings.dtype),
+        (Some(Dtype::F32), Some(_)) => ROUNDED_ACTIVATIONS.allowing_for_experts(model),
+        (dtype, _) => tolerance(dtype).allowing_for_experts(model),
     }
 }
 
@@ -199,8 +242,8 @@ mod tests {
         let tokens = scoring::random_tokens(model, *count, 2);
         let error = scoring::distance_from_reference(model, runner.as_mut(), &tokens).unwrap();
         assert!(
-            error.mean < tolerance(&long.settings).mean
-                && !error.is_within(tolerance(&long.settings)),
+            error.mean < tolerance(long.settings.dtype).mean
+                && !error.is_within(tolerance(long.settings.dtype)),
             "{error}"
         );
     }

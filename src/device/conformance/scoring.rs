@@ -6,10 +6,10 @@ use anyhow::{Context, Result, ensure};
 
 use super::lone_step;
 use crate::device::{
-    Capacity, DeviceSettings, Outcome, PageCopy, Pick, Recurrence, Report, Runner, Sample, Save,
-    Segment, States, Step, Token, reference,
+    ActivationRounding, Capacity, Outcome, PageCopy, Pick, Recurrence, Report, Runner, Sample,
+    Save, Segment, States, Step, Token, reference,
 };
-use crate::model::{Dtype, Model};
+use crate::model::Model;
 
 /// A position's log-probability of the token that follows, and its likeliest tokens.
 pub type Score = (f32, Vec<(u32, f32)>);
@@ -27,17 +27,26 @@ pub struct Distance {
 }
 
 impl Distance {
-    /// A limit for `model`. Rounding to 16 bits or fewer may send a row to another expert, which
-    /// moves its score as far as a fault would, so such a model's single rows are left unbounded.
-    pub fn allowing_for_experts(self, model: &Model, settings: &DeviceSettings) -> Self {
-        let routes = model.layers.iter().any(|layer| layer.feed_forward.routed.is_some());
-        let rounds = settings.dtype != Some(Dtype::F32) || settings.quantization.is_some();
-        if routes && rounds { Self { max: f32::INFINITY, ..self } } else { self }
+    /// A limit for `model`. Rounding may send a row to another expert, which moves its score as far
+    /// as a fault would, so such a model's single rows are left unbounded. [`choosing_every_expert`]
+    /// makes a model whose rows can be bounded.
+    pub fn allowing_for_experts(self, model: &Model) -> Self {
+        let mut routed = model.layers.iter().flat_map(|layer| &layer.feed_forward.routed);
+        let chooses = routed.any(|moe| moe.routing.chosen < moe.routing.experts);
+        if chooses { Self { max: f32::INFINITY, ..self } } else { self }
     }
 
     pub fn is_within(self, limit: Self) -> bool {
         self.mean < limit.mean && self.max < limit.max
     }
+}
+
+/// If every expert is chosen, no rounding can send a row to another.
+pub fn choosing_every_expert(mut model: Model) -> Model {
+    for moe in model.layers.iter_mut().flat_map(|layer| &mut layer.feed_forward.routed) {
+        (moe.routing.chosen, moe.routing.groups_kept) = (moe.routing.experts, moe.routing.groups);
+    }
+    model
 }
 
 impl fmt::Display for Distance {
@@ -59,10 +68,15 @@ pub fn distance_from_reference(
     runner: &mut dyn Runner,
     tokens: &[u32],
 ) -> Result<Distance> {
-    Ok(distance(&score_alone(runner, tokens)?, &reference_scores(model, tokens)?))
+    let expected = reference_scores(model, tokens, runner.activation_rounding())?;
+    Ok(distance(&score_alone(runner, tokens)?, &expected))
 }
 
-pub fn reference_scores(model: &Model, tokens: &[u32]) -> Result<Vec<Score>> {
+pub fn reference_scores(
+    model: &Model,
+    tokens: &[u32],
+    rounding: ActivationRounding,
+) -> Result<Vec<Score>> {
     let capacity = Capacity {
         page_tokens: 16,
         pages: tokens.len(),
@@ -72,7 +86,7 @@ pub fn reference_scores(model: &Model, tokens: &[u32]) -> Result<Vec<Score>> {
         cheap_rows: 1,
         asynchronous: false,
     };
-    score_alone(reference::open(model, capacity)?.as_mut(), tokens)
+    score_alone(reference::open_rounding(model, capacity, rounding)?.as_mut(), tokens)
 }
 
 /// Scores `tokens` alone, then in random chunks beside another sequence, moving to new pages and

@@ -7,14 +7,13 @@ use std::sync::{Arc, Mutex, OnceLock};
 use anyhow::Result;
 
 use super::coded_layout::CodedPanels;
-use super::host::Lead;
 use super::kernels::Isa;
-use super::layout::{PanelFormat, Panels, STREAMS};
-use super::matrix::{Format, Layout, Matrix, Memory, STRIP, Strips};
+use super::layout::{MOST_STREAMS, PanelFormat, Panels};
+use super::matrix::{Format, Layout, Matrix, Memory, ReadPattern, STRIP, Strips};
 use super::memory::{Region, at_least, stream_stride};
 use super::thread_pool::{PerThread, ThreadPool};
-use crate::model::Linear;
 use crate::model::coding::{GROUP, Group};
+use crate::model::{Linear, Tensor};
 use crate::sync::lock;
 
 #[derive(Clone, Copy, Default)]
@@ -28,7 +27,7 @@ impl Footprint {
         let (format, count) = (Format::of(linear, floats), linear.blocks.len() * strips(linear));
         let (panel_bytes, scaling_bytes) = format.strip_bytes(linear.inputs());
         // The streams take whole groups in turn, so they may end unevenly.
-        let turn = if scaling_bytes == 0 { 1 } else { STREAMS * format.strip_bytes(GROUP).0 };
+        let turn = if scaling_bytes == 0 { 1 } else { MOST_STREAMS * format.strip_bytes(GROUP).0 };
         self.panel_bytes += (count * panel_bytes).next_multiple_of(turn);
         self.scaling_bytes += count * scaling_bytes;
     }
@@ -36,10 +35,15 @@ impl Footprint {
     pub fn bytes(self) -> usize {
         self.panel_bytes + self.scaling_bytes
     }
+
+    fn stream_bytes(self) -> usize {
+        stream_stride(self.panel_bytes / MOST_STREAMS)
+    }
 }
 
 pub struct WeightArena {
     memory: Arc<Memory>,
+    pattern: ReadPattern,
     isa: Isa,
     room: Footprint,
     used: Footprint,
@@ -48,16 +52,59 @@ pub struct WeightArena {
 
 impl WeightArena {
     pub fn new(room: Footprint, isa: Isa) -> Result<Self> {
-        let stream_bytes = stream_stride(room.panel_bytes / STREAMS);
-        let (panels, scaling) =
-            (Region::new(STREAMS * stream_bytes)?, Region::new(room.scaling_bytes)?);
-        Ok(Self {
-            memory: Arc::new(Memory { lead: Lead::for_this_cpu(), panels, stream_bytes, scaling }),
-            isa,
-            room,
-            used: Footprint::default(),
-            last: Arc::default(),
-        })
+        let panels = Region::new(MOST_STREAMS * room.stream_bytes())?;
+        let memory = Arc::new(Memory { panels, scaling: Region::new(room.scaling_bytes)? });
+        Ok(Self::over(memory, room, ReadPattern::default(), isa))
+    }
+
+    fn over(memory: Arc<Memory>, room: Footprint, pattern: ReadPattern, isa: Isa) -> Self {
+        Self { memory, pattern, isa, room, used: Footprint::default(), last: Arc::default() }
+    }
+
+    /// The same memory with another pattern. No matrix may have been loaded.
+    pub fn with(self, pattern: ReadPattern) -> Self {
+        assert_eq!(self.used.bytes(), 0);
+        Self { pattern, ..self }
+    }
+
+    /// A matrix of zeros to time, in the memory that the weights will take. It has blocks of about
+    /// `block_bytes`, up to `most_bytes` in all, and is `None` if fewer than four would fit.
+    pub fn trial_matrix(
+        &self,
+        format: Format,
+        depth: usize,
+        pattern: ReadPattern,
+        block_bytes: usize,
+        most_bytes: usize,
+        pool: &mut ThreadPool,
+    ) -> Option<Matrix> {
+        let rows = STRIP * block_bytes.div_ceil(format.strip_bytes(depth).0);
+        let (block, floats) = match format {
+            Format::Floats(floats) => (Tensor::new(rows, depth, |_, _| Ok(())), floats),
+            Format::Codes(coding) => {
+                (Tensor::of_groups(rows, depth, coding, |_, _| Ok(())), PanelFormat::F32)
+            }
+        };
+        let footprint = |linear: &Linear| {
+            let mut footprint = Footprint::default();
+            footprint.add(linear, floats);
+            footprint
+        };
+        let each = footprint(&Linear::plain(block.clone(), None));
+        let blocks = (self.room.panel_bytes.min(most_bytes) / each.panel_bytes)
+            .min(self.room.scaling_bytes.checked_div(each.scaling_bytes).unwrap_or(usize::MAX));
+        if blocks < 4 {
+            return None;
+        }
+        let linear = Linear::of_blocks(vec![block; blocks]);
+        let room = footprint(&linear);
+        // SAFETY: no matrix has been loaded, so nothing else uses the memory.
+        unsafe {
+            assert_eq!(self.used.bytes(), 0);
+            self.memory.panels.make_resident(MOST_STREAMS * room.stream_bytes(), pool);
+            self.memory.scaling.make_resident(room.scaling_bytes, pool);
+        }
+        Some(Self::over(self.memory.clone(), room, pattern, self.isa).place(&linear, floats))
     }
 
     /// `floats` is the format of a matrix that is not quantised.
@@ -84,18 +131,20 @@ impl WeightArena {
         let (width, depth, before) = (self.isa.panel_width(), linear.inputs(), self.used);
         self.used.add(linear, floats);
         assert!(self.used.panel_bytes <= self.room.panel_bytes);
-        let stream_bytes = self.memory.stream_bytes;
+        let (streams, stream_bytes) = (self.pattern.streams, self.room.stream_bytes());
         let layout = match linear.coded() {
+            None if streams == 1 => Layout::Floats(Panels::sequential(floats, width, depth)),
             None => Layout::Floats(Panels::interleaved(floats, width, depth, stream_bytes)),
             Some(coded) => {
                 let (coding, groups, byte_dot) =
                     (coded.coding, depth.div_ceil(GROUP), self.isa.byte_dot());
-                Layout::Codes(CodedPanels { coding, width, groups, stream_bytes, byte_dot }, coded)
+                let panels = CodedPanels { coding, width, groups, streams, stream_bytes, byte_dot };
+                Layout::Codes(panels, coded)
             }
         };
         let strips = Strips {
-            start: before.panel_bytes / STREAMS,
-            stride: Format::of(linear, floats).strip_bytes(depth).0 / STREAMS,
+            start: before.panel_bytes / streams,
+            stride: Format::of(linear, floats).strip_bytes(depth).0 / streams,
             count: strips(linear),
         };
         std::mem::take(&mut self.last).get_or_init(|| strips);
@@ -109,6 +158,8 @@ impl WeightArena {
             activation: linear.activation,
             bias: linear.bias.as_ref().map(|bias| in_order_of_strips(linear, bias)),
             memory: self.memory.clone(),
+            pattern: self.pattern,
+            stream_bytes,
             scaling: before.scaling_bytes..self.used.scaling_bytes,
             successor: self.last.clone(),
         }

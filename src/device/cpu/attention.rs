@@ -5,6 +5,7 @@
 //! the arithmetic is the same, for a prompt's row as for a decoded one. The query heads that share
 //! a KV head go through the kernel together, so that they read each page once.
 
+use std::f32::consts::LN_2;
 use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
@@ -14,6 +15,7 @@ use super::layout::Partition;
 use super::math::SPAN;
 use super::memory::{Aligned, Buffer, Shared, at_least};
 use super::prefetch::{Ahead, Part};
+use super::softmax::totals;
 use super::thread_pool::{PerThread, ThreadPool};
 use super::tile::Product;
 use super::{Cpu, LayerAttention};
@@ -141,14 +143,13 @@ impl Attention {
         self.bundles.clear();
         let mut partials = 0;
         for (index, segment) in operands.step.segments.iter().enumerate() {
-            let tiling = Partition::new(
-                segment.rows.len() * operands.spec.group_size(),
-                self.isa.tile_rows(),
-            );
+            let needed = operands.needed_queries(segment);
+            let tiling = Partition::new(needed.len(), self.isa.tile_rows());
             let bundling = Partition::new(tiling.count, BUNDLE_TILES);
             for kv_head in 0..operands.spec.kv_heads {
                 for tiles in (0..bundling.count).map(|bundle| bundling.rows(bundle)) {
-                    let queries = tiling.rows(tiles.start).start..tiling.rows(tiles.end - 1).end;
+                    let queries = needed.start + tiling.rows(tiles.start).start
+                        ..needed.start + tiling.rows(tiles.end - 1).end;
                     let seen = operands.seen_by_any(segment, &queries);
                     let splits = seen.start / SPLIT..seen.end.div_ceil(SPLIT);
                     let (room, splits_left) = (
@@ -177,13 +178,28 @@ impl Operands<'_> {
         let AttentionSpec { heads, kv_heads, key_size, value_size, .. } = *self.spec;
         let (mut products, mut positions) = (0, 0);
         for segment in &self.step.segments {
-            let queries = 0..segment.rows.len() * self.spec.group_size();
+            let queries = self.needed_queries(segment);
+            if queries.is_empty() {
+                continue;
+            }
             positions += self.seen_by_any(segment, &queries).len();
             let rows = queries.step_by(self.spec.group_size());
             products += rows.map(|query| self.seen(segment, query).len()).sum::<usize>();
         }
         let (size, bits) = (key_size + value_size, self.cache.layout.keys.format.bits());
         (2 * products * heads * size, positions * kv_heads * size * bits / 8)
+    }
+
+    /// Those of a segment's queries to one KV head whose output is read. In the last layer, they
+    /// start at its first sampled row.
+    fn needed_queries(&self, Segment { rows, .. }: &Segment) -> Range<usize> {
+        let mut first = rows.start;
+        if self.layer.is_last {
+            let samples = &self.step.samples;
+            let next = samples.get(samples.partition_point(|sample| sample.row < rows.start));
+            first = next.map_or(rows.end, |sample| sample.row.min(rows.end));
+        }
+        (first - rows.start) * self.spec.group_size()..rows.len() * self.spec.group_size()
     }
 
     /// The positions that a query sees.
@@ -202,7 +218,7 @@ impl Operands<'_> {
     }
 
     fn padded_values(&self) -> usize {
-        self.cache.layout.value_panels * self.cache.layout.values.width
+        (self.cache.layout.value_panels * self.cache.layout.values.width).next_multiple_of(SPAN)
     }
 }
 
@@ -292,18 +308,26 @@ impl Work<'_> {
             );
             let weights = scratch.weights.at_least(tile.len() * format.row_words(span.len()));
             let scores = scores.as_chunks_mut::<SPLIT>().0;
-            for (query, scores) in (first + tile.start..).zip(&mut *scores) {
-                let seen = self.operands.seen(self.segment(), query);
-                let within = |position: usize| position.clamp(span.start, span.end) - span.start;
-                scores[..within(seen.start)].fill(f32::NEG_INFINITY);
-                scores[within(seen.end)..span.len()].fill(f32::NEG_INFINITY);
-            }
+            self.mask(first + tile.start, &span, scores);
             let totals = at_least(&mut scratch.totals, tile.len());
             self.isa.softmax(format, scores, span.len(), weights, totals);
             for (result, totals) in results.chunks_exact_mut(stride).zip(totals) {
                 result[stride - 2..].copy_from_slice(totals);
             }
             self.mix(weights, tile.len(), &span, &parts(&next_keys), results);
+        }
+    }
+
+    /// Hides the positions of `span` that each query does not see, from query `first` on.
+    fn mask(&self, first: usize, span: &Range<usize>, scores: &mut [[f32; SPLIT]]) {
+        let seen = |query| self.operands.seen(self.segment(), query);
+        if seen(first + scores.len() - 1).start <= span.start && span.end <= seen(first).end {
+            return;
+        }
+        let within = |position: usize| position.clamp(span.start, span.end) - span.start;
+        for (seen, scores) in (first..).map(seen).zip(scores) {
+            scores[..within(seen.start)].fill(f32::NEG_INFINITY);
+            scores[within(seen.end)..span.len()].fill(f32::NEG_INFINITY);
         }
     }
 
@@ -388,21 +412,8 @@ impl Work<'_> {
         }
     }
 
-    /// A split that a query does not see, whose sum of weights is 0, changes nothing.
     fn merge(&self, merged: &mut [f32], partial: &[f32]) {
-        let (stride, values) = (self.operands.result_stride(), self.operands.padded_values());
-        for (merged, partial) in merged.chunks_exact_mut(stride).zip(partial.chunks_exact(stride)) {
-            let ([old_max, old_sum], [new_max, new_sum]) = (totals(merged), totals(partial));
-            if old_sum == 0.0 {
-                merged.copy_from_slice(partial);
-            } else if new_sum != 0.0 {
-                let lesser = self.isa.exp(-(old_max - new_max).abs());
-                let (keep, take) = if old_max > new_max { (1.0, lesser) } else { (lesser, 1.0) };
-                self.isa.blend(&mut merged[..values], keep, partial, take);
-                (merged[stride - 2], merged[stride - 1]) =
-                    (old_max.max(new_max), keep * old_sum + take * new_sum);
-            }
-        }
+        self.isa.merge(merged, partial, self.operands.result_stride());
     }
 
     /// # Safety
@@ -418,13 +429,9 @@ impl Work<'_> {
                 .operands
                 .layer
                 .sinks
-                .map_or(0.0, |sinks| self.isa.exp((sinks[head] - max).min(80.0)));
+                .map_or(0.0, |sinks| self.isa.exp((sinks[head] - max * LN_2).min(80.0)));
             let scale = (sum + sink).recip();
             out.iter_mut().zip(result).for_each(|(out, value)| *out = value * scale);
         }
     }
-}
-
-fn totals(result: &[f32]) -> [f32; 2] {
-    *result.last_chunk().expect("a result ends with its totals")
 }

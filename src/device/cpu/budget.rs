@@ -10,10 +10,13 @@ use super::matrix::Format;
 use super::recurrence::{JOURNAL, StateLayout};
 use crate::device::DeviceSettings;
 use crate::device::pools::Units;
-use crate::model::{Dtype, Model};
+use crate::model::{Dtype, Model, Role};
 
 /// Some 90,000 tokens of a small model: the files that a team has open.
 const USUAL_CACHE_BYTES: usize = 2 << 30;
+
+/// A router is small, and rounding its inputs to `bf16` would change which experts run.
+pub const ROUTER_FORMAT: PanelFormat = PanelFormat::F32;
 
 pub struct Budget {
     pub dtype: Dtype,
@@ -67,7 +70,10 @@ impl Budget {
             pages: 0,
         };
         let page_bytes = units.whole_page_bytes(model);
-        model.linears().into_iter().for_each(|linear| budget.weights.add(linear, floats));
+        model.map_linears(|role, linear| {
+            budget.weights.add(linear, if role == Role::Router { ROUTER_FORMAT } else { floats });
+            linear.clone()
+        });
 
         let (available, mebibytes) =
             (available.unwrap_or(usize::MAX), |bytes: usize| bytes.div_ceil(1 << 20));

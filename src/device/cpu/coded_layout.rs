@@ -9,14 +9,23 @@ use std::array::from_fn;
 
 use half::f16;
 
-use super::layout::{Instruction, STREAMS};
-use super::math::max_magnitude;
-use crate::device::quantize::ROUNDER;
+use super::layout::Instruction;
 use crate::model::coding::{Coding, GROUP, Group, Levels, Offsets, Steps};
 
 pub const GROUP_WORDS: usize = GROUP / 4;
-/// After a group of activations: their scale, and a term for each half that stands for their sum.
+/// After a block of activations: their scale, and a term for each half that stands for their sum.
 pub const TRAILER_WORDS: usize = 4;
+pub const MOST_BLOCK_GROUPS: usize = Coding::ROTATED.span;
+
+/// How many groups of activations share a scale. They are called a block.
+pub const fn block_groups(levels: Levels) -> usize {
+    if matches!(levels, Levels::Rotated) { MOST_BLOCK_GROUPS } else { 1 }
+}
+
+/// Of one row's block, with its trailer. A row's last block takes as many even if it is short.
+pub const fn block_words(levels: Levels, instruction: Instruction) -> usize {
+    block_groups(levels) * GROUP / instruction.products() + TRAILER_WORDS
+}
 
 /// What an instruction set can do with bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,7 +42,12 @@ impl ByteDot {
     pub const fn instruction(self, levels: Levels) -> Instruction {
         match (levels, self) {
             (Levels::Fp8, _) => Instruction::F32,
-            (Levels::Iq4 | Levels::Integer { bits: 8, .. }, Self::Pairs) => Instruction::I16,
+            // gpt-oss is published in MXFP4, so its users have not chosen to give up accuracy, and
+            // bytes alone would err as much as all of bf16's rounding.
+            (Levels::Fp4, _) => Instruction::I16,
+            (Levels::Iq4 | Levels::Integer { bits: 8, .. } | Levels::Rotated, Self::Pairs) => {
+                Instruction::I16
+            }
             _ => Instruction::I8,
         }
     }
@@ -46,6 +60,8 @@ pub struct CodedPanels {
     pub width: usize,
     /// Of one column.
     pub groups: usize,
+    /// A power of two.
+    pub streams: usize,
     pub stream_bytes: usize,
     pub byte_dot: ByteDot,
 }
@@ -58,10 +74,13 @@ impl CodedPanels {
     /// What the kernel must add to the byte that it multiplies, to make it the level.
     pub fn lowest(&self) -> i8 {
         match (self.coding.levels, self.byte_dot) {
-            (Levels::Iq4 | Levels::Fp4, ByteDot::Signed)
-            | (Levels::Integer { bits: 8, .. }, ByteDot::Signed | ByteDot::Pairs)
+            (Levels::Iq4, ByteDot::Signed)
+            | (
+                Levels::Integer { bits: 8, .. } | Levels::Rotated,
+                ByteDot::Signed | ByteDot::Pairs,
+            )
             | (Levels::Fp8, _) => 0,
-            (Levels::Iq4, _) => i8::MIN,
+            (Levels::Iq4 | Levels::Rotated, _) => i8::MIN,
             (Levels::Fp4, _) => Levels::Fp4.table()[0],
             (Levels::Integer { lowest, .. }, _) => lowest,
         }
@@ -71,6 +90,7 @@ impl CodedPanels {
     fn stored_levels(&self) -> Levels {
         match self.coding.levels {
             Levels::Integer { bits, .. } => Levels::Integer { bits, lowest: self.lowest() },
+            Levels::Rotated => Levels::Integer { bits: 8, lowest: self.lowest() },
             other => other,
         }
     }
@@ -88,22 +108,27 @@ impl CodedPanels {
     /// Where the codes of a panel's group start. `index` counts through all of a matrix's panels.
     #[inline(always)]
     pub fn group_start(&self, index: usize) -> usize {
-        index % STREAMS * self.stream_bytes + index / STREAMS * self.group_bytes()
+        let (stream, turn) = (index & (self.streams - 1), index >> self.streams.trailing_zeros());
+        stream * self.stream_bytes + turn * self.group_bytes()
     }
 
     /// Of one row of a tile.
     pub fn row_words(&self) -> usize {
-        self.groups * self.instruction().group_words()
+        self.groups.div_ceil(block_groups(self.coding.levels)) * self.block_words()
+    }
+
+    pub fn block_words(&self) -> usize {
+        block_words(self.coding.levels, self.instruction())
     }
 
     /// Where one column's share of a group lies.
     fn places(&self, group: usize, column: usize) -> Places {
-        let (coding, width) = (self.coding, self.width);
-        let (panel, lane) = (column / width, column % width);
-        let scaling = |bytes| panel * self.scaling_bytes() + width * bytes;
+        let coding = self.coding;
+        let (panel, lane) = (column / self.width, column % self.width);
         let span_start = coding.scaling_bytes(group / coding.span * coding.span);
+        let scaling = |bytes| panel * self.scaling_bytes() + self.width * bytes;
         Places {
-            codes: self.group_start(panel * self.groups + group),
+            index: panel * self.groups + group,
             lane,
             factors: scaling(span_start) + lane * coding.factor_bytes(),
             steps: scaling(coding.scaling_bytes(group + 1) - coding.step_bytes()) + lane,
@@ -117,7 +142,7 @@ impl CodedPanels {
         (k & !(run - 1)) * self.width + lane * run + (k & (run - 1))
     }
 
-    /// IQ4's pairs of `i16` are made from a word's even bytes and from its odd ones.
+    /// A looked-up code's pairs of `i16` are made from a word's even bytes and from its odd ones.
     fn arranged(&self, [a, b, c, d]: [u8; 4]) -> [u8; 4] {
         if self.instruction() == Instruction::I16 { [a, c, b, d] } else { [a, b, c, d] }
     }
@@ -135,13 +160,22 @@ impl CodedPanels {
             // SAFETY: each place is one of this column's.
             unsafe { base.add(at).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) }
         };
-        for (index, group) in groups.iter().enumerate() {
-            let (at, own) = (self.places(index, column), levels.codes(&group.levels));
+        // Within a span, only the codes and the steps move on.
+        let in_spans = (0..).step_by(coding.span).zip(groups.chunks(coding.span));
+        let placed = in_spans.flat_map(|(first, groups)| {
+            let start = self.places(first, column);
+            groups.iter().enumerate().map(move |(within, group)| {
+                let steps = start.steps + within * width * coding.step_bytes();
+                (within, group, Places { index: start.index + within, steps, ..start })
+            })
+        });
+        for (within, group, at) in placed {
+            let (start, own) = (self.group_start(at.index), levels.codes(&group.levels));
             if levels.bits() == 8 {
                 macro_rules! runs_of {
                     ($run:literal) => {
                         for (k, run) in (0..).step_by($run).zip(own.as_chunks::<$run>().0) {
-                            put(codes, at.codes + self.byte_place(k, at.lane), run);
+                            put(codes, start + k * width + at.lane * $run, run);
                         }
                     };
                 }
@@ -161,10 +195,10 @@ impl CodedPanels {
                     }
                 }
                 for (line, word) in packed[..levels.bits()].iter().enumerate() {
-                    put(codes, at.codes + 4 * (line * width + at.lane), &word.to_le_bytes());
+                    put(codes, start + 4 * (line * width + at.lane), &word.to_le_bytes());
                 }
             }
-            if index % coding.span == 0 {
+            if within == 0 {
                 for (which, &factor) in
                     coding.kept_factors(group)[..coding.factors()].iter().enumerate()
                 {
@@ -186,16 +220,17 @@ impl CodedPanels {
     pub fn read(&self, codes: &[u8], scaling: &[u8], column: usize, index: usize) -> Group {
         let (coding, width, levels) = (self.coding, self.width, self.stored_levels());
         let at = self.places(index, column);
+        let codes = &codes[self.group_start(at.index)..];
         let word = |word: usize| {
             let plane = |(size, low): (usize, usize)| {
                 let bit = 8 * low + word * size;
-                let line = &codes[at.codes + 4 * (bit / 8 * width + at.lane)..][..4];
+                let line = &codes[4 * (bit / 8 * width + at.lane)..][..4];
                 (bytemuck::pod_read_unaligned::<u32>(line) >> (bit % 8) & byte_masks(size)) << low
             };
             self.arranged(levels.planes().map(plane).sum::<u32>().to_le_bytes())
         };
         let own = match levels.bits() {
-            8 => from_fn(|k| codes[at.codes + self.byte_place(k, at.lane)]),
+            8 => from_fn(|k| codes[self.byte_place(k, at.lane)]),
             _ => bytemuck::cast(from_fn::<_, GROUP_WORDS, _>(word)),
         };
         let factor = |which: usize| {
@@ -225,64 +260,12 @@ impl CodedPanels {
             steps: from_fn(|half| from_fn(|which| step(half, which))),
         }
     }
-
-    /// Rounds a row of activations, each group with a scale of its own. Nothing but the row itself
-    /// decides the result. Its groups go `stride` words apart from `to` on.
-    ///
-    /// # Safety
-    ///
-    /// Those words must be valid, and no other thread may use them.
-    #[inline(always)]
-    pub unsafe fn pack_row(&self, values: &[f32], to: *mut u32, stride: usize) {
-        let (whole, rest) = values.as_chunks::<GROUP>();
-        let mut last = [0.0; GROUP];
-        last[..rest.len()].copy_from_slice(rest);
-        let instruction = self.instruction();
-        let (lowest, has_halves) = (i32::from(self.lowest()), self.coding.steps == Steps::OfHalves);
-        for index in 0..self.groups {
-            let (values, to) = (whole.get(index).unwrap_or(&last), to.wrapping_add(index * stride));
-            // Not a closure, which may be left out of line and lose the instruction set.
-            macro_rules! round_to {
-                ($narrow:ty) => {{
-                    let (largest, reach) = (max_magnitude(values), f32::from(<$narrow>::MAX));
-                    let inverse = if largest > 1e-20 { reach / largest } else { 0.0 };
-                    let scale = largest * reach.recip();
-                    let (mut levels, mut narrow) = ([0; GROUP], [0 as $narrow; GROUP]);
-                    for at in 0..GROUP {
-                        let bits = (values[at] * inverse + ROUNDER).to_bits();
-                        levels[at] = bits.wrapping_sub(ROUNDER.to_bits()) as i32;
-                        narrow[at] = bits as $narrow;
-                    }
-                    let sums = match has_halves {
-                        true => [sum(&levels[..GROUP / 2]), sum(&levels[GROUP / 2..])],
-                        false => [sum(&levels), 0],
-                    };
-                    let mut trailer = [scale.to_bits(), 0, 0, 0];
-                    for half in 0..2 {
-                        trailer[1 + half] = match self.coding.offsets {
-                            Offsets::Zero => lowest.wrapping_mul(sums[half]) as u32,
-                            _ => (scale * sums[half] as f32).to_bits(),
-                        };
-                    }
-                    to.cast::<[$narrow; GROUP]>().write(narrow);
-                    to.add(size_of_val(&narrow) / 4).cast::<[u32; TRAILER_WORDS]>().write(trailer);
-                }};
-            }
-            // SAFETY: each arm writes at most one group's words, which the caller vouches for.
-            unsafe {
-                match instruction {
-                    Instruction::I8 => round_to!(i8),
-                    Instruction::I16 => round_to!(i16),
-                    _ => to.cast::<[f32; GROUP]>().write(*values),
-                }
-            }
-        }
-    }
 }
 
+#[derive(Clone, Copy)]
 struct Places {
-    /// Of the whole panel's group.
-    codes: usize,
+    /// Of the whole panel's group, for [`CodedPanels::group_start`].
+    index: usize,
     lane: usize,
     factors: usize,
     steps: usize,
@@ -291,10 +274,4 @@ struct Places {
 /// The low `bits` bits of each byte.
 pub const fn byte_masks(bits: usize) -> u32 {
     0x0101_0101 * ((1 << bits) - 1)
-}
-
-/// It wraps only where a value is not finite, and then the scale says so.
-#[inline(always)]
-fn sum(levels: &[i32]) -> i32 {
-    levels.iter().fold(0, |sum, &level| sum.wrapping_add(level))
 }

@@ -1,7 +1,7 @@
 //! The multiplication kernel for quantised weights. It unpacks a group of a panel once, and then
 //! takes every row of the tile past it.
 //!
-//! A group's products are whole numbers, which add up exactly, and each output takes the groups in
+//! A block's products are whole numbers, which add up exactly, and each output takes the blocks in
 //! order of depth. So the number of rows in the tile cannot change a bit of it.
 
 #![allow(
@@ -10,30 +10,34 @@
 )]
 
 use std::mem::MaybeUninit;
+use std::ops::Range;
 
-use super::coded_layout::{ByteDot, CodedPanels, GROUP_WORDS, TRAILER_WORDS, byte_masks};
+use super::coded_layout::{
+    ByteDot, CodedPanels, GROUP_WORDS, MOST_BLOCK_GROUPS, TRAILER_WORDS, block_groups, block_words,
+    byte_masks,
+};
 use super::layout::Instruction;
 use super::matrix::STRIP;
-use super::prefetch::{CACHE_LINE, Part, Prefetcher};
+use super::prefetch::{Part, Prefetcher};
 use super::simd::{Both, Simd};
-use crate::model::coding::{Coding, GROUP, Levels, Offsets, Steps};
+use crate::model::coding::{Coding, Levels, Offsets, Steps};
 
 /// Enough to hide the unpacking, while the tile's sums stay in the first-level cache.
 pub const TILE_ROWS: usize = 48;
 const SCALING_AHEAD: usize = 1024;
 
-/// A tile times one strip.
+/// A tile times a run of strips.
 pub struct CodedProduct<'a> {
     pub panels: &'a CodedPanels,
     pub rows: usize,
-    /// Its rows take turns group by group.
+    /// Its rows take turns block by block.
     pub tile: *const u32,
     /// The starts of the matrix's two parts.
     pub codes: *const u8,
     pub scaling: *const u8,
     /// Counted through all the matrix's blocks.
-    pub strip: usize,
-    /// `rows` rows of [`STRIP`].
+    pub strips: Range<usize>,
+    /// `rows` rows of [`STRIP`] for each strip.
     pub out: *mut f32,
     pub ahead: Part<'a>,
 }
@@ -42,6 +46,7 @@ pub struct CodedProduct<'a> {
 const IQ4: usize = 0;
 const FP8: usize = 1;
 const FP4: usize = 7;
+const ROTATED: usize = 9;
 
 /// # Safety
 ///
@@ -54,6 +59,7 @@ pub unsafe fn multiply<S: Simd>(product: &CodedProduct) {
         Levels::Iq4 => IQ4,
         Levels::Fp4 => FP4,
         Levels::Fp8 => FP8,
+        Levels::Rotated => ROTATED,
     };
     macro_rules! among {
         ($(($kind:tt, $halves:literal, $offsets:literal))*) => {
@@ -66,7 +72,7 @@ pub unsafe fn multiply<S: Simd>(product: &CodedProduct) {
             }
         };
         ($($bits:literal)*) => {
-            among!((IQ4, false, false) (FP4, false, false) (FP8, false, false)
+            among!((IQ4, false, false) (FP4, false, false) (FP8, false, false) (ROTATED, false, false)
                 $(($bits, false, false) ($bits, false, true) ($bits, true, false) ($bits, true, true))*)
         };
     }
@@ -100,14 +106,19 @@ type Operands<S> = [Both<S>; 4];
 #[repr(align(64))]
 struct Unpacked<S: Simd>([Operands<S>; GROUP_WORDS]);
 
-/// What stays the same for every row, in a group or in half of one.
+/// What stays the same for every row, in a block or in half of one.
 struct Weights<'a, S: Simd> {
-    codes: *const u8,
+    /// The start of each of the block's `groups`.
+    codes: [*const u8; MOST_BLOCK_GROUPS],
+    groups: usize,
     table: &'a [u8; 16],
     part: usize,
     scale: Both<S>,
     offset: Both<S>,
 }
+
+#[repr(align(64))]
+struct Sums<S: Simd>([Both<S>; TILE_ROWS]);
 
 struct Kernel<S, const KIND: usize, const HALVES: bool, const OFFSETS: bool>(S);
 
@@ -118,23 +129,27 @@ impl<S: Simd, const KIND: usize, const HALVES: bool, const OFFSETS: bool>
         IQ4 => Levels::Iq4,
         FP4 => Levels::Fp4,
         FP8 => Levels::Fp8,
+        ROTATED => Levels::Rotated,
         bits => Levels::unsigned(bits),
     };
     const INSTRUCTION: Instruction = S::BYTE_DOT.instruction(Self::LEVELS);
     const OPERANDS: usize = 4 / Self::INSTRUCTION.products();
     const PARTS: usize = if HALVES { 2 } else { 1 };
     const WORDS: usize = GROUP_WORDS / Self::PARTS;
-    const ROW_WORDS: usize = Self::INSTRUCTION.group_words();
-    /// Only the sets with the tallest tiles of floats have 32 registers.
-    const FITS_REGISTERS: bool = S::TILE_ROWS == 12 && Self::OPERANDS == 1;
+    const BLOCK_GROUPS: usize = block_groups(Self::LEVELS);
+    const ROW_WORDS: usize = block_words(Self::LEVELS, Self::INSTRUCTION);
+    /// Whether the codes are integers of 8 bits, which need no unpacking.
+    const BYTES: bool = KIND == 8 || KIND == ROTATED;
+    /// Whether unpacked codes stay in registers. Only the sets with the tallest tiles of floats have 32.
+    const FITS_REGISTERS: bool = S::TILE_ROWS == 12 && Self::OPERANDS == 1 && !Self::BYTES;
     /// Whether products are first added up in `i16`.
     const IN_PAIRS: bool =
         matches!((S::BYTE_DOT, Self::INSTRUCTION), (ByteDot::Pairs, Instruction::I8));
     /// Whether codes are widened with their signs, so that their sums need no correction.
-    const WIDENED: bool = KIND == 8 && Self::OPERANDS == 2;
+    const WIDENED: bool = Self::BYTES && Self::OPERANDS == 2;
     /// The words whose products an `i16` can take: a word adds up to 2 x 127 times a code.
     const RUN: usize = match KIND {
-        5 | FP4 => 4,
+        5 => 4,
         6 => 2,
         _ => 8,
     };
@@ -161,30 +176,44 @@ impl<S: Simd, const KIND: usize, const HALVES: bool, const OFFSETS: bool>
     #[inline(always)]
     unsafe fn run<const ALONE: bool>(product: &CodedProduct) {
         let (panels, rows) = (*product.panels, if ALONE { 1 } else { product.rows });
-        let (coding, count) = (panels.coding, STRIP / (2 * S::LANES));
-        let lines = (2 * S::LANES * GROUP * Self::LEVELS.bits() / 8).div_ceil(CACHE_LINE);
-        let mut prefetcher = Prefetcher::new(product.ahead, count * panels.groups, lines);
-        // SAFETY: the pointers move over the strip's groups and the tile's, and `out` is used for
-        // `rows` rows of a strip. The caller vouches for all three.
+        let (coding, per_strip) = (panels.coding, STRIP / (2 * S::LANES));
+        let (before, count) = (product.strips.start * per_strip, product.strips.len() * per_strip);
+        let mut prefetcher = Prefetcher::new(product.ahead, count * panels.groups);
+        if const { KIND == ROTATED } {
+            prefetcher.slow_down(Self::passes(rows));
+        }
+        // A panel's sums lie side by side here, whatever the output's stride.
+        let mut own = MaybeUninit::<Sums<S>>::uninit();
+        let sums: *mut f32 = own.as_mut_ptr().cast();
+        assert!(rows <= TILE_ROWS);
+        // SAFETY: the pointers move over the strips' groups and the tile's, and `out` is used for
+        // `rows` rows of the strips. The caller vouches for all three.
         unsafe {
-            let mut scaling = product.scaling.add(product.strip * count * panels.scaling_bytes());
+            let mut scaling = product.scaling.add(before * panels.scaling_bytes());
             let (zero, lowest) = (S::splat(0), S::splat(f32::from(panels.lowest()).to_bits()));
             let table = Self::LEVELS.table().map(|level| level.wrapping_sub(panels.lowest()) as u8);
             for panel in 0..count {
-                let (out, mut own) = (product.out.add(panel * 2 * S::LANES), [zero; 2]);
-                let sums = if ALONE { (&raw mut own).cast() } else { out };
+                let mut alone = [zero; 2];
+                let sums = if ALONE { (&raw mut alone).cast() } else { sums };
                 for row in 0..rows {
-                    sums.add(row * STRIP).cast::<Both<S>>().write_unaligned([zero; 2]);
+                    sums.cast::<Both<S>>().add(row).write([zero; 2]);
                 }
-                let first = (product.strip * count + panel) * panels.groups;
+                let first = (before + panel) * panels.groups;
                 let (mut tile, mut factors, mut left) = (product.tile, [[zero; 2]; 2], 0);
-                for group in first..first + panels.groups {
-                    prefetcher.round::<S>();
+                for group in (0..panels.groups).step_by(Self::BLOCK_GROUPS) {
                     if left == 0 {
                         (factors, left) = (Self::factors(coding, &mut scaling), coding.span);
                     }
-                    left -= 1;
-                    let codes = product.codes.add(panels.group_start(group));
+                    left -= Self::BLOCK_GROUPS;
+                    let groups = Self::BLOCK_GROUPS.min(panels.groups - group).max(1);
+                    let mut codes = [product.codes; MOST_BLOCK_GROUPS];
+                    for at in 0..Self::BLOCK_GROUPS {
+                        codes[at] =
+                            product.codes.wrapping_add(panels.group_start(first + group + at));
+                    }
+                    if const { KIND != ROTATED } {
+                        prefetcher.round::<S>();
+                    }
                     unrolled!(part, Self::PARTS, {
                         let [scale, mut offset] = match HALVES || coding.steps != Steps::Ones {
                             true => Self::stepped(factors, &mut scaling),
@@ -193,17 +222,18 @@ impl<S: Simd, const KIND: usize, const HALVES: bool, const OFFSETS: bool>
                         for half in 0..2 {
                             offset[half] = S::mul_add(lowest, scale[half], offset[half]);
                         }
-                        let mut weights = Weights { codes, table: &table, part, scale, offset };
+                        let mut weights = Weights { codes, groups, table: &table, part, scale, offset };
                         if const { ALONE } {
-                            Self::add::<1, true>(&weights, std::ptr::null(), tile, sums);
+                            Self::add::<1, true>(&weights, std::ptr::null(), tile, sums, &mut prefetcher);
                         } else {
-                            Self::pass(&mut weights, tile, sums, rows);
+                            Self::pass(&mut weights, tile, sums, rows, &mut prefetcher);
                         }
                     }; 0 1);
                     tile = tile.add(rows * Self::ROW_WORDS);
                 }
-                if ALONE {
-                    out.cast::<Both<S>>().write_unaligned(own);
+                for row in 0..rows {
+                    let out = product.out.add((row * count + panel) * 2 * S::LANES);
+                    out.cast::<Both<S>>().write_unaligned(sums.cast::<Both<S>>().add(row).read());
                 }
             }
         }
@@ -253,8 +283,8 @@ impl<S: Simd, const KIND: usize, const HALVES: bool, const OFFSETS: bool>
 
     /// `index` counts the words of the part.
     #[inline(always)]
-    unsafe fn unpack(weights: &Weights<S>, index: usize, operand: usize) -> Both<S> {
-        let (codes, word) = (weights.codes, weights.part * Self::WORDS + index);
+    unsafe fn unpack(weights: &Weights<S>, group: usize, index: usize, operand: usize) -> Both<S> {
+        let (codes, word) = (weights.codes[group], weights.part * Self::WORDS + index);
         // SAFETY: `codes` is the start of a group of a panel.
         unsafe {
             let mut both = [S::splat(0); 2];
@@ -264,7 +294,7 @@ impl<S: Simd, const KIND: usize, const HALVES: bool, const OFFSETS: bool>
                     S::load_fp8(codes.add(vector * S::LANES))
                 } else if const { Self::WIDENED } {
                     S::load_i8_pairs(codes.add(vector * 2 * S::LANES))
-                } else if const { KIND == 8 } {
+                } else if const { Self::BYTES } {
                     S::load(codes.add(vector * 4 * S::LANES))
                 } else if const { KIND == IQ4 || KIND == FP4 } {
                     let bytes = S::look_up(
@@ -314,15 +344,16 @@ impl<S: Simd, const KIND: usize, const HALVES: bool, const OFFSETS: bool>
         mut tile: *const u32,
         mut sums: *mut f32,
         mut rows: usize,
+        prefetcher: &mut Prefetcher,
     ) {
         let mut unpacked = MaybeUninit::<Unpacked<S>>::uninit();
         let mut words: *mut Operands<S> = unpacked.as_mut_ptr().cast();
         // Codes of 8 bits are as quick to load from where they are.
-        if const { KIND != 8 } {
+        if const { !Self::BYTES } {
             unrolled!(word < Self::WORDS => {
                 for operand in 0..Self::OPERANDS {
                     // SAFETY: the weights are a group's, and there is a place for each operand.
-                    unsafe { words.add(word).cast::<Both<S>>().add(operand).write(Self::unpack(weights, word, operand)) };
+                    unsafe { words.add(word).cast::<Both<S>>().add(operand).write(Self::unpack(weights, 0, word, operand)) };
                 }
             });
             if const { !Self::FITS_REGISTERS } {
@@ -330,33 +361,50 @@ impl<S: Simd, const KIND: usize, const HALVES: bool, const OFFSETS: bool>
             }
         }
         macro_rules! at_once {
-            ($($rows:literal)*) => {{$(
-                while rows >= $rows {
-                    if const { KIND == 8 && !Self::FITS_REGISTERS } {
-                        // Or the compiler loads all the operands first, and has to put them away.
-                        weights.codes = std::hint::black_box(weights.codes);
+            ($($rows:literal)*) => {$(
+                if const { Self::takes_at_once($rows) } {
+                    while rows >= $rows {
+                        if const { KIND == 8 } {
+                            // Or the compiler loads all the operands first, and has to put them away.
+                            weights.codes[0] = std::hint::black_box(weights.codes[0]);
+                        }
+                        // SAFETY: the tile and the sums have this many rows left.
+                        unsafe {
+                            Self::add::<$rows, false>(weights, words, tile, sums, prefetcher);
+                            tile = tile.add($rows * Self::ROW_WORDS);
+                            sums = sums.add($rows * 2 * S::LANES);
+                        }
+                        rows -= $rows;
                     }
-                    // SAFETY: the tile and the sums have this many rows left.
-                    unsafe {
-                        Self::add::<$rows, false>(weights, words, tile, sums);
-                        (tile, sums) = (tile.add($rows * Self::ROW_WORDS), sums.add($rows * STRIP));
-                    }
-                    rows -= $rows;
                 }
-            )*}};
+            )*};
         }
-        // More rows share each load of an operand, but sums in `i16` take twice the registers.
-        if const { !S::NATIVE } {
-            at_once!(1);
-        } else if const { Self::IN_PAIRS && Self::FITS_REGISTERS } {
-            at_once!(2 1);
-        } else if const { Self::IN_PAIRS } {
-            at_once!(3 1);
-        } else if const { Self::OPERANDS == 2 } {
-            at_once!(6 2 1);
-        } else {
-            at_once!(4 1);
+        at_once!(6 4 3 2 1);
+    }
+
+    /// Whether there is a loop for so many rows. More rows share each load of an operand, but sums
+    /// in `i16` take twice the registers, and operands that stay in registers take sixteen.
+    const fn takes_at_once(rows: usize) -> bool {
+        match (S::NATIVE, Self::IN_PAIRS, Self::FITS_REGISTERS) {
+            (false, ..) => rows == 1,
+            (_, true, true) => matches!(rows, 2 | 1),
+            (_, true, false) => matches!(rows, 3 | 1),
+            _ if Self::OPERANDS == 2 => matches!(rows, 6 | 2 | 1),
+            _ if Self::BYTES => matches!(rows, 6 | 4 | 2 | 1),
+            _ => matches!(rows, 4 | 2 | 1),
         }
+    }
+
+    /// How many times [`Kernel::pass`] goes over the weights.
+    #[inline(always)]
+    fn passes(mut rows: usize) -> usize {
+        let mut passes = 0;
+        for at_once in [6, 4, 3, 2, 1] {
+            if Self::takes_at_once(at_once) {
+                (passes, rows) = (passes + rows / at_once, rows % at_once);
+            }
+        }
+        passes
     }
 
     /// With `ALONE` or 8 bits, `unpacked` is not read: each word is unpacked as it is needed.
@@ -366,6 +414,7 @@ impl<S: Simd, const KIND: usize, const HALVES: bool, const OFFSETS: bool>
         unpacked: *const Operands<S>,
         tile: *const u32,
         sums: *mut f32,
+        prefetcher: &mut Prefetcher,
     ) {
         let part = weights.part;
         let trailer = Self::ROW_WORDS - TRAILER_WORDS;
@@ -382,43 +431,48 @@ impl<S: Simd, const KIND: usize, const HALVES: bool, const OFFSETS: bool>
                     exact[row] = [splat!(row, trailer + 1 + part); 2];
                 }
             }
-            unrolled!(word < Self::WORDS => {
-                unrolled!(operand, Self::OPERANDS, {
-                    let both = match const { ALONE || KIND == 8 } {
-                        true => Self::unpack(weights, word, operand),
-                        false => unpacked.add(word).cast::<Both<S>>().add(operand).read(),
-                    };
-                    for row in 0..ROWS {
-                        let x = splat!(row, (part * Self::WORDS + word) * Self::OPERANDS + operand);
-                        if const { matches!(Self::INSTRUCTION, Instruction::I16) } {
-                            let starts = Self::WIDENED && word + operand == 0;
-                            exact[row] = S::dot_i16_both((!starts).then_some(exact[row]), x, both);
-                            continue;
-                        }
-                        for half in 0..2 {
-                            let codes = both[half];
-                            let (sum, pair) = (&mut exact[row][half], &mut pairs[row][half]);
-                            match const { Self::INSTRUCTION } {
-                                Instruction::I8 if const { Self::IN_PAIRS } => {
-                                    *pair = match word % Self::RUN {
-                                        0 => S::byte_pairs(codes, x),
-                                        _ => S::dot_bytes(*pair, codes, x),
-                                    };
-                                    if (word + 1).is_multiple_of(Self::RUN) || word + 1 == Self::WORDS {
-                                        *sum = S::add_pairs(*sum, *pair);
+            for group in 0..weights.groups.min(Self::BLOCK_GROUPS) {
+                if const { KIND == ROTATED } {
+                    prefetcher.tick::<S>();
+                }
+                unrolled!(word < Self::WORDS => {
+                    unrolled!(operand, Self::OPERANDS, {
+                        let both = match const { ALONE || Self::BYTES } {
+                            true => Self::unpack(weights, group, word, operand),
+                            false => unpacked.add(word).cast::<Both<S>>().add(operand).read(),
+                        };
+                        for row in 0..ROWS {
+                            let x = splat!(row, (group * GROUP_WORDS + part * Self::WORDS + word) * Self::OPERANDS + operand);
+                            if const { matches!(Self::INSTRUCTION, Instruction::I16) } {
+                                let starts = KIND == 8 && word + operand == 0;
+                                exact[row] = S::dot_i16_both((!starts).then_some(exact[row]), x, both);
+                                continue;
+                            }
+                            for half in 0..2 {
+                                let codes = both[half];
+                                let (sum, pair) = (&mut exact[row][half], &mut pairs[row][half]);
+                                match const { Self::INSTRUCTION } {
+                                    Instruction::I8 if const { Self::IN_PAIRS } => {
+                                        *pair = match word % Self::RUN {
+                                            0 => S::byte_pairs(codes, x),
+                                            _ => S::dot_bytes(*pair, codes, x),
+                                        };
+                                        if (word + 1).is_multiple_of(Self::RUN) || word + 1 == Self::WORDS {
+                                            *sum = S::add_pairs(*sum, *pair);
+                                        }
                                     }
+                                    Instruction::I8 => *sum = S::dot_bytes(*sum, codes, x),
+                                    _ => *sum = S::dot_f32(*sum, x, codes),
                                 }
-                                Instruction::I8 => *sum = S::dot_bytes(*sum, codes, x),
-                                _ => *sum = S::dot_f32(*sum, x, codes),
                             }
                         }
-                    }
-                }; 0 1 2 3);
-            });
+                    }; 0 1 2 3);
+                });
+            }
             for row in 0..ROWS {
                 for half in 0..2 {
                     let (place, scale) =
-                        (sums.add(row * STRIP + half * S::LANES), weights.scale[half]);
+                        (sums.add((2 * row + half) * S::LANES), weights.scale[half]);
                     let mut sum = S::load(place.cast());
                     if KIND == FP8 {
                         sum = S::mul_add(exact[row][half], scale, sum);

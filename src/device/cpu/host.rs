@@ -14,30 +14,6 @@ pub fn cpu_name() -> String {
     field(&info, "model name").unwrap_or(std::env::consts::ARCH).to_owned()
 }
 
-/// How far ahead each stream of weights is fetched while a single tile passes it, in bytes.
-#[derive(Clone, Copy)]
-pub struct Lead {
-    few_rows: usize,
-    more_rows: usize,
-}
-
-impl Lead {
-    /// Reading is fastest a page ahead, but more rows gain more from finding all in the first-level
-    /// cache.
-    const FAR: Self = Self { few_rows: 4608, more_rows: 2048 };
-    /// Zen 3 and Zen 4 read up to a quarter faster with hints that are only a few lines ahead.
-    const NEAR: Self = Self { few_rows: 384, more_rows: 384 };
-
-    pub fn for_this_cpu() -> Self {
-        let info = read_to_string("/proc/cpuinfo").unwrap_or_default();
-        if field(&info, "vendor_id") == Some("AuthenticAMD") { Self::NEAR } else { Self::FAR }
-    }
-
-    pub fn bytes(self, rows: usize) -> usize {
-        if rows <= 2 { self.few_rows } else { self.more_rows }
-    }
-}
-
 /// A core's second hardware thread adds no arithmetic units, only waiting.
 pub fn physical_cores() -> usize {
     let allowed = std::thread::available_parallelism().map_or(1, usize::from);

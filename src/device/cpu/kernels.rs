@@ -11,7 +11,8 @@ use super::matrix::STRIP;
 use super::recurrence::{self, RowPlaces};
 use super::simd::{Simd, portable::Portable};
 use super::tile::{self, Product};
-use super::{math, peak};
+use super::{coded_rows, math, peak, softmax};
+use crate::device::ActivationRounding;
 use crate::model::Norm;
 
 /// Only a supported instruction set has one.
@@ -45,14 +46,15 @@ pub fn supported() -> Vec<Isa> {
     all.into_iter().flatten().collect()
 }
 
-/// The tilings of AVX-512 with bf16, of AVX-512, of AVX-VNNI and of NEON, for any machine.
+/// Portable code with the tilings of AVX-512 with bf16, of AVX-512, of AVX-VNNI and of NEON. Every
+/// instruction set gives the same bits as one of these, so any machine can test them all.
 #[cfg(test)]
 pub fn twins() -> Vec<Isa> {
     let all = [
-        if_supported::<Portable<16, 12, true, { ByteDot::Unsigned as u8 }>>(),
-        if_supported::<Portable<16, 12>>(),
-        if_supported::<Portable<8, 6, false, { ByteDot::Unsigned as u8 }>>(),
-        if_supported::<Portable<4, 12, false, { ByteDot::Signed as u8 }>>(),
+        if_supported::<Portable<16, 12, true, { ByteDot::Unsigned as u8 }, true>>(),
+        if_supported::<Portable<16, 12, false, { ByteDot::Pairs as u8 }, true>>(),
+        if_supported::<Portable<8, 6, false, { ByteDot::Unsigned as u8 }, true>>(),
+        if_supported::<Portable<4, 12, false, { ByteDot::Signed as u8 }, true>>(),
     ];
     all.into_iter().flatten().collect()
 }
@@ -66,9 +68,10 @@ macro_rules! kernels {
             fn tile_rows(&self) -> usize;
             fn bf16(&self) -> PanelFormat;
             fn byte_dot(&self) -> ByteDot;
+            fn activation_rounding(&self) -> ActivationRounding;
             /// # Safety
             ///
-            /// The terms of [`CodedPanels::pack_row`] must hold.
+            /// The terms of [`coded_rows::pack_row`] must hold.
             unsafe fn pack_coded(&self, panels: &CodedPanels, values: &[f32], to: *mut u32, stride: usize);
             /// # Safety
             ///
@@ -106,9 +109,17 @@ macro_rules! kernels {
                 S::BYTE_DOT
             }
 
+            fn activation_rounding(&self) -> ActivationRounding {
+                |levels| S::BYTE_DOT.instruction(levels).largest_integer()
+            }
+
             unsafe fn pack_coded(&self, panels: &CodedPanels, values: &[f32], to: *mut u32, stride: usize) {
                 // SAFETY: `if_supported` made `self`, and the caller vouches for the pointer.
-                unsafe { S::enter(#[inline(always)] move || { *panels }.pack_row(values, to, stride)) }
+                unsafe {
+                    S::WithoutBf16::enter(#[inline(always)] move || {
+                        coded_rows::pack_row::<S::WithoutBf16>(panels, values, to, stride)
+                    })
+                }
             }
 
             unsafe fn multiply_coded(&self, product: &CodedProduct) {
@@ -159,19 +170,11 @@ kernels! {
     fn exponentiate(values: &mut [f32], max: f32, scale: f32) -> f32 {
         math::exponentiate::<S>(values, max, scale)
     }
-    /// Packs `exp(score - max)` for each of a tile's rows of scores, of which `len` count, and
-    /// gives each row's maximum and sum.
-    fn softmax(format: PanelFormat, scores: &mut [[f32; SPLIT]], len: usize, tile: &mut [u32], totals: &mut [[f32; 2]]) {
-        // The maxima first, so that no row's exponentials wait for its own.
-        for (scores, [max, _]) in scores.iter().zip(&mut *totals) {
-            // Finite even for a row that sees nothing here, whose weights must be 0 and not NaN.
-            *max = math::max(&scores[..len]).max(f32::MIN);
-        }
-        let rows = scores.len();
-        for (row, (scores, [max, sum])) in scores.iter_mut().zip(totals).enumerate() {
-            *sum = math::exponentiate::<S>(&mut scores[..len], *max, 1.0);
-            math::pack_row::<S>(format, &scores[..len], tile, row, rows);
-        }
+    fn softmax(format: PanelFormat, scores: &[[f32; SPLIT]], len: usize, tile: &mut [u32], totals: &mut [[f32; 2]]) {
+        softmax::weigh::<S>(format, scores, len, tile, totals)
+    }
+    fn merge(merged: &mut [f32], partial: &[f32], stride: usize) {
+        softmax::merge::<S>(merged, partial, stride)
     }
     fn blend(sums: &mut [f32], keep: f32, values: &[f32], take: f32) {
         math::blend::<S>(sums, keep, values, take)

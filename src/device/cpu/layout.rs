@@ -8,12 +8,10 @@
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
-use super::coded_layout::TRAILER_WORDS;
-use crate::model::coding::GROUP;
-
 pub const BLOCK_WORDS: usize = 8;
-/// Each word of a block of weights lies in its own stream: a core reads eight faster than one.
-pub const STREAMS: usize = BLOCK_WORDS;
+/// Weights lie in one stream, or in this many that a core reads side by side. Each word of a block
+/// of floats then has its own stream.
+pub const MOST_STREAMS: usize = BLOCK_WORDS;
 
 /// The numbers that one instruction multiplies, and that activations are therefore rounded to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,9 +32,12 @@ impl Instruction {
         }
     }
 
-    /// Of a group of activations that meets quantised weights.
-    pub const fn group_words(self) -> usize {
-        GROUP / self.products() + TRAILER_WORDS
+    pub const fn largest_integer(self) -> Option<i16> {
+        match self {
+            Self::F32 | Self::Bf16 => None,
+            Self::I16 => Some(i16::MAX),
+            Self::I8 => Some(i8::MAX as i16),
+        }
     }
 }
 

@@ -1,7 +1,7 @@
 //! Loops over one row, free of branches so that they compile to the instruction set's vectors.
 //! Element `i` always joins partial sum `i % 16`, whatever the vector's width or the row's length.
 
-use super::layout::{BLOCK_WORDS, PanelFormat, to_bf16};
+use super::layout::{BLOCK_WORDS, PanelFormat};
 use super::simd::Simd;
 use crate::device::quantize::{ROUNDER, larger};
 use crate::device::sampling::FULL_WEIGHT;
@@ -10,15 +10,10 @@ use crate::model::{Activation, DeltaNetSpec, Norm, NormKind};
 pub const SPAN: usize = 16;
 
 #[inline(always)]
-fn mul_add<S: Simd>(a: f32, b: f32, c: f32) -> f32 {
-    if S::NATIVE { a.mul_add(b, c) } else { a * b + c }
-}
-
-#[inline(always)]
 fn polynomial<S: Simd, const N: usize>(x: f32, highest_first: [f32; N]) -> f32 {
     let mut sum = highest_first[0];
     for &coefficient in &highest_first[1..] {
-        sum = mul_add::<S>(sum, x, coefficient);
+        sum = S::mul_add_one(sum, x, coefficient);
     }
     sum
 }
@@ -27,8 +22,8 @@ fn polynomial<S: Simd, const N: usize>(x: f32, highest_first: [f32; N]) -> f32 {
 /// The NaN that arithmetic makes stays NaN.
 #[inline(always)]
 pub fn exp<S: Simd>(x: f32) -> f32 {
-    let shifted = mul_add::<S>(x, std::f32::consts::LOG2_E, ROUNDER);
-    let rest = mul_add::<S>(shifted - ROUNDER, -std::f32::consts::LN_2, x);
+    let shifted = S::mul_add_one(x, std::f32::consts::LOG2_E, ROUNDER);
+    let rest = S::mul_add_one(shifted - ROUNDER, -std::f32::consts::LN_2, x);
     let near_one = polynomial::<S, 6>(
         rest,
         [0.008_290_314, 0.041_897_93, 0.166_676_36, 0.499_991_5, 0.999_999_7, 1.0],
@@ -58,13 +53,16 @@ pub fn activate<S: Simd>(activation: Activation, values: &mut [f32]) {
         }
         Activation::GeluTanh => {
             for x in values {
-                *x = sigmoid_times::<S>(*x, *x * mul_add::<S>(*x * *x, 0.071_354_814, 1.595_769_2));
+                *x = sigmoid_times::<S>(
+                    *x,
+                    *x * S::mul_add_one(*x * *x, 0.071_354_814, 1.595_769_2),
+                );
             }
         }
         Activation::Gelu => {
             for x in values {
                 // The normal distribution's tail, by Abramowitz and Stegun's formula 7.1.26.
-                let t = 1.0 / mul_add::<S>(x.abs(), 0.231_641_9, 1.0);
+                let t = 1.0 / S::mul_add_one(x.abs(), 0.231_641_9, 1.0);
                 let series = polynomial::<S, 6>(
                     t,
                     [0.530_702_7, -0.726_576, 0.710_706_9, -0.142_248_37, 0.127_414_8, 0.0],
@@ -90,7 +88,7 @@ pub fn convolve<S: Simd>(taps: &[f32], rows: &[f32], stride: usize, out: &mut [f
     out.fill(0.0);
     for (tap, row) in taps.chunks(out.len()).zip(rows.chunks(stride)) {
         for ((sum, &weight), &x) in out.iter_mut().zip(tap).zip(row) {
-            *sum = mul_add::<S>(weight, x, *sum);
+            *sum = S::mul_add_one(weight, x, *sum);
         }
     }
     activate::<S>(Activation::Silu, out);
@@ -169,7 +167,7 @@ fn sum_of_squares<S: Simd>(values: &[f32]) -> f32 {
     reduce!(
         values.as_chunks::<SPAN>(),
         0.0f32,
-        |sum, &x| mul_add::<S>(x, x, sum),
+        |sum, &x| S::mul_add_one(x, x, sum),
         std::ops::Add::add
     )
 }
@@ -208,13 +206,17 @@ pub fn add(sums: &mut [f32], values: &[f32]) {
 #[inline(always)]
 pub fn blend<S: Simd>(sums: &mut [f32], keep: f32, values: &[f32], take: f32) {
     for (sum, &value) in sums.iter_mut().zip(values) {
-        *sum = mul_add::<S>(take, value, keep * *sum);
+        *sum = S::mul_add_one(take, value, keep * *sum);
     }
 }
 
 /// Makes `values`, padded with zeros, row `row` of a tile of `rows` rows.
+///
+/// # Safety
+///
+/// `S` must be supported.
 #[inline(always)]
-pub fn pack_row<S: Simd>(
+pub unsafe fn pack_row<S: Simd>(
     format: PanelFormat,
     values: &[f32],
     tile: &mut [u32],
@@ -222,32 +224,35 @@ pub fn pack_row<S: Simd>(
     rows: usize,
 ) {
     let blocks = tile.as_chunks_mut::<BLOCK_WORDS>().0;
+    // Not a closure, which may be left out of line and lose the instruction set.
     macro_rules! pack {
-        ($count:expr, $narrow:ty, |$x:ident| $round:expr) => {{
-            // Not a closure, which may be left out of line and lose the instruction set.
-            macro_rules! narrowed {
-                ($values:expr) => {{
-                    let mut narrow = [0 as $narrow; $count];
-                    for i in 0..$count {
-                        let $x = $values[i];
-                        narrow[i] = $round;
-                    }
-                    bytemuck::cast(narrow)
-                }};
-            }
+        ($count:expr, |$from:ident, $to:ident| $write:expr) => {{
             let (whole, rest) = values.as_chunks::<$count>();
-            for (block, values) in whole.iter().enumerate() {
-                blocks[block * rows + row] = narrowed!(values);
-            }
+            let mut last = [0.0; $count];
             if !rest.is_empty() {
-                let mut last = [0.0; $count];
                 last[..rest.len()].copy_from_slice(rest);
-                blocks[whole.len() * rows + row] = narrowed!(last);
+            }
+            for block in 0..values.len().div_ceil($count) {
+                let ($from, $to) =
+                    (whole.get(block).unwrap_or(&last), &mut blocks[block * rows + row]);
+                $write
             }
         }};
     }
     match format {
-        PanelFormat::F32 | PanelFormat::F16 | PanelFormat::Bf16 => pack!(8, f32, |x| x),
-        PanelFormat::Bf16Pairs => pack!(16, u16, |x| to_bf16(x)),
+        PanelFormat::F32 | PanelFormat::F16 | PanelFormat::Bf16 => {
+            pack!(8, |from, to| *to = bytemuck::cast(*from))
+        }
+        PanelFormat::Bf16Pairs => pack!(16, |from, to| {
+            for at in (0..16).step_by(S::LANES) {
+                // SAFETY: the block takes 16 values, and only a set with `BF16_DOT` has this format.
+                unsafe {
+                    S::store_bf16(
+                        to.as_mut_ptr().cast::<u16>().add(at),
+                        S::load(from[at..].as_ptr().cast()),
+                    )
+                };
+            }
+        }),
     }
 }

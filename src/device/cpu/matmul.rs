@@ -1,7 +1,7 @@
 //! A linear layer across the pool: pack the rows into tiles, then stream the weights past them.
 
 use super::coded_tile::{self, CodedProduct};
-use super::finish::Finish;
+use super::finish::{Finish, MOST_SUMS};
 use super::kernels::Isa;
 use super::layout::Partition;
 use super::matrix::{Layout, Matrix, STRIP};
@@ -10,8 +10,6 @@ use super::thread_pool::{PerThread, ThreadPool, share_of};
 use super::tile::Product;
 use crate::model::Norm;
 
-/// Packing fewer values than this is quicker than sharing the work.
-const PARALLEL_PACKING: usize = 16_384;
 /// A task takes a band of tiles past one strip. The band should stay in the core's own cache from
 /// strip to strip, and be long enough to hide the reading of the strip.
 const BAND_BYTES: usize = 600 << 10;
@@ -19,17 +17,34 @@ const BAND_TILES: (usize, usize) = (4, 8);
 /// The tiles that meet quantised weights are tall, and so are packed by parts.
 const CODED_BAND_TILES: (usize, usize) = (1, 4);
 const CODED_PACKING_ROWS: usize = 4;
+/// A lone tile takes several strips in one go, up to so many bytes, since a core that stops asking
+/// for memory between strips cannot catch up.
+const RUN_BYTES: usize = 512 << 10;
 
 pub struct Source<'a> {
     pub buffer: &'a Buffer,
     pub column: usize,
     pub norm: Option<&'a Norm>,
+    /// Which of the buffer's rows each input is, unless they are its first rows.
+    pub rows: Option<&'a [usize]>,
+}
+
+impl<'a> Source<'a> {
+    pub fn plain(buffer: &'a Buffer) -> Self {
+        Self { buffer, column: 0, norm: None, rows: None }
+    }
 }
 
 pub struct Target<'a> {
     pub buffer: &'a mut Buffer,
     pub column: usize,
     pub add: bool,
+}
+
+impl<'a> Target<'a> {
+    pub fn plain(buffer: &'a mut Buffer) -> Self {
+        Self { buffer, column: 0, add: false }
+    }
 }
 
 pub struct Matmul {
@@ -69,22 +84,38 @@ impl Matmul {
         assert!(target.column + matrix.outputs <= target.buffer.stride);
         let (out_stride, out) = (target.buffer.stride, target.buffer.shared());
         let (tasks, threads) = (matrix.strips.count * bands.count, pool.threads());
-        pool.run(tasks, &|thread, task| {
-            let (strip, band) =
-                (task % matrix.strips.count, bands.rows(task / matrix.strips.count));
-            let share = share_of(tasks, thread, threads);
-            let next = if share.contains(&task) && task + 1 < share.end {
-                matrix.start_of(block, (strip + 1) % matrix.strips.count)
+        let longest_run = match tiling.count {
+            1 => (RUN_BYTES / matrix.strip_bytes()).min(MOST_SUMS / rows).max(1),
+            _ => 1,
+        };
+        pool.run_in_runs(tasks, longest_run, &|thread, run| {
+            let (first, band) =
+                (run.start % matrix.strips.count, bands.rows(run.start / matrix.strips.count));
+            let (strips, share) = (first..first + run.len(), share_of(tasks, thread, threads));
+            let next = if share.start <= run.start && run.end < share.end {
+                matrix.start_of(block, strips.end % matrix.strips.count)
             } else {
                 matrix.start_after(thread, threads)
             };
-            let ahead = matrix.ahead(matrix.start_of(block, strip), next, tiling);
+            let ahead = matrix.ahead(block, &strips, next, tiling);
             let mut scratch = scratch.get(thread);
             for (index, tile) in band.clone().enumerate() {
                 let rows = tiling.rows(tile);
-                let sums = scratch.at_least(rows.len() * STRIP);
+                let columns = strips.len() * STRIP;
+                let sums = scratch.at_least(rows.len() * columns);
                 let tile = tiles[rows.start * row_words..rows.end * row_words].as_ptr();
                 let ahead = ahead.part(index, band.len());
+                let out_start = rows.start * out_stride + target.column;
+                let finish = Finish {
+                    matrix,
+                    block,
+                    strips: strips.clone(),
+                    out: &out,
+                    out_start,
+                    out_stride,
+                    add: target.add,
+                };
+                finish.prefetch_outputs(rows.len());
                 match &matrix.layout {
                     Layout::Floats(panels) => {
                         let product = Product {
@@ -92,44 +123,34 @@ impl Matmul {
                             rows: rows.len(),
                             tile,
                             depth: panels.format.padded(panels.depth),
-                            panels: matrix.strip_at(block, strip),
-                            panel_count: STRIP / panels.width,
+                            panels: matrix.strip_at(block, first),
+                            panel_count: columns / panels.width,
                             strides: panels.strides,
                             out: sums.as_mut_ptr(),
-                            out_stride: STRIP,
+                            out_stride: columns,
                             resume: false,
                             ahead,
                         };
-                        // SAFETY: the tile, the strip and the sums were each just cut to these sizes.
+                        // SAFETY: the tile, the strips and the sums were each just cut to these sizes.
                         unsafe { isa.multiply(&product) };
                     }
                     Layout::Codes(panels, _) => {
                         let (codes, scaling) = matrix.codes_and_scaling();
-                        let (strip, out) = (matrix.index_of(block, strip), sums.as_mut_ptr());
+                        let first = matrix.index_of(block, first);
                         let product = CodedProduct {
                             panels,
                             rows: rows.len(),
                             tile,
                             codes,
                             scaling,
-                            strip,
-                            out,
+                            strips: first..first + strips.len(),
+                            out: sums.as_mut_ptr(),
                             ahead,
                         };
                         // SAFETY: as above, and the arena laid the panels out for this instruction set.
                         unsafe { isa.multiply_coded(&product) };
                     }
                 }
-                let out_start = rows.start * out_stride + target.column;
-                let finish = Finish {
-                    matrix,
-                    block,
-                    strip,
-                    out: &out,
-                    out_start,
-                    out_stride,
-                    add: target.add,
-                };
                 // SAFETY: each tile meets each strip in one task only, and a row's outputs were
                 // checked to end before the next row.
                 unsafe { isa.finish(&finish, sums.as_chunks_mut().0) };
@@ -160,6 +181,7 @@ impl Matmul {
             for (index, row) in
                 rows.clone().enumerate().skip(task % parts * part_rows).take(part_rows)
             {
+                let row = source.rows.map_or(row, |rows| rows[row]);
                 let mut values = &source.buffer.row(row)[source.column..][..depth];
                 if let Some(norm) = source.norm {
                     normed.copy_from_slice(values);
@@ -180,9 +202,9 @@ impl Matmul {
                                 .for_each(|(to, &at)| *to = values[at as usize]);
                             values = ordered;
                         }
-                        let words = panels.instruction().group_words();
+                        let words = panels.block_words();
                         let tile = tiles.pointer(start, rows.len() * row_words);
-                        // SAFETY: the words are this row's in each of the tile's groups.
+                        // SAFETY: the words are this row's in each of the tile's blocks.
                         unsafe {
                             isa.pack_coded(
                                 panels,
@@ -195,10 +217,6 @@ impl Matmul {
                 }
             }
         };
-        if rows * depth < PARALLEL_PACKING {
-            (0..tiling.count * parts).for_each(|task| pack_part(0, task));
-        } else {
-            pool.run(tiling.count * parts, &pack_part);
-        }
+        pool.run_unless_small(tiling.count * parts, rows * depth, &pack_part);
     }
 }

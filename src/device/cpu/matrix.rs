@@ -4,9 +4,8 @@ use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
 use super::coded_layout::CodedPanels;
-use super::host::Lead;
 use super::kernels::Isa;
-use super::layout::{Instruction, PanelFormat, Panels, Partition, STREAMS};
+use super::layout::{Instruction, PanelFormat, Panels, Partition};
 use super::memory::Region;
 use super::prefetch::{Ahead, Jump};
 use super::thread_pool::share_of;
@@ -71,6 +70,9 @@ pub struct Matrix {
     /// In the strips' order.
     pub bias: Option<Vec<f32>>,
     pub memory: Arc<Memory>,
+    pub pattern: ReadPattern,
+    /// From the start of one stream to the start of the next.
+    pub stream_bytes: usize,
     /// Its bytes in `memory.scaling`.
     pub scaling: Range<usize>,
     /// The matrix loaded next, which as a rule runs next.
@@ -79,10 +81,23 @@ pub struct Matrix {
 
 /// Shared by all of a model's matrices.
 pub struct Memory {
-    pub lead: Lead,
     pub panels: Region,
-    pub stream_bytes: usize,
     pub scaling: Region,
+}
+
+/// How weights lie in memory and are prefetched. [`super::tuning`] chooses it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ReadPattern {
+    /// 1 or [`MOST_STREAMS`](super::layout::MOST_STREAMS).
+    pub streams: usize,
+    /// The prefetch distance in each stream, in bytes: for one or two rows, and for more.
+    pub leads: [usize; 2],
+}
+
+impl Default for ReadPattern {
+    fn default() -> Self {
+        Self { streams: 1, leads: [4096; 2] }
+    }
 }
 
 /// Where a matrix lies in its first stream.
@@ -98,8 +113,7 @@ impl Matrix {
     /// The operations and bytes that it takes to put `rows` rows, in all, through `blocks` blocks.
     pub fn cost(&self, rows: usize, blocks: usize) -> (usize, usize) {
         let columns = self.outputs * if self.gated { 2 } else { 1 };
-        let bytes =
-            STREAMS * self.strips.count * self.strips.stride + self.scaling.len() / self.blocks;
+        let bytes = self.strips.count * self.strip_bytes() + self.scaling.len() / self.blocks;
         (2 * rows * self.depth * columns, blocks * bytes)
     }
 
@@ -131,11 +145,26 @@ impl Matrix {
         next.start + share_of(next.count, thread, threads).start * next.stride
     }
 
-    /// What to fetch while `tiling` passes the strip at `start`, if `next` comes after it.
-    pub fn ahead(&self, start: usize, next: usize, tiling: Partition) -> Ahead {
-        let lead = self.memory.lead.bytes(tiling.rows(0).len());
-        let (base, len) = (self.memory.panels.pointer(0..0).addr(), self.strips.stride);
-        let streams = |from| Ahead::strided(base + from, self.memory.stream_bytes, len);
+    /// Of its panels, in all the streams.
+    pub fn strip_bytes(&self) -> usize {
+        self.pattern.streams * self.strips.stride
+    }
+
+    /// What to fetch while `tiling` passes `strips`, if the strip that starts at `next` comes after them.
+    pub fn ahead(
+        &self,
+        block: usize,
+        strips: &Range<usize>,
+        next: usize,
+        tiling: Partition,
+    ) -> Ahead {
+        let lead = self.pattern.leads[usize::from(tiling.rows(0).len() > 2)];
+        let (start, len) = (self.start_of(block, strips.start), strips.len() * self.strips.stride);
+        let base = self.memory.panels.pointer(0..0).addr();
+        let streams = |from| match self.pattern.streams {
+            1 => Ahead::sequential(base + from, len),
+            _ => Ahead::strided(base + from, self.stream_bytes, len),
+        };
         if tiling.count > 1 || len <= lead {
             return streams(next);
         }

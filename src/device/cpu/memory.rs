@@ -8,7 +8,9 @@ use bytemuck::Pod;
 use memmap2::{MmapOptions, MmapRaw};
 
 use super::prefetch::CACHE_LINE;
+use super::thread_pool::ThreadPool;
 
+const SMALL_PAGE: usize = 4 << 10;
 const HUGE_PAGE: usize = 2 << 20;
 
 /// Becomes resident only as it is touched.
@@ -36,6 +38,21 @@ impl Region {
     pub fn pointer(&self, bytes: Range<usize>) -> *mut u8 {
         assert!(bytes.start <= bytes.end && bytes.end <= self.bytes);
         self.map.as_mut_ptr().wrapping_add(self.start + bytes.start)
+    }
+
+    /// Writes a zero to each page of the first `bytes`. Until then they are all one page to the
+    /// system, and reading them would say nothing of the memory's speed.
+    ///
+    /// # Safety
+    ///
+    /// Nothing else may be using those bytes.
+    pub unsafe fn make_resident(&self, bytes: usize, pool: &mut ThreadPool) {
+        pool.run(bytes.div_ceil(HUGE_PAGE), &|_, huge| {
+            for at in (huge * HUGE_PAGE..bytes).take(HUGE_PAGE).step_by(SMALL_PAGE) {
+                // SAFETY: `pointer` checks the bounds, and each page is in one task.
+                unsafe { self.pointer(at..at + 1).write_volatile(0) };
+            }
+        });
     }
 
     pub fn as_slice<T: Pod>(&self) -> &[T] {
@@ -112,6 +129,14 @@ impl Buffer {
 
     pub fn row_mut(&mut self, row: usize) -> &mut [f32] {
         &mut self.region.as_mut_slice()[row * self.stride..][..self.width]
+    }
+
+    pub fn copy_row(&mut self, from: usize, to: usize) {
+        if from != to {
+            let start = from * self.stride;
+            let values = self.region.as_mut_slice::<f32>();
+            values.copy_within(start..start + self.width, to * self.stride);
+        }
     }
 
     pub fn shared(&mut self) -> Shared<'_, f32> {

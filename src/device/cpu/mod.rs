@@ -6,6 +6,7 @@ mod attention;
 mod budget;
 mod cache;
 mod coded_layout;
+mod coded_rows;
 mod coded_tile;
 mod finish;
 mod host;
@@ -24,10 +25,12 @@ mod roofline;
 mod rope_and_cache;
 mod sampler;
 mod simd;
+mod softmax;
 #[cfg(test)]
 mod tests;
 mod thread_pool;
 mod tile;
+mod tuning;
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -60,8 +63,10 @@ use super::operations::{
     Device, Experts, Gate, Input, LayerAttention, LayerRecurrence, Output, Precision,
 };
 use super::pools::{Places, Pool, Pools};
-use super::{Capacity, DeviceSettings, Outcome, Picked, Runner, Step, quantize};
-use crate::model::{AttentionSpec, Convert, Linear, Model, Norm, Routing};
+use super::{
+    ActivationRounding, Capacity, DeviceSettings, Outcome, Picked, Runner, Step, quantize,
+};
+use crate::model::{AttentionSpec, Convert, Linear, Model, Norm, NormKind, Role, Routing};
 
 /// In tiles. Enough to hide the reading of the weights; more would only make streams wait longer.
 const USUAL_STEP_TILES: usize = 16;
@@ -72,9 +77,36 @@ pub fn open(model: &Model, settings: &DeviceSettings) -> Result<Box<dyn Runner>>
     open_with(kernels::supported()[0], model, settings)
 }
 
+/// The model once with each arithmetic that an instruction set can have, whatever this CPU's is.
+#[cfg(test)]
+pub fn open_with_every_arithmetic(
+    model: &Model,
+    settings: &DeviceSettings,
+) -> impl Iterator<Item = (String, Box<dyn Runner>)> {
+    kernels::twins().into_iter().map(move |isa| {
+        let name = format!("{:?} and {:?} bytes", isa.bf16(), isa.byte_dot());
+        (name, open_with(isa, model, settings).unwrap())
+    })
+}
+
 fn open_with(isa: Isa, model: &Model, settings: &DeviceSettings) -> Result<Box<dyn Runner>> {
-    let model = &quantize::apply(model, settings);
+    let model = &with_formats(model, settings);
     Ok(Box::new(Decoder::load(model, Cpu::new(isa, model, settings)?)?))
+}
+
+/// The model as the CPU holds it. Its int8 is rotated, because it rounds activations to bytes too.
+pub fn with_formats(model: &Model, settings: &DeviceSettings) -> Model {
+    quantize::apply_with(model, settings, |role, source| match (role, model.final_norm.kind) {
+        // These inputs have huge constant parts, which would magnify the weights' rounding.
+        (Role::Head, NormKind::Layer) => source,
+        _ => coded_rows::rotated(source),
+    })
+}
+
+/// A row uses only some of a mixture's experts, so it takes more rows to hide the reading of all.
+fn usual_rows(isa: Isa, model: &Model) -> usize {
+    let sparsity = model.parameters() / model.active_parameters();
+    USUAL_STEP_TILES * isa.tile_rows() * (sparsity / 2).clamp(1, 4)
 }
 
 struct Cpu {
@@ -107,11 +139,11 @@ struct Cpu {
 impl Cpu {
     fn new(isa: Isa, model: &Model, settings: &DeviceSettings) -> Result<Self> {
         let budget = Budget::new(isa, model, settings, host::available_memory())?;
-        let pool = ThreadPool::new(
+        let mut pool = ThreadPool::new(
             settings.threads.unwrap_or_else(host::physical_cores),
             settings.seat.clone(),
         )?;
-        let max_rows = settings.max_rows.unwrap_or(USUAL_STEP_TILES * isa.tile_rows());
+        let max_rows = settings.max_rows.unwrap_or_else(|| usual_rows(isa, model));
         let arena = WeightArena::new(budget.weights, isa)?;
         // A size that can never do is refused as such, and not as a lack of memory.
         budget.units.divide(model, budget.pages, max_rows)?;
@@ -133,20 +165,24 @@ impl Cpu {
                 });
                 Ok((pools, places, caches, recurrences.transpose()?))
             })?;
+        let mut matmul = Matmul::new(isa, &pool);
+        let (format, depth) = (budget.usual, model.spec.hidden_size);
+        let pattern = tuning::fastest_pattern(&arena, format, depth, &mut pool, &mut matmul)?;
+        log::debug!("the weights are read fastest as {pattern:?}");
         let has_window =
             model.layers.iter().filter_map(|layer| layer.attention()?.window).next().is_some();
         Ok(Self {
             isa,
             max_rows,
             spec: model.spec.attention.clone(),
-            arena,
+            arena: arena.with(pattern),
             embedding_scale: model.spec.embedding_scale,
             pools,
             places,
             caches,
             recurrences,
             window_placement: has_window.then(Placement::default),
-            matmul: Matmul::new(isa, &pool),
+            matmul,
             placement: Placement::default(),
             attention: Attention::new(isa, &pool),
             moe: MoE::new(model, max_rows)?,
@@ -176,6 +212,10 @@ impl Convert for Cpu {
 
     fn convert_linear(&mut self, linear: &Linear) -> Result<Matrix> {
         self.arena.load(linear, self.budget.floats, &mut self.pool)
+    }
+
+    fn convert_router(&mut self, linear: &Linear) -> Result<Matrix> {
+        self.arena.load(linear, budget::ROUTER_FORMAT, &mut self.pool)
     }
 
     fn convert_norm(&mut self, norm: &Norm) -> Result<Norm> {
@@ -230,6 +270,10 @@ impl Device for Cpu {
             cheap_rows,
             asynchronous: false,
         }
+    }
+
+    fn activation_rounding(&self) -> ActivationRounding {
+        self.isa.activation_rounding()
     }
 
     unsafe fn run(&mut self, step: &Step, forward: impl FnOnce(&mut Self)) -> Result<()> {
@@ -287,8 +331,12 @@ impl Device for Cpu {
             Output::Add(buffer) => (buffer, 0, true),
         };
         for block in 0..weights.blocks {
-            let source =
-                Source { buffer: input.buffer, column: block * weights.depth, norm: input.norm };
+            let source = Source {
+                buffer: input.buffer,
+                column: block * weights.depth,
+                norm: input.norm,
+                rows: None,
+            };
             let target = Target { buffer, column: column + block * weights.outputs, add };
             self.matmul.run(&mut self.pool, rows, source, weights, block, target);
         }
@@ -366,7 +414,7 @@ impl Device for Cpu {
             experts.router,
             Output::Store(scores, 0),
         );
-        self.moe.route(self.isa, rows, &experts, scores, hidden);
+        self.moe.route(self.isa, &mut self.pool, rows, &experts, scores, hidden);
         let used = self.moe.mix(self.isa, &mut self.pool, &mut self.matmul, &experts, hidden);
         for matrix in [&experts.weights.up, &experts.weights.down] {
             let (operations, bytes) = matrix.cost(rows * experts.routing.chosen, used);
@@ -374,9 +422,18 @@ impl Device for Cpu {
         }
     }
 
-    fn gather(&mut self, step: &Step, samples: Range<usize>, from: &Buffer, out: &mut Buffer) {
-        for (index, sample) in step.samples[samples].iter().enumerate() {
-            out.row_mut(index).copy_from_slice(from.row(sample.row));
+    fn keep_sampled_rows(&mut self, step: &Step, buffers: [&mut Buffer; 3]) -> usize {
+        for buffer in buffers {
+            for (to, sample) in step.samples.iter().enumerate() {
+                buffer.copy_row(sample.row, to);
+            }
+        }
+        step.samples.len()
+    }
+
+    fn gather(&mut self, _: &Step, samples: Range<usize>, from: &Buffer, out: &mut Buffer) {
+        for (index, kept) in samples.enumerate() {
+            out.row_mut(index).copy_from_slice(from.row(kept));
         }
     }
 

@@ -9,16 +9,17 @@ use super::memory::Buffer;
 use super::thread_pool::ThreadPool;
 use crate::device::operations::Experts;
 use crate::device::routing::Router;
-use crate::model::Model;
+use crate::model::{Mlp, Model};
 
 pub struct MoE {
     router: Router,
     /// Expert, row and weight.
     choices: Vec<(usize, usize, f32)>,
     normed: Buffer,
-    /// One expert's inputs, and then its outputs.
-    gathered: Buffer,
+    /// The rows that chose one expert, its middle and its outputs.
+    rows: Vec<usize>,
     inner: Buffer,
+    outputs: Buffer,
 }
 
 impl MoE {
@@ -29,7 +30,8 @@ impl MoE {
             router: Router::default(),
             choices: Vec::new(),
             normed: Buffer::new(rows, model.spec.hidden_size)?,
-            gathered: Buffer::new(rows, model.spec.hidden_size)?,
+            rows: Vec::new(),
+            outputs: Buffer::new(rows, model.spec.hidden_size)?,
             inner: Buffer::new(rows, inner)?,
         })
     }
@@ -37,6 +39,7 @@ impl MoE {
     pub fn route(
         &mut self,
         isa: Isa,
+        pool: &mut ThreadPool,
         rows: usize,
         experts: &Experts<Cpu>,
         scores: &Buffer,
@@ -46,9 +49,16 @@ impl MoE {
         for row in 0..rows {
             let chosen = self.router.route(experts.routing, scores.row(row));
             self.choices.extend(chosen.iter().map(|&(expert, weight)| (expert, row, weight)));
-            self.normed.row_mut(row).copy_from_slice(hidden.row(row));
-            isa.normalise(experts.norm, self.normed.row_mut(row));
         }
+        let (width, stride, normed) =
+            (hidden.row(0).len(), self.normed.stride, self.normed.shared());
+        assert!(width <= stride);
+        pool.run_unless_small(rows, rows * width, &|_, row| {
+            // SAFETY: each row is one task.
+            let normed = unsafe { normed.part(row * stride, width) };
+            normed.copy_from_slice(hidden.row(row));
+            isa.normalise(experts.norm, normed);
+        });
         self.choices.sort_unstable_by_key(|&(expert, row, _)| (expert, row));
     }
 
@@ -62,26 +72,23 @@ impl MoE {
         hidden: &mut Buffer,
     ) -> usize {
         let by_expert = self.choices.chunk_by(|a, b| a.0 == b.0);
+        let (width, stride, hidden) = (hidden.row(0).len(), hidden.stride, hidden.shared());
         for choices in by_expert.clone() {
-            for (index, &(_, row, _)) in choices.iter().enumerate() {
-                self.gathered.row_mut(index).copy_from_slice(self.normed.row(row));
-            }
-            let mut apply = |matrix, from: &Buffer, to: &mut Buffer| {
-                let source = Source { buffer: from, column: 0, norm: None };
-                matmul.run(
-                    pool,
-                    choices.len(),
-                    source,
-                    matrix,
-                    choices[0].0,
-                    Target { buffer: to, column: 0, add: false },
-                );
-            };
-            apply(&experts.weights.up, &self.gathered, &mut self.inner);
-            apply(&experts.weights.down, &self.inner, &mut self.gathered);
-            for (index, &(_, row, weight)) in choices.iter().enumerate() {
-                isa.blend(hidden.row_mut(row), 1.0, self.gathered.row(index), weight);
-            }
+            let (expert, count) = (choices[0].0, choices.len());
+            self.rows.clear();
+            self.rows.extend(choices.iter().map(|&(_, row, _)| row));
+            assert!(self.rows.is_sorted_by(|a, b| a < b), "a row chose one expert twice");
+            let Mlp { up, down } = experts.weights;
+            let chosen = Source { rows: Some(&self.rows), ..Source::plain(&self.normed) };
+            matmul.run(pool, count, chosen, up, expert, Target::plain(&mut self.inner));
+            let inner = Source::plain(&self.inner);
+            matmul.run(pool, count, inner, down, expert, Target::plain(&mut self.outputs));
+            pool.run_unless_small(count, count * width, &|_, index| {
+                let (_, row, weight) = choices[index];
+                // SAFETY: each task has a row of its own, as was just checked.
+                let sums = unsafe { hidden.part(row * stride, width) };
+                isa.blend(sums, 1.0, self.outputs.row(index), weight);
+            });
         }
         by_expert.count()
     }

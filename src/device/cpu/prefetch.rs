@@ -1,10 +1,10 @@
 //! While a product runs, it fetches memory that a later one will read.
 
-use super::layout::STREAMS;
+use super::layout::MOST_STREAMS;
 use super::simd::Simd;
 
 pub const CACHE_LINE: usize = 64;
-pub const RUNS: usize = STREAMS / 2;
+pub const RUNS: usize = MOST_STREAMS / 2;
 
 /// Memory that will be read soon: [`RUNS`] runs, each in two halves. It is never dereferenced, so
 /// any address will do.
@@ -13,6 +13,8 @@ pub struct Ahead {
     runs: [usize; RUNS],
     between_halves: usize,
     half_bytes: usize,
+    /// In all.
+    lines: usize,
     jump: Jump,
 }
 
@@ -29,13 +31,27 @@ impl Jump {
 
 impl Ahead {
     pub fn runs(runs: [usize; RUNS], run_bytes: usize) -> Self {
-        Self { runs, between_halves: run_bytes / 2, half_bytes: run_bytes / 2, jump: Jump::NONE }
+        let (half_bytes, lines) = (run_bytes / 2, RUNS * run_bytes / CACHE_LINE);
+        Self { runs, between_halves: half_bytes, half_bytes, lines, jump: Jump::NONE }
     }
 
-    /// [`STREAMS`] pieces of `bytes`, whose starts are `stride` apart.
+    /// [`MOST_STREAMS`] pieces of `bytes`, whose starts are `stride` apart.
     pub fn strided(start: usize, stride: usize, bytes: usize) -> Self {
         let runs = std::array::from_fn(|run| start + 2 * run * stride);
-        Self { runs, between_halves: stride, half_bytes: bytes, jump: Jump::NONE }
+        let lines = MOST_STREAMS * bytes / CACHE_LINE;
+        Self { runs, between_halves: stride, half_bytes: bytes, lines, jump: Jump::NONE }
+    }
+
+    /// One piece, which is fetched in order: the runs and their halves are neighbouring lines.
+    pub fn sequential(start: usize, bytes: usize) -> Self {
+        let runs = std::array::from_fn(|run| start + run * CACHE_LINE);
+        Self {
+            runs,
+            between_halves: RUNS * CACHE_LINE,
+            half_bytes: bytes,
+            lines: bytes / CACHE_LINE,
+            jump: Jump::NONE,
+        }
     }
 
     pub fn with(self, jump: Jump) -> Self {
@@ -63,14 +79,16 @@ pub struct Prefetcher {
     /// From one pass to the next, in turn.
     steps: [usize; 2],
     jump: Jump,
+    /// For [`Prefetcher::tick`].
+    ticks_per_round: usize,
+    ticks_left: usize,
 }
 
 impl Prefetcher {
-    /// A round asks for at least `lines` cache lines.
     #[inline(always)]
-    pub fn new(Part { whole, index, count }: Part, rounds: usize, lines: usize) -> Self {
-        let (Ahead { runs, between_halves, half_bytes, jump }, passes) =
-            (*whole, lines.div_ceil(RUNS));
+    pub fn new(Part { whole, index, count }: Part, rounds: usize) -> Self {
+        let Ahead { runs, between_halves, half_bytes, lines, jump } = *whole;
+        let passes = lines.div_ceil(RUNS * count * rounds).max(1);
         let each = 2 * half_bytes / (count * rounds * passes);
         Self {
             places: runs,
@@ -78,6 +96,23 @@ impl Prefetcher {
             offset: index * rounds * passes * each / 2,
             steps: [between_halves, each.wrapping_sub(between_halves)],
             jump,
+            ticks_per_round: 1,
+            ticks_left: 1,
+        }
+    }
+
+    /// Spreads the rounds over a loop that runs `times` times as often, and calls `tick`.
+    #[inline(always)]
+    pub fn slow_down(&mut self, times: usize) {
+        self.ticks_per_round = times;
+    }
+
+    #[inline(always)]
+    pub fn tick<S: Simd>(&mut self) {
+        self.ticks_left -= 1;
+        if self.ticks_left == 0 {
+            self.ticks_left = self.ticks_per_round;
+            self.round::<S>();
         }
     }
 

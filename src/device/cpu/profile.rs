@@ -8,10 +8,10 @@ use anyhow::{Context, Result, ensure};
 
 use super::cache::PAGE_TOKENS;
 use super::roofline::{Probe, Roofline};
-use super::{Cpu, kernels};
+use super::{Cpu, kernels, with_formats};
 use crate::device::decoder::Decoder;
 use crate::device::{
-    DeviceSettings, Outcome, PageCopy, Pick, Runner, Sample, Segment, Step, Token, quantize,
+    DeviceSettings, Outcome, PageCopy, Pick, Runner, Sample, Segment, Step, Token,
 };
 use crate::model::Model;
 
@@ -98,7 +98,7 @@ pub fn profile(
         })?;
     let longest = model.spec.context_length;
     ensure!((1..=longest).contains(&context), "--context must be from 1 to {longest}");
-    let model = &quantize::apply(model, settings);
+    let model = &with_formats(model, settings);
     let mut decoder = Decoder::load(model, Cpu::new(*isa, model, settings)?)?;
     let (capacity, pages) = (decoder.capacity(), context.div_ceil(PAGE_TOKENS));
     ensure!(

@@ -338,8 +338,12 @@ pub struct RowPlaces {
 }
 
 /// One pass over the panel updates it, reads the token's output, and reads what the next key recalls.
+///
+/// # Safety
+///
+/// `S` must be supported.
 #[inline(always)]
-pub fn recur<S: Simd>(places: RowPlaces, rows: &mut [f32], panel: &mut [f32]) {
+pub unsafe fn recur<S: Simd>(places: RowPlaces, rows: &mut [f32], panel: &mut [f32]) {
     let RowPlaces { stride, key_size, values, factors } = places;
     let (count, width) = (rows.len() / stride, 2 * S::LANES);
     assert!(
@@ -350,7 +354,7 @@ pub fn recur<S: Simd>(places: RowPlaces, rows: &mut [f32], panel: &mut [f32]) {
         return;
     }
     let (rows, panel) = (rows.as_mut_ptr(), panel.as_mut_ptr());
-    // SAFETY: `S` has been entered, and every place was just checked to lie within its row or the panel.
+    // SAFETY: `S` is supported, and every place was just checked to lie within its row or the panel.
     unsafe {
         let (zeros, mut recalled) = ([S::splat(0); 2], [S::splat(0); 2]);
         for k in 0..key_size {

@@ -1,5 +1,7 @@
 //! Readies a step's queries and keys for attention, and puts its keys and values in the cache.
 
+use std::f32::consts::LOG2_E;
+
 use super::cache::{Cache, Head, PAGE_TOKENS};
 use super::kernels::Isa;
 use super::layout::Partition;
@@ -76,7 +78,8 @@ impl Placement {
                     }
                 }
                 let (queries, keys) = heads.split_at_mut(spec.query_width());
-                let scale = layer.score_scale * spec.query_scale(self.position(row));
+                // Attention's softmax takes powers of two.
+                let scale = layer.score_scale * spec.query_scale(self.position(row)) * LOG2_E;
                 queries.iter_mut().for_each(|x| *x *= scale);
                 let (page, slot) = (self.slots[row].0, self.position(row) % PAGE_TOKENS);
                 for (index, key) in keys.chunks_exact_mut(spec.key_size).enumerate() {

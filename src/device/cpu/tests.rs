@@ -1,9 +1,13 @@
-use super::layout::PanelFormat;
+use std::collections::HashMap;
+
+use super::layout::{MOST_STREAMS, PanelFormat};
+use super::matrix::ReadPattern;
 use super::*;
 use crate::device::conformance::picks::random_sample;
 use crate::device::conformance::scoring::{self, Distance};
-use crate::device::{Quantization, Token, reference, sampling};
-use crate::model::coding::Group;
+use crate::device::{Pick, Quantization, Report, Sample, Token, reference, sampling};
+use crate::model::coding::{Coding, GROUP, Group, Levels};
+use crate::model::rotation::rotate_back;
 use crate::model::synthetic::{self, Shape, Style};
 use crate::model::{Activation, Coded, Dtype, Tensor};
 
@@ -27,38 +31,147 @@ const NUMBERS: [(Dtype, Option<Quantization>, Distance); 5] = [
     (Dtype::F32, None, Distance { mean: 2e-5, max: 2e-4 }),
     (Dtype::F16, None, Distance { mean: 5e-3, max: 5e-2 }),
     (Dtype::Bf16, None, Distance { mean: 5e-2, max: 3e-1 }),
-    (Dtype::F32, Some(Quantization::Int8), Distance { mean: 8e-2, max: 6e-1 }),
-    (Dtype::F32, Some(Quantization::Int4), Distance { mean: 8e-2, max: 6e-1 }),
+    (Dtype::F32, Some(Quantization::Int8), Distance { mean: 5e-3, max: 1e-1 }),
+    (Dtype::F32, Some(Quantization::Int4), Distance { mean: 5e-3, max: 1e-1 }),
 ];
 
 #[test]
 fn every_style_agrees_with_the_reference() {
     for style in Style::ALL {
-        let plain = synthetic::model(style, Shape::TINY, 1);
-        let tokens = scoring::random_tokens(&plain, 300, 2);
-        // The reference reads the rounded weights. What is left is the rounding of activations.
-        let models =
-            [None, Some(Quantization::Int8), Some(Quantization::Int4)].map(|quantization| {
-                let model = quantize::apply(&plain, &settings(Dtype::F32, quantization, 1));
-                let expected = scoring::reference_scores(&model, &tokens).unwrap();
-                (quantization, model, expected)
-            });
-        for (isa, (dtype, quantization, tolerance)) in
+        // With rounded activations, each further layer would magnify the last one's small errors.
+        let [whole, one_layer] = [Shape::TINY, Shape { layers: 1, ..Shape::TINY }]
+            .map(|shape| scoring::choosing_every_expert(synthetic::model(style, shape, 1)));
+        let tokens = scoring::random_tokens(&whole, 300, 2);
+        // The reference reads the rounded weights, and rounds activations as the kernel does.
+        let mut expected = HashMap::new();
+        for (isa, (dtype, quantization, limit)) in
             every_isa().into_iter().flat_map(|isa| NUMBERS.map(|numbers| (isa, numbers)))
         {
-            let (_, model, expected) = models.iter().find(|own| own.0 == quantization).unwrap();
             let settings = settings(dtype, quantization, 1);
-            let mut runner = open_with(isa, model, &settings).unwrap();
+            let model =
+                with_formats(if quantization.is_some() { &one_layer } else { &whole }, &settings);
+            let rounding = isa.activation_rounding();
+            let key = quantization.map(|bits| (bits as u8, rounding(Levels::Rotated)));
+            let expected = expected
+                .entry(key)
+                .or_insert_with(|| scoring::reference_scores(&model, &tokens, rounding).unwrap());
+            let mut runner = open_with(isa, &model, &settings).unwrap();
             let scores = scoring::score_alone(runner.as_mut(), &tokens).unwrap();
             let distance = scoring::distance(&scores, expected);
-            let limit = tolerance.allowing_for_experts(model, &settings);
-            assert!(
-                distance.is_within(limit),
-                "{style:?} on {}, {settings:?}: {distance}",
-                isa.name()
-            );
+            println!("{style:?} on {}, {dtype:?}, {quantization:?}: {distance}", isa.name());
+            assert!(distance.is_within(limit));
         }
     }
+}
+
+/// So an accuracy test that passes on the twins passes on every CPU.
+#[test]
+fn every_instruction_set_gives_the_bits_of_a_twin() {
+    let arithmetic = |isa: Isa| (isa.bf16(), isa.byte_dot());
+    let codings = Vec::from_iter(synthetic::codings().into_iter().map(|it| Some(it.into())));
+    // The last is portable code, which fuses no multiplication and addition.
+    for &isa in kernels::supported().split_last().unwrap().1 {
+        let twin = kernels::twins().into_iter().find(|&twin| arithmetic(twin) == arithmetic(isa));
+        for (seed, style) in (0..).zip(Style::ALL) {
+            let plain = synthetic::model(style, Shape::TINY, seed);
+            let (stored, tokens) =
+                (synthetic::coded(&plain, &codings), scoring::random_tokens(&plain, 280, seed));
+            let (dtype, quantization, _) = NUMBERS[seed as usize % NUMBERS.len()];
+            for (model, settings) in [
+                (&plain, settings(dtype, quantization, 1)),
+                (&stored, settings(Dtype::Bf16, None, 1)),
+            ] {
+                let [own, twin] = [isa, twin.expect("it has a twin")].map(|isa| {
+                    let mut runner = open_with(isa, model, &settings).unwrap();
+                    scoring::score_alone(runner.as_mut(), &tokens).unwrap()
+                });
+                assert!(own == twin, "{style:?} on {}, {settings:?}", isa.name());
+            }
+        }
+    }
+}
+
+/// The last layer computes only the sampled rows, wherever in their segments they are.
+#[test]
+fn a_row_scores_the_same_whichever_other_rows_are_sampled() {
+    for style in Style::ALL {
+        let model = synthetic::model(style, Shape::TINY, 1);
+        let mut runner = open(&model, &settings(Dtype::Bf16, None, 2)).unwrap();
+        let mut picks = |rows: &[usize]| {
+            let report = Some(Report { top: 0, adjusted_at: None });
+            let samples = rows.iter().map(|&row| Sample::plain(row, Pick::Best, report)).collect();
+            let (step, mut outcome) =
+                (Step { samples, ..profile::step(&model, 3, 20, 20) }, Outcome::default());
+            runner.launch(&step).and_then(|()| runner.collect(&mut outcome)).unwrap();
+            outcome.picks
+        };
+        let all = picks(&Vec::from_iter(0..60));
+        for rows in [&[59][..], &[0], &[7, 19, 45], &[20, 21, 39]] {
+            let expected = Vec::from_iter(rows.iter().map(|&row| all[row].clone()));
+            assert_eq!(picks(rows), expected, "{style:?}");
+        }
+    }
+}
+
+/// Qwen models have a few activations that are a thousand times the median.
+#[test]
+fn outliers_cost_int8_no_accuracy() {
+    let (outputs, depth, rows) = (256, 896, 8);
+    let mut random = fastrand::Rng::with_seed(6);
+    let mut normal = move || (0..12).map(|_| random.f32()).sum::<f32>() - 6.0;
+    let weights = Vec::from_iter((0..outputs * depth).map(|_| 0.02 * normal()));
+    let linear =
+        Linear::plain(coded_rows::rotated(Tensor::from_values(depth, weights.clone())), None);
+    let (mut input, mut pool) =
+        (Buffer::new(rows, depth).unwrap(), ThreadPool::new(1, Default::default()).unwrap());
+    for row in 0..rows {
+        input.row_mut(row).fill_with(&mut normal);
+        (0..row).for_each(|outlier| input.row_mut(row)[101 * outlier + row] = 1000.0 * normal());
+    }
+    for isa in every_isa() {
+        let matrix = load_alone(isa, &linear, PanelFormat::F32, ReadPattern::default(), &mut pool);
+        let found = multiply(isa, &mut pool, rows, &input, &matrix);
+        for (row, found) in found.chunks(outputs).enumerate() {
+            let exact = weights
+                .chunks(depth)
+                .map(|weights| weights.iter().zip(input.row(row)).map(|(w, x)| w * x).sum::<f32>());
+            let error: f32 = exact.clone().zip(found).map(|(a, b)| (a - b).powi(2)).sum();
+            let share = (error / exact.map(|a| a * a).sum::<f32>()).sqrt();
+            assert!(share < 0.011, "{row} outliers on {}: {share}", isa.name());
+        }
+    }
+}
+
+#[test]
+fn int8_spares_the_output_layer_behind_a_layer_norm() {
+    for (style, is_rounded) in
+        [(Style::Llama, true), (Style::GptJ, false), (Style::Positions, false)]
+    {
+        let model = synthetic::model(style, Shape::TINY, 1);
+        let model = with_formats(&model, &settings(Dtype::Bf16, Some(Quantization::Int8), 1));
+        let head = model.head.as_ref().unwrap_or(&model.embedding);
+        assert_eq!(head.coded().is_some(), is_rounded, "{style:?}");
+        assert_eq!(model.layers[0].mixer_output.coded(), Some(Coding::ROTATED.into()));
+    }
+}
+
+#[test]
+fn a_large_model_is_timed_in_both_layouts_and_keeps_its_answer() {
+    let isa = kernels::supported()[0];
+    let shape = Shape { hidden: 256, vocab: 1 << 16, layers: 1, ..Shape::TINY };
+    let model = synthetic::model(Style::Llama, shape, 1);
+    let settings = settings(Dtype::Bf16, Some(Quantization::Int8), 1);
+    let (model, tokens) = (with_formats(&model, &settings), scoring::random_tokens(&model, 9, 1));
+    let [first, second] = [1, MOST_STREAMS].map(|streams| {
+        let mut cpu = Cpu::new(isa, &model, &settings).unwrap();
+        let pattern = ReadPattern { streams, ..ReadPattern::default() };
+        let trial =
+            cpu.arena.trial_matrix(cpu.budget.usual, 256, pattern, 3 << 20, 1 << 30, &mut cpu.pool);
+        assert!(trial.is_some());
+        cpu.arena = cpu.arena.with(pattern);
+        scoring::score_alone(&mut Decoder::load(&model, cpu).unwrap(), &tokens).unwrap()
+    });
+    assert_eq!(first, second);
 }
 
 /// Instruction sets differ in what they round these cases' activations to.
@@ -70,7 +183,7 @@ fn every_instruction_set_passes_the_checks_of_quantised_weights() {
             .iter()
             .filter(|case| case.name.contains("weights") || case.name.contains("act-order")),
     );
-    assert_eq!(quantised.len(), 6);
+    assert_eq!(quantised.len(), 9);
     for (isa, case) in
         every_isa().into_iter().flat_map(|isa| quantised.iter().map(move |case| (isa, case)))
     {
@@ -128,10 +241,16 @@ fn a_step_whose_threads_would_share_a_slot_is_refused() {
     open(&model, &settings(Dtype::Bf16, None, 2)).unwrap().launch(&step).unwrap();
 }
 
-fn load_alone(isa: Isa, linear: &Linear, floats: PanelFormat, pool: &mut ThreadPool) -> Matrix {
+fn load_alone(
+    isa: Isa,
+    linear: &Linear,
+    floats: PanelFormat,
+    pattern: ReadPattern,
+    pool: &mut ThreadPool,
+) -> Matrix {
     let mut room = arena::Footprint::default();
     room.add(linear, floats);
-    WeightArena::new(room, isa).unwrap().load(linear, floats, pool).unwrap()
+    WeightArena::new(room, isa).unwrap().with(pattern).load(linear, floats, pool).unwrap()
 }
 
 /// The outputs of the first `rows` rows.
@@ -143,8 +262,8 @@ fn multiply(
     matrix: &Matrix,
 ) -> Vec<f32> {
     let mut out = Buffer::new(rows, matrix.outputs).unwrap();
-    let source = Source { buffer: input, column: 0, norm: None };
-    let target = Target { buffer: &mut out, column: 0, add: false };
+    let source = Source::plain(input);
+    let target = Target::plain(&mut out);
     Matmul::new(isa, pool).run(pool, rows, source, matrix, 0, target);
     (0..rows).flat_map(|row| out.row(row)).copied().collect()
 }
@@ -152,7 +271,7 @@ fn multiply(
 /// The activations are exact in 8 or in 16 bits, so that every format is held to rounding error.
 #[test]
 fn every_tile_size_multiplies_the_stored_weights() {
-    let (outputs, depth, most_rows) = (45, 310, 51);
+    let (outputs, depth, most_rows) = (109, 310, 51);
     let mut random = fastrand::Rng::with_seed(4);
     let plain =
         Tensor::from_values(depth, (0..outputs * depth).map(|_| random.f32() - 0.5).collect());
@@ -160,7 +279,9 @@ fn every_tile_size_multiplies_the_stored_weights() {
         (Buffer::new(most_rows, depth).unwrap(), ThreadPool::new(2, Default::default()).unwrap());
     let mut forms = Vec::from_iter(synthetic::codings().into_iter().map(Coded::from));
     forms.push(Coded { order: Some(synthetic::shuffled(depth)), ..forms[3].clone() });
-    for isa in every_isa() {
+    forms.push(Coding::ROTATED.into());
+    let layouts = [1, MOST_STREAMS].map(|streams| ReadPattern { streams, ..Default::default() });
+    for (isa, pattern) in every_isa().into_iter().flat_map(|isa| layouts.map(|it| (isa, it))) {
         let floats = [(PanelFormat::F32, 0.0), (PanelFormat::F16, 2e-4), (isa.bf16(), 1e-3)];
         let floats = floats.map(|(format, rounding)| (plain.clone(), format, rounding));
         let coded = forms.iter().map(|coded| {
@@ -169,22 +290,37 @@ fn every_tile_size_multiplies_the_stored_weights() {
         for (tensor, floats, rounding) in floats.into_iter().chain(coded) {
             let (weights, linear) = (tensor.to_vec().unwrap(), Linear::plain(tensor, None));
             let (format, matrix) =
-                (Format::of(&linear, floats), load_alone(isa, &linear, floats, &mut pool));
+                (Format::of(&linear, floats), load_alone(isa, &linear, floats, pattern, &mut pool));
             let mut stored = vec![0.0; weights.len()];
             stored.chunks_mut(depth).enumerate().for_each(|(row, sums)| matrix.add_row(row, sums));
             let is_near = |(a, b): (&f32, &f32)| (a - b).abs() <= rounding;
             assert!(stored.iter().zip(&weights).all(is_near), "{format:?}");
 
-            // Each group has the largest level, and a scale of its own.
-            let largest =
-                if format.instruction(isa) == layout::Instruction::I16 { 32_767 } else { 127 };
-            let order = linear.coded().and_then(|coded| coded.order);
-            for (row, at) in (0..most_rows).flat_map(|row| (0..depth).map(move |at| (row, at))) {
-                let level =
-                    if at % 32 == row % 20 { largest } else { random.i32(-largest..=largest) };
-                let column = order.as_ref().map_or(at, |order| order[at] as usize);
-                input.row_mut(row)[column] =
-                    level as f32 / ((largest + 1) << ((row + at / 32) % 3)) as f32;
+            // Each block has the largest level, and a scale of its own.
+            let largest = format.instruction(isa).largest_integer().map_or(127, i32::from);
+            let is_rotated = format == Format::Codes(Coding::ROTATED);
+            let (block, order) = (
+                if is_rotated { 128 } else { GROUP },
+                linear.coded().and_then(|coded| coded.order),
+            );
+            for row in 0..most_rows {
+                let mut values = Vec::from_iter((0..depth).map(|at| {
+                    let level = if at % block == row % 20 {
+                        largest
+                    } else {
+                        random.i32(-largest..=largest)
+                    };
+                    level as f32 / ((largest + 1) << ((row + at / block) % 3)) as f32
+                }));
+                if is_rotated {
+                    let (groups, rest) = values.as_chunks_mut();
+                    groups.iter_mut().for_each(|group| *group = rotate_back(group));
+                    rest.fill(0.0);
+                }
+                for (at, value) in values.into_iter().enumerate() {
+                    input.row_mut(row)[order.as_ref().map_or(at, |order| order[at] as usize)] =
+                        value;
+                }
             }
             let all = multiply(isa, &mut pool, most_rows, &input, &matrix);
             for (at, got) in all.iter().enumerate() {
@@ -220,7 +356,7 @@ fn the_largest_products_do_not_overflow() {
         };
         let linear = Linear::plain(Tensor::of_groups(1, 64, coding, read), None);
         for isa in every_isa() {
-            let matrix = load_alone(isa, &linear, PanelFormat::F32, &mut pool);
+            let matrix = load_alone(isa, &linear, PanelFormat::F32, Default::default(), &mut pool);
             let (found, sum) =
                 (multiply(isa, &mut pool, 2, &input, &matrix), 64.0 * highest as f32);
             assert!(
@@ -296,7 +432,7 @@ fn what_cannot_fit_is_refused_before_any_weight_is_read() {
     let refusal = |settings: &DeviceSettings, mebibytes: usize| {
         let budget = Budget::new(
             kernels::supported()[0],
-            &quantize::apply(&model, settings),
+            &with_formats(&model, settings),
             settings,
             Some(mebibytes << 20),
         );

@@ -24,8 +24,10 @@ use crate::sync::lock;
 /// Longer than the gap between two steps; after it an idle thread sleeps.
 const SPIN: Duration = Duration::from_micros(300);
 
-/// Takes the thread's index and the task's.
-type Body<'a> = &'a (dyn Fn(usize, usize) + Sync);
+const FEWEST_SHARED_VALUES: usize = 16_384;
+
+/// Takes the thread's index and some consecutive tasks.
+type Body<'a> = &'a (dyn Fn(usize, Range<usize>) + Sync);
 
 pub struct ThreadPool {
     state: Arc<State>,
@@ -34,7 +36,7 @@ pub struct ThreadPool {
 }
 
 struct State {
-    /// For each thread, the tasks left: the first in the low half, the end in the high half.
+    /// For each thread, a [`Share`] of the tasks left.
     shares: Vec<CachePadded<AtomicU64>>,
     /// Valid while any task is unfinished.
     body: AtomicPtr<Body<'static>>,
@@ -74,24 +76,48 @@ impl ThreadPool {
     }
 
     /// Calls `body(thread, task)` once for each task. A task's panic goes on in the caller.
-    pub fn run(&mut self, tasks: usize, body: Body) {
+    pub fn run(&mut self, tasks: usize, body: &(dyn Fn(usize, usize) + Sync)) {
+        self.run_in_runs(tasks, 1, &|thread, run| body(thread, run.start));
+    }
+
+    /// The same for a light pass over so many `values`, which one thread does sooner if they are few.
+    pub fn run_unless_small(
+        &mut self,
+        tasks: usize,
+        values: usize,
+        body: &(dyn Fn(usize, usize) + Sync),
+    ) {
+        match values < FEWEST_SHARED_VALUES {
+            true => (0..tasks).for_each(|task| body(0, task)),
+            false => self.run(tasks, body),
+        }
+    }
+
+    /// As [`ThreadPool::run`], but each call takes up to `longest` consecutive tasks. Runs get shorter towards
+    /// the end of a thread's share, so that the threads finish together.
+    pub fn run_in_runs(&mut self, tasks: usize, longest: usize, body: Body) {
+        assert!(tasks < 1 << Share::BITS && (1..256).contains(&longest));
         if tasks <= 1 || self.workers.is_empty() {
-            return (0..tasks).for_each(|task| {
+            return (0..tasks).step_by(longest).for_each(|first| {
                 self.pause_if_due();
-                body(0, task);
+                body(0, first..tasks.min(first + longest));
             });
         }
         let state = &self.state;
         state.body.store((&raw const body).cast_mut().cast(), Relaxed);
         state.unfinished.store(tasks, Relaxed);
         for (thread, share) in state.shares.iter().enumerate() {
-            let Range { start, end } = share_of(tasks, thread, self.threads());
-            share.store(start as u64 | (end as u64) << 32, Release);
+            let left = share_of(tasks, thread, self.threads());
+            share.store(Share { left, longest }.to_bits(), Release);
         }
         self.wake_workers();
 
+        // Nothing may unwind from here while a worker could still be using `body`.
         state.work(0, || {
-            self.pause_if_due();
+            if let Err(panic) = catch_unwind(AssertUnwindSafe(|| self.pause_if_due())) {
+                *lock(&state.panic) = Some(panic);
+                state.paused.store(false, Relaxed);
+            }
             true
         });
         while !spin_until(|| state.unfinished.load(Acquire) == 0) {
@@ -144,20 +170,20 @@ impl State {
         }
     }
 
-    /// `goes_on` is asked before each task.
+    /// `goes_on` is asked before each run of tasks.
     fn work(&self, thread: usize, goes_on: impl Fn() -> bool) {
         let mut done = 0;
         for owner in (thread..self.shares.len()).chain(0..thread) {
             while goes_on()
-                && let Some(task) = self.claim(owner, owner == thread)
+                && let Some(run) = self.claim(owner, owner == thread)
             {
                 // SAFETY: a claimed task counts as unfinished until the subtraction below, and
                 // `run` keeps the body alive until none is.
                 let body = unsafe { *self.body.load(Relaxed) };
-                if let Err(panic) = catch_unwind(AssertUnwindSafe(|| body(thread, task))) {
+                done += run.len();
+                if let Err(panic) = catch_unwind(AssertUnwindSafe(|| body(thread, run))) {
                     *lock(&self.panic) = Some(panic);
                 }
-                done += 1;
             }
         }
         if done > 0 {
@@ -165,14 +191,44 @@ impl State {
         }
     }
 
-    fn claim(&self, owner: usize, from_front: bool) -> Option<usize> {
-        let ends = |share: u64| (share as u32 as usize, (share >> 32) as usize);
-        let shrink = |share| {
-            let (first, end) = ends(share);
-            (first < end).then(|| if from_front { share + 1 } else { share - (1 << 32) })
+    /// A thread takes up to half of what is left of its own share, and single tasks from another's.
+    fn claim(&self, owner: usize, from_front: bool) -> Option<Range<usize>> {
+        let mut run = 0..0;
+        let shrink = |bits| {
+            let Share { mut left, longest } = Share::of_bits(bits);
+            if left.is_empty() {
+                return None;
+            } else if from_front {
+                run = left.start..left.start + left.len().div_ceil(2).min(longest);
+                left.start = run.end;
+            } else {
+                run = left.end - 1..left.end;
+                left.end = run.start;
+            }
+            Some(Share { left, longest }.to_bits())
         };
-        let (first, end) = ends(self.shares[owner].fetch_update(AcqRel, Acquire, shrink).ok()?);
-        Some(if from_front { first } else { end - 1 })
+        self.shares[owner].fetch_update(AcqRel, Acquire, shrink).ok().map(|_| run)
+    }
+}
+
+/// It fits in one atomic word, so a thread that is late cannot mix up two loops' values.
+struct Share {
+    left: Range<usize>,
+    /// The most tasks that the body takes at once.
+    longest: usize,
+}
+
+impl Share {
+    const BITS: u32 = 28;
+
+    fn to_bits(&self) -> u64 {
+        let fields = [self.longest, self.left.end, self.left.start];
+        fields.into_iter().fold(0, |bits, field| bits << Self::BITS | field as u64)
+    }
+
+    fn of_bits(bits: u64) -> Self {
+        let field = |index: u32| (bits >> (index * Self::BITS)) as usize & ((1 << Self::BITS) - 1);
+        Self { left: field(0)..field(1), longest: field(2) }
     }
 }
 
@@ -221,9 +277,11 @@ mod tests {
         for round in 0..3000 {
             let runs: Vec<AtomicUsize> = (0..round % 37).map(|_| AtomicUsize::new(0)).collect();
             let result = catch_unwind(AssertUnwindSafe(|| {
-                pool.run(runs.len(), &|_, task| {
-                    runs[task].fetch_add(1, Relaxed);
-                    assert!(round != 100 || task != 9, "planted");
+                let longest = 1 + round % 4;
+                pool.run_in_runs(runs.len(), longest, &|_, run| {
+                    assert!(run.len() <= longest);
+                    runs[run.clone()].iter().for_each(|count| _ = count.fetch_add(1, Relaxed));
+                    assert!(round != 100 || !run.contains(&9), "planted");
                 });
             }));
             assert_eq!(result.is_err(), round == 100);

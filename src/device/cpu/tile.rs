@@ -5,7 +5,7 @@
 //! number of rows in the tile cannot change a bit of it.
 
 use super::layout::{BLOCK_WORDS, PanelFormat, Strides};
-use super::prefetch::{CACHE_LINE, Part, Prefetcher};
+use super::prefetch::{Part, Prefetcher};
 use super::simd::Simd;
 
 pub struct Product<'a> {
@@ -83,8 +83,7 @@ struct Cursor {
 unsafe fn run<S: Simd, F: Fixed, const ROWS: usize>(product: &Product) {
     let Product { tile, panels, strides, out_stride, .. } = *product;
     let blocks = F::FORMAT.blocks(product.depth);
-    let lines = BLOCK_WORDS * F::FORMAT.word_bytes(2 * S::LANES) / CACHE_LINE;
-    let prefetcher = Prefetcher::new(product.ahead, product.panel_count * blocks, lines);
+    let prefetcher = Prefetcher::new(product.ahead, product.panel_count * blocks);
     let mut at = Cursor { tile, panel: panels, strides, prefetcher };
     for panel in 0..product.panel_count {
         // SAFETY: the cursor moves over `depth` of the tile and of this panel, and `out` is used

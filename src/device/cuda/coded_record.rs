@@ -41,6 +41,7 @@ impl Record {
             Levels::Iq4 => (1, 0),
             Levels::Fp8 => (2, 0),
             Levels::Fp4 => (3, 0),
+            Levels::Rotated => unreachable!("only the CPU rotates weights"),
         };
         arguments::Coding {
             record_bytes: self.bytes() as i32,

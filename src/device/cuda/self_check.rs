@@ -15,7 +15,7 @@ use super::selection;
 use super::tuning::Tuning;
 use crate::device::conformance::scoring::{self, Score};
 use crate::device::conformance::{self, picks};
-use crate::device::{DeviceSettings, Gpus, Runner};
+use crate::device::{DeviceSettings, Gpus, NO_ROUNDING, Runner};
 use crate::model::synthetic::{self, Shape, Style};
 use crate::model::{Coded, Layer, Linear, Model};
 
@@ -189,9 +189,9 @@ impl<'a> Trial<'a> {
 
     fn against_reference(&self, tuning: Tuning) -> Result<Vec<Score>> {
         let scores = self.run(tuning)?.scores;
-        let expected = scoring::reference_scores(&self.model, &self.tokens)?;
+        let expected = scoring::reference_scores(&self.model, &self.tokens, NO_ROUNDING)?;
         let error = scoring::distance(&scores, &expected[FIRST_SCORED..]);
-        let limit = conformance::tolerance(&self.settings);
+        let limit = conformance::tolerance(self.settings.dtype);
         log::debug!("the check at the start errs by {error}; the limit is {limit}");
         ensure!(error.is_within(limit), "log-probabilities err by {error}; the limit is {limit}");
         Ok(scores)
@@ -220,12 +220,8 @@ fn miniature(like: &Model, layers: usize) -> Model {
     let head_size = head_size.next_multiple_of(8);
     let shape =
         Shape { hidden: 136, inner: 40, heads: 2, kv_heads: 1, context: 256, ..Shape::TINY };
-    let mut model =
-        synthetic::model(style, Shape { layers, head_size, vocab: VOCAB_SIZE, ..shape }, 1);
-    // If every expert is chosen, no rounding can send a row to another.
-    for moe in model.layers.iter_mut().flat_map(|layer| &mut layer.feed_forward.routed) {
-        (moe.routing.chosen, moe.routing.groups_kept) = (moe.routing.experts, moe.routing.groups);
-    }
+    let shape = Shape { layers, head_size, vocab: VOCAB_SIZE, ..shape };
+    let model = scoring::choosing_every_expert(synthetic::model(style, shape, 1));
     let mut codings = Vec::new();
     for coded in like.linears().into_iter().map(Linear::coded) {
         let coded = coded.map(|coded| Coded { order: coded.order.map(|_| [].into()), ..coded });

@@ -1,25 +1,36 @@
 //! Every operation as a plain loop with `f64` sums: what the fast devices are checked against.
 
 mod delta_net;
+mod rounding;
 
 use std::collections::{HashMap, VecDeque};
 use std::ops::Range;
 
 use anyhow::{Context, Result};
 
+use self::rounding::Rounding;
 use super::decoder::Decoder;
 use super::operations::{
     Device, Experts, Gate, Input, LayerAttention, LayerRecurrence, Output, Precision,
 };
 use super::pools::Places;
 use super::routing::Router;
-use super::{Capacity, Outcome, Pool, Runner, Step, sampling};
+use super::{ActivationRounding, Capacity, NO_ROUNDING, Outcome, Pool, Runner, Step, sampling};
 use crate::model::{
     Activation, AttentionSpec, Convert, Linear, Model, Norm, NormKind, Routing, Spec,
 };
 
 pub fn open(model: &Model, capacity: Capacity) -> Result<Box<dyn Runner>> {
+    open_rounding(model, capacity, NO_ROUNDING)
+}
+
+pub fn open_rounding(
+    model: &Model,
+    capacity: Capacity,
+    rounding: ActivationRounding,
+) -> Result<Box<dyn Runner>> {
     let device = Reference {
+        rounding,
         spec: model.spec.clone(),
         layers: model.layers.len(),
         places: Places::new(&model.layers, capacity.windows.is_some()),
@@ -33,6 +44,7 @@ pub fn open(model: &Model, capacity: Capacity) -> Result<Box<dyn Runner>> {
 }
 
 struct Reference {
+    rounding: ActivationRounding,
     spec: Spec,
     layers: usize,
     places: Places,
@@ -48,6 +60,7 @@ struct Reference {
 struct Matrix {
     shape: Linear,
     blocks: Vec<Vec<f32>>,
+    rounding: Option<Rounding>,
 }
 
 impl Convert for Reference {
@@ -58,7 +71,11 @@ impl Convert for Reference {
 
     fn convert_linear(&mut self, linear: &Linear) -> Result<Matrix> {
         let blocks = linear.blocks.iter().map(|block| block.to_vec()).collect::<Result<_>>()?;
-        Ok(Matrix { shape: linear.clone(), blocks })
+        let rounding = linear.coded().and_then(|coded| {
+            let highest = (self.rounding)(coded.coding.levels)?;
+            Some(Rounding::new(linear, coded, highest))
+        });
+        Ok(Matrix { shape: linear.clone(), blocks, rounding: rounding.transpose()? })
     }
 
     fn convert_norm(&mut self, norm: &Norm) -> Result<Norm> {
@@ -278,9 +295,14 @@ impl Matrix {
 
     fn apply(&self, block: usize, x: &[f32]) -> Vec<f32> {
         let shape = &self.shape;
-        let affine = |row| {
+        let x = &x[..shape.inputs()];
+        let (weights, x) = match &self.rounding {
+            Some(rounding) => (rounding.weights(block), rounding.inputs(x)),
+            None => (&self.blocks[block][..], x.to_vec()),
+        };
+        let affine = |row: usize| {
             let bias = shape.bias.as_ref().map(|bias| bias[block * shape.blocks[0].rows + row]);
-            dot(self.row(block, row), x) + bias.map_or(0.0, f64::from)
+            dot(&weights[row * x.len()..], &x) + bias.map_or(0.0, f64::from)
         };
         let limit = f64::from(Activation::LIMIT);
         let up = |row| match shape.activation {

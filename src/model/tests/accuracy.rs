@@ -9,10 +9,12 @@ use clap::Parser;
 use serde::Deserialize;
 
 use super::{family_folders, folders_in, oracle};
+use crate::device::conformance::scoring::{self, Distance};
+use crate::device::{DeviceSettings, cpu};
 use crate::engine::Engine;
 use crate::generation::{Event, Request, Sampling, Sink};
-use crate::model::Checkpoint;
 use crate::model::read::read_json;
+use crate::model::{Checkpoint, Dtype};
 use crate::options::EngineOptions;
 use crate::startup::start_engine;
 
@@ -90,10 +92,33 @@ impl Expected {
     fn check_16_bits(&self, device: &str, dtype: &str, prompt: &str, factor: f32) {
         let engine = self.start(&format!("--device {device} --dtype {dtype}"));
         let scored = &self.scored[prompt];
-        let ours = mean_error(&score(&engine, &scored.tokens).0, &scored.f32);
-        let theirs = mean_error(&scored.bf16, &scored.f32);
-        println!("{}: {dtype} is off by {ours:.4}, and transformers by {theirs:.4}", self.model);
-        assert!(ours <= factor * theirs, "{}", self.model);
+        self.compare(dtype, &score(&engine, &scored.tokens).0, scored, factor);
+    }
+
+    /// The same with every instruction set's arithmetic, whatever this machine's is.
+    fn check_every_cpu(&self, dtype: Dtype, factor: f32) {
+        let model = Checkpoint::locate(&self.model).unwrap().model().unwrap();
+        let (cache_bytes, threads) = (Some(16 << 20), Some(1));
+        let settings =
+            DeviceSettings { dtype: Some(dtype), threads, cache_bytes, ..Default::default() };
+        let scored = &self.scored["long"];
+        for (name, mut runner) in cpu::open_with_every_arithmetic(&model, &settings) {
+            let scores = scoring::score_alone(runner.as_mut(), &scored.tokens).unwrap();
+            let found = Vec::from_iter(scores.into_iter().map(|(logprob, _)| logprob));
+            self.compare(&format!("{} with {name}", dtype.name()), &found, scored, factor);
+        }
+    }
+
+    fn compare(&self, what: &str, found: &[f32], scored: &Scored, factor: f32) {
+        let [ours, theirs] = [found, &scored.bf16].map(|found| Distance {
+            mean: mean_error(found, &scored.f32),
+            max: errors(found, &scored.f32).fold(0.0, f32::max),
+        });
+        println!("{}: {what} is off by {ours}, and transformers by {theirs}", self.model);
+        // One changed choice of experts can decide the largest error of either run.
+        let model = Checkpoint::locate(&self.model).unwrap().model().unwrap();
+        let limit = Distance { mean: factor * theirs.mean, max: 1.5 * factor * theirs.max };
+        assert!(ours.is_within(limit.allowing_for_experts(&model)), "{}", self.model);
     }
 }
 
@@ -176,10 +201,10 @@ fn every_quantised_checkpoint_in_f32() {
     quantised().for_each(|expected| expected.check_f32(F32_TOLERANCE));
 }
 
-/// The CPU rounds their activations to bytes, as llama.cpp does, which is three times as coarse as bf16.
+/// The CPU rounds their activations to bytes, as llama.cpp does, which errs nearly twice as much as bf16.
 #[test]
 fn quantised_weights_as_they_are_stored() {
-    quantised().for_each(|expected| expected.check_16_bits("cpu", "f16", "long", 3.0));
+    quantised().for_each(|expected| expected.check_every_cpu(Dtype::F16, 2.5));
 }
 
 #[test]
@@ -199,8 +224,8 @@ fn quantised_weights_keep_their_size() {
 #[test]
 fn every_family_in_16_bits() {
     for expected in families() {
-        expected.check_16_bits("cpu", "bf16", "long", 1.0);
-        expected.check_16_bits("cpu", "f16", "long", 1.0);
+        expected.check_every_cpu(Dtype::Bf16, 1.0);
+        expected.check_every_cpu(Dtype::F16, 1.0);
     }
 }
 

@@ -2,6 +2,14 @@ use std::arch::x86_64::{_mm256_castps_si256 as bits, _mm256_castsi256_ps as floa
 
 use super::{Both, ByteDot, Simd};
 
+macro_rules! fold_lanes {
+    ($join:ident, $value:ident) => {{
+        let four = $join(_mm256_castps256_ps128($value), _mm256_extractf128_ps::<1>($value));
+        let two = $join(four, _mm_movehl_ps(four, four));
+        _mm_cvtss_f32($join(two, _mm_movehdup_ps(two)))
+    }};
+}
+
 /// With `VNNI`: Intel's desktops and laptops from Alder Lake on.
 pub struct Avx2<const VNNI: bool>;
 
@@ -47,6 +55,20 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
     #[inline(always)]
     unsafe fn store(to: *mut f32, value: __m256) {
         _mm256_storeu_ps(to, value);
+    }
+
+    #[inline(always)]
+    unsafe fn store_low_bytes(to: *mut u8, value: __m256) {
+        let halves = low_halves(_mm256_and_si256(bits(value), _mm256_set1_epi32(0xff)));
+        _mm_storel_epi64(to.cast(), _mm_packus_epi16(halves, halves));
+    }
+
+    #[inline(always)]
+    unsafe fn store_low_halves(to: *mut u16, value: __m256) {
+        _mm_storeu_si128(
+            to.cast(),
+            low_halves(_mm256_and_si256(bits(value), _mm256_set1_epi32(0xffff))),
+        );
     }
 
     #[inline(always)]
@@ -104,6 +126,47 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
     }
 
     #[inline(always)]
+    unsafe fn interleave(a: __m256, b: __m256) -> [__m256; 2] {
+        let (low, high) = (_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b));
+        [_mm256_permute2f128_ps::<0x20>(low, high), _mm256_permute2f128_ps::<0x31>(low, high)]
+    }
+
+    #[inline(always)]
+    unsafe fn add(a: __m256, b: __m256) -> __m256 {
+        _mm256_add_ps(a, b)
+    }
+
+    #[inline(always)]
+    unsafe fn sub(a: __m256, b: __m256) -> __m256 {
+        _mm256_sub_ps(a, b)
+    }
+
+    #[inline(always)]
+    unsafe fn max(a: __m256, b: __m256) -> __m256 {
+        _mm256_max_ps(a, b)
+    }
+
+    #[inline(always)]
+    unsafe fn max_of_lanes(value: __m256) -> f32 {
+        fold_lanes!(_mm_max_ps, value)
+    }
+
+    #[inline(always)]
+    unsafe fn sum_of_lanes(value: __m256) -> f32 {
+        fold_lanes!(_mm_add_ps, value)
+    }
+
+    #[inline(always)]
+    unsafe fn add_to_exponents(value: __m256, powers: __m256) -> __m256 {
+        floats(_mm256_add_epi32(bits(value), _mm256_slli_epi32::<23>(bits(powers))))
+    }
+
+    #[inline(always)]
+    unsafe fn zero_up_to(value: __m256, x: __m256, limit: __m256) -> __m256 {
+        _mm256_and_ps(value, _mm256_cmp_ps::<_CMP_NLE_UQ>(x, limit))
+    }
+
+    #[inline(always)]
     unsafe fn mul_add(a: __m256, b: __m256, c: __m256) -> __m256 {
         _mm256_fmadd_ps(a, b, c)
     }
@@ -156,6 +219,12 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
     unsafe fn i32_to_f32(value: __m256) -> __m256 {
         _mm256_cvtepi32_ps(bits(value))
     }
+}
+
+/// Of words whose high halves are zero.
+#[inline(always)]
+unsafe fn low_halves(words: __m256i) -> __m128i {
+    _mm_packus_epi32(_mm256_castsi256_si128(words), _mm256_extracti128_si256::<1>(words))
 }
 
 /// Defines a function that is one instruction, which keeps its place as in `in_order`.

@@ -1,5 +1,6 @@
 use std::arch::x86_64::{_mm512_castps_si512 as bits, _mm512_castsi512_ps as floats, *};
 
+use super::avx2::Avx2;
 use super::{ByteDot, Simd};
 
 /// Skylake has neither. `VNNI` came with Cascade Lake, and `BF16` with Zen 4 and Sapphire Rapids.
@@ -66,6 +67,21 @@ impl<const VNNI: bool, const BF16: bool> Simd for Avx512<VNNI, BF16> {
     }
 
     #[inline(always)]
+    unsafe fn store_low_bytes(to: *mut u8, value: __m512) {
+        _mm_storeu_si128(to.cast(), _mm512_cvtepi32_epi8(bits(value)));
+    }
+
+    #[inline(always)]
+    unsafe fn store_low_halves(to: *mut u16, value: __m512) {
+        _mm256_storeu_si256(to.cast(), _mm512_cvtepi32_epi16(bits(value)));
+    }
+
+    #[inline(always)]
+    unsafe fn store_bf16(to: *mut u16, value: __m512) {
+        to.cast::<__m256bh>().write_unaligned(_mm512_cvtneps_pbh(value));
+    }
+
+    #[inline(always)]
     unsafe fn load_f16(from: *const u8) -> __m512 {
         _mm512_cvtph_ps(_mm256_loadu_si256(from.cast()))
     }
@@ -120,6 +136,49 @@ impl<const VNNI: bool, const BF16: bool> Simd for Avx512<VNNI, BF16> {
     }
 
     #[inline(always)]
+    unsafe fn interleave(a: __m512, b: __m512) -> [__m512; 2] {
+        let low = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
+        let high = _mm512_add_epi32(low, _mm512_set1_epi32(8));
+        [_mm512_permutex2var_ps(a, low, b), _mm512_permutex2var_ps(a, high, b)]
+    }
+
+    #[inline(always)]
+    unsafe fn add(a: __m512, b: __m512) -> __m512 {
+        _mm512_add_ps(a, b)
+    }
+
+    #[inline(always)]
+    unsafe fn sub(a: __m512, b: __m512) -> __m512 {
+        _mm512_sub_ps(a, b)
+    }
+
+    #[inline(always)]
+    unsafe fn max(a: __m512, b: __m512) -> __m512 {
+        _mm512_max_ps(a, b)
+    }
+
+    #[inline(always)]
+    unsafe fn max_of_lanes(value: __m512) -> f32 {
+        _mm512_reduce_max_ps(value)
+    }
+
+    #[inline(always)]
+    unsafe fn sum_of_lanes(value: __m512) -> f32 {
+        let (low, high) = (_mm512_castps512_ps256(value), _mm512_extractf32x8_ps::<1>(value));
+        Avx2::<false>::sum_of_lanes(_mm256_add_ps(low, high))
+    }
+
+    #[inline(always)]
+    unsafe fn add_to_exponents(value: __m512, powers: __m512) -> __m512 {
+        floats(_mm512_add_epi32(bits(value), _mm512_slli_epi32::<23>(bits(powers))))
+    }
+
+    #[inline(always)]
+    unsafe fn zero_up_to(value: __m512, x: __m512, limit: __m512) -> __m512 {
+        _mm512_maskz_mov_ps(_mm512_cmp_ps_mask::<_CMP_NLE_UQ>(x, limit), value)
+    }
+
+    #[inline(always)]
     unsafe fn mul_add(a: __m512, b: __m512, c: __m512) -> __m512 {
         _mm512_fmadd_ps(a, b, c)
     }
@@ -136,7 +195,11 @@ impl<const VNNI: bool, const BF16: bool> Simd for Avx512<VNNI, BF16> {
 
     #[inline(always)]
     unsafe fn dot_i16(sum: __m512, a: __m512, b: __m512) -> __m512 {
-        in_order!("avx512bw", zmm_reg: __m512, sum, a, b, "vpmaddwd {t}, {a}, {b}; vpaddd {sum}, {sum}, {t}", t)
+        if VNNI {
+            in_order!("avx512f,avx512vnni", zmm_reg: __m512, sum, a, b, "vpdpwssd {sum}, {a}, {b}")
+        } else {
+            in_order!("avx512bw", zmm_reg: __m512, sum, a, b, "vpmaddwd {t}, {a}, {b}; vpaddd {sum}, {sum}, {t}", t)
+        }
     }
 
     #[inline(always)]

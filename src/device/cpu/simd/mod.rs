@@ -54,8 +54,7 @@ pub trait Simd: Sync + 'static {
     /// Whether [`Simd::dot_bf16`] is an instruction.
     const BF16_DOT: bool = false;
     const BYTE_DOT: ByteDot;
-    /// Whether the methods, and `f32::mul_add`, are instructions. Unrolling loops over anything else
-    /// only slows the compiler.
+    /// Whether the methods are instructions. Unrolling loops over anything else only slows the compiler.
     const NATIVE: bool = true;
 
     type Vector: Copy;
@@ -64,12 +63,26 @@ pub trait Simd: Sync + 'static {
 
     fn is_supported() -> bool;
 
+    /// `a * b + c`, rounded as [`Simd::mul_add`] rounds it.
+    #[inline(always)]
+    fn mul_add_one(a: f32, b: f32, c: f32) -> f32 {
+        a.mul_add(b, c)
+    }
+
     /// Runs `body`, which must be `#[inline(always)]`, compiled for this instruction set.
     unsafe fn enter<R>(body: impl FnOnce() -> R) -> R;
 
     unsafe fn splat(word: u32) -> Self::Vector;
     unsafe fn load(from: *const u8) -> Self::Vector;
     unsafe fn store(to: *mut f32, value: Self::Vector);
+    /// The low 8 bits of each word, as `LANES` bytes.
+    unsafe fn store_low_bytes(to: *mut u8, value: Self::Vector);
+    /// The low 16 bits of each word.
+    unsafe fn store_low_halves(to: *mut u16, value: Self::Vector);
+    /// Rounds each `f32` to the nearest `bf16`. Also needs `BF16_DOT`.
+    unsafe fn store_bf16(_to: *mut u16, _value: Self::Vector) {
+        unreachable!("{} does not round to bf16", Self::NAME)
+    }
     /// `LANES` values of `f16`.
     unsafe fn load_f16(from: *const u8) -> Self::Vector;
     /// `LANES` pairs of `bf16`, as a vector of the first of each and a vector of the second.
@@ -89,6 +102,21 @@ pub trait Simd: Sync + 'static {
     /// Replaces each byte, which is below 16, by its entry.
     unsafe fn look_up(table: &[u8; 16], bytes: Self::Vector) -> Self::Vector;
 
+    /// The words of `a` and `b` in turn, starting with the first of `a`.
+    unsafe fn interleave(a: Self::Vector, b: Self::Vector) -> Both<Self>;
+
+    unsafe fn add(a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    unsafe fn sub(a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// Where one is NaN, it may give either.
+    unsafe fn max(a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    unsafe fn max_of_lanes(value: Self::Vector) -> f32;
+    /// Adds the upper half of the lanes to the lower half, until one is left.
+    unsafe fn sum_of_lanes(value: Self::Vector) -> f32;
+    /// Adds the low 9 bits of each word of `powers` to the sign and exponent of an `f32`.
+    unsafe fn add_to_exponents(value: Self::Vector, powers: Self::Vector) -> Self::Vector;
+    /// `value`, or zero where `x <= limit`.
+    unsafe fn zero_up_to(value: Self::Vector, x: Self::Vector, limit: Self::Vector)
+    -> Self::Vector;
     unsafe fn mul(a: Self::Vector, b: Self::Vector) -> Self::Vector;
     /// `a * b + c`, which the compiler may place where it likes.
     unsafe fn mul_add(a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
@@ -126,5 +154,18 @@ pub trait Simd: Sync + 'static {
         unsafe {
             std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(_address.cast());
         }
+    }
+}
+
+/// Any address will do.
+#[inline(always)]
+pub fn prefetch_to_write(_address: *const u8) {
+    // SAFETY: neither instruction can fault or changes a register. An x86-64 CPU without
+    // `prefetchw` takes it for a no-op.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        std::arch::asm!("prefetchw [{}]", in(reg) _address, options(nostack, preserves_flags));
+        #[cfg(target_arch = "aarch64")]
+        std::arch::asm!("prfm pstl1keep, [{}]", in(reg) _address, options(nostack, preserves_flags));
     }
 }

@@ -44,6 +44,18 @@ impl<const DOT: bool> Simd for Neon<DOT> {
     }
 
     #[inline(always)]
+    unsafe fn store_low_bytes(to: *mut u8, value: float32x4_t) {
+        let halves = vmovn_u32(vreinterpretq_u32_f32(value));
+        let narrow = vreinterpret_u32_u8(vmovn_u16(vcombine_u16(halves, halves)));
+        to.cast::<u32>().write_unaligned(vget_lane_u32::<0>(narrow));
+    }
+
+    #[inline(always)]
+    unsafe fn store_low_halves(to: *mut u16, value: float32x4_t) {
+        vst1_u16(to, vmovn_u32(vreinterpretq_u32_f32(value)));
+    }
+
+    #[inline(always)]
     unsafe fn load_f16(from: *const u8) -> float32x4_t {
         widen(vreinterpret_s16_u8(vld1_u8(from)))
     }
@@ -95,6 +107,47 @@ impl<const DOT: bool> Simd for Neon<DOT> {
     #[inline(always)]
     unsafe fn look_up(table: &[u8; 16], indices: float32x4_t) -> float32x4_t {
         floats(vqtbl1q_u8(vld1q_u8(table.as_ptr()), bytes(indices)))
+    }
+
+    #[inline(always)]
+    unsafe fn interleave(a: float32x4_t, b: float32x4_t) -> [float32x4_t; 2] {
+        [vzip1q_f32(a, b), vzip2q_f32(a, b)]
+    }
+
+    #[inline(always)]
+    unsafe fn add(a: float32x4_t, b: float32x4_t) -> float32x4_t {
+        vaddq_f32(a, b)
+    }
+
+    #[inline(always)]
+    unsafe fn sub(a: float32x4_t, b: float32x4_t) -> float32x4_t {
+        vsubq_f32(a, b)
+    }
+
+    #[inline(always)]
+    unsafe fn max(a: float32x4_t, b: float32x4_t) -> float32x4_t {
+        vmaxq_f32(a, b)
+    }
+
+    #[inline(always)]
+    unsafe fn max_of_lanes(value: float32x4_t) -> f32 {
+        vmaxvq_f32(value)
+    }
+
+    #[inline(always)]
+    unsafe fn sum_of_lanes(value: float32x4_t) -> f32 {
+        vaddv_f32(vadd_f32(vget_low_f32(value), vget_high_f32(value)))
+    }
+
+    #[inline(always)]
+    unsafe fn add_to_exponents(value: float32x4_t, powers: float32x4_t) -> float32x4_t {
+        let raised = vshlq_n_u32::<23>(vreinterpretq_u32_f32(powers));
+        vreinterpretq_f32_u32(vaddq_u32(vreinterpretq_u32_f32(value), raised))
+    }
+
+    #[inline(always)]
+    unsafe fn zero_up_to(value: float32x4_t, x: float32x4_t, limit: float32x4_t) -> float32x4_t {
+        vreinterpretq_f32_u32(vbicq_u32(vreinterpretq_u32_f32(value), vcleq_f32(x, limit)))
     }
 
     #[inline(always)]

@@ -1,15 +1,17 @@
 //! Plain loops in place of instructions: the fallback for other CPUs, and with other parameters a
-//! twin of any instruction set, so that its tiling can be tested on any machine.
+//! twin of any instruction set, so that its tiling and its arithmetic can be tested on any machine.
 
 use std::array::from_fn;
 
 use super::{ByteDot, Simd};
+use crate::device::cpu::layout::to_bf16;
 
 pub struct Portable<
     const LANES: usize = 4,
     const TILE_ROWS: usize = 4,
     const BF16_DOT: bool = false,
     const BYTE_DOT: u8 = { ByteDot::Pairs as u8 },
+    const FUSED: bool = false,
 >;
 
 fn float(word: u32) -> f32 {
@@ -26,8 +28,13 @@ fn each_half(a: u32, b: u32, change: impl Fn(u16, u16) -> u16) -> u32 {
         | u32::from(change((a >> 16) as u16, (b >> 16) as u16)) << 16
 }
 
-impl<const N: usize, const TILE_ROWS: usize, const BF16_DOT: bool, const BYTE_DOT: u8> Simd
-    for Portable<N, TILE_ROWS, BF16_DOT, BYTE_DOT>
+impl<
+    const N: usize,
+    const TILE_ROWS: usize,
+    const BF16_DOT: bool,
+    const BYTE_DOT: u8,
+    const FUSED: bool,
+> Simd for Portable<N, TILE_ROWS, BF16_DOT, BYTE_DOT, FUSED>
 {
     const NAME: &str = "portable code";
     const LANES: usize = N;
@@ -42,6 +49,11 @@ impl<const N: usize, const TILE_ROWS: usize, const BF16_DOT: bool, const BYTE_DO
 
     fn is_supported() -> bool {
         true
+    }
+
+    /// `f64` holds the product exactly, so it stands in for a fused instruction.
+    fn mul_add_one(a: f32, b: f32, c: f32) -> f32 {
+        if FUSED { (f64::from(a) * f64::from(b) + f64::from(c)) as f32 } else { a * b + c }
     }
 
     #[inline(never)]
@@ -59,6 +71,21 @@ impl<const N: usize, const TILE_ROWS: usize, const BF16_DOT: bool, const BYTE_DO
 
     unsafe fn store(to: *mut f32, value: [u32; N]) {
         to.cast::<[u32; N]>().write_unaligned(value);
+    }
+
+    #[inline(never)]
+    unsafe fn store_low_bytes(to: *mut u8, value: [u32; N]) {
+        to.cast::<[u8; N]>().write(value.map(|word| word as u8));
+    }
+
+    #[inline(never)]
+    unsafe fn store_low_halves(to: *mut u16, value: [u32; N]) {
+        to.cast::<[u16; N]>().write_unaligned(value.map(|word| word as u16));
+    }
+
+    #[inline(never)]
+    unsafe fn store_bf16(to: *mut u16, value: [u32; N]) {
+        to.cast::<[u16; N]>().write_unaligned(value.map(|word| to_bf16(float(word))));
     }
 
     unsafe fn load_f16(from: *const u8) -> [u32; N] {
@@ -114,6 +141,50 @@ impl<const N: usize, const TILE_ROWS: usize, const BF16_DOT: bool, const BYTE_DO
     }
 
     #[inline(never)]
+    unsafe fn interleave(a: [u32; N], b: [u32; N]) -> [[u32; N]; 2] {
+        from_fn(|half| from_fn(|i| [a, b][i % 2][(half * N + i) / 2]))
+    }
+
+    #[inline(never)]
+    unsafe fn add(a: [u32; N], b: [u32; N]) -> [u32; N] {
+        from_fn(|i| (float(a[i]) + float(b[i])).to_bits())
+    }
+
+    #[inline(never)]
+    unsafe fn sub(a: [u32; N], b: [u32; N]) -> [u32; N] {
+        from_fn(|i| (float(a[i]) - float(b[i])).to_bits())
+    }
+
+    #[inline(never)]
+    unsafe fn max(a: [u32; N], b: [u32; N]) -> [u32; N] {
+        from_fn(|i| float(a[i]).max(float(b[i])).to_bits())
+    }
+
+    #[inline(never)]
+    unsafe fn max_of_lanes(value: [u32; N]) -> f32 {
+        value.into_iter().map(float).fold(f32::NEG_INFINITY, f32::max)
+    }
+
+    #[inline(never)]
+    unsafe fn sum_of_lanes(value: [u32; N]) -> f32 {
+        let mut sums = value.map(float);
+        for half in (0..N.ilog2()).rev().map(|power| 1 << power) {
+            (0..half).for_each(|i| sums[i] += sums[half + i]);
+        }
+        sums[0]
+    }
+
+    #[inline(never)]
+    unsafe fn add_to_exponents(value: [u32; N], powers: [u32; N]) -> [u32; N] {
+        from_fn(|i| value[i].wrapping_add(powers[i] << 23))
+    }
+
+    #[inline(never)]
+    unsafe fn zero_up_to(value: [u32; N], x: [u32; N], limit: [u32; N]) -> [u32; N] {
+        from_fn(|i| if float(x[i]) <= float(limit[i]) { 0 } else { value[i] })
+    }
+
+    #[inline(never)]
     unsafe fn mul_add(a: [u32; N], b: [u32; N], c: [u32; N]) -> [u32; N] {
         Self::dot_f32(c, a, b)
     }
@@ -124,7 +195,7 @@ impl<const N: usize, const TILE_ROWS: usize, const BF16_DOT: bool, const BYTE_DO
     }
 
     unsafe fn dot_f32(sum: [u32; N], a: [u32; N], b: [u32; N]) -> [u32; N] {
-        from_fn(|i| (float(sum[i]) + float(a[i]) * float(b[i])).to_bits())
+        from_fn(|i| Self::mul_add_one(float(a[i]), float(b[i]), float(sum[i])).to_bits())
     }
 
     #[inline(never)]
