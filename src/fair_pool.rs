@@ -1,14 +1,16 @@
 //! Threads for work whose cost a client decides, such as compiling its grammar or computing masks.
 //!
 //! Clients take turns, and each has at most one task running. Slow tasks get only some of the
-//! threads, so that quick ones never queue behind them. The threads run at a low priority, so that
-//! the model keeps its cores.
+//! threads, so that quick ones never queue behind them. The clients of one sender together get half
+//! of the threads, and half of those for slow tasks, so that sending many requests at once gains
+//! nothing. The threads run at a low priority, so that the model keeps its cores.
 
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::thread::{self, JoinHandle};
 
+use crate::generation::Standing;
 use crate::sync::lock;
 
 const THREADS: usize = 8;
@@ -21,6 +23,23 @@ const NICENESS: i32 = 10;
 pub enum Pace {
     Quick,
     Slow,
+}
+
+/// Whose task it is.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Owner {
+    pub client: u64,
+    /// The user or the address that the client belongs to.
+    pub sender: u64,
+}
+
+impl Owner {
+    /// A request that names no group is a client of its own, and one that names no sender has its own.
+    pub fn of(standing: Standing) -> Self {
+        let given = |number: u64| Some(number).filter(|&number| number != 0);
+        let client = given(standing.group).unwrap_or_else(|| fastrand::u64(..));
+        Self { client, sender: given(standing.sender).unwrap_or(client) }
+    }
 }
 
 /// It is told at which pace it was queued. It returns a pace to be queued again, or `None` if it
@@ -43,13 +62,14 @@ struct Shared {
 struct State {
     /// The clients that have tasks, in the order of their turns.
     clients: Vec<Client>,
-    /// How many more slow tasks may start.
-    slow_places: usize,
+    /// The sender and the pace of each task that is running.
+    running: Vec<(u64, Pace)>,
+    slow_threads: usize,
     is_closed: bool,
 }
 
 struct Client {
-    id: u64,
+    owner: Owner,
     is_running: bool,
     tasks: VecDeque<(Pace, Task)>,
 }
@@ -57,7 +77,7 @@ struct Client {
 impl FairPool {
     /// Slow tasks may have `slow_threads` of its eight threads.
     pub fn new(name: &'static str, slow_threads: usize) -> Self {
-        let state = State { slow_places: slow_threads, ..State::default() }.into();
+        let state = State { slow_threads, ..State::default() }.into();
         Self {
             name,
             shared: Arc::new(Shared { state, changed: Condvar::new() }),
@@ -68,12 +88,12 @@ impl FairPool {
     /// A task that panics is dropped, and so is one for which the system has no thread.
     pub fn submit(
         &self,
-        client: u64,
+        owner: Owner,
         pace: Pace,
         task: impl FnMut(Pace) -> Option<Pace> + Send + 'static,
     ) {
         let (mut threads, mut state) = (lock(&self.threads), lock(&self.shared.state));
-        let known = state.clients.iter().position(|each| each.id == client);
+        let known = state.clients.iter().position(|each| each.owner == owner);
         if threads.len() < THREADS.min(state.clients.len() + usize::from(known.is_none())) {
             let shared = self.shared.clone();
             let builder = thread::Builder::new().name(self.name.into()).stack_size(STACK_BYTES);
@@ -86,7 +106,7 @@ impl FairPool {
             }
         }
         let index = known.unwrap_or_else(|| {
-            state.clients.push(Client { id: client, is_running: false, tasks: VecDeque::new() });
+            state.clients.push(Client { owner, is_running: false, tasks: VecDeque::new() });
             state.clients.len() - 1
         });
         state.clients[index].tasks.push_back((pace, Box::new(task)));
@@ -118,14 +138,14 @@ impl Shared {
         unsafe {
             libc::nice(NICENESS)
         };
-        while let Some((client, pace, mut task)) = self.next_task() {
+        while let Some((owner, pace, mut task)) = self.next_task() {
             let again = catch_unwind(AssertUnwindSafe(|| task(pace))).unwrap_or(None);
             let again = again.map(|pace| (pace, task));
-            lock(&self.state).end_turn(client, pace, again);
+            lock(&self.state).end_turn(owner, pace, again);
         }
     }
 
-    fn next_task(&self) -> Option<(u64, Pace, Task)> {
+    fn next_task(&self) -> Option<(Owner, Pace, Task)> {
         let mut state = lock(&self.state);
         loop {
             if let Some(next) = state.begin_turn() {
@@ -143,25 +163,33 @@ impl Shared {
 }
 
 impl State {
+    /// Among the clients whose next task may start, it is the first whose sender has fewest running.
     fn next_client(&self) -> Option<usize> {
-        let may_run = |pace| pace == Pace::Quick || self.slow_places > 0;
-        self.clients.iter().position(|client| {
-            !client.is_running && client.tasks.front().is_some_and(|(pace, _)| may_run(*pace))
-        })
+        let is_slow = |(_, pace): &&(u64, Pace)| *pace == Pace::Slow;
+        let has_slow_thread = self.running.iter().filter(is_slow).count() < self.slow_threads;
+        let candidates = self.clients.iter().enumerate().filter_map(|(index, client)| {
+            let (pace, _) = client.tasks.front().filter(|_| !client.is_running)?;
+            let own = self.running.iter().filter(|(sender, _)| *sender == client.owner.sender);
+            let (all, slow) = (own.clone().count(), own.filter(is_slow).count());
+            let may_be_slow = has_slow_thread && slow < self.slow_threads.div_ceil(2);
+            (all < THREADS / 2 && (*pace == Pace::Quick || may_be_slow)).then_some((all, index))
+        });
+        candidates.min().map(|(_, index)| index)
     }
 
-    fn begin_turn(&mut self) -> Option<(u64, Pace, Task)> {
+    fn begin_turn(&mut self) -> Option<(Owner, Pace, Task)> {
         let index = self.next_client()?;
         let client = &mut self.clients[index];
         let (pace, task) = client.tasks.pop_front()?;
         client.is_running = true;
-        self.slow_places -= usize::from(pace == Pace::Slow);
-        Some((client.id, pace, task))
+        self.running.push((client.owner.sender, pace));
+        Some((client.owner, pace, task))
     }
 
-    fn end_turn(&mut self, id: u64, pace: Pace, again: Option<(Pace, Task)>) {
-        self.slow_places += usize::from(pace == Pace::Slow);
-        let index = self.clients.iter().position(|client| client.id == id);
+    fn end_turn(&mut self, owner: Owner, pace: Pace, again: Option<(Pace, Task)>) {
+        let place = self.running.iter().position(|&each| each == (owner.sender, pace));
+        self.running.swap_remove(place.expect("a running task is listed"));
+        let index = self.clients.iter().position(|client| client.owner == owner);
         let mut client = self.clients.remove(index.expect("a running client is listed"));
         client.is_running = false;
         client.tasks.extend(again);
@@ -179,6 +207,26 @@ mod tests {
 
     use super::*;
 
+    fn alone(client: u64) -> Owner {
+        Owner { client, sender: client }
+    }
+
+    #[test]
+    fn one_senders_many_clients_hold_up_no_task_of_another() {
+        for pace in [Pace::Quick, Pace::Slow] {
+            let pool = FairPool::new("test", 2);
+            let ((release, gate), (report, reports)) = (unbounded::<()>(), unbounded());
+            for client in 0..20 {
+                let gate = gate.clone();
+                pool.submit(Owner { client, sender: 0 }, pace, move |_| gate.recv().ok().and(None));
+            }
+            pool.submit(alone(99), pace, move |pace| report.send(pace).ok().and(None));
+            let served = reports.recv_timeout(Duration::from_secs(60));
+            drop(release);
+            assert_eq!(served, Ok(pace));
+        }
+    }
+
     #[test]
     fn neither_one_clients_tasks_nor_many_slow_ones_hold_up_a_quick_task() {
         let pool = FairPool::new("test", 4);
@@ -186,14 +234,14 @@ mod tests {
         let blockers = [(0, Pace::Quick); 20].into_iter().chain((1..20).map(|id| (id, Pace::Slow)));
         for (client, pace) in blockers {
             let (gate, report) = (gate.clone(), report.clone());
-            pool.submit(client, pace, move |_| {
+            pool.submit(alone(client), pace, move |_| {
                 gate.recv().ok();
                 report.send("blocked").unwrap();
                 None
             });
         }
-        pool.submit(99, Pace::Quick, |_| panic!("planted"));
-        pool.submit(99, Pace::Quick, move |pace| {
+        pool.submit(alone(99), Pace::Quick, |_| panic!("planted"));
+        pool.submit(alone(99), Pace::Quick, move |pace| {
             report.send(if pace == Pace::Quick { "quick" } else { "queued again" }).unwrap();
             (pace == Pace::Quick).then_some(Pace::Slow)
         });

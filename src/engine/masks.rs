@@ -9,7 +9,7 @@ use crossbeam_channel::{Receiver, Select, Sender, TryRecvError};
 use llguidance::toktrie::SimpleVob;
 use tokio::sync::Semaphore;
 
-use crate::fair_pool::{FairPool, Pace};
+use crate::fair_pool::{FairPool, Owner, Pace};
 use crate::generation::{Error, Grammar, Interrupt, Matcher, Reservation, WORKING_MEMORY};
 
 /// Masks that take more of a thread's time than this are slow, and no step waits for the next.
@@ -19,13 +19,13 @@ const SLOW_THREADS: usize = 4;
 const MOST_GUESSES: usize = 63;
 /// One client's sequences keep at most this much in tables from one token to the next.
 const CLIENT_BYTES: usize = 64 << 20;
-/// Past this much they keep tables only while the working memory has plenty left.
-const MODEST_CLIENT_BYTES: usize = 8 << 20;
+/// Past this much, one sender's sequences keep tables only while the working memory has plenty left.
+const SENDER_BYTES: usize = 8 << 20;
 
 pub struct MaskThreads {
     pool: Arc<FairPool>,
-    /// The bytes of tables that each client may still keep.
-    allowances: HashMap<u64, Weak<Semaphore>>,
+    clients: Allowances,
+    senders: Allowances,
     /// This channel holds a message once some masks are ready.
     wake: (Sender<()>, Receiver<()>),
 }
@@ -33,19 +33,32 @@ pub struct MaskThreads {
 impl Default for MaskThreads {
     fn default() -> Self {
         let pool = Arc::new(FairPool::new("wingbeat-masks", SLOW_THREADS));
-        Self { pool, allowances: HashMap::new(), wake: crossbeam_channel::bounded(1) }
+        let (clients, senders) = Default::default();
+        Self { pool, clients, senders, wake: crossbeam_channel::bounded(1) }
+    }
+}
+
+/// The bytes of tables that each client, or each sender, may still keep.
+#[derive(Default)]
+struct Allowances(HashMap<u64, Weak<Semaphore>>);
+
+impl Allowances {
+    /// A new one starts with `bytes`. It lasts while a sequence holds it.
+    fn of(&mut self, id: u64, bytes: usize) -> Arc<Semaphore> {
+        self.0.retain(|_, allowance| allowance.strong_count() > 0);
+        let allowance = self.0.get(&id).and_then(Weak::upgrade);
+        let allowance = allowance.unwrap_or_else(|| Arc::new(Semaphore::new(bytes)));
+        self.0.insert(id, Arc::downgrade(&allowance));
+        allowance
     }
 }
 
 impl MaskThreads {
-    pub fn follow(&mut self, grammar: &Grammar, client: u64) -> Result<GrammarMasks, Error> {
-        self.allowances.retain(|_, allowance| allowance.strong_count() > 0);
-        let allowance = self.allowances.get(&client).and_then(Weak::upgrade);
-        let allowance = allowance.unwrap_or_else(|| Arc::new(Semaphore::new(CLIENT_BYTES)));
-        self.allowances.insert(client, Arc::downgrade(&allowance));
+    pub fn follow(&mut self, grammar: &Grammar, owner: Owner) -> Result<GrammarMasks, Error> {
         let work = Work {
             matcher: grammar.matcher()?,
-            allowance,
+            client_allowance: self.clients.of(owner.client, CLIENT_BYTES),
+            sender_allowance: self.senders.of(owner.sender, SENDER_BYTES),
             memory: None,
             masks: Vec::new(),
             draft: Vec::new(),
@@ -53,7 +66,7 @@ impl MaskThreads {
         };
         Ok(GrammarMasks {
             stage: Some(Stage::Used(Box::new(work))),
-            client,
+            owner,
             interrupt: Arc::default(),
             pool: self.pool.clone(),
             wake: self.wake.0.clone(),
@@ -75,7 +88,7 @@ impl MaskThreads {
 pub struct GrammarMasks {
     /// This is `None` once the grammar has failed.
     stage: Option<Stage>,
-    client: u64,
+    owner: Owner,
     interrupt: Arc<Interrupt>,
     pool: Arc<FairPool>,
     wake: Sender<()>,
@@ -128,7 +141,7 @@ impl GrammarMasks {
         let (pace, (sender, result)) = (work.pace, crossbeam_channel::bounded(1));
         self.stage = Some(Stage::Pending { result, is_expected: pace == Pace::Quick });
         let (mut work, interrupt, wake) = (Some(work), self.interrupt.clone(), self.wake.clone());
-        self.pool.submit(self.client, pace, move |_| {
+        self.pool.submit(self.owner, pace, move |_| {
             let mut work = work.take().filter(|_| !interrupt.is_set())?;
             sender.send(work.compute(&guesses, most, &interrupt).map(|()| work)).ok();
             wake.try_send(()).ok();
@@ -172,7 +185,7 @@ impl Drop for GrammarMasks {
         self.interrupt.set();
         // Freeing large tables takes milliseconds, which the engine's thread does not have.
         let mut stage = self.stage.take();
-        self.pool.submit(self.client, Pace::Quick, move |_| {
+        self.pool.submit(self.owner, Pace::Quick, move |_| {
             drop(stage.take());
             None
         });
@@ -182,9 +195,10 @@ impl Drop for GrammarMasks {
 /// What passes between the engine's thread and the one that computes the masks.
 struct Work {
     matcher: Matcher,
-    allowance: Arc<Semaphore>,
-    /// The tables and masks count in the client's allowance and in the working memory.
-    memory: Option<[Reservation; 2]>,
+    client_allowance: Arc<Semaphore>,
+    sender_allowance: Arc<Semaphore>,
+    /// The tables and masks count in those allowances and in the working memory.
+    memory: Option<Vec<Reservation>>,
     masks: Vec<SimpleVob>,
     draft: Vec<(u32, f32)>,
     /// How the last computation went.
@@ -244,13 +258,15 @@ impl Work {
         Some(())
     }
 
-    fn reserve(&self, bytes: usize) -> Option<[Reservation; 2]> {
-        let own = self.allowance.clone().try_acquire_many_owned(bytes.try_into().ok()?).ok()?;
-        let shared = match CLIENT_BYTES - self.allowance.available_permits() {
-            ..=MODEST_CLIENT_BYTES => WORKING_MEMORY.take(bytes, false).ok()?,
-            _ => WORKING_MEMORY.take_spare(bytes)?,
+    fn reserve(&self, bytes: usize) -> Option<Vec<Reservation>> {
+        let take = |allowance: &Arc<Semaphore>| {
+            allowance.clone().try_acquire_many_owned(bytes.try_into().ok()?).ok()
         };
-        Some([own, shared])
+        let clients = take(&self.client_allowance)?;
+        Some(match take(&self.sender_allowance) {
+            Some(senders) => vec![clients, senders, WORKING_MEMORY.take(bytes, false).ok()?],
+            None => vec![clients, WORKING_MEMORY.take_spare(bytes)?],
+        })
     }
 }
 

@@ -62,6 +62,8 @@ pub struct Standing {
     pub priority: u32,
     /// This is equal and nonzero for the sequences of one client request.
     pub group: u64,
+    /// This is equal and nonzero for all requests of one user, or without a user, from one address.
+    pub sender: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

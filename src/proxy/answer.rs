@@ -54,7 +54,7 @@ pub async fn answer(
     let (need, Reading { dialect, mut jobs, streamed }, named, share) = read.await?;
     let model = proxy.models.choose(engine.iter().chain(&named).map(String::as_str), need)?;
     let planner =
-        Planner { group: caller.user.as_ref().map(|user| user.group()), ..model.planner().await? };
+        Planner { group: caller.group(), sender: caller.sender(), ..model.planner().await? };
     for Job { settings, .. } in &mut jobs {
         settings.cache_salt = caller.salt(std::mem::take(&mut settings.cache_salt));
     }

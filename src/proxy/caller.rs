@@ -46,6 +46,17 @@ impl Caller {
         }
     }
 
+    /// A nonzero number for the user, or else the address. It is the same on every proxy.
+    pub fn sender(&self) -> u64 {
+        bytemuck::pod_read_unaligned::<u64>(&self.salt(Vec::new())[1..9]) | 1
+    }
+
+    /// The scheduler takes all of a user's requests for one client's. Many people may share an
+    /// address, so without a user each request is a client.
+    pub fn group(&self) -> Option<u64> {
+        self.user.is_some().then(|| self.sender())
+    }
+
     /// Only a front end on this machine is believed about its client's address.
     fn address(&self) -> IpAddr {
         let peer = self.peer.unwrap_or(Ipv4Addr::UNSPECIFIED.into());

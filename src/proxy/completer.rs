@@ -65,6 +65,7 @@ impl Completer {
             editor_context,
             defaults: self.defaults,
             group: None,
+            sender: 0,
         })
     }
 

@@ -8,7 +8,7 @@ use serde_json::Value;
 use tokio::sync::oneshot;
 
 use super::limits;
-use crate::fair_pool::{FairPool, Pace};
+use crate::fair_pool::{FairPool, Owner, Pace};
 use crate::generation::{Error, Grammar, GrammarBytes, ValidRequest, WORKING_MEMORY};
 use crate::text::{
     Calling, Chat, Grammars, Halt, ReplyForm, Shape, TextModel, Tool, Turn, callable,
@@ -66,7 +66,8 @@ fn bytes_of(value: &Value) -> usize {
         }
 }
 
-/// Gives the `requests` their grammars, and returns the size of all their sources. Dropping the future stops the work.
+/// Gives the `requests` their grammars, and returns the size of all their sources. Dropping the
+/// future stops the work.
 pub async fn compile(
     text: &Arc<TextModel>,
     structures: Vec<Structure>,
@@ -79,11 +80,11 @@ pub async fn compile(
     let (mut held, mut source_bytes) = (GrammarBytes::default(), 0);
     for structure in structures {
         let requests = &mut requests[structure.requests.clone()];
-        let (client, salt) = (requests[0].standing.group, requests[0].cache_salt.clone());
+        let (owner, salt) = (Owner::of(requests[0].standing), requests[0].cache_salt.clone());
         let mut task = Task { structure, salt, checked: None, types_only: HashSet::new() };
         let (text, (sender, result)) = (text.clone(), oneshot::channel());
         let mut sender = Some(sender);
-        THREADS.submit(client, Pace::Quick, move |pace| {
+        THREADS.submit(owner, Pace::Quick, move |pace| {
             let is_wanted = || sender.as_ref().is_some_and(|sender| !sender.is_closed());
             let result = match task.run(&text.grammars, &mut Turn::new(pace, &is_wanted)) {
                 Err(Halt::Requeue(pace)) => return Some(pace),

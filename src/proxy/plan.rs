@@ -60,6 +60,8 @@ pub struct Planner {
     pub defaults: Defaults,
     /// Jobs that are planned with the same one share one claim on the device.
     pub group: Option<u64>,
+    /// Jobs with the same one, other than 0, share a limit on the threads for grammars.
+    pub sender: u64,
 }
 
 impl Planner {
@@ -76,6 +78,7 @@ impl Planner {
             is_editor,
             priority: 0,
             group: self.group.unwrap_or_else(|| fastrand::u64(1..)),
+            sender: self.sender,
         };
         for (mut job, group) in jobs.into_iter().zip(groups) {
             rest();

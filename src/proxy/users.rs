@@ -9,7 +9,6 @@ use ring::digest::{SHA256, digest};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::access::parse_key;
-use super::caller::cache_salt;
 use super::limits::USER_SEQUENCES;
 use crate::generation::Error;
 use crate::model::read_text;
@@ -95,11 +94,6 @@ fn entry(line: &str) -> Result<Option<(&str, String)>> {
 }
 
 impl User {
-    /// The scheduler takes all of a user's requests for one client's, on every proxy.
-    pub fn group(&self) -> u64 {
-        bytemuck::pod_read_unaligned::<u64>(&cache_salt(&self.name, b"")[1..9]) | 1
-    }
-
     /// Keeps one user from filling the queue.
     pub fn take_places(
         &self,

@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex};
 
 use super::panics::contain;
 use crate::engine::Engine;
-use crate::fair_pool::{FairPool, Pace};
+use crate::fair_pool::{FairPool, Owner, Pace};
 use crate::generation::{Error, GrammarBytes, Sink, ValidRequest};
 use crate::model::Checkpoint;
 use crate::options::EngineOptions;
@@ -87,12 +87,12 @@ impl GrammarThreads {
         if Arc::strong_count(&self.compiler) > self.limit {
             return submission.refuse(Error::QueueFull { limit: self.limit });
         }
-        let mut groups = submission.rows.iter().map(|(request, _)| request.standing.group);
-        let client = groups.find(|&group| group != 0).unwrap_or_else(|| fastrand::u64(..));
+        let first = submission.rows.first().map(|(request, _)| request.standing);
+        let owner = Owner::of(first.unwrap_or_default());
         let (compiler, mut waiting) = (self.compiler.clone(), Some(submission));
         let mut held = GrammarBytes::default();
         // If the task is lost, dropping the request answers it.
-        self.pool.submit(client, Pace::Quick, move |pace| {
+        self.pool.submit(owner, Pace::Quick, move |pace| {
             let mut submission = waiting.take()?;
             let compiled = contain(|| submission.compile(&*compiler.grammars()?, pace, &mut held));
             match compiled.unwrap_or_else(|panic| Err(Error::Internal(panic.to_string()).into())) {

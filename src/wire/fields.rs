@@ -40,6 +40,8 @@ pub struct OwnFields {
     /// The fingerprint of the spellings that the client reads the output with, or 0 for any.
     #[prost(fixed64, tag = "8")]
     pub vocabulary: u64,
+    #[prost(fixed64, tag = "9")]
+    pub sender: u64,
 }
 
 impl OwnFields {

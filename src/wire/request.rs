@@ -73,7 +73,7 @@ pub fn encode(
         ]);
     }
     encode_sampling(sampling, &mut tensors);
-    let Standing { is_editor, priority, group } = *standing;
+    let Standing { is_editor, priority, group, sender } = *standing;
     let (tokenizers, prediction) = (tokenizers.to_vec(), prediction.to_vec());
     let fields = OwnFields {
         needs_version: if grammar.is_some() { WITH_GRAMMARS } else { 0 },
@@ -81,6 +81,7 @@ pub fn encode(
         is_editor,
         priority,
         group,
+        sender,
         prediction,
         grammar: grammar.as_ref().map_or("", |grammar| &grammar.source).into(),
         vocabulary: grammar.as_ref().map_or(0, |grammar| grammar.vocabulary),
@@ -96,6 +97,7 @@ pub fn decode(row: Row, defaults: &Defaults) -> Result<Request, Error> {
         is_editor,
         priority,
         group,
+        sender,
         prediction,
         grammar,
         vocabulary,
@@ -129,7 +131,7 @@ pub fn decode(row: Row, defaults: &Defaults) -> Result<Request, Error> {
         prediction: prediction.into(),
         beam_search,
         cache_salt: row.scalar(CACHE_SALT)?.unwrap_or_default(),
-        standing: Standing { is_editor, priority, group },
+        standing: Standing { is_editor, priority, group, sender },
     })
 }
 

@@ -90,7 +90,12 @@ fn any_request(r: &mut Rng) -> Request {
             diversity_rate: r.f32(),
         }),
         cache_salt: some(r, |r| r.u8(..)),
-        standing: Standing { is_editor: r.bool(), priority: r.u32(..), group: r.u64(..) },
+        standing: Standing {
+            is_editor: r.bool(),
+            priority: r.u32(..),
+            group: r.u64(..),
+            sender: r.u64(..),
+        },
     }
 }
 

@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import json
 import re
+import select
 import shutil
 import time
 from pathlib import Path
@@ -13,7 +14,8 @@ from servers import oracle, serve, triton
 from wire import COMPLETIONS, begin, call, eventually
 
 CHAT = "/v1/chat/completions"
-ALICE, BOB = ({"Authorization": f"Bearer key-of-{name}"} for name in ("alice", "bob"))
+# The server has no users, as by default, so it tells these two apart by their addresses.
+ALICE, BOB = ({"X-Forwarded-For": address} for address in ("192.0.2.1", "192.0.2.2"))
 ASK = {"messages": [{"role": "user", "content": "Go on."}], "think": False, "seed": 1}
 MODE = {"properties": {"mode": {"enum": ["read", "write"]}}, "required": ["mode"]}
 
@@ -21,14 +23,12 @@ MODE = {"properties": {"mode": {"enum": ["read", "write"]}}, "required": ["mode"
 @pytest.fixture(scope="module", params=[serve, triton])
 def capped(request, tmp_path_factory):
     """Its template lists only the tools' names, so that the largest schema fits the context."""
-    folder = tmp_path_factory.mktemp("grammars")
-    shutil.copytree(oracle("templates") / "tagged", folder / "model")
-    template = folder / "model/chat_template.jinja"
+    model = tmp_path_factory.mktemp("grammars") / "model"
+    shutil.copytree(oracle("templates") / "tagged", model)
+    template = model / "chat_template.jinja"
     listing = re.compile(r"{{ tool \| tojson }}|{{ key ~ .*")
     template.write_text(listing.sub("", template.read_text()))
-    (folder / "users").write_text("alice key-of-alice\nbob key-of-bob\n")
-    flags = ["--model", folder / "model", "--users", folder / "users", "--device=cpu"]
-    flags += ["--threads=1", "--kv-cache-size=64MiB"]
+    flags = ["--model", model, "--device=cpu", "--threads=1", "--kv-cache-size=64MiB"]
     with request.param(*flags, under=("prlimit", f"--data={1 << 30}")) as server:
         yield server
 
@@ -57,7 +57,7 @@ def unanswered(server, path, body):
     connection = http.client.HTTPConnection(server.url.removeprefix("http://"))
     with contextlib.closing(connection):
         connection.request("POST", path, json.dumps(body), ALICE)
-        yield
+        yield connection.sock
 
 
 def busy_threads(server, name):
@@ -88,6 +88,22 @@ def test_costly_masks_leave_the_server_to_others_and_stop_with_their_client(capp
             serve_bob(capped)
         eventually(lambda: busy_threads(capped, "wingbeat-masks"))
     comes_to_rest(capped, "wingbeat-masks")
+
+
+@pytest.mark.parametrize(
+    ("lead", "threads"), [('"x"', "wingbeat-compile"), ('/[ab]{3}/ "x"', "wingbeat-masks")]
+)
+def test_many_endless_requests_from_one_address_hold_up_nobody_else(capped, lead, threads):
+    endless = f'start: {lead} a::0x0\na::_ : a::incr(_) "x" | "y"'
+    with contextlib.ExitStack() as stack:
+        # A salt of its own does not make a request another client's.
+        bodies = ({"prompt": "x", "grammar": endless, "cache_salt": str(at)} for at in range(12))
+        sockets = [stack.enter_context(unanswered(capped, COMPLETIONS, body)) for body in bodies]
+        eventually(lambda: busy_threads(capped, threads) >= 4)
+        for _ in range(3):
+            serve_bob(capped)
+        assert not select.select(sockets, [], [], 0)[0]
+    comes_to_rest(capped, threads)
 
 
 def test_a_tool_with_thousands_of_references_is_served(capped):

@@ -4,6 +4,7 @@ use super::Sequence;
 use crate::engine::cache::PagePool;
 use crate::engine::draft::{DraftBudget, MAX_DRAFT};
 use crate::engine::masks::{GrammarMasks, MaskThreads};
+use crate::fair_pool::Owner;
 
 impl Sequence {
     pub fn wants_masks(&self) -> bool {
@@ -27,7 +28,7 @@ impl Sequence {
         let most = if self.drafter.is_some() { left.min(pool.longest_draft()) } else { 0 };
         let Some(masks) = &mut self.masks else {
             let predicted = self.request.prediction.iter().map(|&token| (token, 1.0));
-            return match threads.follow(grammar, self.place.client) {
+            return match threads.follow(grammar, Owner::of(self.request.standing)) {
                 Ok(masks) => self.masks.insert(masks).request(&[], predicted, most.min(MAX_DRAFT)),
                 Err(error) => self.end(Err(error)),
             };

@@ -158,7 +158,7 @@ fn editors_have_places_in_a_queue_that_others_have_filled() {
     let Started { engine, gate, .. } = start(false, 2);
     let plain = greedy(&[1, 2], 5);
     let from_editor = |priority| Request {
-        standing: Standing { is_editor: true, priority, group: 0 },
+        standing: Standing { is_editor: true, priority, ..Standing::default() },
         ..plain.clone()
     };
     let is_refused =

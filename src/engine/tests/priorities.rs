@@ -4,8 +4,8 @@ use super::toy::{NOISE, ROOMY};
 use super::{Client, Conditions, Rig, greedy, plain, text, with};
 use crate::generation::{Request, Sampling, Standing};
 
-const KEYSTROKE: Standing = Standing { is_editor: true, priority: 0, group: 0 };
-const BATCH: Standing = Standing { is_editor: false, priority: 0, group: 77 };
+const KEYSTROKE: Standing = Standing { is_editor: true, priority: 0, group: 0, sender: 0 };
+const BATCH: Standing = Standing { is_editor: false, priority: 0, group: 77, sender: 0 };
 
 fn standing(standing: Standing, request: Request) -> Request {
     Request { standing, ..request }
@@ -189,7 +189,7 @@ fn a_higher_priority_value_is_served_later_even_at_a_cursor() {
     let mut clients: Vec<_> = (order.into_iter().rev().zip(1..))
         .map(|((is_editor, priority), index)| {
             let prompt = text(index, 300 + 20 * index as usize);
-            rig.submit(&standing(Standing { is_editor, priority, group: 0 }, greedy(&prompt, 1)))
+            rig.submit(&standing(Standing { is_editor, priority, ..KEYSTROKE }, greedy(&prompt, 1)))
         })
         .collect();
     while let Some(best) = clients.pop() {

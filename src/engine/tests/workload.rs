@@ -49,6 +49,7 @@ impl Workload {
                 is_editor: self.random.usize(..3) == 0,
                 priority: self.among([0, 0, 0, 1, 7]),
                 group: self.among([0, 0, 1, 2]),
+                sender: 1,
             },
         }
     }

@@ -238,6 +238,7 @@ fn interruptibly<T: Send>(
     turn: &Turn,
     work: impl FnOnce(&Interrupt) -> Result<T, Error> + Send,
 ) -> Result<T, Error> {
+    turn.check_wanted()?;
     let (interrupt, (sender, result)) = (&Interrupt::default(), crossbeam_channel::bounded(1));
     thread::scope(|scope| {
         let compiler =
