@@ -247,7 +247,7 @@ def test_each_dialects_own_field_constrains_its_answer(tiny, route, fields):
 @pytest.mark.parametrize(
     ("fields", "param", "cause"),
     [
-        ({"json_schema": {"not": {}, "type": "object"}}, "json_schema", "not"),
+        ({"json_schema": {"not": ONE, "type": "object"}}, "json_schema", "not"),
         ({"grammar": "root ::= (a"}, "grammar", "line 1"),
         ({"regex": "a", "grammar": "root ::= ."}, "regex", "combined with grammar"),
         ({"response_format": {"type": "structural_tag"}}, "response_format.type", "json_schema"),

@@ -41,8 +41,11 @@ const DEPENDENT: [(&[&str], &[&str]); 3] = [
     (&["then", "else"], &["if"]),
     (&["minContains", "maxContains"], &["contains"]),
 ];
-/// Zod's pattern for an email address begins with two look-aheads, which the format already implies.
-const NO_STRAY_DOTS: &str = r"^(?!\.)(?!.*\.\.)";
+/// Zod's patterns for these formats begin with look-aheads, which the compiler does not have. The
+/// format itself implies the one for an email address, and all of the pattern for a duration.
+const ZOD_EMAIL: &str = r"^(?!\.)(?!.*\.\.)";
+const ZOD_DURATION: &str = r"^P(?:(\d+W)|(?!.*W)(?=\d|T\d)";
+const ZOD_HOSTNAME: &str = r"^(?=.{1,253}\.?$)";
 /// Restating a map copies the schema of its values for each key, up to this much in all.
 const MOST_COPIED_BYTES: usize = 32 << 10;
 
@@ -90,6 +93,10 @@ pub fn normalise(schema: &mut Value) {
 
 fn restate(schema: &mut Value, may_copy: &mut usize) {
     subschemas(schema).for_each(|schema| restate(schema, may_copy));
+    // This is how Zod says that no value is allowed.
+    if schema.get("not").is_some_and(allows_all) {
+        *schema = false.into();
+    }
     let Value::Object(keywords) = schema else { return };
     keywords.retain(|keyword, value| !limits_nothing(keyword, value));
     for (dependent, needed) in DEPENDENT {
@@ -100,15 +107,23 @@ fn restate(schema: &mut Value, may_copy: &mut usize) {
     restate_format(keywords);
     restate_property_names(keywords, may_copy);
     require_discriminator(keywords);
+    restate_nullable(keywords);
+}
+
+fn allows_all(schema: &Value) -> bool {
+    schema == true || is_empty(schema)
+}
+
+fn is_empty(value: &Value) -> bool {
+    value.as_object().is_some_and(Map::is_empty)
 }
 
 fn limits_nothing(keyword: &str, value: &Value) -> bool {
-    let is_empty = value.as_object().is_some_and(Map::is_empty);
     match keyword {
         "uniqueItems" | "not" => value == false,
-        "propertyNames" => value == true || is_empty || *value == json!({"type": "string"}),
-        "unevaluatedProperties" | "unevaluatedItems" => value == true || is_empty,
-        "dependencies" | "dependentRequired" | "dependentSchemas" => is_empty,
+        "propertyNames" => allows_all(value) || *value == json!({"type": "string"}),
+        "unevaluatedProperties" | "unevaluatedItems" => allows_all(value),
+        "dependencies" | "dependentRequired" | "dependentSchemas" => is_empty(value),
         _ => is_annotation(keyword),
     }
 }
@@ -121,9 +136,15 @@ fn restate_format(keywords: &mut Map<String, Value>) {
         (Some(version @ ("1" | "3" | "4" | "5" | "6" | "7" | "8")), None) => {
             Some(("uuid", format!("^.{{14}}{version}.{{4}}[89ab]")))
         }
-        (_, Some(pattern)) if format == "email" => {
-            pattern.strip_prefix(NO_STRAY_DOTS).map(|rest| ("email", format!("^{rest}")))
-        }
+        (_, Some(pattern)) => match format {
+            "email" => pattern.strip_prefix(ZOD_EMAIL).map(|rest| ("email", format!("^{rest}"))),
+            "duration" if pattern.starts_with(ZOD_DURATION) => Some(("duration", "^P".into())),
+            // The rest of that pattern says what the format does.
+            "hostname" if pattern.starts_with(ZOD_HOSTNAME) => {
+                Some(("hostname", "^.{1,253}$".into()))
+            }
+            _ => None,
+        },
         _ => None,
     };
     if let Some((format, pattern)) = restated {
@@ -133,10 +154,42 @@ fn restate_format(keywords: &mut Map<String, Value>) {
     }
 }
 
-/// A map whose keys come from a list, or match a pattern, is an object with just such properties.
+/// OpenAPI's `nullable`, which the `openai` package writes for Zod 3, adds null to what is allowed.
+fn restate_nullable(keywords: &mut Map<String, Value>) {
+    if keywords.shift_remove("nullable") != Some(true.into()) {
+        return;
+    }
+    let add = |list: &mut Value, item: Value| match list {
+        Value::Array(items) if items.contains(&item) => {}
+        Value::Array(items) => items.push(item),
+        single if *single == item => {}
+        single => *single = json!([single.take(), item]),
+    };
+    // The other keywords stay where they are, since references may point into them.
+    let mut apart = Map::new();
+    for keyword in ["$ref", "const", "allOf", "anyOf", "oneOf"] {
+        apart.extend(keywords.shift_remove_entry(keyword));
+    }
+    if !apart.is_empty() {
+        keywords.insert("anyOf".into(), json!([apart, {"type": "null"}]));
+    }
+    for (keyword, null) in [("type", "null".into()), ("enum", Value::Null)] {
+        if let Some(list) = keywords.get_mut(keyword) {
+            add(list, null);
+        }
+    }
+}
+
+/// A map whose keys come from a list, match a pattern or have certain lengths is an object with just
+/// such properties.
 fn restate_property_names(keywords: &mut Map<String, Value>, may_copy: &mut usize) {
     let Some(Value::Object(mut names)) = keywords.get("propertyNames").cloned() else { return };
     names.retain(|keyword, value| !(keyword == "type" && value == "string"));
+    if !names.is_empty() && names.keys().all(|key| key == "minLength" || key == "maxLength") {
+        let least = names.get("minLength").map_or("0".into(), Value::to_string);
+        let most = names.get("maxLength").map(Value::to_string).unwrap_or_default();
+        names = Map::from_iter([("pattern".into(), format!("^(?s:.){{{least},{most}}}$").into())]);
+    }
     if names.len() != 1
         || ["properties", "patternProperties"].iter().any(|key| keywords.contains_key(*key))
     {

@@ -228,6 +228,11 @@ fn schemas_from_pydantic_and_zod_are_enforced() {
         "oneOf": [{"$ref": "#/$defs/Cat"}, {"$ref": "#/$defs/Dog"}],
     });
     let email = json!({"type": "string", "format": "email", "pattern": r"^(?!\.)(?!.*\.\.)[a-z.]+@[a-z.]+$"});
+    let looking_ahead = |format: &str, pattern: &str| json!({"type": "string", "format": format, "pattern": pattern});
+    let duration =
+        looking_ahead("duration", r"^P(?:(\d+W)|(?!.*W)(?=\d|T\d)(\d+Y)?(\d+M)?(\d+D)?)$");
+    let hostname = looking_ahead("hostname", r"^(?=.{1,253}\.?$)[a-zA-Z0-9][-.a-zA-Z0-9]*$");
+    let long_name = format!(r#""{}a""#, "a.".repeat(127));
     let uuid = |version: u8| format!(r#""123e4567-e89b-{version}2d3-a456-426614174000""#);
     let described = ["path", "binary", "password", "ipvanyaddress", "regex"]
         .map(|format| (string(format), r#""a""#, "1"));
@@ -237,6 +242,12 @@ fn schemas_from_pydantic_and_zod_are_enforced() {
         (map(json!({"type": "string"})), r#"{"a": 1}"#, r#"{"a": "b"}"#),
         (map(json!({"enum": ["a", "b"]})), r#"{"b": 1}"#, r#"{"c": 1}"#),
         (map(json!({"type": "string", "pattern": "^a"})), r#"{"ab": 1}"#, r#"{"b": 1}"#),
+        (map(json!({"type": "string", "minLength": 1})), r#"{"a": 1}"#, r#"{"": 1}"#),
+        (map(json!({"maxLength": 2})), r#"{"ab": 1}"#, r#"{"abc": 1}"#),
+        (duration, r#""P2D""#, r#""P""#),
+        (hostname, r#""a.example""#, &*long_name),
+        (json!({"anyOf": [{"not": {}}, {"type": "string"}]}), r#""a""#, "1"),
+        (json!({"type": "integer", "minimum": 1, "nullable": true}), "null", "0"),
         (pets, r#"{"kind": "dog"}"#, "{}"),
         (
             json!({"type": "array", "uniqueItems": false, "deprecated": true, "maxContains": 0}),

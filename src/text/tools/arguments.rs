@@ -20,7 +20,7 @@ impl Types {
     pub const NULL: Self = Self(1);
     const BOOLEAN: Self = Self(2);
     const INTEGER: Self = Self(4);
-    const NUMBER: Self = Self(4 | 8);
+    pub const NUMBER: Self = Self(4 | 8);
     pub const STRING: Self = Self(16);
     pub const ARRAY: Self = Self(32);
     pub const OBJECT: Self = Self(64);
@@ -117,8 +117,11 @@ impl<'s> Arguments<'s> {
             .get("parameters")
             .filter(|given| given.as_object().is_some_and(|map| !map.is_empty()));
         let mut root = given.cloned().unwrap_or_else(|| json!({"properties": {}}));
-        root["type"] = "object".into();
         normalise(&mut root);
+        if !root.is_object() {
+            root = json!({"properties": {}});
+        }
+        root["type"] = "object".into();
         let is_whole = root["properties"].as_object().is_some_and(|listed| {
             list(&root["required"])
                 .iter()

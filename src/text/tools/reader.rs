@@ -35,13 +35,13 @@ impl CallPart {
 #[derive(Clone)]
 pub struct CallReader {
     format: &'static CallFormat,
-    /// Each tagged argument that may be a string, by its tool's name and its key.
-    readings: Arc<HashMap<(String, String), Reading>>,
+    /// Each tagged argument, by its tool's name and its key. Those that are not listed have no key.
+    readings: Arc<HashMap<(String, Option<String>), Reading>>,
     place: Place,
     /// How many calls have begun.
     count: usize,
     /// The name of the last tool, and the key of its last tagged argument.
-    argument: (String, String),
+    argument: (String, Option<String>),
 }
 
 #[derive(Clone, Copy)]
@@ -72,10 +72,8 @@ impl CallReader {
             let arguments = Arguments::of(tool, &steps);
             // If this fails, so does the grammar, and no reply is read.
             for parameter in tagged::parameters(&arguments).unwrap_or_default() {
-                let reading = parameter.reading(tool.is_strict());
-                if reading.types.has(Types::STRING) {
-                    readings.insert((tool.name.clone(), parameter.key.into()), reading);
-                }
+                let argument = (tool.name.clone(), parameter.key.map(str::to_owned));
+                readings.insert(argument, parameter.reading(tool.is_strict()));
             }
         }
         let place = Place::Before(format.before_name);
@@ -170,8 +168,12 @@ impl CallReader {
         let splits =
             [(tags.before_text, true), (tags.before_json, false)].into_iter().filter_map(split);
         let ((key, rest), is_text) = splits.min_by_key(|((key, _), _)| key.len())?;
-        self.argument.1 = key.into();
-        let (quote, next) = match self.readings.get(&self.argument).filter(|_| is_text) {
+        self.argument.1 = Some(key.into());
+        if !self.readings.contains_key(&self.argument) {
+            self.argument.1 = None;
+        }
+        let may_be_string = |reading: &&Reading| is_text && reading.types.has(Types::STRING);
+        let (quote, next) = match self.readings.get(&self.argument).filter(may_be_string) {
             Some(reading) if reading.types != Types::STRING && !tags.name_the_type() => {
                 ("", Place::Undecided)
             }

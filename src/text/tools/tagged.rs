@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use serde_json::Value;
 
 use super::ArgumentTags;
-use super::arguments::{Arguments, Branch, Conjunction, Types, choices};
+use super::arguments::{Arguments, Branch, Conjunction, Types, choices, for_unlisted};
 use super::lark::Member;
 use super::values::{Enforcement, Values, limits};
 use crate::generation::Error;
@@ -13,12 +13,15 @@ use crate::text::grammar::{ANY_TEXT, quoted};
 
 /// Templates write these in Python's way, and so models do.
 const PYTHON_WORDS: [(&str, &str); 3] = [("None", "null"), ("True", "true"), ("False", "false")];
+const ANY_KEY: &str = r#"/[^<>"\n]+/"#;
 /// A longer value is a string, unless it is an array or an object.
 pub const MAX_SCALAR_BYTES: usize = 64;
 
 /// One argument of a tool.
+#[derive(Default)]
 pub struct Parameter<'a> {
-    pub key: &'a str,
+    /// With `None`, it stands for every argument that the schema does not list.
+    pub key: Option<&'a str>,
     is_required: bool,
     /// Its schemas in each of the tool's branches that lists it.
     schemas: Vec<Conjunction<'a>>,
@@ -40,13 +43,7 @@ pub fn parameters<'a>(arguments: &'a Arguments) -> Result<Vec<Parameter<'a>>, Er
     for branch in &branches {
         for property in arguments.properties(branch)? {
             let (index, required_by) = found.entry(property.key).or_insert_with(|| {
-                let (schemas, branches) = Default::default();
-                parameters.push(Parameter {
-                    key: property.key,
-                    is_required: false,
-                    schemas,
-                    branches,
-                });
+                parameters.push(Parameter { key: Some(property.key), ..Parameter::default() });
                 (parameters.len() - 1, 0)
             });
             *required_by += usize::from(property.is_required);
@@ -56,33 +53,56 @@ pub fn parameters<'a>(arguments: &'a Arguments) -> Result<Vec<Parameter<'a>>, Er
             parameter.schemas.push(property.schemas);
         }
     }
-    parameters.retain(|parameter| !parameter.branches.is_empty());
+    // A tool takes other arguments if it says so, or if it lists none and is not closed.
+    let mut unlisted = Parameter::default();
+    for Branch { parts, .. } in &branches {
+        let schemas: Conjunction = parts.iter().filter_map(|part| for_unlisted(part)).collect();
+        let has_patterns = parts.iter().any(|part| part.get("patternProperties").is_some());
+        if !has_patterns && (!schemas.is_empty() || parameters.is_empty()) {
+            unlisted.branches.extend(arguments.branches(&schemas)?);
+            unlisted.schemas.push(schemas);
+        }
+    }
+    parameters.push(unlisted);
     Ok(parameters)
 }
 
 /// Gives an expression for all of a tool's arguments.
 pub fn rule(values: &mut Values<'_>, tags: &ArgumentTags) -> Result<String, Error> {
     let end = quoted(&format!("{}{}", tags.padding, tags.end));
-    let mut members = Vec::new();
-    for parameter in parameters(values.arguments)? {
-        let head = |before| quoted(&format!("{}{}{before}", tags.before_key, parameter.key));
+    let (mut members, mut other) = (Vec::new(), None);
+    let parameters = parameters(values.arguments)?;
+    for parameter in parameters.iter().filter(|parameter| !parameter.branches.is_empty()) {
+        let mut head = |before: &str| match parameter.key {
+            Some(key) => Ok(quoted(&format!("{}{key}{before}", tags.before_key))),
+            None => {
+                let listed = parameters.iter().filter_map(|parameter| parameter.key);
+                let listed = Vec::from_iter(listed.chain([""]).map(quoted)).join(" | ");
+                let (before_key, before) = (quoted(tags.before_key), quoted(before));
+                values.lark.terminal(format!("{before_key} ({ANY_KEY} & ~({listed})) {before}"))
+            }
+        };
+        let (text_head, json_head) = (head(tags.before_text)?, head(tags.before_json)?);
         let mut options = Vec::new();
         if parameter.types().has(Types::STRING) {
             let text = parameter.text_rule(tags, values.enforcement);
             values.arguments.steps.add(text.len() / 8)?;
-            options.push(format!("{} {}", head(tags.before_text), values.lark.lazy_rule(text)?));
+            options.push(format!("{text_head} {}", values.lark.lazy_rule(text)?));
         }
         let others =
             if options.is_empty() { Types::ALL } else { Types::ALL.without(Types::STRING) };
         for schemas in &parameter.schemas {
             let json = values.rule(schemas, others)?;
-            options.extend(json.map(|json| format!("{} {json} {end}", head(tags.before_json))));
+            options.extend(json.map(|json| format!("{json_head} {json} {end}")));
         }
         options.dedup();
         let rule = format!(r#"({}) "\n""#, options.join(" | "));
-        members.push(Member { rule, is_required: parameter.is_required });
+        match parameter.key {
+            Some(_) => members.push(Member { rule, is_required: parameter.is_required }),
+            None => other = Some(rule),
+        }
     }
-    values.lark.any_order(members, None, "")
+    values.lark.any_order(members, other, "")
 }
 
 impl Parameter<'_> {
@@ -199,13 +219,37 @@ fn string_limits(part: &Value) -> Vec<String> {
         limits.push(format!("/(?s:.){{{},{most}}}/", least.unwrap_or(0)));
     }
     if let Some(pattern) = part["pattern"].as_str() {
-        // A schema's pattern may match anywhere, unless it is anchored.
-        let side = |is_anchored| if is_anchored { "" } else { ANY_TEXT };
-        let inner = pattern.strip_prefix('^').unwrap_or(pattern);
-        let inner = inner.strip_suffix('$').filter(|rest| !rest.ends_with('\\')).unwrap_or(inner);
-        let inner = llguidance::regex_to_lark(inner, "dw");
-        let (before, after) = (side(pattern.starts_with('^')), side(pattern.ends_with('$')));
-        limits.push(format!("({before} /{inner}/ {after})"));
+        let options: Vec<String> = alternatives(pattern).into_iter().map(searched).collect();
+        limits.push(format!("({})", options.join(" | ")));
     }
     limits
+}
+
+/// An expression for the strings in which `pattern` matches: anywhere, unless it is anchored.
+fn searched(pattern: &str) -> String {
+    let (before, inner) = pattern.strip_prefix('^').map_or((ANY_TEXT, pattern), |rest| ("", rest));
+    let is_unescaped =
+        |rest: &&str| (rest.len() - rest.trim_end_matches('\\').len()).is_multiple_of(2);
+    let anchored = inner.strip_suffix('$').filter(is_unescaped);
+    let (inner, after) = anchored.map_or((inner, ANY_TEXT), |rest| (rest, ""));
+    format!("({before} /(?:{})/ {after})", llguidance::regex_to_lark(inner, "dw"))
+}
+
+/// Splits a pattern at each `|` outside its groups and classes, since each part has its own anchors.
+fn alternatives(pattern: &str) -> Vec<&str> {
+    let (mut depth, mut in_class, mut is_escaped) = (0, false, false);
+    let is_divider = |character| {
+        match character {
+            _ if is_escaped => is_escaped = false,
+            '\\' => is_escaped = true,
+            '[' | ']' => in_class = character == '[',
+            _ if in_class => {}
+            '(' => depth += 1,
+            ')' => depth -= 1,
+            _ => return character == '|' && depth == 0,
+        }
+        false
+    };
+    // A flag such as `(?i)` holds for the alternatives after it too.
+    if pattern.starts_with("(?i)") { vec![pattern] } else { pattern.split(is_divider).collect() }
 }

@@ -15,6 +15,9 @@ use crate::text::grammar::schema::{LIMITING, subschemas};
 use crate::text::grammar::{json_rule, quoted};
 
 const ANY_KEY: &str = r#"/"([^"\\\x00-\x1F\x7F]|\\["\\bfnrt]|\\u[0-9a-cA-CefEF][0-9a-fA-F]{3})*"/"#;
+/// Numbers with an exponent that lie between 0 and 1, and those that are at least 10.
+const SMALL_NUMBER: &str = r"/[1-9](\.[0-9]+)?[eE]-(0?[1-9]|[1-9][0-9])/";
+const LARGE_NUMBER: &str = r"/[1-9](\.[0-9]+)?[eE]\+?(0?[1-9]|[1-9][0-9])/";
 /// These limit an object's or an array's parts in ways that are not spelled out here.
 const DELEGATED: [&str; 4] = ["patternProperties", "minProperties", "maxProperties", "prefixItems"];
 /// For a strict tool, the compiler must enforce these too, or else refuse them.
@@ -95,9 +98,10 @@ impl<'a> Values<'a> {
         branches.iter_mut().for_each(|branch| branch.types = branch.types.and(types));
         branches.retain(|branch| branch.types != Types::NONE);
         let mut options = Vec::new();
-        if self.is_delegated(&branches) {
-            options.push(self.delegated(&schemas, types)?);
-        } else {
+        if self.needs_compiler(&branches) {
+            options.extend(self.delegated(&schemas, types)?);
+        }
+        if options.is_empty() {
             branches.iter().try_for_each(|branch| self.add_options(branch, &mut options))?;
         }
         let name = if options.len() > 1 {
@@ -109,29 +113,26 @@ impl<'a> Values<'a> {
         Ok(name)
     }
 
-    fn is_delegated(&self, branches: &[Branch]) -> bool {
+    fn needs_compiler(&self, branches: &[Branch]) -> bool {
         let parts = || branches.iter().flat_map(|branch| &branch.parts);
         let has = |keywords: &[&str]| parts().any(|part| has_any(part, keywords));
-        let needs_compiler = has(&DELEGATED) || parts().any(|part| part["items"].is_array());
+        let is_beyond_rules = has(&DELEGATED) || parts().any(|part| part["items"].is_array());
         match self.enforcement {
             Enforcement::Strict => {
                 let is_foreign = |part: &&Value| {
                     part.get("$ref").is_some() && self.arguments.target(part).is_none()
                 };
-                needs_compiler || has(&DELEGATED_IF_STRICT) || parts().any(is_foreign)
+                is_beyond_rules || has(&DELEGATED_IF_STRICT) || parts().any(is_foreign)
             }
-            // Losing an argument to the order would be worse than passing over those keywords.
-            Enforcement::Lenient => {
-                needs_compiler
-                    && parts()
-                        .all(|part| part["properties"].as_object().is_none_or(|map| map.len() < 2))
-            }
+            Enforcement::Lenient => is_beyond_rules,
             Enforcement::TypesOnly => false,
         }
     }
 
-    /// Gives the compiler `schemas` whole, with a copy of just what they refer to.
-    fn delegated(&mut self, schemas: &[&'a Value], types: Types) -> Result<String, Error> {
+    /// Gives the compiler `schemas` whole, with a copy of just what they refer to. It gives `None`
+    /// if that would fix the order of some properties in a tool that is not strict, since losing
+    /// an argument is worse than passing over a keyword.
+    fn delegated(&mut self, schemas: &[&'a Value], types: Types) -> Result<Option<String>, Error> {
         let (mut originals, mut copies) = (schemas.to_vec(), Map::new());
         let mut indices: HashMap<*const Value, usize> = HashMap::new();
         while let Some(original) = originals.get(copies.len()) {
@@ -139,6 +140,11 @@ impl<'a> Values<'a> {
             self.arguments.steps.add(copy.to_string().len() / 4)?;
             let mut due = vec![&mut copy];
             while let Some(schema) = due.pop() {
+                let has_order = schema.get("properties").and_then(Value::as_object);
+                let has_order = has_order.is_some_and(|properties| properties.len() > 1);
+                if has_order && self.enforcement != Enforcement::Strict {
+                    return Ok(None);
+                }
                 if let Some(target) = self.arguments.target(schema) {
                     let index = *indices.entry(target).or_insert_with(|| {
                         originals.push(target);
@@ -160,7 +166,7 @@ impl<'a> Values<'a> {
         if types != Types::ALL {
             whole["type"] = types.names().collect();
         }
-        self.compiled(whole)
+        self.compiled(whole).map(Some)
     }
 
     fn compiled(&mut self, schema: Value) -> Result<String, Error> {
@@ -191,6 +197,11 @@ impl<'a> Values<'a> {
             let mut schema = json!({"type": Value::from_iter(others.names())});
             let limits = branch.parts.iter().filter(|_| is_exact).map(|part| limits(part));
             let limits: Vec<_> = limits.filter(|limits| !limits.is_empty()).collect();
+            if others.has(Types::NUMBER) {
+                for regex in with_exponents(&limits) {
+                    options.push(self.lark.terminal(regex.into())?);
+                }
+            }
             if !limits.is_empty() {
                 schema["allOf"] = limits.into();
             }
@@ -247,6 +258,26 @@ impl<'a> Values<'a> {
 pub fn limits(part: &Value) -> Map<String, Value> {
     let keywords = LIMITING.iter().filter(|keyword| **keyword != "type");
     keywords.filter_map(|&keyword| Some((keyword.into(), part.get(keyword)?.clone()))).collect()
+}
+
+/// The compiler allows no exponent in a number that has bounds, so a model's `1e-6` would end as `1`.
+/// This gives expressions for the positive numbers with exponents that are surely within `limits`.
+fn with_exponents(limits: &[Map<String, Value>]) -> Vec<&'static str> {
+    let given = |keywords: &'static [&'static str]| {
+        limits.iter().flat_map(move |part| keywords.iter().filter_map(|&key| part.get(key)))
+    };
+    let lower = || given(&["minimum", "exclusiveMinimum"]).map(Value::as_f64);
+    let upper = || given(&["maximum", "exclusiveMaximum"]).map(Value::as_f64);
+    let is_bounded = lower().chain(upper()).next().is_some();
+    let allows_small = lower().all(|bound| bound.is_some_and(|bound| bound <= 0.0))
+        && upper().all(|bound| bound.is_some_and(|bound| bound >= 1.0));
+    let allows_large =
+        lower().all(|bound| bound.is_some_and(|bound| bound <= 1.0)) && upper().next().is_none();
+    if !is_bounded || given(&["enum", "const", "multipleOf"]).next().is_some() {
+        return Vec::new();
+    }
+    let forms = [(allows_small, SMALL_NUMBER), (allows_large, LARGE_NUMBER)];
+    forms.into_iter().filter(|(is_allowed, _)| *is_allowed).map(|(_, regex)| regex).collect()
 }
 
 fn has_any(part: &Value, keywords: &[&str]) -> bool {

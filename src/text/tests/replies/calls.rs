@@ -151,6 +151,60 @@ fn a_tagged_value_is_a_string_unless_it_is_another_that_its_schema_allows() {
 }
 
 #[test]
+fn a_value_that_its_schema_allows_is_never_changed() {
+    let (text, pair) = (json!({"type": "string"}), json!({"properties": {"a": {}, "b": {}}}));
+    let parameters = json!({
+        "properties": {
+            "note": {"type": "string", "nullable": true},
+            "mode": {"enum": ["r", "w"], "nullable": true},
+            "pair": {"allOf": [{"$ref": "#/$defs/pair"}], "nullable": true},
+            "rate": {"type": "number", "exclusiveMinimum": 0, "maximum": 1},
+            "size": {"type": "number", "minimum": 1},
+            "url": {"type": "string", "pattern": r"^https?://|[|(]\$|\.git$"},
+            "tuple": {"type": "array", "prefixItems": [{"$ref": "#/$defs/pair"}]},
+            "map": {"type": "object", "propertyNames": {"minLength": 1}, "additionalProperties": pair},
+        },
+        "additionalProperties": {"anyOf": [text, {"type": "integer"}]},
+        "$defs": {"pair": {"type": "object", "properties": {"a": text, "b": text}}},
+    });
+    let [plain, tagged] =
+        [json_call(""), tagged_call(&[])].map(|call| Bench::new(&call, &parameters, false));
+    for (key, value, is_allowed) in [
+        ("note", "null", true),
+        ("mode", "null", true),
+        ("mode", r#""x""#, false),
+        ("pair", "null", true),
+        ("pair", "1", false),
+        ("rate", "1e-05", true),
+        ("rate", "0.5", true),
+        ("rate", "1", true),
+        ("rate", "1e5", false),
+        ("size", "2.5E+9", true),
+        ("size", "1e-5", false),
+        ("url", r#""https://a""#, true),
+        ("url", r#""a.git""#, true),
+        ("url", r#""a|$b""#, true),
+        ("url", r#""a.git https://a""#, false),
+        ("tuple", r#"[{"b": "1", "a": "2"}]"#, true),
+        ("map", r#"{"k": {"b": 1, "a": 2}}"#, true),
+        ("notes", r#""1.2.3""#, true),
+        ("not", "7", true),
+    ] {
+        let parsed: Value = value.parse().unwrap();
+        let meant = is_allowed.then(|| json!({key: parsed}));
+        let call = json_call(&format!(r#"{{"{key}": {value}}}"#));
+        assert_eq!(plain.arguments(&call), meant, "{call}");
+        let call = tagged_call(&[(key, parsed.as_str().unwrap_or(value))]);
+        assert_eq!(tagged.arguments(&call), meant, "{call}");
+    }
+    let call = tagged_call(&[("a", "x"), ("b", "[2]")]);
+    let arguments = |parameters| Bench::new(&call, &parameters, false).arguments(&call);
+    assert_eq!(arguments(json!({"type": "object"})), Some(json!({"a": "x", "b": [2]})));
+    assert_eq!(arguments(json!({"properties": {"a": {}}})), None);
+    assert_eq!(arguments(json!({})), None);
+}
+
+#[test]
 fn a_tagged_call_needs_no_opener_and_keeps_its_text_when_it_is_cut() {
     let parameters = json!({"properties": {"path": {"type": "string"}}});
     let bench = Bench::new(&tagged_call(&[]), &parameters, false);
