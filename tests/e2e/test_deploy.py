@@ -58,6 +58,11 @@ def compose(file, tmp_path, *more, **settings):
     return json.loads(output(*command, env={}))["services"]
 
 
+def test_the_archive_has_the_upgrade_steps_that_its_manual_links_to(unpacked):
+    assert "(../CHANGELOG.md)" in (unpacked / "docs/triton.md").read_text()
+    assert "Upgrading" in (unpacked / "CHANGELOG.md").read_text()
+
+
 def test_the_library_needs_only_what_the_image_has(unpacked):
     for file in ["bin/wingbeat", "backends/fastertransformer/libtriton_fastertransformer.so"]:
         headers = output("readelf", "--dynamic", "--version-info", unpacked / file)

@@ -8,7 +8,7 @@ import stat
 from pathlib import Path
 
 import pytest
-from servers import ROOT, serve
+from servers import ROOT, serve, triton
 from wire import COMPLETIONS, ENDLESS, begin, call, eventually
 
 BODY = {"prompt": "def", "max_tokens": 1}
@@ -64,6 +64,12 @@ def test_with_no_key_every_route_checks_the_host(keyless):
     for hosts, status in [(allowed, 200), (refused, 403)]:
         for host in hosts.split():
             assert call(keyless, "/v1/models", None, {"Host": host}).status == status, host
+
+
+def test_the_triton_script_keeps_each_of_several_allowed_hosts(tiny_flags):
+    with triton(*tiny_flags, "--allow-host", "a.example", "--allow-host=b.example") as server:
+        replies = [call(server, "/v1/models", None, {"Host": f"{it}.example"}) for it in "abc"]
+    assert [reply.status for reply in replies] == [200, 200, 403]
 
 
 def test_clients_at_different_addresses_share_no_cache(tiny):
