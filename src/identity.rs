@@ -6,7 +6,7 @@ use ring::digest::{SHA256, digest};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-/// A hash of a model's config, and of the sizes and evenly spread samples of its weight files. It
+/// A hash of a model's config, the sizes of its weight files, and samples of its tensors. It
 /// does not depend on where the files are. Proxies and backends of different releases compare it,
 /// so the way it is computed must never change.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -7,9 +7,9 @@ use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 
-use crate::model::{is_gguf, pbtxt};
+use crate::model::{is_gguf, local_path, pbtxt};
 use crate::model_list::name_and_source;
 use crate::wire::STREAMING_SUFFIX;
 
@@ -46,8 +46,8 @@ impl ModelFolder {
 
     /// Gives `None` if neither the version's folder nor the config has a model.
     pub fn source(&self) -> Option<String> {
-        let versions = self.own_and_unary().map(|folder| folder.join(self.version.to_string()));
-        let mut places = versions.flat_map(|version| [version.join(&self.filename), version]);
+        let mut places =
+            self.versions().flat_map(|version| [version.join(&self.filename), version]);
         let path = match places.find(|place| is_checkpoint(place)) {
             Some(place) => place,
             None => {
@@ -58,6 +58,28 @@ impl ModelFolder {
             }
         };
         Some(PathBuf::from_iter(path.components()).to_string_lossy().into())
+    }
+
+    /// Fails if serving `source` would pass over a checkpoint in a subfolder of the version's folder,
+    /// which is where `cp -r` puts one if the version's folder already exists.
+    pub fn check_for_misplaced_checkpoint(&self, source: &str) -> Result<()> {
+        let source = local_path(source).canonicalize().ok();
+        let holds_source = |folder: &PathBuf| {
+            let both = source.as_ref().zip(folder.canonicalize().ok());
+            both.is_some_and(|(source, folder)| source.starts_with(folder))
+        };
+        let inside = self.versions().flat_map(|version| entries(&version));
+        let nested = Vec::from_iter(inside.filter(|path| is_checkpoint(path)));
+        let is_served = self.versions().chain(nested.clone()).any(|folder| holds_source(&folder));
+        match nested.first() {
+            Some(unused) if !is_served => bail!(
+                "{} holds a checkpoint, but other weights would be served as version {}; move its \
+                 files up one folder, name it in default_model_filename, or remove it",
+                unused.display(),
+                self.version
+            ),
+            _ => Ok(()),
+        }
     }
 
     /// The name and the source in the parameter `model`.
@@ -74,6 +96,10 @@ impl ModelFolder {
     pub fn version_has_files(&self) -> bool {
         let is_hidden = |name: &OsStr| name.as_encoded_bytes().starts_with(b".");
         entries(&self.version_path()).any(|path| !path.file_name().is_some_and(is_hidden))
+    }
+
+    fn versions(&self) -> impl Iterator<Item = PathBuf> {
+        self.own_and_unary().map(|folder| folder.join(self.version.to_string()))
     }
 
     fn own_and_unary(&self) -> impl Iterator<Item = PathBuf> {
@@ -111,7 +137,7 @@ pub fn holds_only_its_config(path: &Path) -> bool {
     entries(path).chain(entries(&version)).all(|each| each == version || each == path.join(CONFIG))
 }
 
-fn entries(folder: &Path) -> impl Iterator<Item = PathBuf> {
+fn entries(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
     std::fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
 }
 

@@ -73,13 +73,20 @@ pub fn run(arguments: Arguments) -> Result<()> {
 
 /// The configs of models that an earlier `init` wrote there, and that `configs` no longer has.
 fn dropped(repository: &Path, configs: &[(PathBuf, String)]) -> Vec<PathBuf> {
+    let mut paths = other_configs(repository);
+    paths.retain(|path| configs.iter().all(|(kept, _)| kept != path));
+    paths
+}
+
+/// The configs that an earlier `init` wrote there for the models after the first.
+fn other_configs(repository: &Path) -> Vec<PathBuf> {
     let config = |name: &str| repository.join(name).join("config.pbtxt");
     let earlier = read_text(&config(UNARY_MODEL)).and_then(|text| pbtxt::parameters(&text));
     let others = earlier.ok().and_then(|mut flags| flags.remove(OTHER_MODELS)).unwrap_or_default();
     let names = others.split(',').map(str::trim);
     let names = names.filter(|name| !name.is_empty() && !name.contains('/') && *name != "..");
     let paths = names.flat_map(|name| [config(name), config(&format!("{name}{STREAMING_SUFFIX}"))]);
-    paths.filter(|path| path.is_file() && configs.iter().all(|(kept, _)| kept != path)).collect()
+    paths.filter(|path| path.is_file()).collect()
 }
 
 /// The name and the config of each Triton model. Each of ours has two, of which one streams.
@@ -124,7 +131,7 @@ fn upgrade_configs(repository: &Path) -> Result<()> {
     let paths =
         [UNARY_MODEL, STREAMING_MODEL].map(|name| repository.join(name).join("config.pbtxt"));
     ensure!(paths.iter().any(|path| path.exists()), "there is no {}", paths[0].display());
-    for path in paths.iter().filter(|path| path.exists()) {
+    for path in paths.iter().chain(&other_configs(repository)).filter(|path| path.exists()) {
         let (present, shown) = (read_text(path)?, path.display());
         let text = config::upgrade(&present).with_context(|| format!("{shown} is malformed"))?;
         if text == present {

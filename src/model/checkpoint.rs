@@ -11,7 +11,7 @@ use super::files::{Files, Place};
 use super::gguf::{self, Gguf, names};
 use super::hub::{Commit, HubName};
 use super::ollama::{self, OllamaModel};
-use super::store::{Method, Store, WeightFiles};
+use super::store::{Method, Store, WeightFile, WeightFiles};
 use super::{Card, Model, fauxpilot, fingerprint, read_json, rope, tokenizer};
 use crate::identity::{Fingerprint, HubSource, Identity};
 use crate::triton_folder;
@@ -41,8 +41,7 @@ impl Wanted {
 enum Form {
     Transformers,
     FauxPilot(fauxpilot::Folder),
-    /// With the paths of its parts.
-    Gguf(Gguf, Vec<PathBuf>),
+    Gguf(Gguf),
 }
 
 /// What `tokenizer.json` holds or would hold.
@@ -150,11 +149,7 @@ impl Checkpoint {
     }
 
     fn of_gguf(files: Files, parts: &[PathBuf]) -> Result<Self> {
-        Ok(Self {
-            form: Form::Gguf(Gguf::open(parts, &files.watch)?, parts.into()),
-            files,
-            ollama: None,
-        })
+        Ok(Self { form: Form::Gguf(Gguf::open(parts, &files.watch)?), files, ollama: None })
     }
 
     /// Such a folder holds no tokenizer.
@@ -164,12 +159,12 @@ impl Checkpoint {
 
     /// The local path of one of the checkpoint's files, if it has that file. A GGUF has no others.
     pub fn file(&self, name: &str) -> Result<Option<PathBuf>> {
-        if let Form::Gguf(..) = self.form { Ok(None) } else { self.files.get(name) }
+        if let Form::Gguf(_) = self.form { Ok(None) } else { self.files.get(name) }
     }
 
     pub fn tokenizer(&self) -> Result<Option<TokenizerJson>> {
         Ok(match (&self.form, self.file("tokenizer.json")?) {
-            (Form::Gguf(gguf, _), _) => Some(TokenizerJson::Built(gguf.tokenizer()?)),
+            (Form::Gguf(gguf), _) => Some(TokenizerJson::Built(gguf.tokenizer()?)),
             (_, Some(path)) => Some(TokenizerJson::File(path)),
             (Form::FauxPilot(_), None) => None,
             (Form::Transformers, None) => {
@@ -181,7 +176,7 @@ impl Checkpoint {
     /// What `tokenizer_config.json` holds or would hold, or null.
     pub fn tokenizer_config(&self) -> Result<Value> {
         match &self.form {
-            Form::Gguf(gguf, _) => gguf.tokenizer_config(),
+            Form::Gguf(gguf) => gguf.tokenizer_config(),
             _ => {
                 self.file("tokenizer_config.json")?.map_or(Ok(Value::Null), |path| read_json(&path))
             }
@@ -202,7 +197,7 @@ impl Checkpoint {
             Form::Transformers => read_json(&self.files.require("config.json")?)?,
             Form::FauxPilot(folder) => folder.config()?.into_json(),
             // Its config is in its header, and so is sampled with the weights.
-            Form::Gguf(..) => Value::Null,
+            Form::Gguf(_) => Value::Null,
         });
         // A repository of GGUFs holds several models, which only their weights tell apart.
         let hub = match (&self.files.place, &self.form) {
@@ -222,21 +217,19 @@ impl Checkpoint {
         })
     }
 
-    /// Whether the weights of both hold the same bytes, and have not changed since they were opened.
-    pub fn has_same_weights(&self, other: &Self) -> bool {
-        let both = self.weight_files().ok().zip(other.weight_files().ok());
-        both.is_some_and(|(own, others)| own.are_identical(&others))
-    }
-
-    /// Fails if any of them is not on this machine.
-    fn weight_files(&self) -> Result<WeightFiles> {
-        let paths = match &self.form {
-            Form::Transformers => Store::paths(&self.files)?,
-            Form::FauxPilot(folder) => folder.weight_paths()?,
-            Form::Gguf(_, parts) => parts.clone(),
-        };
-        let watched = paths.iter().map(|path| self.files.watch.add(path));
-        watched.collect::<Result<_>>().map(WeightFiles)
+    /// Fails if any of them is not on this machine, or is not whole.
+    pub fn weight_files(&self) -> Result<WeightFiles> {
+        match &self.form {
+            Form::Transformers => Store::weight_files(&self.files),
+            Form::FauxPilot(folder) => {
+                // Each file holds one tensor.
+                let open = |path: &PathBuf| {
+                    Ok(WeightFile { file: self.files.watch.add(path)?, tensor_starts: vec![0] })
+                };
+                folder.weight_paths()?.iter().map(open).collect::<Result<_>>().map(WeightFiles)
+            }
+            Form::Gguf(gguf) => Ok(gguf.parts.clone()),
+        }
     }
 
     pub fn card(&self) -> Result<Card> {
@@ -246,7 +239,7 @@ impl Checkpoint {
             Form::FauxPilot(folder) => {
                 Card::read(&folder.name().unwrap_or(name), &config, &self.files)
             }
-            Form::Gguf(gguf, _) => {
+            Form::Gguf(gguf) => {
                 let card = Card::read(&name, &config, &Files::new(Place::Alone(name.clone())))?;
                 let card = Card { sampling: gguf.sampling()?, ..card };
                 self.ollama.iter().try_fold(card, |card, model| model.add_settings(card))
@@ -275,7 +268,7 @@ impl Checkpoint {
         let store = match &self.form {
             Form::Transformers => Store::open(&self.files, &config)?,
             Form::FauxPilot(folder) => folder.store(&config, &self.files.watch)?,
-            Form::Gguf(gguf, _) => gguf.store(&config)?,
+            Form::Gguf(gguf) => gguf.store(&config)?,
         };
         family.build(&config, &store)
     }
@@ -304,7 +297,7 @@ impl Checkpoint {
             }
             Form::Transformers => Config::read(&self.files.require("config.json")?)?,
             Form::FauxPilot(folder) => folder.config()?,
-            Form::Gguf(gguf, _) => gguf.config()?,
+            Form::Gguf(gguf) => gguf.config()?,
         })
     }
 }

@@ -38,5 +38,6 @@ pub use layer::{
 pub use ollama::OllamaModel;
 pub use read::{read_json, read_text};
 pub use spec::{AttentionSpec, DeltaNetSpec, Pairing, QueryGrowth, Rope, Routing, Scoring, Spec};
+pub use store::WeightFiles;
 pub use tensor::{Coded, Dtype, Tensor};
 pub use weights::{Activation, Convert, Linear, Model, Norm, NormKind, Role};

@@ -183,6 +183,7 @@ impl BackendConfig {
             engine.name = None;
             engine.source = Some(path.to_str().context("the path is not UTF-8")?.into());
         }
+        folder.check_for_misplaced_checkpoint(engine.source())?;
         let streams = config["model_transaction_policy"]["decoupled"] == true;
         Ok(Self { engine, streams, start_token, end_token })
     }

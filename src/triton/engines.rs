@@ -12,7 +12,7 @@ use super::metrics;
 use super::owned_thread::OwnedThread;
 use crate::engine::Engine;
 use crate::identity::{Fingerprint, Identity};
-use crate::model::{Card, Checkpoint};
+use crate::model::{Card, Checkpoint, WeightFiles};
 use crate::options::EngineOptions;
 use crate::startup::{Started, start_engine};
 use crate::sync::lock;
@@ -30,7 +30,7 @@ pub struct SharedEngine {
     /// The fingerprint of the model's tokenizer, if it has one.
     pub tokenizer: Option<u64>,
     fingerprint: Fingerprint,
-    checkpoint: Checkpoint,
+    weights: WeightFiles,
     pub grammars: GrammarThreads,
     _metrics: OwnedThread<()>,
     _watch: Option<OwnedThread<()>>,
@@ -52,7 +52,7 @@ pub fn engine_for(options: &EngineOptions) -> Result<(Arc<SharedEngine>, Identit
         Some(shared.fingerprint) == identity.fingerprint
             && shared.tokenizer == tokenizer
             && shared.card == Card { name: shared.card.name.clone(), ..card.clone() }
-            && shared.checkpoint.has_same_weights(&checkpoint)
+            && checkpoint.weight_files().is_ok_and(|weights| weights.are_identical(&shared.weights))
     };
     let equal = engines.iter().filter(|(other, _)| *other == key);
     let live = equal.filter_map(|(_, engine)| engine.upgrade());
@@ -62,6 +62,7 @@ pub fn engine_for(options: &EngineOptions) -> Result<(Arc<SharedEngine>, Identit
     let Started { engine, editor_context, fingerprint } = start_engine(options, &checkpoint)?;
     // The weights may have been downloaded only just now.
     let identity = Identity { fingerprint: Some(fingerprint), ..identity };
+    let weights = checkpoint.weight_files()?;
     let engine = Arc::new(engine);
     let label = options.name().unwrap_or(&card.name).into();
     let _metrics = metrics::publish(Arc::clone(&engine), label, fingerprint)?;
@@ -74,7 +75,7 @@ pub fn engine_for(options: &EngineOptions) -> Result<(Arc<SharedEngine>, Identit
         editor_context,
         tokenizer,
         fingerprint,
-        checkpoint,
+        weights,
         grammars,
         _metrics,
         _watch,

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import shutil
 import subprocess
 import threading
@@ -235,6 +236,40 @@ def test_a_version_folder_with_no_usable_checkpoint_fails_to_load(tmp_path):
         bare_triton(repository=tmp_path).__enter__()
 
 
+def test_a_checkpoint_one_folder_too_deep_is_not_passed_over(folders, tmp_path):
+    """`cp -r B 1` puts it there, since `init` has made `1`."""
+    init(tmp_path, "--model", folders[0], *SMALL)
+    shutil.copytree(folders[1], tmp_path / UNARY / "1/B")
+    with pytest.raises(RuntimeError, match=r"1/B holds a checkpoint, but other weights"):
+        bare_triton(repository=tmp_path).__enter__()
+
+
+def test_a_change_to_one_small_tensor_of_a_large_file_is_noticed(tiny_model, tmp_path):
+    """A merged LoRA is like that. The file is so large that evenly spread samples miss it."""
+    base = shutil.copytree(tiny_model, tmp_path / "base")
+    data = (base / "model.safetensors").read_bytes()
+    start = 8 + int.from_bytes(data[:8], "little")
+    header, padding = json.loads(data[8:start]), 1 << 28
+    # Old checkpoints have this tensor, and the model does not read it.
+    offsets = [len(data) - start, len(data) - start + padding]
+    unread = {"dtype": "F32", "shape": [padding // 4], "data_offsets": offsets}
+    text = json.dumps(header | {"model.layers.0.self_attn.rotary_emb.inv_freq": unread}).encode()
+    small = len(text).to_bytes(8, "little") + text + data[start:]
+    (base / "model.safetensors").write_bytes(small)
+    merged = fine_tuned(base, tmp_path / "merged", "model.layers.1.self_attn.v_proj.weight")
+    for folder in (base, merged):
+        os.truncate(folder / "model.safetensors", len(small) + padding)
+    init(tmp_path / "models", "--model", base, *SMALL)
+    with triton("--repository", tmp_path / "models", "--", *EXPLICIT) as server:
+        before = answer(server)
+        with serve("--triton", server.grpc, "--model", merged, ready="/") as proxy:
+            assert before[0] in call(proxy, "/health").error(503)["message"]
+        (merged / "model.safetensors").rename(base / "model.safetensors")
+        reload(server)
+        after = answer(server)
+    assert before[0] != after[0] and before[1] != after[1]
+
+
 def test_a_fauxpilot_folder_may_have_a_second_version(tmp_path):
     shutil.copytree(oracle("fauxpilot") / "gptj-80-fp32-1gpu", tmp_path, dirs_exist_ok=True)
     shutil.copytree(tmp_path / UNARY / "1", tmp_path / UNARY / "2")
@@ -283,5 +318,8 @@ def test_a_teams_repository_and_config_file_from_0_1_0_still_serve(folders, righ
         assert answers(server) == expected
         with serve("--triton", server.grpc, "--config", config) as proxy:
             assert answers(proxy) == expected
+    init(repository, "--upgrade")
+    for file in stored.glob("*.pbtxt"):
+        assert "response_input_lengths" in (repository / file.stem / "config.pbtxt").read_text()
     # The command that wrote the repository needs no --force to write it again.
     init(repository, "--config", config)

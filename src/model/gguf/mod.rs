@@ -21,7 +21,7 @@ use serde_json::Value;
 use super::SamplingDefaults;
 use super::config::Config;
 use super::files::file_size;
-use super::store::{Entry, Store};
+use super::store::{Entry, Store, WeightFile, WeightFiles};
 use super::watch::Watch;
 use architectures::Architecture;
 pub use header::HEADER_BYTES;
@@ -34,6 +34,7 @@ pub struct Gguf {
     metadata: Config,
     /// By GGUF's names.
     weights: Weights,
+    pub parts: WeightFiles,
 }
 
 /// Refuses a file that could not be served, as far as its header tells. `start` need hold only the
@@ -60,6 +61,7 @@ impl Gguf {
     /// Reads the headers of all the parts. The first has the metadata.
     pub fn open(parts: &[PathBuf], watch: &Watch) -> Result<Self> {
         let (mut metadata, mut weights) = (None, Weights::new());
+        let mut files = Vec::new();
         for path in parts {
             let (source, failed) = (watch.add(path)?, || format!("cannot use {}", path.display()));
             file_size(path)?;
@@ -80,6 +82,8 @@ impl Gguf {
                     failed()
                 );
             }
+            let tensor_starts = header.tensors.iter().map(|listed| listed.start).collect();
+            files.push(WeightFile { file: source, tensor_starts });
         }
         let metadata = metadata.context("a GGUF has at least one part")?;
         ensure!(
@@ -89,7 +93,7 @@ impl Gguf {
                 "give a part under the name that it was published with, beside the others"
             )
         );
-        Ok(Self { metadata, weights })
+        Ok(Self { metadata, weights, parts: WeightFiles(files) })
     }
 
     /// What `config.json` would hold.

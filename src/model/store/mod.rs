@@ -22,7 +22,7 @@ use serde::Deserialize;
 pub use method::Method;
 pub use raw::{Element, tensor as raw_tensor};
 pub use scope::Scope;
-pub use weight_files::WeightFiles;
+pub use weight_files::{WeightFile, WeightFiles};
 
 use super::config::Config;
 use super::files::Files;
@@ -134,9 +134,18 @@ impl Store {
     }
 
     /// The files that `open` reads. This fails if one of them has yet to be downloaded.
-    pub fn paths(files: &Files) -> Result<Vec<PathBuf>> {
-        let found = |(name, _)| shards(files, name, Files::require_present).transpose();
-        FORMATS.into_iter().find_map(found).unwrap_or_else(|| Err(files.lacks("weights")))
+    pub fn weight_files(files: &Files) -> Result<WeightFiles> {
+        for (name, read) in FORMATS {
+            let Some(paths) = shards(files, name, Files::require_present)? else { continue };
+            let open = |path: &PathBuf| {
+                let file = files.watch.add(path)?;
+                let entries = file.read(|opened| read(opened, &file))?;
+                let starts = entries.into_iter().filter_map(|(_, entry)| Some(entry.raw?.start));
+                Ok(WeightFile { file, tensor_starts: starts.collect() })
+            };
+            return paths.iter().map(open).collect::<Result<_>>().map(WeightFiles);
+        }
+        Err(files.lacks("weights"))
     }
 
     pub fn root(&self) -> Scope<'_> {
