@@ -22,8 +22,11 @@ impl Caller {
     pub fn new(request: &Request, user: Option<Arc<User>>) -> Self {
         let header = request.headers().get_all("x-forwarded-for").iter().next_back();
         let last = header.and_then(|hops| hops.to_str().ok()?.rsplit(',').next()).map(str::trim);
-        // Some front ends add the client's port.
-        let parse = |text: &str| text.parse().or(text.parse().map(|it: SocketAddr| it.ip())).ok();
+        // Some front ends add the client's port, or put an IPv6 address in brackets.
+        let parse = |text: &str| {
+            let with_port = text.parse().map(|it: SocketAddr| it.ip());
+            text.trim_matches(['[', ']']).parse().or(with_port).ok()
+        };
         Self {
             user,
             peer: request.extensions().get::<SocketAddr>().map(|peer| peer.ip().to_canonical()),
@@ -39,22 +42,33 @@ impl Caller {
     /// The cache salt of a request that asks for the salt `asked`. Only one user's requests share
     /// it, or without a user, those from one address.
     pub fn salt(&self, asked: Vec<u8>) -> Vec<u8> {
-        match &self.user {
-            Some(user) => cache_salt(&user.name, &asked),
-            // No user's name has a space in it.
-            None => cache_salt(&format!("address {}", self.address()), &asked),
+        match (&self.user, self.forwarded_for) {
+            // A front end may be on another machine, or outside the server's container. A forged
+            // header only divides the cache of its sender's own address.
+            (None, Some(client)) if !self.peer.is_some_and(|peer| peer.is_loopback()) => {
+                cache_salt(&format!("{} for {client}", self.name()), &asked)
+            }
+            _ => cache_salt(&self.name(), &asked),
         }
     }
 
     /// A nonzero number for the user, or else the address. It is the same on every proxy.
     pub fn sender(&self) -> u64 {
-        bytemuck::pod_read_unaligned::<u64>(&self.salt(Vec::new())[1..9]) | 1
+        bytemuck::pod_read_unaligned::<u64>(&cache_salt(&self.name(), b"")[1..9]) | 1
     }
 
     /// The scheduler takes all of a user's requests for one client's. Many people may share an
     /// address, so without a user each request is a client.
     pub fn group(&self) -> Option<u64> {
         self.user.is_some().then(|| self.sender())
+    }
+
+    /// The user's name or else the address. They cannot clash, as no user's name has a space in it.
+    fn name(&self) -> String {
+        match &self.user {
+            Some(user) => user.name.clone(),
+            None => format!("address {}", self.address()),
+        }
     }
 
     /// Only a front end on this machine is believed about its client's address.
@@ -78,6 +92,28 @@ pub fn cache_salt(owner: &str, asked: &[u8]) -> Vec<u8> {
 mod tests {
     use super::*;
 
+    fn caller(peer: &str, forwarded: &str) -> Caller {
+        let request = Request::builder().extension(peer.parse::<SocketAddr>().unwrap());
+        Caller::new(&request.header("x-forwarded-for", forwarded).body(().into()).unwrap(), None)
+    }
+
+    #[test]
+    fn a_front_end_elsewhere_keeps_its_clients_apart_and_gains_nothing_by_lying() {
+        let salt = |peer, forwarded| caller(peer, forwarded).salt(Vec::new());
+        let first = salt("172.17.0.1:9", "10.0.0.1");
+        assert_eq!(first, salt("172.17.0.1:10", "10.0.0.3, 10.0.0.1"));
+        for (peer, forwarded) in [
+            ("172.17.0.1:9", "10.0.0.2"),
+            ("172.17.0.1:9", ""),
+            ("10.0.0.1:9", ""),
+            ("10.0.0.2:9", "10.0.0.1"),
+            ("127.0.0.1:9", "10.0.0.1"),
+        ] {
+            assert_ne!(first, salt(peer, forwarded), "{peer} {forwarded}");
+        }
+        assert_eq!(caller("10.0.0.1:9", "10.0.0.2").sender(), caller("10.0.0.1:9", "").sender());
+    }
+
     #[test]
     fn only_a_front_end_on_loopback_is_believed() {
         for (peer, forwarded, expected) in [
@@ -86,11 +122,10 @@ mod tests {
             ("127.0.0.1:9", "10.0.0.3, 10.0.0.2", "10.0.0.2"),
             ("[::1]:9", "10.0.0.2:4711", "10.0.0.2"),
             ("[::1]:9", "[2001:db8::1]:4711", "2001:db8::1"),
+            ("[::1]:9", "[2001:db8::1]", "2001:db8::1"),
             ("[::1]:9", "10.0.0.2, unknown", "127.0.0.1"),
         ] {
-            let request = Request::builder().extension(peer.parse::<SocketAddr>().unwrap());
-            let request = request.header("x-forwarded-for", forwarded).body(().into()).unwrap();
-            assert_eq!(Caller::new(&request, None).address().to_string(), expected);
+            assert_eq!(caller(peer, forwarded).address().to_string(), expected);
         }
     }
 }
