@@ -190,7 +190,7 @@ impl Layer {
             feed_forward_norm: to.convert_norm(&self.feed_forward_norm)?,
             feed_forward: FeedForward {
                 dense: dense.as_ref().map(|mlp| mlp.convert(to)).transpose()?,
-                dense_gate: dense_gate.as_ref().map(|gate| to.convert_linear(gate)).transpose()?,
+                dense_gate: dense_gate.as_ref().map(|gate| to.convert_router(gate)).transpose()?,
                 routed: routed.as_ref().map(|moe| moe.convert(to)).transpose()?,
             },
         })

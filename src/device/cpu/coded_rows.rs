@@ -37,9 +37,14 @@ pub fn rotated(source: Tensor) -> Tensor {
             for (block, out) in words.chunks(panels.block_words()).zip(out.chunks_mut(coding.span))
             {
                 let (levels, trailer) = block.split_at(ROTATED_BLOCK / 4);
-                let scale = f16::from_f32(f32::from_bits(trailer[0])).to_f32();
+                let exact = f32::from_bits(trailer[0]);
+                let scale = f16::from_f32(exact).to_f32();
                 for (&levels, out) in bytemuck::cast_slice(levels).iter().zip(out) {
                     *out = Group { levels, scale, ..Group::default() };
+                    // A subnormal `f16` has few digits, so the levels must make up for its rounding.
+                    if (scale - exact).abs() > exact / 1024.0 {
+                        out.levels = levels.map(|it| (f32::from(it) * exact / scale).round() as i8);
+                    }
                 }
             }
         }

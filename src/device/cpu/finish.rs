@@ -130,7 +130,7 @@ impl Finish<'_> {
     }
 }
 
-/// These two use whole vectors. Given a plain loop, the compiler takes each lane from another row.
+/// This and [`copy`] name their vectors. Given a plain loop, the compiler vectorises across rows.
 #[inline(always)]
 unsafe fn add<S: Simd, const N: usize>(to: *mut f32, from: *const f32) {
     for at in (0..N).step_by(S::LANES) {

@@ -10,7 +10,7 @@ use super::thread_pool::{PerThread, ThreadPool, share_of};
 use super::tile::Product;
 use crate::model::Norm;
 
-/// A task takes a band of tiles past one strip. The band should stay in the core's own cache from
+/// A task multiplies a band of tiles by one strip. The band should stay in the core's own cache from
 /// strip to strip, and be long enough to hide the reading of the strip.
 const BAND_BYTES: usize = 600 << 10;
 const BAND_TILES: (usize, usize) = (4, 8);

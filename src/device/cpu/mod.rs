@@ -167,7 +167,7 @@ impl Cpu {
             })?;
         let mut matmul = Matmul::new(isa, &pool);
         let (format, depth) = (budget.usual, model.spec.hidden_size);
-        let pattern = tuning::fastest_pattern(&arena, format, depth, &mut pool, &mut matmul)?;
+        let pattern = tuning::fastest_pattern(isa, &arena, format, depth, &mut pool, &mut matmul)?;
         log::debug!("the weights are read fastest as {pattern:?}");
         let has_window =
             model.layers.iter().filter_map(|layer| layer.attention()?.window).next().is_some();
@@ -280,6 +280,7 @@ impl Device for Cpu {
         for (pool, cache) in Pool::PAGED.into_iter().zip(&mut self.caches) {
             step.copies_in(pool).iter().for_each(|copy| cache.copy(copy));
         }
+        assert!(step.samples.is_sorted_by(|a, b| a.row < b.row), "samples are out of order");
         self.running.clear();
         if step.rows() > 0 {
             self.placement.update(step, Pool::Pages, self.spec.rope.as_ref());

@@ -113,9 +113,10 @@ fn a_row_scores_the_same_whichever_other_rows_are_sampled() {
     }
 }
 
-/// Qwen models have a few activations that are a thousand times the median.
+/// Qwen models have a few activations that are a thousand times the median. The yardstick is Q8_0,
+/// which has four times as many scales, for the weights and for the activations.
 #[test]
-fn outliers_cost_int8_no_accuracy() {
+fn beside_outliers_int8_errs_about_as_little_as_q8_0() {
     let (outputs, depth, rows) = (256, 896, 8);
     let mut random = fastrand::Rng::with_seed(6);
     let mut normal = move || (0..12).map(|_| random.f32()).sum::<f32>() - 6.0;
@@ -128,18 +129,38 @@ fn outliers_cost_int8_no_accuracy() {
         input.row_mut(row).fill_with(&mut normal);
         (0..row).for_each(|outlier| input.row_mut(row)[101 * outlier + row] = 1000.0 * normal());
     }
+    let q8_0 = |values: &[f32]| {
+        Vec::from_iter(values.chunks(GROUP).flat_map(|group| {
+            let scale = math::max_magnitude(group) / 127.0;
+            group.iter().map(move |x| (x / scale).round() * scale)
+        }))
+    };
+    let product = |weights: &[f32], x: &[f32]| {
+        let dot = |weights: &[f32]| weights.iter().zip(x).map(|(w, x)| w * x).sum::<f32>();
+        Vec::from_iter(weights.chunks(depth).map(dot))
+    };
     for isa in every_isa() {
         let matrix = load_alone(isa, &linear, PanelFormat::F32, ReadPattern::default(), &mut pool);
         let found = multiply(isa, &mut pool, rows, &input, &matrix);
         for (row, found) in found.chunks(outputs).enumerate() {
-            let exact = weights
-                .chunks(depth)
-                .map(|weights| weights.iter().zip(input.row(row)).map(|(w, x)| w * x).sum::<f32>());
-            let error: f32 = exact.clone().zip(found).map(|(a, b)| (a - b).powi(2)).sum();
-            let share = (error / exact.map(|a| a * a).sum::<f32>()).sqrt();
-            assert!(share < 0.011, "{row} outliers on {}: {share}", isa.name());
+            let exact = product(&weights, input.row(row));
+            let error = |found: &[f32]| {
+                exact.iter().zip(found).map(|(a, b)| (a - b).powi(2)).sum::<f32>().sqrt()
+            };
+            let ratio = error(found) / error(&product(&q8_0(&weights), &q8_0(input.row(row))));
+            println!("{row} outliers on {}: {ratio:.2}", isa.name());
+            assert!(ratio < 1.5);
         }
     }
+}
+
+#[test]
+fn int8_keeps_weights_whose_scale_is_subnormal() {
+    let mut random = fastrand::Rng::with_seed(7);
+    let weights = Vec::from_iter((0..128 * 64).map(|_| 1e-4 * (random.f32() - 0.5)));
+    let found = coded_rows::rotated(Tensor::from_values(128, weights.clone())).to_vec().unwrap();
+    let error: f32 = found.iter().zip(&weights).map(|(a, b)| (a - b).powi(2)).sum();
+    assert!(error < 0.012f32.powi(2) * weights.iter().map(|a| a * a).sum::<f32>());
 }
 
 #[test]

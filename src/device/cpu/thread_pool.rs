@@ -93,7 +93,7 @@ impl ThreadPool {
         }
     }
 
-    /// As [`ThreadPool::run`], but each call takes up to `longest` consecutive tasks. Runs get shorter towards
+    /// As [`ThreadPool::run`], but each call takes up to `longest` (at most 255) consecutive tasks. Runs get shorter towards
     /// the end of a thread's share, so that the threads finish together.
     pub fn run_in_runs(&mut self, tasks: usize, longest: usize, body: Body) {
         assert!(tasks < 1 << Share::BITS && (1..256).contains(&longest));

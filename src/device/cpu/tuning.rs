@@ -3,16 +3,19 @@
 //! CPUs disagree: a Zen 5 reads one sequential stream about 40% faster than eight, while Intel's
 //! cores and older Zens are faster on eight. The choice moves bytes and changes no result.
 
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
 use super::arena::WeightArena;
+use super::kernels::Isa;
 use super::layout::MOST_STREAMS;
 use super::matmul::{Matmul, Source, Target};
 use super::matrix::{Format, ReadPattern};
 use super::memory::Buffer;
 use super::thread_pool::ThreadPool;
+use crate::sync::lock;
 
 /// The numbers of streams, each with its prefetch distances in bytes.
 const CANDIDATES: [(usize, [usize; LEADS]); 2] =
@@ -30,18 +33,38 @@ const TIME_LIMIT: Duration = Duration::from_millis(50);
 /// Runs on the arena's memory, before any weight is in it. `format` and `depth` are those of a
 /// typical matrix. A model that is too small for the choice to matter gets the default.
 pub fn fastest_pattern(
+    isa: Isa,
     arena: &WeightArena,
     format: Format,
     depth: usize,
     pool: &mut ThreadPool,
     matmul: &mut Matmul,
 ) -> Result<ReadPattern> {
+    // A process measures once, since a reload's trials would compete with the model that is serving.
+    type Key = (&'static str, Format, usize);
+    static FOUND: Mutex<Vec<(Key, ReadPattern)>> = Mutex::new(Vec::new());
+    let key = (isa.name(), format, pool.threads());
+    if let Some(&(_, pattern)) = lock(&FOUND).iter().find(|(own, _)| *own == key) {
+        return Ok(pattern);
+    }
+    let pattern = measure(arena, format, depth, pool, matmul)?;
+    lock(&FOUND).extend(pattern.map(|pattern| (key, pattern)));
+    Ok(pattern.unwrap_or_default())
+}
+
+fn measure(
+    arena: &WeightArena,
+    format: Format,
+    depth: usize,
+    pool: &mut ThreadPool,
+    matmul: &mut Matmul,
+) -> Result<Option<ReadPattern>> {
     let block_bytes = TRIAL_BYTES_PER_THREAD * pool.threads().min(8);
     let trials = CANDIDATES.map(|(streams, _)| {
         let pattern = ReadPattern { streams, ..ReadPattern::default() };
         arena.trial_matrix(format, depth, pattern, block_bytes, MOST_BYTES, pool)
     });
-    let [Some(first), Some(second)] = trials else { return Ok(ReadPattern::default()) };
+    let [Some(first), Some(second)] = trials else { return Ok(None) };
     let input = Buffer::new(TRIAL_ROWS[1], depth)?;
     let mut output = Buffer::new(TRIAL_ROWS[1], first.outputs)?;
     let mut matrices = [first, second];
@@ -64,7 +87,7 @@ pub fn fastest_pattern(
             }
         }
     }
-    Ok(best(times.map(|layout| layout.map(|rows| rows.map(median)))))
+    Ok(Some(best(times.map(|layout| layout.map(|rows| rows.map(median))))))
 }
 
 fn median(mut times: Vec<Duration>) -> Duration {

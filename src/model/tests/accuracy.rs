@@ -250,6 +250,14 @@ fn real_smollm2_in_bf16() {
     Expected::real("smollm2").check_16_bits("cpu", "bf16", "long", 1.5);
 }
 
+/// The default on a CPU. It is held to the bound of the other weights that meet byte activations.
+#[test]
+fn real_models_in_int8() {
+    for name in ["smollm2", "gpt2", "pythia"] {
+        Expected::real(name).check_16_bits("cpu", "auto", "long", 2.5);
+    }
+}
+
 #[test]
 fn a_long_prompt_in_odd_chunks_cold_and_cached() {
     let expected = Expected::real("smollm2");
