@@ -114,8 +114,7 @@ impl ThreadPool {
 
         // Nothing may unwind from here while a worker could still be using `body`.
         state.work(0, || {
-            if let Err(panic) = catch_unwind(AssertUnwindSafe(|| self.pause_if_due())) {
-                *lock(&state.panic) = Some(panic);
+            if !state.survives(&|| self.pause_if_due()) {
                 state.paused.store(false, Relaxed);
             }
             true
@@ -181,14 +180,21 @@ impl State {
                 // `run` keeps the body alive until none is.
                 let body = unsafe { *self.body.load(Relaxed) };
                 done += run.len();
-                if let Err(panic) = catch_unwind(AssertUnwindSafe(|| body(thread, run))) {
-                    *lock(&self.panic) = Some(panic);
-                }
+                self.survives(&|| body(thread, run.clone()));
             }
         }
         if done > 0 {
             self.unfinished.fetch_sub(done, Release);
         }
+    }
+
+    /// Calls `work`, and keeps its panic for the loop's caller. It must stay out of line: inlined
+    /// into the loop over tasks, Rust 1.95 generated a handler that took a counter for the exception.
+    #[inline(never)]
+    fn survives(&self, work: &dyn Fn()) -> bool {
+        catch_unwind(AssertUnwindSafe(work))
+            .map_err(|panic| *lock(&self.panic) = Some(panic))
+            .is_ok()
     }
 
     /// A thread takes up to half of what is left of its own share, and single tasks from another's.
