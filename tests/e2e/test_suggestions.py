@@ -133,5 +133,5 @@ def test_a_chat_models_penalty_is_not_for_cursors_and_plain_qwen_is_warned_of(tm
         unpenalised = answer(suffix="", repetition_penalty=1)
         assert answer(suffix="") == unpenalised != answer(suffix="", repetition_penalty=50)
         warning = call(server, "/v1/models/m").json()["fill_in_the_middle_warning"]
-        assert "Qwen3-4B is not named as one" in warning
+        assert warning.startswith("Qwen3-4B has") and "it is not named as one" in warning
         eventually(lambda: warning in server.log())

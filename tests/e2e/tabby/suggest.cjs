@@ -1,4 +1,5 @@
 // Asks for one suggestion as Tabby's plugins do, reports it as shown and accepted, and prints it.
+// It prints null if the agent has no suggestion to show.
 const { TabbyAgent } = require("tabby-agent");
 
 async function main([endpoint, token, before, after]) {
@@ -8,6 +9,10 @@ async function main([endpoint, token, before, after]) {
   const place = { text: before + after, position: before.length, manually: true };
   const answer = await agent.provideCompletions({ filepath: "app.py", language: "python", ...place });
   const [choice] = answer.choices;
+  if (!choice) {
+    console.log("null");
+    process.exit();
+  }
   for (const type of ["view", "select"]) {
     await agent.postEvent({ type, completion_id: answer.id, choice_index: choice.index });
   }
