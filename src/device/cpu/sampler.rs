@@ -99,6 +99,26 @@ fn total(weights: &[u32]) -> u64 {
     weights.iter().map(|&weight| u64::from(weight)).sum()
 }
 
+/// The candidate at which their weights, taken from the best down, add up to `needed`. It halves
+/// the candidates instead of sorting them, since a flat distribution has most of the vocabulary.
+fn reaching(mut candidates: &mut [(u32, f32)], weights: &[u32], needed: u64) -> Option<(u32, f32)> {
+    let weight = |&(token, _): &(u32, f32)| u64::from(weights[token as usize]);
+    let mut left = needed.max(1);
+    while !candidates.is_empty() {
+        let half = candidates.len() / 2;
+        let (better, middle, worse) = candidates.select_nth_unstable_by(half, better_first);
+        let before: u64 = better.iter().map(weight).sum();
+        if before >= left {
+            candidates = better;
+        } else if before + weight(middle) >= left {
+            return Some(*middle);
+        } else {
+            (left, candidates) = (left - before - weight(middle), worse);
+        }
+    }
+    None
+}
+
 impl Search {
     /// The best `count` tokens that are not banned, in no order.
     fn best(&mut self, isa: Isa, logits: &[f32], count: usize) -> &mut [(u32, f32)] {
@@ -169,12 +189,7 @@ impl Search {
                 at_least_bar(isa, logits, floor)
                     .filter(|&(token, _)| self.weights[token as usize] > 0),
             );
-            self.candidates.sort_unstable_by(better_first);
-            let mut mass = 0;
-            self.candidates.iter().copied().find(|&(token, _)| {
-                mass += u64::from(self.weights[token as usize]);
-                mass >= needed
-            })
+            reaching(&mut self.candidates, &self.weights, needed)
         });
         found.expect("all tokens together weigh enough").1
     }
