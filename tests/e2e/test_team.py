@@ -265,7 +265,7 @@ def test_tabbys_agent_gets_a_suggestion_and_its_events_are_counted(team, tmp_pat
     install(INSTALL_TABBY)
     env = {"PATH": os.environ["PATH"], "HOME": tmp_path, "NODE_PATH": TOOLS / "tabby/node_modules"}
     command = ["node", ROOT / "tests/e2e/tabby/suggest.cjs", team.url, "key-1", BEFORE, AFTER]
-    # The agent sends no seed, and shows nothing when the random model happens to draw a blank.
+    # The agent sends no seed, and it drops some of what a random model can draw.
     attempts = (subprocess.check_output(command, env=env, timeout=120) for _ in range(4))
     found = next(filter(None, map(json.loads, attempts)))
     assert found["status"] == "ready" and found["text"].strip()
