@@ -1,23 +1,12 @@
-//! Compiles the CUDA kernels, and generates the Triton gRPC client and, under a feature, the
-//! bindings to Triton's C API.
-
-#[path = "build/cuda.rs"]
-mod cuda;
+//! Under the feature `regenerate-bindings`, generates the bindings to Triton's C API.
 
 type Result = std::result::Result<(), Box<dyn std::error::Error>>;
 
 fn main() -> Result {
     println!("cargo::rerun-if-changed=triton_headers");
-    generate_grpc_client()?;
     #[cfg(feature = "regenerate-bindings")]
     generate_triton_bindings()?;
-    cuda::compile_kernels()
-}
-
-fn generate_grpc_client() -> Result {
-    let descriptors = protox::compile(["inference.proto"], ["triton_headers"])?;
-    let generator = tonic_prost_build::configure().build_server(false).build_transport(false);
-    Ok(generator.compile_fds(descriptors)?)
+    Ok(())
 }
 
 /// The output is committed, so that an ordinary build needs no libclang.

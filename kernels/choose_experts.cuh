@@ -1,4 +1,4 @@
-// Chooses a row's experts by the rule of src/device/routing.rs, in one warp, and lists them by
+// Chooses a row's experts by the rule of crates/device/src/forward/routing.rs, in one warp, and lists them by
 // index. Scores compare as integers, so even NaN gives a valid choice.
 #pragma once
 #include "common.cuh"

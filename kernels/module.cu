@@ -1,6 +1,6 @@
 // Every kernel, compiled once for each 16-bit type: WINGBEAT_F16 is 0 for bf16 and 1 for f16.
 //
-// A kernel takes one struct, which src/device/cuda/arguments.rs mirrors. Its launch may overlap
+// A kernel takes one struct, which crates/cuda/src/step/arguments.rs mirrors. Its launch may overlap
 // the one before, so it touches nothing but weights and the step buffer until it has called
 // wait_for_inputs(). Its first block always calls that, so that kernels also end in order.
 // The compiler fuses no multiply with an add, so that two kernels cannot round one formula

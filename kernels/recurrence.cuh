@@ -1,5 +1,5 @@
-// What Gated DeltaNet's two kernels share. src/model/spec.rs has the formula, and
-// src/device/states.rs explains states.
+// What Gated DeltaNet's two kernels share. crates/model/src/architecture/spec.rs has the formula, and
+// crates/device/src/step/states.rs explains states.
 //
 // A journal is a ring of tokens' inputs, without their gates, in which a token's place follows from
 // its position.

@@ -1,4 +1,4 @@
-// Picks a token and reports log-probabilities by the rule of src/device/sampling.rs.
+// Picks a token and reports log-probabilities by the rule of crates/device/src/step/sampling.rs.
 //
 // A token's weight depends on the best logit of its whole row. So where a sample has several blocks,
 // a launch of its own scans the slices first.

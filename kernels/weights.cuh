@@ -1,4 +1,4 @@
-// Packed weights, as src/device/cuda/packing.rs writes them.
+// Packed weights, as crates/cuda/src/matmul/packing.rs writes them.
 //
 // A matrix is records in the order [block][tile of 16 outputs][step of 64 inputs]. A record is
 // two halves of 32 inputs, and each half is the A operands of two `mma`s, lane by lane. Register r
@@ -14,7 +14,7 @@ constexpr int STEP_INPUTS = 64;
 enum Levels { INTEGERS, IQ4, FP8, FP4 };
 enum Offsets { NO_OFFSETS, ANY_OFFSETS, ZERO_POINTS };
 
-// How a quantised matrix's records are laid out. src/model/coding.rs explains the terms.
+// How a quantised matrix's records are laid out. crates/model/src/tensor/coding.rs explains the terms.
 struct Coding {
     int record_bytes;
     int bits;

@@ -5,26 +5,11 @@
 
 mod cli;
 mod config;
-mod device;
-mod editor_context;
-mod engine;
-mod fair_pool;
 #[cfg(any(fuzzing, test))]
 pub mod fuzzing;
-mod generation;
-mod identity;
-mod log_queue;
-mod metrics;
-mod model;
-mod model_list;
-mod options;
-mod proxy;
 mod startup;
-mod sync;
-mod text;
+#[cfg(test)]
+mod tests;
 mod triton;
-mod triton_client;
-mod triton_folder;
-mod wire;
 
 pub use cli::run;

@@ -2,10 +2,12 @@
 
 use anyhow::{Result, ensure};
 use clap::Args;
+use wingbeat_device::{DeviceSettings, Gpus, Kind, Runner};
+use wingbeat_model::synthetic;
+use wingbeat_model::synthetic::{Shape, Style};
 
-use crate::device::{self, DeviceSettings, Gpus, Kind, Runner, conformance, cuda};
-use crate::model::synthetic::{self, Shape, Style};
-use crate::options::{Auto, parse_device};
+use crate::config::engine::{Auto, parse_device};
+use crate::startup::devices;
 
 #[derive(Args)]
 pub struct Arguments {
@@ -25,13 +27,13 @@ type Check = (String, Box<dyn Fn() -> Result<String>>);
 
 fn checks(kind: Kind, rehearse: bool) -> Vec<Check> {
     let mut checks: Vec<Check> = Vec::new();
-    for case in conformance::cases(kind) {
-        let open = move |model: &_, settings: &_| device::open(kind, model, settings);
+    for case in devices::conformance_cases(kind) {
+        let open = move |model: &_, settings: &_| devices::open(kind, model, settings);
         checks.push((case.name.clone(), Box::new(move || case.run(&open))));
     }
     if let Kind::Cuda(gpus) = kind {
-        let at_start = move || cuda::check_as_at_start(gpus);
-        let at_scale = move || cuda::check_at_scale(gpus, rehearse);
+        let at_start = move || wingbeat_cuda::check_as_at_start(gpus);
+        let at_scale = move || wingbeat_cuda::check_at_scale(gpus, rehearse);
         checks.push(("the check at a server's start".into(), Box::new(at_start)));
         checks.push(("real sizes, from 1 to 2,048 rows".into(), Box::new(at_scale)));
     }
@@ -39,7 +41,7 @@ fn checks(kind: Kind, rehearse: bool) -> Vec<Check> {
 }
 
 pub fn run(Arguments { device, rehearse, filters }: Arguments) -> Result<()> {
-    let kind = device.unwrap_or_else(Kind::best);
+    let kind = device.unwrap_or_else(devices::best);
     let mut cases = checks(kind, rehearse);
     cases.retain(|(name, _)| {
         let name = name.to_lowercase();
@@ -77,5 +79,5 @@ fn tiny_runner(kind: Kind) -> Result<Box<dyn Runner>> {
         max_rows: Some(1),
         ..DeviceSettings::default()
     };
-    device::open(kind, &model, &settings)
+    devices::open(kind, &model, &settings)
 }

@@ -5,11 +5,11 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use clap::{Arg, Args};
+use wingbeat_server::{Completer, Job, Prompt, Settings};
+use wingbeat_text::{BlockRule, Cursor};
 
 use super::source;
 use crate::config::{CommandLine, Flags};
-use crate::proxy::{Completer, Job, Prompt, Settings};
-use crate::text::{BlockRule, Cursor};
 
 #[derive(Args)]
 #[command(after_help = "Examples:

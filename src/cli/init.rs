@@ -5,13 +5,15 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
+use wingbeat_model::triton_folder::{
+    STREAMING_MODEL, STREAMING_SUFFIX, UNARY_MODEL, holds_only_its_config, triton_name,
+};
+use wingbeat_model::{Checkpoint, pbtxt, read_text};
 
+use crate::config::engine::EngineOptions;
 use crate::config::{CommandLine, Config};
-use crate::model::{Checkpoint, pbtxt, read_text};
-use crate::options::EngineOptions;
-use crate::triton::config::{self, OTHER_MODELS, render};
-use crate::triton_folder::holds_only_its_config;
-use crate::wire::{STREAMING_MODEL, STREAMING_SUFFIX, UNARY_MODEL, triton_name};
+use crate::triton::config;
+use crate::triton::config::{OTHER_MODELS, render};
 
 #[derive(Args)]
 pub struct Arguments {

@@ -3,8 +3,7 @@
 use std::io::{self, Write};
 
 use log::LevelFilter;
-
-use crate::log_queue;
+use wingbeat_system::log_queue;
 
 /// Dropping it gives the queued lines their time to come out, also after a panic.
 pub struct Log {

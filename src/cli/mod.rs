@@ -20,7 +20,6 @@ use std::process::ExitCode;
 use clap::error::{ContextKind, ContextValue, ErrorKind};
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use log::LevelFilter;
-
 use logging::Log;
 use variables::{blame_variable, without_idle_variables};
 

@@ -2,8 +2,7 @@
 
 use anyhow::Result;
 use indicatif::HumanBytes;
-
-use crate::model::{CachedModel, HubSettings, OllamaModel, cached_models};
+use wingbeat_model::{CachedModel, HubSettings, OllamaModel, cached_models};
 
 pub fn run() -> Result<()> {
     let settings = HubSettings::from_environment()?;

@@ -2,9 +2,8 @@
 
 use anyhow::{Context, Result};
 use clap::Args;
-
-use crate::model::Checkpoint;
-use crate::text::TextFiles;
+use wingbeat_model::Checkpoint;
+use wingbeat_text::TextFiles;
 
 #[derive(Args)]
 #[command(after_help = "Examples:

@@ -8,12 +8,13 @@ use anyhow::{Context, Result};
 use clap::{Arg, Args};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::task::spawn_blocking;
+use wingbeat_server::{Access, Completer, Proxy, Users};
+use wingbeat_system::os;
 
 use super::addresses::Claimed;
 use super::{source, stored_key};
 use crate::config::setting::port_is_a_service_link;
 use crate::config::{CommandLine, Config, Flags, Options, ServerOptions};
-use crate::proxy::{self, Access, Completer, Proxy, Users};
 
 /// Relaying tokens is light work, and on a small machine the model needs every core.
 const CORES_PER_HTTP_THREAD: usize = 8;
@@ -67,8 +68,9 @@ async fn serve(config: Config) -> Result<()> {
     let for_metrics = for_metrics.transpose().context("cannot use --metrics-address")?;
     let access = access(&options, address)?;
     tokio::spawn(reread_on(hangup, access.users.clone()));
-    raise_open_file_limit();
-    #[cfg(target_env = "gnu")]
+    if let Err(error) = os::raise_open_file_limit() {
+        log::warn!("cannot raise the limit on open files: {error}");
+    }
     std::thread::spawn(return_free_memory);
 
     let mut stop = Box::pin(stop_signal()?);
@@ -86,7 +88,7 @@ async fn serve(config: Config) -> Result<()> {
         log::info!("serving {} at http://{address}", model.name);
     }
     let proxy = Proxy::new(models, access, options.client_timeout);
-    proxy::serve(proxy, listeners, for_metrics, stop, options.drain_timeout).await;
+    wingbeat_server::serve(proxy, listeners, for_metrics, stop, options.drain_timeout).await;
     Ok(())
 }
 
@@ -143,24 +145,10 @@ fn stop_signal() -> Result<impl Future<Output = ()>> {
     })
 }
 
-/// Requests leave glibc's heap full of holes, which it keeps unless it is asked to give them back.
-#[cfg(target_env = "gnu")]
+/// Finished requests leave free pages all over the heap.
 fn return_free_memory() {
     loop {
         std::thread::sleep(std::time::Duration::from_secs(5));
-        // SAFETY: it takes the allocator's own locks, and touches only memory that is free.
-        unsafe { libc::malloc_trim(0) };
-    }
-}
-
-/// The usual soft limit of 1,024 is fewer connections than the queue has places.
-fn raise_open_file_limit() {
-    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
-    // SAFETY: both calls are given a valid `rlimit`, and a refusal leaves the limit as it was.
-    unsafe {
-        if libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit) == 0 {
-            limit.rlim_cur = limit.rlim_max;
-            libc::setrlimit(libc::RLIMIT_NOFILE, &limit);
-        }
+        os::release_free_heap();
     }
 }

@@ -5,14 +5,14 @@ use std::thread;
 
 use anyhow::{Context, Result};
 use clap::Arg;
+use wingbeat_model::Checkpoint;
+use wingbeat_server::{Completer, Generator};
+use wingbeat_text::TextFiles;
+use wingbeat_triton_client::{ExpectedModel, TritonClient};
 
+use crate::config::engine::EngineOptions;
 use crate::config::{ModelConfig, Options, ProxyOptions};
-use crate::model::Checkpoint;
-use crate::options::EngineOptions;
-use crate::proxy::{Completer, Generator};
 use crate::startup::start_engine;
-use crate::text::TextFiles;
-use crate::triton_client::{ExpectedModel, TritonClient};
 
 pub fn model_flags() -> impl Iterator<Item = Arg> {
     let flags = ProxyOptions::flags().into_iter().chain(EngineOptions::flags());
@@ -47,7 +47,7 @@ fn generator(
 ) -> Result<Arc<dyn Generator>> {
     Ok(match &proxy.triton {
         Some(address) => {
-            let expected = ExpectedModel::new(engine, checkpoint)?;
+            let expected = ExpectedModel::new(engine.name(), engine.source(), checkpoint)?;
             Arc::new(TritonClient::new(address, expected, tokenizers(checkpoint, named))?)
         }
         None => Arc::new(start_engine(engine, checkpoint)?),

@@ -7,9 +7,8 @@ use std::{env, fs};
 use anyhow::{Context, Error, Result, anyhow, ensure};
 use ring::rand::{SecureRandom, SystemRandom};
 use tempfile::NamedTempFile;
-
-use crate::model::read_text;
-use crate::proxy::parse_key;
+use wingbeat_model::read_text;
+use wingbeat_server::parse_key;
 
 /// Gives the key of earlier starts, or a new one, and the file that holds it.
 pub fn read_or_create() -> Result<(String, PathBuf)> {

@@ -8,9 +8,9 @@ use clap::error::ErrorKind;
 use clap::{Arg, ArgMatches, Args, Command, FromArgMatches, value_parser};
 
 use super::Config;
+use super::engine::EngineOptions;
 use super::file::ConfigFile;
 use super::setting::{Layer, Options, from_command_line, from_variables};
-use crate::options::EngineOptions;
 
 /// The flags that a command takes. It reads only their variables.
 pub trait Flags {

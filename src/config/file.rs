@@ -6,12 +6,12 @@ use std::path::Path;
 use anyhow::{Error, Result, anyhow};
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
+use wingbeat_model::model_list::NAME_RULE;
+use wingbeat_model::{model_list, read_text};
 
+use super::engine::EngineOptions;
 use super::setting::{Assignment, Form, Layer, Options, Origin};
 use super::{ProxyOptions, ServerOptions, model_layer};
-use crate::model::read_text;
-use crate::model_list::{self, NAME_RULE};
-use crate::options::EngineOptions;
 
 #[derive(Default)]
 pub struct ConfigFile {

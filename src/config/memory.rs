@@ -1,10 +1,10 @@
 //! Divides each device's memory among the models that run on it.
 
 use anyhow::{Result, ensure};
+use wingbeat_device::Kind;
 
 use super::ModelConfig;
-use crate::device::Kind;
-use crate::options::EngineOptions;
+use super::engine::EngineOptions;
 use crate::startup::weight_bytes;
 
 /// The `--kv-cache-size` and `--memory-share` in `total` are for all of a device's models together.

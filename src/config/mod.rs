@@ -2,6 +2,7 @@
 //! order, into one typed [`Config`]. The backend resolves Triton's parameters by the same settings.
 
 mod command_line;
+pub mod engine;
 mod file;
 mod memory;
 mod model;
@@ -11,17 +12,15 @@ pub mod setting;
 use std::collections::HashSet;
 
 use anyhow::{Context, Error, Result, anyhow, ensure};
-
 pub use command_line::{CommandLine, Flags};
+use file::ConfigFile;
 pub use model::{ModelConfig, ProxyOptions};
 pub use server::ServerOptions;
 pub use setting::Options;
-
-use crate::model::Checkpoint;
-use crate::model_list;
-use crate::options::EngineOptions;
-use file::ConfigFile;
 use setting::{Assignment, Layer, Origin, variable_name};
+use wingbeat_model::{Checkpoint, model_list};
+
+use self::engine::EngineOptions;
 
 #[derive(Clone)]
 pub struct Config {

@@ -4,12 +4,12 @@ use std::collections::BTreeSet;
 
 use anyhow::Result;
 use clap::ValueEnum;
+use wingbeat_core::EDITOR_CONTEXT_RANGE;
+use wingbeat_server::Defaults;
+use wingbeat_text::BegunLines;
 
+use super::engine::EngineOptions;
 use super::setting::{Form, Layer, Options, Setting, parse_number};
-use crate::editor_context;
-use crate::options::EngineOptions;
-use crate::proxy::Defaults;
-use crate::text::BegunLines;
 
 #[derive(Clone)]
 pub struct ModelConfig {
@@ -85,7 +85,7 @@ impl Options for ProxyOptions {
             form: Form::Value("TOKENS"),
             help: "The most tokens around a cursor that go into a prompt; fewer make a file's first suggestion faster [default: 1024 to 8192, by device and model]",
             set: |options, text| {
-                options.defaults.editor_context = Some(parse_number(text, editor_context::RANGE)?);
+                options.defaults.editor_context = Some(parse_number(text, EDITOR_CONTEXT_RANGE)?);
                 Ok(())
             },
         },

@@ -3,8 +3,9 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use wingbeat_server::{parse_host, parse_key, parse_origin};
+
 use super::setting::{Form, Options, Setting, parse_list, parse_number, parse_switch};
-use crate::proxy::{parse_host, parse_key, parse_origin};
 
 #[derive(Clone)]
 pub struct ServerOptions {

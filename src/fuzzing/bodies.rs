@@ -8,12 +8,11 @@ use axum::body::{Body, to_bytes};
 use axum::http::{Request, StatusCode};
 use tokio::runtime::{Builder, Runtime};
 use tonic::codegen::Service;
+use wingbeat_model::Checkpoint;
+use wingbeat_server::{Access, Completer, LocalEngine, Proxy, router};
+use wingbeat_text::TextFiles;
 
 use super::{CONTEXT, data, named, start};
-use crate::model::Checkpoint;
-use crate::proxy::{Access, Completer, Proxy, router};
-use crate::startup::Started;
-use crate::text::TextFiles;
 
 static SERVER: LazyLock<(Runtime, Router)> = LazyLock::new(|| {
     let checkpoint = Checkpoint::locate(data("tiny-llama").to_str().unwrap()).unwrap();
@@ -22,7 +21,7 @@ static SERVER: LazyLock<(Runtime, Router)> = LazyLock::new(|| {
     let completer = Completer::new(
         None,
         text,
-        Arc::new(Started { engine, editor_context: CONTEXT, fingerprint: Default::default() }),
+        Arc::new(LocalEngine { engine, editor_context: CONTEXT, fingerprint: Default::default() }),
         Default::default(),
     );
     let proxy = Proxy::new(vec![completer], Access::default(), Duration::from_secs(60));

@@ -4,11 +4,11 @@ use std::fs;
 use std::path::{Component, Path};
 
 use anyhow::Result;
+use wingbeat_core::Request;
+use wingbeat_model::Checkpoint;
+use wingbeat_text::TextFiles;
 
 use super::{data, generate, named, start};
-use crate::generation::Request;
-use crate::model::Checkpoint;
-use crate::text::TextFiles;
 
 pub fn run(input: &[u8]) {
     let Some((name, contents)) = named(input) else { return };

@@ -9,11 +9,9 @@ use std::path::{Path, PathBuf};
 use std::sync::mpsc;
 
 use anyhow::Result;
-
-use crate::device::{self, Kind};
-use crate::engine::{self, Engine};
-use crate::generation::{Bounds, Event, Sink, ValidRequest};
-use crate::model::Model;
+use wingbeat_core::{Bounds, Event, Sink, ValidRequest};
+use wingbeat_engine::Engine;
+use wingbeat_model::Model;
 
 /// Keeps whatever a request asks for quick.
 const CONTEXT: usize = 96;
@@ -30,27 +28,29 @@ fn named(input: &[u8]) -> Option<(&str, &[u8])> {
 }
 
 fn start(model: &Model) -> Result<Engine> {
-    let settings = device::DeviceSettings {
+    let settings = wingbeat_device::DeviceSettings {
         threads: Some(1),
         cache_bytes: Some(1 << 20),
         max_rows: Some(16),
-        ..device::DeviceSettings::default()
+        ..wingbeat_device::DeviceSettings::default()
     };
-    let runner = device::open(Kind::Cpu, model, &settings)?;
+    let runner = wingbeat_cpu::open(model, &settings)?;
     let context_length = model.spec.context_length.min(CONTEXT);
     let bounds = Bounds { vocab_size: model.spec.vocab_size, context_length };
-    let settings = engine::Settings {
+    let settings = wingbeat_engine::Settings {
         prefix_cache: true,
         speculation: true,
         max_requests: 16,
-        seat: Default::default(),
+        device_share: Default::default(),
     };
     Ok(Engine::start(runner, bounds, settings))
 }
 
-impl Sink for mpsc::Sender<Event> {
+struct ChannelSink(mpsc::Sender<Event>);
+
+impl Sink for ChannelSink {
     fn send(&mut self, event: Event) {
-        mpsc::Sender::send(self, event).unwrap();
+        self.0.send(event).unwrap();
     }
 
     fn is_cancelled(&self) -> bool {
@@ -60,7 +60,7 @@ impl Sink for mpsc::Sender<Event> {
 
 fn generate(engine: &Engine, request: ValidRequest) -> Vec<Event> {
     let (sink, receiver) = mpsc::channel();
-    engine.submit(vec![(request, Box::new(sink))]).unwrap();
+    engine.submit(vec![(request, Box::new(ChannelSink(sink)))]).unwrap();
     let mut events = Vec::<Event>::new();
     while events.last().is_none_or(|event| event.end.is_none()) {
         events.push(receiver.recv().unwrap());

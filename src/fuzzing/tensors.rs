@@ -2,12 +2,14 @@
 
 use std::sync::LazyLock;
 
+use wingbeat_engine::Engine;
+use wingbeat_model::synthetic;
+use wingbeat_model::synthetic::{Shape, Style};
+use wingbeat_wire::request::Defaults;
+use wingbeat_wire::schema::{INPUTS, Port};
+use wingbeat_wire::{Call, DataType, Response, WireTensor};
+
 use super::{generate, start};
-use crate::engine::Engine;
-use crate::model::synthetic::{self, Shape, Style};
-use crate::wire::request::Defaults;
-use crate::wire::schema::{INPUTS, Port};
-use crate::wire::{Call, DataType, Response, WireTensor};
 
 static ENGINE: LazyLock<Engine> = LazyLock::new(|| {
     let shape = Shape { layers: 1, hidden: 16, inner: 16, heads: 2, ..Shape::TINY };

@@ -6,16 +6,16 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail};
 use serde_json::{Value, json};
-
-use crate::config::Options;
-use crate::config::setting::{Assignment, Layer, Origin, from_variables};
-use crate::model::pbtxt;
-use crate::options::EngineOptions;
-use crate::triton_folder::ModelFolder;
-use crate::wire::schema::{
+use wingbeat_model::pbtxt;
+use wingbeat_model::triton_folder::{ModelFolder, STREAMING_MODEL, STREAMING_SUFFIX};
+use wingbeat_wire::DataType;
+use wingbeat_wire::schema::{
     INPUTS, IS_RETURN_EVENTS, MAX_ROWS, OUTPUTS, Port, RESPONSE_INPUT_LENGTHS, WINGBEAT_FIELDS,
 };
-use crate::wire::{DataType, STREAMING_MODEL, STREAMING_SUFFIX};
+
+use crate::config::Options;
+use crate::config::engine::EngineOptions;
+use crate::config::setting::{Assignment, Layer, Origin, from_variables};
 
 /// The tensors that earlier releases did not write, oldest first, and the list that each is in.
 const LATER_PORTS: [(&str, &Port); 2] =
@@ -209,8 +209,9 @@ fn check_parameter_name(name: &str) -> Result<()> {
 
 #[cfg(test)]
 mod tests {
+    use wingbeat_model::triton_folder::UNARY_MODEL;
+
     use super::*;
-    use crate::wire::UNARY_MODEL;
 
     fn read(parameters: &[(&str, &str)]) -> Result<BackendConfig> {
         let entry = |&(key, value): &(&str, &str)| (key.into(), json!({"string_value": value}));

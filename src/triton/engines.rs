@@ -6,16 +6,18 @@ use std::time::Duration;
 
 use anyhow::Result;
 use crossbeam_channel::RecvTimeoutError;
+use wingbeat_engine::Engine;
+use wingbeat_model::identity::{Fingerprint, Identity};
+use wingbeat_model::{Card, Checkpoint, WeightFiles};
+use wingbeat_server::LocalEngine;
+use wingbeat_system::os;
+use wingbeat_system::sync::lock;
 
 use super::grammars::GrammarThreads;
 use super::metrics;
 use super::owned_thread::OwnedThread;
-use crate::engine::Engine;
-use crate::identity::{Fingerprint, Identity};
-use crate::model::{Card, Checkpoint, WeightFiles};
-use crate::options::EngineOptions;
-use crate::startup::{Started, start_engine};
-use crate::sync::lock;
+use crate::config::engine::EngineOptions;
+use crate::startup::start_engine;
 
 /// This is set to 1 where something restarts Triton. It is off by default, since Triton may serve
 /// other models too.
@@ -59,7 +61,7 @@ pub fn engine_for(options: &EngineOptions) -> Result<(Arc<SharedEngine>, Identit
     if let Some(shared) = live.filter(|shared| shared.engine.health().is_ok()).find(is_same_model) {
         return Ok((shared, identity));
     }
-    let Started { engine, editor_context, fingerprint } = start_engine(options, &checkpoint)?;
+    let LocalEngine { engine, editor_context, fingerprint } = start_engine(options, &checkpoint)?;
     // The weights may have been downloaded only just now.
     let identity = Identity { fingerprint: Some(fingerprint), ..identity };
     let weights = checkpoint.weight_files()?;
@@ -90,8 +92,7 @@ fn exit_on_fault(engine: Arc<Engine>) -> Result<OwnedThread<()>> {
         while stop.recv_timeout(WATCH_INTERVAL) == Err(RecvTimeoutError::Timeout) {
             if let Err(fault) = engine.health() {
                 log::error!("stopping Triton, as {EXIT_VARIABLE} asks: {fault}");
-                // SAFETY: both calls take and give plain values.
-                unsafe { libc::kill(libc::getpid(), libc::SIGTERM) };
+                os::terminate_process();
                 return;
             }
         }

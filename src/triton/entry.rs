@@ -9,7 +9,8 @@ use super::api::{Code, Instance, Model, Request, TritonError, check, start_loggi
 use super::panics::contain;
 use super::responder::Responder;
 use super::served::Served;
-use super::sys::{self, TRITON, TRITONSERVER_Error};
+use super::sys;
+use super::sys::{TRITON, TRITONSERVER_Error};
 
 type Status = *mut TRITONSERVER_Error;
 

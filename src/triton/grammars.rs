@@ -2,15 +2,16 @@
 
 use std::sync::{Arc, Mutex};
 
+use wingbeat_core::fair_pool::{FairPool, Owner, Pace};
+use wingbeat_core::{Error, GrammarBytes, Sink, ValidRequest};
+use wingbeat_engine::Engine;
+use wingbeat_model::Checkpoint;
+use wingbeat_system::sync::lock;
+use wingbeat_text::{Grammars, Halt, TextFiles, Turn};
+use wingbeat_wire::ending_in;
+
 use super::panics::contain;
-use crate::engine::Engine;
-use crate::fair_pool::{FairPool, Owner, Pace};
-use crate::generation::{Error, GrammarBytes, Sink, ValidRequest};
-use crate::model::Checkpoint;
-use crate::options::EngineOptions;
-use crate::sync::lock;
-use crate::text::{Grammars, Halt, TextFiles, Turn};
-use crate::wire::ending_in;
+use crate::config::engine::EngineOptions;
 
 /// The rows of one Triton request, on their way to the engine.
 pub struct Submission {
@@ -87,7 +88,7 @@ impl GrammarThreads {
         if Arc::strong_count(&self.compiler) > self.limit {
             return submission.refuse(Error::QueueFull { limit: self.limit });
         }
-        let first = submission.rows.first().map(|(request, _)| request.standing);
+        let first = submission.rows.first().map(|(request, _)| request.priority);
         let owner = Owner::of(first.unwrap_or_default());
         let (compiler, mut waiting) = (self.compiler.clone(), Some(submission));
         let mut held = GrammarBytes::default();

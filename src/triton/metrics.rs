@@ -6,12 +6,12 @@ use std::time::Duration;
 
 use anyhow::Result;
 use crossbeam_channel::{Receiver, RecvTimeoutError};
+use wingbeat_engine::metrics::{ENGINE_METRICS, EngineMetric, Value};
+use wingbeat_engine::{Engine, Finished, Histogram, Stats};
+use wingbeat_model::identity::Fingerprint;
 
 use super::api::{Family, Metric, MetricKind};
 use super::owned_thread::OwnedThread;
-use crate::engine::{Engine, Finished, Histogram, Stats};
-use crate::identity::Fingerprint;
-use crate::metrics::{ENGINE_METRICS, EngineMetric, Value};
 
 const INTERVAL: Duration = Duration::from_millis(500);
 

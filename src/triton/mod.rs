@@ -1,5 +1,5 @@
 //! The Triton backend: `sys` is the C API, `api` owns its objects, and `entry` is what Triton
-//! calls. `crate::wire` gives the tensors their meaning.
+//! calls. `wingbeat_wire` gives the tensors their meaning.
 
 mod api;
 pub mod config;

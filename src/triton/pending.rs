@@ -4,14 +4,14 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
-
-use super::api::{Code, Request, Responses, TritonError};
-use crate::generation::{Error, Event};
-use crate::sync::lock;
-use crate::wire::probe::BACKEND_INFO;
-use crate::wire::{
+use wingbeat_core::{Error, Event};
+use wingbeat_system::sync::lock;
+use wingbeat_wire::probe::BACKEND_INFO;
+use wingbeat_wire::{
     DRAINING, Failure, MODEL_IDENTITY, Response, ResponseBuilder, WireTensor, schema,
 };
+
+use super::api::{Code, Request, Responses, TritonError};
 
 /// A request that the backend has taken. It is answered exactly once, if only by being dropped.
 pub struct PendingRequest {
@@ -35,7 +35,7 @@ struct Open {
 
 /// Where a response stands in its stream.
 #[derive(Clone, Copy, PartialEq)]
-enum Place<'a> {
+enum Destination<'a> {
     Partial,
     /// More responses follow, but the model takes no more requests.
     Draining,
@@ -45,8 +45,8 @@ enum Place<'a> {
 }
 
 impl Open {
-    fn partial(&self) -> Place<'static> {
-        if self.request.is_draining() { Place::Draining } else { Place::Partial }
+    fn partial(&self) -> Destination<'static> {
+        if self.request.is_draining() { Destination::Draining } else { Destination::Partial }
     }
 }
 
@@ -82,7 +82,7 @@ impl PendingRequest {
     /// Answers with `outputs` and any `backend_info`, and leaves Triton's statistics alone.
     pub fn answer_uncounted(&self, outputs: &[WireTensor], backend_info: Option<&str>) {
         let _request = lock(&self.open).take();
-        self.send(outputs, backend_info.map_or(Place::Last, Place::Probed));
+        self.send(outputs, backend_info.map_or(Destination::Last, Destination::Probed));
     }
 
     pub fn cancel(&self) {
@@ -108,7 +108,7 @@ impl PendingRequest {
                 Response::Partial(_) => report(open, false),
                 Response::Last { outputs, succeeded } => {
                     report(open, succeeded);
-                    self.send(&outputs, Place::Last);
+                    self.send(&outputs, Destination::Last);
                 }
                 Response::Failed(failure) => {
                     report(open, false);
@@ -132,8 +132,8 @@ impl PendingRequest {
     }
 
     /// Returns whether the outputs went out. If not, the request has ended with the reason.
-    fn send(&self, outputs: &[WireTensor], place: Place) -> bool {
-        let last = matches!(place, Place::Last | Place::Probed(_));
+    fn send(&self, outputs: &[WireTensor], place: Destination) -> bool {
+        let last = matches!(place, Destination::Last | Destination::Probed(_));
         let sent = self.responses.start().and_then(|mut response| {
             let filled = (outputs.iter())
                 .filter(|tensor| self.wanted.iter().any(|name| name == tensor.port.name))
@@ -143,9 +143,9 @@ impl PendingRequest {
                     None => Ok(()),
                 })
                 .and_then(|()| match place {
-                    Place::Draining => response.mark(DRAINING),
-                    Place::Probed(info) => response.set_parameter(BACKEND_INFO, info),
-                    Place::Partial | Place::Last => Ok(()),
+                    Destination::Draining => response.mark(DRAINING),
+                    Destination::Probed(info) => response.set_parameter(BACKEND_INFO, info),
+                    Destination::Partial | Destination::Last => Ok(()),
                 });
             let error = filled.err().map(|e| TritonError::new(Code::Internal, &e.to_string()));
             let whole = error.is_none();

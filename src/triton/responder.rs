@@ -6,12 +6,12 @@ use std::time::Instant;
 
 use anyhow::Result;
 use crossbeam_channel::{Receiver, RecvTimeoutError, Sender};
+use wingbeat_core::{Error, Event, Sink};
+use wingbeat_wire::{HEARTBEAT_INTERVAL, ResponseBuilder};
 
 use super::owned_thread::OwnedThread;
 use super::panics::contain;
 use super::pending::PendingRequest;
-use crate::generation::{Error, Event, Sink};
-use crate::wire::{HEARTBEAT_INTERVAL, ResponseBuilder};
 
 enum Delivery {
     Event { pending: Arc<PendingRequest>, row: usize, event: Event },

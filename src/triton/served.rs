@@ -3,21 +3,22 @@
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
 use anyhow::Result;
+use wingbeat_core::Event;
+use wingbeat_system::sync::lock;
+use wingbeat_wire::fields::HOW_TO_UPGRADE;
+use wingbeat_wire::probe::BackendInfo;
+use wingbeat_wire::request::Defaults;
+use wingbeat_wire::schema::WINGBEAT_FIELDS;
+use wingbeat_wire::{Call, ResponseBuilder, WITH_HEARTBEATS, event, fields};
 
 use super::api::{Model, Request};
-use super::config::{self, BackendConfig};
+use super::config;
+use super::config::BackendConfig;
 use super::engines::{SharedEngine, engine_for};
 use super::grammars::Submission;
 use super::pending::PendingRequest;
 use super::reload::mark_for_reload;
 use super::responder::Responder;
-use crate::generation::Event;
-use crate::sync::lock;
-use crate::wire::fields::{self, HOW_TO_UPGRADE};
-use crate::wire::probe::BackendInfo;
-use crate::wire::request::Defaults;
-use crate::wire::schema::WINGBEAT_FIELDS;
-use crate::wire::{Call, ResponseBuilder, WITH_HEARTBEATS, event};
 
 pub struct Served {
     shared: Arc<SharedEngine>,

@@ -19,7 +19,7 @@ def commands(*words):
 
 
 def test_every_command_gives_the_version_and_explains_each_of_its_options():
-    version = tomllib.loads((ROOT / "Cargo.toml").read_text())["package"]["version"]
+    version = tomllib.loads((ROOT / "Cargo.toml").read_text())["workspace"]["package"]["version"]
     found = list(commands())
     assert {("serve",), ("bench", "serving")} <= set(found)
     for words in found:

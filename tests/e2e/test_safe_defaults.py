@@ -13,7 +13,7 @@ from wire import COMPLETIONS, ENDLESS, begin, call, eventually
 
 BODY = {"prompt": "def", "max_tokens": 1}
 # Read from the source, so that a new route is tested without being listed here.
-ROUTES = re.findall(r'\.route\("([^"]+)"', (ROOT / "src/proxy/routes.rs").read_text())
+ROUTES = re.findall(r'\.route\("([^"]+)"', (ROOT / "crates/server/src/http/routes.rs").read_text())
 
 
 def test_beyond_loopback_a_key_is_made_and_kept(tiny_flags, tmp_path):

@@ -5,14 +5,13 @@ use std::time::Instant;
 
 use anyhow::{Result, anyhow, ensure};
 use clap::{Args, ValueEnum};
-
-use crate::device::conformance::scoring;
-use crate::device::cuda::{Profiler, Tuning, Work};
-use crate::device::{DeviceSettings, Gpus, Quantization, Runner};
-use crate::engine::{self, Engine};
-use crate::generation::{Bounds, Error, Event, Finish, Request, Sampling, Sink};
-use crate::model::synthetic::{self, Shape, Style};
-use crate::model::{Linear, Model};
+use wingbeat_core::{Bounds, Error, Event, Finish, Request, Sampling, Sink};
+use wingbeat_cuda::{Profiler, Tuning, Work};
+use wingbeat_device::conformance::scoring;
+use wingbeat_device::{DeviceSettings, Gpus, Quantization, Runner};
+use wingbeat_engine::Engine;
+use wingbeat_model::synthetic::{Shape, Style};
+use wingbeat_model::{Linear, Model, synthetic};
 
 #[derive(Args)]
 pub struct Arguments {
@@ -246,11 +245,11 @@ impl Bench {
         let runner = self.profiler.runner(self.profiler.tuning, model, &self.settings(None))?;
         let spec = &model.spec;
         let bounds = Bounds { vocab_size: spec.vocab_size, context_length: spec.context_length };
-        let settings = engine::Settings {
+        let settings = wingbeat_engine::Settings {
             prefix_cache: true,
             speculation: false,
             max_requests: 8,
-            seat: Default::default(),
+            device_share: Default::default(),
         };
         Ok(Engine::start(runner, bounds, settings))
     }

@@ -4,11 +4,11 @@ use std::fmt::Display;
 
 use anyhow::{Result, ensure};
 use clap::Args;
+use wingbeat_cpu::{Cost, Roofline, Timed, profile};
+use wingbeat_device::Kind;
+use wingbeat_model::Checkpoint;
 
-use crate::device::Kind;
-use crate::device::cpu::{Cost, Roofline, Timed, profile};
-use crate::model::Checkpoint;
-use crate::options::EngineOptions;
+use crate::config::engine::EngineOptions;
 
 #[derive(Args)]
 pub struct Arguments {

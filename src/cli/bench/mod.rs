@@ -3,9 +3,6 @@
 mod gpu;
 mod kernels;
 mod perplexity;
-mod quality;
-mod server;
-mod serving;
 
 use anyhow::Result;
 use clap::{Arg, Subcommand};
@@ -13,9 +10,9 @@ use clap::{Arg, Subcommand};
 #[derive(Subcommand)]
 pub enum Benchmark {
     /// Time code-completion workloads against any OpenAI-style server
-    Serving(serving::Arguments),
+    Serving(wingbeat_bench::serving::Arguments),
     /// Score a running server's suggestions on your own code
-    Quality(quality::Arguments),
+    Quality(wingbeat_bench::quality::Arguments),
     /// Time a GPU on models with random weights, beside its limits and cuBLAS
     Gpu(gpu::Arguments),
     /// Time each CPU operation at a model's shapes, beside this machine's limits
@@ -35,8 +32,8 @@ fn hide_engine_flag(flag: Arg) -> Arg {
 
 pub fn run(benchmark: Benchmark) -> Result<()> {
     match benchmark {
-        Benchmark::Serving(arguments) => serving::run(&arguments),
-        Benchmark::Quality(arguments) => quality::run(&arguments),
+        Benchmark::Serving(arguments) => wingbeat_bench::serving::run(&arguments),
+        Benchmark::Quality(arguments) => wingbeat_bench::quality::run(&arguments),
         Benchmark::Gpu(arguments) => gpu::run(&arguments),
         Benchmark::Kernels(arguments) => kernels::run(&arguments),
         Benchmark::Perplexity(arguments) => perplexity::run(&arguments),

@@ -4,11 +4,12 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
+use wingbeat_device::conformance::scoring;
+use wingbeat_model::{Checkpoint, read_text};
+use wingbeat_text::TextFiles;
 
-use crate::device::{self, conformance::scoring};
-use crate::model::{Checkpoint, read_text};
-use crate::options::EngineOptions;
-use crate::text::TextFiles;
+use crate::config::engine::EngineOptions;
+use crate::startup::devices;
 
 /// Only the second half of each window is scored, as llama.cpp does, so that figures compare.
 const WINDOW: usize = 512;
@@ -37,7 +38,7 @@ pub fn run(Arguments { file, tokenizer, engine }: &Arguments) -> Result<()> {
     ensure!(tokens.len() >= window, "{file:?} has {} tokens; it needs {window}", tokens.len());
 
     let mut runner =
-        device::open(engine.device(), &model, &engine.device_settings(engine.device(), &model))?;
+        devices::open(engine.device(), &model, &engine.device_settings(engine.device(), &model))?;
     let mut scores = Vec::new();
     for tokens in tokens.chunks_exact(window) {
         let all = scoring::score_alone(runner.as_mut(), tokens)?;

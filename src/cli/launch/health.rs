@@ -6,9 +6,8 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 use ureq::{AgentBuilder, OrAnyStatus};
-
-use crate::wire::STREAMING_MODEL;
-use crate::wire::schema::{BOUNDS, INPUT_IDS, INPUT_LENGTHS, IS_PROBE, REQUEST_OUTPUT_LEN};
+use wingbeat_model::triton_folder::STREAMING_MODEL;
+use wingbeat_wire::schema::{BOUNDS, INPUT_IDS, INPUT_LENGTHS, IS_PROBE, REQUEST_OUTPUT_LEN};
 
 /// This is shorter than the compose files give their check, so that the reason is still printed.
 const TIMEOUT: Duration = Duration::from_secs(4);

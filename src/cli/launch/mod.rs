@@ -14,12 +14,12 @@ use std::process::Command;
 use anyhow::{Context, Result};
 use clap::Args;
 use clap::error::ErrorKind;
+use repository::Repository;
+use wingbeat_device::Gpus;
 
 use super::init;
 use crate::config::CommandLine;
-use crate::device::Gpus;
-use crate::options::EngineOptions;
-use repository::Repository;
+use crate::config::engine::EngineOptions;
 
 const TRITON_OPTIONS: [&str; 3] = [
     // The engine makes its own copies to a GPU, so Triton's memory pools would go unused.

@@ -10,11 +10,11 @@ use std::path::{self, Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use fnv::FnvBuildHasher;
 use tempfile::NamedTempFile;
+use wingbeat_model::triton_folder::{ModelFolder, STREAMING_MODEL, STREAMING_SUFFIX, UNARY_MODEL};
+use wingbeat_model::{model_list, triton_folder};
+use wingbeat_system::os;
 
-use crate::model_list;
 use crate::triton::config::{OTHER_MODELS, is_for_fastertransformer, render};
-use crate::triton_folder::{self, ModelFolder};
-use crate::wire::{STREAMING_MODEL, STREAMING_SUFFIX, UNARY_MODEL};
 
 pub struct Repository {
     path: PathBuf,
@@ -84,8 +84,7 @@ impl Repository {
 /// Writes a repository of these models' names and configs. No process is left to remove it after
 /// Triton, so every start with the same `key` uses the same folder.
 pub fn write_private(key: impl Hash, configs: &[(String, String)]) -> Result<PathBuf> {
-    // SAFETY: the call takes nothing, and cannot fail.
-    let user = unsafe { libc::geteuid() };
+    let user = os::user_id();
     let hash = FnvBuildHasher::default().hash_one(key);
     let folder = std::env::temp_dir().join(format!("wingbeat-{user}-{hash:016x}"));
     write(&folder, user, configs).with_context(|| {

@@ -3,7 +3,8 @@ use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
 
 use super::{c_string, owned_string};
-use crate::triton::sys::{self, TRITON, TRITONSERVER_Error};
+use crate::triton::sys;
+use crate::triton::sys::{TRITON, TRITONSERVER_Error};
 
 #[derive(Clone, Copy)]
 #[repr(u32)]

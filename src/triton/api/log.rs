@@ -1,10 +1,11 @@
 //! Sends this crate's log to Triton's.
 
 use log::{Level, LevelFilter, Log, Metadata, Record};
+use wingbeat_system::log_queue;
 
 use super::{c_string, check};
-use crate::log_queue;
-use crate::triton::sys::{self, TRITON};
+use crate::triton::sys;
+use crate::triton::sys::TRITON;
 
 pub fn start_logging() {
     // The library may serve under two backend names, and so start twice.

@@ -5,7 +5,8 @@ use std::ptr::null_mut;
 use anyhow::{Result, ensure};
 
 use super::{c_string, check};
-use crate::triton::sys::{self, TRITON};
+use crate::triton::sys;
+use crate::triton::sys::TRITON;
 
 #[derive(Clone, Copy)]
 #[repr(u32)]

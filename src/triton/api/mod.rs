@@ -6,13 +6,13 @@ mod metric;
 mod model;
 mod request;
 
+use std::ffi::{CStr, CString, c_char};
+
 pub use error::{Code, TritonError, check};
 pub use log::start_logging;
 pub use metric::{Family, Metric, MetricKind};
 pub use model::{Instance, Model};
 pub use request::{Request, Responses};
-
-use std::ffi::{CStr, CString, c_char};
 
 /// C strings end at a NUL, so any in `text` is spelled out.
 fn c_string(text: &str) -> CString {

@@ -8,7 +8,8 @@ use anyhow::Result;
 use serde_json::Value;
 
 use super::{check, owned_string};
-use crate::triton::sys::{self, TRITON};
+use crate::triton::sys;
+use crate::triton::sys::TRITON;
 
 const CONFIG_FORMAT: u32 = 1;
 /// Triton reads this version number as a model's latest.

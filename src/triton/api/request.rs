@@ -3,11 +3,13 @@
 use std::ptr::{null, null_mut};
 
 use anyhow::{Result, ensure};
+use wingbeat_core::Error;
+use wingbeat_system::os;
+use wingbeat_wire::{MAX_INPUT_BYTES, WireTensor, schema};
 
 use super::{Instance, TritonError, c_string, check, owned_string};
-use crate::generation::Error;
-use crate::triton::sys::{self, TRITON};
-use crate::wire::{MAX_INPUT_BYTES, WireTensor, schema};
+use crate::triton::sys;
+use crate::triton::sys::TRITON;
 
 /// Dropping it gives it back to Triton.
 pub struct Request {
@@ -282,8 +284,5 @@ unsafe fn borrowed<'a, T>(start: *const T, length: usize) -> &'a [T] {
 
 /// Reads the clock that Triton's statistics use.
 fn monotonic_ns() -> u64 {
-    let mut now = libc::timespec { tv_sec: 0, tv_nsec: 0 };
-    // SAFETY: `now` is a valid place for the result.
-    unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC, &mut now) };
-    now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64
+    os::monotonic_time().as_nanos() as u64
 }

@@ -1,0 +1,5 @@
+//! The benchmarks that drive a running server over HTTP, as its users' editors do.
+
+pub mod quality;
+mod server;
+pub mod serving;

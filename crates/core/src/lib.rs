@@ -1,0 +1,7 @@
+//! The types that the server, the Triton backend and the engine share, and the thread pool on which
+//! they all do a grammar's work.
+
+pub mod fair_pool;
+mod generation;
+
+pub use generation::*;

@@ -1,0 +1,6 @@
+//! Checks and benchmarks that run on the GPU itself.
+
+pub mod cublas;
+pub mod profile;
+pub mod self_check;
+pub mod stress;

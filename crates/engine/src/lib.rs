@@ -1,0 +1,176 @@
+//! Turns requests into steps. One thread owns all of its state.
+
+mod cache;
+mod draft;
+mod output;
+mod sample;
+mod schedule;
+mod sequence;
+#[cfg(test)]
+mod tests;
+mod worker;
+
+use std::sync::Arc;
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use crossbeam_channel::Sender;
+pub use output::metrics;
+use output::reply::Reply;
+use output::stats::Meter;
+pub use output::stats::{Finished, Histogram, Stats};
+use schedule::Tier;
+use sequence::Sequence;
+use wingbeat_core::{Bounds, Error, Sink, ValidRequest};
+use wingbeat_device::{DeviceShare, Runner};
+use wingbeat_system::os;
+use worker::Worker;
+use worker::health::Health;
+
+/// How often an engine that is being dropped looks whether its thread has ended.
+const EXIT_POLL: Duration = Duration::from_millis(2);
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub prefix_cache: bool,
+    pub speculation: bool,
+    /// The most requests that may be waiting or running. Editors' requests count only each other.
+    pub max_requests: usize,
+    /// The one that the runner was opened with.
+    pub device_share: DeviceShare,
+}
+
+/// Dropping it ends every request with an error, stops the thread and frees the model.
+pub struct Engine {
+    bounds: Bounds,
+    settings: Settings,
+    meter: Meter,
+    health: Arc<Health>,
+    /// This is `None` only while the engine is being dropped.
+    worker: Option<(Sender<Vec<Sequence>>, JoinHandle<()>)>,
+}
+
+impl Engine {
+    pub fn start(runner: Box<dyn Runner>, model: Bounds, settings: Settings) -> Self {
+        let capacity = runner.capacity();
+        let context_length = model.context_length.min(capacity.pages * capacity.page_tokens);
+        if context_length < model.context_length {
+            log::warn!(
+                "the KV cache limits a request to {context_length} of the model's {} tokens; \
+                 raise kv-cache-size for more",
+                model.context_length
+            );
+        }
+        let (meter, health) = (Meter::default(), Arc::default());
+        let mut worker =
+            Worker::new(runner, settings.prefix_cache, Arc::clone(&health), meter.clone());
+        worker.device_share = settings.device_share.clone();
+        let (outbox, inbox) = crossbeam_channel::unbounded();
+        let thread = thread::Builder::new()
+            .name("wingbeat-engine".into())
+            .spawn(move || {
+                os::prefer_performance_cores();
+                worker.run(&inbox)
+            })
+            .expect("the system can start a thread");
+        let bounds = Bounds { context_length, ..model };
+        Self { bounds, settings, meter, health, worker: Some((outbox, thread)) }
+    }
+
+    /// The model's bounds, with the context cut to what the KV cache can hold.
+    pub fn bounds(&self) -> Bounds {
+        self.bounds
+    }
+
+    /// Queues all of the requests or none. Each one queued gets exactly one last event.
+    /// They must have been validated against [`Self::bounds`].
+    pub fn submit(&self, requests: Vec<(ValidRequest, Box<dyn Sink>)>) -> Result<(), Error> {
+        let outbox = self.outbox()?;
+        let is_editor = |request: &ValidRequest| Tier::of(request.priority) == Tier::EDITORS;
+        let from_editors = requests.iter().filter(|(request, _)| is_editor(request)).count();
+        self.reserve(requests.len(), from_editors)?;
+        let device_priority =
+            requests.iter().map(|(request, _)| Tier::of(request.priority).device_priority()).min();
+        let sequences = requests.into_iter().map(|(request, sink)| {
+            let reply = Reply::new(sink, self.meter.clone(), is_editor(&request));
+            Sequence::new(request, reply, self.bounds.vocab_size, self.settings.speculation)
+        });
+        // If the thread has just gone, dropping the sequences ends them.
+        outbox.send(sequences.collect()).ok();
+        device_priority
+            .into_iter()
+            .for_each(|device_priority| self.settings.device_share.raise_priority(device_priority));
+        Ok(())
+    }
+
+    /// Whether a request would be served.
+    pub fn health(&self) -> Result<(), Error> {
+        self.outbox()?;
+        if self.has_hung() {
+            let problem =
+                "the engine has requests and has stopped making steps; restart the server";
+            return Err(Error::Unavailable(problem.into()));
+        }
+        Ok(())
+    }
+
+    /// This is cheap, and any thread may call it.
+    pub fn stats(&self) -> Stats {
+        self.meter.lock().clone()
+    }
+
+    fn has_hung(&self) -> bool {
+        let stats = self.meter.lock();
+        stats.queued + stats.running > 0 && self.health.is_overdue()
+    }
+
+    fn outbox(&self) -> Result<&Sender<Vec<Sequence>>, Error> {
+        match (self.health.fault.get(), &self.worker) {
+            (Some(fault), _) => Err(fault.clone()),
+            (None, Some((outbox, thread))) if !thread.is_finished() => Ok(outbox),
+            (None, _) => Err(Error::Unavailable("the engine has stopped".into())),
+        }
+    }
+
+    fn reserve(&self, count: usize, from_editors: usize) -> Result<(), Error> {
+        let limit = self.settings.max_requests;
+        if count > limit {
+            let problem =
+                format!("{count} sequences at once exceed max-requests, which is {limit}");
+            return Err(Error::invalid("prompt", problem));
+        }
+        let mut stats = self.meter.lock();
+        let present = stats.queued + stats.running;
+        let rivals = if from_editors == count { stats.from_editors } else { present };
+        if rivals + count > limit {
+            return Err(Error::QueueFull { limit });
+        }
+        if present == 0 {
+            self.health.allow_time_for(0, &self.settings.device_share);
+        }
+        stats.queued += count;
+        stats.from_editors += from_editors;
+        Ok(())
+    }
+}
+
+impl Drop for Engine {
+    fn drop(&mut self) {
+        let Some((outbox, thread)) = self.worker.take() else { return };
+        drop(outbox);
+        // A sink may hold the last handle, and a thread cannot wait for itself.
+        if thread.thread().id() == thread::current().id() {
+            return;
+        }
+        // A thread that has hung is left behind, or the process could not exit.
+        while !thread.is_finished() {
+            if self.has_hung() {
+                return log::error!("the engine's thread has hung");
+            }
+            thread::sleep(EXIT_POLL);
+        }
+        if thread.join().is_err() {
+            log::error!("the engine's thread panicked");
+        }
+    }
+}

@@ -1,0 +1,113 @@
+//! Sends a request's events to its client, and counts them.
+
+use std::time::Instant;
+
+use wingbeat_core::{Error, Event, Finish, Sink};
+
+use super::stats::{Meter, Stats};
+
+/// A reply holds a place in the engine's queue from submission until the last event. It sends
+/// exactly one last event, at the latest when it is dropped.
+pub struct Reply {
+    /// This is `None` once the request has ended.
+    sink: Option<Box<dyn Sink>>,
+    meter: Meter,
+    from_editor: bool,
+    running: bool,
+    submitted: Instant,
+    started: bool,
+    last_token: Option<Instant>,
+    cached_tokens: usize,
+}
+
+pub fn stopping() -> Error {
+    Error::Unavailable("the engine is stopping".into())
+}
+
+impl Reply {
+    /// The caller has already counted the request as queued.
+    pub fn new(sink: Box<dyn Sink>, meter: Meter, from_editor: bool) -> Self {
+        Self {
+            sink: Some(sink),
+            meter,
+            from_editor,
+            running: false,
+            submitted: Instant::now(),
+            started: false,
+            last_token: None,
+            cached_tokens: 0,
+        }
+    }
+
+    /// Whether there is any point in computing more.
+    pub fn is_wanted(&self) -> bool {
+        self.sink.as_ref().is_some_and(|sink| !sink.is_cancelled())
+    }
+
+    pub fn set_running(&mut self, running: bool) {
+        if self.sink.is_none() || self.running == running {
+            return;
+        }
+        let mut stats = self.meter.lock();
+        *gauge(&mut stats, self.running) -= 1;
+        *gauge(&mut stats, running) += 1;
+        self.running = running;
+        if !std::mem::replace(&mut self.started, true) {
+            stats.queue_time.observe(self.submitted.elapsed(), 1);
+        }
+    }
+
+    pub fn prompt_done(&mut self, tokens: usize, cached: usize) {
+        self.cached_tokens = cached;
+        let mut stats = self.meter.lock();
+        stats.prompt_tokens += tokens as u64;
+        stats.cached_tokens += cached as u64;
+    }
+
+    pub fn send(&mut self, mut event: Event) {
+        if self.sink.is_none() {
+            return;
+        }
+        // Counting comes first, so a client that has its answer finds it counted and its place free.
+        self.count(&event);
+        event.cached_tokens = self.cached_tokens;
+        let mut ended = self.sink.take_if(|_| event.end.is_some());
+        if let Some(sink) = ended.as_mut().or(self.sink.as_mut()) {
+            sink.send(event);
+        }
+    }
+
+    pub fn end(&mut self, end: Result<Finish, Error>) {
+        self.send(Event { end: Some(end), ..Event::default() });
+    }
+
+    fn count(&mut self, event: &Event) {
+        let mut stats = self.meter.lock();
+        let beam_tokens: usize = event.beams.iter().map(|beam| beam.tokens.len()).sum();
+        stats.generated_tokens += (event.tokens.len() + beam_tokens) as u64;
+        if !event.tokens.is_empty() {
+            let now = Instant::now();
+            match self.last_token.replace(now) {
+                Some(last) => stats.inter_token_latency.observe(now - last, event.tokens.len()),
+                None => stats.time_to_first_token.observe(now - self.submitted, 1),
+            }
+        }
+        if let Some(end) = &event.end {
+            stats.finished.count(end);
+            stats.from_editors -= usize::from(self.from_editor);
+            *gauge(&mut stats, self.running) -= 1;
+        }
+    }
+}
+
+fn gauge(stats: &mut Stats, running: bool) -> &mut usize {
+    if running { &mut stats.running } else { &mut stats.queued }
+}
+
+impl Drop for Reply {
+    fn drop(&mut self) {
+        if self.sink.is_some() {
+            self.end(Err(stopping()));
+        }
+    }
+}

@@ -1,0 +1,91 @@
+//! Divides a step's rows among the tiers, and keeps steps short for editors.
+//!
+//! A step takes about as long as `cheap_rows` rows, for reading the weights, plus its own rows. So
+//! `cheap_rows` rows of someone else's at most double it, and give both an equal share of the time.
+
+use std::ops::Range;
+
+use super::Scheduler;
+use super::rank::Tier;
+use crate::sequence::Sequence;
+
+/// An editor's prompt with at most this many rows to go is a keystroke's, and is not held back.
+const KEYSTROKE_ROWS: usize = 32;
+/// A tier leaves up to one in this many of its rows to the tiers behind it.
+const LATER_TIERS_SHARE: usize = 8;
+/// Another keystroke is expected for this many steps after an editor's request.
+const TYPING_STEPS: u64 = 64;
+/// It will have to wait for the step under way, which therefore has one in this many of its rows.
+const TYPING_SHARE: usize = 4;
+
+/// What one tier may add to a step.
+pub(super) struct Share {
+    /// The step may grow to this many rows.
+    pub limit: usize,
+    /// The prompts that are longer than a keystroke's may together have this many more rows.
+    long_prompt_rows: usize,
+}
+
+impl Share {
+    /// How many rows `sequence` may have in a step that has `taken` already.
+    pub fn rows_for(&self, sequence: &Sequence, taken: usize) -> usize {
+        let left = self.limit - taken;
+        if is_long(sequence) { left.min(self.long_prompt_rows) } else { left }
+    }
+
+    pub fn spend(&mut self, sequence: &Sequence, rows: usize) {
+        self.long_prompt_rows -= if is_long(sequence) { rows } else { 0 };
+    }
+}
+
+impl Scheduler {
+    /// The most rows that the step may have, if editors' requests have taken `taken`.
+    pub(super) fn background_limit(&self, taken: usize) -> usize {
+        let (max_rows, cheap_rows) = (self.capacity.max_rows, self.capacity.cheap_rows);
+        let rows = match self.steps_since_editor() {
+            0 => cheap_rows,
+            1..=TYPING_STEPS => self.typing_rows(),
+            _ => max_rows,
+        };
+        max_rows.min(taken + rows)
+    }
+
+    /// The share of `tier`, when the step has `taken` rows and may have `limit`.
+    pub(super) fn share(&mut self, tier: Range<usize>, taken: usize, limit: usize) -> Share {
+        let cheap_rows = self.capacity.cheap_rows;
+        let most_left = cheap_rows.min((limit - taken) / LATER_TIERS_SHARE);
+        let later = self.sequences[tier.end..].iter().take(most_left);
+        let left = later.map(Sequence::rows_to_go).sum::<usize>().min(most_left);
+
+        let is_editors_tier = self.sequences[tier.start].scheduling.rank.tier == Tier::EDITORS;
+        let long_prompt_rows = if is_editors_tier { self.long_prompt_rows(tier) } else { limit };
+        Share { limit: limit - left, long_prompt_rows }
+    }
+
+    /// The rows that the long prompts in the editors' tier may have together.
+    fn long_prompt_rows(&mut self, tier: Range<usize>) -> usize {
+        let editors = &self.sequences[tier.clone()];
+        if editors.iter().any(|each| each.priority().is_editor && !is_long(each)) {
+            self.last_keystroke = Some((self.scheduled_steps, self.arrivals));
+            return self.capacity.cheap_rows * self.count_clients(tier, is_long).max(1);
+        }
+        // A prompt that came after the last keystroke may be that typist's own.
+        let is_someone_typing = self.last_keystroke.is_some_and(|(step, arrivals)| {
+            self.scheduled_steps <= step + TYPING_STEPS
+                && editors.iter().any(|each| each.scheduling.rank.arrival <= arrivals)
+        });
+        if is_someone_typing { self.typing_rows() } else { self.capacity.max_rows }
+    }
+
+    fn typing_rows(&self) -> usize {
+        self.capacity.cheap_rows.max(self.capacity.max_rows / TYPING_SHARE)
+    }
+
+    pub(super) fn steps_since_editor(&self) -> u64 {
+        self.last_editor_step.map_or(u64::MAX, |step| self.scheduled_steps.saturating_sub(step))
+    }
+}
+
+fn is_long(sequence: &Sequence) -> bool {
+    sequence.rows_to_go() > KEYSTROKE_ROWS
+}

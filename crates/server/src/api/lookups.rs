@@ -1,0 +1,92 @@
+//! The routes that take a body and generate nothing, and llama.cpp's among them.
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::Request;
+use serde_json::{Value, json};
+use wingbeat_text::{Chat, Tokenizer};
+
+use super::conversation;
+use super::error::Result;
+use super::fields::{Fields, list, whole};
+use crate::Proxy;
+use crate::completion::completer::Completer;
+use crate::completion::job::cache_salt;
+use crate::completion::limits;
+use crate::completion::models::Need;
+use crate::http::body::{Received, parse};
+use crate::http::caller::Caller;
+
+pub struct Lookup<'a> {
+    pub proxy: &'a Proxy,
+    pub fields: Fields,
+    caller: Caller,
+}
+
+/// Reads the body, and answers it on a thread where it may take its time.
+pub async fn look_up<T: Send + 'static>(
+    proxy: Arc<Proxy>,
+    request: Request,
+    answer: fn(Lookup) -> Result<T>,
+) -> Result<T> {
+    let (caller, shared) = (Caller::of(&request), proxy.clone());
+    let Received { bytes, share } = proxy.intake.receive(request, proxy.client_timeout).await?;
+    let work = proxy.lanes.tokenising(bytes.len(), false).run(move || {
+        let _share = share;
+        answer(Lookup { proxy: &shared, fields: Fields::new(parse(bytes)?, &[]), caller })
+    });
+    work.await
+}
+
+impl<'a> Lookup<'a> {
+    pub fn model(&self, need: Need) -> Result<&'a Completer> {
+        self.proxy.models.choose(self.fields.peek("model").as_str(), need)
+    }
+
+    /// How many tokens the prompt for `chat` has.
+    pub fn prompt_tokens(&mut self, chat: &Chat) -> Result<usize> {
+        let text = &self.model(Need::Chat)?.text;
+        let salt = self.caller.salt(cache_salt(&mut self.fields)?.unwrap_or_default());
+        let prompt = text.chat.render(&text.tokenizer, chat)?.text;
+        limits::check_prompt(prompt.len(), text.card.context_length)?;
+        Ok(text.tokenizer.encode(&prompt, &salt)?.len())
+    }
+}
+
+pub fn tokenize(lookup: Lookup) -> Result<Json<Value>> {
+    let tokenizer = &lookup.model(Need::Any)?.text.tokenizer;
+    let Lookup { mut fields, caller, .. } = lookup;
+    if fields.is_set("with_pieces")? {
+        return Err(fields.invalid("with_pieces", "is not supported"));
+    }
+    let content = fields.text("content")?.unwrap_or_default();
+    limits::check("content", content.len(), limits::TOKENIZED_BYTES, "bytes")?;
+    let salt = caller.salt(cache_salt(&mut fields)?.unwrap_or_default());
+    let text = match fields.flag("parse_special")? {
+        Some(false) => tokenizer.escape(&content),
+        _ => (&content).into(),
+    };
+    let start = if fields.is_set("add_special")? { tokenizer.start() } else { &[] };
+    let tokens = [start, &tokenizer.encode(&text, &salt)?].concat();
+    Ok(Json(json!({"tokens": tokens})))
+}
+
+pub fn detokenize(mut lookup: Lookup) -> Result<Json<Value>> {
+    let text = &lookup.model(Need::Any)?.text;
+    let size = text.card.vocab_size;
+    let id = |value| whole(value).filter(|&id| (id as usize) < size);
+    let expected = format!("a list of token ids below {size}");
+    let tokens =
+        lookup.fields.read("tokens", &expected, |value| list(value, id))?.unwrap_or_default();
+    let bytes = tokens.iter().map(|&id| text.vocabulary().bytes(id).len()).sum();
+    limits::check("tokens", bytes, limits::BODY_BYTES, "bytes of text")?;
+    Ok(Json(json!({"content": String::from_utf8_lossy(&text.vocabulary().spell(&tokens))})))
+}
+
+pub fn apply_template(mut lookup: Lookup) -> Result<Json<Value>> {
+    let text = &lookup.model(Need::Chat)?.text;
+    let rendered = text.chat.render(&text.tokenizer, &conversation::read(&mut lookup.fields)?)?;
+    limits::check("messages", rendered.text.len(), limits::BODY_BYTES, "bytes of text")?;
+    Ok(Json(json!({"prompt": Tokenizer::unescape(&rendered.text)})))
+}

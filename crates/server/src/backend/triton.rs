@@ -1,0 +1,43 @@
+//! The engine in a Triton server.
+
+use std::sync::Arc;
+
+use futures_util::future::BoxFuture;
+use wingbeat_core::{Error, ValidRequest};
+use wingbeat_triton_client::{Probed, TritonClient};
+
+use super::{Description, Generator, Submitted};
+
+impl Generator for TritonClient {
+    fn describe(&self) -> BoxFuture<'_, Result<Description, Error>> {
+        Box::pin(async {
+            let Probed { bounds, backend, fingerprint, .. } = TritonClient::describe(self).await?;
+            // A backend that names none is of the first release, whose default was 8,192.
+            let editor_context = backend.editor_context.unwrap_or(8192);
+            Ok(Description { bounds, editor_context, fingerprint })
+        })
+    }
+
+    fn submit(&self, requests: Vec<ValidRequest>) -> BoxFuture<'_, Result<Submitted, Error>> {
+        Box::pin(async {
+            let fingerprint = Arc::default();
+            Ok(Submitted {
+                events: TritonClient::submit(self, requests, &fingerprint).await?,
+                fingerprint,
+            })
+        })
+    }
+
+    /// Each sequence travels alone: as tensors, as a message, and again so inside Triton.
+    fn prompt_copies(&self) -> usize {
+        4
+    }
+
+    fn health(&self) -> BoxFuture<'_, Result<(), Error>> {
+        Box::pin(TritonClient::health(self))
+    }
+
+    fn settle(&self) -> BoxFuture<'_, ()> {
+        Box::pin(TritonClient::settle(self))
+    }
+}

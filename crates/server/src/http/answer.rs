@@ -1,0 +1,245 @@
+//! Handles every request that generates, whatever its dialect.
+
+use std::convert::Infallible;
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
+
+use axum::body::{Body, Bytes};
+use axum::extract::Request;
+use axum::http::header::{CACHE_CONTROL, CONTENT_TYPE};
+use axum::response::{IntoResponse, Response};
+use futures_util::stream;
+use serde_json::Value;
+use tokio::sync::OwnedSemaphorePermit;
+use tokio::task::block_in_place;
+use wingbeat_core::Error;
+use wingbeat_system::sync::lock;
+
+use super::body::{Received, parse};
+use super::caller::Caller;
+use super::lanes::Waiting;
+use crate::Proxy;
+use crate::api::dialects::{Dialect, Framing, Reader, Reading};
+use crate::api::error::{ApiError, Result};
+use crate::api::fields::{Names, rename};
+use crate::completion::choice::Part;
+use crate::completion::job::{Job, is_from_editor};
+use crate::completion::models::Need;
+use crate::completion::plan::Planner;
+use crate::completion::run::Run;
+
+/// A reply or a chunk is large if it has more than `MANY_TOKENS` tokens, or follows a chunk of more
+/// than `MANY_BYTES`.
+const MANY_TOKENS: usize = 1024;
+const MANY_BYTES: usize = 64 << 10;
+/// Searching this much of an echo costs about as much as writing one token.
+const BYTES_PER_TOKEN: usize = 8;
+
+/// `engine` is the name of a model that the route itself gives.
+pub async fn answer(
+    proxy: Arc<Proxy>,
+    request: Request,
+    read: Reader,
+    engine: Option<String>,
+) -> Result<Response> {
+    let caller = Caller::of(&request);
+    let Received { bytes, share } = proxy.intake.receive(request, proxy.client_timeout).await?;
+    let (received, size) = (Instant::now(), bytes.len());
+    let read = proxy.lanes.parsing(size).run(move || {
+        let body = parse(bytes)?;
+        let model = body.get("model").and_then(Value::as_str).map(str::to_owned);
+        let reading = read(body)?;
+        Ok((Need::of(&reading.jobs), reading, model, share))
+    });
+    let (need, Reading { dialect, mut jobs, streamed }, named, share) = read.await?;
+    let model = proxy.models.choose(engine.iter().chain(&named).map(String::as_str), need)?;
+    let is_editor = is_from_editor(&jobs, &model.text);
+    let (group, sender) = (caller.group(), caller.sender());
+    let planner = Planner { group, sender, is_editor, ..model.planner().await? };
+    for Job { settings, .. } in &mut jobs {
+        settings.cache_salt = caller.salt(std::mem::take(&mut settings.cache_salt));
+    }
+    // The editors' threads must stay free, so they take only one quick prompt at the first level.
+    let is_quick =
+        matches!(&jobs[..], [job] if job.is_quick_to_tokenise() && job.settings.priority == 0);
+    let (from_editor, rest) = (is_editor && is_quick, proxy.lanes.rest(size));
+    let constraint = jobs.iter().find_map(|job| job.settings.constraint.as_ref());
+    let naming =
+        Naming { names: dialect.names(), grammar: constraint.map_or("tools", |each| each.field) };
+    let waiting = from_editor.then(|| proxy.lanes.editor_waits());
+    let planned = proxy.lanes.tokenising(size, from_editor).run(move || {
+        let _share = share;
+        planner.plan(jobs, rest).map_err(|error| naming.refusal(error))
+    });
+    let plan = planned.await?;
+    let places = caller.user.as_ref().map(|user| user.take_places(plan.requests.len(), is_editor));
+    let places = places.transpose()?;
+    let run = model.start(plan).await.map_err(|error| naming.refusal(error))?;
+
+    // Triton's refusals come as a first event, and must still get their status.
+    let mut answer = AnswerWriter {
+        proxy,
+        caller,
+        dialect,
+        naming,
+        run,
+        _held: (waiting, places),
+        last_chunk_bytes: 0,
+    };
+    let first = answer.next().await?;
+    if first.is_some() {
+        answer.proxy.metrics.first_token(received.elapsed());
+    }
+    let mut response = if streamed { answer.stream(first) } else { answer.whole(first).await? };
+    let milliseconds = received.elapsed().as_millis() as u64;
+    response.headers_mut().insert("openai-processing-ms", milliseconds.into());
+    Ok(response)
+}
+
+/// What a request calls the engine's fields.
+#[derive(Clone, Copy)]
+struct Naming {
+    names: Names,
+    grammar: &'static str,
+}
+
+impl Naming {
+    fn refusal(self, error: Error) -> ApiError {
+        let Error::Invalid { field, problem } = error else { return error.into() };
+        let name = match field {
+            "end_tokens" => "stop_token_ids",
+            "grammar" => self.grammar,
+            _ => rename(self.names, field),
+        };
+        ApiError::invalid(name, &problem)
+    }
+}
+
+struct AnswerWriter {
+    proxy: Arc<Proxy>,
+    caller: Caller,
+    dialect: Box<dyn Dialect>,
+    naming: Naming,
+    run: Run,
+    _held: (Option<Waiting>, Option<OwnedSemaphorePermit>),
+    /// This predicts the next chunk's size, since SGLang's chunks repeat all that came before.
+    last_chunk_bytes: usize,
+}
+
+/// What a user had counts even if they hung up.
+impl Drop for AnswerWriter {
+    fn drop(&mut self) {
+        if let Some(user) = &self.caller.user {
+            self.proxy.metrics.user_had(&user.name, self.run.usage());
+        }
+    }
+}
+
+impl AnswerWriter {
+    async fn next(&mut self) -> Result<Option<Part>> {
+        let part = self.run.next().await.map_err(|error| self.naming.refusal(error))?;
+        if let Some(end) = part.as_ref().and_then(|part| part.end.as_ref()) {
+            self.proxy.metrics.choice_ended(end);
+        }
+        Ok(part)
+    }
+
+    async fn whole(mut self, mut next: Option<Part>) -> Result<Response> {
+        let mut choices = self.run.blank_choices();
+        while let Some(part) = next {
+            choices[part.index].append(part);
+            next = self.next().await?;
+        }
+        let choices = self.run.keep_best(choices);
+        let large = choices.iter().map(size).sum::<usize>() > MANY_TOKENS;
+        let json = write(large, || self.dialect.whole(&self.run, choices).to_string());
+        Ok(([(CONTENT_TYPE, "application/json")], self.unsent(json)).into_response())
+    }
+
+    fn stream(self, first: Option<Part>) -> Response {
+        let framing = self.dialect.framing();
+        let events = stream::unfold(Some((self, first)), move |state| async move {
+            let (mut answer, first) = state?;
+            let (text, more) = match answer.events(first).await {
+                Ok(text) => (text, !answer.run.is_done()),
+                Err(error) => (frame(framing, &answer.dialect.failure(&answer.run, &error)), false),
+            };
+            Some((Ok::<_, Infallible>(answer.unsent(text)), more.then_some((answer, None))))
+        });
+        let kind =
+            if framing == Framing::Lines { "application/x-ndjson" } else { "text/event-stream" };
+        let headers = [(CONTENT_TYPE, kind), (CACHE_CONTROL, "no-cache")];
+        // nginx would otherwise hold the stream back.
+        (headers, [("x-accel-buffering", "no")], Body::from_stream(events)).into_response()
+    }
+
+    fn unsent(&self, text: String) -> Bytes {
+        Bytes::from_owner(Unsent { text, _memory: self.run.memory.clone() })
+    }
+
+    /// Gives the next chunk that is not empty. After the last one it adds what closes the stream.
+    async fn events(&mut self, first: Option<Part>) -> Result<String> {
+        let mut part = first.unwrap_or_default();
+        while part.is_empty() && !self.run.is_done() {
+            part = self.next().await?.unwrap_or_default();
+        }
+        let large = size(&part) > MANY_TOKENS || self.last_chunk_bytes > MANY_BYTES;
+        let framing = self.dialect.framing();
+        let mut text = write(large, || frame(framing, &self.dialect.chunk(&self.run, part)));
+        self.last_chunk_bytes = text.len();
+        if self.run.is_done() {
+            text.extend(self.dialect.last_chunk(&self.run).map(|last| frame(framing, &last)));
+            text.extend((framing == Framing::EventsThenDone).then_some("data: [DONE]\n\n"));
+        }
+        Ok(text)
+    }
+}
+
+/// Text that counts against the working memory until its client has taken it.
+struct Unsent {
+    text: String,
+    _memory: Arc<OwnedSemaphorePermit>,
+}
+
+impl AsRef<[u8]> for Unsent {
+    fn as_ref(&self) -> &[u8] {
+        self.text.as_bytes()
+    }
+}
+
+fn frame(framing: Framing, json: &Value) -> String {
+    if let (Framing::TypedEvents, Value::Array(events)) = (framing, json) {
+        let named = |event: &Value| {
+            let kind = event["type"].as_str().unwrap_or_default();
+            format!("event: {kind}\n{}", frame(Framing::Events, event))
+        };
+        return events.iter().map(named).collect();
+    }
+    let mut line = json.to_string();
+    // JSON may hold these as they are, but clients that split lines as Python does would split there.
+    for separator in ['\u{85}', '\u{2028}', '\u{2029}'] {
+        if line.contains(separator) {
+            line = line.replace(separator, &format!("\\u{:04x}", u32::from(separator)));
+        }
+    }
+    if framing == Framing::Lines { line + "\n" } else { format!("data: {line}\n\n") }
+}
+
+/// In tokens. A scored echo is searched for its tokens, and may be far longer than they are.
+fn size(part: &Part) -> usize {
+    let searched = if part.prompt.is_empty() { 0 } else { part.echoed / BYTES_PER_TOKEN };
+    part.prompt.len().max(searched) + part.tokens.len()
+}
+
+/// A large text is written off the runtime's worker, so that other streams go on, and only one at a
+/// time, to bound the memory.
+fn write(large: bool, work: impl FnOnce() -> String) -> String {
+    static TURN: Mutex<()> = Mutex::new(());
+    if !large {
+        return work();
+    }
+    block_in_place(|| {
+        let _turn = lock(&TURN);
+        work()
+    })
+}

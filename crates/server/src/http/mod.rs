@@ -1,0 +1,13 @@
+//! HTTP: connections, authentication, request bodies, routes and metrics.
+
+pub mod access;
+pub mod answer;
+pub mod body;
+pub mod caller;
+pub mod lanes;
+pub mod listener;
+pub mod metrics;
+pub mod refusals;
+pub mod route_table;
+pub mod routes;
+pub mod users;

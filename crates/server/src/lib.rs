@@ -1,0 +1,42 @@
+//! The HTTP routes and their wire formats.
+//!
+//! A dialect reads a body into [`Job`]s. They become a plan of engine requests, and that a [`Run`]
+//! which yields text. The dialect writes the text back in its own form.
+
+mod api;
+mod backend;
+mod completion;
+mod http;
+mod playground;
+
+use std::time::Duration;
+
+pub use backend::{Description, Events, Generator, LocalEngine, Submitted};
+pub use completion::completer::Completer;
+pub use completion::defaults::Defaults;
+pub use completion::job::{Job, Prompt, Settings};
+pub use http::access::{Access, parse_host, parse_key, parse_origin};
+pub use http::listener::serve;
+pub use http::routes::router;
+pub use http::users::Users;
+
+/// What every request shares.
+pub struct Proxy {
+    models: completion::models::Models,
+    access: Access,
+    /// How long a client may take to send a request, or leave an answer unread.
+    client_timeout: Duration,
+    intake: http::body::Intake,
+    lanes: http::lanes::Lanes,
+    metrics: http::metrics::Metrics,
+    refusals: http::refusals::RefusalLog,
+}
+
+impl Proxy {
+    pub fn new(models: Vec<Completer>, access: Access, client_timeout: Duration) -> Self {
+        let (metrics, models) =
+            (http::metrics::Metrics::new(&models), completion::models::Models(models));
+        let (intake, lanes, refusals) = Default::default();
+        Self { models, access, client_timeout, intake, lanes, metrics, refusals }
+    }
+}

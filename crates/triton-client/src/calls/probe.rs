@@ -1,0 +1,146 @@
+//! Finds the proxy's model in Triton, asks whether it would serve a request, and remembers the answer.
+
+use std::pin::pin;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use futures_util::StreamExt;
+use tokio::task::JoinError;
+use tokio::time::timeout;
+use tonic::Code;
+use wingbeat_core::{Bounds, Error};
+use wingbeat_model::identity::{Fingerprint, Identity};
+use wingbeat_system::sync::lock;
+use wingbeat_wire::probe::{BACKEND_INFO, BackendInfo, check_tokenizer};
+use wingbeat_wire::{MODEL_IDENTITY, event};
+
+use super::expected::{ExpectedModel, TritonModel};
+use crate::transport::connection::{CANCEL_TIMEOUT, Connection, parameter};
+use crate::transport::grpc::ModelInferRequest;
+use crate::transport::route::Route;
+
+const PROBE_TIMEOUT: Duration = Duration::from_secs(4);
+/// An older answer is asked for again, since Triton may come back with other settings.
+const ANSWER_LIFETIME: Duration = Duration::from_secs(2);
+
+#[derive(Clone)]
+pub struct Probed {
+    pub model: Arc<TritonModel>,
+    pub bounds: Bounds,
+    pub backend: BackendInfo,
+    pub fingerprint: Option<Fingerprint>,
+}
+
+/// Why one of Triton's models will not do, where another still may.
+enum Rejection {
+    /// Triton has not loaded a model of that name.
+    Absent(Error),
+    /// It is another model, or it cannot serve.
+    Unfit(Error),
+}
+
+#[derive(Clone)]
+pub struct Prober {
+    connection: Connection,
+    expected: Arc<ExpectedModel>,
+    /// The fingerprints that the tokenizer of Triton's model may have.
+    pub tokenizers: Arc<[u64]>,
+    /// The last probe's answer, and its time.
+    known: Arc<Mutex<Option<(Instant, Probed)>>>,
+}
+
+impl Prober {
+    pub fn new(connection: Connection, expected: ExpectedModel, tokenizers: Arc<[u64]>) -> Self {
+        Self { connection, expected: expected.into(), tokenizers, known: Arc::default() }
+    }
+
+    /// Once an answer is known no request waits for another: each call checks its model itself.
+    pub async fn latest(&self) -> Result<Probed, Error> {
+        if let Some((read, answer)) = lock(&self.known).as_mut() {
+            if read.elapsed() > ANSWER_LIFETIME {
+                *read = Instant::now();
+                self.connection.spawn(self.clone().probe());
+            }
+            return Ok(answer.clone());
+        }
+        self.fresh().await
+    }
+
+    pub async fn fresh(&self) -> Result<Probed, Error> {
+        self.connection.spawn(self.clone().probe()).await.map_err(panicked)?
+    }
+
+    /// Checks the identity in the first response to a request. The last probe may be out of date,
+    /// or have reached another replica.
+    pub async fn check(&self, model: &TritonModel, served: &Identity) -> Result<(), Error> {
+        self.expected.check(model, served).await.inspect_err(|_| *lock(&self.known) = None)
+    }
+
+    async fn probe(self) -> Result<Probed, Error> {
+        let (connection, asked) = (&self.connection, Instant::now());
+        // The call outlives the verdict, as a Triton that has only stalled will still answer it.
+        let asking = connection.spawn(timeout(CANCEL_TIMEOUT, self.clone().find_model()));
+        let answer = match timeout(PROBE_TIMEOUT, asking).await {
+            Ok(Ok(Ok(answer))) => answer,
+            Ok(Err(error)) => Err(panicked(error)),
+            Ok(Ok(Err(_))) | Err(_) => Err(connection.hung(asked)),
+        };
+        *lock(&self.known) = answer.as_ref().ok().map(|answer| (Instant::now(), answer.clone()));
+        answer
+    }
+
+    /// Gives the first candidate that is the expected model.
+    async fn find_model(self) -> Result<Probed, Error> {
+        let (mut first_unfit, mut last_absent) = (None, None);
+        for model in &self.expected.candidates {
+            match self.ask(model).await? {
+                Ok(probed) => return Ok(probed),
+                Err(Rejection::Unfit(error)) => first_unfit = first_unfit.or(Some(error)),
+                Err(Rejection::Absent(error)) => last_absent = Some(error),
+            }
+        }
+        Err(first_unfit.or(last_absent).expect("there is a candidate"))
+    }
+
+    /// The outer error is one that every other model would meet too.
+    async fn ask(&self, model: &Arc<TritonModel>) -> Result<Result<Probed, Rejection>, Error> {
+        let (connection, route) = (&self.connection, Route::new(fastrand::u64(..)));
+        let message = ModelInferRequest::new(model, wingbeat_wire::probe());
+        let mut responses = pin!(route.call(connection.channel(), message));
+        let arrival = responses.next().await;
+        responses.count().await;
+        let is_refused = matches!(&arrival, Some(Ok(it)) if !it.error_message.is_empty());
+        let unreadable = |error| match error {
+            Error::Invalid { .. } => connection.unreadable(&error),
+            other => other,
+        };
+        let backend: BackendInfo =
+            parameter(&arrival, BACKEND_INFO).map_err(unreadable)?.unwrap_or_default();
+        let served: Option<Identity> = parameter(&arrival, MODEL_IDENTITY).map_err(unreadable)?;
+        let outputs = match arrival {
+            // Something took the connection, and then did not speak gRPC.
+            Some(Err(status)) if status.code() != Code::Unavailable => {
+                let hint = "check that this is its gRPC port, usually 8001";
+                return Err(Error::Unavailable(format!("{}; {hint}", connection.broken(&status))));
+            }
+            arrival => match connection.outputs(arrival) {
+                Err(error) if is_refused => return Ok(Err(Rejection::Absent(error))),
+                outputs => outputs?,
+            },
+        };
+        let verdict = async {
+            if let Some(served) = &served {
+                self.expected.check(model, served).await?;
+            }
+            check_tokenizer(backend.tokenizer, &self.tokenizers)?;
+            let bounds = event::decode_health(&outputs).map_err(unreadable)?;
+            let fingerprint = served.and_then(|served| served.fingerprint);
+            Ok(Probed { model: model.clone(), bounds, backend, fingerprint })
+        };
+        Ok(verdict.await.map_err(Rejection::Unfit))
+    }
+}
+
+fn panicked(error: JoinError) -> Error {
+    Error::Internal(error.to_string())
+}
