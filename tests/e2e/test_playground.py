@@ -75,6 +75,7 @@ def test_type_see_ghost_text_and_accept_it(page, in_process):
     for figure in ("#latency", "#cached"):
         expect(page.locator(figure)).not_to_be_empty()
     expect(page.locator("#model")).to_contain_text("SmolLM2")
+    page.select_option("#editor", "GitHub Copilot")
     settings = json.loads(page.inner_text("#settings"))
     assert settings["github.copilot.advanced"]["debug.overrideProxyUrl"] == in_process.url
 
@@ -173,6 +174,7 @@ def test_edits_outlast_a_reload_until_they_are_reset(page, editor):
     editor.press("Control+Home")
     page.keyboard.type("// mine")
     page.reload()
+    expect(editor.code).to_be_focused()
     assert (editor.code.input_value(), editor.selection()) == ("// mine" + sample, [7, 7])
     page.click("#reset")
     assert editor.code.input_value() == sample
@@ -180,6 +182,101 @@ def test_edits_outlast_a_reload_until_they_are_reset(page, editor):
     assert editor.code.input_value() == "// mine" + sample
     editor.open("shapes.py")
     assert editor.code.input_value() == ""
+
+
+@pytest.mark.parametrize("page", [PHONE], indirect=True)
+def test_a_finger_can_undo_a_reset_even_after_a_reload(page, editor):
+    sample = editor.code.input_value()
+    expect(page.locator("#undo")).to_be_disabled()
+    editor.paste("mine")
+    for button, text in [("#reset", sample), ("#undo", "mine"), ("#redo", sample)]:
+        page.tap(button)
+        expect(editor.code).to_have_value(text)
+    expect(page.locator("#redo")).to_be_disabled()
+    page.tap("#reset")
+    page.reload()
+    page.tap("#undo")
+    expect(editor.code).to_have_value("mine")
+
+
+@pytest.mark.parametrize("target", ["alpha", "delta"])
+def test_one_undo_takes_back_a_whole_drag_and_drop(page, editor, target):
+    text = "alpha\n(bravo)\ncharlie\ndelta\n"
+    moved = text.replace("bravo", "").replace(target, "bravo" + target)
+    editor.paste(text)
+    editor.select(7, 12)
+    page.mouse.move(*editor.start_of("avo"))
+    page.mouse.down()
+    page.mouse.move(*editor.start_of(target), steps=5)
+    page.mouse.up()
+    expect(editor.code).to_have_value(moved)
+    editor.press("Control+z")
+    assert (editor.code.input_value(), editor.selection()) == (text, [7, 12])
+    editor.press("Control+y")
+    assert editor.code.input_value() == moved
+
+
+def test_page_up_and_down_move_the_caret_and_keep_it_in_view(page, editor):
+    text = numbered(100)
+    editor.paste(text)
+    editor.press("Control+Home", *["ArrowRight"] * 3, "PageDown")
+    caret, _ = editor.selection()
+    rows = text.count("\n", 0, caret)
+    assert 0 <= page.locator("#scroller").bounding_box()["height"] // 23 - rows <= 2
+    assert caret == text.index(f"value_{rows} ") + 3
+    editor.press("Shift+PageDown")
+    assert editor.selection() == [caret, text.index(f"value_{2 * rows} ") + 3]
+    assert editor.in_view(f"value_{2 * rows} ")
+    editor.press("Shift+PageUp", "Shift+PageUp")
+    assert editor.selection() == [3, caret]
+    editor.press("PageUp")
+    assert editor.selection() == [0, 0]
+    editor.press(*["PageDown"] * 8)
+    assert editor.selection() == [len(text)] * 2
+    assert editor.in_view("value_99 ") and editor.code.input_value() == text
+
+
+def test_the_block_and_line_menu_keeps_the_focus(page, editor):
+    text = editor.code.input_value()
+    page.focus("#extent")
+    for key, stop in [("ArrowDown", "\n"), ("ArrowUp", "\n\n\n")]:
+        with page.expect_request(
+            lambda it, stop=stop: (it.post_data_json or {}).get("stop") == stop
+        ):
+            editor.press(key)
+        expect(page.locator("#extent")).to_be_focused()
+    assert editor.code.input_value() == text
+
+
+def test_waiting_an_empty_answer_and_a_failure_look_different(page, editor):
+    def shows(label):
+        expect(activity).to_have_text(label)
+        colours.add(activity.evaluate("node => getComputedStyle(node).color"))
+
+    activity, colours, held = page.locator("#activity"), set(), []
+    editor.suggest("x = ", "1")
+    expect(activity).to_be_empty()
+    editor.press("y")
+    shows("No suggestion")
+
+    page.route("**/v1/completions", lambda route: held.append(route))
+    for answer, problem in [
+        ({"status": 503, "json": {"error": {"message": "the queue is full"}}}, "the queue is full"),
+        ({"body": 'data: {"choices": [{"text": "half"}]}\n\n'}, "The answer was cut short"),
+    ]:
+        editor.press("z")
+        shows("Suggesting…")
+        eventually(lambda: page.title() and held)
+        held.pop().fulfill(**answer)
+        shows("Request failed")
+        expect(page.locator("#problem")).to_have_text(problem)
+        expect(editor.ghost).to_be_empty()
+    assert len(colours) == 3
+
+    editor.press("z")
+    shows("Suggesting…")
+    editor.press("Escape")
+    expect(activity).to_be_empty()
 
 
 def test_a_second_tab_does_not_write_over_the_first(page, editor, unkeyed):
@@ -332,13 +429,48 @@ def test_a_wrong_key_is_called_wrong_and_the_right_one_works(page, keyed):
         expect(status).to_have_text("Enter this server's API key")
         enter(wrong)
         expect(status).to_have_text("That key is wrong")
+        expect(page.locator("#copy")).to_be_disabled()
         enter("")
     enter(KEY)
     expect(status).to_contain_text("tiny-llama")
     expect(page.locator("#latency")).not_to_be_empty()
     expect(page.locator("#code")).to_be_focused()
     expect(page.locator("#settings")).to_contain_text(keyed.url + KEY_IN_A_PATH)
+    expect(page.locator("#copy")).to_be_enabled()
     assert "pen" not in page.evaluate("Object.values(localStorage).join()")
+
+
+def test_a_key_that_is_typed_at_once_never_reaches_the_file(page, keyed):
+    held = []
+    page.route("**/health", lambda route: held.append(route), times=1)
+    page.goto(keyed.url)
+    sample = page.input_value("#code")
+    page.keyboard.type("early")
+    eventually(lambda: page.title() and held)
+    held[0].continue_()
+    for key, status in [("sesame", "That key is wrong"), (KEY, "tiny-llama")]:
+        expect(page.locator("#key")).to_be_focused()
+        expect(page.locator("#copy")).to_be_disabled()
+        page.keyboard.type(key)
+        page.get_by_role("button", name="Connect").click()
+        expect(page.locator("#model")).to_contain_text(status)
+    assert page.input_value("#code") == sample
+    assert page.evaluate("Object.keys(localStorage)") == ["wingbeat:open"]
+
+
+def test_a_tab_that_waits_for_a_key_is_refused_only_once(page, keyed):
+    refused = []
+    page.on("response", lambda it: it.status == 401 and refused.append(it.url))
+    page.clock.install()
+    page.goto(keyed.url)
+    expect(page.locator("#key")).to_be_focused()
+    page.focus("#code")
+    for _ in range(4):
+        with page.expect_response("**/health"):
+            page.clock.fast_forward(2000)
+    page.keyboard.type("x")
+    expect(page.locator("#code")).to_be_focused()
+    assert refused == [keyed.url + "/v1/models"]
 
 
 def test_a_key_in_the_address_is_taken_or_called_wrong(page, keyed, unkeyed):

@@ -4,7 +4,7 @@ import { byId } from "./dom.js";
 import { difference } from "./history.js";
 import { View } from "./view.js";
 
-const MOST_TYPED_LINES = 8;
+const MAX_TYPED_LINES = 8;
 
 export const caretAt = offset => ({ start: offset, end: offset, direction: "forward" });
 
@@ -39,9 +39,9 @@ export class Editor extends EventTarget {
     this.view.reveal();
   }
 
-  /** Readies the text area for a command that did not come from its keyboard. */
+  /** Focuses the text area, before a command that comes from a button. */
   focus() {
-    // A phone's keyboard composes every word, and would go on to write over this one.
+    // A phone's keyboard treats each word as an IME composition, which must end before the text changes.
     if (this.#composing) this.input.blur();
     this.input.focus({ preventScroll: true });
   }
@@ -60,12 +60,20 @@ export class Editor extends EventTarget {
     this.followSelection();
   }
 
-  /** Makes one step of the history. */
+  /** Moves the caret a page up (-1) or down (1). The text area cannot, since it never scrolls. */
+  movePage(sign, extendsSelection) {
+    this.dismiss();
+    const { start, end, direction } = this.file.selection, caret = this.view.scrollPage(sign);
+    this.select(extendsSelection ? (direction == "backward" ? end : start) : caret, caret);
+    this.view.reveal();
+  }
+
+  /** Replaces a range of the text, as one undo step. */
   replace(start, end, text, selection = caretAt(start + text.length)) {
-    // Typing lays the text area out once for each new line, and setting text lays out every line.
+    // `insertText` costs a layout for each new line, and `setRangeText` one layout of the whole file.
     this.#selection = { start, end };
     this.#replacing = true;
-    const typed = text && text.split("\n").length <= MOST_TYPED_LINES
+    const typed = text && text.split("\n").length <= MAX_TYPED_LINES
       && document.activeElement == this.input && document.execCommand("insertText", false, text);
     this.#replacing = false;
     if (!typed) this.input.setRangeText(text, start, end);
@@ -87,10 +95,10 @@ export class Editor extends EventTarget {
 
   extendSuggestion(text) {
     // Someone who has scrolled away is not pulled back.
-    const watched = this.view.caretIsInView;
+    const wasInView = this.view.caretIsInView;
     // A text area turns a carriage return into a line feed, which would shift every offset.
     this.#show(this.suggestion + text.replaceAll("\r", ""));
-    if (watched) this.view.reveal();
+    if (wasInView) this.view.reveal();
   }
 
   accept() {

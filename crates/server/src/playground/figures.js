@@ -10,3 +10,8 @@ export function drawFigures(first, latency, usage) {
   for (const [id, value] of Object.entries(figures)) byId(id).textContent = Math.round(value);
   byId("bar").firstElementChild.style.width = `${share}%`;
 }
+
+export function clearFigures() {
+  for (const figure of document.querySelectorAll("dd")) figure.textContent = "";
+  byId("bar").firstElementChild.style.width = "";
+}

@@ -1,4 +1,4 @@
-// The files, their tabs, and their life across reloads.
+// The files and their tabs. Edits are stored, so that they survive a reload.
 
 import { byId, element } from "./dom.js";
 import { caretAt } from "./editor.js";
@@ -15,16 +15,18 @@ export function openFiles(editor, opened) {
     editor.open(file);
     for (const tab of byId("files").children) tab.ariaPressed = tab.textContent == file.name;
     keep("open", file.name);
-    editor.focus();
     opened();
   }
 
   for (const file of files) {
-    byId("files").append(element("button", { textContent: file.name, onclick: () => open(file) }));
-    // A tab that kept its older text would write that over the other tab's edits.
+    const onclick = () => {
+      open(file);
+      editor.focus();
+    };
+    byId("files").append(element("button", { textContent: file.name, onclick }));
+    // Take over the edits of other browser tabs, or the next edit here would overwrite them.
     watch(`text:${file.name}`, text => {
-      const change = { start: 0, removed: file.text, inserted: text };
-      file.history.add(change, undefined, file.selection, file.selection);
+      file.history.addReplacement(file, text);
       file.text = text;
       if (file == editor.file) editor.open(file);
     });
@@ -39,8 +41,10 @@ export function openFiles(editor, opened) {
     for (const { name, selection } of files) keep(`caret:${name}`, selection.end);
   });
   byId("reset").addEventListener("click", () => {
+    const { name, text } = editor.file;
+    if (text != SAMPLES[name]) keep(`before-reset:${name}`, text);
     editor.focus();
-    editor.replace(0, editor.file.text.length, SAMPLES[editor.file.name]);
+    editor.replace(0, text.length, SAMPLES[name]);
   });
   open(files.find(file => file.name == recall("open")) ?? files[0]);
 }
@@ -48,5 +52,8 @@ export function openFiles(editor, opened) {
 function recallFile(name) {
   const text = recall(`text:${name}`) ?? SAMPLES[name];
   const selection = caretAt(Number(recall(`caret:${name}`) ?? text.length));
-  return { name, text, selection, history: new History() };
+  const history = new History(), beforeReset = recall(`before-reset:${name}`);
+  // A phone may reload a tab by itself, so a reset can still be undone after a reload.
+  if (text == SAMPLES[name] && beforeReset) history.addReplacement({ text: beforeReset, selection }, text);
+  return { name, text, selection, history };
 }

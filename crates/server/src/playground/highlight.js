@@ -11,11 +11,11 @@ const SYNTAX = new RegExp([
   /\b(?<call>\w+)(?=\()/.source,
 ].join("|"), "g");
 // A screen of minified code would need tens of thousands of elements.
-const MOST_COLOURED = 20_000;
+const MAX_COLOURED_CHARACTERS = 20_000;
 
 /** Splits the text from `start` to `end` into runs, each with a `kind` unless it is plain. */
 export function* runs(text, start, end) {
-  if (end - start <= MOST_COLOURED) {
+  if (end - start <= MAX_COLOURED_CHARACTERS) {
     const insideString = text.slice(0, start).split(TRIPLE_QUOTE).length % 2 == 0;
     const opening = insideString ? TRIPLE_QUOTE : "";
     const origin = start - opening.length;

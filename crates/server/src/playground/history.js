@@ -1,7 +1,8 @@
-// One file's undo history. The browser's own is shared by the whole page, so it mixes files up.
+// One file's undo history. Chromium has a single history for all of a page's text areas, so its own
+// undo would change a file that is not shown.
 
-const MOST_STEPS = 500;
-// A run of one of these is undone a word at a time.
+const MAX_STEPS = 500;
+// Consecutive edits of one of these kinds are undone a word at a time.
 const TYPING = ["insertText", "insertCompositionText", "deleteContentBackward", "deleteContentForward"];
 
 const fromEnd = (text, count) => text.charCodeAt(text.length - 1 - count);
@@ -24,22 +25,37 @@ export class History {
   #done = [];
   #undone = [];
 
+  get canUndo() {
+    return this.#done.length > 0;
+  }
+
+  get canRedo() {
+    return this.#undone.length > 0;
+  }
+
+  /** Records that the whole of `file`'s text is replaced by `text`. */
+  addReplacement(file, text) {
+    this.add({ start: 0, removed: file.text, inserted: text }, undefined, file.selection, file.selection);
+  }
+
   /** `kind` is the input event's type, and `before` and `after` are selections. */
   add(change, kind, before, after) {
     const last = this.#done.at(-1);
-    const carriesOn = TYPING.includes(kind) && last?.kind == kind && this.#undone.length == 0
+    const continuesWord = TYPING.includes(kind) && last?.kind == kind
       && last.after.start == before.start && last.after.end == before.end && change.inserted != " ";
-    if (carriesOn) {
+    // The browser reports a drag and drop as a deletion and then an insertion.
+    const completesDrag = kind == "insertFromDrop" && last?.kind == "deleteByDrag";
+    if ((continuesWord || completesDrag) && !this.canRedo) {
       last.changes.push(change);
-      last.after = after;
+      Object.assign(last, { kind, after });
     } else {
       this.#done.push({ changes: [change], kind, before, after });
     }
-    if (this.#done.length > MOST_STEPS) this.#done.shift();
+    if (this.#done.length > MAX_STEPS) this.#done.shift();
     this.#undone = [];
   }
 
-  /** Gives the text and the selection of one step earlier, if there is one. */
+  /** Returns the text and the selection from before the last step, if there is one. */
   undo(text) {
     const step = this.#done.pop();
     if (!step) return;

@@ -1,8 +1,8 @@
-// The edits that keep to a file's own indentation.
+// Enter, Tab and Shift+Tab, which follow the file's own indentation.
 
 const lineStart = (text, offset) => text.slice(0, offset).lastIndexOf("\n") + 1;
 
-// Shifting lines can hide what a file's unit is, so it is kept from one shift to the next.
+// After lines are shifted, the file's indent unit may no longer be detectable, so it is remembered.
 let lastShift = {};
 
 export function indentUnit(text) {
@@ -27,7 +27,7 @@ export function outdent(editor) {
 function shiftLines(editor, shift) {
   const { text, selection: { start, end, direction } } = editor.file;
   const unit = indentUnit(text), from = lineStart(text, start);
-  // A selection that ends at a line's start has nothing of that line.
+  // A selection that ends at a line's start does not include that line.
   const to = (text + "\n").indexOf("\n", Math.max(start, end - 1));
   const lines = text.slice(from, to).split("\n"), shifted = lines.map(line => shift(line, unit));
   const block = shifted.join("\n");

@@ -17,7 +17,7 @@ export function bindKeyboard(editor) {
     editor.input.addEventListener(type, () => tabLeaves = false);
   }
 
-  // A phone's keyboard and the browser's menus press no keys.
+  // A phone's keyboard and the browser's menus send no key events.
   const inputCommands = {
     insertLineBreak: () => breakLine(editor),
     historyUndo: () => editor.undo(),
@@ -39,6 +39,10 @@ function keyCommand(editor, event) {
     "escape": () => editor.dismiss(),
     "tab": () => tab(editor),
     "shift+tab": () => outdent(editor),
+    "pageup": () => editor.movePage(-1, false),
+    "pagedown": () => editor.movePage(1, false),
+    "shift+pageup": () => editor.movePage(-1, true),
+    "shift+pagedown": () => editor.movePage(1, true),
     "control+z": () => editor.undo(),
     "control+shift+z": () => editor.redo(),
     "control+y": () => editor.redo(),
@@ -48,7 +52,7 @@ function keyCommand(editor, event) {
 }
 
 function chord({ key = "", code, ctrlKey, metaKey, altKey, shiftKey }) {
-  // On a layout without Latin letters, shortcuts go by the key's place.
+  // On a layout without Latin letters, shortcuts use the key's physical position.
   const name = /^[ -~]+$/.test(key) ? key : code?.replace("Key", "");
   const parts = [(ctrlKey || metaKey) && "control", altKey && "alt", shiftKey && "shift", name];
   return parts.filter(Boolean).join("+").toLowerCase();

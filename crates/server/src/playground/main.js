@@ -1,6 +1,5 @@
-// Joins the page's parts.
+// Connects the page's modules.
 
-import { byId } from "./dom.js";
 import { Editor } from "./editor.js";
 import { openFiles } from "./files.js";
 import { bindKeyboard } from "./keyboard.js";
@@ -20,7 +19,11 @@ openFiles(editor, () => suggestions.renew());
 status.addEventListener("change", () => {
   settings.show(status.model);
   suggestions.renew();
-  if (status.model && document.activeElement == byId("key")) editor.focus();
+});
+status.addEventListener("key", () => settings.copyable = status.keyIsUsable);
+// The editor gets the focus only once no key is needed, or a key could be typed into a file.
+status.addEventListener("admitted", () => {
+  if (document.activeElement.matches("body, #key-form *")) editor.focus();
 });
 settings.show();
 status.check();

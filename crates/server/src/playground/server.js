@@ -3,7 +3,7 @@
 const [, prefix, pathKey = ""] = location.pathname.match(/^(.*?)(?:\/key\/([^/]+))?\/*$/);
 const root = location.origin + prefix;
 
-/** The server is down, or turns the page away, so no request can succeed. */
+/** The server is down, or refuses this page, so no request can succeed. */
 export class Unavailable extends Error {}
 
 export class KeyRefused extends Unavailable {}
@@ -12,7 +12,7 @@ export const server = {
   // As on the server, a percent sign that begins no escape stands for itself.
   key: pathKey.replace(/%([0-9a-f]{2})/gi, (_, hex) => String.fromCharCode(parseInt(hex, 16))),
 
-  /** No server has a key that a header cannot hold. */
+  /** A key that is not valid in a header cannot be the right one, and is not sent. */
   get usableKey() {
     return /^[!-~]+$/.test(this.key) ? this.key : "";
   },
@@ -41,6 +41,7 @@ export const server = {
         yield event;
       }
     }
+    throw new Error("The answer was cut short");
   },
 
   async call(path, options) {

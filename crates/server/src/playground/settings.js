@@ -25,6 +25,11 @@ export class Settings {
     });
   }
 
+  /** Settings with a wrong key in them would not work, so they cannot be copied. */
+  set copyable(isCopyable) {
+    copy.disabled = !isCopyable;
+  }
+
   /** Without a model's name, the settings keep the last one. */
   async show(model = this.#model) {
     this.#model = model;

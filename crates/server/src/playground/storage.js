@@ -10,7 +10,7 @@ export function recall(name) {
   }
 }
 
-/** Tells whether the text was kept. */
+/** Returns whether the text was stored. */
 export function keep(name, text) {
   try {
     localStorage.setItem(PREFIX + name, text);
@@ -20,14 +20,14 @@ export function keep(name, text) {
   }
 }
 
-/** Calls back with the new text when another tab keeps it. */
+/** Calls back with the new text when another browser tab stores it. */
 export function watch(name, changed) {
   addEventListener("storage", ({ key, newValue }) => {
     if (key == PREFIX + name && newValue !== null) changed(newValue);
   });
 }
 
-/** Gives a menu its last choice, and keeps the next. */
+/** Restores a menu's last choice, and stores each new one. */
 export function rememberChoice(menu) {
   const last = recall(menu.id);
   if ([...menu.options].some(option => option.value == last)) menu.value = last;

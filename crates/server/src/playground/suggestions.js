@@ -1,13 +1,20 @@
 // Asks for a suggestion at the caret, and streams it into the editor.
 
 import { byId, setText } from "./dom.js";
-import { drawFigures } from "./figures.js";
+import { clearFigures, drawFigures } from "./figures.js";
 import { Unavailable, server } from "./server.js";
 import { rememberChoice } from "./storage.js";
 
-const PAUSE_MS = 30;
+const DEBOUNCE_MS = 30;
 
-const extent = byId("extent"), problem = byId("problem");
+const ACTIVITY_LABELS = { waiting: "Suggesting…", empty: "No suggestion", failed: "Request failed" };
+
+const extent = byId("extent"), problem = byId("problem"), activity = byId("activity");
+
+function showActivity(state = "") {
+  activity.className = state;
+  setText(activity, ACTIVITY_LABELS[state] ?? "");
+}
 
 export class Suggestions {
   #editor;
@@ -22,10 +29,7 @@ export class Suggestions {
     // While the user types or accepts what was suggested, the rest stays and its stream goes on.
     editor.addEventListener("edit", () => editor.suggestion || this.#schedule());
     rememberChoice(extent);
-    extent.addEventListener("change", () => {
-      editor.focus();
-      this.renew();
-    });
+    extent.addEventListener("change", () => this.renew());
   }
 
   renew() {
@@ -36,31 +40,40 @@ export class Suggestions {
   #cancel() {
     clearTimeout(this.#timer);
     this.#request?.abort();
+    showActivity();
   }
 
   #schedule() {
     this.#cancel();
     const { start, end } = this.#editor.file.selection;
-    if (start == end && this.#status.model) this.#timer = setTimeout(() => this.#ask(), PAUSE_MS);
+    if (start == end && this.#status.model) this.#timer = setTimeout(() => this.#ask(), DEBOUNCE_MS);
   }
 
   async #ask() {
     const { signal } = this.#request = new AbortController();
     const events = server.stream("/v1/completions", requestBody(this.#editor.file), signal);
     const started = performance.now();
-    let first;
+    let first, isEmpty = true;
+    showActivity("waiting");
     try {
       for await (const { choices, usage } of events) {
         if (signal.aborted) return;
         first ??= performance.now() - started;
-        if (choices[0]?.text) this.#editor.extendSuggestion(choices[0].text);
+        if (choices[0]?.text) {
+          isEmpty = false;
+          this.#editor.extendSuggestion(choices[0].text);
+        }
         if (usage) drawFigures(first, performance.now() - started, usage);
       }
+      if (signal.aborted) return;
       setText(problem, "");
+      showActivity(isEmpty ? "empty" : "");
     } catch (error) {
       if (signal.aborted) return;
       this.#editor.dismiss();
-      // The status says what is wrong with the server as a whole, and for just as long as it is.
+      showActivity("failed");
+      clearFigures();
+      // A problem with the whole server is shown in the header, which clears it when it is over.
       setText(problem, error instanceof Unavailable ? "" : error.message);
       this.#status.check();
     }

@@ -1,10 +1,10 @@
 // Draws the lines in view with the suggestion among them, and knows where each character is.
-// A line is the file's. A row is the screen's, and a suggestion adds rows to the caret's line.
+// Lines are counted in the file and rows on the screen, where a suggestion adds rows after the caret.
 
 import { byId, element } from "./dom.js";
 import { runs } from "./highlight.js";
 
-// These are drawn beyond each edge, so that scrolling shows no gap.
+// This many rows are drawn beyond each edge, so that scrolling shows no gap.
 const EXTRA_ROWS = 12;
 const SIDE_MARGIN = 24;
 
@@ -72,6 +72,17 @@ export class View {
     scroller.scrollLeft = least > 0 ? Math.min(caret - SIDE_MARGIN, Math.max(scroller.scrollLeft, least)) : 0;
   }
 
+  /** Scrolls a page up (-1) or down (1), and returns the offset that is a page away from the caret. */
+  scrollPage(sign) {
+    this.reveal();
+    const height = rowHeight(), x = ghost.getClientRects()[0].left;
+    const rows = sign * Math.max(1, Math.floor(scroller.clientHeight / height) - 1);
+    scroller.scrollTop += rows * height;
+    this.#draw();
+    const line = this.#caretLine + rows;
+    return line < 0 ? 0 : this.offsetAt(x, area.getBoundingClientRect().top + (line + 0.5) * height);
+  }
+
   /** The offset in the text that is drawn nearest to a point of the window. */
   offsetAt(x, y) {
     const row = Math.floor((y - area.getBoundingClientRect().top) / rowHeight());
@@ -105,7 +116,7 @@ export class View {
 
   #draw() {
     const height = rowHeight();
-    // The text area must never scroll by itself, or it would part from what is drawn.
+    // The text area must never scroll by itself, or it would no longer line up with the drawn text.
     area.style.minHeight = `${(this.#lineCount + this.#spareRows) * height}px`;
     if (input.scrollWidth > input.clientWidth) area.style.minWidth = `${input.scrollWidth + SIDE_MARGIN}px`;
     input.scrollTo(0, 0);
