@@ -8,11 +8,12 @@ use tokio::net::{TcpListener, TcpSocket};
 
 const BACKLOG: u32 = 4096;
 
-/// Claimed but not listening yet, so that a taken port fails before the models load.
+/// A socket that is bound but not yet listening, so that a port in use fails before the models
+/// load.
 pub struct Claimed {
     pub address: SocketAddr,
     socket: TcpSocket,
-    /// A plugin may take `localhost` for either loopback.
+    /// A plugin may resolve `localhost` to either 127.0.0.1 or ::1.
     second_loopback: Option<io::Result<TcpSocket>>,
 }
 

@@ -22,7 +22,7 @@ pub struct Arguments {
     filters: Vec<String>,
 }
 
-/// Its name, and what says how it went.
+/// A check's name, and the function that runs it.
 type Check = (String, Box<dyn Fn() -> Result<String>>);
 
 fn checks(kind: Kind, rehearse: bool) -> Vec<Check> {
@@ -48,7 +48,7 @@ pub fn run(Arguments { device, rehearse, filters }: Arguments) -> Result<()> {
         filters.is_empty() || filters.iter().any(|words| name.contains(&words.to_lowercase()))
     });
     ensure!(!cases.is_empty(), "no check's name contains any of {filters:?}");
-    // While a model is open the GPU's context lives on, and each case is spared making its own.
+    // Keeping a model open keeps the GPU's context alive, so that each case need not create one.
     let first = tiny_runner(kind)?;
     println!("Checking {} against the plain reference", first.describe());
     let mut kept_open = Some(first);
@@ -61,7 +61,7 @@ pub fn run(Arguments { device, rehearse, filters }: Arguments) -> Result<()> {
             Err(error) => {
                 println!("FAIL  {name:width$}  {error:#}");
                 failures += 1;
-                // A fault may have spoilt the context.
+                // A fault may have left the context unusable.
                 drop(kept_open.take());
             }
         }

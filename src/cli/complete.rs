@@ -66,7 +66,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
     })
 }
 
-/// A pipe gets the suggestion alone, ready to insert. A terminal also gets a line end.
+/// Output to a pipe is exactly the suggestion, ready to insert. On a terminal, a newline is added.
 async fn print(completer: &Completer, job: Job) -> Result<()> {
     let plan = completer.planner().await?.plan(vec![job], || ())?;
     let mut run = completer.start(plan).await?;
@@ -92,7 +92,8 @@ fn read(path: &str) -> Result<String> {
     String::from_utf8(bytes).context("it is not UTF-8 text")
 }
 
-/// Splits a place into its file and up to two numbers. A compiler's trailing colon is allowed.
+/// Splits `FILE[:LINE[:COLUMN]]` into the file and up to two numbers. A compiler's trailing colon
+/// is allowed.
 fn split_place(place: &str) -> (&str, Vec<usize>) {
     let (mut path, mut numbers) = (place.strip_suffix(':').unwrap_or(place), Vec::new());
     while numbers.len() < 2 && !Path::new(path).exists() {
@@ -106,7 +107,7 @@ fn split_place(place: &str) -> (&str, Vec<usize>) {
     (path, numbers)
 }
 
-/// The byte at which the cursor stands, given its line and column if any.
+/// The cursor's byte offset, given its optional line and column.
 fn offset(text: &str, numbers: &[usize]) -> Result<usize> {
     let Some(&number) = numbers.first() else { return Ok(text.len()) };
     ensure!(!numbers.contains(&0), "lines and columns count from 1");

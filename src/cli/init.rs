@@ -44,7 +44,8 @@ pub fn run(arguments: Arguments) -> Result<()> {
         configs.map(|(name, text)| (repository.join(name).join("config.pbtxt"), text)),
     );
     for (path, text) in &configs {
-        // What an earlier release wrote for the same flags holds nothing that would be lost.
+        // A config that an earlier release wrote for the same flags has no user edits, so it may be
+        // replaced.
         let differs = fs::read(path)
             .is_ok_and(|present| !config::is_equivalent(&String::from_utf8_lossy(&present), text));
         ensure!(force || !differs, "{} is already there; --force replaces it", path.display());
@@ -91,9 +92,10 @@ fn other_configs(repository: &Path) -> Vec<PathBuf> {
     paths.filter(|path| path.is_file()).collect()
 }
 
-/// The name and the config of each Triton model. Each of ours has two, of which one streams.
+/// The name and the config of each Triton model. Each Wingbeat model becomes two Triton models, one
+/// unary and one streaming.
 pub fn configs(mut config: Config) -> Result<Vec<(String, String)>> {
-    // Triton runs them all, wherever a proxy with the same flags would look for them.
+    // Every model runs in this repository, even one whose settings name a `--triton` server.
     config.models.iter_mut().for_each(|model| model.proxy.triton = None);
     let models = config.final_models()?;
     // FauxPilot's proxy and the health checks ask for the first model by its fixed name.
@@ -121,7 +123,7 @@ pub fn configs(mut config: Config) -> Result<Vec<(String, String)>> {
 /// Checks a model, and makes its path absolute, since Triton will run in another folder.
 fn checked(source: &str) -> Result<String> {
     Checkpoint::locate(source)?.card().with_context(|| format!("cannot use {source}"))?;
-    // A file is not followed to where its link leads, since its name finds a GGUF's other parts.
+    // A symlink to a file is not resolved, since a split GGUF's other parts are found by its name.
     let path = Path::new(source);
     let whole = if path.is_file() { std::path::absolute(path) } else { path.canonicalize() };
     let Ok(whole) = whole else { return Ok(source.into()) };

@@ -5,26 +5,26 @@ use std::io::{self, Write};
 use log::LevelFilter;
 use wingbeat_system::log_queue;
 
-/// Dropping it gives the queued lines their time to come out, also after a panic.
+/// Dropping it flushes the queued lines, also after a panic.
 pub struct Log {
     is_queued: bool,
 }
 
 impl Log {
-    /// A command that ends by itself waits for its reader, as it does on standard output.
+    /// Writes each line at once, blocking if the reader is slow. This suits a short-lived command.
     pub fn direct(usual: LevelFilter) -> Self {
         logger(usual).init();
         Self { is_queued: false }
     }
 
-    /// A server never waits for its reader.
+    /// Writes on a separate thread, so that a slow reader of the log never blocks the server.
     pub fn queued(usual: LevelFilter) -> Self {
         log_queue::start(|text| drop(writeln!(io::stderr(), "warning: {text}")));
         logger(usual).target(env_logger::Target::Pipe(Box::new(log_queue::Stderr))).init();
         Self { is_queued: true }
     }
 
-    /// Says why the program fails, whatever the level is.
+    /// Prints the error that ends the program, at any log level.
     pub fn fatal(&self, error: &anyhow::Error) {
         let line = format!("error: {error:#}\n");
         let out: &mut dyn Write =

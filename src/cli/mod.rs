@@ -103,7 +103,7 @@ fn print_completions(shell: clap_complete::Shell) -> anyhow::Result<()> {
     Ok(std::io::stdout().write_all(&script)?)
 }
 
-/// Adds a tip for those who name the model as other servers expect it.
+/// Adds a tip if the model was given in another server's syntax, such as `-m MODEL`.
 fn with_tip(mut error: clap::Error) -> clap::Error {
     let serving = std::env::args_os().nth(1).is_some_and(|first| first == "serve");
     let names_model = match error.get(ContextKind::InvalidArg) {

@@ -17,7 +17,8 @@ pub struct Arguments {
 }
 
 pub fn run(Arguments { model }: &Arguments) -> Result<()> {
-    // A commit that is incomplete or cannot be served never replaces one that works.
+    // The new commit is loaded first, so that one that is incomplete or unsupported never replaces
+    // one that works.
     let fetch = |checkpoint: &Checkpoint| {
         TextFiles::find(checkpoint, None)?.read()?;
         checkpoint.model().map(drop)

@@ -16,7 +16,7 @@ use super::{source, stored_key};
 use crate::config::setting::port_is_a_service_link;
 use crate::config::{CommandLine, Config, Flags, Options, ServerOptions};
 
-/// Relaying tokens is light work, and on a small machine the model needs every core.
+/// Sending tokens to clients is light work, and on a small machine the model needs every core.
 const CORES_PER_HTTP_THREAD: usize = 8;
 
 #[derive(Args)]
@@ -51,7 +51,8 @@ pub fn run(arguments: Arguments) -> Result<()> {
         .thread_name("wingbeat-proxy")
         .enable_all()
         .build()?;
-    // On a worker, a new connection is accepted and served with no hand-over between threads.
+    // Running on a worker thread lets a new connection be accepted and served without a thread
+    // switch.
     let outcome = runtime.block_on(runtime.spawn(serve(config.clone())));
     // A model that is still loading is not waited for.
     runtime.shutdown_background();

@@ -39,7 +39,7 @@ pub fn open(model: &ModelConfig) -> Result<Completer> {
     Ok(Completer::new(engine.name(), text, generator, proxy.defaults))
 }
 
-/// `named` is the fingerprint of a tokenizer that takes the place of the checkpoint's.
+/// `named` is the fingerprint of the tokenizer that `--tokenizer` names, if any.
 fn generator(
     ModelConfig { proxy, engine, .. }: &ModelConfig,
     checkpoint: &Checkpoint,
@@ -54,8 +54,9 @@ fn generator(
     })
 }
 
-/// Gives the fingerprints that Triton's model may have. `--tokenizer` need not match it, since the
-/// option is there to replace the model's own. So a checkpoint with none leaves nothing to compare.
+/// Returns the tokenizer fingerprints that Triton's model may have. `--tokenizer` need not match
+/// it, since the option is there to replace the model's own. So a checkpoint with none leaves
+/// nothing to compare.
 fn tokenizers(checkpoint: &Checkpoint, named: Option<u64>) -> Vec<u64> {
     let Some(own) = checkpoint.tokenizer_fingerprint() else { return Vec::new() };
     [own].into_iter().chain(named).collect()

@@ -10,7 +10,7 @@ use tempfile::NamedTempFile;
 use wingbeat_model::read_text;
 use wingbeat_server::parse_key;
 
-/// Gives the key of earlier starts, or a new one, and the file that holds it.
+/// Returns the stored key and its file's path. The first call generates the key.
 pub fn read_or_create() -> Result<(String, PathBuf)> {
     let state = env::var_os("XDG_STATE_HOME").map(PathBuf::from).filter(|it| it.is_absolute());
     let state = state.or_else(|| Some(env::home_dir()?.join(".local/state")));
@@ -32,7 +32,8 @@ fn create(path: &Path) -> Result<()> {
     SystemRandom::new().fill(&mut random).map_err(|_| anyhow!("there are no random numbers"))?;
     let folder = path.parent().expect("the key is in a folder");
     fs::create_dir_all(folder)?;
-    // Only its owner can read a temporary file, and it gets its name only once it is whole.
+    // Only its owner can read a temporary file, and it is renamed into place only once it is
+    // complete.
     let mut file = NamedTempFile::new_in(folder)?;
     writeln!(file, "wb-{:032x}", u128::from_le_bytes(random))?;
     file.as_file().sync_all()?;

@@ -7,7 +7,7 @@ use clap::{Command, Error};
 
 use crate::config::setting::variable_name;
 
-/// Puts the variable in its flag's place in an error, if that is where the bad value came from.
+/// Makes an error name the variable instead of its flag, if the bad value came from the variable.
 pub fn blame_variable(mut error: Error, is_given: impl Fn(&str) -> bool) -> Error {
     let Some(ContextValue::String(usage)) = error.get(ContextKind::InvalidArg) else {
         return error;

@@ -47,7 +47,7 @@ impl ConfigFile {
                 (key, _) => reader.set(&mut file.shared, key, value)?,
             }
         }
-        // A bad value is a mistake even if a flag outranks it today.
+        // An invalid value is an error even if a flag overrides it.
         for layer in file.models.iter().chain([&file.shared]) {
             ServerOptions::from_layer(layer)?;
             ProxyOptions::from_layer(layer)?;
@@ -117,7 +117,8 @@ impl Reader<'_> {
         }
     }
 
-    /// A relative path starts at the file's folder. What is not there may be a hub id.
+    /// Resolves a relative path from the config file's folder. If nothing is there, it may be a hub
+    /// id.
     fn beside_if_there(&self, source: &str) -> String {
         let beside = self.path.with_file_name(source);
         if beside.exists() { beside.display().to_string() } else { source.into() }

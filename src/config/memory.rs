@@ -20,7 +20,8 @@ pub fn divide(total: &EngineOptions, models: &mut [ModelConfig]) -> Result<()> {
     Ok(())
 }
 
-/// Only models with the same `--device` divide its memory. Any other would find none left.
+/// Memory is divided only among models with the same `--device`. A model on an overlapping set of
+/// GPUs would find none left.
 fn check_overlaps(models: &[&EngineOptions]) -> Result<()> {
     for model in models.iter().filter(|model| model.kv_cache_size.is_none()) {
         for other in models {
@@ -36,7 +37,7 @@ fn check_overlaps(models: &[&EngineOptions]) -> Result<()> {
     Ok(())
 }
 
-/// Shares in proportion to the weights hold every model, if the device can hold them all.
+/// Gives each model a share in proportion to its weights, so each fits if they all fit together.
 fn divide_device(total: &EngineOptions, mut models: Vec<&mut ModelConfig>) -> Result<()> {
     let sharing_cache =
         Vec::from_iter(models.iter_mut().filter(|model| !model.own.contains("kv-cache-size")));

@@ -1,4 +1,4 @@
-//! Resolves the command line, the config file and the variables, which outrank each other in that
+//! Resolves the command line, the config file and the variables, which take precedence in that
 //! order, into one typed [`Config`]. The backend resolves Triton's parameters by the same settings.
 
 mod command_line;
@@ -51,8 +51,8 @@ impl Config {
         })
     }
 
-    /// Where there are several models this reads their checkpoints, to give each a name and its
-    /// share of the memory.
+    /// With several models, this reads their checkpoints, to give each a name and its share of the
+    /// memory.
     pub fn final_models(&self) -> Result<Vec<ModelConfig>> {
         let mut models = self.models.clone();
         if models.len() > 1 {
@@ -62,7 +62,8 @@ impl Config {
         Ok(models)
     }
 
-    /// Adds to an error where the flags that it names were set, unless on the command line.
+    /// If an error names a flag that was set by a variable or in the config file, adds where it was
+    /// set.
     pub fn explain(&self, error: Error) -> Error {
         let text = format!("{error:#}");
         let words: HashSet<&str> =
@@ -80,7 +81,7 @@ impl Config {
     }
 }
 
-/// Takes the list of models out of `layer`, and gives a layer for each model.
+/// Removes the list of models from `layer`, and returns a layer for each model.
 fn take_models(layer: &mut Layer) -> Vec<Layer> {
     let Some(Assignment { text, origin }) = layer.remove("model") else { return Vec::new() };
     let entries = model_list::split(&text).into_iter();

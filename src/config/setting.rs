@@ -30,7 +30,7 @@ pub enum Form {
     Secret(&'static str),
 }
 
-/// The values that one source gives, such as the command line, by the settings' names.
+/// The values from one source, such as the command line, keyed by setting name.
 pub type Layer = BTreeMap<String, Assignment>;
 
 #[derive(Clone)]
@@ -106,7 +106,7 @@ impl<T: Options> Setting<T> {
     }
 }
 
-/// Those of `flags` that are on the command line.
+/// The values of those `flags` that are on the command line.
 pub fn from_command_line(flags: &[Arg], matches: &ArgMatches) -> Layer {
     let given = |flag: &Arg| {
         let name = flag.get_id().as_str();
@@ -119,8 +119,8 @@ pub fn from_command_line(flags: &[Arg], matches: &ArgMatches) -> Layer {
     flags.iter().filter_map(given).collect()
 }
 
-/// Those of `flags` whose variables are set. Environment files often list a variable with no value,
-/// so an empty one does not count.
+/// The values of those `flags` whose environment variables are set. Environment files often list a
+/// variable with no value, so an empty one does not count.
 pub fn from_variables(flags: &[Arg]) -> Layer {
     let given = |flag: &Arg| {
         let name = flag.get_id().as_str();
@@ -156,7 +156,7 @@ pub fn parse_switch(text: &str) -> Result<bool, String> {
     }
 }
 
-/// Parses each item of a list with commas between them.
+/// Parses each item of a comma-separated list.
 pub fn parse_list(
     text: &str,
     parse_item: fn(&str) -> Result<String, &'static str>,

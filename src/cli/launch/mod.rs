@@ -1,5 +1,5 @@
-//! `wingbeat launch`, which becomes Triton or the proxy, so that signals and the exit status are
-//! those of the server itself.
+//! `wingbeat launch`, which replaces itself with Triton or the proxy (`exec`), so that signals and
+//! the exit status are those of the server itself.
 
 mod health;
 mod repository;
@@ -24,7 +24,8 @@ use crate::config::engine::EngineOptions;
 const TRITON_OPTIONS: [&str; 3] = [
     // The engine makes its own copies to a GPU, so Triton's memory pools would go unused.
     "--pinned-memory-pool-byte-size=0",
-    // Pings find a client that has frozen or vanished in two minutes; the default is two hours.
+    // Keep-alive pings detect a frozen or vanished client within two minutes; the default is two
+    // hours.
     "--grpc-keepalive-time=100000",
     "--grpc-http2-max-pings-without-data=0",
 ];
@@ -95,8 +96,8 @@ fn named_repository() -> Option<OsString> {
     env::var_os("WINGBEAT_REPOSITORY").filter(|path| !path.is_empty())
 }
 
-/// At least as many as Triton will see. It makes a pool on each unless told not to, and ignores
-/// what it is told of any other.
+/// At least as many as Triton will see. Triton creates a memory pool on each GPU unless told not
+/// to, and ignores settings for GPUs that do not exist.
 fn visible_gpus() -> usize {
     env::var("CUDA_VISIBLE_DEVICES").map_or(Gpus::MOST, |list| list.split(',').count())
 }
@@ -119,7 +120,7 @@ fn is_published_on_loopback() -> bool {
     address.trim().trim_matches(['[', ']']).parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
 }
 
-/// Finds this program's file, and the repository to serve.
+/// Finds this program's executable, and the repository to serve.
 fn locate() -> Result<(PathBuf, Repository)> {
     let program = env::current_exe().context("cannot find this program's own file")?;
     let path =
@@ -127,7 +128,7 @@ fn locate() -> Result<(PathBuf, Repository)> {
     Ok((program, Repository::read(&path)?))
 }
 
-/// The program lies in the folder `bin` of its release.
+/// The executable is in the release's `bin` folder.
 fn release(program: &Path) -> &Path {
     program.ancestors().nth(2).unwrap_or(Path::new("/"))
 }

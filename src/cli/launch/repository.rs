@@ -81,8 +81,8 @@ impl Repository {
     }
 }
 
-/// Writes a repository of these models' names and configs. No process is left to remove it after
-/// Triton, so every start with the same `key` uses the same folder.
+/// Writes a repository of these models' names and configs. No process remains to remove it after
+/// Triton exits, so every start with the same `key` uses the same folder.
 pub fn write_private(key: impl Hash, configs: &[(String, String)]) -> Result<PathBuf> {
     let user = os::user_id();
     let hash = FnvBuildHasher::default().hash_one(key);

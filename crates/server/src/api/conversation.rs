@@ -1,5 +1,5 @@
-//! Reads a chat's messages and tools, in OpenAI's form or in Ollama's, which differs little. The
-//! dialects with forms of their own use its parts.
+//! Reads a chat's messages and tools, in OpenAI's format or in Ollama's, which is nearly the same.
+//! The other chat dialects reuse parts of this module.
 
 use serde_json::{Map, Value};
 use wingbeat_text::{Call, Calling, Chat, Ending, Message, Tool};
@@ -37,7 +37,7 @@ pub fn read(fields: &mut Fields) -> Result<Chat> {
     })
 }
 
-/// What the request tells the template.
+/// The variables that the request passes to the chat template.
 pub fn variables(fields: &mut Fields) -> Result<Map<String, Value>> {
     let mut variables = fields.object("chat_template_kwargs")?.into_map();
     // Ollama's `think` is either a switch or a level.
@@ -54,7 +54,8 @@ pub fn variables(fields: &mut Fields) -> Result<Map<String, Value>> {
     Ok(variables)
 }
 
-/// Tells the template how hard to think, unless its own variables already do.
+/// Passes the reasoning effort to the template, unless the request's template variables already set
+/// it.
 pub fn add_effort(variables: &mut Map<String, Value>, effort: Option<String>) {
     let Some(effort) = effort else { return };
     if effort == "none" {
@@ -73,7 +74,7 @@ fn ending(fields: &mut Fields) -> Result<Ending> {
     }
 }
 
-/// All but its content.
+/// Reads every field of a message except its content.
 fn message(mut fields: Fields) -> Result<Message> {
     let role = role(&mut fields)?;
     let first =
@@ -99,9 +100,9 @@ pub fn role(fields: &mut Fields) -> Result<&'static str> {
     }
 }
 
-/// An earlier call, whose `name` and whose field `arguments` are in `fields`. A call that was cut
-/// short, or that another server let through, comes back in every later turn. So arguments that are
-/// not a JSON object are kept as text.
+/// Reads a tool call from the chat's history. Arguments that are not a JSON object are kept as
+/// text, because a call that was truncated, or that another server accepted, is sent again in every
+/// later turn.
 pub fn call(id: Option<String>, fields: &mut Fields, arguments: &str) -> Result<Call> {
     let given = match fields.take(arguments).unwrap_or_default() {
         Value::String(text) if text.trim().is_empty() => Value::Null,
@@ -125,7 +126,7 @@ pub enum ToolChoice {
     Tools(Calling),
 }
 
-/// The choice that has this `word`, or else the one of the tool `name`.
+/// The tool choice that `word` names, such as `auto`, or else the choice of the tool `name`.
 pub fn tool_choice(word: Option<&str>, name: Option<&str>) -> Option<ToolChoice> {
     Some(match word.map(str::to_ascii_lowercase).as_deref() {
         Some("none") => ToolChoice::NoTools,
@@ -143,7 +144,7 @@ pub fn with_tools(
 ) -> Result<Chat> {
     let tools = tools(functions)?;
     match choice.unwrap_or(ToolChoice::Tools(Calling::Auto)) {
-        // A model that is told of tools would call them.
+        // If the prompt listed the tools, the model would call them.
         ToolChoice::NoTools => Ok(Chat::default()),
         ToolChoice::Tools(Calling::Required) if tools.is_empty() => {
             Err(fields.invalid("tool_choice", "needs tools"))
@@ -155,7 +156,8 @@ pub fn with_tools(
     }
 }
 
-/// A tool of a dialect that has no `function` around its fields, and calls its parameters `schema`.
+/// Converts a tool whose fields are not nested in `function`. `schema` names the field that holds
+/// its parameters.
 pub fn function(mut tool: Fields, schema: &str) -> Fields {
     let [name, description, parameters, strict] =
         ["name", "description", schema, "strict"].map(|key| tool.take(key).unwrap_or_default());

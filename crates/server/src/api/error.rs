@@ -1,4 +1,4 @@
-//! Every refusal is an OpenAI error object, but on Ollama's routes and Anthropic's.
+//! Error responses. They use OpenAI's format, except on Ollama's and Anthropic's routes.
 
 use axum::Json;
 use axum::http::{HeaderValue, StatusCode, header};
@@ -29,12 +29,12 @@ impl ApiError {
         Self { param: Some(param.into()), ..error }
     }
 
-    /// The message, less anything that it quotes of the request.
+    /// The message without any text that it quotes from the request, so that it can be logged.
     pub fn reason(&self) -> &str {
         self.message.split(QUOTING).next().unwrap_or_default()
     }
 
-    /// The body for a route whose dialect has a form of its own.
+    /// The error body for `path`, if its dialect has its own error format.
     pub fn body_for(&self, path: &str) -> Option<Value> {
         match path {
             _ if path.starts_with("/api/") => Some(self.ollama_body()),
@@ -53,7 +53,7 @@ impl ApiError {
             status if status.is_client_error() => "invalid_request_error",
             _ => "api_error",
         };
-        // Claude Code shortens its conversation on these words.
+        // Claude Code compacts its conversation when it sees these words.
         let start = if self.code == TOO_LONG { "prompt is too long: " } else { "" };
         let message = format!("{start}{}", self.message);
         json!({"type": "error", "error": {"type": kind, "message": message, "code": self.code}})

@@ -5,7 +5,7 @@ use serde_json::{Map, Value};
 use super::error::{ApiError, Result};
 use crate::completion::limits;
 
-/// Pairs of the proxy's name for a field and a dialect's.
+/// Maps the server's name for a field to the name that a dialect uses.
 pub type Names = &'static [(&'static str, &'static str)];
 
 pub fn rename(names: Names, name: &str) -> &str {
@@ -16,7 +16,7 @@ pub fn rename(names: Names, name: &str) -> &str {
 pub struct Fields {
     map: Map<String, Value>,
     names: Names,
-    /// The way to this object from the top of the body, such as `messages[2].`.
+    /// The path of this object within the body, such as `messages[2].`.
     path: String,
 }
 
@@ -29,7 +29,7 @@ impl Fields {
         self.map
     }
 
-    /// An object in the same place of the body, with other fields.
+    /// An object with the same path, and other fields.
     pub fn replaced(self, map: Map<String, Value>) -> Self {
         Self { map, ..self }
     }
@@ -42,7 +42,7 @@ impl Fields {
         ApiError::invalid(&format!("{}{}", self.path, rename(self.names, name)), problem)
     }
 
-    /// Looks under the dialect's name, then under the proxy's, as `take` does.
+    /// Looks up the dialect's name for the field and then the server's name, as `take` does.
     pub fn peek(&self, name: &str) -> &Value {
         let present = |name| self.map.get(name).filter(|value| !value.is_null());
         present(rename(self.names, name)).or_else(|| present(name)).unwrap_or(&Value::Null)
@@ -53,7 +53,7 @@ impl Fields {
         present(rename(self.names, name)).or_else(|| present(name))
     }
 
-    /// `convert` gives `None` for a value that is not as `expected`.
+    /// `convert` returns `None` for an invalid value, and `expected` describes a valid one.
     pub fn read<T>(
         &mut self,
         name: &str,
@@ -86,7 +86,7 @@ impl Fields {
         self.read(name, "a whole number from 0 to 4294967295", |value| Some(whole(value)? as usize))
     }
 
-    /// As `count`, where -1 asks for the default.
+    /// Like `count`, but -1 means the default.
     pub fn count_or_default(&mut self, name: &str) -> Result<Option<usize>> {
         if *self.peek(name) == -1 {
             self.take(name);
@@ -98,7 +98,7 @@ impl Fields {
         self.read(name, "a string", string)
     }
 
-    /// A list of strings, or one alone.
+    /// Reads a list of strings, or a single string.
     pub fn texts(&mut self, name: &str) -> Result<Vec<String>> {
         let texts = self.read(name, "a string or a list of strings", |value| match value {
             Value::String(text) => Some(vec![text]),
@@ -135,7 +135,8 @@ impl Fields {
         Ok(maps.into_iter().enumerate().map(entry).collect())
     }
 
-    /// Fails if any of these is asked for: to ignore it would give an answer that looks right.
+    /// Fails if any of these fields is set. Ignoring one would give a wrong answer that looks
+    /// right.
     pub fn refuse(&self, names: &[&str]) -> Result<()> {
         let asked = |name: &&&str| match self.peek(name) {
             Value::Null => false,

@@ -1,4 +1,4 @@
-//! The routes that take a body and generate nothing, and llama.cpp's among them.
+//! The routes that take a body but generate nothing, such as `/tokenize`.
 
 use std::sync::Arc;
 
@@ -24,7 +24,7 @@ pub struct Lookup<'a> {
     caller: Caller,
 }
 
-/// Reads the body, and answers it on a thread where it may take its time.
+/// Reads the body, and answers it on a blocking thread.
 pub async fn look_up<T: Send + 'static>(
     proxy: Arc<Proxy>,
     request: Request,

@@ -1,4 +1,5 @@
-//! Reads the fields with which the dialects constrain an answer. Each is known on every route.
+//! Reads the fields that ask for constrained output, such as a JSON schema or a regex. Every route
+//! accepts all of them.
 
 use std::sync::Arc;
 
@@ -25,7 +26,7 @@ const FIELDS: [(&str, Read); 10] = [
 const UNSUPPORTED: [&str; 4] =
     ["structural_tag", "grammar_triggers", "guided_whitespace_pattern", "stop_regex"];
 
-/// A shape, and the field that asked for it.
+/// A constraint on the output, and the request field that asked for it.
 #[derive(Clone)]
 pub struct Constraint {
     pub field: &'static str,
@@ -51,12 +52,13 @@ pub fn read_format(fields: &mut Fields) -> Result<Option<Constraint>> {
     )
 }
 
-/// The `format` of an object of settings, as `response_format` is read. `field` is its whole path.
+/// Reads the `format` field of `settings` in the same way as `response_format`. `field` is its full
+/// path, for errors.
 pub fn read_nested(settings: &mut Fields, field: &'static str) -> Result<Option<Constraint>> {
     Ok(response_format(settings, "format")?.map(|shape| Constraint { field, shape: shape.into() }))
 }
 
-/// Either of the two, which `fields` may not both have.
+/// Returns whichever constraint is present. It is an error to give both.
 pub fn either(
     fields: &Fields,
     first: Option<Constraint>,
@@ -73,7 +75,7 @@ pub fn either(
 fn only_one(fields: &mut Fields, known: &[(&'static str, Read)]) -> Result<Option<Constraint>> {
     let mut found: Option<Constraint> = None;
     for &(field, read) in known {
-        // Some clients send every field, and leave those empty that they do not use.
+        // Some clients send every field, and leave the unused ones empty.
         if fields.peek(field) == "" {
             continue;
         }

@@ -32,7 +32,7 @@ use crate::completion::run::Run;
 /// than `MANY_BYTES`.
 const MANY_TOKENS: usize = 1024;
 const MANY_BYTES: usize = 64 << 10;
-/// Searching this much of an echo costs about as much as writing one token.
+/// Computing offsets for this much echoed text costs about as much as serialising one token.
 const BYTES_PER_TOKEN: usize = 8;
 
 /// `engine` is the name of a model that the route itself gives.
@@ -76,7 +76,8 @@ pub async fn answer(
     let places = places.transpose()?;
     let run = model.start(plan).await.map_err(|error| naming.refusal(error))?;
 
-    // Triton's refusals come as a first event, and must still get their status.
+    // Triton reports a rejected request in its first event, so the HTTP status waits for that
+    // event.
     let mut answer = AnswerWriter {
         proxy,
         caller,
@@ -96,7 +97,7 @@ pub async fn answer(
     Ok(response)
 }
 
-/// What a request calls the engine's fields.
+/// Translates the engine's field names in an error into those that the request used.
 #[derive(Clone, Copy)]
 struct Naming {
     names: Names,
@@ -126,7 +127,7 @@ struct AnswerWriter {
     last_chunk_bytes: usize,
 }
 
-/// What a user had counts even if they hung up.
+/// Usage is recorded even if the client has disconnected.
 impl Drop for AnswerWriter {
     fn drop(&mut self) {
         if let Some(user) = &self.caller.user {
@@ -195,7 +196,8 @@ impl AnswerWriter {
     }
 }
 
-/// Text that counts against the working memory until its client has taken it.
+/// Response text, which counts against the working memory budget until it has been written to the
+/// socket.
 struct Unsent {
     text: String,
     _memory: Arc<OwnedSemaphorePermit>,
@@ -216,7 +218,7 @@ fn frame(framing: Framing, json: &Value) -> String {
         return events.iter().map(named).collect();
     }
     let mut line = json.to_string();
-    // JSON may hold these as they are, but clients that split lines as Python does would split there.
+    // JSON allows these characters unescaped, but Python's `splitlines` treats them as line breaks.
     for separator in ['\u{85}', '\u{2028}', '\u{2029}'] {
         if line.contains(separator) {
             line = line.replace(separator, &format!("\\u{:04x}", u32::from(separator)));
@@ -225,14 +227,15 @@ fn frame(framing: Framing, json: &Value) -> String {
     if framing == Framing::Lines { line + "\n" } else { format!("data: {line}\n\n") }
 }
 
-/// In tokens. A scored echo is searched for its tokens, and may be far longer than they are.
+/// Estimates the cost of serialising a part, in tokens. An echo's text may be far longer than its
+/// tokens.
 fn size(part: &Part) -> usize {
     let searched = if part.prompt.is_empty() { 0 } else { part.echoed / BYTES_PER_TOKEN };
     part.prompt.len().max(searched) + part.tokens.len()
 }
 
-/// A large text is written off the runtime's worker, so that other streams go on, and only one at a
-/// time, to bound the memory.
+/// Serialises large responses off the async worker, so that other streams are not delayed, and one
+/// at a time, to bound the memory.
 fn write(large: bool, work: impl FnOnce() -> String) -> String {
     static TURN: Mutex<()> = Mutex::new(());
     if !large {

@@ -16,9 +16,10 @@ use super::lanes::QUICK_PARSE_BYTES;
 use crate::api::error::{ApiError, Result};
 use crate::completion::limits;
 
-/// A body takes its share of the pending bytes in units of this size, and the first is free.
+/// A body is charged to the `pending_bytes` budget in units of this size. The first unit is free.
 const UNIT_BYTES: usize = 128 << 10;
-/// How long the rest of a refused body is taken in. Most clients read no answer until it is sent.
+/// How long the rest of a rejected body is read and discarded. Most clients do not read the
+/// response until they have sent the whole body.
 const LINGER: Duration = Duration::from_secs(1);
 
 pub struct Intake {
@@ -72,7 +73,7 @@ impl Intake {
     }
 }
 
-/// Some clients put a character set in this header, so only the compressions are refused.
+/// Some clients put a character set in this header, so only known compression formats are rejected.
 fn check_encoding(headers: &HeaderMap) -> Result<()> {
     let lists = || headers.get_all(CONTENT_ENCODING).into_iter().flat_map(|value| value.to_str());
     let is_named = |name: &&str| {
@@ -124,7 +125,7 @@ fn mend_surrogates(json: &mut [u8]) {
     }
 }
 
-/// Counts depth and values before any memory is spent on them.
+/// Checks the nesting depth and the number of values before parsing allocates memory for them.
 fn check_shape(json: &[u8]) -> Result<()> {
     let (mut depth, mut values, mut in_string) = (0usize, 0, false);
     let mut bytes = json.iter();

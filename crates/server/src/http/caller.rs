@@ -1,4 +1,4 @@
-//! Who sent a request, and the cache salt that keeps their prompts from everyone else.
+//! Who sent a request, and the cache salt that keeps their cached prompts private.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
@@ -10,11 +10,12 @@ use super::users::User;
 
 #[derive(Clone, Default)]
 pub struct Caller {
-    /// Whose key the request had, if it had a user's.
+    /// The user whose key the request had, if any.
     pub user: Option<Arc<User>>,
     /// The other end of the connection.
     pub peer: Option<IpAddr>,
-    /// The last entry of `X-Forwarded-For`. A front end adds that one, but any client can send it.
+    /// The last entry of `X-Forwarded-For`. A reverse proxy appends it, but a client can also forge
+    /// it.
     pub forwarded_for: Option<IpAddr>,
 }
 
@@ -22,7 +23,7 @@ impl Caller {
     pub fn new(request: &Request, user: Option<Arc<User>>) -> Self {
         let header = request.headers().get_all("x-forwarded-for").iter().next_back();
         let last = header.and_then(|hops| hops.to_str().ok()?.rsplit(',').next()).map(str::trim);
-        // Some front ends add the client's port, or put an IPv6 address in brackets.
+        // Some reverse proxies add the client's port, or put an IPv6 address in brackets.
         let parse = |text: &str| {
             let with_port = text.parse().map(|it: SocketAddr| it.ip());
             text.trim_matches(['[', ']']).parse().or(with_port).ok()
@@ -43,8 +44,8 @@ impl Caller {
     /// it, or without a user, those from one address.
     pub fn salt(&self, asked: Vec<u8>) -> Vec<u8> {
         match (&self.user, self.forwarded_for) {
-            // A front end may be on another machine, or outside the server's container. A forged
-            // header only divides the cache of its sender's own address.
+            // A reverse proxy may be on another machine, or outside the server's container. A
+            // forged header can only subdivide the cache of the sender's own address.
             (None, Some(client)) if !self.peer.is_some_and(|peer| peer.is_loopback()) => {
                 cache_salt(&format!("{} for {client}", self.name()), &asked)
             }
@@ -57,7 +58,7 @@ impl Caller {
         bytemuck::pod_read_unaligned::<u64>(&cache_salt(&self.name(), b"")[1..9]) | 1
     }
 
-    /// The scheduler takes all of a user's requests for one client's. Many people may share an
+    /// The scheduler treats all of a user's requests as one client. Many people may share an
     /// address, so without a user each request is a client.
     pub fn group(&self) -> Option<u64> {
         self.user.is_some().then(|| self.sender())
@@ -71,18 +72,19 @@ impl Caller {
         }
     }
 
-    /// Only a front end on this machine is believed about its client's address.
+    /// `X-Forwarded-For` is trusted only on a connection from this machine.
     fn address(&self) -> IpAddr {
         let peer = self.peer.unwrap_or(Ipv4Addr::UNSPECIFIED.into());
         match self.forwarded_for.filter(|_| peer.is_loopback()).unwrap_or(peer) {
-            // A plugin may take `localhost` for either loopback, from one request to the next.
+            // A plugin may resolve `localhost` to IPv4 for one request and to IPv6 for the next.
             IpAddr::V6(Ipv6Addr::LOCALHOST) => Ipv4Addr::LOCALHOST.into(),
             address => address,
         }
     }
 }
 
-/// The first byte is in no UTF-8 text, so the result equals no salt that a client writes as text.
+/// The first byte is invalid in UTF-8, so the result cannot equal a salt that a client sends as
+/// text.
 pub fn cache_salt(owner: &str, asked: &[u8]) -> Vec<u8> {
     let hash = digest(&SHA256, &[owner.as_bytes(), b"\0", asked].concat());
     [&[0xff], hash.as_ref()].concat()

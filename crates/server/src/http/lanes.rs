@@ -1,4 +1,5 @@
-//! Threads for parsing and tokenising, in lanes, so that a keystroke never waits behind a batch.
+//! Runs parsing and tokenising on blocking threads. Small bodies, large bodies and editor requests
+//! each have their own queue (a lane), so that a keystroke never waits behind a batch job.
 
 use std::sync::Arc;
 use std::thread;
@@ -10,7 +11,7 @@ use wingbeat_core::Error;
 
 use crate::api::error::Result;
 
-/// How many pieces of work a quick lane does at a time. A bulk lane does one.
+/// How many tasks run at once in a lane for small bodies. A lane for large bodies runs one.
 const QUICK_WIDTH: usize = 8;
 /// Parsing takes about a millisecond for this many bytes, and no plugin sends more.
 pub const QUICK_PARSE_BYTES: usize = 1 << 20;
@@ -23,7 +24,7 @@ const REST_POLL: Duration = Duration::from_millis(2);
 pub struct Lanes {
     parsing: [Lane; 2],
     tokenising: [Lane; 2],
-    /// Of an editor's one prompt, only what is near the cursor is tokenised, whatever its size.
+    /// An editor request is cheap at any size, since only the text near the cursor is tokenised.
     editors: Lane,
     /// Each editor's request in progress holds a clone of this.
     waiting: Waiting,

@@ -25,7 +25,7 @@ use super::routes;
 use crate::completion::limits;
 use crate::{Completer, Proxy};
 
-/// How long abandoned streams get to send their error.
+/// After the drain timeout, streams get this long to send their final error.
 const LAST_WORDS: Duration = Duration::from_secs(1);
 /// A failed accept is followed by this pause, since it nearly always means that file descriptors
 /// have run out.
@@ -74,12 +74,13 @@ pub async fn serve(
         proxy.models.0.iter().for_each(Completer::abandon);
         let _ = timeout(LAST_WORDS, draining.closed()).await;
     }
-    // A run whose client has stopped reading is never polled, so it cannot end itself.
+    // A response whose client has stopped reading is never polled, so its task must be aborted.
     connections.shutdown().await;
     join_all(proxy.models.0.iter().map(Completer::settle)).await;
 }
 
-/// Serves one connection. Its errors are caused by its client, and most only say that it has left.
+/// Serves one connection. Errors here are caused by the client, and most only mean that it
+/// disconnected.
 async fn converse(
     proxy: Arc<Proxy>,
     (stream, peer): (TcpStream, SocketAddr),

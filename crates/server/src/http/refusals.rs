@@ -1,5 +1,5 @@
-//! Logs the requests that are refused, so that the log explains a plugin's failure. It leaves out
-//! keys and code, and its rate is bounded.
+//! Logs the requests that are refused, so that the log explains a plugin's failure. It never logs
+//! keys or code, and is rate-limited.
 
 use std::collections::HashMap;
 use std::net::SocketAddr;
@@ -14,7 +14,7 @@ use crate::api::error::ApiError;
 
 const WINDOW: Duration = Duration::from_secs(60);
 const LINES_PER_WINDOW: usize = 100;
-/// So that a plugin that fails at every keystroke does not hide the others.
+/// This keeps a plugin that fails at every keystroke from using up the limit above.
 const LINES_PER_CLIENT_AND_STATUS: usize = 10;
 
 #[derive(Default)]
@@ -47,7 +47,7 @@ impl RefusalLog {
         }
     }
 
-    /// For a request whose first lines could not be read.
+    /// Logs a request whose request line or headers could not be parsed.
     pub fn unreadable(&self, peer: SocketAddr, error: &hyper::Error) {
         let client = peer.ip().to_canonical().to_string();
         if self.has_room(Instant::now(), &client, StatusCode::BAD_REQUEST) {

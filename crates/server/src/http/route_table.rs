@@ -36,7 +36,8 @@ impl Paths {
         })
     }
 
-    /// Hides each segment that no route has, and whatever follows `key`.
+    /// Replaces with `***` each segment that is not part of a known route, and the segment after
+    /// `key`.
     pub fn redact(&self, path: &str) -> String {
         let known = self.0.iter().flat_map(|route| route.split('/')).chain(["key"]);
         let (mut shown, mut follows_key) = (String::new(), false);

@@ -1,4 +1,4 @@
-//! Every route, and the answers of those that only describe the server.
+//! The table of routes, and the handlers of those that only describe the server.
 
 use std::sync::Arc;
 
@@ -112,8 +112,8 @@ async fn count(
     response
 }
 
-/// An engine may be named by a hub id, which has a slash in it. A client whose base address is an
-/// engine's sends its chats there too.
+/// An engine may be named by a hub id, which has a slash in it. A client whose base URL is
+/// `/v1/engines/NAME` sends its chats there too.
 async fn engine(State(proxy): Shared, request: Request) -> Result<Response> {
     let segments: Vec<&str> = request.uri().path().split('/').skip(3).collect();
     let (name, read): (_, Reader) = match &segments[..] {
@@ -125,7 +125,7 @@ async fn engine(State(proxy): Shared, request: Request) -> Result<Response> {
     answer(proxy, request, read, Some(name)).await
 }
 
-/// A client whose base address is an engine's asks for the models there.
+/// A client whose base URL is `/v1/engines/NAME` lists the models there.
 async fn engine_models(proxy: Shared, uri: Uri) -> Result<Json<Value>> {
     match uri.path().ends_with("/models") {
         true => models(proxy).await,
@@ -138,7 +138,7 @@ async fn models(State(proxy): Shared) -> Result<Json<Value>> {
     for model in &proxy.models.0 {
         entries.extend(entry(&proxy, model).await.map_err(|error| failure = Some(error)));
     }
-    // One model that is down does not keep a plugin from the others.
+    // If one model is down, the others are still listed.
     match failure {
         Some(error) if entries.is_empty() => Err(error),
         _ => Ok(Json(json!({"object": "list", "data": entries}))),

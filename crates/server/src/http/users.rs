@@ -1,4 +1,4 @@
-//! `--users FILE`: whose each key is, and what keeps one user's requests from another's.
+//! `--users FILE`: maps API keys to users, and limits each user's requests in progress.
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
@@ -21,12 +21,14 @@ pub struct Users {
     keys: Mutex<Keys>,
 }
 
-/// Each user by the hashes of their keys, so that the time of a lookup says nothing of any key.
+/// Users are looked up by the hash of their key, so that a lookup's timing reveals nothing about
+/// any key.
 type Keys = HashMap<[u8; 32], Arc<User>>;
 
 pub struct User {
     pub name: String,
-    /// The places for the user's other sequences, and for those that an editor waits for.
+    /// The user's quotas of sequences in progress: one for ordinary requests, and one for editor
+    /// requests.
     places: [Arc<Semaphore>; 2],
 }
 
@@ -44,7 +46,8 @@ impl Users {
         let users = Vec::from_iter(lock(&self.keys).values().cloned());
         let by_name = users.into_iter().map(|user| (user.name.clone(), user));
         let keys = read_keys(&self.path, by_name.collect())?;
-        // An export that has failed, or has yet to finish, leaves such a file.
+        // An empty file is more likely a failed or unfinished export than a wish to lock everyone
+        // out.
         ensure!(!keys.is_empty(), "{} has no keys", self.path.display());
         let count = keys.len();
         *lock(&self.keys) = keys;
@@ -56,7 +59,7 @@ impl Users {
     }
 }
 
-/// A user who is among `known` keeps the count of their sequences in progress.
+/// A user who is already in `known` keeps their count of sequences in progress.
 fn read_keys(path: &Path, mut known: HashMap<String, Arc<User>>) -> Result<Keys> {
     let text = read_text(path)?.replace("\r\n", "\n");
     let mut keys = Keys::new();
@@ -94,7 +97,7 @@ fn entry(line: &str) -> Result<Option<(&str, String)>> {
 }
 
 impl User {
-    /// Keeps one user from filling the queue.
+    /// Takes `sequences` from the user's quota, which keeps one user from filling the queue.
     pub fn take_places(
         &self,
         sequences: usize,

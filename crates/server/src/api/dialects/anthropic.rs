@@ -19,13 +19,14 @@ const NAMES: Names = &[("stop", "stop_sequences"), ("prompt", "messages")];
 /// Claude Code begins its system prompt with a block of this kind, which is meant for Anthropic's
 /// billing. It varies between requests, so nothing after it would be found in the prefix cache.
 const BILLING_BLOCK: &str = "x-anthropic-billing-header:";
-/// Clients send a block of thoughts back only if it has a signature. It is never checked here.
+/// Clients send a thinking block back only if it has a signature. It is never checked here.
 const SIGNATURE: &str = "wingbeat";
 
 struct Messages {
-    /// A client that did not ask for thoughts expects the answer in the first block.
+    /// A client that did not ask for thinking expects the answer in the first block.
     shows_thoughts: bool,
-    /// Otherwise any stop string that matches is the model's own, which just ends its turn.
+    /// If the request has no stop strings, a match is one of the model's own, and is reported as
+    /// `end_turn`.
     has_stops: bool,
     blocks: Blocks,
     has_begun: bool,
@@ -102,7 +103,8 @@ fn system_prompt(fields: &mut Fields) -> Result<Content> {
     Ok(content)
 }
 
-/// Each result in a user's message becomes a message of its own, before the rest.
+/// Each tool result in a user's message becomes a separate message, ahead of the message's other
+/// content.
 fn add_message(history: &mut History, mut fields: Fields) -> Result<()> {
     let mut message = Message::new(conversation::role(&mut fields)?, "");
     if !fields.peek("content").is_array() {
@@ -236,7 +238,7 @@ impl Messages {
     }
 }
 
-/// The block as it is when it holds `text`.
+/// The block's JSON, with `text` as its content.
 fn block(Block { kind, id, .. }: &Block, text: &str) -> Value {
     match kind {
         Kind::Thoughts => {
@@ -245,14 +247,14 @@ fn block(Block { kind, id, .. }: &Block, text: &str) -> Value {
         }
         Kind::Text => json!({"type": "text", "text": text}),
         Kind::Call(name) => {
-            // The arguments of a call that was cut short cannot be put as an object.
+            // The arguments of a truncated call are not a valid JSON object.
             let input = serde_json::from_str(text).unwrap_or(json!({}));
             json!({"type": "tool_use", "id": format!("toolu_{id}"), "name": name, "input": input})
         }
     }
 }
 
-/// Clients add the three counts of input together.
+/// Clients add up the three input token counts, so they must not overlap.
 fn usage(usage: Usage) -> Value {
     json!({
         "input_tokens": usage.prompt.saturating_sub(usage.cached),

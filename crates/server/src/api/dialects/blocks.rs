@@ -30,13 +30,13 @@ pub enum Change {
 #[derive(Default)]
 pub struct Blocks {
     pub all: Vec<Block>,
-    /// Each is a block's index and its change.
+    /// Pairs of a block's index and its change.
     changes: Vec<(usize, Change)>,
 }
 
 impl Blocks {
-    /// Adds a part, or a whole reply, and says what that changed. A reply has at least one block, and
-    /// the same blocks however it is divided into parts.
+    /// Adds a part, or a whole reply, and says what that changed. A reply has at least one block,
+    /// and its blocks do not depend on how it is divided into parts.
     pub fn push(&mut self, part: &Part) -> Vec<(usize, Change)> {
         let leading = part.calls.partition_point(|call| call.index < part.leading_calls);
         self.push_calls(&part.calls[..leading]);

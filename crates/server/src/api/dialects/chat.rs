@@ -94,7 +94,7 @@ impl Chat {
     }
 }
 
-/// Writes a whole message, or what one has gained.
+/// Writes a whole message, or a stream's delta.
 fn message(part: &Part, has_role: bool, is_whole: bool) -> Value {
     let mut message = if has_role { json!({"role": "assistant"}) } else { json!({}) };
     let has_only_more =
@@ -121,12 +121,13 @@ fn message(part: &Part, has_role: bool, is_whole: bool) -> Value {
     message
 }
 
-/// Mistral's models know only ids of this form, and others do not mind it.
+/// Mistral's models require tool call ids of this form, and other models accept any.
 pub fn call_id() -> String {
     std::iter::repeat_with(fastrand::alphanumeric).take(9).collect()
 }
 
-/// A token's log-probability and its alternatives. llama.cpp's form is the same, `with_ids`.
+/// A token's log-probability and its alternatives. llama.cpp's format also has token ids
+/// (`with_ids`).
 pub fn logprobs(token: &Token, vocabulary: &Vocabulary, with_ids: bool) -> Value {
     let entry = |id: u32, bytes: &[u8], score| {
         let mut entry = json!({"token": label(bytes), "logprob": score, "bytes": bytes});

@@ -21,12 +21,12 @@ struct Completions {
     with_logprobs: bool,
 }
 
-/// Only a request with a `suffix` is an editor's.
+/// On this route, only a request with a `suffix` counts as an editor request.
 pub fn read(body: Body) -> Result<Reading> {
     read_from(body, false)
 }
 
-/// On an engine's route every request is an editor's.
+/// On `/v1/engines/NAME/completions`, every request counts as an editor request.
 pub fn read_copilots(body: Body) -> Result<Reading> {
     read_from(body, true)
 }
@@ -51,7 +51,7 @@ fn read_from(body: Body, from_editor: bool) -> Result<Reading> {
     limits::check("extra.context", context.len(), limits::PARTS, "entries")?;
     let cursor = Cursor {
         snippets: context.into_iter().map(|text| Snippet { path: None, text }).collect(),
-        // Other clients borrow `next_indent`, but only Copilot counts its tokens.
+        // Other clients also send `next_indent`, but only Copilot sends `suffix_tokens`.
         next_line_indent: extra.take("suffix_tokens").map(|_| next_indent),
         ..Cursor::default()
     };
@@ -86,7 +86,8 @@ impl Completions {
     }
 }
 
-/// Reads `prompt` and `suffix`. `cursor` has all else that is known of an editor's place.
+/// Reads `prompt` and `suffix`. `cursor` holds the rest of an editor's context, such as other
+/// files.
 pub fn jobs(
     fields: &mut Fields,
     settings: &Settings,

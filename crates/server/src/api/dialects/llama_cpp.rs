@@ -27,8 +27,8 @@ const NAMES: Names = &[
 ];
 
 struct LlamaCpp {
-    /// These are paths such as `timings/prompt_n`. If there are any, the reply holds only those,
-    /// flat.
+    /// These are paths such as `timings/prompt_n`. If there are any, the reply is a flat object
+    /// with only those fields.
     response_fields: Vec<String>,
     with_logprobs: bool,
 }

@@ -23,7 +23,7 @@ pub type Body = Map<String, Value>;
 pub type Reader = fn(Body) -> Result<Reading>;
 
 pub struct Reading {
-    /// Holds what the request said about the form of its answer.
+    /// Writes the answer in the format that the request asked for.
     pub dialect: Box<dyn Dialect>,
     pub jobs: Vec<Job>,
     pub streamed: bool,
@@ -54,7 +54,7 @@ pub trait Dialect: Send {
 
     fn chunk(&mut self, run: &Run, part: Part) -> Value;
 
-    /// What follows the chunks of all choices.
+    /// A last chunk, such as the usage, sent after all choices have ended.
     fn last_chunk(&self, _run: &Run) -> Option<Value> {
         None
     }

@@ -27,7 +27,7 @@ const NAMES: Names = &[("max_tokens", "num_predict"), ("repetition_penalty", "re
 
 struct Ollama {
     is_chat: bool,
-    /// A call is sent only once it is whole.
+    /// A tool call is sent only once it is complete.
     calls: Vec<CallPart>,
 }
 
@@ -36,7 +36,8 @@ pub fn generate(body: Body) -> Result<Reading> {
     fields.refuse(&["template", "context", "images"])?;
     let mut settings = settings(&mut fields)?;
     let is_raw = fields.is_set("raw")?;
-    // Clients in Go send every field, even an empty one. From others, an empty suffix is a file's end.
+    // Clients in Go send every field, even an empty one. From other clients, an empty suffix means
+    // that the cursor is at the end of the file.
     if fields.peek("suffix") == "" && (is_raw || fields.peek("template") == "") {
         fields.take("suffix");
     }
@@ -90,7 +91,7 @@ fn settings(fields: &mut Fields) -> Result<Settings> {
         return Err(fields.invalid("logprobs", "is not supported here; use /v1/completions"));
     }
     let mut options = fields.object("options")?;
-    // Ollama takes any count below 1 for no limit.
+    // In Ollama, any count below 1 means no limit.
     if options.peek("max_tokens").as_f64().is_some_and(|count| count <= 0.0) {
         options.take("max_tokens");
     }
@@ -137,7 +138,7 @@ impl Ollama {
         if !part.thoughts.is_empty() {
             said["thinking"] = part.thoughts.as_str().into();
         }
-        // A call that was cut short cannot be put as an object.
+        // The arguments of a truncated call are not a valid JSON object.
         let call = |CallPart { index, name, arguments }: &CallPart| {
             let arguments: Value = serde_json::from_str(arguments).ok()?;
             Some(
@@ -196,7 +197,7 @@ pub async fn show(State(proxy): State<Arc<Proxy>>, request: Request) -> Result<J
     let model = proxy.models.choose(name.await?.as_deref(), Need::Middle)?;
     let (family, context) =
         (&model.text.card.model_type, model.planner().await?.bounds.context_length);
-    // Plugins fill in the middle only if the template has a place for the suffix.
+    // Plugins fill in the middle only if the template mentions the suffix.
     let (template, mut capabilities) = match model.text.fim_family() {
         Some(_) => ("{{ .Prompt }}{{ .Suffix }}", vec!["completion", "insert"]),
         None => ("{{ .Prompt }}", vec!["completion"]),

@@ -17,7 +17,7 @@ use crate::completion::job::{Job, Prompt, Settings};
 use crate::completion::models::Need;
 use crate::completion::run::Run;
 
-/// Its plugins name no limit, and this is the one of Tabby's own server.
+/// Tabby's plugins send no token limit, so this is the one that Tabby's own server uses.
 const DEFAULT_MAX_TOKENS: usize = 64;
 /// The least relevant kind is first. Each list has its most relevant entry first.
 const SNIPPET_LISTS: [&str; 3] = [
@@ -28,7 +28,7 @@ const SNIPPET_LISTS: [&str; 3] = [
 
 struct Tabby;
 
-/// Tabby has the same route as OpenAI.
+/// Whether a body is Tabby's, since Tabby uses the same route as OpenAI's completions.
 pub fn is_meant(body: &Body) -> bool {
     let has = |name| body.get(name).is_some_and(|value| !value.is_null());
     has("segments") && !has("prompt")

@@ -19,7 +19,8 @@ const NAMES: Names =
     &[("max_tokens", "max_output_tokens"), ("prompt", "input"), ("messages", "input")];
 
 struct Responses {
-    /// The fields of the request that a response repeats, as text: parsed JSON is many times larger.
+    /// The request fields that a response echoes. They are kept as text, since parsed JSON is many
+    /// times larger.
     repeated: Vec<(&'static str, String)>,
     tools: ClientTools,
     blocks: Blocks,
@@ -113,7 +114,8 @@ impl Dialect for Responses {
         self.numbered(events)
     }
 
-    /// The `openai` package raises on the first event, and Codex on the second.
+    /// Two events are sent: the `openai` package reports the error from the first, and Codex from
+    /// the second.
     fn failure(&mut self, run: &Run, error: &ApiError) -> Value {
         let error = error.body()["error"].take();
         let mut event = error.clone();
@@ -137,7 +139,7 @@ impl Responses {
 
     fn response(&self, run: &Run, reply: &Part, blocks: &[Block]) -> Value {
         let usage = reply.usage;
-        // The tags around the thoughts are not counted, but shift them by a token or two.
+        // This ignores the tags around the reasoning, so it may be off by a token or two.
         let characters = reply.thoughts.chars().count();
         let thought = reply.tokens.partition_point(|token| token.offset < characters);
         let output = (0..blocks.len()).map(|index| self.item(reply, blocks, index));
@@ -165,13 +167,13 @@ impl Responses {
         response
     }
 
-    /// A block once it has ended. Only the last can have been cut short.
+    /// The output item for a finished block. Only the last block can be incomplete.
     fn item(&self, reply: &Part, blocks: &[Block], index: usize) -> Value {
         let status = if index + 1 == blocks.len() { status(reply) } else { "completed" };
         self.item_with(&blocks[index], Some(&blocks[index].text), status)
     }
 
-    /// With no `text`, it is the item as it begins.
+    /// Without `text`, this is the empty item that announces the block.
     fn item_with(&self, block: &Block, text: Option<&str>, status: &str) -> Value {
         let content = Vec::from_iter(text.map(|text| content_part(&block.kind, text)));
         let text = text.unwrap_or_default();
@@ -234,7 +236,8 @@ impl Responses {
                 let item = self.item_with(block, None, "in_progress");
                 vec![Some(event("output_item", "added", "item", item)), part("added", "")]
             }
-            // A custom tool's input is a string inside the JSON that grows, so it is sent at the end.
+            // A custom tool's input is a string inside incomplete JSON until the call ends, so it
+            // is sent only then.
             Change::Grew(_) if self.is_custom(block) => Vec::new(),
             Change::Grew(more) => vec![Some(event(stream, "delta", "delta", more.into()))],
             Change::Ended => {

@@ -22,7 +22,7 @@ pub struct ClientTool {
     pub is_custom: bool,
 }
 
-/// By the names under which the model knows them.
+/// The request's tools, keyed by the names that the model sees.
 pub type ClientTools = HashMap<String, ClientTool>;
 
 pub fn read(fields: &mut Fields) -> Result<(Chat, ClientTools)> {
@@ -50,7 +50,8 @@ pub fn read(fields: &mut Fields) -> Result<(Chat, ClientTools)> {
     Ok((Chat { messages, variables, has_one_call, ..with_tools }, known))
 }
 
-/// An assistant's thoughts, text and calls are separate items, which join to one message.
+/// An assistant's reasoning, text and tool calls are separate items, which are merged into one
+/// message.
 fn add_item(history: &mut History, mut item: Fields) -> Result<()> {
     match item.peek("type").as_str().unwrap_or("message").to_owned().as_str() {
         "message" => match (conversation::role(&mut item)?, Content::read(&mut item, "content")?) {
