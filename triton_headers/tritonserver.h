@@ -12,13 +12,6 @@ typedef struct TRITONSERVER_Metric TRITONSERVER_Metric;
 typedef struct TRITONSERVER_MetricArgs TRITONSERVER_MetricArgs;
 typedef struct TRITONSERVER_MetricFamily TRITONSERVER_MetricFamily;
 typedef struct TRITONSERVER_Parameter TRITONSERVER_Parameter;
-typedef struct TRITONSERVER_Server TRITONSERVER_Server;
-
-// The server
-
-// Version -1 is the latest. Fails once the server has begun to exit.
-TRITONSERVER_Error* TRITONSERVER_ServerModelIsReady(
-    TRITONSERVER_Server* server, const char* name, int64_t version, bool* ready);
 
 // Tensors
 
@@ -73,9 +66,16 @@ TRITONSERVER_Error* TRITONSERVER_MessageSerializeToJson(
     TRITONSERVER_Message* message, const char** json, size_t* size);
 TRITONSERVER_Error* TRITONSERVER_MessageDelete(TRITONSERVER_Message* message);
 
-// Metrics, whose labels are string parameters
+// Parameters
 
-typedef enum { TRITONSERVER_PARAMETER_STRING = 0 } TRITONSERVER_ParameterType;
+typedef enum {
+  TRITONSERVER_PARAMETER_STRING = 0,
+  TRITONSERVER_PARAMETER_INT = 1,
+  TRITONSERVER_PARAMETER_BOOL = 2,
+  TRITONSERVER_PARAMETER_DOUBLE = 3,
+} TRITONSERVER_ParameterType;
+
+// Metrics, whose labels are string parameters
 
 typedef enum {
   TRITONSERVER_METRIC_KIND_COUNTER = 0,

@@ -74,9 +74,8 @@ pub fn run(input: &[u8]) {
     }
     let defaults = Defaults { start_token: Some(1), end_tokens: vec![2], tokenizer: Some(3) };
     let (requests, mut answer) = match Call::read(&tensors, &defaults, ENGINE.bounds()) {
-        Call::Probe | Call::Cancel(_) => return,
+        Call::Probe(_) | Call::Cancel(_) => return,
         Call::Generate { requests, answer, .. } => (requests, answer),
-        Call::Refused(answer) => (Vec::new(), answer),
     };
     for (row, request) in requests.into_iter().enumerate() {
         generate(&ENGINE, request).into_iter().for_each(|event| answer.absorb(row, event));

@@ -10,7 +10,8 @@ use wingbeat_model::pbtxt;
 use wingbeat_model::triton_folder::{ModelFolder, STREAMING_MODEL, STREAMING_SUFFIX};
 use wingbeat_wire::DataType;
 use wingbeat_wire::schema::{
-    INPUTS, IS_RETURN_EVENTS, MAX_ROWS, OUTPUTS, Port, RESPONSE_INPUT_LENGTHS, WINGBEAT_FIELDS,
+    CACHE_SALT, INPUTS, MAX_ROWS, OUTPUTS, Port, RESPONSE_INPUT_LENGTHS, WINGBEAT_FIELDS,
+    WINGBEAT_REPLY,
 };
 
 use crate::config::Options;
@@ -18,8 +19,8 @@ use crate::config::engine::EngineOptions;
 use crate::config::setting::{Assignment, Layer, Origin, from_variables};
 
 /// The tensors that earlier releases did not write, oldest first, and the list that each is in.
-const LATER_PORTS: [(&str, &Port); 2] =
-    [("input", WINGBEAT_FIELDS), ("output", RESPONSE_INPUT_LENGTHS)];
+const LATER_PORTS: [(&str, &Port); 3] =
+    [("input", WINGBEAT_FIELDS), ("output", RESPONSE_INPUT_LENGTHS), ("output", WINGBEAT_REPLY)];
 
 /// The first model's parameter that lists the repository's others in order, for `wingbeat launch`.
 pub const OTHER_MODELS: &str = "other-models";
@@ -54,7 +55,7 @@ pub fn upgrade(text: &str) -> Result<String> {
     let mut upgraded = text.to_owned();
     for (list, port) in LATER_PORTS {
         let lists_any = !pbtxt::tensor_names(text, list)?.is_empty();
-        if has("input", IS_RETURN_EVENTS)? && lists_any && !has(list, port)? {
+        if has("input", CACHE_SALT)? && lists_any && !has(list, port)? {
             upgraded += &added_line((list, port));
         }
     }
@@ -77,10 +78,17 @@ pub fn is_equivalent(present: &str, new: &str) -> bool {
         // `render` writes each parameter on a line of its own, with no comment after it.
         let is_parameter = |line: &str| line.starts_with("parameters {") && line.ends_with("} }");
         let upgraded = upgrade(text).ok()?;
-        let rest = upgraded.lines().filter(|line| !is_parameter(line)).map(String::from);
+        let rest = upgraded.lines().filter(|line| !is_parameter(line) && !is_retired_tensor(line));
+        let rest = rest.map(|line| line.trim_end_matches(',').to_owned());
         Some((options, Vec::from_iter(layer.into_keys()), others, Vec::from_iter(rest)))
     };
     meaning(present).is_some_and(|present| Some(present) == meaning(new))
+}
+
+/// Whether the line declares a tensor that an earlier release had and this one does not.
+fn is_retired_tensor(line: &str) -> bool {
+    let name = line.strip_prefix("  { name: \"").and_then(|rest| rest.split('"').next());
+    name.is_some_and(|name| INPUTS.iter().chain(OUTPUTS).all(|port| port.name != name))
 }
 
 fn declaration(port: &Port) -> String {
@@ -89,29 +97,43 @@ fn declaration(port: &Port) -> String {
     format!("{{ name: \"{name}\" data_type: {data_type} dims: {dims:?}{optional} }}")
 }
 
-pub fn declared_input<'a>(config: &'a Value, port: &Port) -> Option<&'a Value> {
-    config["input"].as_array()?.iter().find(|input| input["name"] == port.name)
+/// Adds the two tensors that the proxy needs to a config that an earlier `init` wrote, and returns
+/// whether it changed anything. No other client uses them, so this is done even under
+/// `--disable-auto-complete-config`.
+pub fn add_proxy_tensors(config: &mut Value) -> bool {
+    let has = |list: &Value, port: &Port| {
+        list.as_array().into_iter().flatten().any(|tensor| tensor["name"] == port.name)
+    };
+    let (is_from_init, mut changed) = (has(&config["input"], CACHE_SALT), false);
+    for (list, port) in [("input", WINGBEAT_FIELDS), ("output", WINGBEAT_REPLY)] {
+        if is_from_init
+            && !has(&config[list], port)
+            && let Some(tensors) = config[list].as_array_mut()
+        {
+            tensors.push(declare(port));
+            changed = true;
+        }
+    }
+    changed
 }
 
-/// Whether the config declares Wingbeat's tensors as they were before `wingbeat_fields`.
-pub fn lacks_own_fields(config: &Value) -> bool {
-    declared_input(config, IS_RETURN_EVENTS).is_some()
-        && declared_input(config, WINGBEAT_FIELDS).is_none()
+fn declare(port: &Port) -> Value {
+    let mut tensor = json!({"name": port.name, "data_type": config_type(port), "dims": port.dims});
+    if port.is_optional_input() {
+        tensor["optional"] = true.into();
+    }
+    tensor
 }
 
 /// Fills in what a config leaves out, and returns whether it changed anything.
 pub fn complete(config: &mut Value) -> bool {
     let is_empty = |list: &Value| list.as_array().is_none_or(Vec::is_empty);
     let (no_inputs, no_outputs) = (is_empty(&config["input"]), is_empty(&config["output"]));
-    let declare = |port: &&Port| json!({"name": port.name, "data_type": config_type(port), "dims": port.dims});
     if no_outputs {
-        config["output"] = OUTPUTS.iter().map(declare).collect();
+        config["output"] = OUTPUTS.iter().copied().map(declare).collect();
     }
     if no_inputs {
-        config["input"] = INPUTS.iter().map(declare).collect();
-        for (index, port) in INPUTS.iter().enumerate() {
-            config["input"][index]["optional"] = port.is_optional_input().into();
-        }
+        config["input"] = INPUTS.iter().copied().map(declare).collect();
         if config["max_batch_size"].as_u64().unwrap_or(0) == 0 {
             config["max_batch_size"] = MAX_ROWS.into();
         }
@@ -119,13 +141,7 @@ pub fn complete(config: &mut Value) -> bool {
             config["model_transaction_policy"] = json!({"decoupled": true});
         }
     }
-    let is_behind = lacks_own_fields(config);
-    if is_behind && let Some(inputs) = config["input"].as_array_mut() {
-        let mut input = declare(&WINGBEAT_FIELDS);
-        input["optional"] = true.into();
-        inputs.push(input);
-    }
-    no_inputs || no_outputs || is_behind
+    no_inputs || no_outputs
 }
 
 fn config_type(port: &Port) -> String {

@@ -1,15 +1,12 @@
 //! The responses to one request.
 
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
 use wingbeat_core::{Error, Event};
 use wingbeat_system::sync::lock;
-use wingbeat_wire::probe::BACKEND_INFO;
-use wingbeat_wire::{
-    DRAINING, Failure, MODEL_IDENTITY, Response, ResponseBuilder, WireTensor, schema,
-};
+use wingbeat_wire::{Failure, Reply, Response, ResponseBuilder, WireTensor, schema};
 
 use super::api::{Code, Request, Responses, TritonError};
 
@@ -18,8 +15,6 @@ pub struct PendingRequest {
     responses: Responses,
     wanted: Vec<String>,
     streams: bool,
-    /// The model's identity, until a response has carried it.
-    identity: Mutex<Option<Arc<str>>>,
     /// Setting this cancels any rows that still run. A ticket sets it, and so does the last
     /// response.
     unwanted: AtomicBool,
@@ -33,30 +28,12 @@ struct Open {
     answer: Option<ResponseBuilder>,
 }
 
-/// Where a response stands in its stream.
-#[derive(Clone, Copy, PartialEq)]
-enum Destination<'a> {
-    Partial,
-    /// More responses follow, but the model takes no more requests.
-    Draining,
-    Last,
-    /// The only response to a probe, with the backend's description of itself.
-    Probed(&'a str),
-}
-
-impl Open {
-    fn partial(&self) -> Destination<'static> {
-        if self.request.is_draining() { Destination::Draining } else { Destination::Partial }
-    }
-}
-
 impl PendingRequest {
     pub fn new(request: Request, streams: bool) -> Result<Self> {
         Ok(Self {
             responses: request.responses()?,
             wanted: request.wanted_outputs()?,
             streams,
-            identity: Mutex::default(),
             unwanted: AtomicBool::new(false),
             open: Mutex::new(Some(Open { request, rows: 0, answer: None })),
         })
@@ -67,11 +44,6 @@ impl PendingRequest {
         inputs.unwrap_or_else(|error| Err(Error::Internal(error.to_string())))
     }
 
-    /// Has the first response say which model is answering.
-    pub fn identify_with(&self, identity: Arc<str>) {
-        *lock(&self.identity) = Some(identity);
-    }
-
     /// Sets the builder that gathers the events of the request's `rows` rows.
     pub fn expect(&self, rows: usize, answer: ResponseBuilder) {
         if let Some(open) = lock(&self.open).as_mut() {
@@ -79,10 +51,13 @@ impl PendingRequest {
         }
     }
 
-    /// Answers with `outputs` and any `backend_info`, and leaves Triton's statistics alone.
-    pub fn answer_uncounted(&self, outputs: &[WireTensor], backend_info: Option<&str>) {
+    /// Answers a probe, a health check or a cancellation, which Triton's statistics do not count.
+    pub fn answer_uncounted(&self, answer: Result<Vec<WireTensor>, Error>) {
         let _request = lock(&self.open).take();
-        self.send(outputs, backend_info.map_or(Destination::Last, Destination::Probed));
+        match answer {
+            Ok(outputs) => _ = self.send(&outputs, true),
+            Err(error) => self.fail(&Failure::Error(error)),
+        }
     }
 
     pub fn cancel(&self) {
@@ -104,11 +79,11 @@ impl PendingRequest {
             // The request is counted before its last response goes, so that a client that has its
             // answer finds it counted.
             match response {
-                Response::Partial(outputs) if self.send(&outputs, open.partial()) => continue,
+                Response::Partial(outputs) if self.send(&outputs, false) => continue,
                 Response::Partial(_) => report(open, false),
                 Response::Last { outputs, succeeded } => {
                     report(open, succeeded);
-                    self.send(&outputs, Destination::Last);
+                    self.send(&outputs, true);
                 }
                 Response::Failed(failure) => {
                     report(open, false);
@@ -123,30 +98,20 @@ impl PendingRequest {
         self.unwanted.load(Ordering::Relaxed) || self.responses.is_cancelled()
     }
 
-    /// Sends a response with no outputs, unless the last has gone.
-    pub fn beat(&self) {
+    /// Sends a reply that has no event, unless the last response has gone.
+    pub fn send_heartbeat(&self, reply: &Reply) {
         let mut slot = lock(&self.open);
-        if let Some(broken) = slot.take_if(|open| !self.send(&[], open.partial())) {
+        if let Some(broken) = slot.take_if(|_| !self.send(&reply.outputs(), false)) {
             report(&broken, false);
         }
     }
 
     /// Returns whether the outputs went out. If not, the request has ended with the reason.
-    fn send(&self, outputs: &[WireTensor], place: Destination) -> bool {
-        let last = matches!(place, Destination::Last | Destination::Probed(_));
+    fn send(&self, outputs: &[WireTensor], last: bool) -> bool {
         let sent = self.responses.start().and_then(|mut response| {
             let filled = (outputs.iter())
                 .filter(|tensor| self.wanted.iter().any(|name| name == tensor.port.name))
-                .try_for_each(|tensor| response.add(tensor))
-                .and_then(|()| match lock(&self.identity).take() {
-                    Some(identity) => response.set_parameter(MODEL_IDENTITY, &identity),
-                    None => Ok(()),
-                })
-                .and_then(|()| match place {
-                    Destination::Draining => response.mark(DRAINING),
-                    Destination::Probed(info) => response.set_parameter(BACKEND_INFO, info),
-                    Destination::Partial | Destination::Last => Ok(()),
-                });
+                .try_for_each(|tensor| response.add(tensor));
             let error = filled.err().map(|e| TritonError::new(Code::Internal, &e.to_string()));
             let whole = error.is_none();
             response.send(last, error).map(|()| whole)

@@ -7,7 +7,7 @@ use std::time::Instant;
 use anyhow::Result;
 use crossbeam_channel::{Receiver, RecvTimeoutError, Sender};
 use wingbeat_core::{Error, Event, Sink};
-use wingbeat_wire::{HEARTBEAT_INTERVAL, ResponseBuilder};
+use wingbeat_wire::{HEARTBEAT_INTERVAL, Reply, ResponseBuilder};
 
 use super::owned_thread::OwnedThread;
 use super::panics::contain;
@@ -63,7 +63,7 @@ fn deliver(deliveries: impl Iterator<Item = Delivery>, beating: &mut Vec<Weak<Pe
                 guard(&pending, || pending.absorb(row, event));
                 touched.push(pending);
             }
-            Delivery::StartBeating(pending) => beating.extend(Some(pending).filter(beat)),
+            Delivery::StartBeating(pending) => beating.push(pending),
         }
     }
     touched.dedup_by(|next, last| Arc::ptr_eq(next, last));
@@ -74,7 +74,9 @@ fn deliver(deliveries: impl Iterator<Item = Delivery>, beating: &mut Vec<Weak<Pe
 
 /// Returns whether the request is still there.
 fn beat(pending: &Weak<PendingRequest>) -> bool {
-    pending.upgrade().inspect(|pending| guard(pending, || pending.beat())).is_some()
+    let Some(pending) = pending.upgrade() else { return false };
+    guard(&pending, || pending.send_heartbeat(&Reply::default()));
+    true
 }
 
 /// A panic over one request fails that request alone.

@@ -3,13 +3,10 @@
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
 use anyhow::Result;
-use wingbeat_core::Event;
+use wingbeat_core::Error;
 use wingbeat_system::sync::lock;
-use wingbeat_wire::fields::HOW_TO_UPGRADE;
-use wingbeat_wire::probe::BackendInfo;
 use wingbeat_wire::request::Defaults;
-use wingbeat_wire::schema::WINGBEAT_FIELDS;
-use wingbeat_wire::{Call, ResponseBuilder, WITH_HEARTBEATS, event, fields};
+use wingbeat_wire::{Call, HEALTH_CHECK, ModelLimits, Reply, ending_in};
 
 use super::api::{Model, Request};
 use super::config;
@@ -24,10 +21,8 @@ pub struct Served {
     shared: Arc<SharedEngine>,
     defaults: Defaults,
     streams: bool,
-    /// The [`BackendInfo`] that answers a probe, as JSON.
-    info: String,
     /// The model's identity, as JSON.
-    identity: Arc<str>,
+    identity: String,
     /// The requests that can be cancelled by ticket, and some that have ended.
     tickets: Mutex<Vec<(u64, Weak<PendingRequest>)>>,
 }
@@ -35,41 +30,28 @@ pub struct Served {
 impl Served {
     pub fn load(model: &Model) -> Result<Self> {
         let mut config = model.config()?;
-        if model.may_complete_config()? && config::complete(&mut config) {
+        let is_completed = model.may_complete_config()? && config::complete(&mut config);
+        if config::add_proxy_tensors(&mut config) || is_completed {
             model.set_config(&config)?;
             // Triton keeps only the changes that its release allows.
             config = model.config()?;
-        }
-        if config::lacks_own_fields(&config) {
-            log::warn!(
-                "the config of {} lacks the input {}, so priorities are ignored; {HOW_TO_UPGRADE}",
-                config["name"],
-                WINGBEAT_FIELDS.name
-            );
         }
         let (folder, version) = (model.folder()?, model.version()?);
         let settings = BackendConfig::read(&config, &folder, version)?;
         let (shared, identity) = engine_for(&settings.engine)?;
         log::info!("version {version} of {} is {identity}", config["name"]);
         mark_for_reload(&folder.join(version.to_string()));
-        let identity = serde_json::to_string(&identity)?.into();
+        let identity = serde_json::to_string(&identity)?;
         let card = &shared.card;
         let defaults = Defaults {
             start_token: settings.start_token.or(card.start_token),
             end_tokens: settings.end_token.map_or_else(|| card.end_tokens.clone(), |id| vec![id]),
             tokenizer: shared.tokenizer,
         };
-        let info = serde_json::to_string(&BackendInfo {
-            editor_context: Some(shared.editor_context),
-            tokenizer: shared.tokenizer,
-            fields_version: fields::VERSION,
-            takes_fields: config::declared_input(&config, WINGBEAT_FIELDS).is_some(),
-        })?;
         Ok(Self {
             shared,
             defaults,
             streams: settings.streams,
-            info,
             identity,
             tickets: Mutex::default(),
         })
@@ -81,35 +63,37 @@ impl Served {
 
     pub fn execute(&self, request: Request, responder: &Responder) -> Result<()> {
         let engine = &self.shared.engine;
-        let beats = self.streams && request.id().is_ok_and(|id| id == WITH_HEARTBEATS);
+        let parameters = request.parameters();
         let pending = Arc::new(PendingRequest::new(request, self.streams)?);
+        if parameters?.contains_key(HEALTH_CHECK) {
+            pending.answer_uncounted(engine.health().map(|()| Vec::new()));
+            return Ok(());
+        }
         let call = match pending.inputs() {
             Ok(inputs) => Call::read(&inputs, &self.defaults, engine.bounds()),
-            Err(error) => Call::Refused(ResponseBuilder::failed(error)),
+            Err(error) => Call::refused(error),
         };
-        if beats || matches!(call, Call::Probe) {
-            pending.identify_with(self.identity.clone());
-        }
         match call {
-            Call::Probe => {
-                let health = engine.health().map(|()| engine.bounds());
-                pending.answer_uncounted(&event::encode_health(health), Some(&self.info));
-            }
-            Call::Refused(answer) => {
-                pending.expect(0, answer);
-                pending.flush();
-            }
+            Call::Probe(tokenizer) => pending.answer_uncounted(Ok(self.probe(tokenizer).outputs())),
             Call::Cancel(ticket) => {
                 let tickets = self.tickets();
                 let holders = tickets.iter().filter(|(held, _)| *held == ticket);
                 holders
                     .filter_map(|(_, pending)| pending.upgrade())
                     .for_each(|pending| pending.cancel());
-                pending.answer_uncounted(&event::encode(Event::default()), None);
+                pending.answer_uncounted(Ok(Vec::new()));
             }
             Call::Generate { requests, answer, ticket } => {
-                self.tickets().extend(ticket.map(|ticket| (ticket, Arc::downgrade(&pending))));
+                if let Some(ticket) = ticket.filter(|_| self.streams) {
+                    self.tickets().push((ticket, Arc::downgrade(&pending)));
+                    pending.send_heartbeat(&self.identified(Reply::default()));
+                    responder.start_beating(&pending);
+                }
                 pending.expect(requests.len(), answer);
+                if requests.is_empty() {
+                    pending.flush();
+                    return Ok(());
+                }
                 let sinks = (0..).map(|row| responder.sink(&pending, row));
                 let submission = Submission {
                     rows: requests.into_iter().zip(sinks).collect(),
@@ -119,12 +103,28 @@ impl Served {
                     true => self.shared.grammars.submit(submission),
                     false => submission.submit(engine),
                 }
-                if beats {
-                    responder.start_beating(&pending);
-                }
             }
         }
         Ok(())
+    }
+
+    fn probe(&self, tokenizer: Result<(), Error>) -> Reply {
+        let engine = &self.shared.engine;
+        if let Err(error) = tokenizer.and_then(|()| engine.health()) {
+            return self.identified(Reply::of(ending_in(error)));
+        }
+        let mut reply = self.identified(Reply::default());
+        reply.limits = Some(ModelLimits {
+            vocab_size: engine.bounds().vocab_size as u64,
+            context_length: engine.bounds().context_length as u64,
+            editor_context: self.shared.editor_context as u64,
+        });
+        reply
+    }
+
+    fn identified(&self, mut reply: Reply) -> Reply {
+        reply.identity = Some(self.identity.clone());
+        reply
     }
 
     fn tickets(&self) -> MutexGuard<'_, Vec<(u64, Weak<PendingRequest>)>> {

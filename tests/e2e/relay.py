@@ -22,6 +22,11 @@ def frames(data: bytes) -> Iterator[tuple[int, int, bytes, bytes]]:
         yield header[3], header[4], header[5:], rest.read(int.from_bytes(header[:3]))
 
 
+def is_cancellation(call: bytes) -> bool:
+    """The proxy's other calls are probes, and requests, which always have a seed."""
+    return b"is_probe" not in call and b"seed" not in call
+
+
 @dataclass
 class Connection:
     asked: bytearray = field(default_factory=bytearray)
@@ -58,7 +63,7 @@ class Relay:
 
     def cancellations(self) -> int:
         bodies = (body for each in self.connections for body in each.calls().values())
-        return sum(b"cancel_ticket" in body for body in bodies)
+        return sum(is_cancellation(body) for body in bodies)
 
     def all_calls_ended_cleanly(self) -> bool:
         """Each carried one message, and was ended by Triton."""

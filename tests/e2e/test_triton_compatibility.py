@@ -16,12 +16,12 @@ AS_WRITTEN = "--disable-auto-complete-config"
 HINTS = bytes([3 << 3, 1, 4 << 3, 2])
 
 
-@pytest.fixture
-def released(tmp_path):
-    """What release 0.1.0 wrote for `wingbeat init DIR --threads 1 --kv-cache-size 1MiB`."""
+@pytest.fixture(params=["0.1.0", "0.2.0"])
+def released(request, tmp_path):
+    """What that release wrote for `wingbeat init DIR --threads 1 --kv-cache-size 1MiB`."""
     for name in (UNARY, STREAMING):
         (tmp_path / name / "1").mkdir(parents=True)
-        config = ROOT / f"tests/data/released-0.1.0/{name}.pbtxt"
+        config = ROOT / f"tests/data/released-{request.param}/{name}.pbtxt"
         shutil.copy(config, tmp_path / name / "config.pbtxt")
     return tmp_path
 
@@ -43,22 +43,25 @@ def suggestion(proxy):
     return text(proxy, "def f(", suffix=")", max_tokens=8, ignore_eos=True)
 
 
-def test_a_released_repository_is_served_as_it_is(released, tiny_model):
-    ports = free_ports(3)
-    settings = {"repository": released, "model": tiny_model, "dtype": "f32", "ports": ports}
-    with serve("--triton", f"127.0.0.1:{ports[0]}", "--model", tiny_model, ready="/") as proxy:
-        with bare_triton(**settings) as server:
-            check_tensors(server)
-            check_tensors(server, **with_hints())
-            assert "--upgrade" not in server.log()
-            first = suggestion(proxy)
-        # The proxy still believes its last probe, so it sends an input that this Triton refuses.
-        with bare_triton(AS_WRITTEN, **settings) as server:
-            assert [suggestion(proxy) for _ in range(2)] == [first] * 2
-            check_tensors(server)
-            with pytest.raises(InferenceServerException, match="wingbeat_fields"):
-                check_tensors(server, **with_hints())
-            assert "wingbeat init --upgrade" in server.log()
+@pytest.mark.parametrize("options", [[], [AS_WRITTEN]])
+def test_a_released_repository_is_served_as_it_is(released, tiny_model, options):
+    with (
+        bare_triton(*options, repository=released, model=tiny_model, dtype="f32") as server,
+        serve("--triton", server.grpc, "--model", tiny_model) as proxy,
+    ):
+        check_tensors(server)
+        check_tensors(server, **with_hints())
+        assert suggestion(proxy)
+        check_an_earlier_proxys_probe(server)
+
+
+def check_an_earlier_proxys_probe(server):
+    with pytest.raises(InferenceServerException, match="0.2.0 or earlier.*upgrade the proxy"):
+        generate(server, request([[0]], 0, is_probe=np.array([[True]])))
+
+
+def test_an_earlier_proxy_is_told_to_upgrade_by_a_new_repository_too(through_triton):
+    check_an_earlier_proxys_probe(through_triton)
 
 
 def test_an_upgrade_keeps_all_that_a_config_says(released, tiny_model):
@@ -71,7 +74,6 @@ def test_an_upgrade_keeps_all_that_a_config_says(released, tiny_model):
     assert config.read_text().startswith(own)
     with bare_triton(AS_WRITTEN, repository=released, model=tiny_model) as server:
         check_tensors(server, **with_hints())
-        assert "--upgrade" not in server.log()
 
 
 def test_the_command_that_wrote_a_released_repository_can_be_run_again(released):

@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 from load import sent
-from relay import relay
+from relay import is_cancellation, relay
 from servers import MODEL, WINGBEAT, frozen, serve
 from tensors import bare_triton, events, metric
 from wire import COMPLETIONS, ENDLESS, begin, call, eventually, text
@@ -145,7 +145,8 @@ def test_a_request_on_a_dead_connection_is_cancelled_over_a_new_one():
         *_, last = events(response)
         assert "does not answer" in last["error"]["message"]
         eventually(lambda: metric(server, "wingbeat_requests_finished_total", reason="cancelled"))
-        assert any(each.works and b"cancel_ticket" in each.asked for each in way.connections)
+        calls = (body for each in way.connections if each.works for body in each.calls().values())
+        assert any(map(is_cancellation, calls))
         server.process.kill()
 
 

@@ -1,6 +1,5 @@
 """Repositories, loading and unloading, faults and shutdown, in real Triton."""
 
-import queue
 import re
 import subprocess
 import threading
@@ -19,7 +18,6 @@ from tensors import (
     events,
     expected,
     generate,
-    inputs,
     metric,
     new_tokens,
     request,
@@ -184,32 +182,6 @@ def test_sigterm_drains_and_exits_0(stopped):
             serve("--triton", server.grpc, "--model", MODEL) as proxy,
         ):
             check(server.process, proxy)
-
-
-def test_a_stream_has_heartbeats_and_is_told_when_triton_drains():
-    arrivals = queue.Queue()
-
-    def next_response():
-        result, error = arrivals.get(timeout=PATIENCE)
-        assert error is None
-        return result.get_response()
-
-    settings = {"max_batch_tokens": 1, "threads": 1, "kv_cache_size": "256MiB"}
-    with bare_triton(model=MODEL, **settings) as server, client(server) as triton_client:
-        triton_client.start_stream(lambda result, error: arrivals.put((result, error)))
-        # The first beat comes at once, and so before even a short prompt's answer.
-        for token in range(10, 14):
-            short = inputs(request([[token] * 30], 1))
-            triton_client.async_stream_infer(STREAMING, short, request_id="wingbeat-heartbeats")
-            assert not next_response().outputs
-            eventually(lambda: next_response().outputs)
-        silent = inputs(request([[8] * 8000], 1))
-        triton_client.async_stream_infer(STREAMING, silent, request_id="wingbeat-heartbeats")
-        for beat in [next_response(), next_response()]:
-            assert not beat.outputs and "wingbeat_draining" not in beat.parameters
-        server.process.terminate()
-        assert any("wingbeat_draining" in next_response().parameters for _ in range(3))
-        server.process.kill()
 
 
 @pytest.mark.parametrize("seconds_of_load", [0.1, 0.15, 0.2])

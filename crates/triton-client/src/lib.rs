@@ -60,7 +60,7 @@ impl TritonClient {
         requests: Vec<ValidRequest>,
         fingerprint: &Arc<OnceLock<Fingerprint>>,
     ) -> Result<Vec<BoxStream<'static, Event>>, Error> {
-        let Probed { model, backend, .. } = self.prober.latest().await?;
+        let Probed { model, .. } = self.prober.latest().await?;
         let start = |request| -> BoxStream<'static, Event> {
             // The channel never holds more than the request's `max_tokens` events.
             let (events, mut receiver) = mpsc::unbounded_channel();
@@ -72,7 +72,7 @@ impl TritonClient {
                 request,
                 events,
             };
-            self.connection.spawn(relay.run(backend));
+            self.connection.spawn(relay.run());
             Box::pin(stream::poll_fn(move |cx| receiver.poll_recv(cx)))
         };
         Ok(requests.into_iter().map(start).collect())

@@ -1,4 +1,4 @@
-//! The tensor interface, for the backend and for the proxy's client. It calls nothing in Triton.
+//! The tensors that the backend and its clients exchange. This crate calls nothing in Triton.
 
 mod messages;
 mod tensors;
@@ -10,19 +10,15 @@ use std::time::Duration;
 pub use messages::call::{
     Call, Failure, MAX_INPUT_BYTES, Response, ResponseBuilder, cancellation, ending_in, probe,
 };
-pub use messages::{event, fields, probe, request};
+pub use messages::reply::{ModelLimits, Reply};
+pub use messages::{fields, request};
 pub use tensors::port::DataType;
 pub use tensors::schema;
 pub use tensors::tensor::WireTensor;
 
-/// This parameter marks a stream's responses once its model takes no more requests. A client must
-/// then send nothing more on that stream: Triton aborts if its refusal meets a response.
-pub const DRAINING: &str = "wingbeat_draining";
-/// A streamed request with this id gets heartbeats, which are responses with no outputs, from when
-/// it is taken until it ends. It is not an input, which stored configs would lack, nor a request
-/// parameter, which older releases of Triton lack.
-pub const WITH_HEARTBEATS: &str = "wingbeat-heartbeats";
+/// The backend sends each of the proxy's requests an empty [`Reply`] this often, until it ends.
 pub const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(2);
-/// This parameter holds the model's identity as JSON. It is on the answer to a probe, and on the
-/// first response to a request with heartbeats, so that its client knows which model is answering.
-pub const MODEL_IDENTITY: &str = "wingbeat_model";
+
+/// A request with this parameter is a health check: it generates nothing, and fails if the engine
+/// could not serve. It is a parameter so that a balancer can send it as plain JSON to `/generate`.
+pub const HEALTH_CHECK: &str = "wingbeat_check";

@@ -4,10 +4,11 @@
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use serde_json::{Value, json};
+use serde_json::json;
 use ureq::{AgentBuilder, OrAnyStatus};
 use wingbeat_model::triton_folder::STREAMING_MODEL;
-use wingbeat_wire::schema::{BOUNDS, INPUT_IDS, INPUT_LENGTHS, IS_PROBE, REQUEST_OUTPUT_LEN};
+use wingbeat_wire::HEALTH_CHECK;
+use wingbeat_wire::schema::{INPUT_IDS, INPUT_LENGTHS, REQUEST_OUTPUT_LEN};
 
 /// This is shorter than the compose files give their check, so that the reason is still printed.
 const TIMEOUT: Duration = Duration::from_secs(4);
@@ -15,15 +16,14 @@ const TIMEOUT: Duration = Duration::from_secs(4);
 pub fn check(address: &str) -> Result<()> {
     let probe = json!({
         INPUT_IDS.name: [0],
-        INPUT_LENGTHS.name: 0,
+        INPUT_LENGTHS.name: 1,
         REQUEST_OUTPUT_LEN.name: 0,
-        IS_PROBE.name: true,
+        HEALTH_CHECK: "live",
     });
     let agent = AgentBuilder::new().try_proxy_from_env(false).timeout(TIMEOUT);
     let url = format!("http://{address}/v2/models/{STREAMING_MODEL}/generate");
     let response = agent.timeout_connect(TIMEOUT).build().post(&url).send_json(probe);
-    let answer = response.or_any_status()?.into_string()?;
-    let fields: Value = serde_json::from_str(&answer).unwrap_or_default();
-    ensure!(fields.get(BOUNDS.name).is_some(), "{url} answered: {answer}");
+    let response = response.or_any_status()?;
+    ensure!(response.status() == 200, "{url} answered: {}", response.into_string()?);
     Ok(())
 }

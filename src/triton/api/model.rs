@@ -12,8 +12,6 @@ use crate::triton::sys;
 use crate::triton::sys::TRITON;
 
 const CONFIG_FORMAT: u32 = 1;
-/// Triton reads this version number as a model's latest.
-const LATEST: i64 = -1;
 
 pub struct Model(*mut sys::TRITONBACKEND_Model);
 
@@ -39,20 +37,6 @@ impl Model {
         // SAFETY: the model is live.
         unsafe { check(TRITON.TRITONBACKEND_ModelVersion(self.0, &mut version))? };
         Ok(version)
-    }
-
-    /// Returns false once the model is being unloaded, or Triton is exiting.
-    pub fn takes_requests(&self) -> bool {
-        let (mut server, mut name, mut ready) = (null_mut(), null(), false);
-        // SAFETY: the model is live and owns its name, and the server outlives it.
-        let asked = unsafe {
-            check(TRITON.TRITONBACKEND_ModelServer(self.0, &mut server))
-                .and_then(|()| check(TRITON.TRITONBACKEND_ModelName(self.0, &mut name)))
-                .and_then(|()| {
-                    check(TRITON.TRITONSERVER_ServerModelIsReady(server, name, LATEST, &mut ready))
-                })
-        };
-        asked.is_ok() && ready
     }
 
     pub fn config(&self) -> Result<Value> {

@@ -3,6 +3,7 @@
 use std::ptr::{null, null_mut};
 
 use anyhow::{Result, ensure};
+use serde_json::{Map, Value};
 use wingbeat_core::Error;
 use wingbeat_system::os;
 use wingbeat_wire::{MAX_INPUT_BYTES, WireTensor, schema};
@@ -28,13 +29,32 @@ impl Request {
         Self { raw, instance, arrived_ns: monotonic_ns() }
     }
 
-    pub fn id(&self) -> Result<String> {
-        let mut id = null();
-        // SAFETY: the request is live, and owns its id.
-        unsafe {
-            check(TRITON.TRITONBACKEND_RequestId(self.raw, &mut id))?;
-            Ok(owned_string(id))
+    /// Besides those of the protocol, these are the fields of a `/generate` body that are no input.
+    pub fn parameters(&self) -> Result<Map<String, Value>> {
+        let (mut count, mut parameters) = (0, Map::new());
+        if TRITON.TRITONBACKEND_RequestParameterCount.is_err() {
+            return Ok(parameters);
         }
+        // SAFETY: the request is live.
+        unsafe { check(TRITON.TRITONBACKEND_RequestParameterCount(self.raw, &mut count))? };
+        for index in 0..count {
+            let (mut key, mut kind, mut value) = (null(), 0, null());
+            // SAFETY: the request is live and owns the key, and the value is of the type in `kind`.
+            unsafe {
+                check(TRITON.TRITONBACKEND_RequestParameter(
+                    self.raw, index, &mut key, &mut kind, &mut value,
+                ))?;
+                let value = match kind {
+                    sys::TRITONSERVER_PARAMETER_STRING => owned_string(value.cast()).into(),
+                    sys::TRITONSERVER_PARAMETER_INT => value.cast::<i64>().read().into(),
+                    sys::TRITONSERVER_PARAMETER_BOOL => value.cast::<bool>().read().into(),
+                    sys::TRITONSERVER_PARAMETER_DOUBLE => value.cast::<f64>().read().into(),
+                    _ => Value::Null,
+                };
+                parameters.insert(owned_string(key), value);
+            }
+        }
+        Ok(parameters)
     }
 
     /// Copies the inputs. The inner error is the client's mistake, and the outer one is Triton's
@@ -99,10 +119,6 @@ impl Request {
             };
             (0..count).map(name).collect()
         }
-    }
-
-    pub fn is_draining(&self) -> bool {
-        !self.instance.model().is_ok_and(|model| model.takes_requests())
     }
 
     pub fn responses(&self) -> Result<Responses> {
@@ -249,20 +265,6 @@ impl Response {
             }
         }
         Ok(())
-    }
-
-    /// Sets a parameter to true.
-    pub fn mark(&mut self, parameter: &str) -> Result<()> {
-        let name = c_string(parameter);
-        // SAFETY: the response is live, and copies the name.
-        unsafe { check(TRITON.TRITONBACKEND_ResponseSetBoolParameter(self.0, name.as_ptr(), true)) }
-    }
-
-    pub fn set_parameter(&mut self, name: &str, value: &str) -> Result<()> {
-        let (name, value) = (c_string(name), c_string(value));
-        let (name, value) = (name.as_ptr(), value.as_ptr());
-        // SAFETY: the response is live, and copies both strings.
-        unsafe { check(TRITON.TRITONBACKEND_ResponseSetStringParameter(self.0, name, value)) }
     }
 
     /// An error takes the place of any outputs, and ends the request as `last` does.

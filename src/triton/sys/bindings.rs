@@ -31,11 +31,6 @@ pub struct TRITONSERVER_MetricFamily {
 pub struct TRITONSERVER_Parameter {
     _unused: [u8; 0],
 }
-#[repr(C)]
-#[derive(Debug)]
-pub struct TRITONSERVER_Server {
-    _unused: [u8; 0],
-}
 pub const TRITONSERVER_TYPE_INVALID: TRITONSERVER_DataType = 0;
 pub type TRITONSERVER_DataType = ::std::os::raw::c_uint;
 pub const TRITONSERVER_MEMORY_CPU: TRITONSERVER_MemoryType = 0;
@@ -58,6 +53,9 @@ pub const TRITONSERVER_LOG_ERROR: TRITONSERVER_LogLevel = 2;
 pub const TRITONSERVER_LOG_VERBOSE: TRITONSERVER_LogLevel = 3;
 pub type TRITONSERVER_LogLevel = ::std::os::raw::c_uint;
 pub const TRITONSERVER_PARAMETER_STRING: TRITONSERVER_ParameterType = 0;
+pub const TRITONSERVER_PARAMETER_INT: TRITONSERVER_ParameterType = 1;
+pub const TRITONSERVER_PARAMETER_BOOL: TRITONSERVER_ParameterType = 2;
+pub const TRITONSERVER_PARAMETER_DOUBLE: TRITONSERVER_ParameterType = 3;
 pub type TRITONSERVER_ParameterType = ::std::os::raw::c_uint;
 pub const TRITONSERVER_METRIC_KIND_COUNTER: TRITONSERVER_MetricKind = 0;
 pub const TRITONSERVER_METRIC_KIND_GAUGE: TRITONSERVER_MetricKind = 1;
@@ -112,15 +110,6 @@ pub const TRITONBACKEND_ARTIFACT_FILESYSTEM: TRITONBACKEND_ArtifactType = 0;
 pub type TRITONBACKEND_ArtifactType = ::std::os::raw::c_uint;
 pub struct Triton {
     __library: ::libloading::Library,
-    pub TRITONSERVER_ServerModelIsReady: Result<
-        unsafe extern "C" fn(
-            server: *mut TRITONSERVER_Server,
-            name: *const ::std::os::raw::c_char,
-            version: i64,
-            ready: *mut bool,
-        ) -> *mut TRITONSERVER_Error,
-        ::libloading::Error,
-    >,
     pub TRITONSERVER_DataTypeString: Result<
         unsafe extern "C" fn(type_: TRITONSERVER_DataType) -> *const ::std::os::raw::c_char,
         ::libloading::Error,
@@ -261,24 +250,10 @@ pub struct Triton {
         ) -> *mut TRITONSERVER_Error,
         ::libloading::Error,
     >,
-    pub TRITONBACKEND_ModelName: Result<
-        unsafe extern "C" fn(
-            model: *mut TRITONBACKEND_Model,
-            name: *mut *const ::std::os::raw::c_char,
-        ) -> *mut TRITONSERVER_Error,
-        ::libloading::Error,
-    >,
     pub TRITONBACKEND_ModelVersion: Result<
         unsafe extern "C" fn(
             model: *mut TRITONBACKEND_Model,
             version: *mut u64,
-        ) -> *mut TRITONSERVER_Error,
-        ::libloading::Error,
-    >,
-    pub TRITONBACKEND_ModelServer: Result<
-        unsafe extern "C" fn(
-            model: *mut TRITONBACKEND_Model,
-            server: *mut *mut TRITONSERVER_Server,
         ) -> *mut TRITONSERVER_Error,
         ::libloading::Error,
     >,
@@ -371,10 +346,20 @@ pub struct Triton {
         ) -> *mut TRITONSERVER_Error,
         ::libloading::Error,
     >,
-    pub TRITONBACKEND_RequestId: Result<
+    pub TRITONBACKEND_RequestParameterCount: Result<
         unsafe extern "C" fn(
             request: *mut TRITONBACKEND_Request,
-            id: *mut *const ::std::os::raw::c_char,
+            count: *mut u32,
+        ) -> *mut TRITONSERVER_Error,
+        ::libloading::Error,
+    >,
+    pub TRITONBACKEND_RequestParameter: Result<
+        unsafe extern "C" fn(
+            request: *mut TRITONBACKEND_Request,
+            index: u32,
+            key: *mut *const ::std::os::raw::c_char,
+            type_: *mut TRITONSERVER_ParameterType,
+            value: *mut *const ::std::os::raw::c_void,
         ) -> *mut TRITONSERVER_Error,
         ::libloading::Error,
     >,
@@ -465,22 +450,6 @@ pub struct Triton {
         ) -> *mut TRITONSERVER_Error,
         ::libloading::Error,
     >,
-    pub TRITONBACKEND_ResponseSetStringParameter: Result<
-        unsafe extern "C" fn(
-            response: *mut TRITONBACKEND_Response,
-            name: *const ::std::os::raw::c_char,
-            value: *const ::std::os::raw::c_char,
-        ) -> *mut TRITONSERVER_Error,
-        ::libloading::Error,
-    >,
-    pub TRITONBACKEND_ResponseSetBoolParameter: Result<
-        unsafe extern "C" fn(
-            response: *mut TRITONBACKEND_Response,
-            name: *const ::std::os::raw::c_char,
-            value: bool,
-        ) -> *mut TRITONSERVER_Error,
-        ::libloading::Error,
-    >,
     pub TRITONBACKEND_ResponseOutput: Result<
         unsafe extern "C" fn(
             response: *mut TRITONBACKEND_Response,
@@ -525,8 +494,6 @@ impl Triton {
         L: Into<::libloading::Library>,
     {
         let __library = library.into();
-        let TRITONSERVER_ServerModelIsReady =
-            __library.get(b"TRITONSERVER_ServerModelIsReady\0").map(|sym| *sym);
         let TRITONSERVER_DataTypeString =
             __library.get(b"TRITONSERVER_DataTypeString\0").map(|sym| *sym);
         let TRITONSERVER_StringToDataType =
@@ -569,11 +536,8 @@ impl Triton {
         let TRITONBACKEND_BackendAttributeAddPreferredInstanceGroup = __library
             .get(b"TRITONBACKEND_BackendAttributeAddPreferredInstanceGroup\0")
             .map(|sym| *sym);
-        let TRITONBACKEND_ModelName = __library.get(b"TRITONBACKEND_ModelName\0").map(|sym| *sym);
         let TRITONBACKEND_ModelVersion =
             __library.get(b"TRITONBACKEND_ModelVersion\0").map(|sym| *sym);
-        let TRITONBACKEND_ModelServer =
-            __library.get(b"TRITONBACKEND_ModelServer\0").map(|sym| *sym);
         let TRITONBACKEND_ModelRepository =
             __library.get(b"TRITONBACKEND_ModelRepository\0").map(|sym| *sym);
         let TRITONBACKEND_ModelConfig =
@@ -595,7 +559,10 @@ impl Triton {
             __library.get(b"TRITONBACKEND_ModelInstanceReportStatistics\0").map(|sym| *sym);
         let TRITONBACKEND_ModelInstanceReportBatchStatistics =
             __library.get(b"TRITONBACKEND_ModelInstanceReportBatchStatistics\0").map(|sym| *sym);
-        let TRITONBACKEND_RequestId = __library.get(b"TRITONBACKEND_RequestId\0").map(|sym| *sym);
+        let TRITONBACKEND_RequestParameterCount =
+            __library.get(b"TRITONBACKEND_RequestParameterCount\0").map(|sym| *sym);
+        let TRITONBACKEND_RequestParameter =
+            __library.get(b"TRITONBACKEND_RequestParameter\0").map(|sym| *sym);
         let TRITONBACKEND_RequestInputCount =
             __library.get(b"TRITONBACKEND_RequestInputCount\0").map(|sym| *sym);
         let TRITONBACKEND_RequestInputByIndex =
@@ -618,10 +585,6 @@ impl Triton {
             __library.get(b"TRITONBACKEND_ResponseFactoryDelete\0").map(|sym| *sym);
         let TRITONBACKEND_ResponseNewFromFactory =
             __library.get(b"TRITONBACKEND_ResponseNewFromFactory\0").map(|sym| *sym);
-        let TRITONBACKEND_ResponseSetStringParameter =
-            __library.get(b"TRITONBACKEND_ResponseSetStringParameter\0").map(|sym| *sym);
-        let TRITONBACKEND_ResponseSetBoolParameter =
-            __library.get(b"TRITONBACKEND_ResponseSetBoolParameter\0").map(|sym| *sym);
         let TRITONBACKEND_ResponseOutput =
             __library.get(b"TRITONBACKEND_ResponseOutput\0").map(|sym| *sym);
         let TRITONBACKEND_OutputBuffer =
@@ -630,7 +593,6 @@ impl Triton {
             __library.get(b"TRITONBACKEND_ResponseSend\0").map(|sym| *sym);
         Ok(Triton {
             __library,
-            TRITONSERVER_ServerModelIsReady,
             TRITONSERVER_DataTypeString,
             TRITONSERVER_StringToDataType,
             TRITONSERVER_ErrorNew,
@@ -654,9 +616,7 @@ impl Triton {
             TRITONSERVER_MetricObserve,
             TRITONBACKEND_ApiVersion,
             TRITONBACKEND_BackendAttributeAddPreferredInstanceGroup,
-            TRITONBACKEND_ModelName,
             TRITONBACKEND_ModelVersion,
-            TRITONBACKEND_ModelServer,
             TRITONBACKEND_ModelRepository,
             TRITONBACKEND_ModelConfig,
             TRITONBACKEND_ModelAutoCompleteConfig,
@@ -668,7 +628,8 @@ impl Triton {
             TRITONBACKEND_ModelInstanceSetState,
             TRITONBACKEND_ModelInstanceReportStatistics,
             TRITONBACKEND_ModelInstanceReportBatchStatistics,
-            TRITONBACKEND_RequestId,
+            TRITONBACKEND_RequestParameterCount,
+            TRITONBACKEND_RequestParameter,
             TRITONBACKEND_RequestInputCount,
             TRITONBACKEND_RequestInputByIndex,
             TRITONBACKEND_InputProperties,
@@ -680,23 +641,10 @@ impl Triton {
             TRITONBACKEND_ResponseFactoryIsCancelled,
             TRITONBACKEND_ResponseFactoryDelete,
             TRITONBACKEND_ResponseNewFromFactory,
-            TRITONBACKEND_ResponseSetStringParameter,
-            TRITONBACKEND_ResponseSetBoolParameter,
             TRITONBACKEND_ResponseOutput,
             TRITONBACKEND_OutputBuffer,
             TRITONBACKEND_ResponseSend,
         })
-    }
-    pub unsafe fn TRITONSERVER_ServerModelIsReady(
-        &self,
-        server: *mut TRITONSERVER_Server,
-        name: *const ::std::os::raw::c_char,
-        version: i64,
-        ready: *mut bool,
-    ) -> *mut TRITONSERVER_Error {
-        (self.TRITONSERVER_ServerModelIsReady.as_ref().expect("Expected function, got error."))(
-            server, name, version, ready,
-        )
     }
     pub unsafe fn TRITONSERVER_DataTypeString(
         &self,
@@ -903,13 +851,6 @@ impl Triton {
             device_count,
         )
     }
-    pub unsafe fn TRITONBACKEND_ModelName(
-        &self,
-        model: *mut TRITONBACKEND_Model,
-        name: *mut *const ::std::os::raw::c_char,
-    ) -> *mut TRITONSERVER_Error {
-        (self.TRITONBACKEND_ModelName.as_ref().expect("Expected function, got error."))(model, name)
-    }
     pub unsafe fn TRITONBACKEND_ModelVersion(
         &self,
         model: *mut TRITONBACKEND_Model,
@@ -917,15 +858,6 @@ impl Triton {
     ) -> *mut TRITONSERVER_Error {
         (self.TRITONBACKEND_ModelVersion.as_ref().expect("Expected function, got error."))(
             model, version,
-        )
-    }
-    pub unsafe fn TRITONBACKEND_ModelServer(
-        &self,
-        model: *mut TRITONBACKEND_Model,
-        server: *mut *mut TRITONSERVER_Server,
-    ) -> *mut TRITONSERVER_Error {
-        (self.TRITONBACKEND_ModelServer.as_ref().expect("Expected function, got error."))(
-            model, server,
         )
     }
     pub unsafe fn TRITONBACKEND_ModelRepository(
@@ -1061,12 +993,26 @@ impl Triton {
             end_ns,
         )
     }
-    pub unsafe fn TRITONBACKEND_RequestId(
+    pub unsafe fn TRITONBACKEND_RequestParameterCount(
         &self,
         request: *mut TRITONBACKEND_Request,
-        id: *mut *const ::std::os::raw::c_char,
+        count: *mut u32,
     ) -> *mut TRITONSERVER_Error {
-        (self.TRITONBACKEND_RequestId.as_ref().expect("Expected function, got error."))(request, id)
+        (self.TRITONBACKEND_RequestParameterCount.as_ref().expect("Expected function, got error."))(
+            request, count,
+        )
+    }
+    pub unsafe fn TRITONBACKEND_RequestParameter(
+        &self,
+        request: *mut TRITONBACKEND_Request,
+        index: u32,
+        key: *mut *const ::std::os::raw::c_char,
+        type_: *mut TRITONSERVER_ParameterType,
+        value: *mut *const ::std::os::raw::c_void,
+    ) -> *mut TRITONSERVER_Error {
+        (self.TRITONBACKEND_RequestParameter.as_ref().expect("Expected function, got error."))(
+            request, index, key, type_, value,
+        )
     }
     pub unsafe fn TRITONBACKEND_RequestInputCount(
         &self,
@@ -1177,28 +1123,6 @@ impl Triton {
         (self.TRITONBACKEND_ResponseNewFromFactory.as_ref().expect("Expected function, got error."))(
             response, factory,
         )
-    }
-    pub unsafe fn TRITONBACKEND_ResponseSetStringParameter(
-        &self,
-        response: *mut TRITONBACKEND_Response,
-        name: *const ::std::os::raw::c_char,
-        value: *const ::std::os::raw::c_char,
-    ) -> *mut TRITONSERVER_Error {
-        (self
-            .TRITONBACKEND_ResponseSetStringParameter
-            .as_ref()
-            .expect("Expected function, got error."))(response, name, value)
-    }
-    pub unsafe fn TRITONBACKEND_ResponseSetBoolParameter(
-        &self,
-        response: *mut TRITONBACKEND_Response,
-        name: *const ::std::os::raw::c_char,
-        value: bool,
-    ) -> *mut TRITONSERVER_Error {
-        (self
-            .TRITONBACKEND_ResponseSetBoolParameter
-            .as_ref()
-            .expect("Expected function, got error."))(response, name, value)
     }
     pub unsafe fn TRITONBACKEND_ResponseOutput(
         &self,

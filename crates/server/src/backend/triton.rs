@@ -11,9 +11,8 @@ use super::{Description, Generator, Submitted};
 impl Generator for TritonClient {
     fn describe(&self) -> BoxFuture<'_, Result<Description, Error>> {
         Box::pin(async {
-            let Probed { bounds, backend, fingerprint, .. } = TritonClient::describe(self).await?;
-            // A backend that names none is of the first release, whose default was 8,192.
-            let editor_context = backend.editor_context.unwrap_or(8192);
+            let Probed { bounds, editor_context, fingerprint, .. } =
+                TritonClient::describe(self).await?;
             Ok(Description { bounds, editor_context, fingerprint })
         })
     }

@@ -11,11 +11,9 @@ use tonic::Code;
 use wingbeat_core::{Bounds, Error};
 use wingbeat_model::identity::{Fingerprint, Identity};
 use wingbeat_system::sync::lock;
-use wingbeat_wire::probe::{BACKEND_INFO, BackendInfo, check_tokenizer};
-use wingbeat_wire::{MODEL_IDENTITY, event};
 
 use super::expected::{ExpectedModel, TritonModel};
-use crate::transport::connection::{CANCEL_TIMEOUT, Connection, parameter};
+use crate::transport::connection::{CANCEL_TIMEOUT, Connection};
 use crate::transport::grpc::ModelInferRequest;
 use crate::transport::route::Route;
 
@@ -27,7 +25,8 @@ const ANSWER_LIFETIME: Duration = Duration::from_secs(2);
 pub struct Probed {
     pub model: Arc<TritonModel>,
     pub bounds: Bounds,
-    pub backend: BackendInfo,
+    /// The default of `--editor-context` for Triton's device and model.
+    pub editor_context: usize,
     pub fingerprint: Option<Fingerprint>,
 }
 
@@ -70,10 +69,24 @@ impl Prober {
         self.connection.spawn(self.clone().probe()).await.map_err(panicked)?
     }
 
-    /// Checks the identity in the first response to a request. The last probe may be out of date,
-    /// or have reached another replica.
-    pub async fn check(&self, model: &TritonModel, served: &Identity) -> Result<(), Error> {
-        self.expected.check(model, served).await.inspect_err(|_| *lock(&self.known) = None)
+    /// Checks the identity in the first reply to a request, and gives that model's fingerprint. The
+    /// last probe may be out of date, or may have reached another replica.
+    pub async fn check(
+        &self,
+        model: &TritonModel,
+        identity: &str,
+    ) -> Result<Option<Fingerprint>, Error> {
+        self.identify(model, identity).await.inspect_err(|_| *lock(&self.known) = None)
+    }
+
+    async fn identify(
+        &self,
+        model: &TritonModel,
+        identity: &str,
+    ) -> Result<Option<Fingerprint>, Error> {
+        let served: Identity =
+            serde_json::from_str(identity).map_err(|error| self.connection.unreadable(&error))?;
+        self.expected.check(model, &served).await.map(|()| served.fingerprint)
     }
 
     async fn probe(self) -> Result<Probed, Error> {
@@ -105,37 +118,34 @@ impl Prober {
     /// The outer error is one that every other model would meet too.
     async fn ask(&self, model: &Arc<TritonModel>) -> Result<Result<Probed, Rejection>, Error> {
         let (connection, route) = (&self.connection, Route::new(fastrand::u64(..)));
-        let message = ModelInferRequest::new(model, wingbeat_wire::probe());
+        let message = ModelInferRequest::new(model, wingbeat_wire::probe(&self.tokenizers));
         let mut responses = pin!(route.call(connection.channel(), message));
         let arrival = responses.next().await;
         responses.count().await;
         let is_refused = matches!(&arrival, Some(Ok(it)) if !it.error_message.is_empty());
-        let unreadable = |error| match error {
-            Error::Invalid { .. } => connection.unreadable(&error),
-            other => other,
-        };
-        let backend: BackendInfo =
-            parameter(&arrival, BACKEND_INFO).map_err(unreadable)?.unwrap_or_default();
-        let served: Option<Identity> = parameter(&arrival, MODEL_IDENTITY).map_err(unreadable)?;
-        let outputs = match arrival {
+        let reply = match arrival {
             // Something took the connection, and then did not speak gRPC.
             Some(Err(status)) if status.code() != Code::Unavailable => {
                 let hint = "check that this is its gRPC port, usually 8001";
                 return Err(Error::Unavailable(format!("{}; {hint}", connection.broken(&status))));
             }
-            arrival => match connection.outputs(arrival) {
+            arrival => match connection.reply(arrival) {
                 Err(error) if is_refused => return Ok(Err(Rejection::Absent(error))),
-                outputs => outputs?,
+                reply => reply?,
             },
         };
         let verdict = async {
-            if let Some(served) = &served {
-                self.expected.check(model, served).await?;
-            }
-            check_tokenizer(backend.tokenizer, &self.tokenizers)?;
-            let bounds = event::decode_health(&outputs).map_err(unreadable)?;
-            let fingerprint = served.and_then(|served| served.fingerprint);
-            Ok(Probed { model: model.clone(), bounds, backend, fingerprint })
+            let fingerprint = self.identify(model, reply.identity()).await?;
+            let Some(limits) = reply.limits else {
+                let error = reply.into_event().and_then(|event| event.end?.err());
+                return Err(error.unwrap_or_else(|| connection.unreadable(&"it has no limits")));
+            };
+            let bounds = Bounds {
+                vocab_size: limits.vocab_size as usize,
+                context_length: limits.context_length as usize,
+            };
+            let editor_context = limits.editor_context as usize;
+            Ok(Probed { model: model.clone(), bounds, editor_context, fingerprint })
         };
         Ok(verdict.await.map_err(Rejection::Unfit))
     }

@@ -10,16 +10,13 @@ use std::time::Instant;
 use futures_util::StreamExt;
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::time::timeout;
-use wingbeat_core::{Error, Event, ValidRequest};
-use wingbeat_model::identity::{Fingerprint, Identity};
-use wingbeat_wire::probe::BackendInfo;
-use wingbeat_wire::{
-    HEARTBEAT_INTERVAL, MODEL_IDENTITY, WITH_HEARTBEATS, WireTensor, ending_in, event, schema,
-};
+use wingbeat_core::{Event, ValidRequest};
+use wingbeat_model::identity::Fingerprint;
+use wingbeat_wire::{HEARTBEAT_INTERVAL, ending_in};
 
 use super::expected::TritonModel;
 use super::probe::Prober;
-use crate::transport::connection::{Arrival, CANCEL_TIMEOUT, Connection, parameter};
+use crate::transport::connection::{Arrival, CANCEL_TIMEOUT, Connection};
 use crate::transport::grpc::ModelInferRequest;
 use crate::transport::route::{Route, affinity};
 
@@ -37,40 +34,17 @@ pub struct Relay {
     pub events: UnboundedSender<Event>,
 }
 
-#[derive(PartialEq)]
-enum Outcome {
-    Ended,
-    /// Nothing was generated, since the config or the backend lacks `wingbeat_fields`.
-    FieldsRefused,
-}
-
 impl Relay {
-    /// `backend` is what the last probe found. That may be out of date, or hold for another replica,
-    /// so a request whose `wingbeat_fields` are refused is sent again without them.
-    pub async fn run(self, backend: BackendInfo) {
-        let mut outcome = self.call(backend).await;
-        if outcome == Ok(Outcome::FieldsRefused) {
-            outcome = self.call(BackendInfo { takes_fields: false, ..backend }).await;
-        }
-        if let Err(error) = outcome {
-            self.events.send(ending_in(error)).ok();
-        }
-    }
-
-    /// Relays events until the last. If their reader goes first, or Triton hangs, it cancels.
-    async fn call(&self, backend: BackendInfo) -> Result<Outcome, Error> {
-        let Self { connection, prober, model, request, events, .. } = self;
+    /// Relays events until the last. It cancels the request if their reader leaves first, or if
+    /// Triton hangs.
+    pub async fn run(self) {
+        let Self { connection, prober, model, request, events, .. } = &self;
         let (ticket, started) = (fastrand::u64(..), Instant::now());
-        let mut inputs = wingbeat_wire::request::encode(request, &prober.tokenizers, &backend)?;
-        inputs.push(WireTensor::scalar(schema::TICKET, ticket));
+        let inputs = wingbeat_wire::request::encode(request, &prober.tokenizers, ticket);
         let route = Route::new(affinity(request));
-        let asking = ModelInferRequest {
-            id: WITH_HEARTBEATS.into(),
-            ..ModelInferRequest::new(model, inputs)
-        };
+        let asking = ModelInferRequest::new(model, inputs);
         let mut responses = pin!(route.call(connection.channel(), asking));
         let (mut missed_beats, mut is_taken) = (0, false);
-        let mut outcome = Outcome::Ended;
         let still_running = loop {
             let arrival = tokio::select! {
                 arrival = timeout(HEARTBEAT_INTERVAL, responses.next()) => arrival,
@@ -78,31 +52,16 @@ impl Relay {
             };
             missed_beats = if arrival.is_ok() { 0 } else { missed_beats + 1 };
             is_taken |= arrival.is_ok();
-            if let Ok(arrival) = &arrival
-                && let Err(error) = self.check_identity(arrival).await
-            {
-                events.send(ending_in(error)).ok();
-                break true;
-            }
-            match arrival {
-                Ok(arrival) if is_heartbeat(&arrival) => {}
-                Ok(arrival) if backend.takes_fields && refuses_own_fields(&arrival) => {
-                    outcome = Outcome::FieldsRefused;
-                    break false;
-                }
-                Ok(arrival) => {
-                    let event = read_event(connection, arrival).unwrap_or_else(ending_in);
-                    let is_last = event.end.is_some();
-                    events.send(event).ok();
-                    if is_last {
-                        break false;
-                    }
-                }
-                Err(_) if missed_beats < MOST_MISSED_BEATS => {}
-                Err(_) => {
-                    events.send(ending_in(connection.hung(started))).ok();
-                    break true;
-                }
+            let (event, would_go_on) = match arrival {
+                Ok(arrival) => self.read(arrival).await,
+                Err(_) if missed_beats < MOST_MISSED_BEATS => continue,
+                Err(_) => (Some(ending_in(connection.hung(started))), true),
+            };
+            let Some(event) = event else { continue };
+            let is_last = event.end.is_some();
+            events.send(event).ok();
+            if is_last {
+                break would_go_on;
             }
         };
         let wind_down = async {
@@ -120,37 +79,21 @@ impl Relay {
                 connection.address
             );
         }
-        Ok(outcome)
     }
 
-    /// A call's first response says which model is answering.
-    async fn check_identity(&self, arrival: &Arrival) -> Result<(), Error> {
-        let served = parameter::<Identity>(arrival, MODEL_IDENTITY);
-        let Some(served) = served.map_err(|error| self.connection.unreadable(&error))? else {
-            return Ok(());
+    /// Gives a response's event, unless it is a heartbeat. Also says whether that event ends a
+    /// request that Triton would go on with.
+    async fn read(&self, arrival: Arrival) -> (Option<Event>, bool) {
+        let reply = match self.connection.reply(arrival) {
+            Ok(reply) => reply,
+            Err(error) => return (Some(ending_in(error)), false),
         };
-        self.prober.check(&self.model, &served).await?;
-        if let Some(fingerprint) = served.fingerprint {
-            self.fingerprint.get_or_init(|| fingerprint);
+        if let Some(identity) = &reply.identity {
+            match self.prober.check(&self.model, identity).await {
+                Ok(fingerprint) => _ = fingerprint.map(|it| self.fingerprint.set(it)),
+                Err(error) => return (Some(ending_in(error)), true),
+            }
         }
-        Ok(())
+        (reply.into_event(), false)
     }
-}
-
-fn read_event(connection: &Connection, arrival: Arrival) -> Result<Event, Error> {
-    event::decode(&connection.outputs(arrival)?).map_err(|error| connection.unreadable(&error))
-}
-
-fn is_heartbeat(arrival: &Arrival) -> bool {
-    let Some(Ok(response)) = arrival else { return false };
-    let is_bare = response.infer_response.as_ref().is_some_and(|inner| inner.outputs.is_empty());
-    is_bare && response.error_message.is_empty()
-}
-
-/// Triton names an input that the config lacks, and an older backend one that it does not know.
-fn refuses_own_fields(arrival: &Arrival) -> bool {
-    arrival
-        .iter()
-        .flatten()
-        .any(|response| response.error_message.contains(schema::WINGBEAT_FIELDS.name))
 }

@@ -1,17 +1,19 @@
 //! The connection to Triton, the tasks that use it, and the errors that name it.
 
+use std::fmt::Display;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
-use serde::de::DeserializeOwned;
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
 use tonic::Status;
 use tonic::transport::{Channel, Endpoint};
 use wingbeat_core::Error;
 use wingbeat_system::sync::lock;
-use wingbeat_wire::{WireTensor, schema};
+use wingbeat_wire::fields::earlier_backend;
+use wingbeat_wire::schema::WINGBEAT_REPLY;
+use wingbeat_wire::{Reply, WireTensor};
 
 use super::grpc::{ModelStreamInferResponse, TensorHeader};
 
@@ -71,21 +73,20 @@ impl Connection {
         self.callers.closed().await;
     }
 
-    pub fn outputs(&self, arrival: Arrival) -> Result<Vec<WireTensor>, Error> {
+    pub fn reply(&self, arrival: Arrival) -> Result<Reply, Error> {
         let response = arrival.ok_or_else(|| self.unavailable("it ended the call early"))?;
         let response = response.map_err(|status| self.broken(&status))?;
-        // The backend's own errors come as outputs. This one is Triton's, such as an unknown model.
+        // The engine's errors come inside a reply. This one is Triton's, such as an unknown model,
+        // or the backend's refusal of a proxy from another release.
         if !response.error_message.is_empty() {
             return Err(self.unavailable(&response.error_message));
         }
         let response = response.infer_response.unwrap_or_default();
-        (response.outputs.into_iter().zip(response.raw_output_contents))
-            // A later backend may add outputs.
-            .filter(|(header, _)| schema::OUTPUTS.iter().any(|port| port.name == header.name))
-            .map(|(TensorHeader { name, datatype, shape }, bytes)| {
-                WireTensor::received(schema::OUTPUTS, &name, &datatype, shape, bytes)
-            })
-            .collect::<Result<_, _>>()
+        let mut outputs = response.outputs.into_iter().zip(response.raw_output_contents);
+        let reply = outputs.find(|(header, _)| header.name == WINGBEAT_REPLY.name);
+        let (TensorHeader { name, datatype, shape }, bytes) = reply.ok_or_else(earlier_backend)?;
+        WireTensor::received(&[WINGBEAT_REPLY], &name, &datatype, shape, bytes)
+            .and_then(Reply::read)
             .map_err(|error| self.unreadable(&error))
     }
 
@@ -103,24 +104,13 @@ impl Connection {
         self.unavailable(&causes.last().map_or(status.message().into(), ToString::to_string))
     }
 
-    pub fn unreadable(&self, error: &Error) -> Error {
+    pub fn unreadable(&self, error: &dyn Display) -> Error {
         Error::Internal(format!("Triton at {} gave an unreadable answer: {error}", self.address))
     }
 
     fn unavailable(&self, reason: &str) -> Error {
         Error::Unavailable(format!("Triton at {} is unavailable: {reason}", self.address))
     }
-}
-
-/// Reads a response's parameter that holds JSON.
-pub fn parameter<T: DeserializeOwned>(
-    arrival: &Arrival,
-    name: &'static str,
-) -> Result<Option<T>, Error> {
-    let response = arrival.iter().flatten().find_map(|outer| outer.infer_response.as_ref());
-    let found = response.and_then(|response| response.parameters.get(name));
-    let value = found.map(|parameter| serde_json::from_str(&parameter.string_param)).transpose();
-    value.map_err(|error| Error::invalid(name, error.to_string()))
 }
 
 #[cfg(test)]

@@ -1,10 +1,11 @@
-//! One Triton request: what its inputs ask of the engine, and the responses that its events make.
+//! Reads one Triton request into the engine's requests, and builds its responses from their events.
 
 use wingbeat_core::{Bounds, Error, Event, Finish, ValidRequest};
 
 use super::completions::Completions;
-use super::request::Defaults;
-use super::{event, request};
+use super::fields::{OwnFields, ProxyFields, check_tokenizer};
+use super::reply::Reply;
+use super::request::{self, Defaults};
 use crate::tensors::schema::*;
 use crate::tensors::tensor::{Row, WireTensor};
 
@@ -12,36 +13,48 @@ use crate::tensors::tensor::{Row, WireTensor};
 pub const MAX_INPUT_BYTES: u64 = 64 << 20;
 
 pub enum Call {
-    /// Asks for the engine's health and bounds, and generates nothing.
-    Probe,
-    /// Stops the running call that has this ticket, if there is one.
+    /// The proxy asks for the model's identity, limits and health. The error, if any, is why this
+    /// model's tokenizer does not suit that proxy.
+    Probe(Result<(), Error>),
+    /// The proxy cancels its request that has this ticket, if it is still running.
     Cancel(u64),
+    /// `requests` is empty if the call is refused, and `answer` then holds the error.
     Generate {
         requests: Vec<ValidRequest>,
         answer: ResponseBuilder,
+        /// Only the proxy's calls have one.
         ticket: Option<u64>,
     },
-    Refused(ResponseBuilder),
 }
 
-pub fn probe() -> Vec<WireTensor> {
-    generating_nothing(WireTensor::scalar(IS_PROBE, true))
+pub fn probe(tokenizers: &[u64]) -> Vec<WireTensor> {
+    let proxy = Some(ProxyFields::new(0));
+    let fields = OwnFields { tokenizers: tokenizers.into(), proxy, ..OwnFields::default() };
+    let mut inputs = generating_nothing(fields);
+    inputs.push(WireTensor::scalar(IS_PROBE, true));
+    inputs
 }
 
 pub fn cancellation(ticket: u64) -> Vec<WireTensor> {
-    generating_nothing(WireTensor::scalar(CANCEL_TICKET, ticket))
+    let proxy = Some(ProxyFields { cancels: true, ..ProxyFields::new(ticket) });
+    generating_nothing(OwnFields { proxy, ..OwnFields::default() })
 }
 
-/// Adds to `input` the three inputs that Triton requires of every request.
-fn generating_nothing(input: WireTensor) -> Vec<WireTensor> {
+/// Adds to `fields` the three inputs that Triton requires of every request.
+fn generating_nothing(fields: OwnFields) -> Vec<WireTensor> {
     let required = [INPUT_IDS, INPUT_LENGTHS, REQUEST_OUTPUT_LEN];
-    required.into_iter().map(|port| WireTensor::scalar(port, 0u32)).chain([input]).collect()
+    let zeros = required.into_iter().map(|port| WireTensor::scalar(port, 0u32));
+    zeros.chain([fields.tensor()]).collect()
 }
 
 impl Call {
     pub fn read(inputs: &[WireTensor], defaults: &Defaults, bounds: Bounds) -> Self {
-        Self::try_read(inputs, defaults, bounds)
-            .unwrap_or_else(|error| Self::Refused(ResponseBuilder::failed(error)))
+        Self::try_read(inputs, defaults, bounds).unwrap_or_else(Self::refused)
+    }
+
+    pub fn refused(error: Error) -> Self {
+        let answer = ResponseBuilder::failed(error);
+        Self::Generate { requests: Vec::new(), answer, ticket: None }
     }
 
     fn try_read(inputs: &[WireTensor], defaults: &Defaults, bounds: Bounds) -> Result<Self, Error> {
@@ -52,31 +65,25 @@ impl Call {
         let in_any_row = |port| {
             rows.iter().try_fold(false, |any, row| Ok(any | row.scalar(port)?.unwrap_or(false)))
         };
-        if in_any_row(IS_PROBE)? {
-            return Ok(Self::Probe);
+        let (is_probe, fields) = (in_any_row(IS_PROBE)?, OwnFields::read(rows[0])?);
+        if is_probe || fields.proxy.is_some() {
+            let proxy = fields.proxy.unwrap_or_default();
+            proxy.check_release()?;
+            if is_probe {
+                return Ok(Self::Probe(check_tokenizer(defaults.tokenizer, &fields.tokenizers)));
+            }
+            if proxy.cancels {
+                return Ok(Self::Cancel(proxy.ticket));
+            }
+            let (requests, refusal) =
+                match request::decode(rows[0], defaults).and_then(|it| it.validate(bounds)) {
+                    Ok(request) => (vec![request], None),
+                    Err(error) => (Vec::new(), Some(ending_in(error))),
+                };
+            let answer = ResponseBuilder::Events(refusal);
+            return Ok(Self::Generate { requests, answer, ticket: Some(proxy.ticket) });
         }
-        if let Some(ticket) = rows[0].scalar(CANCEL_TICKET)? {
-            return Ok(Self::Cancel(ticket));
-        }
-        let ticket = rows[0].scalar(TICKET)?;
-        if in_any_row(IS_RETURN_EVENTS)? {
-            let [row] = rows[..] else {
-                return Err(IS_RETURN_EVENTS.invalid("takes one row only"));
-            };
-            return Ok(match request::decode(row, defaults).and_then(|r| r.validate(bounds)) {
-                Ok(request) => Self::Generate {
-                    requests: vec![request],
-                    answer: ResponseBuilder::Events(None),
-                    ticket,
-                },
-                Err(error) => Self::Refused(ResponseBuilder::Events(Some(ending_in(error)))),
-            });
-        }
-        let for_events = [NUM_TOP_LOG_PROBS, NUM_PROMPT_TOP_LOG_PROBS];
-        if let Some(port) = for_events.into_iter().find(|port| rows[0].tensor(port).is_some()) {
-            return Err(port.invalid("needs is_return_events"));
-        }
-        // The outputs have a line for every row or for none.
+        // The output tensors hold log-probabilities for every row or for none.
         let logprobs = in_any_row(IS_RETURN_LOG_PROBS)?.then_some(0);
         let mut requests = Vec::with_capacity(rows.len());
         let group = fastrand::u64(1..);
@@ -88,8 +95,8 @@ impl Call {
             }
             requests.push(request.validate(bounds)?);
         }
-        let completions = Completions::new(&rows, &requests)?;
-        Ok(Self::Generate { requests, answer: ResponseBuilder::Completions(completions), ticket })
+        let answer = ResponseBuilder::Completions(Completions::new(&rows, &requests)?);
+        Ok(Self::Generate { requests, answer, ticket: None })
     }
 }
 
@@ -100,8 +107,8 @@ pub fn ending_in(error: Error) -> Event {
 /// Gathers a call's events into responses.
 pub enum ResponseBuilder {
     Completions(Completions),
-    /// Holds the events since the last response, merged into one. A failure travels as an event,
-    /// which keeps its details.
+    /// For the proxy: the events since the last response, merged into one. An error is sent as an
+    /// event too, since Triton's own errors would lose its kind and its field.
     Events(Option<Event>),
     Failed(Failure),
 }
@@ -160,10 +167,10 @@ impl ResponseBuilder {
             Self::Events(merged) => {
                 let merged = merged.take_if(|event| streams || event.end.is_some())?;
                 Some(match &merged.end {
-                    None => Response::Partial(event::encode(merged)),
+                    None => Response::Partial(Reply::of(merged).outputs()),
                     Some(end) => {
                         let succeeded = !matches!(end, Ok(Finish::Cancelled) | Err(_));
-                        Response::Last { outputs: event::encode(merged), succeeded }
+                        Response::Last { outputs: Reply::of(merged).outputs(), succeeded }
                     }
                 })
             }

@@ -1,8 +1,7 @@
-//! Requests, events and probes, to and from tensors.
+//! Converts requests and responses to and from tensors.
 
 pub mod call;
 pub mod completions;
-pub mod event;
 pub mod fields;
-pub mod probe;
+pub mod reply;
 pub mod request;

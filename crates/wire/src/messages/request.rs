@@ -4,14 +4,14 @@ use wingbeat_core::{
     BeamSearch, Error, Grammar, Priority, Request, Sampling, TopPDecay, Transition,
 };
 
-use super::fields::{OwnFields, WITH_GRAMMARS};
-use super::probe::{BackendInfo, check_tokenizer};
+use super::fields::{OwnFields, ProxyFields, check_tokenizer};
 use crate::tensors::port::DataType;
 use crate::tensors::schema::*;
 use crate::tensors::tensor::{Row, WireTensor};
 use crate::tensors::words;
 
-/// What a request is read against. The tokens are used when it has no `start_id` or `end_id`.
+/// What the model supplies when a request is decoded. The tokens stand in for a missing `start_id`
+/// or `end_id`.
 #[derive(Clone, Debug, Default)]
 pub struct Defaults {
     pub start_token: Option<u32>,
@@ -23,14 +23,10 @@ pub struct Defaults {
 /// FasterTransformer has the same default.
 const DEFAULT_TOP_P_MIN: f32 = 1e-6;
 
-/// Gives the inputs that ask `backend` for the request's events. `tokenizers` are the fingerprints
-/// that its model may have. The request is taken apart in full, so that adding a field without
+/// Gives the inputs of the proxy's call for `request`. `tokenizers` are the fingerprints that
+/// Triton's tokenizer may have. The request is destructured in full, so that adding a field without
 /// sending it is a compile error.
-pub fn encode(
-    request: &Request,
-    tokenizers: &[u64],
-    backend: &BackendInfo,
-) -> Result<Vec<WireTensor>, Error> {
+pub fn encode(request: &Request, tokenizers: &[u64], ticket: u64) -> Vec<WireTensor> {
     let Request {
         prompt,
         max_tokens,
@@ -62,10 +58,7 @@ pub fn encode(
             opening.iter().flat_map(|edge| [edge.from, edge.token, edge.to]).map(|n| n as i32),
         ),
         WireTensor::scalar(CACHE_SALT, cache_salt.clone()),
-        WireTensor::scalar(IS_RETURN_EVENTS, true),
     ];
-    tensors.extend(logprobs.map(|count| WireTensor::scalar(NUM_TOP_LOG_PROBS, count as u32)));
-    tensors.extend(prompt_logprobs.map(|n| WireTensor::scalar(NUM_PROMPT_TOP_LOG_PROBS, n as u32)));
     if let Some(BeamSearch { width, length_penalty, diversity_rate }) = *beam_search {
         tensors.extend([
             WireTensor::scalar(BEAM_WIDTH, width as u32),
@@ -76,8 +69,13 @@ pub fn encode(
     encode_sampling(sampling, &mut tensors);
     let Priority { is_editor, level: priority, group, sender } = *priority;
     let (tokenizers, prediction) = (tokenizers.to_vec(), prediction.to_vec());
+    let proxy = ProxyFields {
+        logprobs: logprobs.map(|count| count as u32),
+        prompt_logprobs: prompt_logprobs.map(|count| count as u32),
+        ..ProxyFields::new(ticket)
+    };
     let fields = OwnFields {
-        needs_version: if grammar.is_some() { WITH_GRAMMARS } else { 0 },
+        proxy: Some(proxy),
         tokenizers,
         is_editor,
         priority,
@@ -87,13 +85,13 @@ pub fn encode(
         grammar: grammar.as_ref().map_or("", |grammar| &grammar.source).into(),
         vocabulary: grammar.as_ref().map_or(0, |grammar| grammar.vocabulary),
     };
-    tensors.extend(fields.write(backend)?);
-    Ok(tensors)
+    tensors.push(fields.tensor());
+    tensors
 }
 
 pub fn decode(row: Row, defaults: &Defaults) -> Result<Request, Error> {
     let OwnFields {
-        needs_version: _,
+        proxy,
         tokenizers,
         is_editor,
         priority,
@@ -114,19 +112,19 @@ pub fn decode(row: Row, defaults: &Defaults) -> Result<Request, Error> {
         }),
     };
     let end_token = row.scalar(END_ID)?.map(|id| vec![id]);
-    let count = |port| row.scalar::<u32>(port).map(|count| count.map(|count| count as usize));
+    let ProxyFields { logprobs, prompt_logprobs, .. } = proxy.unwrap_or_default();
     let return_logprobs = row.scalar(IS_RETURN_LOG_PROBS)?.unwrap_or(false);
     Ok(Request {
         prompt: decode_prompt(row, defaults)?.into(),
         max_tokens: row.required::<u32>(REQUEST_OUTPUT_LEN)? as usize,
-        min_tokens: count(MIN_LENGTH)?.unwrap_or(0),
+        min_tokens: row.scalar::<u32>(MIN_LENGTH)?.unwrap_or(0) as usize,
         sampling: decode_sampling(row, beam_search.is_some())?,
         end_tokens: (row.padded_ids(END_IDS)?.or(end_token))
             .unwrap_or_else(|| defaults.end_tokens.clone()),
         stop_words: words::decode(STOP_WORDS_LIST, row)?,
         bad_words: words::decode(BAD_WORDS_LIST, row)?,
-        logprobs: count(NUM_TOP_LOG_PROBS)?.or(return_logprobs.then_some(0)),
-        prompt_logprobs: count(NUM_PROMPT_TOP_LOG_PROBS)?,
+        logprobs: logprobs.or(return_logprobs.then_some(0)).map(|count| count as usize),
+        prompt_logprobs: prompt_logprobs.map(|count| count as usize),
         opening: decode_opening(row)?,
         grammar: (!grammar.is_empty()).then(|| Grammar::new(grammar.into(), vocabulary)),
         prediction: prediction.into(),

@@ -249,7 +249,7 @@ impl<'a> Row<'a> {
 
 pub const PADDING: i32 = -1;
 
-pub fn unpad(port: &Port, ids: &[i32]) -> Result<Vec<u32>, Error> {
+fn unpad(port: &Port, ids: &[i32]) -> Result<Vec<u32>, Error> {
     let length = ids.iter().rposition(|&id| id != PADDING).map_or(0, |last| last + 1);
     ids[..length].iter().map(|&id| natural(port, id)).collect()
 }

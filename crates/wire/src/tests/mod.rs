@@ -7,8 +7,7 @@ use wingbeat_core::{
     TopPDecay, Transition, ValidRequest,
 };
 
-use crate::messages::fields::OwnFields;
-use crate::messages::probe::BackendInfo;
+use crate::messages::fields::{OwnFields, ProxyFields};
 use crate::messages::request::Defaults;
 use crate::tensors::schema::*;
 use crate::tensors::tensor::Row;
@@ -19,13 +18,6 @@ const MODEL: Bounds = Bounds { vocab_size: 100, context_length: 50 };
 fn defaults() -> Defaults {
     Defaults { start_token: Some(98), end_tokens: vec![99], tokenizer: Some(7) }
 }
-
-const CURRENT: BackendInfo = BackendInfo {
-    editor_context: None,
-    tokenizer: None,
-    fields_version: fields::VERSION,
-    takes_fields: true,
-};
 
 /// The tensors as the other side of a connection gets them.
 fn sent(ports: &[&'static Port], tensors: Vec<WireTensor>) -> Vec<WireTensor> {
@@ -130,13 +122,20 @@ fn requests_and_events_cross_unchanged() {
     let random = &mut Rng::with_seed(1);
     for _ in 0..500 {
         let request = any_request(random);
-        let inputs = sent(INPUTS, request::encode(&request, &[6, 7], &CURRENT).unwrap());
+        let inputs = sent(INPUTS, request::encode(&request, &[6, 7], 1));
         let row = Row::all(&inputs).unwrap().next().unwrap();
         assert_eq!(request::decode(row, &defaults()), Ok(request));
 
         let event = any_event(random);
-        assert_eq!(event::decode(&sent(OUTPUTS, event::encode(event.clone()))), Ok(event));
+        assert_eq!(crossed(event.clone()), event);
     }
+    let logprobs = vec![Logprobs { chosen: -0.0, top: Vec::new() }];
+    assert!(crossed(Event { logprobs, ..Event::default() }).logprobs[0].chosen.is_sign_negative());
+}
+
+fn crossed(event: Event) -> Event {
+    let output = sent(OUTPUTS, Reply::of(event).outputs()).remove(0);
+    Reply::read(output).unwrap().into_event().unwrap()
 }
 
 #[test]
@@ -144,7 +143,7 @@ fn damaged_inputs_are_read_or_refused_without_a_panic() {
     let random = &mut Rng::with_seed(2);
     let mut refused = 0;
     for _ in 0..5000 {
-        let mut inputs = request::encode(&any_request(random), &[], &CURRENT).unwrap();
+        let mut inputs = request::encode(&any_request(random), &[], 1);
         inputs.retain(|tensor| !tensor.port.is_optional_input() || random.u8(..3) > 0);
         let victim = inputs.swap_remove(random.usize(..inputs.len()));
         let (mut shape, mut bytes) = (victim.shape.clone(), victim.bytes().to_vec());
@@ -162,7 +161,8 @@ fn damaged_inputs_are_read_or_refused_without_a_panic() {
             shape,
             bytes,
         ));
-        refused += matches!(Call::read(&inputs, &defaults(), MODEL), Call::Refused(_)) as usize;
+        let call = Call::read(&inputs, &defaults(), MODEL);
+        refused += matches!(call, Call::Generate { requests, .. } if requests.is_empty()) as usize;
     }
     assert!((500..4500).contains(&refused), "{refused}");
 }
@@ -177,8 +177,10 @@ fn one_row(more: Vec<WireTensor>) -> Result<ValidRequest, String> {
     inputs.retain(|tensor| more.iter().all(|other| other.port != tensor.port));
     inputs.extend(more);
     match Call::read(&inputs, &defaults(), MODEL) {
+        Call::Generate { answer: ResponseBuilder::Failed(Failure::Error(error)), .. } => {
+            Err(describe(&error))
+        }
         Call::Generate { mut requests, .. } => Ok(requests.remove(0)),
-        Call::Refused(ResponseBuilder::Failed(Failure::Error(error))) => Err(describe(&error)),
         _ => panic!("neither requests nor an error"),
     }
 }
@@ -230,7 +232,6 @@ fn a_bad_input_is_named() {
         (stop_words(&[7, 8], &[2, 1]), "stop_words_list: offsets must not fall"),
         (stop_words(&[-7], &[1]), "stop_words_list: must not be negative"),
         (WireTensor::list(LOGIT_BIAS_IDS, [1]), "logit_bias_values: has 0 values for 1 ids"),
-        (WireTensor::scalar(NUM_TOP_LOG_PROBS, 1u32), "num_top_log_probs: needs is_return_events"),
     ] {
         let error = one_row(vec![input]).unwrap_err();
         assert!(error.starts_with(expected), "{error}");
@@ -242,27 +243,26 @@ fn own_fields(fields: OwnFields, more: &[u8]) -> Vec<WireTensor> {
 }
 
 #[test]
-fn a_field_from_a_later_release_is_ignored_unless_the_request_needs_it() {
+fn an_unknown_field_is_skipped_and_a_broken_message_is_refused() {
     let field_15 = [15 << 3, 1];
-    let later = |needs_version| {
-        one_row(own_fields(OwnFields { needs_version, priority: 3, ..<_>::default() }, &field_15))
-    };
-    assert_eq!(later(fields::VERSION).unwrap().priority.level, 3);
-    assert!(later(fields::VERSION + 1).unwrap_err().contains("a newer Wingbeat"));
+    let request = one_row(own_fields(OwnFields { priority: 3, ..<_>::default() }, &field_15));
+    assert_eq!(request.unwrap().priority.level, 3);
     let cut = one_row(own_fields(OwnFields::default(), &field_15[..1]));
     assert!(cut.unwrap_err().starts_with("wingbeat_fields: "));
 }
 
 #[test]
-fn only_a_request_that_needs_the_input_fails_without_it() {
-    let (old_backend, old_config) =
-        (BackendInfo::default(), BackendInfo { takes_fields: false, ..CURRENT });
-    let hint = OwnFields { is_editor: true, ..<_>::default() };
-    assert_eq!((hint.write(&old_backend), hint.write(&old_config)), (Ok(None), Ok(None)));
-    let needed = OwnFields { needs_version: 1, ..hint };
-    assert!(needed.write(&CURRENT).unwrap().is_some());
-    assert!(needed.write(&old_backend).unwrap_err().to_string().contains("a newer Wingbeat"));
-    assert!(needed.write(&old_config).unwrap_err().to_string().contains("init --upgrade"));
+fn a_proxy_from_another_release_is_told_which_side_to_upgrade() {
+    let from = |release: &str| {
+        let proxy = Some(ProxyFields { release: release.into(), ..<_>::default() });
+        one_row(own_fields(OwnFields { proxy, ..<_>::default() }, &[]))
+    };
+    assert!(from(env!("CARGO_PKG_VERSION")).is_ok());
+    assert!(from("0.2.10").unwrap_err().ends_with("upgrade the proxy"));
+    assert!(from("10.0.0").unwrap_err().ends_with("upgrade the backend"));
+    let earlier_probe = one_row(vec![WireTensor::scalar(IS_PROBE, true)]);
+    assert!(earlier_probe.unwrap_err().ends_with("upgrade the proxy"));
+    assert!(fields::earlier_backend().to_string().ends_with("upgrade the backend"));
 }
 
 #[test]
