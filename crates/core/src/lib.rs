@@ -1,5 +1,5 @@
 //! The types that the server, the Triton backend and the engine share, and the thread pool on which
-//! they all do a grammar's work.
+//! they compile grammars and compute masks.
 
 pub mod fair_pool;
 mod generation;

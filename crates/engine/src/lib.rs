@@ -1,4 +1,5 @@
-//! Turns requests into steps. One thread owns all of its state.
+//! The inference engine: continuous batching, the prefix cache, speculative decoding and sampling
+//! state. It turns requests into steps for a device, and one thread owns all of its state.
 
 mod cache;
 mod draft;
@@ -27,20 +28,21 @@ use wingbeat_system::os;
 use worker::Worker;
 use worker::health::Health;
 
-/// How often an engine that is being dropped looks whether its thread has ended.
+/// How often `Engine::drop` checks whether the engine's thread has ended.
 const EXIT_POLL: Duration = Duration::from_millis(2);
 
 #[derive(Clone, Debug)]
 pub struct Settings {
     pub prefix_cache: bool,
     pub speculation: bool,
-    /// The most requests that may be waiting or running. Editors' requests count only each other.
+    /// The most requests that may be waiting or running. For a new editor request, only other
+    /// editor requests count towards this limit.
     pub max_requests: usize,
-    /// The one that the runner was opened with.
+    /// This must be the share that the runner was opened with.
     pub device_share: DeviceShare,
 }
 
-/// Dropping it ends every request with an error, stops the thread and frees the model.
+/// Dropping the engine ends every request with an error, stops its thread and frees the model.
 pub struct Engine {
     bounds: Bounds,
     settings: Settings,
@@ -82,8 +84,8 @@ impl Engine {
         self.bounds
     }
 
-    /// Queues all of the requests or none. Each one queued gets exactly one last event.
-    /// They must have been validated against [`Self::bounds`].
+    /// Queues all of the requests or none. Each queued request gets exactly one final event. They
+    /// must have been validated against [`Self::bounds`].
     pub fn submit(&self, requests: Vec<(ValidRequest, Box<dyn Sink>)>) -> Result<(), Error> {
         let outbox = self.outbox()?;
         let is_editor = |request: &ValidRequest| Tier::of(request.priority) == Tier::EDITORS;
@@ -95,7 +97,7 @@ impl Engine {
             let reply = Reply::new(sink, self.meter.clone(), is_editor(&request));
             Sequence::new(request, reply, self.bounds.vocab_size, self.settings.speculation)
         });
-        // If the thread has just gone, dropping the sequences ends them.
+        // If the thread has just exited, the sequences are dropped, which ends their requests.
         outbox.send(sequences.collect()).ok();
         device_priority
             .into_iter()
@@ -103,7 +105,7 @@ impl Engine {
         Ok(())
     }
 
-    /// Whether a request would be served.
+    /// Returns an error if the engine cannot serve requests.
     pub fn health(&self) -> Result<(), Error> {
         self.outbox()?;
         if self.has_hung() {
@@ -141,8 +143,8 @@ impl Engine {
         }
         let mut stats = self.meter.lock();
         let present = stats.queued + stats.running;
-        let rivals = if from_editors == count { stats.from_editors } else { present };
-        if rivals + count > limit {
+        let counted = if from_editors == count { stats.from_editors } else { present };
+        if counted + count > limit {
             return Err(Error::QueueFull { limit });
         }
         if present == 0 {
@@ -158,11 +160,11 @@ impl Drop for Engine {
     fn drop(&mut self) {
         let Some((outbox, thread)) = self.worker.take() else { return };
         drop(outbox);
-        // A sink may hold the last handle, and a thread cannot wait for itself.
+        // A sink may hold the last reference to the engine, and a thread cannot join itself.
         if thread.thread().id() == thread::current().id() {
             return;
         }
-        // A thread that has hung is left behind, or the process could not exit.
+        // A hung thread is abandoned, since joining it would keep the process from exiting.
         while !thread.is_finished() {
             if self.has_hung() {
                 return log::error!("the engine's thread has hung");

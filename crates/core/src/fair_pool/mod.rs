@@ -1,9 +1,11 @@
-//! Threads for work whose cost a client decides, such as compiling its grammar or computing masks.
+//! A thread pool for work whose cost depends on the client, such as compiling a grammar or
+//! computing its token masks.
 //!
-//! Clients take turns, and each has at most one task running. Slow tasks get only some of the
-//! threads, so that quick ones never queue behind them. The clients of one sender together get half
-//! of the threads, and half of those for slow tasks, so that sending many requests at once gains
-//! nothing. The threads run at a low priority, so that the model keeps its cores.
+//! Clients are served round-robin, and each has at most one task running. Slow tasks may use only
+//! some of the threads, so that quick tasks never queue behind them. All the clients of one sender
+//! together get half of the threads, and half of the threads for slow tasks, so that sending many
+//! requests at once gains nothing. The threads run at a low OS priority, so that they do not take
+//! cores from the model.
 
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -24,7 +26,7 @@ pub enum Pace {
     Slow,
 }
 
-/// Whose task it is.
+/// The client and the sender that a task is charged to.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Owner {
     pub client: u64,
@@ -33,7 +35,8 @@ pub struct Owner {
 }
 
 impl Owner {
-    /// A request that names no group is a client of its own, and one that names no sender has its own.
+    /// A request with no `group` counts as a separate client, and one with no `sender` as a
+    /// separate sender.
     pub fn of(priority: Priority) -> Self {
         let given = |number: u64| Some(number).filter(|&number| number != 0);
         let client = given(priority.group).unwrap_or_else(|| fastrand::u64(..));
@@ -41,11 +44,11 @@ impl Owner {
     }
 }
 
-/// It is told at which pace it was queued. It returns a pace to be queued again, or `None` if it
-/// is done.
+/// A task is passed the pace at which it was queued. It returns `Some(pace)` to be queued again, or
+/// `None` when it is done.
 type Task = Box<dyn FnMut(Pace) -> Option<Pace> + Send>;
 
-/// Threads start when they are first needed. Dropping the pool waits for the tasks that it has.
+/// Threads start when they are first needed. Dropping the pool waits for its remaining tasks.
 pub struct FairPool {
     name: &'static str,
     shared: Arc<Shared>,
@@ -59,7 +62,7 @@ struct Shared {
 
 #[derive(Default)]
 struct State {
-    /// The clients that have tasks, in the order of their turns.
+    /// The clients that have tasks, in round-robin order.
     clients: Vec<Client>,
     /// The sender and the pace of each task that is running.
     running: Vec<(u64, Pace)>,
@@ -84,7 +87,7 @@ impl FairPool {
         }
     }
 
-    /// A task that panics is dropped, and so is one for which the system has no thread.
+    /// Queues a task. The task is dropped if it panics, or if the system cannot start any thread.
     pub fn submit(
         &self,
         owner: Owner,
@@ -109,7 +112,8 @@ impl FairPool {
             state.clients.len() - 1
         });
         state.clients[index].tasks.push_back((pace, Box::new(task)));
-        // Otherwise the client's earlier task leads a thread to this one.
+        // A known client needs no wake-up: the thread that runs its earlier task will find this
+        // one.
         if known.is_none() {
             drop(state);
             self.shared.changed.notify_one();
@@ -122,7 +126,7 @@ impl Drop for FairPool {
         lock(&self.shared.state).is_closed = true;
         self.shared.changed.notify_all();
         for thread in lock(&self.threads).drain(..) {
-            // A task may hold the last handle to the pool, and a thread cannot wait for itself.
+            // A task may hold the last reference to the pool, and a thread cannot join itself.
             if thread.thread().id() != thread::current().id() {
                 thread.join().ok();
             }
@@ -158,7 +162,8 @@ impl Shared {
 }
 
 impl State {
-    /// Among the clients whose next task may start, it is the first whose sender has fewest running.
+    /// Among the clients whose next task may start, picks the first whose sender has the fewest
+    /// tasks running.
     fn next_client(&self) -> Option<usize> {
         let is_slow = |(_, pace): &&(u64, Pace)| *pace == Pace::Slow;
         let has_slow_thread = self.running.iter().filter(is_slow).count() < self.slow_threads;

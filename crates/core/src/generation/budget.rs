@@ -1,4 +1,4 @@
-//! Memory that the requests in progress share.
+//! A memory budget shared by all requests in progress.
 
 use std::sync::{Arc, LazyLock};
 
@@ -6,18 +6,19 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::Error;
 
-/// This bounds the grammars, healing tables, log-probabilities, echoes and prompts of all requests
-/// in progress, on all of a process's models. A few bytes of a body can ask for megabytes of each.
+/// This bounds the memory for the grammars, token healing tables, log-probabilities, echoes and
+/// prompts of all requests in progress, across all models in the process. A few bytes of a request
+/// body can ask for megabytes of each.
 pub static WORKING_MEMORY: LazyLock<Budget> = LazyLock::new(|| Budget::new(512 << 20));
-/// Editors may exceed a budget by one part in this many.
+/// Editor requests may exceed a budget by `1 / EDITORS_SHARE` of its limit.
 const EDITORS_SHARE: usize = 16;
 
-/// Bytes of a budget, which go back to it when this is dropped.
+/// Bytes reserved from a budget. They are returned when this is dropped.
 pub type Reservation = OwnedSemaphorePermit;
 
 pub struct Budget {
     limit: usize,
-    /// This includes the editors' part.
+    /// The bytes still available, including the extra part for editor requests.
     left: Arc<Semaphore>,
 }
 
@@ -26,8 +27,8 @@ impl Budget {
         Self { limit, left: Arc::new(Semaphore::new(limit + limit / EDITORS_SHARE)) }
     }
 
-    /// Takes `bytes`, or the whole limit if that is less. It refuses a request that is within its
-    /// own limits, if those in progress have taken the memory.
+    /// Reserves `bytes`, or the whole limit if that is less. Even a valid request is refused if
+    /// other requests in progress have used up the budget.
     pub fn take(&self, bytes: usize, for_editor: bool) -> Result<Reservation, Error> {
         let kept = if for_editor { 0 } else { self.limit / EDITORS_SHARE };
         let problem = "too many large requests at once; try again shortly";
@@ -35,7 +36,8 @@ impl Budget {
             .ok_or_else(|| Error::Unavailable(problem.into()))
     }
 
-    /// Takes `bytes` for something that can do without them, if half of the budget is then left.
+    /// Reserves `bytes` for an optional use such as a cache, but only if half of the budget
+    /// remains.
     pub fn take_spare(&self, bytes: usize) -> Option<Reservation> {
         self.take_leaving(bytes, self.limit / 2)
     }
@@ -51,7 +53,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn others_cannot_take_the_last_of_a_budget_from_editors() {
+    fn part_of_a_budget_is_reserved_for_editors() {
         let budget = Budget::new(1600);
         let batch = budget.take(5000, false).unwrap();
         assert!(budget.take(1, false).is_err());
@@ -62,7 +64,7 @@ mod tests {
     }
 
     #[test]
-    fn what_can_do_without_memory_leaves_half_of_it() {
+    fn optional_reservations_leave_half_of_the_budget() {
         let budget = Budget::new(1600);
         let _cache = budget.take_spare(900).unwrap();
         assert!(budget.take_spare(1).is_none() && budget.take(700, false).is_ok());

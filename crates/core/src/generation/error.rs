@@ -1,8 +1,8 @@
 /// Why a request was refused, or ended without an answer.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub enum Error {
-    /// The caller's mistake. Each edge turns `field`, a name in [`Request`](super::Request) or
-    /// [`Sampling`](super::Sampling), into the name that its clients use.
+    /// The caller's mistake. `field` is a field of [`Request`](super::Request) or
+    /// [`Sampling`](super::Sampling). Each API translates it into the name that its clients use.
     #[error("{field}: {problem}")]
     Invalid { field: &'static str, problem: String },
     #[error("the queue is full ({limit} requests); try again shortly")]
@@ -25,9 +25,9 @@ impl Error {
     }
 }
 
-/// The problem of a request that does not fit begins with this. Agents look for these words, and
-/// shorten their conversation when they find them.
+/// The message for a request that exceeds the context begins with this. Coding agents look for
+/// these words, and shorten their conversation when they find them.
 pub const CONTEXT_FULL: &str = "the model's maximum context length is ";
 
-/// What follows this in a message may quote the request, and is kept out of the log.
+/// In an error message, the text after this marker may quote the request, so it is not logged.
 pub const QUOTING: &str = "; it said: ";

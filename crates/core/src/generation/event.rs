@@ -34,7 +34,8 @@ pub struct Event {
     pub tokens: Vec<u32>,
     /// There is one for each of `tokens`, if the request asked for them.
     pub logprobs: Vec<Logprobs>,
-    /// If the request asked for them, its first event has one for each prompt token but the first.
+    /// If the request asked for them, its first event has one for each prompt token except the
+    /// first.
     pub prompt_logprobs: Vec<Logprobs>,
     /// How many prompt tokens came from the prefix cache. It is the same in every event.
     pub cached_tokens: usize,
@@ -44,7 +45,7 @@ pub struct Event {
     pub end: Option<Result<Finish, Error>>,
 }
 
-/// Where a request's events go. The engine's thread makes both calls, so neither may block.
+/// Receives a request's events. The engine's thread calls both methods, so neither may block.
 pub trait Sink: Send {
     fn send(&mut self, event: Event);
     /// The engine asks this before every step, for queued and running requests alike.

@@ -6,18 +6,19 @@ use std::sync::Arc;
 
 use super::{CompiledGrammar, Error, Matcher};
 
-/// 512 tools with ten arguments each take half of this.
+/// For scale, 512 tools with ten arguments each take half of this.
 pub const MAX_GRAMMAR_BYTES: usize = 2 << 20;
-/// This bounds the different grammars of one request's prompts together, once they are compiled.
+/// The most memory that the distinct grammars of one request may take in total once compiled.
 const MAX_COMPILED_BYTES: usize = 128 << 20;
 
 #[derive(Clone)]
 pub struct Grammar {
     /// A list of grammars, in the JSON that `llguidance` reads.
     pub source: Arc<str>,
-    /// The fingerprint of the spellings that its client reads the output with, or 0 for any.
+    /// A fingerprint of the vocabulary with which the client decodes the output, or 0 to accept
+    /// any.
     pub vocabulary: u64,
-    /// This does not travel to Triton, whose backend compiles the source again.
+    /// This is not sent to Triton. The backend there compiles `source` again.
     compiled: Option<Arc<CompiledGrammar>>,
 }
 
@@ -44,7 +45,8 @@ impl Grammar {
 /// Adds up the memory of a request's grammars.
 #[derive(Default)]
 pub struct GrammarBytes {
-    /// The addresses of those that have been counted, all of which the request holds.
+    /// The addresses of the compiled grammars already counted. The request keeps them all alive, so
+    /// no address is reused.
     counted: HashSet<usize>,
     bytes: usize,
 }

@@ -1,9 +1,9 @@
-//! Follows an output through a compiled grammar, and gives the mask of each next token.
+//! Matches an output against a compiled grammar, and computes the mask of allowed next tokens.
 //!
-//! `llguidance` builds its lexer's tables as masks need them, and they only grow. Here they are a
-//! cache: they can be dropped at any time, and are then built again from the output so far. Neither
-//! the masks nor whether one exceeds a limit depends on what is cached, so load and speculation
-//! cannot change an answer.
+//! `llguidance` builds its lexer tables lazily, and they only grow. Here they are treated as a
+//! cache: they can be dropped at any time, and are then rebuilt from the output so far. What is
+//! cached affects neither the masks nor whether a limit is exceeded, so load and speculation cannot
+//! change an answer.
 
 use std::panic::AssertUnwindSafe;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -20,17 +20,20 @@ use wingbeat_system::sync::lock;
 
 use super::{Error, Reservation, WORKING_MEMORY};
 
-/// The lexer's work for one mask or one token, in `llguidance`'s units. This takes about 30 ms.
+/// The limit on lexer work for one mask or one token, in `llguidance`'s units. It takes about 30 ms
+/// to use up.
 const LEXER_FUEL: u64 = 400_000;
-/// The parser's items at one place in the output. An optional property of a schema takes four.
+/// The limit on Earley items at one position in the output. An optional property of a JSON schema
+/// takes four.
 const ITEMS_IN_ROW: usize = 5_000;
-/// The parser's items for one mask, and those that it keeps for a whole output.
+/// The limit on Earley items for one mask, and on the items kept for a whole output.
 const ITEMS: usize = 4 << 20;
 const SYMBOLS: usize = 200_000;
-/// The longest text in which a grammar may leave no choice. `llguidance` parses it all at once.
+/// The longest run of bytes that a grammar may force. `llguidance` parses such a run all at once.
 const FORCED_BYTES: usize = 64 << 10;
-/// The parser counts its items only between two places, and a very ambiguous grammar can spend
-/// hours on one. Since this depends on the load, it ends a request as unavailable, not as invalid.
+/// A wall-clock limit for one mask. The parser checks its item limits only between positions, and a
+/// very ambiguous grammar can spend hours on one position. Since time depends on load, exceeding
+/// this gives `Error::Unavailable` and not `Error::Invalid`.
 const LONGEST_MASK: Duration = Duration::from_secs(30);
 /// About how much memory the parser takes for each of these.
 const BYTES_PER_SYMBOL: usize = 400;
@@ -38,7 +41,7 @@ const BYTES_PER_LEXEME: usize = 400;
 const BYTES_PER_ITEM: usize = 16;
 const BYTES_PER_OUTPUT_BYTE: usize = 64;
 
-/// All are limits on work or size, and none on time.
+/// These limit work or size and never time, so that they do not depend on load.
 pub fn parser_limits() -> ParserLimits {
     ParserLimits {
         step_lexer_fuel: LEXER_FUEL,
@@ -54,7 +57,7 @@ pub fn parser_limits() -> ParserLimits {
 #[derive(Default)]
 pub struct Interrupt {
     is_set: AtomicBool,
-    /// These belong to the parsers that are at work, and say since when they have been.
+    /// The cancellation handle and the start time of each running parser.
     handles: Mutex<Vec<(CancellationHandle, Instant)>>,
 }
 
@@ -68,7 +71,7 @@ impl Interrupt {
         self.is_set.load(Ordering::Relaxed)
     }
 
-    /// Fails if the parser has been at one mask for too long.
+    /// Fails if the parser has spent longer than `LONGEST_MASK` on one mask.
     pub fn check_time(&self) -> Result<(), Error> {
         if lock(&self.handles).first().is_some_and(|(_, since)| since.elapsed() > LONGEST_MASK) {
             let problem =
@@ -90,14 +93,14 @@ impl Interrupt {
     }
 }
 
-/// Its memory counts in the working memory for as long as it lives.
+/// Its size is reserved in the working memory for as long as it lives.
 pub struct CompiledGrammar {
     start: Mutex<Parse>,
     memory: Reservation,
 }
 
 impl CompiledGrammar {
-    /// Some faults show only in the first mask, so this computes it.
+    /// This also computes the first mask, since some errors in a grammar only show up then.
     pub fn new(
         mut parser: TokenParser,
         symbols: usize,
@@ -108,7 +111,7 @@ impl CompiledGrammar {
         start.refuel();
         start
             .guarded(interrupt, |parse| parse.force_bytes(interrupt).and_then(|()| parse.mask()))?;
-        // A clone does not share the first client's interrupt.
+        // Cloning detaches the parser from the interrupt of the client that compiled it.
         let start = start.clone();
         let memory = WORKING_MEMORY.take(start.bytes() + symbols * BYTES_PER_SYMBOL, false)?;
         Ok(Self { start: Mutex::new(start), memory })
@@ -130,7 +133,7 @@ impl Matcher {
         Self { grammar, output: Vec::new(), cached: None }
     }
 
-    /// Adds a token that its mask allowed. The work is left to the next call of [`Self::mask`].
+    /// Appends a token that the last mask allowed. It is parsed by the next call of [`Self::mask`].
     pub fn push(&mut self, token: u32) {
         self.output.push(token);
     }
@@ -162,8 +165,8 @@ impl Matcher {
         Ok(mask)
     }
 
-    /// Gives the masks that would follow some further tokens, without adding those to the output.
-    /// It follows a call of [`Self::mask`].
+    /// Returns a copy that computes the masks after draft tokens without adding them to the output.
+    /// Call [`Self::mask`] first.
     pub fn look_ahead(&self) -> Option<Lookahead> {
         self.cached.clone().map(Lookahead)
     }
@@ -181,7 +184,8 @@ impl Matcher {
 pub struct Lookahead(Parse);
 
 impl Lookahead {
-    /// With `None`, the mask is left for the matcher to compute or refuse once it gets there.
+    /// The mask that would follow `token`. `None` is not an error: if the output does get there,
+    /// the matcher computes the mask or reports the failure itself.
     pub fn mask_after(&mut self, token: u32, interrupt: &Interrupt) -> Option<SimpleVob> {
         let parse = &mut self.0;
         if parse.parser.token_env.tok_trie().eos_tokens().contains(&token) {
@@ -200,9 +204,9 @@ struct Parse {
     parser: TokenParser,
     /// How many tokens of the output it has read.
     consumed: usize,
-    /// At most this many items are kept for them.
+    /// An upper bound on the Earley items kept for those tokens.
     items: usize,
-    /// The lexer's work before the first mask that used these tables.
+    /// The lexer fuel that had been spent before the first mask that used these tables.
     fuel_at_start: u64,
 }
 
@@ -218,8 +222,8 @@ impl Parse {
         result.unwrap_or_else(|_| Err(Error::invalid("grammar", "cannot be followed any further")))
     }
 
-    /// Whether the last mask would also have kept to its limit with no cached tables. It would
-    /// then have done no more work than all masks since the tables were new.
+    /// Whether the last mask would also have stayed within its limit with no cached tables. In that
+    /// case it would have done at most the total work of all masks since the tables were created.
     fn would_pass_cold(&self) -> bool {
         self.fuel_spent() - self.fuel_at_start <= LEXER_FUEL / 2
     }
@@ -267,13 +271,14 @@ impl Parse {
         }
     }
 
-    /// Only a mask renews the lexer's fuel, so this asks for that of bytes that begin no token.
+    /// `llguidance` resets the lexer's fuel only when it computes a mask. So this computes a
+    /// trivial mask, for a byte prefix that no token starts with.
     fn refuel(&mut self) {
         let TokenParser { parser, bias_computer, .. } = &mut self.parser;
         parser.compute_bias(&**bias_computer, b"\xfe\xff");
     }
 
-    /// Parses the text that must come next, unless it is too long.
+    /// Parses the bytes that the grammar forces next, or fails if there are too many.
     fn force_bytes(&mut self, interrupt: &Interrupt) -> Result<(), Error> {
         let parser = &mut self.parser.parser;
         if parser.grammar().lexer_spec().no_forcing || !parser.currently_forced_bytes().is_empty() {

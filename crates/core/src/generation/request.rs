@@ -9,43 +9,47 @@ pub const MAX_TOP_LOGPROBS: usize = 20;
 pub const MAX_BEAM_WIDTH: usize = 64;
 /// The most tokens in one request's stop words, and again in its bad words.
 pub const MAX_WORD_LIST_TOKENS: usize = 16_384;
-/// This leaves room for a client's longest list, and for the end tokens and markers of its model.
+/// This leaves room for a client's longest list, plus the model's own end tokens and markers.
 const MAX_END_TOKENS: usize = 2 * MAX_WORD_LIST_TOKENS;
 pub const MAX_BIAS_ENTRIES: usize = 4_096;
 pub const MAX_TRANSITIONS: usize = 1 << 20;
 pub const MAX_SALT_BYTES: usize = 1_024;
 pub const MAX_PREDICTION_TOKENS: usize = 16_384;
 
-/// Editors' suggestions are shorter than this. A longer answer is not one that a typist waits for.
+/// Editor suggestions are shorter than this. A longer output loses its editor priority, since
+/// nobody waits for it while typing.
 pub const SUGGESTION_TOKENS: usize = 256;
 
-/// One sequence to generate, as an edge has put it together.
+/// One sequence to generate, as the HTTP server or the Triton backend has built it.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Request {
-    /// The sequences of a wide request share this.
+    /// The sequences of one client request (for example with `n` > 1) share this allocation.
     pub prompt: Arc<[u32]>,
     /// The most new tokens. With 0 only the prompt is computed, to score it or to warm the cache.
     pub max_tokens: usize,
-    /// End tokens are banned until this many have been generated. Stop words still fire.
+    /// End tokens are banned until this many tokens have been generated. Stop words still apply.
     pub min_tokens: usize,
     pub sampling: Sampling,
     /// This list is complete. The engine adds none of the model's own end tokens.
     pub end_tokens: Vec<u32>,
     /// After each new token, these are matched against the tail of the prompt and output.
     pub stop_words: Vec<Vec<u32>>,
-    /// A word's last token is banned while its others are the tail of prompt and output.
+    /// A word's last token is banned whenever the prompt and output end with its other tokens.
     pub bad_words: Vec<Vec<u32>>,
     /// This asks for each new token's log-probability, with this many alternatives.
     pub logprobs: Option<usize>,
     /// This asks the same for the prompt's tokens.
     pub prompt_logprobs: Option<usize>,
-    /// A state machine that limits how the output begins. The output starts in state 0 and may
-    /// take only a token that leaves its state. It is free once it reaches a state that nothing
-    /// leaves. This outranks every ban. The first transition listed from each state is drafted.
+    /// A state machine that constrains how the output begins, used for token healing. The output
+    /// starts in state 0, and each token must follow a transition from the current state. Reaching
+    /// a state with no transitions ends the constraint. If every allowed token is banned, the bans
+    /// are lifted. The first transition listed from each state is used as a draft token.
     pub opening: Vec<Transition>,
-    /// This too outranks every ban. Once it is complete, only the model's end tokens may follow.
+    /// Like `opening`, this takes precedence over bans. Once the grammar is complete, only the
+    /// model's end tokens may follow.
     pub grammar: Option<Grammar>,
-    /// What the output is expected to be, more or less. It is drafted, and never changes an answer.
+    /// The client's approximate prediction of the output. It is a source of draft tokens, and never
+    /// changes an answer.
     pub prediction: Arc<[u32]>,
     pub beam_search: Option<BeamSearch>,
     /// Requests share cached prefixes only if their salts are equal.
@@ -61,9 +65,10 @@ pub struct Priority {
     pub is_editor: bool,
     /// Lower levels are served first.
     pub level: u32,
-    /// This is equal and nonzero for the sequences of one client request.
+    /// The sequences of one client request share a nonzero value here.
     pub group: u64,
-    /// This is equal and nonzero for all requests of one user, or without a user, from one address.
+    /// All requests from one user share a nonzero value here. Without a user, the requests from one
+    /// address do.
     pub sender: u64,
 }
 
@@ -77,14 +82,14 @@ pub struct Transition {
 #[derive(Clone, Debug, PartialEq)]
 pub struct BeamSearch {
     pub width: usize,
-    /// A beam's score is its log-probability divided by its length, prompt included, to this power.
+    /// A beam's score is `logprob / length.powf(length_penalty)`. The length includes the prompt.
     pub length_penalty: f32,
     /// A candidate's rank among its parent's candidates is multiplied by this and added to
     /// its score.
     pub diversity_rate: f32,
 }
 
-/// What a model can take.
+/// The model's limits, which requests are validated against.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Bounds {
     pub vocab_size: usize,
@@ -105,7 +110,7 @@ impl Deref for ValidRequest {
 }
 
 impl ValidRequest {
-    /// Replaces its grammar, if it has one, with what `compile` makes of it.
+    /// Replaces the request's grammar, if it has one, with the result of `compile`.
     pub fn compile_grammar(
         &mut self,
         compile: impl FnOnce(Grammar) -> Result<Grammar, Error>,
@@ -180,7 +185,7 @@ impl Request {
         }
     }
 
-    /// End tokens and stop words are only ever compared, so any id will do for them.
+    /// End tokens and stop words are not checked: they are only compared, so any id is safe.
     fn check_tokens(&self, vocab_size: usize) -> Result<(), Error> {
         let check = |field, highest: Option<u32>| match highest {
             Some(id) if id as usize >= vocab_size => Err(Error::invalid(

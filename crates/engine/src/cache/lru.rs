@@ -1,7 +1,7 @@
 //! The eviction order of cached pages, window pages and snapshots: least recently used (LRU) first,
-//! with a protected class for the entries that editors have used.
+//! with a protected class for the entries that editor requests have used.
 //!
-//! Only an editor's request may evict a protected entry, so a batch job cannot make every keystroke
+//! Only an editor request may evict a protected entry, so a batch job cannot make every keystroke
 //! miss the cache. At most half of the capacity is protected. Beyond that, the oldest protected
 //! entry becomes the newest unprotected one.
 
@@ -11,7 +11,7 @@ pub struct Lru {
     links: Vec<Link>,
     /// The lengths of the unprotected list and the protected one.
     lengths: [usize; 2],
-    /// An entry keeps its class while it is in use, and so in neither list.
+    /// An entry that is in use is in neither list, but keeps its class here.
     is_protected: Vec<bool>,
     protected_limit: usize,
 }

@@ -1,5 +1,6 @@
-//! The KV cache as the engine sees it: page tables, and the prefix cache that shares their pages.
-//! `states` and `windows` are what some models need beside the pages, and can lose before them.
+//! The engine's bookkeeping for the KV cache: page tables (vLLM's block tables), and the prefix
+//! cache that shares their pages. `states` manages the states of recurrent layers, and `windows`
+//! the pages of sliding-window layers. Both can be evicted while their KV pages are still cached.
 
 mod lru;
 mod pages;

@@ -1,8 +1,12 @@
-//! The states of recurrent layers: one for each running sequence, and the rest for the prefix cache.
+//! The pool of recurrent-layer states. Each running sequence has one, and the rest hold snapshots
+//! for the prefix cache.
 //!
-//! A prompt can only go on from a position that some state reaches. So a sequence saves a checkpoint
-//! at regular positions, and two ends, where the next request is likeliest to differ: its prompt's,
-//! and its own. A saved state hangs on the last full page of its settled tokens, and goes with it.
+//! A prompt can only resume from a position that a snapshot covers, so a sequence saves two kinds.
+//! Checkpoints are saved at regular positions. End snapshots are saved after the prompt and after
+//! the output, where the next request is most likely to differ.
+//!
+//! A snapshot is attached to the last full page of its settled tokens, and is evicted with that
+//! page. [`States`] explains settled tokens and the journal.
 
 use std::ops::Range;
 
@@ -12,76 +16,79 @@ use wingbeat_device::{Recurrence, Save, States, Step};
 use super::lru::Lru;
 use super::{Prefix, common_length};
 
-/// The state at a prompt's end reaches this many tokens back, for a word that is typed or deleted.
+/// The snapshot after a prompt can resume from up to this many tokens before the prompt's end,
+/// which allows for a word being typed or deleted.
 const LOOKBACK: usize = 12;
-/// Each keystroke leaves two ends. They take at most one in this many states.
-const ENDS_SHARE: usize = 4;
-/// One in so many states must be unheld: for a request that is not an editor's to start, for it to save
-/// a checkpoint, and for an editor's to save one. So a batch always leaves a keystroke some to save.
+/// Each request saves two end snapshots. They use at most `1 / END_SNAPSHOT_SHARE` of the slots.
+const END_SNAPSHOT_SHARE: usize = 4;
+/// A non-editor request starts only while more than `1 / SPARE_TO_START` of the slots are not held
+/// by running sequences. `SPARE_TO_SAVE` is the same limit for saving a checkpoint, for non-editor
+/// and editor requests. So a batch job always leaves slots for a keystroke's snapshots.
 const SPARE_TO_START: usize = 4;
 const SPARE_TO_SAVE: [usize; 2] = [3, 8];
-/// A checkpoint that a prompt has gone on from is near a cursor, and ranks at least as every eighth does.
+/// A checkpoint that a prompt has resumed from is probably near a cursor. It is raised to at least
+/// this level, which is that of every eighth checkpoint.
 const SOURCE_LEVEL: u32 = 3;
 const TOP_LEVEL: u32 = 16;
 
 pub struct StatePool {
     shape: States,
     page_tokens: usize,
-    /// Without the prefix cache, nothing would read what a running sequence saves.
-    saves_on_the_way: bool,
+    /// This is false without the prefix cache, since nothing would read those snapshots.
+    saves_snapshots: bool,
     free: Vec<u32>,
     snapshots: Vec<Option<Snapshot>>,
-    /// The saved states by the page that they hang on.
+    /// The snapshots attached to each page. Those with no full page are under `None`.
     by_page: FnvHashMap<Option<u32>, Vec<u32>>,
-    /// The snapshots, and which of them are protected.
+    /// The eviction order of the snapshots, and which of them are protected.
     lru: Lru,
-    /// Counts the uses of states.
+    /// A logical clock for `Snapshot::used_at`.
     clock: u64,
-    /// The saved states that the step being scheduled reads, and so must not write.
+    /// The snapshots that the step being scheduled reads. They must not be evicted and overwritten.
     pinned: FnvHashSet<u32>,
 }
 
 struct Snapshot {
     page: Option<u32>,
     salt: Vec<u8>,
-    /// Its tokens after that page, to the end of its journal.
+    /// The snapshot's tokens after `page`, up to the end of its journal.
     tail: Vec<u32>,
     settled: usize,
     is_checkpoint: bool,
-    /// Each level halves its age.
+    /// Eviction divides the snapshot's age by `2^level`, so higher levels are kept longer.
     level: u32,
     used_at: u64,
 }
 
-/// What a running sequence holds.
-pub struct Working {
+/// The state slot of a running sequence, and the snapshots that it is saving.
+pub struct RunningState {
     state: u32,
-    /// Until its first step, the state that it starts from.
+    /// The slot that the sequence resumes from. This is `None` after its first step.
     source: Option<u32>,
-    /// As it will be once the steps in flight are done.
+    /// How many tokens will be settled once the steps in flight are done.
     settled: usize,
     next_checkpoint: usize,
-    /// How many tokens it started with.
+    /// How many tokens came from the prefix cache.
     reused: usize,
-    /// The saves of the steps in flight.
+    /// The snapshots that the steps in flight are writing.
     pending: Vec<Save>,
 }
 
 /// A sequence's rows in one step.
 pub struct Rows {
-    /// The position after the last of them, draft tokens aside.
+    /// The position after the last row, not counting draft tokens.
     pub end: usize,
     pub draft_tokens: usize,
-    /// The length of its prompt, while that is being computed.
+    /// The length of the prompt during prefill, and `None` afterwards.
     pub prompt: Option<usize>,
 }
 
 impl StatePool {
-    pub fn new(shape: States, page_tokens: usize, saves_on_the_way: bool) -> Self {
+    pub fn new(shape: States, page_tokens: usize, saves_snapshots: bool) -> Self {
         Self {
             shape,
             page_tokens,
-            saves_on_the_way,
+            saves_snapshots,
             free: (0..shape.count as u32).rev().collect(),
             snapshots: (0..shape.count).map(|_| None).collect(),
             by_page: FnvHashMap::default(),
@@ -99,19 +106,26 @@ impl StatePool {
         self.pinned.clear();
     }
 
-    /// The state that reaches furthest into `prefix`, which lies in `pages`, and how far.
+    /// The snapshot that covers the most tokens of `prefix`, and that number of tokens. `pages` are
+    /// the prefix's pages.
     pub fn furthest(
         &self,
         pages: impl Iterator<Item = u32>,
         prefix: Prefix,
     ) -> Option<(u32, usize)> {
-        self.along(pages, prefix)
+        self.matching_snapshots(pages, prefix)
             .filter(|&(_, reach)| reach > 0)
             .max_by_key(|&(state, reach)| (reach, self.get(state).settled))
     }
 
-    /// Gives a state to a sequence that goes on after `prefix`, which some state must reach.
-    pub fn start(&mut self, pages: &[u32], prefix: Prefix, is_protected: bool) -> Option<Working> {
+    /// Allocates a state for a sequence that resumes after `prefix`. A snapshot must cover the
+    /// whole prefix.
+    pub fn start(
+        &mut self,
+        pages: &[u32],
+        prefix: Prefix,
+        is_protected: bool,
+    ) -> Option<RunningState> {
         if !is_protected && self.unheld() <= self.shape.count / SPARE_TO_START {
             return None;
         }
@@ -127,7 +141,7 @@ impl StatePool {
             source.is_some_and(|state| self.pinned.contains(&state)),
         );
         self.clock += 1;
-        for (state, _) in Vec::from_iter(self.along(pages.iter().copied(), prefix)) {
+        for (state, _) in Vec::from_iter(self.matching_snapshots(pages.iter().copied(), prefix)) {
             let snapshot = self.snapshots[state as usize].as_mut().expect("it was just found");
             if snapshot.is_checkpoint && Some(state) == source {
                 snapshot.level = snapshot.level.max(SOURCE_LEVEL);
@@ -140,12 +154,12 @@ impl StatePool {
             }
         }
         self.pinned.extend(source);
-        // With no other state left, it takes over the one that it starts from.
-        let state = self
-            .take(is_protected)
-            .or_else(|| source.filter(|_| !is_shared).inspect(|&state| self.unhook(state)))?;
+        // If no other slot is available, the sequence takes over the snapshot that it resumes from.
+        let state = self.take(is_protected).or_else(|| {
+            source.filter(|_| !is_shared).inspect(|&state| self.remove_snapshot(state))
+        })?;
         let next_checkpoint = (reused + 1).next_multiple_of(self.shape.spacing);
-        Some(Working {
+        Some(RunningState {
             state,
             source: Some(source.unwrap_or(state)),
             settled,
@@ -155,19 +169,26 @@ impl StatePool {
         })
     }
 
-    /// Adds the recurrence of a sequence's segment to the step.
-    pub fn schedule(&mut self, own: &mut Working, rows: Rows, is_protected: bool, step: &mut Step) {
+    /// Adds the recurrence of a sequence's segment to the step, with the snapshots that it saves.
+    pub fn schedule(
+        &mut self,
+        own: &mut RunningState,
+        rows: Rows,
+        is_protected: bool,
+        step: &mut Step,
+    ) {
         let (first, spacing) = (step.saves.len(), self.shape.spacing);
         let lookback = |prompt: usize| {
             prompt.saturating_sub(LOOKBACK.min(self.shape.journal)).max(own.settled)
         };
         let prompt_end =
-            rows.prompt.filter(|_| self.saves_on_the_way).map(|prompt| lookback(prompt)..prompt);
+            rows.prompt.filter(|_| self.saves_snapshots).map(|prompt| lookback(prompt)..prompt);
         let settled = prompt_end
             .as_ref()
             .filter(|end| rows.end < end.end)
             .map_or(rows.end, |end| end.start.min(rows.end));
-        // The state that it started from already serves a prompt that had only its last token to compute.
+        // If only the prompt's last token had to be computed, the snapshot that it resumed from
+        // already covers it, and no new one is needed.
         if let Some(tokens) =
             prompt_end.filter(|end| rows.end == end.end && own.reused + 1 < end.end)
         {
@@ -175,7 +196,7 @@ impl StatePool {
         }
         let checkpoints = own.next_checkpoint / spacing..settled / spacing + 1;
         for position in checkpoints.rev().map(|index| index * spacing) {
-            if self.saves_on_the_way
+            if self.saves_snapshots
                 && self.unheld() > self.shape.count / SPARE_TO_SAVE[usize::from(is_protected)]
             {
                 step.saves.extend(
@@ -196,10 +217,10 @@ impl StatePool {
         own.next_checkpoint = own.next_checkpoint.max((settled + 1).next_multiple_of(spacing));
     }
 
-    /// Offers to other sequences what has been saved of `written`, which lies in `pages`.
+    /// Adds the finished snapshots of `written` to the prefix cache. `pages` are its pages.
     pub fn publish(
         &mut self,
-        own: &mut Working,
+        own: &mut RunningState,
         pages: &[u32],
         written: Prefix,
         is_protected: bool,
@@ -209,10 +230,11 @@ impl StatePool {
         }
     }
 
-    /// With `written`, no step of the sequence is in flight, and its state stays cached.
+    /// Releases a sequence's state. If `written` is given, no step of the sequence is in flight,
+    /// and its state is kept as a snapshot.
     pub fn release(
         &mut self,
-        own: Working,
+        own: RunningState,
         pages: &[u32],
         written: Option<Prefix>,
         is_protected: bool,
@@ -228,7 +250,7 @@ impl StatePool {
         }
     }
 
-    /// Frees the states that hang on a page that leaves the tree.
+    /// Frees the snapshots attached to a page that is being removed from the tree.
     pub fn forget(&mut self, page: u32) {
         for state in self.by_page.remove(&Some(page)).unwrap_or_default() {
             self.snapshots[state as usize] = None;
@@ -237,7 +259,7 @@ impl StatePool {
         }
     }
 
-    /// Returns whether any state was an editor's.
+    /// Returns whether any snapshot was protected.
     pub fn end_protection(&mut self) -> bool {
         self.lru.end_protection()
     }
@@ -246,8 +268,9 @@ impl StatePool {
         self.snapshots[state as usize].as_ref().expect("the state is a snapshot")
     }
 
-    /// The states whose settled tokens begin `prefix`, and how far into it each reaches.
-    fn along(
+    /// The snapshots whose settled tokens are a prefix of `prefix`, each with the number of tokens
+    /// that it covers.
+    fn matching_snapshots(
         &self,
         pages: impl Iterator<Item = u32>,
         prefix: Prefix,
@@ -275,7 +298,7 @@ impl StatePool {
         let page = full_pages.checked_sub(1).map(|last| pages[last]);
         let tail = &written.tokens[full_pages * self.page_tokens..end];
         let is_checkpoint = settled == end && settled.is_multiple_of(self.shape.spacing);
-        let serves_as_well = |other: &Snapshot| {
+        let makes_redundant = |other: &Snapshot| {
             other.settled <= settled
                 && other.tail.starts_with(tail)
                 && other.salt == written.salt
@@ -284,7 +307,7 @@ impl StatePool {
         if self
             .by_page
             .get(&page)
-            .is_some_and(|all| all.iter().any(|&other| serves_as_well(self.get(other))))
+            .is_some_and(|all| all.iter().any(|&other| makes_redundant(self.get(other))))
         {
             return self.free.push(state);
         }
@@ -306,44 +329,47 @@ impl StatePool {
         self.free.len() + self.lru.len()
     }
 
-    /// Takes a free state or evicts one. Up to half of all are kept for editors.
+    /// Allocates a slot, evicting a snapshot if necessary. Up to half of the slots are protected
+    /// for editor requests.
     ///
-    /// Old ends go even before free states, so that typing touches no more memory than it must. Every
-    /// second checkpoint counts as twice as recent, every fourth as four times, and so on. So an old
-    /// prompt keeps fewer of them, before it has none.
+    /// Surplus end snapshots are evicted even while slots are free, so that typing touches as
+    /// little memory as possible. Every second checkpoint ages half as fast, every fourth a quarter
+    /// as fast, and so on. An old prompt's checkpoints therefore thin out gradually before they all
+    /// go.
     fn take(&mut self, is_protected: bool) -> Option<u32> {
         let ends = self.snapshots.iter().flatten().filter(|snapshot| !snapshot.is_checkpoint);
-        let too_many_ends = ends.count() > (self.shape.count / ENDS_SHARE).max(2);
+        let too_many_ends = ends.count() > (self.shape.count / END_SNAPSHOT_SHARE).max(2);
         if !too_many_ends && !self.free.is_empty() {
             return self.free.pop();
         }
-        // A full protected class has overflowed, so the unprotected snapshots may be editors' too.
+        // When the protected class is full, editors' snapshots overflow into the unprotected class,
+        // so being unprotected is then no reason to evict a snapshot first.
         let prefers_unprotected = !self.lru.is_protected_class_full();
         let evictable = self.lru.in_eviction_order().take(self.lru.evictable(is_protected));
         let ranked = evictable.filter(|state| !self.pinned.contains(state)).map(|state| {
             let snapshot = self.get(state);
-            let goes_early = prefers_unprotected && !self.lru.is_protected(state);
+            let is_evicted_first = prefers_unprotected && !self.lru.is_protected(state);
             let age = (self.clock - snapshot.used_at + 1) << (TOP_LEVEL - snapshot.level);
-            ((too_many_ends && !snapshot.is_checkpoint, goes_early, age), state)
+            ((too_many_ends && !snapshot.is_checkpoint, is_evicted_first, age), state)
         });
         match ranked.max() {
             Some(((is_surplus, ..), state)) if is_surplus || self.free.is_empty() => {
-                self.unhook(state);
+                self.remove_snapshot(state);
                 Some(state)
             }
             _ => self.free.pop(),
         }
     }
 
-    fn unhook(&mut self, state: u32) {
+    fn remove_snapshot(&mut self, state: u32) {
         let snapshot = self.snapshots[state as usize].take().expect("the state is a snapshot");
         self.lru.remove(state);
         self.by_page.entry(snapshot.page).or_default().retain(|&other| other != state);
     }
 
-    /// Panics unless every state is exactly one of free, saved, or held by one of these sequences.
+    /// Panics unless every slot is either free, a snapshot, or held by one of these sequences.
     #[cfg(test)]
-    pub fn check<'a>(&self, running: impl Iterator<Item = &'a Working>) {
+    pub fn check<'a>(&self, running: impl Iterator<Item = &'a RunningState>) {
         let held =
             running.flat_map(|own| own.pending.iter().map(|save| save.state).chain([own.state]));
         let snapshot = self.by_page.iter().flat_map(|(page, all)| {

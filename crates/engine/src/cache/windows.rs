@@ -1,6 +1,7 @@
-//! The pages of the layers with a sliding window. Each belongs to a page of the pool, and has the same
-//! tokens. A sequence holds only those that its next rows can read. The others stay cached, so that a
-//! keystroke can go on from anywhere, until their space is needed.
+//! The KV pages of sliding-window layers. Each window page belongs to a page of the main pool, and
+//! covers the same tokens. A sequence holds only the window pages that its next rows can read. The
+//! others stay cached until their space is needed, so that a keystroke can resume from any
+//! position.
 
 use wingbeat_device::Windows;
 
@@ -8,7 +9,7 @@ use super::lru::Lru;
 
 pub struct WindowPool {
     shape: Windows,
-    /// One for each page of the pool.
+    /// One entry for each page of the main pool.
     entries: Vec<Entry>,
     free: Vec<u32>,
     /// The pages whose window pages no sequence is reading.
@@ -47,7 +48,8 @@ impl WindowPool {
         self.entries[page as usize].readers > 0
     }
 
-    /// Gives the page a window page if it has none. One must be available unless it is read already.
+    /// Adds a reader to the page's window page, which is allocated if there is none. Unless the
+    /// page already has a reader, a window page must be available.
     pub fn hold(&mut self, page: u32) -> u32 {
         self.leave_idle(page);
         let window_page = self.of(page).or_else(|| self.free.pop()).unwrap_or_else(|| {
@@ -59,7 +61,7 @@ impl WindowPool {
         window_page
     }
 
-    pub fn let_go(&mut self, page: u32, is_protected: bool) {
+    pub fn unreference(&mut self, page: u32, is_protected: bool) {
         self.idle.set_protected(page, is_protected || self.idle.is_protected(page));
         self.entries[page as usize].readers -= 1;
         if !self.is_read(page) {
@@ -71,22 +73,22 @@ impl WindowPool {
     pub fn touch(&mut self, page: u32, is_protected: bool) {
         if self.of(page).is_some() {
             self.hold(page);
-            self.let_go(page, is_protected);
+            self.unreference(page, is_protected);
         }
     }
 
-    /// The only reader of `page` goes over to `twin`, which has the same tokens.
-    pub fn move_reader(&mut self, page: u32, twin: u32) {
-        if self.of(twin).is_some() {
-            self.hold(twin);
-            self.let_go(page, false);
+    /// Moves the only reader of `page` to `duplicate`, which has the same tokens.
+    pub fn move_reader(&mut self, page: u32, duplicate: u32) {
+        if self.of(duplicate).is_some() {
+            self.hold(duplicate);
+            self.unreference(page, false);
         } else {
-            self.idle.set_protected(twin, self.idle.is_protected(page));
-            self.entries[twin as usize] = self.clear(page);
+            self.idle.set_protected(duplicate, self.idle.is_protected(page));
+            self.entries[duplicate as usize] = self.clear(page);
         }
     }
 
-    /// Frees the window page of a page that nobody holds.
+    /// Frees the window page of a page that no sequence references.
     pub fn forget(&mut self, page: u32) {
         self.leave_idle(page);
         let freed = self.clear(page).window_page;
@@ -109,7 +111,7 @@ impl WindowPool {
         }
     }
 
-    /// Panics unless every window page is exactly one of free, idle, or read for these pages.
+    /// Panics unless every window page is either free, idle, or held for one of the `read` pages.
     #[cfg(test)]
     pub fn check(&self, read: impl Iterator<Item = u32>) {
         let mut readers = vec![0; self.entries.len()];

@@ -2,12 +2,13 @@
 
 use super::MAX_DRAFT;
 
-/// Below this chance a row is not worth even its sampling.
+/// A draft token that is less likely than this to be accepted is not worth even the cost of
+/// sampling its row.
 const MIN_CHANCE: f32 = 0.12;
 
-/// A step takes about as long as `cheap_rows` rows, for reading the weights, plus its own rows. A
-/// draft token pays if its chance is above the tokens that the step already expects per row of that time.
-/// So drafts are long when the device is idle and all but stop when it is busy.
+/// A step's time is modelled as `cheap_rows` (for reading the weights) plus its number of rows. A
+/// draft token is worth a row if its chance of acceptance exceeds the step's expected tokens per
+/// unit of that time. So drafts are long on an idle device, and nearly stop on a busy one.
 pub struct DraftBudget {
     /// The most draft tokens for one sequence.
     pub longest: usize,
@@ -19,7 +20,7 @@ pub struct DraftBudget {
 impl DraftBudget {
     pub fn new(decoding: usize, is_alone: bool, spare_rows: usize, cheap_rows: usize) -> Self {
         Self {
-            // A long draft would hold up each token of the other sequences.
+            // A long draft would delay every token of the other sequences.
             longest: if is_alone { spare_rows } else { MAX_DRAFT.max(cheap_rows) },
             rows_left: spare_rows,
             expected_tokens: decoding as f32,
@@ -27,7 +28,7 @@ impl DraftBudget {
         }
     }
 
-    pub fn would_pay(&self, chance: f32) -> bool {
+    pub fn is_worth_a_row(&self, chance: f32) -> bool {
         self.rows_left > 0 && chance > MIN_CHANCE.max(self.expected_tokens / self.time)
     }
 

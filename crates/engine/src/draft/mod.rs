@@ -1,5 +1,5 @@
-//! Speculative decoding: `ngram` draft tokens a sequence's next tokens, `prediction` follows what its
-//! client expects, and `budget` decides which of the draft tokens are worth a row.
+//! Speculative decoding. `ngram` proposes a sequence's next tokens, `prediction` follows the output
+//! that its client has predicted, and `budget` decides which draft tokens are worth a row.
 
 mod budget;
 mod ngram;
@@ -8,7 +8,8 @@ mod prediction;
 pub use budget::DraftBudget;
 pub use ngram::Drafter;
 
-/// The most tokens drafted for one sequence in one step, unless it is keeping to its prediction.
+/// The most draft tokens for one sequence in one step, unless its output is matching its
+/// prediction.
 pub const MAX_DRAFT: usize = 15;
-/// The most if it is.
+/// The most draft tokens while the output is matching its prediction.
 const MAX_PREDICTED_DRAFT: usize = 255;

@@ -1,40 +1,41 @@
-//! Draft tokens a sequence's next tokens from what followed the same tokens before: earlier in the
-//! sequence, or in the answer to the keystroke before it. This is n-gram or prompt-lookup drafting.
+//! N-gram (prompt-lookup) drafting. It proposes the tokens that followed the sequence's last tokens
+//! before, either earlier in the sequence or in the answer to the previous keystroke.
 //!
-//! A draft token is made and checked for every token, whether or not it is drafted. Learning how good the
-//! draft tokens are therefore costs no rows, and rows are spent only on those likely to repay them.
+//! Every new token is compared with the proposal for it, whether or not that proposal was given a
+//! row. Measuring the acceptance rate therefore costs no rows, and rows are spent only on draft
+//! tokens that are likely to be accepted.
 
 use std::sync::Arc;
 
-use super::prediction::{Follower, Lead};
+use super::prediction::{PredictionTracker, Proposal};
 use super::{MAX_DRAFT, MAX_PREDICTED_DRAFT};
 use crate::cache::CachedContinuation;
 
-/// How many earlier places with the same last two tokens are compared.
+/// How many earlier occurrences of the last two tokens are considered.
 const MAX_CANDIDATES: usize = 16;
-/// How many tokens are compared at each of those places.
+/// How many preceding tokens are compared at each occurrence.
 const MAX_COMPARED: usize = 40;
-/// This separates the passages of the searched text, so that no repeat runs from one into the
-/// next. No model has a token with this id.
+/// This separates the passages of the searched text, so that no match runs from one into the next.
+/// No model has a token with this id.
 const GAP: u32 = u32::MAX;
 
-/// Repeats are classed by length. Each class has its shortest length and the chance that such a
-/// repeat goes on for one more token. The chances were measured on Python, and each sequence then
-/// corrects them by its own record.
+/// Matches are classed by length. Each entry is a class's minimum length, and the prior probability
+/// that such a match continues for one more token. The priors were measured on Python code, and
+/// each sequence updates them from its own results.
 const CLASSES: [(usize, f32); 7] =
     [(1, 0.22), (2, 0.45), (3, 0.6), (4, 0.7), (6, 0.8), (10, 0.9), (20, 0.95)];
-/// How many draft tokens that first estimate counts for.
+/// The prior counts as this many observations.
 const PRIOR_WEIGHT: f32 = 3.0;
-/// Each new draft token multiplies the weight of the earlier ones in its class by this.
-const MEMORY: f32 = 0.97;
+/// Each new observation multiplies the weight of the earlier ones in its class by this.
+const DECAY: f32 = 0.97;
 
 #[derive(Default)]
 pub struct Drafter {
-    /// What followed the start of this prompt when it was last seen.
+    /// The tokens that followed this prompt's cached prefix when it was last computed.
     pub continuation: CachedContinuation,
-    follower: Option<Follower>,
-    /// The text that is searched. It holds the prompt and then the output. If there is a
-    /// continuation, that and the prompt's end again come between them.
+    tracker: Option<PredictionTracker>,
+    /// The text that is searched: the prompt and then the output. If there is a continuation, it is
+    /// placed between them, followed by a second copy of the prompt's end.
     text: Vec<u32>,
     /// These map the hash of one token, or of two, to the latest position after them, or to 0.
     after_token: Vec<u32>,
@@ -42,11 +43,11 @@ pub struct Drafter {
     /// This maps a position to the previous one whose pair has the same hash, or to 0.
     earlier: Vec<u32>,
     repeat: Option<Repeat>,
-    /// Each class has its count of right draft tokens and its count of all draft tokens.
+    /// For each class, the decayed counts of correct proposals and of all proposals.
     records: [(f32, f32); CLASSES.len()],
 }
 
-/// The text ends with the same `length` tokens as come before position `next`.
+/// A match: the text's last `length` tokens also occur just before position `next`.
 #[derive(Clone, Copy)]
 struct Repeat {
     next: usize,
@@ -55,7 +56,7 @@ struct Repeat {
 
 impl Drafter {
     pub fn new(prediction: &Arc<[u32]>) -> Self {
-        Self { follower: Follower::new(prediction), ..Self::default() }
+        Self { tracker: PredictionTracker::new(prediction), ..Self::default() }
     }
 
     /// This must be called after each new token. The first call indexes the prompt, and makes room
@@ -65,8 +66,8 @@ impl Drafter {
         if self.text.is_empty() {
             self.start(before, new_tokens);
         }
-        if let Some(follower) = &mut self.follower {
-            follower.observe(tokens);
+        if let Some(tracker) = &mut self.tracker {
+            tracker.observe(tokens);
         }
         self.text.push(token);
         for position in self.earlier.len()..self.text.len() {
@@ -77,33 +78,36 @@ impl Drafter {
         let continued = self.repeat.and_then(|Repeat { next, length }| {
             let right = token == self.text[next];
             let (hits, tries) = &mut self.records[class(length)];
-            *hits = *hits * MEMORY + f32::from(right);
-            *tries = *tries * MEMORY + 1.0;
+            *hits = *hits * DECAY + f32::from(right);
+            *tries = *tries * DECAY + 1.0;
             let goes_on = right && self.text[next + 1] != GAP;
             goes_on.then_some(Repeat { next: next + 1, length: length + 1 })
         });
         self.repeat = continued.or_else(|| self.search());
     }
 
-    /// How many tokens of the output have kept to its prediction.
+    /// How many tokens of the output have matched its prediction.
     pub fn followed(&self) -> usize {
-        self.follower.as_ref().map_or(0, |follower| follower.followed)
+        self.tracker.as_ref().map_or(0, |tracker| tracker.followed)
     }
 
-    /// Yields a draft token for each coming token, with the chance that it and all before it are right.
+    /// Yields draft tokens, each with the probability that it and all those before it are accepted.
     pub fn draft_tokens(&self) -> impl Iterator<Item = (u32, f32)> {
-        let repeated = self.repeat.map(|Repeat { next, length }| Lead {
+        let repeated = self.repeat.map(|Repeat { next, length }| Proposal {
             tokens: &self.text[next..],
             length,
             chance: None,
         });
-        let predicted = self.follower.as_ref().and_then(Follower::lead).filter(|lead| {
-            lead.chance.is_some() || repeated.as_ref().is_none_or(|it| it.length <= lead.length)
-        });
-        // A repeat that catches up with the text's end is a loop, but a prediction just ends.
+        let predicted =
+            self.tracker.as_ref().and_then(PredictionTracker::proposal).filter(|proposal| {
+                proposal.chance.is_some()
+                    || repeated.as_ref().is_none_or(|it| it.length <= proposal.length)
+            });
+        // A match that runs into the end of the text means that the output is looping, so its
+        // tokens are cycled. A prediction must not be cycled, so `GAP` is appended to it.
         let end = predicted.as_ref().map(|_| &GAP);
         predicted.or(repeated).into_iter().flat_map(
-            move |Lead { tokens, length, chance: known }| {
+            move |Proposal { tokens, length, chance: known }| {
                 let tokens = tokens.iter().chain(end).cycle().take_while(|&&token| token != GAP);
                 let most = if known.is_some() { MAX_PREDICTED_DRAFT } else { MAX_DRAFT };
                 tokens.zip(length..).take(most).scan(1.0, move |chance, (&token, length)| {
@@ -132,7 +136,7 @@ impl Drafter {
         self.records = CLASSES.map(|(_, chance)| (chance * PRIOR_WEIGHT, PRIOR_WEIGHT));
     }
 
-    /// Finds the longest repeat. Among equally long ones it takes the latest.
+    /// Finds the longest match, and the latest among equally long ones.
     fn search(&self) -> Option<Repeat> {
         let (single, pair) = self.slots(self.text.len());
         let earlier = |&next: &u32| Some(self.earlier[next as usize]);

@@ -1,34 +1,37 @@
-//! Keeps an output's place in its prediction, and finds the place again after an edit.
+//! Keeps an output aligned with its prediction, and realigns it after an edit, which is a place
+//! where the two differ.
 
 use std::sync::Arc;
 
-/// An edit is taken to replace at most this many tokens, and to write at most as many. A match that
-/// would end such an edit is near.
+/// An edit is assumed to remove at most this many tokens, and to insert at most as many. A match
+/// that could be the end of such an edit is called near.
 const EDIT_TOKENS: usize = 48;
-/// A near match is as good as one elsewhere that is longer by this much.
-const NEAR_CREDIT: usize = 3;
-/// It loses that credit once this many matches have led nowhere.
-const FALSE_LEADS: usize = 6;
-/// The output is back on its prediction after a near match of this many tokens, or a far one of that.
-const NEAR_PROOF: usize = 5;
-const FAR_PROOF: usize = 16;
-/// How many tokens are expected between two edits, until the output's own edits show otherwise.
+/// A near match ranks equal with a far match that is this many tokens longer.
+const NEAR_BONUS: usize = 3;
+/// Near matches lose that bonus after this many alignments have turned out wrong.
+const MAX_WRONG_ALIGNMENTS: usize = 6;
+/// An alignment is confirmed once this many tokens match, for a near and for a far match.
+const NEAR_CONFIRMATION: usize = 5;
+const FAR_CONFIRMATION: usize = 16;
+/// The initial estimate of the number of tokens between two edits. The output's own edits update
+/// it.
 const USUAL_RUN: f32 = 800.0;
 
-pub struct Follower {
+pub struct PredictionTracker {
     prediction: Arc<[u32]>,
     alignment: Option<Alignment>,
-    /// The position at which the output last left the prediction, and how many tokens ago that was.
-    left_at: usize,
+    /// The position in the prediction where the output last diverged, and how many tokens ago that
+    /// was.
+    diverged_at: usize,
     tokens_since: usize,
-    /// How many of its places have been wrong since then.
-    false_leads: usize,
+    /// How many unconfirmed alignments have turned out wrong since then.
+    wrong_alignments: usize,
     usual_run: f32,
-    /// How many tokens of the output have kept to the prediction.
+    /// How many tokens of the output have matched the prediction under a confirmed alignment.
     pub followed: usize,
 }
 
-/// The output ends with the same `length` tokens as come before position `next`.
+/// The output's last `length` tokens also occur in the prediction just before position `next`.
 #[derive(Clone, Copy)]
 struct Alignment {
     next: usize,
@@ -36,22 +39,22 @@ struct Alignment {
     is_near: bool,
 }
 
-/// Tokens that may come next, since the `length` tokens before them have just come.
-pub struct Lead<'a> {
+/// Tokens that may come next, because they followed a match of `length` tokens.
+pub struct Proposal<'a> {
     pub tokens: &'a [u32],
     pub length: usize,
-    /// The chance of each, if more is known than that length.
+    /// The acceptance probability of each token, if there is a better estimate than `length` gives.
     pub chance: Option<f32>,
 }
 
-impl Follower {
+impl PredictionTracker {
     pub fn new(prediction: &Arc<[u32]>) -> Option<Self> {
         (!prediction.is_empty()).then(|| Self {
             prediction: prediction.clone(),
             alignment: Some(Alignment { next: 0, length: 0, is_near: true }),
-            left_at: 0,
+            diverged_at: 0,
             tokens_since: 0,
-            false_leads: 0,
+            wrong_alignments: 0,
             usual_run: USUAL_RUN,
             followed: 0,
         })
@@ -63,54 +66,60 @@ impl Follower {
         match &mut self.alignment {
             Some(alignment) if self.prediction.get(alignment.next) == tokens.last() => {
                 (alignment.next, alignment.length) = (alignment.next + 1, alignment.length + 1);
-                self.followed += usize::from(alignment.is_proven());
+                self.followed += usize::from(alignment.is_confirmed());
                 return;
             }
-            Some(alignment) if alignment.is_proven() => {
+            Some(alignment) if alignment.is_confirmed() => {
                 self.usual_run = (self.usual_run + alignment.length as f32) / 2.0;
-                (self.left_at, self.tokens_since, self.false_leads) = (alignment.next, 0, 0);
+                (self.diverged_at, self.tokens_since, self.wrong_alignments) =
+                    (alignment.next, 0, 0);
             }
-            Some(_) => self.false_leads += 1,
+            Some(_) => self.wrong_alignments += 1,
             None => {}
         }
         self.alignment = self.search(tokens);
     }
 
-    pub fn lead(&self) -> Option<Lead<'_>> {
+    pub fn proposal(&self) -> Option<Proposal<'_>> {
         let alignment =
             self.alignment.filter(|alignment| alignment.next < self.prediction.len())?;
         let run = self.usual_run.max(alignment.length as f32);
-        Some(Lead {
+        Some(Proposal {
             tokens: &self.prediction[alignment.next..],
-            length: self.credit(alignment),
-            chance: alignment.is_proven().then(|| 1.0 - run.recip()),
+            length: self.score(alignment),
+            chance: alignment.is_confirmed().then(|| 1.0 - run.recip()),
         })
     }
 
-    /// Finds the best match of the end of `tokens`. Among equals it takes the first after the edit.
+    /// Finds the best match for the end of `tokens`. Ties go to the first match after the edit.
     fn search(&self, tokens: &[u32]) -> Option<Alignment> {
         let ends = (1..self.prediction.len())
             .filter(|&next| Some(&self.prediction[next - 1]) == tokens.last());
         let places = ends.map(|next| {
             let pairs = self.prediction[..next].iter().rev().zip(tokens.iter().rev());
-            let length = pairs.take(FAR_PROOF).take_while(|(one, other)| one == other).count();
+            let length =
+                pairs.take(FAR_CONFIRMATION).take_while(|(one, other)| one == other).count();
             let is_near = self.tokens_since <= EDIT_TOKENS
-                && (self.left_at + 1..=self.left_at + EDIT_TOKENS).contains(&next);
+                && (self.diverged_at + 1..=self.diverged_at + EDIT_TOKENS).contains(&next);
             Alignment { next, length, is_near }
         });
         places.max_by_key(|&alignment| {
-            (self.credit(alignment), self.left_at.wrapping_sub(alignment.next))
+            (self.score(alignment), self.diverged_at.wrapping_sub(alignment.next))
         })
     }
 
-    fn credit(&self, alignment: Alignment) -> usize {
+    fn score(&self, alignment: Alignment) -> usize {
         alignment.length
-            + if alignment.is_near && self.false_leads < FALSE_LEADS { NEAR_CREDIT } else { 0 }
+            + if alignment.is_near && self.wrong_alignments < MAX_WRONG_ALIGNMENTS {
+                NEAR_BONUS
+            } else {
+                0
+            }
     }
 }
 
 impl Alignment {
-    fn is_proven(self) -> bool {
-        self.length >= if self.is_near { NEAR_PROOF } else { FAR_PROOF }
+    fn is_confirmed(self) -> bool {
+        self.length >= if self.is_near { NEAR_CONFIRMATION } else { FAR_CONFIRMATION }
     }
 }

@@ -1,4 +1,4 @@
-//! What leaves the engine: each request's events, and the statistics.
+//! The engine's outputs: each request's events, and the statistics.
 
 pub mod metrics;
 pub mod prompt_scores;

@@ -28,7 +28,7 @@ impl PromptScores {
         self.known
     }
 
-    /// Adds the scores that the cache has for `prompt`, as far as they have enough alternatives.
+    /// Appends the cached scores of `prompt`, up to the first that has too few top alternatives.
     pub fn copy_from_cache(&mut self, pool: &PagePool, prompt: Prefix) {
         let top = self.top;
         let new = pool.scores(prompt).skip(1 + self.known.len()).map_while(|score| {
@@ -54,7 +54,7 @@ impl PromptScores {
         }));
     }
 
-    /// Reads the answers to the samples that [`Self::add_samples`] added.
+    /// Reads the results of the samples that [`Self::add_samples`] added.
     pub fn read(&mut self, samples: Range<usize>, outcome: &Outcome) -> Result<(), Error> {
         for pick in &outcome.picks[samples] {
             if pick.token.is_none() {

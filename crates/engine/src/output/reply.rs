@@ -6,8 +6,8 @@ use wingbeat_core::{Error, Event, Finish, Sink};
 
 use super::stats::{Meter, Stats};
 
-/// A reply holds a place in the engine's queue from submission until the last event. It sends
-/// exactly one last event, at the latest when it is dropped.
+/// A reply counts towards `max_requests` from submission until its final event. It sends exactly
+/// one final event, at the latest when it is dropped.
 pub struct Reply {
     /// This is `None` once the request has ended.
     sink: Option<Box<dyn Sink>>,
@@ -39,7 +39,7 @@ impl Reply {
         }
     }
 
-    /// Whether there is any point in computing more.
+    /// False once the request has ended or been cancelled.
     pub fn is_wanted(&self) -> bool {
         self.sink.as_ref().is_some_and(|sink| !sink.is_cancelled())
     }
@@ -68,7 +68,8 @@ impl Reply {
         if self.sink.is_none() {
             return;
         }
-        // Counting comes first, so a client that has its answer finds it counted and its place free.
+        // Count before sending, so that a client that has its answer also sees it in the metrics,
+        // and finds its queue slot free.
         self.count(&event);
         event.cached_tokens = self.cached_tokens;
         let mut ended = self.sink.take_if(|_| event.end.is_some());

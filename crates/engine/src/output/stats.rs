@@ -12,7 +12,7 @@ pub struct Stats {
     pub running: usize,
     /// The requests that have not started, or were preempted.
     pub queued: usize,
-    /// How many of those running or queued are in the editors' tier.
+    /// How many of the running and queued requests are in the editor tier.
     pub from_editors: usize,
     pub page_tokens: usize,
     pub pages: usize,
@@ -22,13 +22,13 @@ pub struct Stats {
     pub pages_cached: usize,
 
     pub steps: u64,
-    /// The steps that were scheduled while the editors' tier had a sequence.
+    /// The steps that were scheduled while the editor tier had a sequence.
     pub editor_steps: u64,
-    /// The rows of every kind that the device was given.
+    /// All rows given to the device: prefill, decode and draft tokens.
     pub computed_tokens: u64,
-    /// The tokens of the prompts that are done. These are the prefix cache's queries.
+    /// The tokens of the prompts whose prefill has finished. They count as prefix cache queries.
     pub prompt_tokens: u64,
-    /// The part of `prompt_tokens` that came from the cache. These are its hits.
+    /// The part of `prompt_tokens` that came from the prefix cache. They count as hits.
     pub cached_tokens: u64,
     pub generated_tokens: u64,
     pub drafted_tokens: u64,
@@ -39,7 +39,8 @@ pub struct Stats {
     /// The time from a request's submission to its first step.
     pub queue_time: Histogram,
     pub time_to_first_token: Histogram,
-    /// Tokens that arrive together share the time since the one before them.
+    /// When one step yields several tokens, the time since the previous token is divided among
+    /// them.
     pub inter_token_latency: Histogram,
 }
 
@@ -68,7 +69,7 @@ impl Finished {
 /// A histogram of durations, in seconds.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Histogram {
-    /// The count and the sum of each bucket alone. The last bucket has no upper bound.
+    /// Each bucket's own count and sum (not cumulative). The last bucket has no upper bound.
     buckets: [(u64, f64); Histogram::BOUNDS.len() + 1],
 }
 
@@ -93,8 +94,8 @@ impl Histogram {
         self.buckets.iter().map(|(_, sum)| sum).sum()
     }
 
-    /// What has been added since `earlier`, as (value, how many times). Observing these brings
-    /// another histogram with the same bounds to the same counts and sum.
+    /// The observations added since `earlier`, as (value, count) pairs. Replaying them into another
+    /// histogram with the same bounds gives it the same counts and sum.
     pub fn since(&self, earlier: &Self) -> impl Iterator<Item = (f64, u64)> + use<> {
         let pairs = self.buckets.into_iter().zip(earlier.buckets);
         pairs.filter(|(now, then)| now.0 > then.0).map(|(now, then)| {
@@ -103,7 +104,7 @@ impl Histogram {
         })
     }
 
-    /// Adds `count` equal parts of `total`.
+    /// Records `count` observations of `total / count` each.
     pub(crate) fn observe(&mut self, total: Duration, count: usize) {
         let each = total.as_secs_f64() / count as f64;
         let bucket = &mut self.buckets[Self::BOUNDS.partition_point(|&bound| bound < each)];
@@ -112,7 +113,7 @@ impl Histogram {
     }
 }
 
-/// The one copy of the statistics. It is locked only to add to them or to copy them.
+/// A shared handle to the statistics. The lock is held only to update or copy them.
 #[derive(Clone, Default)]
 pub(crate) struct Meter(Arc<Mutex<Stats>>);
 
@@ -123,7 +124,7 @@ impl Meter {
 }
 
 impl Stats {
-    /// The scheduler's log line. Rates and shares are of the time since `earlier`.
+    /// The periodic log line. Its rates and percentages cover the time since `earlier`.
     pub(crate) fn summary(&self, earlier: &Self, elapsed: Duration) -> String {
         let added = |total: fn(&Self) -> u64| (total(self) - total(earlier)) as f64;
         let share = |part: f64, whole: f64| match whole > 0.0 {

@@ -1,8 +1,9 @@
-//! Finds the words that a text ends with, in a time that hardly grows with their number.
+//! Finds which of a set of token sequences ("words") are suffixes of a text. Lookups use binary
+//! search, so their time hardly grows with the number of words.
 
 #[derive(Default)]
 pub struct Endings<T> {
-    /// Each word is stored backwards beside its value, and the list is sorted by those words.
+    /// Each word is stored reversed, with its value. The list is sorted by the reversed words.
     sorted: Vec<(Vec<u32>, T)>,
 }
 

@@ -1,4 +1,5 @@
-//! What a request's settings make of the tokens so far: how to pick the next, and when to stop.
+//! A request's sampling state. It turns the sampling settings and the tokens so far into
+//! instructions for picking the next token, and decides when to stop.
 
 mod endings;
 mod opening;
@@ -16,7 +17,7 @@ use stops::Stops;
 use wingbeat_core::{Error, Finish, Logprobs, MAX_BEAM_WIDTH, ValidRequest, random_bits};
 use wingbeat_device::{Draw, Outcome, Override, Pick, Picked, Report, Sample, Step, masked_tokens};
 
-/// Beam search ranks this many next tokens of each beam for each unit of its width.
+/// Beam search ranks `CANDIDATES_PER_BEAM * width` next tokens for each beam.
 const CANDIDATES_PER_BEAM: usize = 2;
 const _: () = assert!(CANDIDATES_PER_BEAM * MAX_BEAM_WIDTH <= Report::MAX_TOP);
 
@@ -25,7 +26,7 @@ pub struct SamplingState {
     request: Arc<ValidRequest>,
     vocab_size: usize,
     penalties: Penalties,
-    /// This is `None` once the output is free.
+    /// This is `None` once the opening no longer constrains the output.
     opening: Option<Opening>,
     stops: Arc<Stops>,
     /// The request's top-p, after its decay so far.
@@ -44,7 +45,7 @@ impl SamplingState {
         }
     }
 
-    /// Whether the next sample cannot be described until the token before it is known.
+    /// Whether the host must know the previous token before it can build the next sample.
     pub fn needs_last_token(&self) -> bool {
         self.opening.is_some()
             || self.request.sampling.top_p_decay.is_some()
@@ -56,15 +57,15 @@ impl SamplingState {
         self.opening.as_ref().map_or(&[], Opening::likely_start)
     }
 
-    /// The draft that its opening makes of `draft tokens`.
-    pub fn steer<G>(&self, draft_tokens: G) -> impl Iterator<Item = (u32, f32)> + use<G>
+    /// Applies the request's opening, if any, to `draft_tokens`. See [`opening::constrain_draft`].
+    pub fn constrain_draft<G>(&self, draft_tokens: G) -> impl Iterator<Item = (u32, f32)> + use<G>
     where
         G: Iterator<Item = (u32, f32)>,
     {
-        opening::steer(self.opening.clone(), draft_tokens)
+        opening::constrain_draft(self.opening.clone(), draft_tokens)
     }
 
-    /// Takes note of one more token of output.
+    /// Updates the state with one more output token.
     pub fn push(&mut self, token: u32) {
         let sampling = &self.request.sampling;
         if let Some(decay) = &sampling.top_p_decay {
@@ -77,10 +78,11 @@ impl SamplingState {
         self.opening.take_if(|opening| opening.push(token) && !opening.is_active());
     }
 
-    /// Adds the sample that picks the token at `position` from `row`, and one for the row of each
-    /// draft token in `draft`, exactly as if the draft tokens before it had been generated. It leaves `tokens`
-    /// as they were. Unless [`Self::needs_last_token`], they may lack the one before `position`.
-    /// Under a grammar, `masks` has one for each sample.
+    /// Adds the sample that picks the token at `position` from `row`. It also adds a sample for the
+    /// row of each token in `draft`, exactly as if the draft tokens before it had been generated.
+    ///
+    /// `tokens` is restored before this returns. It may lack the token before `position`, unless
+    /// [`Self::needs_last_token`] is true. Under a grammar, `masks` has one mask for each sample.
     pub fn add_samples(
         &mut self,
         tokens: &mut Vec<u32>,
@@ -113,12 +115,12 @@ impl SamplingState {
         draft.iter().for_each(|&draft_token| self.penalties.pop(draft_token));
     }
 
-    /// Why the output ends with the last of `tokens`, if it does.
+    /// The finish reason, if the output ends with the last of `tokens`.
     pub fn finish(&self, tokens: &[u32]) -> Option<Finish> {
         self.stops.finish(tokens)
     }
 
-    /// Why the device had no token to put after `tokens`.
+    /// The error to report when the device could not pick any token to follow `tokens`.
     pub fn explain_no_token(&self, tokens: &[u32]) -> Error {
         let position = tokens.len();
         let is_free = self.opening.is_none() && self.request.grammar.is_none();

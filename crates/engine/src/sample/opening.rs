@@ -1,4 +1,5 @@
-//! Limits the first tokens of an output to those that a request's `opening` allows.
+//! Constrains the first tokens of an output to those that the request's `opening` allows. Token
+//! healing uses this to make the model regenerate the text that was removed from the prompt's end.
 
 use std::sync::Arc;
 
@@ -7,11 +8,11 @@ use wingbeat_device::write_mask;
 
 use crate::draft::MAX_DRAFT;
 
-/// A state machine over tokens. A clone shares the transitions, so it is a cheap snapshot.
+/// A state machine over tokens. Cloning is cheap, since clones share the transitions.
 #[derive(Clone)]
 pub struct Opening {
     machine: Arc<Machine>,
-    /// This is `None` once the output is free.
+    /// This is `None` once the output is unconstrained.
     state: Option<u32>,
 }
 
@@ -22,7 +23,7 @@ struct Machine {
 }
 
 impl Opening {
-    /// Gives `None` if the output is free from the start.
+    /// Returns `None` if the output is unconstrained from the start.
     pub fn new(opening: &[Transition]) -> Option<Self> {
         let mut transitions = opening.to_vec();
         transitions.sort_by_key(|edge| (edge.from, edge.token));
@@ -61,7 +62,7 @@ impl Opening {
         write_mask(self.edges().iter().map(|edge| edge.token), masks);
     }
 
-    /// Returns whether the token could come next.
+    /// Advances by one token, and returns whether that token was allowed.
     pub fn push(&mut self, token: u32) -> bool {
         let next = self.edges().iter().find(|edge| edge.token == token).map(|edge| edge.to);
         next.map(|state| self.enter(state)).is_some() || !self.is_active()
@@ -73,9 +74,10 @@ impl Opening {
     }
 }
 
-/// Makes a draft of `draft tokens`, each of which comes with its chance. Forced tokens take their place,
-/// and are certain. The draft tokens are given up at the first that is wrong or is not allowed.
-pub fn steer(
+/// Applies an opening to `draft_tokens`, each of which comes with its chance of acceptance. Where
+/// the opening allows only one token, that token is drafted instead and counts as certain. The
+/// remaining draft tokens are dropped after one that differs from a forced token or is not allowed.
+pub fn constrain_draft(
     mut opening: Option<Opening>,
     draft_tokens: impl Iterator<Item = (u32, f32)>,
 ) -> impl Iterator<Item = (u32, f32)> {

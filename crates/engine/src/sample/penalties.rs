@@ -1,4 +1,4 @@
-//! Penalties, biases and bans: what a request does to single tokens' logits.
+//! Penalties, logit biases and bans: a request's adjustments to the logits of individual tokens.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -9,27 +9,28 @@ use wingbeat_device::{Adjustment, Step};
 
 use super::endings::Endings;
 
-/// It is kept up to date token by token, so that no step rereads the context.
+/// This is updated incrementally with each token, so that no step has to reread the context.
 #[derive(Clone)]
 pub struct Penalties {
     request: Arc<ValidRequest>,
     bans: Arc<Bans>,
-    /// There is an entry for each token that is penalised or biased, or may be banned. It applies
-    /// only the bans that hold at every position.
+    /// One entry for each token that is penalised or biased, or may be banned. Only the bans that
+    /// hold at every position are applied here.
     adjustments: Vec<Adjustment>,
-    /// What each entry of `adjustments` was worked out from.
+    /// The counts and settings from which each entry of `adjustments` is computed.
     uses: Vec<Uses>,
     /// Each token's index in `adjustments` and `uses`.
     entries: HashMap<u32, usize>,
-    /// Room for one row's overrides, which is kept so that a step allocates nothing.
+    /// A buffer for one row's overrides. It is reused so that a step allocates nothing.
     overrides: Vec<Adjustment>,
 }
 
-/// The copy of a sequence's adjustments in a step, which all of its samples there start from.
+/// The copy of a sequence's adjustments in a step. All of the sequence's samples in that step share
+/// it, and differ from it only by their overrides.
 pub struct SharedList {
-    /// It has the entries in their order.
+    /// The copy's range in `Step::adjustments`. It has the same order as `Penalties::adjustments`.
     pub range: Range<usize>,
-    /// How many tokens had been counted when it was made.
+    /// The sequence's length when the copy was made.
     counted: usize,
     bans_end_tokens: bool,
 }
@@ -37,7 +38,7 @@ pub struct SharedList {
 /// The bans that hold only at some positions.
 #[derive(Default)]
 struct Bans {
-    /// Each bad word of several tokens is listed without its last token, with that token's entry.
+    /// Maps each multi-token bad word, without its last token, to that last token's entry.
     bad_words: Endings<usize>,
     /// The entries of the tokens that `min_tokens` bans.
     end_tokens: Vec<usize>,
@@ -77,7 +78,7 @@ impl Penalties {
         penalties
     }
 
-    /// It also gives an entry to each token that may be banned.
+    /// Builds the index of bans, and creates an entry for each token that may be banned.
     fn index_bans(&mut self, request: &Request, vocab_size: usize) -> Bans {
         let mut bad_words = Vec::new();
         for (&last, start) in request.bad_words.iter().filter_map(|word| word.split_last()) {
@@ -104,14 +105,15 @@ impl Penalties {
         }
     }
 
-    /// Takes back a token that was pushed.
+    /// Undoes a `push` of this token.
     pub fn pop(&mut self, token: u32) {
         if self.count_output() {
             self.update(token, |uses| uses.in_output -= 1);
         }
     }
 
-    /// Adds to the step the adjustments for the token at `position`, less the bans of bad words.
+    /// Copies the adjustments for the token at `position` into the step. Bans from multi-token bad
+    /// words are left to [`Self::overrides`].
     pub fn share(&self, tokens: &[u32], position: usize, step: &mut Step) -> SharedList {
         let (first, bans_end_tokens) = (step.adjustments.len(), self.is_too_short(position));
         step.adjustments.extend_from_slice(&self.adjustments);
@@ -121,15 +123,16 @@ impl Penalties {
         SharedList { range: first..step.adjustments.len(), counted: tokens.len(), bans_end_tokens }
     }
 
-    /// Starts a new list where `min_tokens` is reached, since the end tokens may be thousands.
+    /// Starts a new shared list once `min_tokens` is reached. Lifting the bans with overrides
+    /// instead could take thousands of them for each row, one for each end token.
     pub fn renew(&self, shared: &mut SharedList, tokens: &[u32], position: usize, step: &mut Step) {
         if shared.bans_end_tokens && !self.is_too_short(position) {
             *shared = self.share(tokens, position, step);
         }
     }
 
-    /// How the adjustments after `tokens` differ from the shared ones, in order of token. If all of
-    /// `allowed` are banned, none of them is.
+    /// The adjustments after `tokens` that differ from the shared list, sorted by token. If every
+    /// token in `allowed` is banned, those bans are lifted.
     pub fn overrides(
         &mut self,
         shared: &SharedList,
@@ -141,10 +144,11 @@ impl Penalties {
         overrides.clear();
         let ban = |entry: usize| Adjustment { add: f32::NEG_INFINITY, ..self.adjustments[entry] };
         overrides.extend(self.bans.bad_words.of(tokens).map(|&entry| ban(entry)));
-        // A drafted end token loses its ban here, but no row after such a draft token is ever used.
+        // This overrides the ban on a drafted end token. That is harmless, because such a draft
+        // token is rejected and the rows after it are discarded.
         let draft_tokens = tokens[shared.counted..].iter().filter(|_| self.count_output());
         overrides.extend(draft_tokens.map(|token| self.adjustments[self.entries[token]]));
-        // A ban sorts first, so it is the entry that a token keeps.
+        // Bans sort first, so deduplication keeps a token's ban over its other entries.
         overrides.sort_unstable_by(|a, b| a.token.cmp(&b.token).then(a.add.total_cmp(&b.add)));
         overrides.dedup_by_key(|each| each.token);
 
@@ -154,7 +158,7 @@ impl Penalties {
             own.map(|at| &overrides[at]).or_else(listed).is_some_and(|each| each.add.is_infinite())
         };
         if allowed.clone().next().is_some() && allowed.clone().all(is_banned) {
-            // No other token can be picked, so no other needs its override.
+            // Only the allowed tokens can be picked, so the other overrides are not needed.
             overrides.clear();
             overrides.extend(allowed.map(|token| {
                 self.adjustment(token, Uses { banned: false, ..self.uses[self.entries[&token]] })
@@ -164,8 +168,10 @@ impl Penalties {
         &self.overrides
     }
 
-    /// Appends a sample's `if_input`: what a token's adjustment becomes if it is the one not yet
-    /// read. The last entry serves every token that would get the same, as a prompt's tokens do.
+    /// Appends a sample's `if_input` list, for use when the row's input token is still on the
+    /// device. It gives the adjustment that each token would have if it were that input. The last
+    /// entry is the default. Tokens whose adjustment would equal it, such as those that occur only
+    /// in the prompt, are omitted.
     pub fn count_unread_token(&self, shared: &SharedList, step: &mut Step) {
         if !self.count_output() {
             return;
@@ -210,8 +216,8 @@ impl Penalties {
             || sampling.frequency_penalty != 0.0
     }
 
-    /// Changes a token's uses and returns its entry. The adjustment is worked out afresh, so that
-    /// taking a token back restores it to the bit.
+    /// Changes a token's counts and returns its entry. The adjustment is recomputed from scratch,
+    /// so that `pop` restores it bit for bit.
     fn update(&mut self, token: u32, change: impl FnOnce(&mut Uses)) -> usize {
         let entry = *self.entries.entry(token).or_insert_with(|| {
             self.adjustments.push(Adjustment { token, repeated: false, add: 0.0 });

@@ -20,7 +20,7 @@ impl Stops {
         }
     }
 
-    /// Why the output ends with the last of `tokens`, if it does.
+    /// The finish reason, if the output ends with the last of `tokens`.
     pub fn finish(&self, tokens: &[u32]) -> Option<Finish> {
         if tokens.last().is_some_and(|token| self.end_tokens.contains(token)) {
             Some(Finish::EndToken)

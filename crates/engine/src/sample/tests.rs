@@ -1,4 +1,5 @@
-//! What a sequence's samples cost a step. The engine's own tests hold what they mean.
+//! Tests how much data a sequence's samples add to a step. The engine's main tests check their
+//! results.
 
 use wingbeat_core::{Bounds, Request, Sampling};
 
@@ -7,7 +8,7 @@ use super::*;
 const PROMPT: usize = 2000;
 const END_TOKENS: usize = 500;
 
-/// The state after a prompt of different tokens and `output`, with all of those tokens.
+/// The sampling state and the tokens after a prompt of distinct tokens followed by `output`.
 fn after(output: &[u32], min_tokens: usize) -> (SamplingState, Vec<u32>) {
     let bounds = Bounds { vocab_size: 4000, context_length: 4000 };
     let request = Request {

@@ -1,4 +1,5 @@
-//! Decides who gets pages: it admits waiting prompts, and preempts for those that rank higher.
+//! Admission control: allocates pages to waiting prompts, and preempts running sequences to make
+//! room for higher-ranked ones.
 
 use wingbeat_device::Step;
 
@@ -6,29 +7,29 @@ use super::Scheduler;
 use super::shares::Share;
 use crate::sequence::Sequence;
 
-/// After this many sequences have chosen to wait for another, a step looks at no more newcomers.
+/// A step admits no more sequences once this many are waiting for another to compute their prefix.
 const MAX_FOLLOWERS: usize = 64;
-/// A sequence that has started keeps its own copy of its tokens, and indexes them. Sequences that
-/// share pages could so fill the host's memory. No more start once they have this many tokens for
-/// each one in the pool, or `LEAST_STARTED_TOKENS` if that is more.
+/// A sequence that has started keeps its own copy of its tokens and an n-gram index of them, so
+/// many sequences that share pages could exhaust host memory. No more sequences start once the
+/// started ones total this many times the pool's tokens, or `LEAST_STARTED_TOKENS` if that is more.
 const STARTED_TOKENS_PER_POOL_TOKEN: usize = 4;
 const LEAST_STARTED_TOKENS: usize = 1 << 22;
-/// A client's first sequence starts even so, if it has at most this many tokens.
+/// A client's first sequence is exempt from that limit if it has at most this many tokens.
 const ALWAYS_STARTED_TOKENS: usize = 1 << 14;
 
-/// What admission has found so far in one step.
+/// The state of admission while one step is being scheduled.
 #[derive(Default)]
 pub(super) struct Admission {
-    /// Whether a sequence without pages may still get some. Once one finds none, no sequence
-    /// behind it may take any, so that a large one is not kept out for ever.
+    /// Whether a sequence without pages may still be admitted. Once one sequence fails to get
+    /// pages, none behind it is admitted, so that a large one does not starve.
     pub open: bool,
     /// How many sequences have pages.
     running: usize,
-    /// How many sequences are waiting for another to compute their tokens.
+    /// How many sequences are waiting for another sequence to compute a shared prefix.
     followers: usize,
-    /// The tokens of the sequences that have ever had pages.
+    /// The total length of the sequences that have ever had pages.
     started_tokens: usize,
-    /// The indices of the sequences that have rows in flight.
+    /// The indices of the sequences that have rows in flight. Others may wait for their prefixes.
     pub leaders: Vec<usize>,
 }
 
@@ -93,8 +94,9 @@ impl Scheduler {
                 || sequence.table.is_protected)
     }
 
-    /// Whether another sequence is computing the tokens that this one needs from `position` on.
-    /// One of a later tier does not count, since it would set the pace.
+    /// Whether another sequence is already computing the tokens that this one needs from `position`
+    /// on. A sequence in a lower-priority tier is ignored, since waiting for it would slow this one
+    /// down to that tier's rate.
     fn has_leader(&self, index: usize, position: usize) -> bool {
         let sequence = &self.sequences[index];
         self.admission.leaders.iter().map(|&leader| &self.sequences[leader]).any(|leader| {
@@ -103,15 +105,16 @@ impl Scheduler {
         })
     }
 
-    /// Gives the sequence at `index` pages for all of its tokens, from those that it displaces if
-    /// need be. The first `reused` tokens are cached.
+    /// Allocates pages for all tokens of the sequence at `index`, preempting others if necessary.
+    /// Its first `reused` tokens are cached.
     fn find_pages(&mut self, index: usize, reused: usize, step: &mut Step) -> bool {
         let (scheduling, had_pages) =
             (self.sequences[index].scheduling, self.sequences[index].has_pages());
         self.admission.running -= usize::from(had_pages);
         let is_victim =
-            |other: &Sequence| other.has_pages() && scheduling.displaces(&other.scheduling);
-        // A page is left for each running sequence, or admitting would soon mean preempting.
+            |other: &Sequence| other.has_pages() && scheduling.may_preempt(&other.scheduling);
+        // Keep one page spare for each running sequence, or this admission would soon cause a
+        // preemption.
         let spare = match had_pages {
             true => 0,
             false => {
@@ -144,8 +147,9 @@ impl Scheduler {
         self.pool.grow(&mut sequence.table, length)
     }
 
-    /// Takes pages from the sequences ranked last until the one at `index` has room, or is itself
-    /// the last. Beside a step in flight it does nothing, because that step may yet free pages.
+    /// Preempts the lowest-ranked sequences until the one at `index` has room for its next token.
+    /// If none is left, it preempts that sequence itself and returns false. It does nothing while a
+    /// step is in flight, because that step may still free pages.
     pub(super) fn preempt_for(&mut self, index: usize) -> bool {
         if self.steps_in_flight() > 0 {
             return false;
@@ -167,7 +171,7 @@ impl Scheduler {
 
     fn preempt(&mut self, victim: usize) {
         let sequence = &mut self.sequences[victim];
-        sequence.give_up_pages(&mut self.pool, self.prefix_cache || sequence.is_beam());
+        sequence.release_pages(&mut self.pool, self.prefix_cache || sequence.is_beam());
         self.admission.running -= 1;
         self.meter.lock().preemptions += 1;
     }

@@ -1,8 +1,8 @@
-//! Decides what each step computes. It knows no device and no clock.
+//! The scheduler decides what each step computes. It depends on neither the device nor wall time.
 //!
-//! Tier by tier, every sequence in decode gets its row first, and prefill takes the rest in chunks.
-//! Both go in the order of `rank`, which `queue` keeps. `shares` decides how many rows a tier has,
-//! and `admission` who has pages.
+//! Priority tiers are served in order. Within a tier, every decoding sequence gets its row first,
+//! and chunked prefill fills the rest. `rank` defines the order of sequences and `queue` maintains
+//! it. `shares` decides how many rows each tier gets, and `admission` which sequences get pages.
 
 mod admission;
 mod grammars;
@@ -27,11 +27,13 @@ use crate::output::stats::Meter;
 use crate::sequence::{CommitResult, Sequence};
 use crate::worker::masks::MaskThreads;
 
-/// While prompts wait, draft tokens get only one in this many of the spare rows.
+/// While prompts are waiting, draft tokens get only `1 / DRAFT_SHARE_BESIDE_PREFILL` of the spare
+/// rows.
 const DRAFT_SHARE_BESIDE_PREFILL: usize = 8;
-/// However many are decoding, a prompt that outranks them gets one in this many of a step's rows.
+/// A prompt gets at least `1 / PREFILL_SHARE` of a step's rows, however many lower-ranked sequences
+/// are decoding.
 const PREFILL_SHARE: usize = 8;
-/// The pages that editors have left in the cache are kept from others for this many steps.
+/// Protected cache entries lose their protection this many steps after the last editor request.
 const PROTECTION_STEPS: u64 = 4096;
 
 pub struct Scheduler {
@@ -40,26 +42,29 @@ pub struct Scheduler {
     pool: PagePool,
     /// The queued and the running sequences, sorted by rank.
     sequences: Vec<Sequence>,
-    /// These come after the sequences, whose work must be interrupted before it is waited for.
+    /// This must be declared after `sequences`. Dropping the sequences interrupts their mask
+    /// computations, and dropping the threads then waits for them.
     pub mask_threads: MaskThreads,
     clocks: BTreeMap<Tier, FairClock>,
     arrivals: u64,
-    /// Steps are numbered from 0: these are the next to schedule, and the next to commit.
+    /// Steps are numbered from 0. These are the next step to schedule and the next to commit.
     scheduled_steps: u64,
     committed_steps: u64,
-    /// The latest step that was scheduled while an editor's request was there.
+    /// The latest step that was scheduled while an editor request was present.
     last_editor_step: Option<u64>,
-    /// The latest step that was kept short for a suggestion, and the count of `arrivals` then.
+    /// The latest step that was kept short for a keystroke, and the value of `arrivals` at that
+    /// time.
     last_keystroke: Option<(u64, u64)>,
-    /// Whether the last step left a sequence without pages that it may take from others.
+    /// Whether the last step left a sequence short of pages that it may get by preempting others.
     short_of_pages: bool,
-    /// The first sequence that claims pages. Those that it displaces sit the step out.
+    /// The first sequence that is waiting to preempt others. The sequences that it may preempt are
+    /// not scheduled in this step.
     claim: Option<SchedulingState>,
     admission: Admission,
     /// This is scratch space for counting clients.
     clients: FnvHashSet<u64>,
-    /// How many steps a tier may be passed over.
-    pub patience: usize,
+    /// How many steps a tier may go without progress before its first sequence is promoted.
+    pub starvation_steps: usize,
     meter: Meter,
 }
 
@@ -81,7 +86,7 @@ impl Scheduler {
             claim: None,
             admission: Admission::default(),
             clients: FnvHashSet::default(),
-            patience: queue::PATIENCE_STEPS,
+            starvation_steps: queue::STARVATION_STEPS,
             meter,
         };
         scheduler.sweep();
@@ -92,7 +97,7 @@ impl Scheduler {
         self.sequences.is_empty()
     }
 
-    /// Whether sequences sat out the last step so that another could take their pages.
+    /// Whether sequences were left out of the last step so that another could preempt them.
     pub fn has_claim(&self) -> bool {
         self.claim.is_some()
     }
@@ -101,7 +106,7 @@ impl Scheduler {
         Some(self.sequences.first()?.scheduling.rank.tier)
     }
 
-    /// Keeps the next steps as short as if an editor were waiting here.
+    /// Keeps the next steps as short as if this model had just served an editor request.
     pub fn expect_keystrokes(&mut self) {
         self.last_editor_step = Some(self.scheduled_steps);
     }
@@ -115,11 +120,14 @@ impl Scheduler {
         self.sweep();
     }
 
-    /// Whether the next step can be chosen before the one in flight is read. A sequence that
-    /// sits out every other step runs at half speed, so only one with a grammar does, for others' sake.
+    /// Whether the next step can be scheduled before the result of the one in flight is read.
+    ///
+    /// A sequence that needs its last token on the host would miss every other step and run at half
+    /// speed, so it normally prevents this. A sequence with a grammar does not: it skips steps
+    /// instead, so that the other sequences keep their overlap.
     pub fn can_run_ahead(&self) -> bool {
         let mut tiers = std::iter::successors(self.tier_from(0), |tier| self.tier_from(tier.end));
-        // Pages are only taken from a sequence while it is in no step.
+        // A sequence can only be preempted while it has no step in flight.
         !self.short_of_pages
             && !self.sequences.iter().all(Sequence::has_grammar)
             && !tiers.any(|tier| {
@@ -157,7 +165,7 @@ impl Scheduler {
         self.measure_pool();
     }
 
-    /// Takes the outcome of the oldest step in flight.
+    /// Applies the outcome of the oldest step in flight.
     pub fn commit(&mut self, outcome: &Outcome) {
         let number = self.committed_steps;
         self.committed_steps += 1;
@@ -175,23 +183,24 @@ impl Scheduler {
         self.demote();
     }
 
-    /// Ends the requests of the step just scheduled, which never started.
+    /// Fails the requests in the step that was just scheduled, because it could not be launched.
     pub fn fail_newest_step(&mut self, error: &Error) {
         self.scheduled_steps -= 1;
         let number = self.scheduled_steps;
         self.fail(error, |sequence| sequence.is_in_step(number));
     }
 
-    /// Ends the requests of the oldest step in flight, which has no outcome to commit. Only
-    /// committed rows are cached, so nothing of the step remains.
+    /// Fails the requests in the oldest step in flight, because it produced no outcome. Only
+    /// committed rows are cached, so the step leaves nothing in the prefix cache.
     pub fn fail_oldest_step(&mut self, error: &Error) {
         let number = self.committed_steps;
         self.committed_steps += 1;
         self.fail(error, |sequence| sequence.is_in_step(number));
     }
 
-    /// Ends every request and forgets the cache. It relies on none of the scheduler's state.
-    pub fn start_over(&mut self, error: &Error) {
+    /// Fails every request and empties the cache. This works even if a panic has left the
+    /// scheduler's state inconsistent.
+    pub fn reset(&mut self, error: &Error) {
         let fresh = Self::new(self.capacity, self.prefix_cache, self.meter.clone());
         for mut sequence in std::mem::replace(self, fresh).sequences {
             sequence.end(Err(error.clone()));
@@ -205,12 +214,14 @@ impl Scheduler {
         self.schedule_decode(tier.clone(), share.limit, step);
         let waiting = self.count_clients(tier.clone(), |each| !each.is_in_step(number));
         self.schedule_prefill(tier.clone(), &mut share, step);
-        // Decode rows count too, or cached keystrokes could pass a waiting prompt almost for ever.
+        // Decode rows advance the clock too. Otherwise a stream of fully cached keystrokes could
+        // overtake a waiting prompt almost indefinitely.
         let clock = self.clocks.entry(self.sequences[tier.start].scheduling.rank.tier).or_default();
         clock.advance(step.rows() - taken, waiting);
     }
 
-    /// Gives each decoding sequence its row and its draft tokens. If pages run out, nobody is admitted.
+    /// Gives each decoding sequence its row and its draft tokens. If pages run out, no new sequence
+    /// is admitted in this step.
     fn schedule_decode(&mut self, tier: Range<usize>, limit: usize, step: &mut Step) {
         let rows = limit - step.rows();
         let mut budget = self.draft_budget(tier.clone(), rows);
@@ -224,9 +235,10 @@ impl Scheduler {
             if !decoding && sequence.rows_wanted() > 0 {
                 most_rows = limit - rows.div_ceil(PREFILL_SHARE).min(rows - 1);
             }
-            // A prompt has its pages, but takes window pages as it goes, so it may have to preempt too.
+            // A prompt gets all its KV pages on admission, but allocates window pages as it
+            // advances, so it may need to preempt too.
             let is_prompt = !decoding && sequence.has_pages() && sequence.rows_wanted() > 0;
-            if !(is_prompt || decoding && step.rows() < most_rows) || self.sits_out(index) {
+            if !(is_prompt || decoding && step.rows() < most_rows) || self.is_held_back(index) {
                 continue;
             }
             if !self.grow(index) {
@@ -252,7 +264,7 @@ impl Scheduler {
                 break;
             }
             if !self.sequences[index].wants_prefill(number)
-                || self.sits_out(index)
+                || self.is_held_back(index)
                 || !self.admit(index, share, step)
             {
                 continue;
@@ -260,7 +272,7 @@ impl Scheduler {
             let sequence = &mut self.sequences[index];
             let most = share.rows_for(sequence, step.rows());
             let (start, wanted) = (sequence.scheduled(), sequence.rows_wanted().min(most));
-            let rows = self.pool.reach(&mut sequence.table, start + wanted) - start;
+            let rows = self.pool.allocate_windows(&mut sequence.table, start + wanted) - start;
             if rows == 0 {
                 continue;
             }
@@ -270,10 +282,10 @@ impl Scheduler {
         }
     }
 
-    fn sits_out(&self, index: usize) -> bool {
+    fn is_held_back(&self, index: usize) -> bool {
         let sequence = &self.sequences[index];
         sequence.awaits_masks()
-            || self.claim.is_some_and(|claim| claim.displaces(&sequence.scheduling))
+            || self.claim.is_some_and(|claim| claim.may_preempt(&sequence.scheduling))
     }
 
     /// The budget for the draft tokens of a tier that may have `rows` rows.
@@ -297,7 +309,7 @@ impl Scheduler {
     fn sweep(&mut self) {
         for mut sequence in self.sequences.extract_if(.., |sequence| sequence.done) {
             let keep_cached = self.prefix_cache || sequence.is_beam();
-            sequence.give_up_pages(&mut self.pool, keep_cached);
+            sequence.release_pages(&mut self.pool, keep_cached);
         }
         self.forget_idle_clocks();
         self.measure_pool();

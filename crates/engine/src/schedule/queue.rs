@@ -1,4 +1,4 @@
-//! Gives each sequence its place in the order, and promotes those that would starve there.
+//! Keeps the sequences sorted by rank, and promotes those that would otherwise starve.
 
 use std::ops::Range;
 
@@ -7,17 +7,18 @@ use super::rank::{Rank, Tier, after_rows};
 use crate::cache::common_length;
 use crate::sequence::Sequence;
 
-/// A tier's first sequence is promoted once better tiers have had this many steps and it none.
-pub(super) const PATIENCE_STEPS: usize = 512;
+/// A tier's first sequence is promoted after making no progress for this many steps.
+pub(super) const STARVATION_STEPS: usize = 512;
 /// It then stays promoted until it has this many more tokens.
 const PROMOTED_TOKENS: usize = 32;
 
 impl Scheduler {
-    /// A sequence ranks behind the prompts and outputs of its client's earlier ones, so that a wide
-    /// request has no more claim on the device than its parts sent in turn.
+    /// Queues a new sequence. It ranks behind the prompts and outputs of its client's earlier
+    /// sequences, so that a request with many sequences gets no more of the device than the same
+    /// sequences sent one after another.
     pub fn add(&mut self, mut sequence: Sequence) {
         if !self.prefix_cache {
-            // With a salt of its own, it shares pages only among its beams.
+            // A unique salt means that it shares pages only with its own beams.
             sequence.set_salt(&self.arrivals.to_le_bytes());
         }
         sequence.recall_continuation(&self.pool);
@@ -43,25 +44,25 @@ impl Scheduler {
         self.sequences.insert(at, sequence);
     }
 
-    /// The indices of the tier that begins at `start`, unless that is the queue's end.
+    /// The index range of the tier that begins at `start`, or `None` at the end of the queue.
     pub(super) fn tier_from(&self, start: usize) -> Option<Range<usize>> {
         let tier = self.sequences.get(start)?.scheduling.rank.tier;
         Some(start..self.sequences.partition_point(|other| other.scheduling.rank.tier <= tier))
     }
 
-    /// This is called after each step. Fair queueing serves all of a tier as long as its first
-    /// sequence advances, so only that one is watched. It climbs one tier at a time, and so reaches
-    /// the editors' only if they are what holds it back.
+    /// This is called after each step. Fair queueing serves a whole tier as long as its first
+    /// sequence advances, so only that sequence is checked. It moves up one tier at a time, so it
+    /// reaches the editor tier only if editor requests are what is starving it.
     pub(super) fn promote_starving(&mut self) {
         let mut better = self.tier_from(0);
         while let Some(tier) = better.as_ref().and_then(|better| self.tier_from(better.end)) {
             let first = &mut self.sequences[tier.start];
             let (progress, length) = (first.progress(), first.length());
             let scheduling = &mut first.scheduling;
-            scheduling.passed_over =
-                if progress > scheduling.progress { 0 } else { scheduling.passed_over + 1 };
+            scheduling.stalled_steps =
+                if progress > scheduling.progress { 0 } else { scheduling.stalled_steps + 1 };
             scheduling.progress = progress;
-            if scheduling.passed_over >= self.patience {
+            if scheduling.stalled_steps >= self.starvation_steps {
                 scheduling.promoted_until.get_or_insert(length + PROMOTED_TOKENS);
                 scheduling.is_sibling = false;
                 return self
@@ -71,7 +72,8 @@ impl Scheduler {
         }
     }
 
-    /// Moves to their own tiers the sequences that have had their turn in a better one.
+    /// Moves sequences to the tier of their current priority, when their promotion has ended or
+    /// their output has grown too long for an editor request.
     pub(super) fn demote(&mut self) {
         let is_over = |each: &Sequence| match each.scheduling.promoted_until {
             Some(end) => each.length() >= end,
@@ -93,12 +95,12 @@ impl Scheduler {
     fn rank(&mut self, mut sequence: Sequence, tier: Tier, finish_time: u64) {
         self.arrivals += 1;
         sequence.scheduling.rank = Rank { tier, finish_time, arrival: self.arrivals };
-        sequence.scheduling.passed_over = 0;
+        sequence.scheduling.stalled_steps = 0;
         sequence.table.is_protected = tier == Tier::EDITORS;
         self.insert(sequence);
     }
 
-    /// Clients choose their priorities, so a clock is kept only while its tier is in use.
+    /// Clients can choose any priority value, so only the tiers in use keep a clock.
     pub(super) fn forget_idle_clocks(&mut self) {
         let sequences = &self.sequences;
         self.clocks.retain(|tier, _| {

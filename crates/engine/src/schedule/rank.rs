@@ -1,16 +1,17 @@
-//! The order in which sequences are served: by tier, and within a tier by fair queueing.
+//! The order in which sequences are served: by priority tier, and within a tier by fair queueing.
 //!
-//! A tier's prompts go in the order in which they would finish if its clients shared the device
-//! equally. A short one passes a long one, yet no stream of short ones holds a long one back for
-//! ever. The same order decides who waits when rows or pages are too few for all.
+//! A tier's prompts are ordered by virtual finish time, which is when they would finish if the
+//! tier's clients shared the device equally. A short prompt overtakes a long one, but a stream of
+//! short ones cannot starve it. The same order decides who waits when rows or pages run short.
 
 use wingbeat_core::Priority;
 use wingbeat_device::DevicePriority;
 
-/// The clock divides a row into this many ticks, so that a row shared by many clients still counts.
+/// The clock's ticks per row. They keep the fraction when a row is divided among many clients.
 const TICKS_PER_ROW: u64 = 1 << 20;
 
-/// A class of requests. Lower tiers are served first.
+/// A priority class. Lower values are served first, and at each priority level editor requests come
+/// before the rest.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Tier {
     priority: u32,
@@ -24,49 +25,51 @@ impl Tier {
         Self { priority: priority.level, is_background: !priority.is_editor }
     }
 
-    /// The same order, by which models take turns.
+    /// The tier as one number in the same order, for sharing a device among several models.
     pub fn device_priority(self) -> DevicePriority {
         2 * u64::from(self.priority) + u64::from(self.is_background)
     }
 }
 
-/// A sequence's place in the order. Lower ranks are served first.
+/// A sequence's position in the scheduling order. Lower ranks are served first.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Rank {
     pub tier: Tier,
-    /// What the tier's clock will show when the sequence's prompt has had its share.
+    /// The virtual time, on the tier's [`FairClock`], at which the sequence's prefill would finish.
     pub finish_time: u64,
-    /// How many sequences had been ranked, this one included. It breaks ties.
+    /// A serial number, which breaks ties.
     pub arrival: u64,
 }
 
-/// All that the scheduler notes of a sequence.
+/// The scheduler's bookkeeping for one sequence.
 #[derive(Clone, Copy, Default)]
 pub struct SchedulingState {
     pub rank: Rank,
-    /// This is equal for the sequences of one client's request.
+    /// The sequences of one client request have the same value here.
     pub client: u64,
-    /// Whether it arrived behind another sequence of its client.
+    /// Whether its client already had another sequence in the tier when this one arrived.
     pub is_sibling: bool,
-    /// Whether it waits for a step in flight to end, to take pages from sequences in that step.
+    /// Whether it is waiting for a step in flight to end, so that it can preempt sequences in it.
     pub claims_pages: bool,
-    /// How far it had come when that was last checked.
+    /// Its progress in tokens at the last starvation check.
     pub progress: usize,
-    /// For how many steps better tiers have had rows since then.
-    pub passed_over: usize,
-    /// If it has been promoted, it returns to its own tier once it has come this far.
+    /// How many steps have passed without any progress.
+    pub stalled_steps: usize,
+    /// If it has been promoted, the length at which it returns to its own tier.
     pub promoted_until: Option<usize>,
 }
 
 impl SchedulingState {
-    /// Whether this may take the pages of `other` just to start. Within a tier it may only take
-    /// those of siblings, because computing a client's one sequence again would help nobody.
-    pub fn displaces(&self, other: &Self) -> bool {
+    /// Whether this sequence may preempt `other` in order to be admitted. Within a tier it may only
+    /// preempt a client's additional sequences, since recomputing a client's only sequence would
+    /// help nobody.
+    pub fn may_preempt(&self, other: &Self) -> bool {
         self.rank < other.rank && (self.rank.tier < other.rank.tier || other.is_sibling)
     }
 }
 
-/// Counts the rows that a client would have had by now, had it been waiting from the start.
+/// The virtual clock of fair queueing. It counts the rows that a client would have received by now
+/// if it had been waiting from the start.
 #[derive(Default)]
 pub struct FairClock {
     ticks: u64,
@@ -83,7 +86,7 @@ impl FairClock {
     }
 }
 
-/// What a clock that shows `time` will show once each client has had `rows` more rows.
+/// The virtual time at which each client will have had `rows` more rows than at `time`.
 pub fn after_rows(time: u64, rows: usize) -> u64 {
     time.saturating_add((rows as u64).saturating_mul(TICKS_PER_ROW))
 }

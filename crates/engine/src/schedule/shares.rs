@@ -1,7 +1,7 @@
-//! Divides a step's rows among the tiers, and keeps steps short for editors.
+//! Divides a step's rows among the tiers, and keeps steps short for editor requests.
 //!
-//! A step takes about as long as `cheap_rows` rows, for reading the weights, plus its own rows. So
-//! `cheap_rows` rows of someone else's at most double it, and give both an equal share of the time.
+//! A step's time is about `cheap_rows` (for reading the weights) plus its number of rows. So adding
+//! `cheap_rows` rows of other work at most doubles an editor's step, and splits the time equally.
 
 use std::ops::Range;
 
@@ -9,20 +9,21 @@ use super::Scheduler;
 use super::rank::Tier;
 use crate::sequence::Sequence;
 
-/// An editor's prompt with at most this many rows to go is a keystroke's, and is not held back.
+/// An editor prompt with at most this many rows left counts as a keystroke, and is not throttled.
 const KEYSTROKE_ROWS: usize = 32;
-/// A tier leaves up to one in this many of its rows to the tiers behind it.
+/// A tier leaves up to `1 / LATER_TIERS_SHARE` of its rows to lower-priority tiers.
 const LATER_TIERS_SHARE: usize = 8;
-/// Another keystroke is expected for this many steps after an editor's request.
+/// Another keystroke is expected for this many steps after an editor request.
 const TYPING_STEPS: u64 = 64;
-/// It will have to wait for the step under way, which therefore has one in this many of its rows.
+/// That keystroke will have to wait for the running step, so other work gets only
+/// `1 / TYPING_SHARE` of the maximum rows meanwhile.
 const TYPING_SHARE: usize = 4;
 
-/// What one tier may add to a step.
+/// The rows that one tier may add to a step.
 pub(super) struct Share {
     /// The step may grow to this many rows.
     pub limit: usize,
-    /// The prompts that are longer than a keystroke's may together have this many more rows.
+    /// How many more rows the prompts longer than `KEYSTROKE_ROWS` may have in total.
     long_prompt_rows: usize,
 }
 
@@ -39,7 +40,7 @@ impl Share {
 }
 
 impl Scheduler {
-    /// The most rows that the step may have, if editors' requests have taken `taken`.
+    /// The step's row limit for non-editor tiers, after editor requests have used `taken` rows.
     pub(super) fn background_limit(&self, taken: usize) -> usize {
         let (max_rows, cheap_rows) = (self.capacity.max_rows, self.capacity.cheap_rows);
         let rows = match self.steps_since_editor() {
@@ -62,14 +63,15 @@ impl Scheduler {
         Share { limit: limit - left, long_prompt_rows }
     }
 
-    /// The rows that the long prompts in the editors' tier may have together.
+    /// The total rows that long prompts in the editor tier may have.
     fn long_prompt_rows(&mut self, tier: Range<usize>) -> usize {
         let editors = &self.sequences[tier.clone()];
         if editors.iter().any(|each| each.priority().is_editor && !is_long(each)) {
             self.last_keystroke = Some((self.scheduled_steps, self.arrivals));
             return self.capacity.cheap_rows * self.count_clients(tier, is_long).max(1);
         }
-        // A prompt that came after the last keystroke may be that typist's own.
+        // Throttle only if some sequence was already here at the last keystroke. A prompt that
+        // arrived later may come from the same user.
         let is_someone_typing = self.last_keystroke.is_some_and(|(step, arrivals)| {
             self.scheduled_steps <= step + TYPING_STEPS
                 && editors.iter().any(|each| each.scheduling.rank.arrival <= arrivals)

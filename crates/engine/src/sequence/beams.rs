@@ -1,8 +1,8 @@
 //! Beam search, ranked as in FasterTransformer.
 //!
-//! In each round, every unfinished beam goes through the scheduler as a sequence that wants one
-//! row. Beams find their pages in the prefix cache like any other sequence, so they share what
-//! they have in common, and a search needs no more room than one beam does.
+//! In each round, every unfinished beam goes through the scheduler as a sequence that needs one
+//! row. Beams find their pages in the prefix cache like any other sequence, so they share their
+//! common prefix, and a search can run in as few pages as one beam needs.
 
 use std::sync::Arc;
 
@@ -44,8 +44,8 @@ impl Search {
         Self { reply, prompt_logprobs: Vec::new(), request, settings, beams, candidates }
     }
 
-    /// Takes one beam's likeliest next tokens. If it was the last of its round, returns the beams
-    /// of the next round with their indices, or sends the answer.
+    /// Records one beam's likeliest next tokens. Once the whole round has reported, this returns
+    /// the next round's beams with their indices, or sends the answer if all have finished.
     pub fn report(&mut self, beam: usize, top: &[(u32, f32)]) -> Vec<(usize, Hypothesis)> {
         self.candidates[beam] = Some(top.to_vec());
         let mut round = self.beams.iter().zip(&self.candidates);
@@ -68,8 +68,8 @@ impl Search {
         self.answer();
     }
 
-    /// Chooses the next round's beams. A finished beam competes as it is. Ties go to the better
-    /// parent, and then to the likelier token.
+    /// Chooses the next round's beams. A finished beam competes with its final score. Ties go to
+    /// the better parent, and then to the likelier token.
     fn select(&self) -> Vec<Hypothesis> {
         let BeamSearch { width, diversity_rate, .. } = self.settings;
         let mut ranked = Vec::new();

@@ -1,4 +1,5 @@
-//! Reads a step's outcome into a sequence: it accepts tokens, fills the cache and tells the client.
+//! Applies a step's outcome to a sequence: accepts tokens, publishes pages to the prefix cache, and
+//! sends an event to the client.
 
 use std::sync::{Arc, Mutex};
 
@@ -12,17 +13,17 @@ use crate::cache::{PagePool, Prefix};
 use crate::output::prompt_scores::PromptScores;
 use crate::sample::logprobs;
 
-/// What a step did for the sequences in it.
+/// The totals from committing one step.
 #[derive(Default)]
 pub struct CommitResult {
     pub drafted: usize,
     pub accepted: usize,
-    /// These beams go on to their next round.
+    /// The beams to schedule for the next round.
     pub beams: Vec<Sequence>,
 }
 
 impl Sequence {
-    /// Reads the outcome of its rows in step `number`, if it has any, and tells its client.
+    /// Applies the outcome of the sequence's rows in step `number`, if it has any.
     pub fn commit(
         &mut self,
         number: u64,
@@ -45,14 +46,14 @@ impl Sequence {
             }
         }
         let picks = &outcome.picks[picked];
-        let has_news = end >= self.tokens.len();
-        if has_news && !self.is_beam() {
+        let has_result = end >= self.tokens.len();
+        if has_result && !self.is_beam() {
             self.accept(picks, outcome, &mut event, out);
         }
         let scores = self.prefill.as_ref().and_then(|prefill| prefill.scores.as_ref());
         let written = Prefix { salt: &self.salt, tokens: &self.tokens[..self.written] };
         pool.publish(&mut self.table, written, scores.map_or(&[], PromptScores::known));
-        if !has_news {
+        if !has_result {
             return;
         }
         if let Some(prefill) = self.prefill.take() {
@@ -73,7 +74,8 @@ impl Sequence {
         }
     }
 
-    /// Takes the picked tokens for as long as each row's draft token was the token picked before it.
+    /// Verifies the draft. It accepts picked tokens up to and including the first that differs from
+    /// its draft token.
     fn accept(
         &mut self,
         picks: &[Picked],

@@ -1,5 +1,5 @@
-//! The parts of a sequence that grow with its prompt. They are made only once it starts, so that
-//! the sequences of a wide request share one prompt while they wait.
+//! The parts of a sequence whose size grows with its prompt. They are built only when it starts, so
+//! that a request's waiting sequences (for example with `n` > 1) share one copy of the prompt.
 
 use std::cell::OnceCell;
 use std::ops::{Deref, DerefMut};
@@ -50,7 +50,7 @@ impl LazySampling {
         Self { request, vocab_size, state: OnceCell::new() }
     }
 
-    /// Gives the same request's state after some output.
+    /// Wraps an existing `state` of the same request, such as a beam's.
     pub fn with(&self, state: SamplingState) -> Self {
         Self { request: self.request.clone(), vocab_size: self.vocab_size, state: state.into() }
     }

@@ -1,4 +1,4 @@
-//! Asks for a sequence's masks, and takes them when they come.
+//! Requests a sequence's grammar masks, and receives them when they are ready.
 
 use wingbeat_core::fair_pool::Owner;
 
@@ -15,7 +15,7 @@ impl Sequence {
             && self.masks.as_ref().is_none_or(GrammarMasks::is_used)
     }
 
-    /// Draft tokens get masks if they would be worth a row under `budget`.
+    /// Requests the next token's mask, and masks for the draft tokens that `budget` would accept.
     pub fn request_masks(
         &mut self,
         threads: &mut MaskThreads,
@@ -35,7 +35,7 @@ impl Sequence {
             };
         };
         let draft_tokens = self.drafter.iter().flat_map(|drafter| drafter.draft_tokens());
-        let draft_tokens = draft_tokens.take_while(|&(_, chance)| budget.would_pay(chance));
+        let draft_tokens = draft_tokens.take_while(|&(_, chance)| budget.is_worth_a_row(chance));
         masks.request(
             &self.tokens[self.request.prompt.len()..],
             draft_tokens,
@@ -43,7 +43,7 @@ impl Sequence {
         );
     }
 
-    /// Returns whether its masks have come, or its grammar has ended it.
+    /// Returns true if the masks have arrived, or if a grammar error has ended the sequence.
     pub fn receive_masks(&mut self) -> bool {
         self.masks.as_mut().map_or(Ok(false), GrammarMasks::poll).unwrap_or_else(|error| {
             self.end(Err(error));
@@ -51,7 +51,7 @@ impl Sequence {
         })
     }
 
-    /// Whether it must sit the step out.
+    /// Whether the sequence cannot be scheduled because its masks are still being computed.
     pub fn awaits_masks(&self) -> bool {
         self.masks.as_ref().is_some_and(GrammarMasks::is_pending)
     }

@@ -1,7 +1,7 @@
 //! A sequence is the unit that is scheduled: a request, or one beam of a search for one round.
 //!
-//! `pages` finds it room in the cache, `rows` puts it into a step, and `commit` reads the outcome.
-//! `grammar` gets its masks.
+//! `pages` allocates its KV cache, `rows` adds it to a step, `commit` applies the step's outcome,
+//! and `grammar` gets its token masks.
 
 pub mod beams;
 mod commit;
@@ -27,9 +27,10 @@ use crate::output::reply::Reply;
 use crate::schedule::SchedulingState;
 use crate::worker::masks::GrammarMasks;
 
-/// A sequence that starts sets room aside for up to this many new tokens.
+/// A starting sequence reserves host memory for up to this many output tokens.
 const RESERVED_OUTPUT: usize = 4096;
-/// An editor's answer may be longer than a suggestion by this many tokens that were predicted.
+/// An editor request keeps its priority for up to this many tokens beyond `SUGGESTION_TOKENS`, if
+/// they match its prediction.
 const REWRITTEN_TOKENS: usize = 1024;
 
 pub struct Sequence {
@@ -51,7 +52,7 @@ pub struct Sequence {
     written: usize,
     /// What `written` will be once the steps in flight are done. Draft tokens do not count.
     scheduled: usize,
-    /// How many of its tokens the cache had when it was last asked.
+    /// How many of its tokens the prefix cache had at the last lookup.
     reusable: usize,
     /// Its rows in each step that is in flight, oldest first.
     in_flight: VecDeque<InFlight>,
@@ -65,20 +66,21 @@ enum Client {
     Beam(Arc<Mutex<Search>>, usize),
 }
 
-/// How far the prompt has come.
+/// The progress of the prompt's prefill.
 struct Prefill {
     /// This is `None` unless the request wants its prompt's log-probabilities.
     scores: Option<PromptScores>,
     /// How many of its tokens came from the prefix cache.
     cached: usize,
-    /// The most that `written` has been. Finding those tokens again is not a cache hit.
+    /// The highest value that `written` has had. Finding those tokens in the cache again after a
+    /// preemption does not count as a cache hit.
     reached: usize,
 }
 
 /// A sequence's rows in one step that has not been committed.
 struct InFlight {
     step: u64,
-    /// The position after its last row, draft tokens aside.
+    /// The position after its last row, not counting draft tokens.
     end: usize,
     /// The samples that score prompt tokens.
     scored: Range<usize>,
@@ -150,7 +152,8 @@ impl Sequence {
         self.salt = salt.into();
     }
 
-    /// It stops being an editor's once its output is longer than a suggestion.
+    /// The current priority. A sequence loses editor priority once its output is longer than a
+    /// suggestion.
     pub fn priority(&self) -> Priority {
         let (asked, output) = (self.request.priority, self.tokens.len() - self.prompt().len());
         let most = SUGGESTION_TOKENS
@@ -162,12 +165,12 @@ impl Sequence {
         &self.request.prompt
     }
 
-    /// The tokens of its prompt, and of its output so far.
+    /// The number of tokens in its prompt and its output so far.
     pub fn length(&self) -> usize {
         self.tokens.len()
     }
 
-    /// The most tokens that it has had computed. Computing them again does not add to this.
+    /// The furthest position that it has reached. Recomputing after a preemption does not count.
     pub fn progress(&self) -> usize {
         self.prefill.as_ref().map_or(self.tokens.len(), |prefill| prefill.reached)
     }
@@ -181,8 +184,8 @@ impl Sequence {
         matches!(self.client, Client::Beam(..))
     }
 
-    /// Its next mask depends on its last token, so it sits out each step that is chosen before
-    /// that token has been read.
+    /// A grammar's next mask depends on the last token, so such a sequence skips each step that is
+    /// scheduled before that token has been read.
     pub fn has_grammar(&self) -> bool {
         self.request.grammar.is_some()
     }
@@ -208,14 +211,14 @@ impl Sequence {
         self.scheduled
     }
 
-    /// How many rows it could be given now, draft tokens aside.
+    /// How many rows it could be given now, not counting draft tokens.
     pub fn rows_wanted(&self) -> usize {
-        let last_is_needless = self.tokens.len() + 1 == self.max_length();
-        let unread = self.unread().is_some() && !last_is_needless && !self.has_grammar();
+        let is_last_token = self.tokens.len() + 1 == self.max_length();
+        let unread = self.unread().is_some() && !is_last_token && !self.has_grammar();
         self.tokens.len() + usize::from(unread) - self.scheduled
     }
 
-    /// The rows that it wants, less those that the cache can spare it.
+    /// The rows that it wants, minus those that it can reuse from the prefix cache.
     pub fn rows_to_go(&self) -> usize {
         self.rows_wanted() - self.reusable.saturating_sub(self.scheduled)
     }
@@ -242,7 +245,7 @@ impl Sequence {
         self.with_reply(|reply| reply.end(end));
     }
 
-    /// The sample in flight that picks its next token.
+    /// The index of the in-flight sample that picks its next token, if there is one.
     fn unread(&self) -> Option<usize> {
         self.in_flight.back()?.picked.clone().next()
     }

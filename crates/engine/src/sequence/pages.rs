@@ -1,17 +1,19 @@
-//! A sequence's pages: what the prefix cache has of it, and taking and giving up its page table.
+//! A sequence's pages: looking it up in the prefix cache, and acquiring and releasing its page
+//! table.
 
 use wingbeat_device::Step;
 
 use super::{Client, Prefill, Sequence};
 use crate::cache::{Match, PagePool, Prefix, common_length};
 
-/// A sequence waits a step for another to compute at least this many of its tokens, or all of them.
+/// A sequence waits a step for another to compute a shared prefix only if that saves at least this
+/// many tokens, or all that it has left.
 const WORTH_WAITING_FOR: usize = 8;
 
 impl Sequence {
-    /// Returns what the cache has of its tokens, and copies any of their scores that it
-    /// wants. The last token is always computed, for its logits, and so is each one whose
-    /// successor's score is wanted and not in the cache.
+    /// Looks its tokens up in the prefix cache, and copies any cached prompt log-probabilities that
+    /// it needs. The last token is always computed, for its logits. So is any token whose
+    /// successor's log-probability is requested but not cached.
     pub fn look_up_prefix(&mut self, pool: &PagePool) -> Match {
         let mut most = self.tokens.len() - 1;
         if let Some(Prefill { scores: Some(scores), .. }) = &mut self.prefill {
@@ -23,7 +25,8 @@ impl Sequence {
         found
     }
 
-    /// Gives its drafter what the cache has after its prompt: often the last keystroke's answer.
+    /// Gives the drafter the cached continuation of the prompt, which is often the answer to the
+    /// previous keystroke.
     pub fn recall_continuation(&mut self, pool: &PagePool) {
         if let Some(drafter) = &mut self.drafter {
             drafter.continuation =
@@ -31,7 +34,8 @@ impl Sequence {
         }
     }
 
-    /// Whether `leader`'s rows in flight are the ones that this would compute from `position` on.
+    /// Whether `leader` has rows in flight for the tokens that this sequence needs from `position`
+    /// on.
     pub fn follows(&self, leader: &Self, position: usize) -> bool {
         let last = self.tokens.len() - 1;
         let enough = last.min(position + WORTH_WAITING_FOR);
@@ -43,7 +47,8 @@ impl Sequence {
             && common_length(&self.tokens[..position], &leader.tokens) == position
     }
 
-    /// Swaps any pages that it has for a full set that starts with `reused` cached tokens.
+    /// Releases any pages that it has, and acquires pages for all its tokens. The first `reused`
+    /// tokens come from the prefix cache.
     pub fn take_pages(
         &mut self,
         pool: &mut PagePool,
@@ -51,7 +56,7 @@ impl Sequence {
         spare: usize,
         step: &mut Step,
     ) -> bool {
-        self.give_up_pages(pool, true);
+        self.release_pages(pool, true);
         let prefix = Prefix { salt: &self.salt, tokens: &self.tokens[..reused] };
         if !pool.acquire(&mut self.table, prefix, self.tokens.len(), spare, step) {
             return false;
@@ -69,7 +74,7 @@ impl Sequence {
         true
     }
 
-    pub fn give_up_pages(&mut self, pool: &mut PagePool, keep_cached: bool) {
+    pub fn release_pages(&mut self, pool: &mut PagePool, keep_cached: bool) {
         let written = self
             .in_flight
             .is_empty()

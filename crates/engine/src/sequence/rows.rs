@@ -9,16 +9,18 @@ use crate::sample::SamplingState;
 use crate::worker::masks::GrammarMasks;
 
 impl Sequence {
-    /// Whether its next rows should not be chosen until the step in flight has been read.
+    /// Whether the result of the step in flight must be read before this sequence is scheduled
+    /// again.
     pub fn needs_outcome(&self, budget: &DraftBudget) -> bool {
-        // The first draft token is for the token in flight, so only the second could be drafted.
+        // The first proposal is for the token already in flight, so a draft would start at the
+        // second.
         let second_draft_token = || self.drafter.as_ref()?.draft_tokens().nth(1);
         self.unread().is_some()
             && !self.has_grammar()
             && (self.is_beam()
                 || !self.draft.is_empty()
                 || self.sampling.needs_last_token()
-                || second_draft_token().is_some_and(|(_, chance)| budget.would_pay(chance)))
+                || second_draft_token().is_some_and(|(_, chance)| budget.is_worth_a_row(chance)))
     }
 
     /// Chooses the draft tokens that follow its next row, and takes pages for them.
@@ -32,9 +34,10 @@ impl Sequence {
             .longest
             .min(pool.longest_draft())
             .min(self.max_length().saturating_sub(known + 1));
-        let draft_tokens = steer(&self.sampling, self.masks.as_ref(), drafter.draft_tokens());
+        let draft_tokens =
+            constrain_draft(&self.sampling, self.masks.as_ref(), drafter.draft_tokens());
         for (draft_token, chance) in draft_tokens.take(most) {
-            if !budget.would_pay(chance)
+            if !budget.is_worth_a_row(chance)
                 || !pool.grow(&mut self.table, known + self.draft.len() + 1)
             {
                 break;
@@ -44,9 +47,9 @@ impl Sequence {
         }
     }
 
-    /// Lets up to `most` draft tokens follow the last rows of its prompt. A healed cursor's output often
-    /// begins by spelling again what was typed, which would take a step for each token. The start
-    /// of a prediction or a grammar is tried there too.
+    /// Adds up to `most` draft tokens after the last rows of the prompt. After token healing, the
+    /// output often starts by regenerating what was typed, which would otherwise take a step for
+    /// each token. The start of a prediction or a grammar is drafted in the same way.
     pub fn draft_opening(&mut self, pool: &mut PagePool, most: usize) {
         if most == 0 || self.drafter.is_none() || self.prefill.is_none() || self.is_in_flight() {
             return;
@@ -59,15 +62,18 @@ impl Sequence {
             .min(MAX_DRAFT)
             .min(pool.longest_draft())
             .min(self.request.max_tokens.saturating_sub(1));
-        let steered =
-            steer(&self.sampling, self.masks.as_ref(), likely.iter().map(|&token| (token, 1.0)));
-        self.draft.extend(steered.take(most).map(|(token, _)| token));
+        let constrained = constrain_draft(
+            &self.sampling,
+            self.masks.as_ref(),
+            likely.iter().map(|&token| (token, 1.0)),
+        );
+        self.draft.extend(constrained.take(most).map(|(token, _)| token));
         if !pool.grow(&mut self.table, self.tokens.len() + self.draft.len()) {
             self.draft.clear();
         }
     }
 
-    /// Adds its next `rows` rows and its draft tokens to the step. It has the pages for them.
+    /// Adds its next `rows` rows and its draft tokens to the step. Their pages must be allocated.
     pub fn schedule(&mut self, rows: usize, pool: &mut PagePool, number: u64, step: &mut Step) {
         let (first_row, start, end) = (step.rows(), self.scheduled, self.scheduled + rows);
         match self.unread() {
@@ -106,13 +112,14 @@ impl Sequence {
     }
 }
 
-/// The draft that a sequence's constraint makes of `draft tokens`. A grammar made its own with its masks.
-fn steer<'a, G: Iterator<Item = (u32, f32)>>(
+/// Applies the sequence's constraint to `draft_tokens`. Under a grammar they are ignored, because
+/// the draft was already built together with the masks.
+fn constrain_draft<'a, G: Iterator<Item = (u32, f32)>>(
     sampling: &SamplingState,
     masks: Option<&'a GrammarMasks>,
     draft_tokens: G,
 ) -> impl Iterator<Item = (u32, f32)> + use<'a, G> {
-    let without_grammar = masks.is_none().then(|| sampling.steer(draft_tokens));
+    let without_grammar = masks.is_none().then(|| sampling.constrain_draft(draft_tokens));
     masks
         .into_iter()
         .flat_map(GrammarMasks::draft)

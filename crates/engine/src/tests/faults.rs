@@ -1,4 +1,4 @@
-//! The engine on its own thread, and what happens when something goes wrong.
+//! Tests the engine on its own thread, and its handling of faults.
 
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
@@ -11,13 +11,13 @@ use super::toy::{NOISE, POISON, ROOMY, VOCAB};
 use super::{Answer, Client, greedy, plain};
 use crate::{Engine, Settings};
 
-/// A step whose first three rows are one of these tokens goes wrong in that way.
+/// A step whose first three rows all hold one of these tokens fails in the named way.
 const PANIC_IN_LAUNCH: u32 = 20;
 const PANIC_IN_COLLECT: u32 = 21;
 const LOST_PICKS: u32 = 22;
 const DEVICE_ERROR: u32 = 23;
 
-/// Goes wrong once in each way, before it has written anything.
+/// A runner that fails once in each way, before it has written anything.
 struct Faulty {
     runner: Box<dyn Runner>,
     asynchronous: bool,
@@ -158,7 +158,7 @@ fn a_full_queue_refuses_a_whole_batch_until_there_is_room() {
 }
 
 #[test]
-fn editors_have_places_in_a_queue_that_others_have_filled() {
+fn editor_requests_are_accepted_when_others_have_filled_the_queue() {
     let Started { engine, gate, .. } = start(false, 2);
     let plain = greedy(&[1, 2], 5);
     let from_editor = |priority| Request {
@@ -209,7 +209,7 @@ fn a_panic_fails_its_step_and_leaves_nothing_unwritten_in_the_cache() {
 }
 
 #[test]
-fn the_engine_outlives_a_panic_of_its_own() {
+fn the_engine_survives_a_panic_in_the_scheduler() {
     for asynchronous in [false, true] {
         let Started { engine, .. } = start(asynchronous, 1);
         let request = greedy(&[LOST_PICKS; 20], 1);

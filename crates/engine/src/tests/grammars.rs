@@ -71,7 +71,7 @@ fn following(lark: &str, request: Request) -> Request {
 }
 
 #[test]
-fn an_answer_under_a_grammar_is_the_plain_one_whatever_the_conditions() {
+fn an_answer_under_a_grammar_matches_the_reference_under_all_conditions() {
     let mut accepted = 0;
     for seed in 0..60 {
         let mut workload = Workload::new(seed, 40, 30);
@@ -113,7 +113,7 @@ fn the_fixed_parts_of_a_grammar_take_no_steps_of_their_own() {
 }
 
 #[test]
-fn others_steps_still_overlap_beside_a_grammar() {
+fn a_grammar_does_not_stop_other_requests_from_overlapping_steps() {
     let mut rig = NOISE.rig(with(|conditions| conditions.capacity.asynchronous = true));
     let constrained = following("start: /[a-d]{300}/", greedy(&text(1, 9), 40));
     rig.run(&constrained);
@@ -152,7 +152,7 @@ fn a_mask_that_takes_for_ever_delays_only_its_own_sequence() {
 }
 
 #[test]
-fn a_grammar_that_no_token_can_go_on_with_fails_alone() {
+fn a_grammar_that_allows_no_next_token_fails_only_its_own_request() {
     let mut rig = NOISE.rig(with(|conditions| conditions.speculation = true));
     let stuck = rig.submit(&following("start: /[ab]{3}[xy]/", greedy(&text(1, 9), 20)));
     assert_eq!(rig.run(&greedy(&text(2, 9), 20)).tokens(), 20);

@@ -1,4 +1,4 @@
-//! What the engine's tests share: a client, and a rig that turns the engine by hand.
+//! Shared test helpers: a client, and a rig that drives the engine one iteration at a time.
 
 mod faults;
 mod grammars;
@@ -26,7 +26,7 @@ use crate::output::stats::{Meter, Stats};
 use crate::sequence::Sequence;
 use crate::worker::Worker;
 
-/// All of a request's events put together, less what may depend on the load.
+/// All of a request's events combined, without the fields that may depend on load.
 #[derive(Clone, Debug, Default, PartialEq)]
 struct Answer {
     tokens: Vec<u32>,
@@ -57,7 +57,7 @@ impl Client {
         self.cancelled.store(true, Ordering::Relaxed);
     }
 
-    /// Also checks what the events promise of their order.
+    /// Combines the events, and checks that they came in a valid order.
     fn answer(&self) -> Answer {
         let mut answer = Answer::default();
         for (index, event) in self.events.lock().unwrap().iter().cloned().enumerate() {
@@ -90,15 +90,15 @@ struct Conditions {
 
 type SharedRunner = Arc<Mutex<Box<dyn Runner>>>;
 
-/// Shows a part of another runner's capacity, and keeps the engine to it.
+/// Wraps a runner to report a smaller capacity, and checks that the engine stays within it.
 struct Limited {
     runner: SharedRunner,
     capacity: Capacity,
-    /// Launched, and not given to the runner until they are collected.
+    /// Steps that have been launched, but that the inner runner gets only when they are collected.
     deferred: VecDeque<Step>,
     defers: bool,
     in_flight: usize,
-    /// Every step, and whether it was launched beside another.
+    /// Every step, and whether it was launched while another was in flight.
     history: Arc<Mutex<Vec<(Step, bool)>>>,
 }
 
@@ -186,7 +186,8 @@ impl Rig {
         (0..count).map(|_| self.submit(&request)).collect()
     }
 
-    /// Every mask that a turn asks for is ready for the next, so that steps can be counted.
+    /// Runs one iteration of the engine's loop, then waits for all the masks that it requested, so
+    /// that step counts are deterministic.
     fn turn(&mut self) {
         self.turn_without_waiting();
         let scheduler = &mut self.worker.scheduler;
@@ -202,7 +203,7 @@ impl Rig {
         self.worker.scheduler.check();
     }
 
-    /// Turns until nothing is left, and checks that nothing is held.
+    /// Runs until the engine is idle, and checks that no request or page is still held.
     fn finish(&mut self) {
         for _ in 0..1_000_000 {
             if self.arrivals.is_empty() && self.worker.is_idle() {

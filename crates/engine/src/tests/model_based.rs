@@ -1,4 +1,5 @@
-//! Random arrivals, cancellations and tight memory, against the plain meaning of each request.
+//! Runs random arrivals and cancellations with tight memory, and compares each answer with the
+//! reference implementation in `plain`.
 
 use wingbeat_core::{Finish, Sink};
 use wingbeat_device::{Capacity, Pool, States, Windows};
@@ -10,7 +11,7 @@ use super::{Conditions, Stats, plain};
 const PROMPT: usize = 40;
 const OUTPUT: usize = 24;
 
-/// The model has layers that need `pool`.
+/// Runs one random workload on a model whose layers use `pool`.
 fn check(seed: u64, pool: Pool) -> (Stats, usize) {
     let mut workload = Workload::new(seed, PROMPT, OUTPUT);
     let page_tokens = workload.among([1, 2, 3, 8, 16, 64]);
@@ -39,7 +40,7 @@ fn check(seed: u64, pool: Pool) -> (Stats, usize) {
     };
     let model = Model { echo: workload.among([0.0, 6.0, 20.0]) };
     let mut rig = model.rig(conditions);
-    rig.worker.scheduler.patience = workload.among([1, 5, 500]);
+    rig.worker.scheduler.starvation_steps = workload.among([1, 5, 500]);
     let mut calls = Vec::new();
     let pace = workload.among([1, 4, 40]);
     for _ in 0..30 {
@@ -78,7 +79,7 @@ fn check(seed: u64, pool: Pool) -> (Stats, usize) {
 }
 
 #[test]
-fn every_request_ends_once_with_its_plain_answer_and_no_page_is_lost() {
+fn every_request_ends_once_with_the_reference_answer_and_no_page_leaks() {
     check_many(Pool::Pages);
 }
 

@@ -1,4 +1,4 @@
-//! One answer, to the bit, on real devices.
+//! Checks on real devices that an answer is bit-identical however it is batched, cached or drafted.
 
 use wingbeat_core::{Priority, Request, Sampling};
 use wingbeat_device::{Capacity, DeviceSettings, Gpus, Kind, Quantization, Segment, reference};
@@ -41,7 +41,7 @@ impl Devices {
         self.single.lock().unwrap().capacity()
     }
 
-    /// With nothing else running, nothing cached, no drafts and no overlap.
+    /// The answer with nothing else running, nothing cached, no drafts and no overlapped steps.
     fn alone(&self, request: &Request) -> Answer {
         let capacity = Capacity { asynchronous: false, ..self.capacity() };
         let conditions = Conditions { capacity, prefix_cache: false, speculation: false };
@@ -50,8 +50,13 @@ impl Devices {
         answer
     }
 
-    /// The requests arrive up to `pace` turns apart, and each must get its answer.
-    fn crowd(&self, cases: &[(Request, Answer)], conditions: Conditions, pace: usize) -> Rig {
+    /// Runs the requests together, arriving up to `pace` turns apart, and checks every answer.
+    fn run_together(
+        &self,
+        cases: &[(Request, Answer)],
+        conditions: Conditions,
+        pace: usize,
+    ) -> Rig {
         let mut random = fastrand::Rng::with_seed(pace as u64);
         let mut rig = Rig::new(&self.several, self.vocab_size, conditions);
         let mut clients = Vec::new();
@@ -70,19 +75,21 @@ impl Devices {
     fn check(&self, cases: &[(Request, Answer)], odd_rows: usize) {
         let whole = Capacity { cheap_rows: 64, asynchronous: false, ..self.capacity() };
         let run = |capacity, prefix_cache, speculation, pace| {
-            self.crowd(cases, Conditions { capacity, prefix_cache, speculation }, pace).stats()
+            self.run_together(cases, Conditions { capacity, prefix_cache, speculation }, pace)
+                .stats()
         };
 
         let Stats { cached_tokens, accepted_tokens, drafted_tokens, .. } =
             run(whole, true, true, 2);
         assert!(cached_tokens > 0 && accepted_tokens > 0 && drafted_tokens > accepted_tokens);
 
-        // Some requests keep a whole step from overlapping, so the fixed ones also go alone.
+        // Some requests prevent a whole step from overlapping, so the fixed requests are also run
+        // without the random ones.
         let capacity = Capacity { max_rows: odd_rows, asynchronous: true, ..whole };
         assert!(run(capacity, true, false, 6).cached_tokens > 0);
         run(capacity, true, false, 30);
         let conditions = Conditions { capacity, prefix_cache: true, speculation: false };
-        assert!(self.crowd(&cases[..FIXED_REQUESTS], conditions, 30).overlapped_steps() > 0);
+        assert!(self.run_together(&cases[..FIXED_REQUESTS], conditions, 30).overlapped_steps() > 0);
 
         let longest = cases.iter().map(|(request, _)| request.prompt.len() + request.max_tokens);
         let pages = longest.max().unwrap().div_ceil(whole.page_tokens);
@@ -110,8 +117,8 @@ impl Devices {
         self.check(&cases, workload.among([1, 3, 7, 13]));
     }
 
-    /// Attention starts a new split at `edge`, which the random requests are too short to reach.
-    /// Here a prompt's chunk, a draft and a sequence that was preempted each go across it.
+    /// Attention starts a new split at position `edge`, which the random requests are too short to
+    /// reach. Here a prefill chunk, a draft and a preempted sequence each cross it.
     fn check_across(&self, edge: usize) {
         let cases = long_requests(edge).map(|request| {
             let answer = self.alone(&request);
@@ -119,14 +126,14 @@ impl Devices {
         });
         let whole = Capacity { cheap_rows: 64, asynchronous: false, ..self.capacity() };
         let roomy = Conditions { capacity: whole, prefix_cache: true, speculation: true };
-        let rig = self.crowd(&cases, roomy, 2);
+        let rig = self.run_together(&cases, roomy, 2);
         assert!(rig.stats().cached_tokens > 0 && drafted_past(&rig, edge));
 
-        // Only one of the first two has a page for the far side.
+        // There are only enough pages for one of the first two requests to pass `edge`.
         let pages = 2 * edge / whole.page_tokens + 1;
         let capacity = Capacity { pages, max_rows: 87, asynchronous: true, ..whole };
         let tight = Conditions { capacity, prefix_cache: false, speculation: false };
-        assert!(self.crowd(&cases[..2], tight, 0).stats().preemptions > 0);
+        assert!(self.run_together(&cases[..2], tight, 0).stats().preemptions > 0);
     }
 }
 
@@ -153,19 +160,19 @@ fn drafted_past(rig: &Rig, position: usize) -> bool {
     })
 }
 
-/// Draws between two tokens, so that draft tokens are sometimes right and sometimes wrong.
+/// Samples randomly between two tokens, so that drafts are sometimes accepted and sometimes not.
 fn two_tokens() -> Sampling {
     Sampling { temperature: 50.0, logit_bias: vec![(1, 1e4), (2, 1e4)], ..Sampling::default() }
 }
 
 const FIXED_REQUESTS: usize = 4;
 
-/// These see to it that, whatever the model, something is preempted, cached, drafted and overlapped.
+/// These requests ensure that preemption, cache hits, drafts and overlap all occur on any model.
 fn fixed_requests(page_tokens: usize) -> [Request; FIXED_REQUESTS] {
     let penalised =
         Sampling { repetition_penalty: 1.05, frequency_penalty: 0.02, ..Sampling::default() };
     let sampled = Sampling { temperature: 0.7, top_p: 0.9, seed: 5, ..penalised.clone() };
-    // They are served first, keep pace with each other, and together outgrow a tight cache.
+    // Two of these are served first, grow at the same rate, and together outgrow a small cache.
     let twin = |salt| Request {
         sampling: sampled.clone(),
         cache_salt: vec![9, salt],
@@ -177,7 +184,7 @@ fn fixed_requests(page_tokens: usize) -> [Request; FIXED_REQUESTS] {
         .map(|request| Request { logprobs: Some(2), ..request })
 }
 
-/// Debug output tells every `f32` from every other, which `==` does not.
+/// Debug output distinguishes all `f32` values, such as 0.0 and -0.0, which `==` does not.
 fn bits(answer: &Answer) -> String {
     format!("{answer:?}")
 }
@@ -236,7 +243,8 @@ fn on_cuda_for_every_style() {
     for ((seed, style), (dtype, quantization)) in (0..).zip(Style::ALL).zip(types.iter().cycle()) {
         let open = |layers| {
             let model = synthetic::model(style, Shape { layers, ..Shape::TINY }, seed);
-            // Two layers run alone on one GPU, and in a crowd as two stages.
+            // The baseline runs both layers on one GPU. The batched run splits them into two
+            // pipeline stages.
             let kinds = [1, layers].map(|stages| Kind::Cuda(Gpus::of(&vec![0; stages]).unwrap()));
             Devices::open_on(kinds, &model, &tiny_settings(*dtype, *quantization))
         };

@@ -1,4 +1,5 @@
-//! What a request means, with no pages, steps or state: each token is worked out from the start.
+//! A reference implementation of a request, with no pages, steps or cached state. Each token is
+//! computed from the whole context.
 
 use wingbeat_core::{Beam, BeamSearch, Finish, Logprobs, Request, random_bits};
 use wingbeat_device::{

@@ -1,5 +1,5 @@
-//! What a prediction saves, and what a wrong one costs. The model's output is noise, which nothing
-//! else can draft token.
+//! Tests what a prediction saves, and what a wrong one costs. The model's output is noise, so the
+//! n-gram drafter cannot predict it.
 
 use wingbeat_core::{Priority, Request};
 
@@ -18,7 +18,7 @@ fn devices() -> [Conditions; 3] {
     })
 }
 
-/// An editor's request, with a prediction that `edit` makes of its answer.
+/// An editor request whose prediction is its true answer, modified by `edit`.
 fn predicted(seed: u64, edit: impl FnOnce(&mut Vec<u32>)) -> Request {
     let request = greedy(&text(seed, 40), WINDOW);
     let mut prediction = plain::answer(NOISE, &request).tokens;
@@ -27,7 +27,7 @@ fn predicted(seed: u64, edit: impl FnOnce(&mut Vec<u32>)) -> Request {
     Request { prediction: prediction.into(), priority, ..request }
 }
 
-/// The steps after the prompt's, and the rows that were drafted in vain.
+/// The number of steps after the prefill step, and the number of rejected draft tokens.
 fn cost(conditions: Conditions, request: &Request) -> (u64, u64) {
     let mut rig = NOISE.rig(conditions);
     assert_eq!(rig.run(request).answer(), plain::answer(NOISE, request));
@@ -58,7 +58,7 @@ fn a_window_with_a_few_tokens_changed_takes_at_most_twelve_steps() {
 }
 
 #[test]
-fn the_place_is_found_again_after_a_long_edit_or_a_wrong_start() {
+fn a_prediction_is_realigned_after_a_long_edit_or_a_wrong_start() {
     let [conditions, ..] = devices();
     let deletion = predicted(1, |prediction| drop(prediction.splice(100..100, text(9, 200))));
     let wrong_start = predicted(2, |prediction| drop(prediction.splice(..0, text(9, 100))));
@@ -100,7 +100,7 @@ fn a_long_draft_does_not_hold_up_another_editors_tokens() {
 }
 
 #[test]
-fn only_a_prediction_that_is_followed_lengthens_an_editors_rank() {
+fn only_a_matching_prediction_extends_editor_priority() {
     let [conditions, ..] = devices();
     let editor_steps_left_out = |request: Request| {
         let mut rig = NOISE.rig(conditions);

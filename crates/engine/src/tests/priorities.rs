@@ -1,4 +1,5 @@
-//! How many steps a keystroke waits beside heavy clients, and that those still get their turn.
+//! Tests how many steps a keystroke waits under heavy load, and that the heavy clients do not
+//! starve.
 
 use wingbeat_core::{Priority, Request, Sampling};
 
@@ -12,7 +13,7 @@ fn with_priority(priority: Priority, request: Request) -> Request {
     Request { priority, ..request }
 }
 
-/// A cache of 8,192 tokens, on both kinds of device.
+/// A cache of 8,192 tokens, on a synchronous and on an asynchronous device.
 fn devices() -> [Conditions; 2] {
     [false, true].map(|asynchronous| with(|c| c.capacity.asynchronous = asynchronous))
 }
@@ -25,7 +26,7 @@ fn has_ended(client: &Client) -> bool {
     client.events.lock().unwrap().last().is_some_and(|event| event.end.is_some())
 }
 
-/// The steps until the request has its answer, which must be the plain one.
+/// Counts the steps that the request takes, and checks its answer against the reference.
 fn steps(rig: &mut Rig, request: &Request) -> u64 {
     let (before, client) = (rig.stats().steps, rig.submit(request));
     while !has_ended(&client) {
@@ -39,7 +40,7 @@ fn idle_steps(conditions: Conditions, request: &Request) -> u64 {
     steps(&mut NOISE.rig(conditions), request)
 }
 
-/// Submits what `n` of 128 makes of a short prompt. Equal answers would share their pages.
+/// Submits a short prompt with `n` = 128. The seeds differ, since equal answers would share pages.
 fn submit_wide(rig: &mut Rig) {
     for seed in 0..128 {
         let sampling = Sampling { temperature: 9.0, seed, ..Sampling::default() };
@@ -86,7 +87,7 @@ fn a_batch_does_not_evict_the_file_that_is_being_edited() {
 }
 
 #[test]
-fn a_request_that_needs_the_pages_that_editors_have_left_gets_them() {
+fn a_request_that_cannot_run_without_protected_pages_gets_them() {
     for (prompt, output) in [(500, 10), (10, 500)] {
         let mut rig = NOISE.rig(with(|c| c.capacity.pages = 32));
         steps(&mut rig, &with_priority(KEYSTROKE, greedy(&text(1, 400), 1)));
@@ -106,15 +107,15 @@ fn a_new_file_takes_at_most_half_as_long_again_beside_many_prompts() {
         turn(&mut rig, 40);
         let idle = idle_steps(conditions, &new_file);
         assert!(2 * steps(&mut rig, &new_file) <= 3 * idle, "{conditions:?}");
-        // A client of the batch's own rank gets half of the rows.
+        // A client in the same tier as the batch gets half of the rows.
         let equal = steps(&mut rig, &greedy(&text(999, 2000), 8));
         assert!(idle + 8 < equal && equal < 5 * idle, "{equal} steps against {idle}");
     }
 }
 
 #[test]
-fn a_new_file_takes_the_pages_of_a_long_answer_which_then_goes_on() {
-    // An answer at a cursor gives way too, once it is longer than any suggestion.
+fn a_new_file_preempts_a_long_answer_which_resumes_later() {
+    // An editor request is preempted too, once its output is longer than any suggestion.
     let cases = devices().into_iter().flat_map(|each| [(each, BATCH, 50), (each, KEYSTROKE, 300)]);
     for (mut conditions, writer, head_start) in cases {
         conditions.capacity.pages = 160;
@@ -186,7 +187,7 @@ fn a_keystroke_does_not_wait_for_the_warm_up_of_its_own_prompt() {
 fn a_higher_priority_value_is_served_later_even_at_a_cursor() {
     let mut rig = NOISE.rig(ROOMY);
     let order = [(true, 0), (false, 0), (true, 1), (false, 1), (false, 9)];
-    // The better a request's rank, the later it arrives and the longer its prompt is.
+    // The higher a request's priority, the later it arrives and the longer its prompt is.
     let mut clients: Vec<_> = (order.into_iter().rev().zip(1..))
         .map(|((is_editor, priority), index)| {
             let prompt = text(index, 300 + 20 * index as usize);

@@ -1,4 +1,4 @@
-//! What the prefix cache spares a model with recurrent layers, or with a sliding window.
+//! Tests prefix cache reuse for models with recurrent layers or a sliding window.
 
 use wingbeat_core::{BeamSearch, Priority, Request};
 use wingbeat_device::{Capacity, States, Windows};
@@ -21,13 +21,13 @@ fn keystroke(prompt: &[u32]) -> Request {
 }
 
 /// How many of the first `kept` tokens of `file` are computed again when the rest is replaced.
-fn again_after_edit(rig: &mut Rig, file: &[u32], kept: usize) -> usize {
+fn recomputed_after_edit(rig: &mut Rig, file: &[u32], kept: usize) -> usize {
     let edited = [&file[..kept], &[(file[kept] + 1) % 30], &text(kept as u64, 20)].concat();
     kept - rig.run(&keystroke(&edited)).cached_tokens()
 }
 
 #[test]
-fn typing_computes_nothing_again_and_an_edit_anywhere_under_64_tokens() {
+fn typing_recomputes_nothing_and_an_edit_recomputes_under_64_tokens() {
     let (mut rig, file, batch) = (NOISE.rig(with_states(48)), text(1, 1000), text(2, 6000));
     rig.run(&keystroke(&file[..900]));
     for length in (902..1000).step_by(2) {
@@ -35,18 +35,18 @@ fn typing_computes_nothing_again_and_an_edit_anywhere_under_64_tokens() {
         let typed = [&file[..length - 1], &[(file[length - 1] + 1) % 30]].concat();
         assert!(rig.run(&keystroke(&typed)).cached_tokens() >= length - 3, "at {length}");
     }
-    // Neither those keystrokes' states nor a batch's push the editor's checkpoints out.
+    // Neither the keystrokes' snapshots nor a batch job's may evict the editor's checkpoints.
     rig.run(&greedy(&batch, 1));
     for kept in [990, 700, 639, 640, 300, 63] {
-        assert!(again_after_edit(&mut rig, &file, kept) < 64, "at {kept}");
+        assert!(recomputed_after_edit(&mut rig, &file, kept) < 64, "at {kept}");
     }
 }
 
 #[test]
-fn a_prompt_with_too_few_states_keeps_some_all_along_it() {
+fn with_few_state_slots_checkpoints_stay_spread_over_the_prompt() {
     let (mut rig, file) = (NOISE.rig(with_states(16)), text(1, 4096));
     rig.run(&keystroke(&file));
-    assert!(again_after_edit(&mut rig, &file, 2100) <= 512);
+    assert!(recomputed_after_edit(&mut rig, &file, 2100) <= 512);
 }
 
 #[test]
@@ -82,18 +82,18 @@ fn sequences_far_longer_than_the_window_pages_run_side_by_side() {
 }
 
 #[test]
-fn a_batch_leaves_an_editor_the_window_pages_of_its_whole_file() {
+fn a_batch_does_not_evict_an_editors_window_pages() {
     let (mut rig, file) = (NOISE.rig(with_windows(140)), text(1, 1000));
     rig.run(&keystroke(&file));
     (2..60).for_each(|seed| drop(rig.submit(&greedy(&text(seed, 40), 30))));
     rig.run(&greedy(&text(2, 2000), 1));
     for kept in [990, 500, 20] {
-        assert_eq!(again_after_edit(&mut rig, &file, kept), 0);
+        assert_eq!(recomputed_after_edit(&mut rig, &file, kept), 0);
     }
 }
 
 #[test]
-fn keystrokes_leave_a_chat_its_window() {
+fn keystrokes_do_not_evict_a_chats_window_pages() {
     let (mut rig, chat) = (NOISE.rig(with_windows(40)), text(1, 500));
     (2..12).for_each(|seed| drop(rig.run(&keystroke(&text(seed, 100)))));
     rig.run(&greedy(&chat[..400], 1));
@@ -102,7 +102,7 @@ fn keystrokes_leave_a_chat_its_window() {
 }
 
 #[test]
-fn a_batch_of_more_sequences_than_states_leaves_keystrokes_their_cache() {
+fn keystrokes_hit_the_cache_beside_more_sequences_than_state_slots() {
     let (mut rig, file) = (NOISE.rig(with_states(32)), text(1, 400));
     (2..50).for_each(|seed| drop(rig.submit(&greedy(&text(seed, 5), 100))));
     (0..10).for_each(|_| rig.turn());

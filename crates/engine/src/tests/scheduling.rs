@@ -1,4 +1,4 @@
-//! What each step holds: the cache's savings, the order of prompts, drafts and overlap.
+//! Tests what each step contains: cache reuse, the order of prompts, drafts and overlap.
 
 use wingbeat_core::{BeamSearch, Request, Sampling, Transition};
 use wingbeat_device::{Capacity, Token};
@@ -202,7 +202,8 @@ fn drafts_grow_when_they_are_accepted_and_stop_when_they_are_not() {
         let (wasted, _, steps) = rows_and_steps(COPIER, cheap_rows, 1);
         assert!(wasted == 0 && steps < 60, "{wasted} rows wasted in {steps} steps");
         let (wasted, _, steps) = rows_and_steps(NOISE, cheap_rows, 1);
-        // With so few tokens, nearly every one is a repeat that tempts a draft token.
+        // In so small a vocabulary nearly every token has occurred before, so the drafter nearly
+        // always has a proposal.
         let time = steps * (cheap_rows as u64 + 1);
         assert!(wasted * 100 < time && wasted < 40, "{wasted} rows wasted in {steps} steps");
     }
@@ -229,13 +230,13 @@ fn the_latest_answer_to_a_prompt_is_drafted_under_its_salt_only() {
     assert!(steps(&drawn(4)) < 10);
     assert!(steps(&Request { cache_salt: vec![1], ..drawn(4) }) > 45);
 
-    // Its user types the start of the suggestion.
+    // The user types the start of the suggestion.
     let typed = [&prompt[..], &plain::answer(NOISE, &drawn(1)).tokens[..3]].concat();
     assert!(steps(&Request { prompt: typed.into(), max_tokens: 50, ..drawn(1) }) < 10);
 }
 
 #[test]
-fn tokens_that_respell_a_cursor_share_the_step_of_its_prompt() {
+fn healed_tokens_are_drafted_in_the_prefill_step() {
     let edge = |from, token, to| Transition { from, token, to };
     let steps = |speculation, asynchronous, favoured| {
         let request = Request {

@@ -1,5 +1,5 @@
-//! A model that costs next to nothing, and whose logits change if any token that it reads from its
-//! pages is wrong or out of place. It panics if a state or a window page is not of those same tokens.
+//! A very cheap fake model. Its logits change if any token that it reads from its pages is wrong or
+//! misplaced, and it panics if a state or a window page was computed from different tokens.
 
 use std::collections::VecDeque;
 
@@ -29,7 +29,8 @@ pub const ROOMY: Conditions = Conditions {
 
 #[derive(Clone, Copy, Debug)]
 pub struct Model {
-    /// Added to the logit of the token that followed the last two tokens the last time.
+    /// This is added to the logit of the token that followed the previous occurrence of the last
+    /// two tokens. A high value makes the model repeat itself.
     pub echo: f32,
 }
 
@@ -75,11 +76,11 @@ pub const NOISE: Model = Model { echo: 0.0 };
 struct Toy {
     model: Model,
     capacity: Capacity,
-    /// A token and its position.
+    /// Each KV slot holds a token and its position.
     slots: Vec<Option<(u32, usize)>>,
-    /// All the tokens up to a slot's own.
+    /// Each window slot holds the whole context up to and including its own token.
     window_slots: Vec<Vec<u32>>,
-    /// How many tokens are settled, and all to the end of the journal.
+    /// Each state holds its number of settled tokens, and all its tokens to the end of the journal.
     states: Vec<(usize, Vec<u32>)>,
     last_picks: Vec<u32>,
     outcomes: VecDeque<Outcome>,

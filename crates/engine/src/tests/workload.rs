@@ -3,14 +3,14 @@
 use fastrand::Rng;
 use wingbeat_core::{BeamSearch, Priority, Request, Sampling, TopPDecay, Transition};
 
-/// Requests name only the tokens below this, so that their words and biases do come into play.
+/// Requests use only the tokens below this, so that their stop words, bans and biases take effect.
 const ALPHABET: u32 = 6;
 
 pub struct Workload {
     pub random: Rng,
     /// The most tokens in a prompt and in an output.
     limits: (usize, usize),
-    /// Earlier prompts and answers, from whose starts new prompts are made.
+    /// Earlier prompts with their answers. New prompts are made from prefixes of these.
     texts: Vec<Vec<u32>>,
 }
 
@@ -90,7 +90,7 @@ impl Workload {
             }),
             ..Sampling::default()
         };
-        // A few favoured tokens make any model repeat itself, which gives drafts their chance.
+        // Biasing a few tokens makes any model repeat itself, so that drafts are accepted.
         let favoured = self.among([0, 2, 3, ALPHABET]);
         sampling.logit_bias = (0..favoured).map(|_| (self.token(), 12.0)).collect();
         if self.random.usize(..3) == 0 {

@@ -7,9 +7,9 @@ use wingbeat_core::Error;
 use wingbeat_device::DeviceShare;
 use wingbeat_system::sync::lock;
 
-/// A step has hung once it has taken this long, and `PATIENCE_PER_ROW` for each of its rows.
-const PATIENCE: Duration = Duration::from_secs(20);
-const PATIENCE_PER_ROW: Duration = Duration::from_millis(250);
+/// A step counts as hung after this long, plus `TIMEOUT_PER_ROW` for each of its rows.
+const STEP_TIMEOUT: Duration = Duration::from_secs(20);
+const TIMEOUT_PER_ROW: Duration = Duration::from_millis(250);
 
 #[derive(Default)]
 pub struct Health {
@@ -22,7 +22,7 @@ pub struct Health {
 impl Health {
     /// This is called as a step starts, and with 0 when an idle engine is given work.
     pub fn allow_time_for(&self, rows: usize, device_share: &DeviceShare) {
-        let alone = PATIENCE + PATIENCE_PER_ROW * rows as u32;
+        let alone = STEP_TIMEOUT + TIMEOUT_PER_ROW * rows as u32;
         *lock(&self.deadline) = Some(Instant::now() + alone * device_share.most_slowdown());
     }
 

@@ -1,5 +1,5 @@
-//! Computes grammars' masks on other threads. A sequence sits steps out until its masks are ready,
-//! so a slow grammar delays only its own client.
+//! Computes grammar token masks on other threads. A sequence is not scheduled until its masks are
+//! ready, so a slow grammar delays only its own client.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
@@ -12,14 +12,16 @@ use wingbeat_core::fair_pool::{FairPool, Owner, Pace};
 use wingbeat_core::{Error, Grammar, Interrupt, Matcher, Reservation, WORKING_MEMORY};
 use wingbeat_system::os;
 
-/// Masks that take more of a thread's time than this are slow, and no step waits for the next.
+/// A mask computation that takes more CPU time than this is slow. No step then waits for that
+/// sequence's next masks.
 pub const SLOW: Duration = Duration::from_millis(10);
 const SLOW_THREADS: usize = 4;
 /// The most draft tokens that get masks for one step.
 const MOST_DRAFT_TOKENS: usize = 63;
-/// One client's sequences keep at most this much in tables from one token to the next.
+/// The most memory that one client's sequences may keep in matcher tables between tokens.
 const CLIENT_BYTES: usize = 64 << 20;
-/// Past this much, one sender's sequences keep tables only while the working memory has plenty left.
+/// Beyond this much, one sender's sequences keep their tables only while at least half of the
+/// working memory is free.
 const SENDER_BYTES: usize = 8 << 20;
 
 pub struct MaskThreads {
@@ -38,12 +40,13 @@ impl Default for MaskThreads {
     }
 }
 
-/// The bytes of tables that each client, or each sender, may still keep.
+/// The remaining bytes of matcher tables that each client, or each sender, may keep.
 #[derive(Default)]
 struct Allowances(HashMap<u64, Weak<Semaphore>>);
 
 impl Allowances {
-    /// A new one starts with `bytes`. It lasts while a sequence holds it.
+    /// Returns the allowance for `id`, creating one of `bytes` if necessary. It lives as long as a
+    /// sequence holds it.
     fn of(&mut self, id: u64, bytes: usize) -> Arc<Semaphore> {
         self.0.retain(|_, allowance| allowance.strong_count() > 0);
         let allowance = self.0.get(&id).and_then(Weak::upgrade);
@@ -73,7 +76,8 @@ impl MaskThreads {
         })
     }
 
-    /// Returns true once some masks may be ready, and false at `deadline` or if `inbox` has news.
+    /// Returns true once some masks may be ready, and false at `deadline` or when `inbox` has a
+    /// message.
     pub fn wait<T>(&self, inbox: &Receiver<T>, deadline: Instant) -> bool {
         let mut select = Select::new();
         select.recv(inbox);
@@ -124,8 +128,9 @@ impl GrammarMasks {
         }
     }
 
-    /// Starts on the mask that follows `output`, and on those of a draft of at most `most` tokens.
-    /// The draft is made of `draft tokens`, each with its chance, and of the tokens that are forced.
+    /// Starts computing the mask that follows `output`, and the masks for a draft of at most `most`
+    /// tokens. The draft is built from `draft_tokens`, each with its chance of acceptance, and from
+    /// the tokens that the grammar forces.
     pub fn request(
         &mut self,
         output: &[u32],
@@ -183,7 +188,7 @@ impl GrammarMasks {
 impl Drop for GrammarMasks {
     fn drop(&mut self) {
         self.interrupt.set();
-        // Freeing large tables takes milliseconds, which the engine's thread does not have.
+        // Freeing large tables takes milliseconds, which is too long for the engine's thread.
         let mut stage = self.stage.take();
         self.pool.submit(self.owner, Pace::Quick, move |_| {
             drop(stage.take());
@@ -192,16 +197,16 @@ impl Drop for GrammarMasks {
     }
 }
 
-/// What passes between the engine's thread and the one that computes the masks.
+/// The data that moves between the engine's thread and the thread that computes the masks.
 struct Work {
     matcher: Matcher,
     client_allowance: Arc<Semaphore>,
     sender_allowance: Arc<Semaphore>,
-    /// The tables and masks count in those allowances and in the working memory.
+    /// Reserves the size of the tables and masks in those allowances and in the working memory.
     memory: Option<Vec<Reservation>>,
     masks: Vec<SimpleVob>,
     draft: Vec<(u32, f32)>,
-    /// How the last computation went.
+    /// Whether the last computation was quick or slow.
     pace: Pace,
 }
 
@@ -217,7 +222,8 @@ impl Work {
         self.draft.clear();
         self.extend_draft(draft_tokens, most, interrupt);
         if self.matcher.output_length() == 0 {
-            // The sequence may wait in the queue for long, and has built next to nothing yet.
+            // The sequence may wait in the queue for a long time, and its tables are still cheap to
+            // rebuild.
             self.matcher.drop_tables();
         }
         self.memory = None;
@@ -232,8 +238,9 @@ impl Work {
         Ok(())
     }
 
-    /// Forced tokens take the place of draft tokens, and are certain. The draft tokens are given up at the
-    /// first that is wrong or is not allowed.
+    /// Where the grammar allows only one token, that token is drafted and counts as certain. The
+    /// remaining `draft_tokens` are dropped after one that differs from a forced token or is not
+    /// allowed.
     fn extend_draft(
         &mut self,
         mut draft_tokens: &[(u32, f32)],

@@ -18,9 +18,10 @@ use crate::schedule::Scheduler;
 use crate::sequence::Sequence;
 
 const LOG_INTERVAL: Duration = Duration::from_secs(5);
-/// A step waits for quick masks this long, or a quarter of the last turn's time if that is more.
+/// A step waits for quick masks this long, or for a quarter of the last iteration's time if that is
+/// longer, up to `masks::SLOW`.
 const LEAST_WAIT_FOR_MASKS: Duration = Duration::from_millis(2);
-/// While every sequence waits for its masks, cancellations are looked for this often.
+/// How often cancellations are checked while every sequence is waiting for its masks.
 const CANCELLATION_POLL: Duration = Duration::from_millis(20);
 
 pub struct Worker {
@@ -28,7 +29,7 @@ pub struct Worker {
     pub device_share: DeviceShare,
     runner: Box<dyn Runner>,
     asynchronous: bool,
-    /// How many steps the runner has started and not handed back.
+    /// How many steps have been launched and not yet collected.
     launched: usize,
     /// Whether the last step had no rows, and only masks or new requests can change that.
     is_stalled: bool,
@@ -89,8 +90,8 @@ impl Worker {
         }
     }
 
-    /// Gives quick masks a moment, and sleeps while nothing can run without some. A new request
-    /// ends either wait.
+    /// Waits briefly for quick masks, and sleeps if nothing can run until masks arrive. A new
+    /// request ends either wait.
     fn wait_for_masks(&mut self, inbox: &Receiver<Vec<Sequence>>, last_turn: Duration) {
         if !self.scheduler.awaits_masks() {
             return;
@@ -114,10 +115,12 @@ impl Worker {
         self.scheduler.is_empty() && self.launched == 0
     }
 
-    /// Takes in `arrivals`, then launches a step, collects one, or both.
+    /// Runs one iteration of the loop: queues `arrivals`, then launches a step, collects one, or
+    /// both.
     pub fn turn(&mut self, arrivals: impl Iterator<Item = Vec<Sequence>>) {
         let turn = catch_unwind(AssertUnwindSafe(|| {
-            // A keystroke must not be ranked behind the one that it has cancelled.
+            // Drop cancelled requests first, so that a keystroke is not ranked behind the one that
+            // it replaced.
             self.scheduler.drop_cancelled();
             arrivals.flatten().for_each(|sequence| self.scheduler.add(sequence));
             if self.health.fault.get().is_none() {
@@ -126,11 +129,11 @@ impl Worker {
         }));
         if let Err(panic) = turn {
             self.drain();
-            self.scheduler.start_over(&panicked("scheduler", &*panic));
+            self.scheduler.reset(&panicked("scheduler", &*panic));
         }
         if let Some(fault) = self.health.fault.get() {
             self.launched = 0;
-            self.scheduler.start_over(fault);
+            self.scheduler.reset(fault);
         }
     }
 
@@ -148,7 +151,8 @@ impl Worker {
         }
     }
 
-    /// Waits for the model's turn at the device, which passes only while no step is in flight.
+    /// Waits for this model's turn on a shared device. The turn can only pass to another model
+    /// while no step is in flight.
     fn may_launch(&mut self) -> bool {
         if let Some(tier) = self.scheduler.best_tier() {
             self.device_share.want(Some(tier.device_priority()));
@@ -156,7 +160,8 @@ impl Worker {
         if self.launched == 0 {
             self.device_share.take_turn();
         }
-        // A GPU cannot pause within a step, so there a keystroke on another model needs short ones.
+        // A GPU cannot pause within a step, so steps must be short while another model is serving
+        // keystrokes.
         if self.asynchronous && self.device_share.editor_was_near() {
             self.scheduler.expect_keystrokes();
         }
@@ -192,7 +197,7 @@ impl Worker {
         }
     }
 
-    /// Waits for the steps under way and discards them. `guard` logs whatever goes wrong.
+    /// Waits for the steps in flight and discards them. `guard` logs any errors.
     fn drain(&mut self) {
         for _ in 0..std::mem::take(&mut self.launched) {
             if self.health.fault.get().is_none() {
@@ -202,7 +207,7 @@ impl Worker {
     }
 }
 
-/// Calls the runner. A panic costs one step; an error means that the device is lost.
+/// Calls the runner. A panic fails only that step, but an error means that the device is lost.
 fn guard(fault: &OnceLock<Error>, call: impl FnOnce() -> anyhow::Result<()>) -> Result<(), Error> {
     let result = catch_unwind(AssertUnwindSafe(call)).map_err(|panic| panicked("step", &*panic))?;
     result.map_err(|error| {

@@ -1,9 +1,9 @@
 //! The pool of KV pages, which is also the prefix cache.
 //!
-//! Pages whose keys and values have been written form a tree, and a path from a root spells the
-//! start of a sequence. Full pages are shared. A partly matching page is copied, so nothing ever
-//! writes to a slot that another sequence reads. A device runs steps in order, so a page can be
-//! handed out again while an earlier step still uses it.
+//! Pages whose keys and values have been written form a tree, in which each path from a root is a
+//! cached prefix. Full pages are shared. A partly matching page is copied, so no sequence ever
+//! writes to a slot that another one reads. A device runs steps in order, so a page can be
+//! reallocated while an earlier step still uses it.
 
 mod table;
 
@@ -22,15 +22,15 @@ const CONTINUATION_BRANCHES: usize = 256;
 
 pub struct PagePool {
     page_tokens: usize,
-    /// Counts the writes to pages.
+    /// A logical clock that counts the writes to pages.
     clock: u64,
     pages: Vec<Page>,
-    /// The first pages of sequences, sorted like any page's children.
+    /// The first pages of the cached prefixes, sorted in the same way as `Page::children`.
     roots: Vec<u32>,
-    /// Free pages are taken from the end, so that a device touches no more memory than it must.
+    /// This is used as a stack, so that the device touches as little memory as possible.
     free: Vec<u32>,
-    /// The pages in the tree that no table holds. Children are evicted before their parents, so the
-    /// parent of a protected page is protected too.
+    /// The pages in the tree that no page table references. Children are evicted before their
+    /// parents, so the parent of a protected page is protected too.
     cached: Lru,
     states: Option<StatePool>,
     windows: Option<WindowPool>,
@@ -38,17 +38,18 @@ pub struct PagePool {
 
 #[derive(Default)]
 struct Page {
-    holders: usize,
+    references: usize,
     /// The tokens whose keys and values are written. The page is in the tree if there are any.
     tokens: Vec<u32>,
     written_at: u64,
-    /// Only a root has one. An empty salt would do, but with AVX-512 `memcmp` is slow on empty
-    /// slices, and a walk down the tree would compare several for each page.
+    /// The cache salt, which only a root page has. Other pages could have an empty salt instead of
+    /// `None`, but with AVX-512 `memcmp` is slow on empty slices, and a walk down the tree would
+    /// compare several for each page.
     salt: Option<Vec<u8>>,
     parent: Option<u32>,
-    /// These are sorted by [`Page::key`], so the longest match is beside where a search lands.
+    /// These are sorted by [`Page::key`], so a binary search ends next to the longest match.
     children: Vec<u32>,
-    /// The log-probabilities of `tokens`, from the first one for as far as they are known.
+    /// The prompt log-probabilities of `tokens`. They may be known for only the first few.
     scores: Vec<Logprobs>,
 }
 
@@ -60,7 +61,7 @@ impl Page {
         (self.salt.as_deref(), &self.tokens)
     }
 
-    /// Stores `scores`, except where a slot's score already has as many alternatives.
+    /// Stores `scores`, but keeps an existing score that has at least as many top alternatives.
     fn keep_best<'a>(&mut self, scores: impl Iterator<Item = &'a Logprobs>) {
         for (slot, score) in scores.enumerate() {
             match self.scores.get_mut(slot) {
@@ -79,14 +80,16 @@ pub struct Prefix<'a> {
     pub tokens: &'a [u32],
 }
 
-/// How many of a prompt's tokens are in the cache's pages, and how many need not be computed. Those
-/// are fewer if a state or a window page is lacking.
+/// The result of a prefix cache lookup. `computed` tokens of the prompt have cached keys and
+/// values, and prefill can skip `reusable` tokens. The second number is smaller if a snapshot or a
+/// window page is missing.
 pub struct Match {
     pub computed: usize,
     pub reusable: usize,
 }
 
-/// What followed the cached start of a prompt when it was last computed.
+/// The tokens that followed a prompt's cached prefix when that prefix was last computed. They are a
+/// source of draft tokens.
 #[derive(Default)]
 pub struct CachedContinuation {
     /// How many of the prompt's tokens came before `tokens`.
@@ -130,20 +133,24 @@ impl PagePool {
 
     pub fn matched(&self, prefix: Prefix) -> Match {
         let computed = self.path(prefix).map(|(_, common)| common).sum();
-        // Several pages may match as far, and this finds the one that `acquire` would.
+        // Several pages may match equally far. Cutting the prefix here selects the same page as
+        // `acquire` will.
         let prefix = Prefix { tokens: &prefix.tokens[..computed], ..prefix };
         let reusable = match (&self.states, &self.windows) {
             (Some(states), _) => states
                 .furthest(self.path(prefix).map(|(id, _)| id), prefix)
                 .map_or(0, |(_, reach)| reach),
             (_, Some(windows)) => {
-                // The window pages are all there from `whole` to `end`.
-                let (mut whole, mut end, mut reusable) = (0, 0, 0);
+                // Every token from `cached_from` to `end` has its window page.
+                let (mut cached_from, mut end, mut reusable) = (0, 0, 0);
                 for (id, common) in self.path(prefix) {
                     end += common;
-                    whole = if windows.of(id).is_some() { whole } else { end };
-                    reusable =
-                        if whole <= end.saturating_sub(windows.reach()) { end } else { reusable };
+                    cached_from = if windows.of(id).is_some() { cached_from } else { end };
+                    reusable = if cached_from <= end.saturating_sub(windows.reach()) {
+                        end
+                    } else {
+                        reusable
+                    };
                 }
                 reusable
             }
@@ -152,8 +159,8 @@ impl PagePool {
         Match { computed, reusable }
     }
 
-    /// The cached log-probabilities of `prefix`, up to the first token that has none. The very
-    /// first token has a blank one.
+    /// The cached log-probabilities of `prefix`, up to the first token that has none. The token at
+    /// position 0 has an empty placeholder.
     pub fn scores<'a>(&'a self, prefix: Prefix<'a>) -> impl Iterator<Item = &'a Logprobs> {
         let slots = self.path(prefix).flat_map(move |(id, common)| {
             (0..common).map(move |slot| self.pages[id as usize].scores.get(slot))
@@ -161,7 +168,7 @@ impl PagePool {
         slots.map_while(|score| score)
     }
 
-    /// What last came after the longest cached start of `prefix`.
+    /// The tokens that most recently followed the longest cached part of `prefix`.
     pub fn continuation(&self, prefix: Prefix) -> CachedContinuation {
         let Some((depth, (id, common))) = self.path(prefix).enumerate().last() else {
             return CachedContinuation::default();
@@ -185,7 +192,8 @@ impl PagePool {
         }
     }
 
-    /// Lets anyone evict what editors have left, and returns whether there was any.
+    /// Lets any request evict the entries that are now protected, and returns whether there were
+    /// any.
     pub fn end_protection(&mut self) -> bool {
         self.cached.end_protection()
             | self.states.as_mut().is_some_and(StatePool::end_protection)
@@ -196,7 +204,8 @@ impl PagePool {
         self.free.len() + self.cached.evictable(to_editors)
     }
 
-    /// The pages that hold the longest cached start of `prefix`, and how many tokens each matches.
+    /// The pages that hold the longest cached part of `prefix`, each with its number of matching
+    /// tokens.
     fn path<'a>(&'a self, prefix: Prefix<'a>) -> impl Iterator<Item = (u32, usize)> {
         let mut level = Some((&self.roots, Some(prefix.salt)));
         prefix.tokens.chunks(self.page_tokens).map_while(move |tokens| {
@@ -214,7 +223,7 @@ impl PagePool {
         })
     }
 
-    /// The index of the first sibling that is not below `key`.
+    /// The index of the first sibling whose key is not less than `key`.
     fn sibling_index(&self, siblings: &[u32], key: Key) -> usize {
         siblings.partition_point(|&id| self.pages[id as usize].key() < key)
     }
@@ -227,20 +236,21 @@ impl PagePool {
         parent.map_or(&mut self.roots, |id| &mut self.pages[id as usize].children)
     }
 
-    /// Puts a held page into the tree with these contents, and returns the page to hold from now
-    /// on. Equal tokens give equal bits, so a full page is swapped for an equal one in the tree.
+    /// Inserts a referenced page into the tree with these contents, and returns the page that the
+    /// caller must use from now on. The same tokens always give the same keys and values, so a full
+    /// page is replaced by its duplicate if the tree has one.
     fn link(&mut self, id: u32, parent: Option<u32>, key: Key) -> u32 {
         self.unlink(id);
         let at = self.sibling_index(self.children(parent), key);
         let (salt, tokens) = key;
-        if let Some(&twin) = self.children(parent).get(at)
+        if let Some(&duplicate) = self.children(parent).get(at)
             && tokens.len() == self.page_tokens
-            && self.pages[twin as usize].key() == key
+            && self.pages[duplicate as usize].key() == key
         {
-            self.windows.iter_mut().for_each(|windows| windows.move_reader(id, twin));
-            self.hold(twin);
-            self.let_go(id, false);
-            return twin;
+            self.windows.iter_mut().for_each(|windows| windows.move_reader(id, duplicate));
+            self.hold(duplicate);
+            self.unreference(id, false);
+            return duplicate;
         }
         let page = &mut self.pages[id as usize];
         page.parent = parent;
@@ -273,22 +283,22 @@ impl PagePool {
         self.unlink(id);
         let page = &mut self.pages[id as usize];
         page.scores.clear();
-        page.holders = 1;
+        page.references = 1;
         self.cached.set_protected(id, false);
         id
     }
 
     fn hold(&mut self, id: u32) {
-        if self.pages[id as usize].holders == 0 {
+        if self.pages[id as usize].references == 0 {
             self.cached.remove(id);
         }
-        self.pages[id as usize].holders += 1;
+        self.pages[id as usize].references += 1;
     }
 
-    fn let_go(&mut self, id: u32, keep: bool) {
+    fn unreference(&mut self, id: u32, keep: bool) {
         let page = &mut self.pages[id as usize];
-        page.holders -= 1;
-        if page.holders > 0 {
+        page.references -= 1;
+        if page.references > 0 {
             return;
         }
         if !page.children.is_empty() || (keep && !page.tokens.is_empty()) {
@@ -300,7 +310,7 @@ impl PagePool {
         }
     }
 
-    /// Panics unless every page is exactly one of free, cached, or held by just these tables.
+    /// Panics unless every page is either free, cached, or referenced by exactly these tables.
     #[cfg(test)]
     pub fn check<'a>(&self, tables: impl Iterator<Item = &'a PageTable> + Clone) {
         if let Some(states) = &self.states {
@@ -311,22 +321,22 @@ impl PagePool {
                 tables.clone().flat_map(|table| &table.pages()[table.window.clone()]).copied(),
             );
         }
-        let mut holders = vec![0; self.pages.len()];
-        tables.flat_map(PageTable::pages).for_each(|&id| holders[id as usize] += 1);
-        let mut places: Vec<usize> = holders.iter().map(|&count| count.min(1)).collect();
+        let mut references = vec![0; self.pages.len()];
+        tables.flat_map(PageTable::pages).for_each(|&id| references[id as usize] += 1);
+        let mut places: Vec<usize> = references.iter().map(|&count| count.min(1)).collect();
         for &id in &self.free {
             assert!(self.pages[id as usize].tokens.is_empty(), "free page {id} is in the tree");
             places[id as usize] += 1;
         }
         for id in self.cached.in_eviction_order() {
             let page = &self.pages[id as usize];
-            let gone = |&child: &u32| places[child as usize] > holders[child as usize];
+            let gone = |&child: &u32| places[child as usize] > references[child as usize];
             assert!(page.children.iter().all(gone), "page {id} would go before its children");
             assert!(!page.tokens.is_empty(), "cached page {id} is empty");
             places[id as usize] += 1;
         }
         for (id, page) in self.pages.iter().enumerate() {
-            assert_eq!((page.holders, places[id]), (holders[id], 1), "page {id}");
+            assert_eq!((page.references, places[id]), (references[id], 1), "page {id}");
             assert!(page.children.is_sorted_by_key(|&child| self.pages[child as usize].key()));
             assert!(page.tokens.is_empty() || self.children(page.parent).contains(&(id as u32)));
         }

@@ -1,4 +1,5 @@
-//! A sequence's hold on the pool: taking pages and states, offering them to others, and giving them up.
+//! A sequence's page table: allocating its pages and recurrent state, publishing them to the prefix
+//! cache, and releasing them.
 
 use std::ops::Range;
 
@@ -6,21 +7,21 @@ use wingbeat_core::Logprobs;
 use wingbeat_device::{PageCopy, Step};
 
 use super::{PagePool, Prefix};
-use crate::cache::states::{Rows, StatePool, Working};
+use crate::cache::states::{Rows, RunningState, StatePool};
 use crate::cache::windows::WindowPool;
 
-/// A page table lists one sequence's pages from position 0. It must be given back through
+/// A page table lists one sequence's pages from position 0. It must be released with
 /// [`PagePool::release`].
 #[derive(Default)]
 pub struct PageTable {
-    /// Whether it may take protected pages, and leaves its own protected.
+    /// Whether the sequence may evict protected entries. If so, its own entries become protected.
     pub is_protected: bool,
     pages: Vec<u32>,
-    /// How many tokens the tree knows to be in them.
+    /// How many of its tokens have been published to the prefix cache.
     published: usize,
-    /// The places in `pages` whose window pages it holds.
+    /// The range of `pages` for which the sequence holds window pages.
     pub(super) window: Range<usize>,
-    pub(super) state: Option<Working>,
+    pub(super) state: Option<RunningState>,
 }
 
 impl PageTable {
@@ -30,8 +31,9 @@ impl PageTable {
 }
 
 impl PagePool {
-    /// Gives an empty table room for `length` tokens, unless fewer than `spare` pages would be
-    /// left. It then starts with `prefix`, all of which must be reusable, and must have rows in `step`.
+    /// Allocates room for `length` tokens in an empty table, or returns false if fewer than `spare`
+    /// pages would remain. The table starts with the cached `prefix`, all of which must be
+    /// reusable. On success, the caller must give the sequence rows in `step`.
     pub fn acquire(
         &mut self,
         table: &mut PageTable,
@@ -42,13 +44,14 @@ impl PagePool {
     ) -> bool {
         let mut pages: Vec<u32> = self.path(prefix).map(|(id, _)| id).collect();
         let (reused, slots) = (prefix.tokens.len(), prefix.tokens.len() % self.page_tokens);
-        // A page that nobody holds, and that ends where the prefix does, is simply continued.
+        // A partly matching last page must be copied, unless it is unreferenced and ends exactly
+        // where the prefix does. In that case the sequence appends to it.
         let source = pages.pop_if(|id| {
             let page = &self.pages[*id as usize];
-            slots > 0 && (page.holders > 0 || page.tokens.len() > slots)
+            slots > 0 && (page.references > 0 || page.tokens.len() > slots)
         });
         let is_available = |&&id: &&u32| {
-            self.pages[id as usize].holders == 0
+            self.pages[id as usize].references == 0
                 && (table.is_protected || !self.cached.is_protected(id))
         };
         let unheld = pages.iter().filter(is_available).count();
@@ -72,19 +75,19 @@ impl PagePool {
         }
         pages.iter().for_each(|&id| self.hold(id));
         (table.pages, table.published, table.window) = (pages, reused, first_read..first_read);
-        self.reach(table, table.pages.len() * self.page_tokens);
+        self.allocate_windows(table, table.pages.len() * self.page_tokens);
         if let Some(from) = source {
-            // The source becomes the last page to be evicted. If `allocate` takes it even so, it
+            // Make the source page the last to be evicted. If `allocate` still returns it, it
             // already holds the right tokens and needs no copy.
             self.hold(from);
-            self.let_go(from, true);
+            self.unreference(from, true);
             let to = self.allocate();
             step.copies.extend((from != to).then_some(PageCopy { from, to, tokens: slots }));
             if let Some(windows) = &mut self.windows {
                 let copy =
                     PageCopy { from: windows.hold(from), to: windows.hold(to), tokens: slots };
                 step.window_copies.extend((from != to).then_some(copy));
-                windows.let_go(from, table.is_protected);
+                windows.unreference(from, table.is_protected);
                 table.window.end += 1;
             }
             table.pages.push(to);
@@ -92,7 +95,7 @@ impl PagePool {
         }
         let fresh = length.div_ceil(self.page_tokens) - table.pages.len();
         table.pages.extend((0..fresh).map(|_| self.allocate()));
-        assert!(self.reach(table, reused + 1) > reused);
+        assert!(self.allocate_windows(table, reused + 1) > reused);
         true
     }
 
@@ -107,13 +110,14 @@ impl PagePool {
             && self.windows.as_ref().is_none_or(has_window);
         if fits {
             table.pages.extend((0..fresh).map(|_| self.allocate()));
-            self.reach(table, length);
+            self.allocate_windows(table, length);
         }
         fits
     }
 
-    /// Takes window pages for up to `length` tokens, which have pages, and returns for how many it has them.
-    pub fn reach(&mut self, table: &mut PageTable, length: usize) -> usize {
+    /// Allocates window pages for the first `length` tokens, which must already have KV pages.
+    /// Returns how many tokens are covered, which is less than `length` if window pages run out.
+    pub fn allocate_windows(&mut self, table: &mut PageTable, length: usize) -> usize {
         let Some(windows) = &mut self.windows else { return length };
         for &page in
             table.pages.iter().take(length.div_ceil(self.page_tokens)).skip(table.window.end)
@@ -127,12 +131,13 @@ impl PagePool {
         length.min(table.window.end * self.page_tokens)
     }
 
-    /// The most draft tokens that can follow a row.
+    /// The most draft tokens that a sequence may have in one step.
     pub fn longest_draft(&self) -> usize {
         self.states.as_ref().map_or(usize::MAX, StatePool::longest_draft)
     }
 
-    /// Adds to the step what a segment of these rows needs, and returns its place in the page table.
+    /// Adds a segment's page table, window table and recurrence to the step. Returns the segment's
+    /// range in `step.page_table`.
     pub fn schedule(&mut self, table: &mut PageTable, rows: Rows, step: &mut Step) -> Range<usize> {
         let (first, pages) = (
             step.page_table.len(),
@@ -148,8 +153,8 @@ impl PagePool {
         first..step.page_table.len()
     }
 
-    /// Offers `written`, which the device has finished, to other sequences.
-    /// `scores` are the log-probabilities known so far, which start at the second token.
+    /// Adds `written`, which the device has finished computing, to the prefix cache. `scores` are
+    /// the prompt log-probabilities known so far, which start at the second token.
     pub fn publish(&mut self, table: &mut PageTable, written: Prefix, scores: &[Logprobs]) {
         while table.published < written.tokens.len() {
             let index = table.published / self.page_tokens;
@@ -169,46 +174,47 @@ impl PagePool {
                 self.pages[id as usize].keep_best(scores);
             }
         }
-        self.leave_behind(table, self.first_read(table.published));
+        self.release_windows_before(table, self.first_read(table.published));
         if let Some((states, own)) = self.states.as_mut().zip(table.state.as_mut()) {
             states.publish(own, &table.pages, written, table.is_protected);
         }
     }
 
-    /// Empties the table. With `keep`, what it has published stays cached. `written` is all that has
-    /// been computed in it, unless a step is in flight.
+    /// Empties the table. With `keep`, its published pages stay cached. `written` is the sequence's
+    /// computed tokens, or `None` while it has a step in flight.
     pub fn release(&mut self, table: &mut PageTable, keep: bool, written: Option<Prefix>) {
         if let Some((states, own)) = self.states.as_mut().zip(table.state.take()) {
             let written = written.filter(|written| keep && written.tokens.len() == table.published);
             states.release(own, &table.pages, written, table.is_protected);
         }
         if let Some(windows) = &mut self.windows {
-            // The next edit may be anywhere in it.
+            // Mark its earlier window pages as recently used, since the next edit may be anywhere
+            // in the prompt.
             table.pages[..table.window.start]
                 .iter()
                 .for_each(|&page| windows.touch(page, table.is_protected));
         }
-        self.leave_behind(table, table.window.end);
+        self.release_windows_before(table, table.window.end);
         while let Some(id) = table.pages.pop() {
             self.cached.set_protected(id, table.is_protected || self.cached.is_protected(id));
-            self.let_go(id, keep);
+            self.unreference(id, keep);
         }
         (table.published, table.window) = (0, 0..0);
     }
 
-    /// The place of the first page whose window page a row at `position` reads.
+    /// The index of the first page whose window page is read by a row at `position`.
     fn first_read(&self, position: usize) -> usize {
         self.windows
             .as_ref()
             .map_or(0, |windows| position.saturating_sub(windows.reach()) / self.page_tokens)
     }
 
-    /// Gives up the window pages before this place.
-    fn leave_behind(&mut self, table: &mut PageTable, place: usize) {
+    /// Releases the window pages of `table.pages[..index]`.
+    fn release_windows_before(&mut self, table: &mut PageTable, index: usize) {
         let Some(windows) = &mut self.windows else { return };
-        table.pages[table.window.start..place]
+        table.pages[table.window.start..index]
             .iter()
-            .for_each(|&page| windows.let_go(page, table.is_protected));
-        table.window.start = place;
+            .for_each(|&page| windows.unreference(page, table.is_protected));
+        table.window.start = index;
     }
 }
