@@ -1,4 +1,5 @@
-//! Text to tokens and back.
+//! Everything between text and tokens: the tokenizer, editor prompts, chat templates, tool calls,
+//! grammars and detokenisation.
 
 mod chat;
 mod editor;
@@ -30,7 +31,7 @@ pub use tokenizer::vocabulary::Vocabulary;
 use wingbeat_core::Error;
 use wingbeat_model::Card;
 
-/// All of a model but its weights.
+/// Everything about a model except its weights.
 pub struct TextModel {
     pub card: Card,
     pub tokenizer: Arc<Tokenizer>,
@@ -45,8 +46,9 @@ impl TextModel {
         let tokenizer = tokenizer.into();
         let grammars = Grammars::new(tokenizer.clone(), &card);
         let fim = Fim::find(&tokenizer, &card);
-        // Only a model that was tuned on its template ends its text as the template ends a turn.
-        // gpt-oss's template writes that end only after a last turn.
+        // A model counts as chat-tuned if its template ends a turn with one of the model's own end
+        // tokens. gpt-oss's template writes that token only after the final turn, hence two
+        // samples.
         let turns =
             |roles: &[&'static str]| Chat::of(roles.iter().map(|role| Message::new(role, "Hello")));
         let closed = Chat { ending: Ending::Closed, ..turns(&["user", "assistant"]) };
@@ -76,7 +78,7 @@ impl TextModel {
         self.fim.as_ref().map(Fim::family)
     }
 
-    /// Why the model may not fill in the middle, although it has the markers.
+    /// A warning if the model has fill-in-the-middle tokens but was probably not trained on them.
     pub fn fim_warning(&self) -> Option<String> {
         let Training::Unlikely(trained) = self.fim_training()? else { return None };
         Some(format!(
@@ -87,8 +89,9 @@ impl TextModel {
         ))
     }
 
-    /// How well the model suits a request at a cursor, where 0 is best. Among those that may not
-    /// have been trained for it, a base model goes first: it can be a Coder in a renamed folder.
+    /// How well the model suits code completion, where 0 is best. Among models that may not have
+    /// been trained to fill in the middle, a base model ranks first, since it could be a Coder
+    /// model in a renamed folder.
     pub fn fim_rank(&self) -> u8 {
         match (self.fim_training(), self.is_tuned_for_chat) {
             (Some(Training::Known), _) => 0,
@@ -104,7 +107,8 @@ impl TextModel {
         self.fim.as_ref().map(|fim| fim.training(&self.card))
     }
 
-    /// A prompt that its client has laid out: markers written in it become their tokens.
+    /// Tokenises a prompt that the client has formatted itself. Markers in it become special
+    /// tokens.
     pub fn written_prompt(&self, text: &str, salt: &[u8]) -> Result<Vec<u32>, Error> {
         let mut tokens = self.written_tokens(text, salt)?;
         let start = self.tokenizer.start();
@@ -118,13 +122,14 @@ impl TextModel {
         self.fim.as_ref().is_some_and(|fim| prompt.contains(&fim.prefix))
     }
 
-    /// Whether [`Self::asks_for_middle`] will hold for a prompt that its client has laid out.
+    /// Whether [`Self::asks_for_middle`] will be true once this client-formatted prompt is
+    /// tokenised.
     pub fn has_prefix_marker(&self, prompt: &str) -> bool {
         let marker = self.fim.as_ref().map(|fim| self.vocabulary().bytes(fim.prefix).trim_ascii());
         marker.is_some_and(|marker| prompt.contains(&*String::from_utf8_lossy(marker)))
     }
 
-    /// The tokens that end a middle, or a file among others.
+    /// The tokens that end a fill-in-the-middle output, or a file in a multi-file prompt.
     pub fn middle_ends(&self) -> &[u32] {
         self.fim.as_ref().map_or(&[], |fim| &fim.ends)
     }
@@ -146,7 +151,8 @@ impl TextModel {
         }
     }
 
-    /// A model needs one token to go on from. In training, documents follow the end of text.
+    /// A prompt needs at least one token. An empty one gets the end-of-text token, which precedes
+    /// each document in training.
     fn never_empty(&self, mut tokens: Vec<u32>) -> Vec<u32> {
         if tokens.is_empty() {
             let card = &self.card;

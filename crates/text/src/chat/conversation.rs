@@ -9,9 +9,9 @@ pub struct Chat {
     pub messages: Vec<Message>,
     pub tools: Vec<Tool>,
     pub calling: Calling,
-    /// Whether a reply may hold only one call.
+    /// Whether a reply is limited to one tool call (`parallel_tool_calls: false`).
     pub has_one_call: bool,
-    /// These reach the template under their own names.
+    /// Extra variables for the template, such as those from `chat_template_kwargs`.
     pub variables: Map<String, Value>,
     pub ending: Ending,
 }
@@ -22,7 +22,7 @@ pub struct Message {
     pub content: String,
     pub reasoning: Option<String>,
     pub calls: Vec<Call>,
-    /// A tool's result names the call that it answers.
+    /// In a tool result, the id of the call that it answers.
     pub call_id: Option<String>,
     pub name: Option<String>,
 }
@@ -31,14 +31,14 @@ pub struct Message {
 pub struct Call {
     pub id: Option<String>,
     pub name: String,
-    /// An object, or else the text that the client sent in its place.
+    /// A JSON object, or the raw text that the client sent if that was not one.
     pub arguments: Value,
 }
 
 #[derive(Clone, Debug)]
 pub struct Tool {
     pub name: String,
-    /// OpenAI's `function`, whole: templates print all of it.
+    /// OpenAI's complete `function` object, since templates print all of it.
     pub function: Map<String, Value>,
 }
 
@@ -52,10 +52,10 @@ pub enum Calling {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Ending {
-    /// The assistant's turn has begun.
+    /// The prompt ends by opening the assistant's turn (`add_generation_prompt`).
     #[default]
     NewTurn,
-    /// The last message goes on.
+    /// The reply continues the last message (`continue_final_message`).
     Continued,
     /// Nothing follows the last message.
     Closed,
@@ -72,7 +72,8 @@ impl Message {
         Self { role, content: content.into(), ..Self::default() }
     }
 
-    /// All but its content, in `transformers`' form. Templates ask whether a key is there.
+    /// All fields except the content, in `transformers`' format. Null fields are omitted, because
+    /// templates test whether a key is present.
     pub(super) fn details(&self, has_short_ids: bool) -> Value {
         let id = |id: &Option<String>| match has_short_ids {
             true => Some(short_id(id.as_deref().unwrap_or_default())),
@@ -103,7 +104,7 @@ fn present(mut object: Value) -> Value {
     object
 }
 
-/// Mistral's templates refuse any id but one of nine letters and digits.
+/// Mistral's templates accept only ids of exactly nine letters and digits.
 fn short_id(id: &str) -> String {
     if id.len() == 9 && id.bytes().all(|byte| byte.is_ascii_alphanumeric()) {
         return id.into();

@@ -11,9 +11,10 @@ use crate::tokenizer::load::configured_token;
 const NAME: &str = "chat";
 /// The special tokens that a template knows by name.
 pub const TOKENS: [&str; 4] = ["bos_token", "eos_token", "unk_token", "pad_token"];
-/// This is about two seconds of a template's instructions.
+/// The limit on a template's instructions. It takes about two seconds to use up.
 const FUEL: u64 = 50_000_000;
-/// A template may write one text of a request many times, as gpt-oss's does with a call's name.
+/// The limit on the rendered prompt. A template may repeat a request's text many times, as
+/// gpt-oss's does with a call's name, so the request's size is no bound.
 const PROMPT_BYTES: usize = 32 << 20;
 
 pub struct Template {
@@ -36,7 +37,7 @@ impl Template {
             true => Ok(0),
             false => minijinja::filters::length(value),
         });
-        // Python cannot iterate over None, and can index strings and dictionaries.
+        // As in Python, None is not iterable, and strings and dictionaries count as sequences.
         let is_collection = |value: &Value| {
             use ValueKind::*;
             matches!(value.kind(), String | Seq | Map | Iterable | Undefined)
@@ -73,7 +74,7 @@ impl Template {
     }
 }
 
-/// What a template has written, up to `PROMPT_BYTES`.
+/// The template's output, limited to `PROMPT_BYTES`.
 struct Prompt(Vec<u8>);
 
 impl Write for Prompt {
@@ -93,7 +94,8 @@ pub fn failure(cause: impl ToString) -> Error {
     Error::new(ErrorKind::InvalidOperation, cause.to_string())
 }
 
-/// `{% generation %}` only marks what a trainer scores. Another block keeps its effect on spaces.
+/// `{% generation %}` only marks the text that training computes a loss on. It is replaced by an
+/// empty `with` block, which has the same effect on white space.
 fn without_generation_tags(source: &str) -> String {
     let replaced = |piece: &str| {
         let tag = piece.split_once("%}").map(|(tag, _)| tag.trim_matches(['-', '+']).trim());

@@ -1,4 +1,4 @@
-//! A conversation becomes a prompt, through the model's own Jinja template.
+//! Renders a conversation into a prompt with the model's own Jinja template.
 
 mod conversation;
 mod jinja;
@@ -21,20 +21,23 @@ use wingbeat_core::{Error, QUOTING};
 use crate::Tokenizer;
 
 pub struct ChatTemplate {
-    /// The templates, or why there are none. A model without one still serves completions.
+    /// The templates, or the reason why there are none. A model without one still serves
+    /// completions.
     templates: Result<Templates, String>,
-    /// The system message of a chat that does not begin with its own.
+    /// The system message for a chat that does not begin with one.
     pub(super) default_system: Option<String>,
 }
 
-/// A chat as text, in which only the template's own tags become their tokens.
+/// A rendered chat. The request's text is escaped, so only the tags that the template itself wrote
+/// are encoded as special tokens.
 pub struct Rendered {
     pub text: String,
     pub reply: ReplyForm,
 }
 
 impl ChatTemplate {
-    /// `file` is `chat_template.jinja`, which outranks the template in `tokenizer_config.json`.
+    /// `file` is the content of `chat_template.jinja`, which takes precedence over the template in
+    /// `tokenizer_config.json`.
     pub fn new(file: Option<String>, config: &Value) -> Self {
         let named = |name: &str| {
             let entries = config["chat_template"].as_array()?;
@@ -54,7 +57,7 @@ impl ChatTemplate {
         Some(&self.templates.as_ref().ok()?.usual.source)
     }
 
-    /// Why even the simplest chat would fail, although the model has a template.
+    /// The error, if the model has a template that fails on even the simplest chat.
     pub fn fault(&self) -> Option<String> {
         match &self.templates {
             Err(why) => (why != NO_TEMPLATE).then(|| why.clone()),
@@ -66,7 +69,7 @@ impl ChatTemplate {
         }
     }
 
-    /// The family whose form the model's calls of tools have.
+    /// The name of the model family whose tool call format this template uses.
     pub fn call_family(&self) -> Option<&'static str> {
         Some(self.templates.as_ref().ok()?.calls?.family)
     }
@@ -78,7 +81,7 @@ impl ChatTemplate {
     pub fn render(&self, tokenizer: &Tokenizer, chat: &Chat) -> Result<Rendered, Error> {
         let templates = self.templates.as_ref().map_err(|why| Error::invalid("messages", why))?;
         let calls = (!chat.tools.is_empty()).then(|| call_format(templates)).transpose()?;
-        let escape = |text: &str, spared: &[&str]| match OWN_WORDS.contains(&text) {
+        let escape = |text: &str, spared: &[&str]| match UNESCAPED_WORDS.contains(&text) {
             true => text.into(),
             false => tokenizer.escape_tags(text, spared).into(),
         };
@@ -113,8 +116,9 @@ impl ChatTemplate {
     }
 }
 
-/// Templates compare with these, so they stay as they are even if a tag has the same name.
-const OWN_WORDS: [&str; 5] = ["system", "user", "assistant", "tool", "function"];
+/// Templates compare values with these words, so they are not escaped even if a tag has the same
+/// name.
+const UNESCAPED_WORDS: [&str; 5] = ["system", "user", "assistant", "tool", "function"];
 
 const NO_TEMPLATE: &str = "the model has no chat template; use /v1/completions, or serve it with a --tokenizer that has one";
 

@@ -1,5 +1,6 @@
-//! Finds out whether a template keeps all of a chat's text. It renders a chat of the same shape, in
-//! which each text is a numbered mark, since a text itself may be trimmed, quoted or repeated.
+//! Checks whether a template keeps all of a chat's text. It renders a chat of the same structure
+//! with a numbered placeholder for each text, since a template may trim, quote or repeat the real
+//! text.
 
 use std::collections::HashSet;
 
@@ -15,14 +16,15 @@ pub struct Outline {
 }
 
 impl Outline {
-    /// Thoughts get no mark, because models are trained to see only the latest.
+    /// Reasoning gets no placeholder, because templates drop earlier reasoning on purpose, to match
+    /// training.
     pub fn of(chat: &Chat) -> Self {
         let mut marks = 0;
         let mut mark = || {
             marks += 1;
             format!("{MARK}{}_", marks - 1)
         };
-        // One small tool stands for all, which are often most of a request.
+        // One small tool stands in for all the tools, which are often most of a request's size.
         let tools = Vec::from_iter(chat.tools.first().map(|_| small_tool(&mark())));
         let message = |message: &Message| {
             let is_blank = message.content.trim().is_empty();

@@ -6,7 +6,7 @@ use minijinja::{Error, Value};
 use super::jinja::failure;
 use crate::tokenizer::BREAK;
 
-/// A template may pass on an indent that a request chose.
+/// A template may pass an indent from the request to `tojson`, so it is limited.
 const MAX_INDENT: usize = 16;
 
 pub fn str(value: &Value) -> String {
@@ -38,7 +38,8 @@ fn repr(value: &Value) -> String {
     format!("{quote}{}{quote}", text.chars().map(escape).collect::<String>())
 }
 
-/// Rust's debug form turns to an exponent where Python does, but gives it no sign and no padding.
+/// Rust's `Debug` format switches to an exponent at the same values as Python, but does not give
+/// the exponent a sign or zero padding.
 fn float(number: f64) -> String {
     let text = format!("{number:?}");
     let parts =
@@ -54,7 +55,7 @@ fn entries(value: &Value) -> impl Iterator<Item = (Value, Value)> {
     items(value).map(|key| (key.clone(), value.get_item(&key).unwrap_or_default()))
 }
 
-/// `json.dumps`, with `transformers`' default of leaving other scripts unescaped.
+/// Python's `json.dumps`, with `transformers`' default of leaving non-ASCII text unescaped.
 pub fn to_json(value: &Value, options: Kwargs) -> Result<String, Error> {
     let indent = options.get::<Option<usize>>("indent")?.map(|indent| indent.min(MAX_INDENT));
     let separators = options.get::<Option<Vec<String>>>("separators")?;
@@ -73,7 +74,7 @@ pub fn to_json(value: &Value, options: Kwargs) -> Result<String, Error> {
 
 struct JsonStyle {
     indent: Option<usize>,
-    /// Between items, and after a key.
+    /// The separator between items, and the one after a key.
     separators: [String; 2],
     sorts_keys: bool,
     is_ascii: bool,

@@ -1,7 +1,7 @@
-//! Rewrites a chat whose shape a template would refuse, or from which it would drop text.
+//! Rewrites a chat whose structure a template would reject, or from which it would drop text.
 //!
-//! Each repair comes with sample chats that have the shape. A template needs the repair if it cannot
-//! render one of those samples with all its text.
+//! Each repair comes with sample chats that have the problem. A template needs the repair if it
+//! cannot render one of those samples with all its text.
 
 use std::mem::take;
 
@@ -9,17 +9,17 @@ use serde_json::{Map, Value, json};
 
 use super::{Call, Chat, Ending, Message, Tool};
 
-/// What the assistant says, or the user, in a turn that only keeps the roles alternating.
+/// The text of the turns that are inserted only to keep the roles alternating.
 const ASSISTANT_FILLER: &str = "Understood.";
 const USER_FILLER: &str = "Continue.";
 
 pub struct Repair {
-    /// Each sample is its messages' names for [`sample`], with spaces between.
+    /// Each sample is a space-separated list of message names, as [`sample`] takes it.
     pub samples: &'static [&'static str],
     pub apply: fn(&mut Chat),
 }
 
-/// They are applied in this order, since one may leave a shape that a later one repairs.
+/// The repairs are applied in this order, since one may leave a structure that a later one repairs.
 pub static REPAIRS: [Repair; 11] = [
     Repair { samples: &["user empty user"], apply: drop_empty_turns },
     Repair { samples: &["system system user"], apply: join_leading_system_messages },
@@ -53,7 +53,8 @@ pub fn sample(names: &str) -> Vec<Message> {
     names.split(' ').map(message).collect()
 }
 
-/// OpenAI's API lets a tool go without fields that some templates cannot do without.
+/// Fills in the fields of a tool that are optional in OpenAI's API, but that some templates
+/// require.
 pub fn complete_tool(Tool { function, .. }: &mut Tool) {
     function.entry("description").or_insert("".into());
     let schema = function.entry("parameters").or_insert(json!({"type": "object"}));
@@ -79,7 +80,7 @@ fn join_leading_system_messages(chat: &mut Chat) {
     chat.messages.extend(rest);
 }
 
-/// The text stays where it was, so the earlier turns keep their place in the prefix cache.
+/// The text is not moved to the start, so the earlier turns still hit the prefix cache.
 fn later_system_to_user(chat: &mut Chat) {
     let later = chat.messages.iter_mut().skip_while(|each| each.role == "system");
     later.filter(|each| each.role == "system").for_each(|each| each.role = "user");
@@ -121,7 +122,8 @@ fn wrap_malformed_arguments(chat: &mut Chat) {
     }
 }
 
-/// Each call is followed by the result that names its id, or else by the first that names no call.
+/// Gives each call its own turn, followed by the result with its id, or else by the first result
+/// that matches no call.
 fn one_call_a_turn(chat: &mut Chat) {
     let mut messages = take(&mut chat.messages).into_iter().peekable();
     while let Some(mut message) = messages.next() {
@@ -165,7 +167,7 @@ fn begin_with_user(chat: &mut Chat) {
     }
 }
 
-/// The system messages become the start of the first user's turn.
+/// Moves the system messages to the start of the first user turn.
 fn system_to_user(chat: &mut Chat) {
     join_leading_system_messages(chat);
     later_system_to_user(chat);
@@ -180,8 +182,8 @@ fn system_to_user(chat: &mut Chat) {
     }
 }
 
-/// Neighbours of one role are joined. Templates that insist on alternation do not count calls and
-/// their results, so two turns of one role with only those between them get a filler.
+/// Joins adjacent turns of the same role. Templates that require alternation do not count tool
+/// calls and results, so a filler turn is inserted where only those separate two turns of one role.
 fn alternate_roles(chat: &mut Chat) {
     let is_turn =
         |each: &Message| matches!(each.role, "user" | "assistant") && each.calls.is_empty();

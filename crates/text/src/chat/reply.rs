@@ -1,11 +1,11 @@
-//! A chat's reply has thoughts, then an answer, then calls of tools. This gives the grammar that
-//! keeps it so, and the reader that takes it apart.
+//! A chat reply consists of reasoning ("thoughts"), then an answer, then tool calls. This module
+//! builds the grammar that enforces that structure, and the streaming parser that splits it up.
 
 use std::collections::HashSet;
 
 use wingbeat_core::Error;
 
-use super::tools::{BareReader, CallFormat, CallPart, CallReader, Miss, call_rules};
+use super::tools::{BareReader, CallFormat, CallPart, CallReader, NotRead, call_rules};
 use super::{Calling, Chat, tools};
 use crate::grammar::{ANY_TEXT, Shape, grammar_list, quoted};
 
@@ -13,11 +13,12 @@ use crate::grammar::{ANY_TEXT, Shape, grammar_list, quoted};
 pub struct Thinking {
     pub open: &'static str,
     pub close: &'static str,
-    /// gpt-oss begins each part of a reply by naming its channel, and this is the answer's.
+    /// gpt-oss begins each part of a reply with a channel header, and this is the answer's header.
+    /// It is empty for other models.
     answer: &'static str,
 }
 
-/// These two enclose the header of each of those parts.
+/// These two tags enclose a gpt-oss channel header.
 const CHANNEL: &str = "<|channel|>";
 const MESSAGE: &str = "<|message|>";
 
@@ -44,24 +45,24 @@ impl Thinking {
     }
 }
 
-/// Whether some model's replies hold this tag.
+/// Whether this tag is part of any supported model's reasoning or tool call format.
 pub fn has_tag(tag: &str) -> bool {
     let is_thinking =
         THINKING.iter().any(|tags| tags.open.contains(tag) || tags.close.contains(tag));
     tag.len() > 2 && (is_thinking || tools::has_tag(tag))
 }
 
-/// What can follow a prompt.
+/// The structure that the reply to a given prompt may have.
 #[derive(Clone, Copy, Default)]
 pub struct ReplyForm {
     thinking: Option<&'static Thinking>,
-    /// Whether the prompt has opened the thoughts.
+    /// Whether the prompt ends inside an open reasoning block.
     is_thinking: bool,
     calls: Option<&'static CallFormat>,
 }
 
 impl ReplyForm {
-    /// `begun` is the message that the reply continues.
+    /// `begun` is the partial message that the reply continues, if any.
     pub fn new(
         thinking: Option<&'static Thinking>,
         calls: Option<&'static CallFormat>,
@@ -86,19 +87,19 @@ impl ReplyForm {
         self.calls.is_some()
     }
 
-    /// Whether the string `stop` would end a reply at one of the tags around its thoughts.
+    /// Whether the stop string `stop` would match one of the tags around the reply's reasoning.
     pub fn is_cut_at_a_tag_by(&self, stop: &str) -> bool {
         let tags = self.thinking.iter().flat_map(|tags| [tags.open, tags.close, tags.answer]);
         tags.filter(|tag| !tag.is_empty()).any(|tag| tag.contains(stop) || stop.contains(tag))
     }
 
-    /// Whether the whole reply is its answer.
+    /// Whether the reply can have neither reasoning nor tool calls.
     pub fn is_plain(&self) -> bool {
         self.thinking.is_none() && self.calls.is_none()
     }
 
-    /// The source of the grammar that the reply must follow, if it has tools or a `shape`. Of the
-    /// tools that are named in `types_only`, it enforces just the arguments' names and types.
+    /// The source of the grammar that the reply must follow, if it has tools or a `shape`. For the
+    /// tools named in `types_only`, only the arguments' names and types are enforced.
     pub fn grammar(
         &self,
         chat: &Chat,
@@ -146,7 +147,7 @@ impl ReplyForm {
         grammar_list(Some(start + &call_rules(format, chat, types_only)?), shape).map(Some)
     }
 
-    /// Gives none if the whole reply is its answer.
+    /// Returns `None` if the reply needs no parsing, because all of it is the answer.
     pub fn reader(&self, chat: &Chat, has_shape: bool) -> Option<ReplyReader> {
         let is_free = chat.calling == Calling::Auto
             && !has_shape
@@ -158,7 +159,7 @@ impl ReplyForm {
             bare: has_bare_calls.then(|| BareReader::new(chat)),
             bare_calls: 0,
             is_free,
-            place: if self.is_thinking { Section::BeforeThoughts } else { Section::Start },
+            section: if self.is_thinking { Section::BeforeThoughts } else { Section::Start },
             held: String::new(),
         })
     }
@@ -176,24 +177,26 @@ impl ReplyForm {
     }
 }
 
-/// What a reply has gained.
+/// The new reasoning, answer text and tool call fragments that one piece of a reply adds.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Said {
+pub struct ReplyDelta {
     pub thoughts: String,
     pub answer: String,
     pub calls: Vec<CallPart>,
 }
 
-/// Text is held back until it is certain, so the parts join to the same whole however they came.
+/// A streaming parser for a reply. It holds text back until its meaning is certain, so the result
+/// does not depend on how the stream was split.
 #[derive(Clone)]
 pub struct ReplyReader {
     thinking: Option<&'static Thinking>,
     calls: Option<CallReader>,
     bare: Option<BareReader>,
     bare_calls: usize,
-    /// Whether calls may begin anywhere, even among the thoughts, and not only in place of an answer.
+    /// Whether tool calls may begin anywhere, even inside the reasoning. Otherwise they can only
+    /// replace the answer.
     is_free: bool,
-    place: Section,
+    section: Section,
     held: String,
 }
 
@@ -203,12 +206,12 @@ enum Section {
     BeforeThoughts,
     Thoughts,
     AfterThoughts,
-    /// Calls that are plain JSON may come here.
+    /// Tool calls written as plain JSON may come here.
     BareCalls,
     /// The answer or the calls begin here.
     Choice,
     Answer,
-    /// The calls have begun without their opener.
+    /// The tool calls have begun with the format's `short_opener`, so a tool's name comes next.
     FirstName,
     Calls,
 }
@@ -218,25 +221,25 @@ impl ReplyReader {
         self.calls.as_ref().is_some_and(CallReader::has_calls)
     }
 
-    /// How many calls came before any text. Those that are plain JSON do.
+    /// How many tool calls came before any answer text. These are the calls written as plain JSON.
     pub fn leading_calls(&self) -> usize {
         self.bare_calls
     }
 
-    pub fn read(&mut self, text: &str, is_last: bool) -> Said {
-        let (all, mut said) = (std::mem::take(&mut self.held) + text, Said::default());
+    pub fn read(&mut self, text: &str, is_last: bool) -> ReplyDelta {
+        let (all, mut delta) = (std::mem::take(&mut self.held) + text, ReplyDelta::default());
         let mut rest = &all[..];
         loop {
-            let before = self.place;
-            rest = self.advance(rest, is_last, &mut said);
-            if self.place == before {
+            let before = self.section;
+            rest = self.advance(rest, is_last, &mut delta);
+            if self.section == before {
                 self.held = rest.into();
-                return said;
+                return delta;
             }
         }
     }
 
-    fn advance<'a>(&mut self, text: &'a str, is_last: bool, said: &mut Said) -> &'a str {
+    fn advance<'a>(&mut self, text: &'a str, is_last: bool, delta: &mut ReplyDelta) -> &'a str {
         let format = self.calls.as_ref().map(CallReader::format);
         let anywhere = format.filter(|format| self.is_free && format.lead.is_none());
         let call = anywhere.map(|format| (format.opener, Section::Calls));
@@ -244,7 +247,7 @@ impl ReplyReader {
             anywhere.and_then(|format| Some((format.short_opener?, Section::FirstName)));
         let may_become = |text: &str, tag: &str| !is_last && tag.starts_with(text);
         let rest;
-        (rest, self.place) = match self.place {
+        (rest, self.section) = match self.section {
             Section::Start => match self.thinking.map(|tags| (text.trim_start(), tags.open)) {
                 Some((text, open)) if text.starts_with(open) => {
                     (&text[open.len()..], Section::BeforeThoughts)
@@ -252,21 +255,21 @@ impl ReplyReader {
                 Some((begun, open)) if may_become(begun, open) => return text,
                 _ => (text, Section::BareCalls),
             },
-            Section::BareCalls => match self.read_bare_calls(text, said) {
-                (rest, Miss::Unfinished) if !is_last => return rest,
+            Section::BareCalls => match self.read_bare_calls(text, delta) {
+                (rest, NotRead::Unfinished) if !is_last => return rest,
                 (rest, _) => (rest, Section::Choice),
             },
             Section::BeforeThoughts | Section::AfterThoughts => match text.trim_start_matches('\n')
             {
                 "" => return "",
-                rest if self.place == Section::BeforeThoughts => (rest, Section::Thoughts),
+                rest if self.section == Section::BeforeThoughts => (rest, Section::Thoughts),
                 rest => (rest, Section::Choice),
             },
             Section::Thoughts => {
                 let close = self.thinking.map(|tags| (tags.close, Section::AfterThoughts));
                 let (rest, next) =
-                    read_until(text, [close, call, short_call], is_last, &mut said.thoughts);
-                (rest, next.unwrap_or(self.place))
+                    read_until(text, [close, call, short_call], is_last, &mut delta.thoughts);
+                (rest, next.unwrap_or(self.section))
             }
             Section::Choice => {
                 let openers = format.iter().flat_map(|format| {
@@ -289,8 +292,8 @@ impl ReplyReader {
             }
             Section::Answer => {
                 let (rest, next) =
-                    read_until(text, [call, short_call, None], is_last, &mut said.answer);
-                (rest, next.unwrap_or(self.place))
+                    read_until(text, [call, short_call, None], is_last, &mut delta.answer);
+                (rest, next.unwrap_or(self.section))
             }
             Section::FirstName => {
                 self.calls.iter_mut().for_each(CallReader::skip_to_name);
@@ -300,20 +303,24 @@ impl ReplyReader {
                 return self
                     .calls
                     .as_mut()
-                    .map_or(text, |calls| calls.read(text, is_last, &mut said.calls));
+                    .map_or(text, |calls| calls.read(text, is_last, &mut delta.calls));
             }
         };
         rest
     }
 
-    /// Gives the text after them, and why no further one is read from it.
-    fn read_bare_calls<'a>(&mut self, mut text: &'a str, said: &mut Said) -> (&'a str, Miss) {
+    /// Reads tool calls written as plain JSON. Returns the remaining text, and why it stopped.
+    fn read_bare_calls<'a>(
+        &mut self,
+        mut text: &'a str,
+        delta: &mut ReplyDelta,
+    ) -> (&'a str, NotRead) {
         let (Some(bare), Some(calls)) = (&mut self.bare, &mut self.calls) else {
-            return (text, Miss::NoCall);
+            return (text, NotRead::NoCall);
         };
         loop {
             match bare.next(&mut text) {
-                Ok((name, arguments)) => calls.begin_call(name, arguments, &mut said.calls),
+                Ok((name, arguments)) => calls.begin_call(name, arguments, &mut delta.calls),
                 Err(miss) => return (text, miss),
             }
             self.bare_calls += 1;
@@ -321,8 +328,8 @@ impl ReplyReader {
     }
 }
 
-/// Moves `text` to `out` up to the first of the tags, less the white space before that tag. It gives
-/// the rest, and the place that the tag leads to.
+/// Moves `text` to `out` up to the first of `tags`, dropping the white space before that tag.
+/// Returns the remaining text, and the section that the tag opens.
 fn read_until<'a>(
     text: &'a str,
     tags: [Option<(&str, Section)>; 3],
@@ -330,15 +337,15 @@ fn read_until<'a>(
     out: &mut String,
 ) -> (&'a str, Option<Section>) {
     let tags = tags.iter().flatten();
-    let found = tags.clone().filter_map(|&(tag, place)| Some((text.split_once(tag)?, place)));
-    if let Some(((before, rest), place)) = found.min_by_key(|((before, _), _)| before.len()) {
+    let found = tags.clone().filter_map(|&(tag, section)| Some((text.split_once(tag)?, section)));
+    if let Some(((before, rest), section)) = found.min_by_key(|((before, _), _)| before.len()) {
         *out += before.trim_end();
-        return (rest, Some(place));
+        return (rest, Some(section));
     }
     let starts = text.char_indices().map(|(at, _)| at).chain([text.len()]);
-    let mut doubtful =
+    let mut uncertain =
         starts.filter(|&at| !is_last && tags.clone().any(|(tag, _)| tag.starts_with(&text[at..])));
-    let certain = doubtful.next().map_or(text, |at| text[..at].trim_end());
+    let certain = uncertain.next().map_or(text, |at| text[..at].trim_end());
     *out += certain;
     (&text[certain.len()..], None)
 }

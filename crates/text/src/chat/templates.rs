@@ -1,4 +1,5 @@
-//! A model's templates, what they were found to do at load, and how a chat is fitted to them.
+//! A model's chat templates, the abilities detected in them at load, and the repair of chats that
+//! they cannot render.
 
 use minijinja::{Error, ErrorKind};
 use serde_json::{Map, Value, json};
@@ -10,32 +11,32 @@ use super::reply::Thinking;
 use super::tools::CallFormat;
 use super::{Call, Chat, Ending, Message, Tool, jinja, tools};
 
-/// This follows a message that is to go on, and the prompt is cut where it is found.
+/// This marker is appended to a message that the reply continues. The rendered prompt is cut there.
 const CONTINUES: &str = "\u{f0001}continues\u{f0001}";
 const LISTED: &str = "listed_tool";
 const CALLED: &str = "called_tool";
 
-/// Keeps a user's text from being read as tags, other than the ones given.
+/// Escapes a request's text so that no tag in it becomes a special token, except the listed tags.
 pub type Escape<'a> = &'a dyn Fn(&str, &[&str]) -> String;
 pub const UNESCAPED: Escape = &|text, _| text.into();
 
 pub struct Templates {
     pub usual: Template,
-    /// A few models have another for chats with tools.
+    /// A few models have a separate template for chats with tools.
     for_tools: Option<Template>,
     pub thinking: Option<&'static Thinking>,
-    /// How the template writes a call.
+    /// The tool call format that the template writes.
     pub calls: Option<&'static CallFormat>,
     pub listing: Listing,
-    /// The repairs that chats need without tools, and with them.
+    /// The repairs that this template needs, for chats without tools and for chats with tools.
     repairs: [Vec<&'static Repair>; 2],
 }
 
-/// Who tells the model of its tools.
+/// How the list of tools gets into the prompt.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Listing {
     ByTemplate,
-    /// They are written at the end of the system message.
+    /// Wingbeat appends the list to the system message.
     InSystemMessage,
 }
 
@@ -64,14 +65,14 @@ impl Templates {
         Ok(this)
     }
 
-    /// Renders the chat as it is if the template keeps all its text, and otherwise with as few
-    /// changes as will do. If none does, the error is the one that the unchanged chat got.
+    /// Renders the chat unchanged if the template keeps all its text. Otherwise it tries
+    /// increasingly many repairs. If none works, it returns the unchanged chat's error.
     pub fn render_whole(&self, chat: &Chat, escape: Escape) -> Result<String, Error> {
         let attempt = |chat: &Chat, listing| {
             self.check(chat, listing).and_then(|()| self.render(chat, listing, escape))
         };
         let is_final = |result: &Result<String, Error>| {
-            // No repair helps a chat that is past a limit on work or size.
+            // No repair helps a chat that exceeds a limit on work or size.
             let kind = result.as_ref().err().map(Error::kind);
             matches!(kind, None | Some(ErrorKind::OutOfFuel | ErrorKind::WriteFailure))
         };
@@ -81,7 +82,8 @@ impl Templates {
         }
         let needed = &self.repairs[usize::from(!chat.tools.is_empty())];
         let all = Vec::from_iter(&REPAIRS);
-        // Some templates fail on a schema that they did not expect, and are then not shown it.
+        // Some templates fail on a tool schema that they did not expect. The second attempt
+        // therefore lists the tools in the system message instead.
         for (repairs, listing) in
             [(needed, self.listing), (needed, Listing::InSystemMessage), (&all, self.listing)]
         {
@@ -99,7 +101,7 @@ impl Templates {
         unchanged
     }
 
-    /// Fails unless the template renders a chat of this shape with all its text.
+    /// Fails unless the template renders a chat of this structure with all its text.
     fn check(&self, chat: &Chat, listing: Listing) -> Result<(), Error> {
         let outline = Outline::of(chat);
         match outline.is_all_in(&self.render(&outline.chat, listing, UNESCAPED)?) {
@@ -126,7 +128,8 @@ impl Templates {
             append(last, &format!("{CONTINUES} "));
         }
 
-        // A template writes these right beside a message, with which they could spell a tag.
+        // A request may not override the special token variables. A template writes them right next
+        // to a message, so the two could combine into a tag.
         let given = chat.variables.iter().filter(|(name, _)| !jinja::TOKENS.contains(&&***name));
         let mut variables: Map<String, Value> =
             given.map(|(name, value)| (name.clone(), escaped(value.clone(), escape))).collect();
@@ -138,7 +141,7 @@ impl Templates {
         if chat.ending != Ending::Continued {
             return Ok(text);
         }
-        // If the template took away the space after the mark, it trims messages.
+        // If the space after the marker is gone, the template trims messages, so trim here too.
         match text.rsplit_once(CONTINUES) {
             Some((before, after)) if after.starts_with(' ') => Ok(before.into()),
             Some((before, _)) => Ok(before.trim_end().into()),
@@ -151,14 +154,15 @@ impl Templates {
         let mut value = escaped(message.details(has_short_ids), escape);
         let thinking = self.thinking.filter(|_| message.role == "assistant");
         let spared = match thinking {
-            // gpt-oss's template has its own name for thoughts, and refuses them beside content.
+            // gpt-oss's template expects reasoning under `thinking`, and rejects a message that has
+            // both reasoning and content.
             Some(tags) if tags.has_channels() => {
                 if message.content.is_empty() && message.reasoning.is_some() {
                     value["thinking"] = value["reasoning_content"].clone();
                 }
                 Vec::new()
             }
-            // The others look for the model's own earlier thoughts, to leave them out.
+            // Other templates search the content for these tags, to remove earlier reasoning.
             Some(tags) => vec![tags.open, tags.close],
             None => Vec::new(),
         };
@@ -189,7 +193,7 @@ fn escaped(value: Value, escape: Escape) -> Value {
     }
 }
 
-/// What a template makes of this shows whether it lists tools, and how it writes a call.
+/// A probe chat. Rendering it shows whether a template lists tools, and how it writes a call.
 fn chat_with_call() -> Chat {
     let id = Some("a1b2c3d4e".to_owned());
     let call = Call { id: id.clone(), name: CALLED.into(), arguments: json!({"key": "value"}) };

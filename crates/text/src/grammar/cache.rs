@@ -1,4 +1,4 @@
-//! The latest compilations, since an agent sends the same tools on every turn.
+//! A cache of compiled grammars, since an agent sends the same tools on every turn.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -6,7 +6,7 @@ use std::sync::Arc;
 use ring::digest::{Context, SHA256};
 use wingbeat_core::{CompiledGrammar, Error};
 
-/// A grammar counts in the working memory too, for as long as it is kept.
+/// A cached grammar also counts against the working memory.
 const CACHE_BYTES: usize = 48 << 20;
 const ENTRY_BYTES: usize = 512;
 
@@ -23,13 +23,13 @@ impl Key {
     }
 }
 
-/// A source that is only known to compile has `Ok(None)`.
+/// `Ok(None)` means that the source is known to compile, but the result was not kept.
 type Outcome = Result<Option<Arc<CompiledGrammar>>, Error>;
 
-/// The least recently used entries go first.
+/// The least recently used entries are evicted first.
 #[derive(Default)]
 pub struct Cache {
-    /// Each has the time of its last use.
+    /// Each entry has the logical time of its last use.
     entries: HashMap<Key, (Outcome, u64)>,
     by_use: BTreeMap<u64, Key>,
     uses: u64,
@@ -92,7 +92,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn what_is_in_use_outlasts_what_is_not() {
+    fn the_least_recently_used_entry_is_evicted() {
         let (mut cache, key) = (Cache::default(), |index: usize| Key::new(b"", &index.to_string()));
         for index in 0..=CACHE_BYTES / ENTRY_BYTES {
             cache.keep_refusal(key(index), None);

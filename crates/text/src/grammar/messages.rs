@@ -1,4 +1,4 @@
-//! Puts `llguidance`'s errors into words that a client can act on.
+//! Rewrites `llguidance`'s errors into messages that a client can act on.
 
 use wingbeat_core::{Error, QUOTING};
 
@@ -9,7 +9,7 @@ const DETAIL_BYTES: usize = 200;
 const TOO_COMPLEX: &str = "is too large or too complex to compile; simplify its patterns, \
                            lengths and alternatives, or split it up";
 
-/// If an error has one of the first texts, the client gets the second and nothing of the error.
+/// If an error contains one of an entry's substrings, the client gets that entry's message instead.
 const CAUSES: [(&[&str], &str); 8] = [
     (
         &["too big", "too large", "fuel", "precomputation", "stack level", "out of range"],

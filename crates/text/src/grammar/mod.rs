@@ -1,7 +1,7 @@
-//! Compiles the grammars that outputs must follow, and remembers the results.
+//! Compiles the grammars that constrain outputs, and caches the results.
 //!
-//! Whether a grammar is accepted depends on its source alone. `cost` bounds the work beforehand,
-//! and nothing is refused by the clock.
+//! Whether a grammar is accepted depends only on its source. `cost` bounds the work beforehand, so
+//! no grammar is rejected as invalid for the time that it takes.
 
 mod cache;
 mod cost;
@@ -34,20 +34,20 @@ use wingbeat_system::sync::lock;
 
 use crate::Tokenizer;
 
-/// A task that has been compiling for this long goes to the back of the queue, as a slow one.
+/// A task that has been compiling for this long is moved to the back of the queue as a slow task.
 const TURN_TIME: Duration = Duration::from_millis(50);
-/// Each slow compilation may take a good part of the working memory.
+/// This is small because each slow compilation may use a large part of the working memory.
 const SLOW_THREADS: usize = 2;
-/// A quick compilation gets one in this many of `llguidance`'s own limits. One that needs more
-/// starts again as a slow one, which may then take this much memory beyond its estimate.
+/// A quick compilation gets `1 / QUICK_SHARE` of `llguidance`'s limits. One that needs more is
+/// restarted as a slow one, which reserves `SLOW_BYTES` on top of its estimated memory.
 const QUICK_SHARE: usize = 8;
 const SLOW_BYTES: usize = 64 << 20;
 const HANG_UP_POLL: Duration = Duration::from_millis(5);
 
-/// One run of a task that compiles a client's grammars on [`Grammars::threads`].
+/// One time slice of a task that compiles a client's grammars on [`Grammars::threads`].
 pub struct Turn<'a> {
     pace: Pace,
-    /// This becomes false once the client has hung up.
+    /// This becomes false once the client has disconnected.
     is_wanted: &'a dyn Fn() -> bool,
     started: Option<Instant>,
 }
@@ -61,8 +61,8 @@ impl<'a> Turn<'a> {
         if (self.is_wanted)() { Ok(()) } else { Err(cancelled()) }
     }
 
-    /// A task calls this between its grammars, so that others get their turns. The first call of a
-    /// turn always lets it go on.
+    /// A task calls this between grammars, and yields to other clients if its time is up. The first
+    /// call in a turn never yields.
     pub fn may_go_on(&mut self) -> Result<(), Halt> {
         self.check_wanted()?;
         let is_over = self.started.get_or_insert_with(Instant::now).elapsed() > TURN_TIME;
@@ -70,7 +70,7 @@ impl<'a> Turn<'a> {
     }
 }
 
-/// Why a turn did not give a grammar.
+/// Why a turn ended without a compiled grammar.
 #[derive(Debug)]
 pub enum Halt {
     Failed(Error),
@@ -105,7 +105,8 @@ impl Grammars {
         FairPool::new("wingbeat-grammars", SLOW_THREADS)
     }
 
-    /// Only requests with the same `salt` share a result, so that none can time another's.
+    /// Only requests with the same `salt` share cached results, so that timing cannot reveal
+    /// another user's grammars.
     pub fn compile(
         &self,
         grammar: &Grammar,
@@ -127,7 +128,7 @@ impl Grammars {
         Ok(Grammar::new(grammar.source.clone(), *vocabulary).compiled_to(compiled))
     }
 
-    /// Gives the reason why `source` would be refused, if it would. Only that is remembered.
+    /// Returns the error that compiling `source` would give, if any. Only that verdict is cached.
     pub fn refusal(
         &self,
         source: &str,
@@ -143,7 +144,8 @@ impl Grammars {
         Ok(refusal)
     }
 
-    /// The inner result depends on `source` alone.
+    /// The inner result depends only on `source`, so it can be cached. The outer error is
+    /// temporary.
     fn compile_afresh(
         &self,
         factory: &ParserFactory,
@@ -203,7 +205,7 @@ fn read(source: &str) -> Result<(TopLevelGrammar, Cost), Error> {
     Ok((list, cost))
 }
 
-/// It stops between its stages once it is interrupted, and at once within the last.
+/// An interrupt takes effect between the stages, and immediately during the last one.
 fn build(
     factory: &ParserFactory,
     list: TopLevelGrammar,
@@ -231,7 +233,8 @@ fn build(
     if interrupt.is_set() { Err(cancelled()) } else { compiled }
 }
 
-/// Does `work` on a thread with its own stack, and interrupts it if the client hangs up.
+/// Runs `work` on a new thread with the given stack size, and interrupts it if the client
+/// disconnects.
 fn interruptibly<T: Send>(
     stack_bytes: usize,
     turn: &Turn,
@@ -249,7 +252,7 @@ fn interruptibly<T: Send>(
             match result.recv_timeout(HANG_UP_POLL) {
                 Ok(result) => return result,
                 Err(RecvTimeoutError::Timeout) => {
-                    // The scope waits for the thread.
+                    // Interrupt the thread before returning, because the scope waits for it.
                     turn.check_wanted()
                         .and_then(|()| interrupt.check_time())
                         .inspect_err(|_| interrupt.set())?;

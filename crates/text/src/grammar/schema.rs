@@ -1,10 +1,10 @@
-//! Restates a JSON schema in the keywords that the compiler knows. Generators such as pydantic and
-//! Zod write many that limit nothing, and a few that can be said in another way.
+//! Rewrites a JSON schema into the keywords that the compiler supports. Generators such as pydantic
+//! and Zod write many keywords that constrain nothing, and a few that have a supported equivalent.
 
 use percent_encoding::percent_decode_str;
 use serde_json::{Map, Value, json};
 
-/// The keywords that limit a value itself, whatever its parts are.
+/// The keywords that constrain a value itself, and not its properties or items.
 pub const LIMITING: [&str; 12] = [
     "type",
     "enum",
@@ -32,21 +32,23 @@ const ANNOTATIONS: [&str; 11] = [
     "contentEncoding",
     "contentSchema",
 ];
-/// Any other format only describes its string.
+/// Any other format is treated as an annotation.
 const ENFORCED_FORMATS: [&str; 10] =
     ["date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"];
-/// Each of the first keywords limits nothing unless one of the second is there.
+/// In each pair, the first keywords have no effect unless one of the second is present.
 const DEPENDENT: [(&[&str], &[&str]); 3] = [
     (&["if"], &["then", "else"]),
     (&["then", "else"], &["if"]),
     (&["minContains", "maxContains"], &["contains"]),
 ];
-/// Zod's patterns for these formats begin with look-aheads, which the compiler does not have. The
-/// format itself implies the one for an email address, and all of the pattern for a duration.
+/// Zod's patterns for these formats begin with look-aheads, which the compiler does not support.
+/// The `format` keyword already implies the look-aheads for an email address, and the whole pattern
+/// for a duration.
 const ZOD_EMAIL: &str = r"^(?!\.)(?!.*\.\.)";
 const ZOD_DURATION: &str = r"^P(?:(\d+W)|(?!.*W)(?=\d|T\d)";
 const ZOD_HOSTNAME: &str = r"^(?=.{1,253}\.?$)";
-/// Restating a map copies the schema of its values for each key, up to this much in all.
+/// Rewriting `propertyNames` copies the values' schema for each key, up to this many bytes in
+/// total.
 const MOST_COPIED_BYTES: usize = 32 << 10;
 
 /// Keywords whose value is a schema or a list of them, and those whose value maps names to schemas.
@@ -71,7 +73,7 @@ pub fn at_fragment<'a>(root: &'a Value, fragment: &str) -> Option<&'a Value> {
     root.pointer(&percent_decode_str(fragment).decode_utf8().ok()?)
 }
 
-/// The schemas that stand directly in `schema`.
+/// The direct subschemas of `schema`.
 pub fn subschemas(schema: &mut Value) -> impl Iterator<Item = &mut Value> {
     schema.as_object_mut().into_iter().flatten().flat_map(|(keyword, value)| {
         let keyword = keyword.as_str();
@@ -98,7 +100,7 @@ fn restate(schema: &mut Value, may_copy: &mut usize) {
         *schema = false.into();
     }
     let Value::Object(keywords) = schema else { return };
-    keywords.retain(|keyword, value| !limits_nothing(keyword, value));
+    keywords.retain(|keyword, value| !has_no_effect(keyword, value));
     for (dependent, needed) in DEPENDENT {
         if !needed.iter().any(|keyword| keywords.contains_key(*keyword)) {
             keywords.retain(|keyword, _| !dependent.contains(&keyword.as_str()));
@@ -118,7 +120,7 @@ fn is_empty(value: &Value) -> bool {
     value.as_object().is_some_and(Map::is_empty)
 }
 
-fn limits_nothing(keyword: &str, value: &Value) -> bool {
+fn has_no_effect(keyword: &str, value: &Value) -> bool {
     match keyword {
         "uniqueItems" | "not" => value == false,
         "propertyNames" => allows_all(value) || *value == json!({"type": "string"}),
@@ -139,7 +141,7 @@ fn restate_format(keywords: &mut Map<String, Value>) {
         (_, Some(pattern)) => match format {
             "email" => pattern.strip_prefix(ZOD_EMAIL).map(|rest| ("email", format!("^{rest}"))),
             "duration" if pattern.starts_with(ZOD_DURATION) => Some(("duration", "^P".into())),
-            // The rest of that pattern says what the format does.
+            // The rest of Zod's pattern is equivalent to the format.
             "hostname" if pattern.starts_with(ZOD_HOSTNAME) => {
                 Some(("hostname", "^.{1,253}$".into()))
             }
@@ -180,8 +182,8 @@ fn restate_nullable(keywords: &mut Map<String, Value>) {
     }
 }
 
-/// A map whose keys come from a list, match a pattern or have certain lengths is an object with just
-/// such properties.
+/// Rewrites `propertyNames` with a list of keys, a pattern or length limits as the equivalent
+/// `properties` or `patternProperties`.
 fn restate_property_names(keywords: &mut Map<String, Value>, may_copy: &mut usize) {
     let Some(Value::Object(mut names)) = keywords.get("propertyNames").cloned() else { return };
     names.retain(|keyword, value| !(keyword == "type" && value == "string"));
@@ -213,7 +215,8 @@ fn restate_property_names(keywords: &mut Map<String, Value>, may_copy: &mut usiz
     keywords.shift_remove("propertyNames");
 }
 
-/// pydantic chooses a branch by its tag, which must therefore be there even if it has a default.
+/// Makes a discriminator property required, even if it has a default, since pydantic needs it to
+/// choose a branch.
 fn require_discriminator(keywords: &mut Map<String, Value>) {
     let tag = keywords.get("discriminator").and_then(|each| each["propertyName"].as_str());
     if let Some(tag) = tag.map(Value::from)

@@ -1,4 +1,4 @@
-//! What a client may ask an answer to look like, in the notations that `llguidance` reads.
+//! The output constraints that a client may request, and their translation for `llguidance`.
 
 use serde_json::{Value, json};
 use wingbeat_core::Error;
@@ -7,7 +7,8 @@ use super::gbnf;
 use super::schema::normalise;
 
 pub const ANY_TEXT: &str = "/(?s:.*)/";
-/// A grammar that was written by hand is far smaller, and one rule can lead to the next in a few bytes.
+/// The limit on a regex or grammar that a client writes. It is lower than the limit on generated
+/// grammars, because written ones are far smaller and can chain rules in a few bytes each.
 const MAX_WRITTEN_BYTES: usize = 128 << 10;
 
 #[derive(Clone, Debug)]
@@ -15,7 +16,7 @@ pub enum Shape {
     Schema(Value),
     Regex(String),
     Choice(Vec<String>),
-    /// This is in llama.cpp's GBNF or in Lark's notation.
+    /// A grammar in llama.cpp's GBNF or in Lark.
     Grammar(String),
 }
 
@@ -39,7 +40,7 @@ impl Shape {
                     choices.iter().map(|choice| quoted(choice)).collect::<Vec<_>>().join(" | ")
                 )
             }
-            Self::Grammar(text) if gbnf::is_meant(text) => gbnf::to_lark(text)?,
+            Self::Grammar(text) if gbnf::is_gbnf(text) => gbnf::to_lark(text)?,
             Self::Grammar(lark) => lark.trim_start_matches('\u{feff}').replace("\r\n", "\n"),
         })
     }
@@ -58,8 +59,9 @@ pub fn quoted(text: &str) -> String {
     Value::from(text).to_string().replace('\x7f', "\\u007f")
 }
 
-/// JSON is spaced in just one way, so that its fixed parts are forced, and a model cannot fill its
-/// answer with white space. A lenient rule passes over keywords that cannot be enforced.
+/// A Lark rule for JSON that matches `schema`. White space is fixed, so that the constant parts are
+/// forced and a model cannot fill its answer with white space. A lenient rule ignores keywords that
+/// cannot be enforced.
 pub fn json_rule(schema: Value, is_lenient: bool) -> String {
     let mut schema = if schema == true { json!({}) } else { schema };
     if let Value::Object(map) = &mut schema {

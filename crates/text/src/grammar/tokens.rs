@@ -7,8 +7,9 @@ use llguidance::toktrie::{TokRxInfo, TokTrie, TokenizerEnv};
 
 use crate::Tokenizer;
 
-/// Every mask spells all the text that is forced, on the engine's thread. More than this is spelled quickly.
-const MOST_SPELLED_BYTES: usize = 512;
+/// Every mask tokenises all the text that the grammar forces. Longer text than this is tokenised
+/// greedily, which is faster.
+const MAX_TOKENIZED_BYTES: usize = 512;
 
 pub struct Tokens {
     tokenizer: Arc<Tokenizer>,
@@ -17,14 +18,14 @@ pub struct Tokens {
 }
 
 impl Tokens {
-    /// `ends` may not be empty.
+    /// `ends` must not be empty.
     pub fn new(tokenizer: Arc<Tokenizer>, size: usize, ends: &[u32]) -> Self {
         let vocabulary = tokenizer.vocabulary();
         let spell = |id| {
             let is_silent =
                 ends.contains(&id) || vocabulary.is_marker(id) && !vocabulary.is_spoken(id);
             let mark = is_silent.then_some(TokTrie::SPECIAL_TOKEN_MARKER);
-            // The byte 0xFF is that mark, and is no part of any text.
+            // The byte 0xFF is `llguidance`'s special token marker, and never occurs in UTF-8 text.
             let bytes = Some(vocabulary.bytes(id)).filter(|bytes| !bytes.contains(&0xff));
             mark.into_iter().chain(bytes.into_iter().flatten().copied()).collect()
         };
@@ -42,9 +43,10 @@ impl TokenizerEnv for Tokens {
         &self.trie
     }
 
-    /// Forced text is spelled as the model knows it, unless the tokenizer would change it.
+    /// Tokenises forced text with the model's own tokenizer, or greedily if that would alter the
+    /// bytes.
     fn tokenize_bytes(&self, bytes: &[u8]) -> Vec<u32> {
-        if bytes.len() > MOST_SPELLED_BYTES {
+        if bytes.len() > MAX_TOKENIZED_BYTES {
             return self.trie.greedy_tokenize(bytes);
         }
         let usual = self.trie.tokenize_with_greedy_fallback(bytes, |text| {

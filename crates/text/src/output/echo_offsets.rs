@@ -1,11 +1,12 @@
 //! Finds where each of a prompt's tokens starts in the text that is echoed.
 //!
-//! The two can differ. A tokenizer may normalise the text, drop bytes or add tokens, and a cursor's
-//! prompt may be trimmed and hold a suffix. They always end together, so they are matched backwards.
+//! The tokens may not match the text exactly. A tokenizer may normalise the text, drop bytes or add
+//! tokens, and an editor prompt may be trimmed and contain a suffix. Their ends always coincide, so
+//! they are matched backwards.
 
 use crate::{TextModel, Vocabulary};
 
-/// In characters. A token that is no part of `text` takes up none of them.
+/// Returns offsets in characters. A token that is not part of `text` has zero width.
 pub fn echo_offsets(model: &TextModel, tokens: &[u32], text: &str) -> Vec<usize> {
     let vocabulary = model.vocabulary();
     if let Some(offsets) = as_decoded(vocabulary, tokens, text) {
@@ -15,7 +16,8 @@ pub fn echo_offsets(model: &TextModel, tokens: &[u32], text: &str) -> Vec<usize>
     let mut found = source.find(tokens, |_| true);
     let is_marker = |at: usize| vocabulary.is_marker(tokens[at]);
     let prefix_marker = tokens.iter().position(|&token| model.asks_for_middle(&[token]));
-    // If the client did not write the markers, its text is only the prefix and the line at the end.
+    // If the server added the markers, the client's text matches only the prefix and the part of
+    // the line after the last marker.
     if let Some(first) = prefix_marker
         && (first..tokens.len()).any(|at| is_marker(at) && found[at].is_none())
     {
@@ -32,7 +34,7 @@ pub fn echo_offsets(model: &TextModel, tokens: &[u32], text: &str) -> Vec<usize>
     offsets
 }
 
-/// Serves the usual case, in which the text is the end of what the tokens decode to.
+/// The fast path for the usual case, in which `text` is a suffix of the decoded tokens.
 fn as_decoded(vocabulary: &Vocabulary, tokens: &[u32], text: &str) -> Option<Vec<usize>> {
     let bytes: Vec<u8> = tokens.iter().flat_map(|&id| vocabulary.bytes(id)).copied().collect();
     let added = String::from_utf8_lossy(&bytes).strip_suffix(text)?.chars().count();
@@ -57,7 +59,8 @@ fn as_decoded(vocabulary: &Vocabulary, tokens: &[u32], text: &str) -> Option<Vec
     Some(offsets.collect())
 }
 
-/// What is left to match of a normalised text. Each byte has the index of its character.
+/// The part of a normalised text that is still unmatched. Each byte comes with the index of its
+/// character in the original.
 #[derive(Clone, Copy)]
 struct Source<'a> {
     vocabulary: &'a Vocabulary,
@@ -65,7 +68,8 @@ struct Source<'a> {
 }
 
 impl Source<'_> {
-    /// Where each token starts, unless it is not in the text or `is_shown` denies its index.
+    /// The start of each token, or `None` if it is not in the text or `is_shown` is false for its
+    /// index.
     fn find(mut self, tokens: &[u32], is_shown: impl Fn(usize) -> bool) -> Vec<Option<usize>> {
         let mut found = vec![None; tokens.len()];
         for (at, &token) in tokens.iter().enumerate().rev().filter(|&(at, _)| is_shown(at)) {
@@ -79,7 +83,7 @@ impl Source<'_> {
                     Some(start) => found[at] = Some(start),
                     // SentencePiece adds spaces of its own.
                     None if byte == b" " => {}
-                    // All that is earlier comes from elsewhere, such as a heading or another file.
+                    // All earlier tokens come from elsewhere, such as a heading or another file.
                     None => {
                         found[at] = found[at].filter(|_| self.bytes.is_empty());
                         return found;
@@ -90,7 +94,8 @@ impl Source<'_> {
         found
     }
 
-    /// Takes `wanted` off the end, and any bytes after it that the tokenizer may have dropped.
+    /// Removes `wanted` from the end, along with any later bytes that the tokenizer may have
+    /// dropped.
     fn take(&mut self, wanted: &[u8]) -> Option<usize> {
         loop {
             let (rest, end) = self.bytes.split_at(self.bytes.len().checked_sub(wanted.len())?);
@@ -120,7 +125,7 @@ mod tests {
     use crate::tests::{KINDS, Kind, QWEN, library_tokenizer, model};
     use crate::{Cursor, Room, Tokenizer};
 
-    /// A model with a token for each byte and no longer ones, whose tokenizer `edit` then changes.
+    /// A model with only single-byte tokens, whose tokenizer JSON is then modified by `edit`.
     fn bytewise(edit: impl FnOnce(&mut Value)) -> TextModel {
         let TextModel { card, chat, .. } = model(Kind::ByteLevel, QWEN);
         let mut json = serde_json::to_value(library_tokenizer(Kind::ByteLevel, QWEN)).unwrap();
@@ -135,7 +140,7 @@ mod tests {
     }
 
     #[test]
-    fn a_normalised_character_keeps_its_place() {
+    fn a_normalised_character_keeps_its_offset() {
         let model = bytewise(|json| json["normalizer"] = json!({"type": "NFC"}));
         assert_eq!(written(&model, "aéb"), [0, 1, 1, 2]);
         assert_eq!(written(&model, "ae\u{301}b"), [0, 1, 1, 3]);
@@ -155,7 +160,7 @@ mod tests {
     }
 
     #[test]
-    fn ids_that_are_no_text_count_as_they_are_decoded() {
+    fn invalid_utf8_counts_as_its_replacement_characters() {
         let model = bytewise(|_| {});
         let id = |byte| model.vocabulary().starting_with(&[byte])[0];
         let tokens = [b'a', 0xe5, 0xad, b'b', 0x80, b'c'].map(id);

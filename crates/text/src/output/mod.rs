@@ -1,7 +1,7 @@
-//! The bytes of generated tokens become the text that a client is shown.
+//! Turns the bytes of generated tokens into the text that a client receives.
 //!
-//! Text is held back until it is certain, so the parts join to the same whole however the bytes
-//! were split.
+//! Text is held back until it is certain, so the result does not depend on how the bytes were
+//! split.
 
 pub mod echo_offsets;
 pub mod stops;
@@ -22,13 +22,13 @@ pub enum LineEnds {
 pub enum Cut {
     Stop(String),
     BlockEnd,
-    /// The rest would have repeated the file or itself, or shown a marker.
+    /// The rest would have repeated the file or itself, or contained a marker's text.
     Unfit,
 }
 
 #[derive(Clone)]
 pub struct Output {
-    /// Bytes still to come that only repeat the prompt.
+    /// How many of the coming bytes only regenerate the prompt's end, after token healing.
     repeated: usize,
     /// The start of a character whose other bytes have not come yet.
     partial: Vec<u8>,
@@ -68,8 +68,9 @@ impl Output {
         self.repeated
     }
 
-    /// How many characters, shown or held back, would come before `bytes` if they were next. A
-    /// character that they leave unfinished counts, since it becomes a replacement character.
+    /// The character offset that `bytes` would have if they came next, counting held-back text. An
+    /// incomplete character that they do not continue counts, since it becomes a replacement
+    /// character.
     pub fn offset_of(&self, bytes: &[u8]) -> usize {
         let joined =
             [&self.partial, bytes.get(self.repeated..=self.repeated).unwrap_or(&[])].concat();
@@ -82,7 +83,8 @@ impl Output {
         self.released
     }
 
-    /// Adds to `out` the text that `bytes` make certain. After a cut, nothing more may be pushed.
+    /// Appends to `out` the text that is certain after `bytes`. Nothing more may be pushed after a
+    /// cut.
     pub fn push(&mut self, bytes: &[u8], out: &mut String) -> Option<Cut> {
         let skipped = self.repeated.min(bytes.len());
         self.repeated -= skipped;
@@ -96,14 +98,15 @@ impl Output {
         self.release(&certain, stop.is_some(), out).or(stop.map(Cut::Stop))
     }
 
-    /// A marker is not shown, but clients list markers among their stop strings.
+    /// Handles a special token. It is not shown, but it can match a stop string, since clients list
+    /// such tokens there.
     pub fn push_marker(&mut self, bytes: &[u8], out: &mut String) -> Option<Cut> {
         let mut certain = String::new();
         let stop = self.stops.push_hidden(&String::from_utf8_lossy(bytes), &mut certain)?;
         self.release(&certain, true, out).or(Some(Cut::Stop(stop)))
     }
 
-    /// Adds to `out` what was held back, but for a character that was cut off.
+    /// Appends to `out` the text that was held back, except for an incomplete last character.
     pub fn finish(&mut self, out: &mut String) -> Option<Cut> {
         let mut certain = String::new();
         self.stops.finish(&mut certain);

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 #[derive(Clone)]
 pub struct Stops {
-    /// None is empty.
+    /// None of these strings is empty.
     strings: Arc<[String]>,
     /// The end of the text so far, for as long as it might be the start of a stop string.
     held: String,
@@ -15,7 +15,8 @@ impl Stops {
         Self { strings: strings.into(), held: String::new() }
     }
 
-    /// Adds to `out` what can be no part of a stop string, and gives the one found, if any.
+    /// Appends to `out` the text that cannot be part of a stop string, and returns the stop string
+    /// found, if any.
     pub fn push(&mut self, text: &str, out: &mut String) -> Option<String> {
         self.held += text;
         if let Some((start, stop)) = self.first_in(&self.held) {
@@ -29,7 +30,7 @@ impl Stops {
         None
     }
 
-    /// Text that is never shown can complete a stop string, and otherwise leaves no trace.
+    /// Matches text that is never shown. It can complete a stop string, and is otherwise discarded.
     pub fn push_hidden(&mut self, text: &str, out: &mut String) -> Option<String> {
         let (start, stop) = self.first_in(&format!("{}{text}", self.held))?;
         self.held.truncate(start);
@@ -41,7 +42,8 @@ impl Stops {
         out.extend(self.held.drain(..));
     }
 
-    /// The match that ends first, and the longest of those: a rule that no split can change.
+    /// The match that ends first, and the longest of those. This choice does not depend on how the
+    /// text was split.
     fn first_in(&self, text: &str) -> Option<(usize, String)> {
         let candidates = self.strings.iter().filter(|stop| stop.len() <= text.len());
         let matches = candidates.filter_map(|stop| Some((text.find(&**stop)?, stop)));

@@ -1,4 +1,4 @@
-//! Chats of every shape, on templates that have the habits of published ones.
+//! Tests chats of every structure on templates that imitate the restrictions of published ones.
 
 use serde_json::{Value, json};
 
@@ -11,10 +11,11 @@ const TOOLS: &str = "{% for tool in tools or [] %}{{ tool.function.name + ': ' +
 const CALL: &str =
     "{% macro write(call) %}<tool_call>\n{{ call.function | tojson }}\n</tool_call>{% endmacro %}";
 
-/// It takes any chat, and keeps all of it.
+/// This template accepts any chat and keeps all of its text.
 const TOLERANT: &str = "{% for m in messages %}[{{ m.role }}]{{ m.content }}\
     {% for call in m.tool_calls %}{{ write(call) }}{% endfor %}{% endfor %}";
-/// Roles must alternate after one system message, where calls and results do not count.
+/// This template requires alternating roles after one system message, not counting tool calls and
+/// results.
 const STRICT: &str = "{% set turn = namespace(users=true) %}{% for m in messages %}\
     {% if m.role == 'system' %}{% if not loop.first %}{{ raise_exception('late system') }}{% endif %}\
     {% elif m.role != 'tool' and not m.tool_calls %}\
@@ -23,13 +24,14 @@ const STRICT: &str = "{% set turn = namespace(users=true) %}{% for m in messages
       {% set turn.users = not turn.users %}\
     {% endif %}[{{ m.role }}]{% if not m.tool_calls %}{{ m.content }}{% endif %}\
     {% for call in m.tool_calls %}{% set _ = call.function.arguments.items() %}{{ write(call) }}{% endfor %}{% endfor %}";
-/// It drops later system messages and later calls, and names each result after the last call.
+/// This template drops later system messages and later calls, and names each result after the last
+/// call.
 const LOSSY: &str = "{% set last = namespace(name=none) %}\
     {% for m in messages %}{% if m.role == 'tool' %}[{{ 'from ' + last.name }}]{{ m.content }}\
     {% elif m.role != 'system' or loop.first %}[{{ m.role }}]{{ m.content }}\
       {% if m.tool_calls %}{{ write(m.tool_calls[0]) }}{% set last.name = m.tool_calls[0].function.name %}{% endif %}\
     {% endif %}{% endfor %}";
-/// It knows only users and assistants, in turn.
+/// This template supports only alternating user and assistant turns.
 const BARE: &str = "{% for m in messages %}\
     {% if m.role != loop.cycle('user', 'assistant') %}{{ raise_exception('no alternation') }}{% endif %}\
     [{{ m.role }}]{{ m.content }}{% endfor %}";

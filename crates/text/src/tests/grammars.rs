@@ -22,7 +22,8 @@ fn compile_shape(model: &TextModel, shape: &Shape) -> Result<Grammar, Error> {
     compile(model, grammar_list(None, Some(shape))?)
 }
 
-/// Whether the masks let a model write all of `text`, in the longest tokens that they allow, and end.
+/// Whether the masks allow `text` followed by an end token. It takes the longest allowed token each
+/// time.
 pub fn can_write(model: &TextModel, grammar: &Grammar, text: &str) -> bool {
     let (mut matcher, mut rest, vocabulary) =
         (grammar.matcher().unwrap(), text.as_bytes(), model.vocabulary());
@@ -193,7 +194,7 @@ fn a_mask_that_would_never_end_stops_when_its_client_hangs_up() {
 }
 
 #[test]
-fn masks_do_not_depend_on_the_tables_that_are_kept() {
+fn masks_do_not_depend_on_cached_tables() {
     let (model, interrupt) = (model(Kind::ByteLevel, QWEN), Interrupt::default());
     let record = json!({"type": "array", "minItems": 99, "items": {"properties": {"name": {"maxLength": 9}}}});
     let mut random = fastrand::Rng::with_seed(1);
@@ -265,7 +266,7 @@ fn schemas_from_pydantic_and_zod_are_enforced() {
     }
 }
 
-/// The lengths of the beginnings of `text` that a rule of a random grammar matches.
+/// The lengths of the prefixes of `text` that a symbol of a random grammar matches.
 fn matched(rules: &[Vec<Vec<usize>>], symbol: usize, text: &str) -> Vec<usize> {
     let run = |letters: &str| text.len() - text.trim_start_matches(|c| letters.contains(c)).len();
     match symbol {
@@ -306,7 +307,7 @@ fn a_gbnf_grammar_allows_just_its_language() {
         })
         .collect();
     for _ in 0..60 {
-        // A rule comes only after some text, and each has a way to end.
+        // Rules are not left-recursive, and each has an alternative that ends.
         let mut rule = || {
             let ending = vec![random.usize(..7), random.usize(..7)];
             vec![

@@ -1,4 +1,4 @@
-//! Small tokenizers of the two kinds that code models have, trained on the spot.
+//! Small tokenizers of the two kinds that code models use, trained when the tests run.
 
 mod block;
 mod conversations;

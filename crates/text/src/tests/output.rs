@@ -32,7 +32,7 @@ fn any_split_gives_the_text_before_the_first_stop() {
         let text = random_text(&mut random, PARTS, 16);
         let stops: Vec<_> =
             (0..random.usize(..4)).map(|_| random_text(&mut random, PARTS, 3)).collect();
-        // The plain rule: read one more character until the text ends with a stop string.
+        // The reference rule: read one character at a time until the text ends with a stop string.
         let ends = text.char_indices().map(|(at, character)| &text[..at + character.len_utf8()]);
         let expected = ends.into_iter().find_map(|start| {
             let real = stops.iter().filter(|stop| !stop.is_empty());

@@ -7,12 +7,12 @@ const PARTS: &[&str] = &[
 ];
 
 #[test]
-fn encoding_in_remembered_pieces_equals_the_library() {
+fn encoding_in_cached_pieces_matches_the_library() {
     for kind in KINDS {
         let (ours, library) = (model(kind, QWEN).tokenizer, library_tokenizer(kind, QWEN));
         let mut random = fastrand::Rng::with_seed(1);
         let texts = (0..60).map(|_| random_text(&mut random, PARTS, 600));
-        // The sample comes twice, the second time from memory.
+        // The sample is encoded twice, the second time from the cache.
         for text in texts.chain([SAMPLE.into(), SAMPLE.into()]) {
             let expected = library.encode_fast(&*text, false).unwrap();
             assert_eq!(ours.encode(&text, b"").unwrap(), expected.get_ids(), "{kind:?} {text:?}");

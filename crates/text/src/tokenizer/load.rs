@@ -10,13 +10,13 @@ use wingbeat_model::{Card, Checkpoint, TokenizerJson, is_gguf, read_json, read_t
 use crate::{ChatTemplate, TextModel, Tokenizer};
 
 const TEMPLATE: &str = "chat_template.jinja";
-/// CodeGen's tokenizer is this one, and runs of spaces and tabs.
+/// CodeGen's tokenizer is this one plus tokens for runs of spaces and tabs.
 const CODEGEN_BASE: &str = "openai-community/gpt2";
-/// From the size of CodeGen's tokenizer to that of its padded checkpoints.
+/// The vocabulary sizes of CodeGen checkpoints, from the tokenizer's own size to the padded size.
 const CODEGEN_SIZES: std::ops::RangeInclusive<usize> = 50_295..=51_200;
 
 struct Files {
-    /// `None` stands for CodeGen's.
+    /// `None` means CodeGen's tokenizer, which is built by `codegen`.
     tokenizer: Option<TokenizerJson>,
     config: Value,
     template: Option<PathBuf>,
@@ -38,7 +38,7 @@ impl Files {
         })
     }
 
-    /// `name` is a `tokenizer.json`, or whatever names a model.
+    /// `name` is the path of a `tokenizer.json`, or anything that `--model` accepts.
     fn named(name: &str) -> Result<Self> {
         let path = Path::new(name);
         if !path.is_file() || is_gguf(name) {
@@ -64,7 +64,7 @@ impl Files {
     }
 }
 
-/// A model's text files, found but not yet read, which takes longer.
+/// A model's tokenizer and template files, located but not yet parsed, since parsing is slow.
 pub struct TextFiles {
     card: Card,
     files: Files,
@@ -89,7 +89,8 @@ impl TextFiles {
     pub fn read(self) -> Result<TextModel> {
         let Self { card, files } = self;
         let inner = files.read_tokenizer()?;
-        // Added tokens do not count: a checkpoint may lack a row for one that only pads.
+        // Added tokens do not count, since a checkpoint may have no embedding row for a padding
+        // token.
         let size = inner.get_vocab_size(false);
         if size > card.vocab_size {
             log::warn!(
@@ -106,7 +107,8 @@ impl TextFiles {
 }
 
 impl Tokenizer {
-    /// With no model, and so no start token. `name` is as for `--tokenizer`.
+    /// Loads a tokenizer without a model, and so with no start token. `name` is as for
+    /// `--tokenizer`.
     pub fn alone(name: &str) -> Result<Self> {
         let inner = Files::named(name)?.read_tokenizer()?;
         let size = inner.get_vocab_size(true);
@@ -131,7 +133,8 @@ pub(crate) fn configured_token<'a>(config: &'a Value, name: &str) -> Option<&'a 
     config[name].as_str().or(config[name]["content"].as_str())
 }
 
-/// What the tokenizer puts before a text. DeepSeek's asks for it only in the config.
+/// The tokens that the tokenizer puts before a text. DeepSeek's tokenizer specifies them only in
+/// its config.
 fn start_tokens(inner: &tokenizers::Tokenizer, config: &Value, card: &Card) -> Result<Vec<u32>> {
     if config["add_bos_token"] == true {
         let named = configured_token(config, "bos_token").and_then(|name| inner.token_to_id(name));

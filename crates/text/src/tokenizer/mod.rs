@@ -1,4 +1,7 @@
-//! Text to tokens.
+//! The tokenizer, and the escaping that keeps a user's text from becoming special tokens.
+//!
+//! A "marker" is a special token that controls the model, such as `<|fim_prefix|>`. A "tag" is a
+//! marker or any other added token that a chat template writes, such as `<tool_call>`.
 
 pub mod load;
 pub mod pieces;
@@ -17,11 +20,13 @@ use tokenizers::{
 use vocabulary::Vocabulary;
 use wingbeat_core::Error;
 
-/// Put inside a marker's text so that it is not recognised, and taken out again before the text is
-/// split into tokens. A prompt may hold any character, so these are three private ones drawn at random.
+/// This is inserted into a marker's text so that it is not recognised as a special token, and
+/// removed again before the text is split into tokens. A prompt may contain any character, so it
+/// consists of three private-use characters chosen at random.
 pub(crate) static BREAK: LazyLock<String> =
     LazyLock::new(|| (0..3).map(|_| fastrand::char('\u{f0000}'..=char::MAX)).collect());
-/// Put before a continuation to take SentencePiece's leading space. It merges with nothing.
+/// This is put before a continuation to absorb SentencePiece's leading space, and its tokens are
+/// then dropped. It merges with no other text.
 const LEAD: &str = "☺";
 
 pub struct Tokenizer {
@@ -33,7 +38,7 @@ pub struct Tokenizer {
     start: Vec<u32>,
     /// How many tokens `LEAD` takes, if the tokenizer puts a space before every text.
     lead_tokens: Option<usize>,
-    /// Present if texts can be encoded in pieces.
+    /// This is `None` if the tokenizer cannot encode a text piece by piece. See [`pieces`].
     pieces: Option<PieceCache>,
 }
 
@@ -84,13 +89,13 @@ impl Tokenizer {
         self.lead_tokens.is_some()
     }
 
-    /// `text` such that any marker written in it is encoded as ordinary characters.
+    /// Escapes `text`, so that any marker in it is encoded as ordinary characters.
     pub fn escape<'a>(&self, text: &'a str) -> Cow<'a, str> {
         with_breaks(text, self.marker_texts.find_overlapping_iter(text).map(|found| found.start()))
     }
 
-    /// The same for a chat, where every tag but those that are `spared` stays text. So does one
-    /// that a template would complete, by putting angle brackets around a name.
+    /// Like [`Self::escape`], for a chat. It escapes every tag except those in `spared`. It also
+    /// escapes a name that would become a tag if a template put angle brackets around it.
     pub fn escape_tags<'a>(&self, text: &'a str, spared: &[&str]) -> Cow<'a, str> {
         let starts = ["<", "</"].into_iter().flat_map(|bracket| {
             let bracketed = format!("{bracket}{text}>");
@@ -101,17 +106,17 @@ impl Tokenizer {
         with_breaks(text, starts)
     }
 
-    /// An escaped text as it was.
+    /// Undoes the escaping of a text.
     pub fn unescape(text: &str) -> String {
         text.replace(&*BREAK, "")
     }
 
-    /// Work is remembered only for texts with the same `salt`.
+    /// Encodes a text. Cached pieces are shared only between calls with the same `salt`.
     pub fn encode(&self, text: &str, salt: &[u8]) -> Result<Vec<u32>, Error> {
         self.encode_pieces(text, false, salt)
     }
 
-    /// Encodes a text that carries on from another, and so gets no leading space.
+    /// Encodes a text that continues another, and so gets no leading space.
     pub fn encode_continuation(&self, text: &str, salt: &[u8]) -> Result<Vec<u32>, Error> {
         self.encode_pieces(text, true, salt)
     }
@@ -124,8 +129,8 @@ impl Tokenizer {
         String::from_utf8_lossy(text).into()
     }
 
-    /// The bytes that tokens of `text` would spell, once it is normalised. Each comes with the index
-    /// of the character in `text` that it stems from.
+    /// The bytes that the tokens of `text` would decode to, after normalisation. Each byte comes
+    /// with the index of the character in `text` that it came from.
     pub fn normalised(&self, text: &str) -> Vec<(u8, usize)> {
         let mut normalised = NormalizedString::from(text);
         if self
@@ -167,7 +172,8 @@ impl Tokenizer {
         tokens.map_err(|error| Error::invalid("prompt", format!("cannot be tokenised: {error}")))
     }
 
-    /// The library's own steps, with `BREAK` removed once the markers have been picked out.
+    /// Runs the `tokenizers` pipeline, but removes `BREAK` after the special tokens have been
+    /// extracted.
     fn run_pipeline(&self, text: &str) -> tokenizers::Result<Vec<u32>> {
         let inner = &self.inner;
         let mut parts =

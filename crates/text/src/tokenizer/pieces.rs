@@ -1,7 +1,8 @@
-//! Encodes a text in remembered pieces, so that a keystroke re-encodes only the last of them.
+//! Encodes a text in cached pieces, so that a keystroke re-encodes only the last piece.
 //!
-//! Pieces meet at seams: after an ASCII letter and before a space. Tokenizers split words there
-//! whatever surrounds them, and [`seams_hold`] confirms that of each before it is relied on.
+//! Pieces are split at seams, which lie between an ASCII letter and a following space. Tokenizers
+//! split words there regardless of context. [`seams_hold`] checks that for each tokenizer before
+//! the cache is used.
 
 use std::collections::HashMap;
 use std::mem;
@@ -14,11 +15,12 @@ use wingbeat_system::sync::lock;
 use super::vocabulary::Vocabulary;
 use crate::editor::cuts::hash;
 
-/// A piece ends at one seam in this many, which the text before the seam chooses. So a window that
-/// has slid along a file falls into the same pieces again.
+/// On average one seam in this many ends a piece, chosen by a hash of the bytes before it
+/// (content-defined chunking). So a window that has moved along a file splits into the same pieces.
 const SEAMS_PER_PIECE: u64 = 12;
 const FINGERPRINT_BYTES: usize = 8;
-/// No seam ends a piece that is shorter than this range, and any seam ends one that is longer.
+/// A piece is never ended before the start of this range, and any seam ends it after the range's
+/// end.
 const PIECE_BYTES: Range<usize> = 64..1024;
 /// The size of each of the cache's two generations.
 const GENERATION_BYTES: usize = 16 << 20;
@@ -40,7 +42,8 @@ fn piece_end(bytes: &[u8]) -> Option<usize> {
     seams(bytes).find(|&at| at >= PIECE_BYTES.end || at >= PIECE_BYTES.start && is_chosen(at))
 }
 
-/// Whether no token spans a seam, and cutting at one changes nothing in an awkward text.
+/// Checks that no token spans a seam, and that splitting the `PROBE` text at any seam does not
+/// change its tokens.
 pub fn seams_hold(vocabulary: &Vocabulary, encode: impl Encode) -> Result<bool, Error> {
     let whole = encode(PROBE, false)?;
     for seam in seams(PROBE.as_bytes()) {
@@ -54,7 +57,7 @@ pub fn seams_hold(vocabulary: &Vocabulary, encode: impl Encode) -> Result<bool, 
 #[derive(Default)]
 pub struct PieceCache(Mutex<Generations>);
 
-/// When `young` is full it replaces `old`, so what has gone unused for a generation is forgotten.
+/// When `young` is full it replaces `old`, which evicts the entries unused for a whole generation.
 #[derive(Default)]
 struct Generations {
     young: HashMap<Key, Vec<u32>>,

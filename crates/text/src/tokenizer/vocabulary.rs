@@ -1,4 +1,4 @@
-//! What each token spells, so that decoding is one table lookup.
+//! The bytes of each token, so that decoding is one table lookup.
 
 use std::collections::HashMap;
 
@@ -7,14 +7,15 @@ use crate::editor::fim;
 
 pub struct Vocabulary {
     bytes: Vec<Box<[u8]>>,
-    /// Tokens that steer the model and are no part of a text, in order of id.
+    /// The special tokens that control the model and are not text, sorted by id.
     markers: Vec<u32>,
-    /// The tokens that spell text, in the order of their bytes.
+    /// The text tokens, sorted by their bytes.
     sorted: Vec<u32>,
 }
 
 impl Vocabulary {
-    /// Tokens from `size` on have no row in the model, so they are never offered to it.
+    /// `size` is the model's vocabulary size. Tokens beyond it can be decoded, but lookups by
+    /// prefix never return them.
     pub fn new(tokenizer: &tokenizers::Tokenizer, size: usize) -> Self {
         let decoder = serde_json::to_string(&tokenizer.get_decoder()).unwrap_or_default();
         let alphabet = decoder.contains(r#""ByteLevel""#).then(byte_level_alphabet);
@@ -50,7 +51,7 @@ impl Vocabulary {
         Self { bytes, markers, sorted }
     }
 
-    /// Empty for the ids that pad a model's vocabulary.
+    /// The token's bytes. They are empty for the ids that only pad a model's vocabulary.
     pub fn bytes(&self, token: u32) -> &[u8] {
         self.bytes.get(token as usize).map_or(&[], |bytes| bytes)
     }
@@ -67,8 +68,8 @@ impl Vocabulary {
         self.markers.binary_search(&token).is_ok()
     }
 
-    /// Whether a marker is a tag that a model writes around its thoughts or calls. To a grammar, and
-    /// to the reader of a reply, such a marker is text.
+    /// Whether a marker is a tag that a model writes around its reasoning or tool calls. Grammars
+    /// and the reply parser treat such a marker as text.
     pub fn is_spoken(&self, marker: u32) -> bool {
         str::from_utf8(self.bytes(marker)).is_ok_and(reply::has_tag)
     }

@@ -8,10 +8,10 @@ use wingbeat_core::Error;
 use crate::chat::Tool;
 use crate::grammar::schema::{at_fragment, normalise};
 
-/// The steps in which the schemas of all of a chat's tools must be resolved.
+/// The limit on the work of resolving the schemas of all of a chat's tools.
 const MAX_STEPS: usize = 4 << 20;
 
-/// JSON's types, as a set. A number is an integer or a fraction.
+/// A set of JSON types. `NUMBER` has two bits: one for integers and one for fractions.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Types(u8);
 
@@ -48,7 +48,7 @@ impl Types {
         }
     }
 
-    /// A name that JSON Schema does not have limits nothing.
+    /// An unknown type name allows every type.
     fn named(name: &Value) -> Self {
         Self::NAMED.iter().find(|(known, _)| name == known).map_or(Self::ALL, |(_, types)| *types)
     }
@@ -79,8 +79,8 @@ impl Types {
 /// Schemas that a value must all satisfy.
 pub type Conjunction<'a> = Vec<&'a Value>;
 
-/// One way to satisfy a schema: its `$ref`s and `allOf`s are followed, and a branch of each `anyOf`
-/// and `oneOf` is chosen. Those four keywords no longer matter in its parts.
+/// One way to satisfy a schema: its `$ref`s and `allOf`s are expanded, and one branch of each
+/// `anyOf` and `oneOf` is chosen. Those four keywords can be ignored in `parts`.
 pub struct Branch<'a> {
     pub parts: Conjunction<'a>,
     pub types: Types,
@@ -92,7 +92,7 @@ pub struct Property<'a> {
     pub schemas: Conjunction<'a>,
 }
 
-/// Counts the work on a chat's tools, which branches within branches can multiply.
+/// Counts the work on a chat's tools, which can grow exponentially with nested branches.
 #[derive(Default)]
 pub struct Steps(Cell<usize>);
 
@@ -110,7 +110,8 @@ pub struct Arguments<'s> {
 }
 
 impl<'s> Arguments<'s> {
-    /// The arguments are an object. A tool takes those that it lists and no others, unless it says so.
+    /// The arguments are always an object. Unlisted arguments are not allowed unless the schema
+    /// indicates otherwise.
     pub fn of(tool: &Tool, steps: &'s Steps) -> Self {
         let given = tool
             .function
@@ -134,15 +135,16 @@ impl<'s> Arguments<'s> {
         Self { root, steps }
     }
 
-    /// What `schema` refers to, if that is a place in the tool's own schema.
+    /// The target of `schema`'s `$ref`, if it lies within the tool's own schema.
     pub fn target(&self, schema: &Value) -> Option<&Value> {
         at_fragment(&self.root, schema["$ref"].as_str()?.strip_prefix('#')?)
     }
 
-    /// Those that plainly allow no value are left out.
+    /// Expands `schemas` into branches, omitting those that obviously allow no value.
     pub fn branches<'a>(&'a self, schemas: &[&'a Value]) -> Result<Vec<Branch<'a>>, Error> {
         let (mut branches, start) = (Vec::new(), Branch { parts: Vec::new(), types: Types::ALL });
-        // Each has the schemas that are still to be added to it, and the choices still to be made.
+        // Each entry is a branch, the schemas still to be added to it, and the choices still to be
+        // made.
         let mut unfinished =
             vec![(start, Vec::from_iter(schemas.iter().rev().copied()), Vec::new())];
         while let Some((mut branch, mut due, mut choices)) = unfinished.pop() {
@@ -200,12 +202,12 @@ impl<'s> Arguments<'s> {
     }
 }
 
-/// The schema that `part` gives to every property that it does not list, if it has just one.
+/// The schema that `part` applies to all unlisted properties, if a single one applies to them all.
 pub fn for_unlisted(part: &Value) -> Option<&Value> {
     part.get("additionalProperties").filter(|_| part.get("patternProperties").is_none())
 }
 
-/// The values of which `part` allows only one, if it lists them.
+/// The allowed values, if `part` lists them with `const` or `enum`.
 pub fn choices(part: &Value) -> Option<&[Value]> {
     part.get("const").map(std::slice::from_ref).or(part["enum"].as_array().map(Vec::as_slice))
 }

@@ -1,8 +1,8 @@
-//! Calls that are plain JSON at the start of a reply, in a code fence or not, as Qwen2.5-Coder
-//! writes them.
+//! Tool calls written as plain JSON at the start of a reply, with or without a code fence, as
+//! Qwen2.5-Coder writes them.
 //!
-//! Such text may as well be an answer, so it is held back until it is a whole call of a listed tool.
-//! Models indent it freely, so the grammar leaves it alone unless the tool is strict.
+//! Such text could also be an ordinary answer, so it is held back until it forms a complete call of
+//! a listed tool. Models indent it freely, so the grammar constrains it only if the tool is strict.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -19,7 +19,8 @@ use crate::grammar::quoted;
 const FENCE: &str = "```";
 const SPACE: [char; 4] = [' ', '\t', '\r', '\n'];
 
-/// An expression for a call of the tool `name`. It takes every beginning that the reader does.
+/// A grammar expression for a call of the tool `name`. It matches every way of starting a call that
+/// [`BareReader`] accepts.
 pub fn rule(lark: &mut Lark, name: &str, arguments: &str) -> Result<String, Error> {
     let [before, after] = [r#"/~(```[a-z]*~){0,2}\{~"name"~:~"/"#, r#"/"~,~"arguments"~:/"#]
         .map(|regex| regex.replace('~', r"[ \t\r\n]*"));
@@ -29,8 +30,8 @@ pub fn rule(lark: &mut Lark, name: &str, arguments: &str) -> Result<String, Erro
 
 /// Why no call was read.
 #[derive(PartialEq)]
-pub enum Miss {
-    /// More text may yet make one.
+pub enum NotRead {
+    /// More text may still complete a call.
     Unfinished,
     NoCall,
 }
@@ -42,7 +43,8 @@ pub struct BareReader {
     has_one_call: bool,
     has_read: bool,
     is_fenced: bool,
-    /// The grammar follows calls only until one is of a tool that is not strict.
+    /// Whether the grammar still constrains the calls. It stops after the first call of a tool that
+    /// is not strict.
     is_constrained: bool,
 }
 
@@ -54,34 +56,35 @@ impl BareReader {
         Self { tools, has_one_call, has_read: false, is_fenced: false, is_constrained: true }
     }
 
-    /// Reads the next call, and gives its name and arguments. It moves `text` past what it has read.
-    pub fn next<'a>(&mut self, text: &mut &'a str) -> Result<(&'a str, &'a str), Miss> {
+    /// Reads the next call and returns its name and arguments. It advances `text` past what it has
+    /// read.
+    pub fn next<'a>(&mut self, text: &mut &'a str) -> Result<(&'a str, &'a str), NotRead> {
         if self.has_read {
             *text = text.trim_start_matches(SPACE);
         }
         if self.is_fenced {
             match after(text, FENCE) {
                 Ok(rest) => (*text, self.is_fenced) = (rest.trim_start_matches(SPACE), false),
-                Err(Miss::Unfinished) => return Err(Miss::Unfinished),
-                Err(Miss::NoCall) => {}
+                Err(NotRead::Unfinished) => return Err(NotRead::Unfinished),
+                Err(NotRead::NoCall) => {}
             }
         }
         if self.has_read && self.has_one_call && !text.is_empty() {
-            return Err(Miss::NoCall);
+            return Err(NotRead::NoCall);
         }
         let (object, is_fenced) = match after(text, FENCE) {
             Ok(rest) => (rest.trim_start_matches(|c: char| c.is_ascii_lowercase()), true),
-            Err(Miss::Unfinished) => return Err(Miss::Unfinished),
-            Err(Miss::NoCall) => (*text, self.is_fenced),
+            Err(NotRead::Unfinished) => return Err(NotRead::Unfinished),
+            Err(NotRead::NoCall) => (*text, self.is_fenced),
         };
         let rest = ["{", "\"name\"", ":", "\""].into_iter().try_fold(object, after)?;
         let Some((name, rest)) = rest.split_once('"') else {
             let is_begun = self.tools.keys().any(|name| name.starts_with(rest));
-            return Err(if is_begun { Miss::Unfinished } else { Miss::NoCall });
+            return Err(if is_begun { NotRead::Unfinished } else { NotRead::NoCall });
         };
-        let is_strict = *self.tools.get(name).ok_or(Miss::NoCall)?;
+        let is_strict = *self.tools.get(name).ok_or(NotRead::NoCall)?;
         if is_strict && !self.is_constrained {
-            return Err(Miss::NoCall);
+            return Err(NotRead::NoCall);
         }
         let rest = [",", "\"arguments\"", ":"].into_iter().try_fold(rest, after)?;
         let (arguments, rest) = split_object(rest.trim_start_matches(SPACE))?;
@@ -92,22 +95,23 @@ impl BareReader {
     }
 }
 
-/// What follows `expected`, which may have white space before it.
-fn after<'a>(text: &'a str, expected: &str) -> Result<&'a str, Miss> {
+/// The text after `expected`, which may be preceded by white space.
+fn after<'a>(text: &'a str, expected: &str) -> Result<&'a str, NotRead> {
     let text = text.trim_start_matches(SPACE);
-    let miss = if expected.starts_with(text) { Miss::Unfinished } else { Miss::NoCall };
+    let miss = if expected.starts_with(text) { NotRead::Unfinished } else { NotRead::NoCall };
     text.strip_prefix(expected).ok_or(miss)
 }
 
-fn split_object(text: &str) -> Result<(&str, &str), Miss> {
+fn split_object(text: &str) -> Result<(&str, &str), NotRead> {
     after(text, "{")?;
     let mut values = Deserializer::from_str(text).into_iter::<IgnoredAny>();
     match values.next() {
         Some(Ok(_)) => Ok(text.split_at(values.byte_offset())),
-        // A number that is cut after its sign or point is not reported as the end of the input.
+        // `serde_json` does not report a number cut off after its sign, point or exponent letter as
+        // an early end of input.
         Some(Err(error)) if error.is_eof() || text.ends_with(['-', '+', '.', 'e', 'E']) => {
-            Err(Miss::Unfinished)
+            Err(NotRead::Unfinished)
         }
-        _ => Err(Miss::NoCall),
+        _ => Err(NotRead::NoCall),
     }
 }

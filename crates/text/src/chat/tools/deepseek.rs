@@ -1,4 +1,4 @@
-//! DeepSeek's calls, which each release has changed.
+//! DeepSeek's tool call formats, which differ from release to release.
 
 use super::{ArgumentTags, CallFormat};
 

@@ -1,4 +1,4 @@
-//! gpt-oss's calls, each of which is a message of its own on the commentary channel.
+//! gpt-oss's tool call format. Each call is a separate message on the commentary channel.
 
 use super::CallFormat;
 
@@ -9,7 +9,7 @@ pub const HARMONY: CallFormat = CallFormat {
     ..CallFormat::PLAIN
 };
 
-/// Its template names the recipient before the channel, where the model names it after.
+/// gpt-oss's template writes the recipient before the channel, although the model writes it after.
 pub fn is_in_template(text: &str, name: &str) -> bool {
     text.contains(&format!(" to=functions.{name}<|channel|>commentary"))
 }

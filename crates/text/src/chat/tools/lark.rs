@@ -6,13 +6,14 @@ use wingbeat_core::Error;
 
 use crate::grammar::check_size;
 
-/// A rule's parameter has a bit for each member that has been given.
+/// How many members `any_order` can track. A parametric rule has one bit for each member already
+/// seen.
 const TRACKED: usize = 63;
 
 #[derive(Default)]
 pub struct Lark {
     pub text: String,
-    /// The name of each definition that is shared, by its text.
+    /// Maps each definition's text to its name, so that equal definitions are shared.
     shared: HashMap<String, String>,
     names: usize,
 }
@@ -29,18 +30,18 @@ impl Lark {
         format!("r{}", self.names)
     }
 
-    /// It fails as soon as the grammar is too large.
+    /// Adds a definition, and fails as soon as the grammar is too large.
     pub fn define(&mut self, name: &str, body: &str) -> Result<(), Error> {
         self.text += &format!("{name}: {body}\n");
         check_size(self.text.len())
     }
 
-    /// Names a rule, and defines it unless an equal one is there already.
+    /// Returns the name of a rule with this body, defining it if there is none yet.
     pub fn rule(&mut self, body: String) -> Result<String, Error> {
         self.share(body, |name| name.into(), "")
     }
 
-    /// The same for a rule that is one regular expression, and ends as early as it can.
+    /// Like [`Self::rule`], for a body that is one regular expression and takes the shortest match.
     pub fn lazy_rule(&mut self, body: String) -> Result<String, Error> {
         self.share(body, |name| name.into(), "[lazy]")
     }
@@ -65,9 +66,9 @@ impl Lark {
         Ok(name)
     }
 
-    /// Gives an expression for the members in any order, since models do not keep to the listed one,
-    /// with any number of `other` among them. Past the first `TRACKED`, optional members may come
-    /// twice, and required ones come last.
+    /// Returns an expression that matches `members` in any order, since models do not follow the
+    /// schema's order, with any number of `other` among them. Beyond the first `TRACKED` members,
+    /// optional ones may be repeated and required ones must come last.
     pub fn any_order(
         &mut self,
         mut members: Vec<Member>,

@@ -1,4 +1,4 @@
-//! The calls of Llama 3.1 and later. Their templates take one call a turn.
+//! The tool call format of Llama 3.1 and later. Their templates allow one call in each turn.
 
 use super::CallFormat;
 

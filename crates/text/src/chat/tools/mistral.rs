@@ -1,4 +1,5 @@
-//! Mistral's calls. The templates also write each call's id, which is the server's to give.
+//! Mistral's tool call formats. The templates also write each call's id, but that is left out here
+//! because the server assigns it.
 
 use super::CallFormat;
 

@@ -1,5 +1,5 @@
-//! How models write their calls of tools. Each family's file describes its form. From that
-//! description, `rules` makes a grammar and `reader` takes the calls apart again.
+//! Tool call formats. Each model family's file describes its format. From that description, `rules`
+//! builds a grammar and `reader` parses the calls.
 
 mod arguments;
 mod bare;
@@ -15,12 +15,12 @@ mod rules;
 mod tagged;
 mod values;
 
-pub use bare::{BareReader, Miss};
+pub use bare::{BareReader, NotRead};
 pub use reader::{CallPart, CallReader};
 pub use rules::{call_rules, callable};
 use serde_json::Value;
 
-/// Llama's comes last, since others' calls hold its form.
+/// Llama's format must come last, since other formats contain it as a substring.
 static FORMATS: [&CallFormat; 11] = [
     &qwen::JSON,
     &qwen_coder::XML,
@@ -35,13 +35,14 @@ static FORMATS: [&CallFormat; 11] = [
     &llama::JSON,
 ];
 
-/// The texts around a reply's calls, in the order in which they come.
+/// The fixed strings around a reply's tool calls, in the order in which they appear.
 #[derive(Debug)]
 pub struct CallFormat {
     pub family: &'static str,
     /// Once this has been written, calls must follow.
     pub opener: &'static str,
-    /// Models sometimes leave the opener out. This then opens the calls, and the name follows it.
+    /// Models sometimes omit `opener`. This string then opens the calls, and the tool's name
+    /// follows it.
     pub short_opener: Option<&'static str>,
     /// Whether a reply may also begin with calls that are [plain JSON](bare).
     pub has_bare_calls: bool,
@@ -50,21 +51,22 @@ pub struct CallFormat {
     /// With `None`, the arguments are one JSON object.
     tags: Option<ArgumentTags>,
     after_arguments: &'static str,
-    /// This leads on to the next call's name. With `None`, a reply holds only one call.
+    /// The text between one call and the next call's name. With `None`, a reply has at most one
+    /// call.
     between: Option<&'static str>,
     closer: &'static str,
-    /// If there is one, a call is a whole reply, and may begin with this tag.
+    /// If this is set, a call must be the whole reply, and may optionally begin with this tag.
     pub lead: Option<&'static str>,
     pub has_short_ids: bool,
 }
 
-/// The texts around each argument, where a string is written as it is.
+/// The fixed strings around each argument, in formats where string values are written unquoted.
 #[derive(Debug)]
 struct ArgumentTags {
     before_key: &'static str,
     before_text: &'static str,
     before_json: &'static str,
-    /// This may come before `end`, and is then no part of the value.
+    /// If this comes before `end`, it is not part of the value.
     padding: &'static str,
     /// A line feed follows this.
     end: &'static str,
@@ -93,7 +95,8 @@ impl CallFormat {
         has_short_ids: false,
     };
 
-    /// What tells a model of its tools, if its template writes calls but lists no tools.
+    /// System message text that describes the tools, for a template that writes calls but does not
+    /// list the tools.
     pub fn instructions(&self, tools: &[Value]) -> String {
         let Self { opener, before_name, after_name, after_arguments, closer, .. } = self;
         let list: String = tools.iter().map(|tool| format!("{}\n", tool["function"])).collect();
@@ -103,7 +106,7 @@ impl CallFormat {
         )
     }
 
-    /// What leads on to the next call's name if its opener is left out.
+    /// Like `between`, for a next call that omits its opener.
     fn short_between(&self) -> Option<String> {
         self.short_opener.map(|opener| format!("\n{opener}"))
     }
@@ -116,7 +119,7 @@ impl CallFormat {
     }
 }
 
-/// The format in which `text` calls the tool `name`.
+/// Detects the format in which `text` calls the tool `name`.
 pub fn format_of(text: &str, name: &str) -> Option<&'static CallFormat> {
     if gpt_oss::is_in_template(text, name) {
         return Some(&gpt_oss::HARMONY);

@@ -1,4 +1,4 @@
-//! The calls of Qwen2.5, Qwen3 and Hermes.
+//! The tool call format of Qwen2.5, Qwen3 and Hermes.
 
 use super::CallFormat;
 

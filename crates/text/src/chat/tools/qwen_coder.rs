@@ -1,4 +1,4 @@
-//! The calls of Qwen3-Coder and Qwen3.5, and Seed-OSS's variant of them.
+//! The tool call format of Qwen3-Coder and Qwen3.5, and Seed-OSS's variant of it.
 
 use super::{ArgumentTags, CallFormat};
 

@@ -1,4 +1,5 @@
-//! Takes calls apart as they are written. The grammar has vouched for their form.
+//! A streaming parser for tool calls. It can assume that they are well formed, since the grammar
+//! enforces that.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -12,18 +13,19 @@ use super::{ArgumentTags, CallFormat, tagged};
 use crate::boundary;
 use crate::chat::Chat;
 
-/// What a call has gained.
+/// A fragment of a tool call.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct CallPart {
     pub index: usize,
     /// Only a call's first part has this.
     pub name: Option<String>,
-    /// The parts join to a JSON object.
+    /// A call's fragments concatenate to a JSON object.
     pub arguments: String,
 }
 
 impl CallPart {
-    /// Adds it to `parts`, as a part of the last if that is of the same call.
+    /// Appends this fragment to `parts`, merging it with the last one if both belong to the same
+    /// call.
     pub fn join(self, parts: &mut Vec<Self>) {
         match parts.last_mut() {
             Some(last) if last.index == self.index => last.arguments += &self.arguments,
@@ -35,9 +37,10 @@ impl CallPart {
 #[derive(Clone)]
 pub struct CallReader {
     format: &'static CallFormat,
-    /// Each tagged argument, by its tool's name and its key. Those that are not listed have no key.
+    /// How to read each tagged argument, by tool name and key. The key is `None` for unlisted
+    /// arguments.
     readings: Arc<HashMap<(String, Option<String>), Reading>>,
-    place: State,
+    state: State,
     /// How many calls have begun.
     count: usize,
     /// The name of the last tool, and the key of its last tagged argument.
@@ -46,7 +49,8 @@ pub struct CallReader {
 
 #[derive(Clone, Copy)]
 enum State {
-    /// A name follows this text. If another text comes, the calls are over.
+    /// This text is expected, followed by a tool's name. Any other text means that the calls are
+    /// over.
     Before(&'static str),
     Name,
     Json {
@@ -76,8 +80,8 @@ impl CallReader {
                 readings.insert(argument, parameter.reading(tool.is_strict()));
             }
         }
-        let place = State::Before(format.before_name);
-        Self { format, readings: readings.into(), place, count: 0, argument: Default::default() }
+        let state = State::Before(format.before_name);
+        Self { format, readings: readings.into(), state, count: 0, argument: Default::default() }
     }
 
     pub fn format(&self) -> &'static CallFormat {
@@ -90,7 +94,7 @@ impl CallReader {
 
     /// The calls have begun with the short opener, so a name comes next.
     pub fn skip_to_name(&mut self) {
-        self.place = State::Name;
+        self.state = State::Name;
     }
 
     /// Adds a new call to `parts`, with as much of its `arguments` as is known.
@@ -104,7 +108,7 @@ impl CallReader {
         self.count += 1;
     }
 
-    /// Reads what is certain of `text`, which follows the opener, and gives the rest.
+    /// Parses as much of `text`, which follows the opener, as is unambiguous, and returns the rest.
     pub fn read<'a>(
         &mut self,
         mut text: &'a str,
@@ -124,7 +128,7 @@ impl CallReader {
         parts: &mut Vec<CallPart>,
     ) -> Option<&'a str> {
         let format = self.format;
-        let (rest, arguments, next) = match (self.place, &format.tags) {
+        let (rest, arguments, next) = match (self.state, &format.tags) {
             (State::Before(lead), _) => {
                 let rest =
                     text.strip_prefix(lead).or_else(|| text.strip_prefix(&format.short_between()?));
@@ -150,9 +154,9 @@ impl CallReader {
                 String::new(),
                 State::Before(format.between?),
             ),
-            (place, _) => json(text, place)?,
+            (state, _) => json(text, state)?,
         };
-        self.place = next;
+        self.state = next;
         if !arguments.is_empty() {
             CallPart { index: self.count - 1, name: None, arguments }.join(parts);
         }
@@ -185,7 +189,7 @@ impl CallReader {
     }
 }
 
-/// The text that is left, what the arguments have gained, and the place that has been reached.
+/// The remaining text, the new argument text, and the next state.
 type Step<'a> = (&'a str, String, State);
 
 fn undecided<'a>(
@@ -214,13 +218,13 @@ fn value<'a>(text: &'a str, tags: &ArgumentTags, is_text: bool, is_last: bool) -
         let quoted = Value::from(text).to_string();
         quoted[1..quoted.len() - 1].to_owned()
     };
-    // The tag may also stand in a string within a JSON value.
+    // The closing tag may also occur inside a string of a JSON value.
     let is_end = |&(at, _): &(usize, &str)| {
         is_text || serde_json::from_str::<serde::de::IgnoredAny>(&text[..at]).is_ok()
     };
     let Some((at, _)) = text.match_indices(tags.end).find(is_end) else {
-        let doubtful = if is_last { 0 } else { tags.padding.len() + tags.end.len() };
-        let (certain, rest) = text.split_at(boundary(text, text.len().saturating_sub(doubtful)));
+        let uncertain = if is_last { 0 } else { tags.padding.len() + tags.end.len() };
+        let (certain, rest) = text.split_at(boundary(text, text.len().saturating_sub(uncertain)));
         let gained = if is_text { escaped(certain) } else { certain.into() };
         return ((is_text || is_last) && !certain.is_empty()).then_some((
             rest,
@@ -238,9 +242,9 @@ fn value<'a>(text: &'a str, tags: &ArgumentTags, is_text: bool, is_last: bool) -
     ))
 }
 
-/// Goes to the end of an object, or of the text.
-fn json(text: &str, place: State) -> Option<Step<'_>> {
-    let State::Json { mut depth, mut in_string, mut is_escaped } = place else { return None };
+/// Scans to the end of a JSON object, or to the end of the text.
+fn json(text: &str, state: State) -> Option<Step<'_>> {
+    let State::Json { mut depth, mut in_string, mut is_escaped } = state else { return None };
     for (at, byte) in text.bytes().enumerate() {
         match byte {
             _ if is_escaped => is_escaped = false,

@@ -1,4 +1,4 @@
-//! The grammar of a reply's calls, from after the opener, in Lark's notation.
+//! Builds the Lark grammar for a reply's tool calls, starting after the opener.
 
 use std::collections::HashSet;
 
@@ -11,8 +11,8 @@ use super::{CallFormat, bare, tagged};
 use crate::chat::{Calling, Chat, Tool};
 use crate::grammar::{json_rule, quoted};
 
-/// Defines the rule `calls`; `named_calls`, which begins at the first name; and `bare_calls`. Of the
-/// tools that are named in `types_only`, just the arguments' names and types are enforced.
+/// Defines the rules `calls`, `named_calls` (which starts at the first tool name) and `bare_calls`.
+/// For the tools named in `types_only`, only the arguments' names and types are enforced.
 pub fn call_rules(
     format: &CallFormat,
     chat: &Chat,
@@ -48,7 +48,7 @@ pub fn call_rules(
         Some(_) => format!("(({}) call)*", Vec::from_iter(leads).join(" | ")),
         None => String::new(),
     };
-    // A model that ends its line must not be held to a further call.
+    // Allow a final line feed, so that writing one does not force the model into another call.
     let line_end =
         if between.is_some_and(|between| between.starts_with('\n')) { r#""\n"?"# } else { "" };
     lark.define("calls", &format!("{} named_calls", quoted(format.before_name)))?;

@@ -1,4 +1,4 @@
-//! Arguments that each have their own tag: strings as they are, and other values as JSON.
+//! Tagged arguments: each has its own tag, with strings written unquoted and other values as JSON.
 
 use std::collections::HashMap;
 
@@ -11,7 +11,7 @@ use super::lark::Member;
 use super::values::{Enforcement, Values, limits};
 use crate::grammar::{ANY_TEXT, quoted};
 
-/// Templates write these in Python's way, and so models do.
+/// Templates write these values in Python's spelling, so models do too.
 const PYTHON_WORDS: [(&str, &str); 3] = [("None", "null"), ("True", "true"), ("False", "false")];
 const ANY_KEY: &str = r#"/[^<>"\n]+/"#;
 /// A longer value is a string, unless it is an array or an object.
@@ -28,12 +28,13 @@ pub struct Parameter<'a> {
     branches: Vec<Branch<'a>>,
 }
 
-/// How to tell whether a value that is written bare is a string or something else.
+/// The information needed to decide whether an unquoted value is a string or another type.
 pub struct Reading {
     pub types: Types,
-    /// Whether the grammar keeps a string from beginning as one of its arrays or objects would.
+    /// Whether a leading bracket always means JSON, because the grammar forbids strings that start
+    /// like one of the argument's arrays or objects.
     pub brackets_begin_json: bool,
-    /// The types and limits of each branch that allows a number, a boolean or null.
+    /// The types and constraints of each branch that allows a number, a boolean or null.
     scalars: Vec<(Types, Vec<Value>)>,
 }
 
@@ -53,7 +54,8 @@ pub fn parameters<'a>(arguments: &'a Arguments) -> Result<Vec<Parameter<'a>>, Er
             parameter.schemas.push(property.schemas);
         }
     }
-    // A tool takes other arguments if it says so, or if it lists none and is not closed.
+    // Unlisted arguments are allowed if the schema says so, or if it lists none and does not forbid
+    // them.
     let mut unlisted = Parameter::default();
     for Branch { parts, .. } in &branches {
         let schemas: Conjunction = parts.iter().filter_map(|part| for_unlisted(part)).collect();
@@ -67,7 +69,7 @@ pub fn parameters<'a>(arguments: &'a Arguments) -> Result<Vec<Parameter<'a>>, Er
     Ok(parameters)
 }
 
-/// Gives an expression for all of a tool's arguments.
+/// Returns a grammar expression for all of a tool's arguments.
 pub fn rule(values: &mut Values<'_>, tags: &ArgumentTags) -> Result<String, Error> {
     let end = quoted(&format!("{}{}", tags.padding, tags.end));
     let (mut members, mut other) = (Vec::new(), None);
@@ -110,7 +112,8 @@ impl Parameter<'_> {
         self.branches.iter().fold(Types::NONE, |types, branch| types.or(branch.types))
     }
 
-    /// An expression for each branch that allows strings, or `None` if one allows them all.
+    /// An expression for each branch that allows strings, or `None` if some branch allows any
+    /// string.
     fn string_limits(&self) -> Option<Vec<String>> {
         let strings = self.branches.iter().filter(|branch| branch.types.has(Types::STRING));
         let of_branch = |branch: &Branch| {
@@ -120,13 +123,14 @@ impl Parameter<'_> {
         strings.map(of_branch).collect()
     }
 
-    /// Text that could be either is free to be a string only if no limit is at stake.
+    /// A value with a leading bracket may be read as a string only if no constraint could be
+    /// bypassed that way.
     fn brackets_begin_json(&self, is_strict: bool) -> bool {
         self.types().and(Types::CONTAINERS) != Types::NONE
             && (is_strict || self.string_limits().is_some())
     }
 
-    /// A string and the tag that ends it.
+    /// An expression for a string value and its closing tag.
     fn text_rule(&self, tags: &ArgumentTags, enforcement: Enforcement) -> String {
         let (padding, end) = (quoted(tags.padding), quoted(tags.end));
         let limited = self.string_limits().filter(|_| enforcement != Enforcement::TypesOnly);
@@ -172,7 +176,7 @@ impl Reading {
         brackets(self.types).any(|bracket| text.starts_with(bracket))
     }
 
-    /// The JSON that `text` stands for, unless it is a string.
+    /// The JSON value that `text` represents, or `None` if it is a string.
     pub fn as_json<'t>(&self, text: &'t str) -> Option<&'t str> {
         let json =
             PYTHON_WORDS.iter().find(|(word, _)| *word == text).map_or(text, |(_, json)| json);
@@ -191,7 +195,7 @@ fn brackets(types: Types) -> impl Iterator<Item = &'static str> {
     all.filter(move |(container, _)| types.has(*container)).map(|(_, bracket)| bracket)
 }
 
-/// Whether a number, a boolean or null keeps to the limits of `part`.
+/// Whether a number, a boolean or null satisfies the constraints of `part`.
 fn is_within(part: &Value, value: &Value) -> bool {
     let holds = |keyword: &str, test: fn(f64, f64) -> bool| {
         value.as_f64().zip(part[keyword].as_f64()).is_none_or(|(value, limit)| test(value, limit))
@@ -206,7 +210,7 @@ fn is_within(part: &Value, value: &Value) -> bool {
         && holds("multipleOf", |value, step| (value / step - (value / step).round()).abs() < 1e-9)
 }
 
-/// An expression for each limit that `part` puts on a string.
+/// An expression for each constraint that `part` puts on a string.
 fn string_limits(part: &Value) -> Vec<String> {
     let mut limits = Vec::new();
     if let Some(choices) = choices(part) {
@@ -250,6 +254,6 @@ fn alternatives(pattern: &str) -> Vec<&str> {
         }
         false
     };
-    // A flag such as `(?i)` holds for the alternatives after it too.
+    // A flag such as `(?i)` also applies to the later alternatives, so such a pattern is not split.
     if pattern.starts_with("(?i)") { vec![pattern] } else { pattern.split(is_divider).collect() }
 }

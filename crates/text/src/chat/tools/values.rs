@@ -1,8 +1,9 @@
-//! The rules for the JSON values in a tool's arguments.
+//! Grammar rules for the JSON values in a tool's arguments.
 //!
-//! `llguidance` keeps an object's properties to the schema's order, so a model that writes a later
-//! one first loses those before it. It also compiles each schema apart, with its own copy of every
-//! definition. So objects and arrays are spelled out here, and it gets only the values in them.
+//! `llguidance` requires an object's properties in the schema's order, so a model that writes a
+//! later property first can no longer write the earlier ones. It also compiles each schema
+//! separately, with its own copy of every definition. So this module writes the rules for objects
+//! and arrays itself, and passes only the values inside them to `llguidance`'s schema compiler.
 
 use std::collections::HashMap;
 
@@ -15,12 +16,13 @@ use crate::grammar::schema::{LIMITING, subschemas};
 use crate::grammar::{json_rule, quoted};
 
 const ANY_KEY: &str = r#"/"([^"\\\x00-\x1F\x7F]|\\["\\bfnrt]|\\u[0-9a-cA-CefEF][0-9a-fA-F]{3})*"/"#;
-/// Numbers with an exponent that lie between 0 and 1, and those that are at least 10.
+/// Patterns for numbers with an exponent: those between 0 and 1, and those that are at least 10.
 const SMALL_NUMBER: &str = r"/[1-9](\.[0-9]+)?[eE]-(0?[1-9]|[1-9][0-9])/";
 const LARGE_NUMBER: &str = r"/[1-9](\.[0-9]+)?[eE]\+?(0?[1-9]|[1-9][0-9])/";
-/// These limit an object's or an array's parts in ways that are not spelled out here.
+/// The rules written here cannot express these keywords, so they are delegated to the schema
+/// compiler.
 const DELEGATED: [&str; 4] = ["patternProperties", "minProperties", "maxProperties", "prefixItems"];
-/// For a strict tool, the compiler must enforce these too, or else refuse them.
+/// For a strict tool these are delegated too, so that the compiler either enforces or rejects them.
 const DELEGATED_IF_STRICT: [&str; 13] = [
     "oneOf",
     "not",
@@ -41,15 +43,15 @@ const OF_ARRAYS: [&str; 3] = ["items", "minItems", "maxItems"];
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Enforcement {
-    /// What cannot be enforced is refused.
+    /// A keyword that cannot be enforced is an error.
     Strict,
-    /// What cannot be enforced is passed over.
+    /// A keyword that cannot be enforced is ignored.
     Lenient,
     /// Only names and types are enforced.
     TypesOnly,
 }
 
-/// Schemas are told apart by their places in the tool's own.
+/// Subschemas are identified by their addresses within the tool's schema.
 type Identity = (Vec<*const Value>, Types);
 
 pub struct Values<'a> {
@@ -58,7 +60,8 @@ pub struct Values<'a> {
     pub enforcement: Enforcement,
     values: HashMap<Identity, Option<String>>,
     containers: HashMap<Identity, String>,
-    /// These have their names, and wait for their rules. So no schema's depth deepens the stack.
+    /// Containers that have a rule name but no definition yet. This work list replaces recursion,
+    /// so a deep schema cannot overflow the stack.
     undefined: Vec<(String, Branch<'a>)>,
 }
 
@@ -68,7 +71,8 @@ impl<'a> Values<'a> {
         Self { lark, arguments, enforcement, values, containers, undefined }
     }
 
-    /// Names the rule for the values of these `types` that satisfy `schemas`, if there are any.
+    /// Returns the name of a rule for the values of these `types` that satisfy `schemas`, or `None`
+    /// if no value does.
     pub fn rule(&mut self, schemas: &[&'a Value], types: Types) -> Result<Option<String>, Error> {
         let name = self.value(schemas, types)?;
         while let Some((name, branch)) = self.undefined.pop() {
@@ -129,9 +133,9 @@ impl<'a> Values<'a> {
         }
     }
 
-    /// Gives the compiler `schemas` whole, with a copy of just what they refer to. It gives `None`
-    /// if that would fix the order of some properties in a tool that is not strict, since losing
-    /// an argument is worse than passing over a keyword.
+    /// Passes `schemas` to the schema compiler, with copies of only the definitions that they refer
+    /// to. For a tool that is not strict, it returns `None` if that would fix the order of some
+    /// properties, since losing an argument is worse than ignoring a keyword.
     fn delegated(&mut self, schemas: &[&'a Value], types: Types) -> Result<Option<String>, Error> {
         let (mut originals, mut copies) = (schemas.to_vec(), Map::new());
         let mut indices: HashMap<*const Value, usize> = HashMap::new();
@@ -254,14 +258,15 @@ impl<'a> Values<'a> {
     }
 }
 
-/// The keywords of `part` that limit a value itself, its type aside.
+/// The keywords of `part` that constrain the value itself, other than `type`.
 pub fn limits(part: &Value) -> Map<String, Value> {
     let keywords = LIMITING.iter().filter(|keyword| **keyword != "type");
     keywords.filter_map(|&keyword| Some((keyword.into(), part.get(keyword)?.clone()))).collect()
 }
 
-/// The compiler allows no exponent in a number that has bounds, so a model's `1e-6` would end as `1`.
-/// This gives expressions for the positive numbers with exponents that are surely within `limits`.
+/// The schema compiler allows no exponent in a bounded number, so a model's `1e-6` would be cut to
+/// `1`. This returns patterns for the positive numbers with exponents that are certainly within
+/// `limits`.
 fn with_exponents(limits: &[Map<String, Value>]) -> Vec<&'static str> {
     let given = |keywords: &'static [&'static str]| {
         limits.iter().flat_map(move |part| keywords.iter().filter_map(|&key| part.get(key)))

@@ -1,8 +1,8 @@
-//! Works out what compiling a grammar would cost, before it starts.
+//! Estimates the cost of compiling a grammar before compilation starts.
 //!
-//! `llguidance` has limits of its own, but some of its work escapes them and cannot be interrupted:
-//! it compares `patternProperties` in pairs, copies a schema wherever it meets another, and builds
-//! whole Unicode classes. This counts that work, in steps of about a microsecond.
+//! `llguidance` has its own limits, but some of its work is not covered by them and cannot be
+//! interrupted: it compares `patternProperties` pairwise, copies a schema for each intersection,
+//! and builds whole Unicode classes. This module counts that work, in steps of about a microsecond.
 
 mod schemas;
 
@@ -16,19 +16,20 @@ use wingbeat_core::{Error, parser_limits, too_many_ways};
 use super::messages::too_complex;
 
 const MAX_STEPS: usize = 2_000_000;
-/// A grammar that takes more is compiled where it cannot hold up small ones.
+/// A grammar that costs more is compiled as a slow task, so that it cannot delay small ones.
 const QUICK_STEPS: usize = 100_000;
 /// The most memory that the compiler takes for a step.
 const BYTES_PER_STEP: usize = 64;
 const STEPS_PER_RULE: usize = 20;
 const STEPS_PER_GROUP: usize = 10;
-/// A rule's count, as in `item{2,500}`, takes this many steps times the square of its digits.
+/// A repetition such as `item{2,500}` costs this many steps times the square of each bound's number
+/// of digits.
 const STEPS_PER_COUNT: usize = 150;
 const STEPS_PER_SCHEMA: usize = 50;
 const STEPS_PER_UNICODE_CLASS: usize = 500;
 const STEPS_PER_CASE_FOLDING: usize = 10_000;
-/// The compiler recurses from rule to rule, and from group to group. Only the part of its stack that
-/// it uses takes memory.
+/// The compiler recurses for each nested rule and group. A large stack is cheap, since only the
+/// part in use takes memory.
 const STACK_BYTES_PER_LEVEL: usize = 4 << 10;
 /// This is enough for the deepest schema.
 const BASE_STACK_BYTES: usize = 24 << 20;
@@ -37,12 +38,12 @@ const MAX_LEVELS: usize = 50_000;
 #[derive(Default)]
 pub struct Cost {
     steps: usize,
-    /// The rules and groups cannot be nested deeper than this.
+    /// An upper bound on the nesting depth of rules and groups.
     levels: usize,
 }
 
 impl Cost {
-    /// Fails, early, if the cost is past the limit.
+    /// Fails as soon as the cost exceeds the limit.
     pub fn of(list: &TopLevelGrammar) -> Result<Self, Error> {
         let mut cost = Self::default();
         for grammar in &list.grammars {
@@ -69,7 +70,8 @@ impl Cost {
         if self.steps > MAX_STEPS { Err(too_complex()) } else { Ok(()) }
     }
 
-    /// It does not parse the grammar, so what only looks like a rule or a schema counts too.
+    /// This does not parse the grammar, so text that only looks like a rule or a schema is counted
+    /// too.
     fn add_lark(&mut self, lark: &str) -> Result<(), Error> {
         let is_rule = |line: &&str| !line.trim_start().starts_with('|');
         let rules = lark.split(['\n', '\r']).filter(is_rule).count();
@@ -101,8 +103,8 @@ impl Cost {
     }
 }
 
-/// The parser lists the ways to begin before it can be interrupted, in time that grows with their
-/// square. Rules with parameters can make them endless.
+/// Rejects a grammar whose first Earley row is too large. The parser builds that row before it can
+/// be interrupted, in time quadratic in its size, and parametric rules can make it infinite.
 pub fn check_first_row(grammar: &CGrammar) -> Result<(), Error> {
     let (mut due, mut seen) = (vec![(grammar.start(), ParamValue::default())], HashSet::new());
     let mut items_left = parser_limits().max_items_in_row;
@@ -129,7 +131,7 @@ pub fn check_first_row(grammar: &CGrammar) -> Result<(), Error> {
     Ok(())
 }
 
-/// The steps for the regular expressions in `text`.
+/// The cost of the regular expressions in `text`.
 fn regex_steps(text: &str) -> usize {
     let pairs = || text.as_bytes().windows(2);
     let classes = pairs().filter(|pair| pair[0] == b'\\' && b"pPwW".contains(&pair[1])).count();
@@ -140,7 +142,7 @@ fn regex_steps(text: &str) -> usize {
     let mut flags = flags_after("(?").chain(flags_after("/"));
     let folds_case =
         flags.any(|flags| flags.contains('i') && flags.chars().all(|c| "imsuxRU".contains(c)));
-    // Folding is slow only for a class that goes beyond ASCII.
+    // Case folding is slow only for a character class that goes beyond ASCII.
     let is_wide =
         |pair: &&[u8]| pair[0] >= 0xc0 || pair[0] == b'\\' && b"pPWSDuUx".contains(&pair[1]);
     let foldings = if folds_case { pairs().filter(is_wide).count() } else { 0 };

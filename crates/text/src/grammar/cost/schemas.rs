@@ -1,8 +1,9 @@
-//! The cost of a JSON schema.
+//! Estimates the cost of compiling a JSON schema.
 //!
-//! The compiler intersects the keywords of a schema with its `allOf`, `anyOf`, `enum` and `$ref`,
-//! and copies both sides as it does. A few lines can so grow exponentially. This makes the same
-//! intersections on outlines, which are shared instead of copied, and counts the size of each copy.
+//! The compiler intersects a schema's keywords with its `allOf`, `anyOf`, `enum` and `$ref`, and
+//! copies both operands each time, so a few lines can expand exponentially. This module performs
+//! the same intersections on outlines, which are simplified schemas that are shared instead of
+//! copied. It adds up the size of each copy that the compiler would make.
 
 use std::collections::{BTreeMap, HashMap};
 use std::rc::Rc;
@@ -14,7 +15,7 @@ use super::{Cost, regex_steps, too_complex};
 use crate::grammar::schema;
 use crate::grammar::schema::LIMITING;
 
-/// How deep schemas may lie in one another, through references too.
+/// The maximum nesting depth of schemas, including through references.
 const MAX_DEPTH: usize = 500;
 const STEPS_PER_NODE: usize = 4;
 /// The compiler checks that a pattern can match, and turns bounds into patterns.
@@ -36,7 +37,7 @@ pub fn add(cost: &mut Cost, root: &Value) -> Result<(), Error> {
 
 struct Outline<'a> {
     form: Form<'a>,
-    /// The size of one copy, and the steps that turn it into rules.
+    /// The size of one copy, and the cost of turning it into rules.
     nodes: usize,
     steps: usize,
 }
@@ -45,7 +46,7 @@ type Shared<'a> = Rc<Outline<'a>>;
 
 enum Form<'a> {
     Any,
-    /// It leaves the parts of a value free.
+    /// A schema that does not constrain any properties or items.
     Plain,
     Reference(&'a str),
     Union {
@@ -59,7 +60,7 @@ enum Form<'a> {
 struct Container<'a> {
     /// The schemas of listed properties, and of the first items.
     listed: BTreeMap<Part<'a>, Shared<'a>>,
-    /// Those that may hold for any other property or item.
+    /// The schemas that may apply to any other property or item.
     others: Vec<Shared<'a>>,
     patterns: Vec<&'a str>,
     counts_properties: bool,
@@ -73,10 +74,10 @@ enum Part<'a> {
 
 struct Walk<'a, 'c> {
     cost: &'c mut Cost,
-    /// The root and the schemas with an `$id`, in any of which a reference may look.
+    /// The root and the schemas with an `$id`. A reference may point into any of them.
     resources: Vec<&'a Value>,
     anchors: Vec<(&'a str, &'a Value)>,
-    /// A target is `None` while it is being outlined.
+    /// A target is `None` while its outline is being built.
     targets: HashMap<&'a str, Option<Shared<'a>>>,
     depth: usize,
 }
@@ -146,7 +147,7 @@ impl<'a> Walk<'a, '_> {
         schemas.into_iter().map(|schema| self.outline(schema)).collect()
     }
 
-    /// The outline of a schema without the keywords that bring in other schemas for the same value.
+    /// The outline of a schema without `allOf`, `anyOf`, `oneOf`, `enum`, `const` and `$ref`.
     fn own_keywords(&mut self, keywords: &'a Map<String, Value>) -> Result<Shared<'a>, Error> {
         let (mut container, mut bytes, mut steps) = (Container::default(), 0, 0);
         let mut is_any = true;
@@ -215,7 +216,7 @@ impl<'a> Walk<'a, '_> {
         Ok(union)
     }
 
-    /// What `uri` may refer to, unless that is still being outlined.
+    /// The outline of everything that `uri` may refer to, or `None` if that is still being built.
     fn target(&mut self, uri: &'a str) -> Result<Option<Shared<'a>>, Error> {
         if let Some(known) = self.targets.get(uri) {
             return Ok(known.clone());
@@ -242,7 +243,7 @@ impl<'a> Walk<'a, '_> {
                     walk.copy(&target)?;
                     walk.intersect(&target, rest)
                 }
-                // The compiler refuses this.
+                // This is a circular reference, which the compiler rejects.
                 None => Ok(reference.clone()),
             },
             ((Form::Union { options, is_exclusive }, _), (_, rest))
@@ -306,7 +307,7 @@ impl<'a> Walk<'a, '_> {
         self.cost.add(options.len() + comparisons).map(|()| Rc::new(outline))
     }
 
-    /// `beside` are the outlines of its keywords that limit other types.
+    /// `beside` holds the outlines of the schema's keywords that apply to other types.
     fn container(
         &mut self,
         container: Container<'a>,
@@ -315,7 +316,8 @@ impl<'a> Walk<'a, '_> {
         let (listed, patterns) = (container.listed.len(), container.patterns.len());
         let pattern_steps: usize =
             container.patterns.iter().map(|text| 10 + regex_steps(text)).sum();
-        // Each pair of patterns is intersected, in a copy of the tables of them all.
+        // The compiler intersects each pair of patterns, each time copying the tables of all the
+        // patterns.
         let per_pair = STEPS_PER_PATTERN + pattern_steps / 100;
         let pairs = (patterns * patterns).saturating_mul(per_pair);
         self.cost.add(pairs.saturating_add(pattern_steps + listed * (1 + patterns)))?;
@@ -324,8 +326,8 @@ impl<'a> Walk<'a, '_> {
         let parts =
             container.listed.values().chain(&container.others).chain(beside.iter().copied());
         let Outline { nodes, steps, .. } = Outline::of(Form::Plain, parts.chain([&names]));
-        // The rules for each property's successors are looked up by the whole list of them, and a
-        // limit on their number repeats that for each property.
+        // The compiler looks up the rule for each property's successors by their whole list, which
+        // is quadratic. `minProperties` or `maxProperties` repeats that for each property.
         let orders = listed.saturating_pow(if container.counts_properties { 3 } else { 2 }) / 100;
         let steps = steps.saturating_add(orders).saturating_add(listed * 20);
         if steps > super::MAX_STEPS {
@@ -348,12 +350,12 @@ impl<'a> Outline<'a> {
     }
 }
 
-/// It holds `bytes` of text.
+/// An outline with no children, which holds `bytes` of text.
 fn leaf(form: Form, bytes: usize, steps: usize) -> Shared {
     Rc::new(Outline { form, nodes: 1 + bytes / 128, steps: STEPS_PER_NODE + bytes / 8 + steps })
 }
 
-/// The compiler makes a schema of each part of a constant.
+/// The compiler turns each part of a constant into a schema.
 fn constant(value: &Value) -> Shared<'_> {
     let listed: BTreeMap<_, _> = match value {
         Value::Object(members) => {

@@ -1,14 +1,16 @@
-//! Finds whether matching each terminal as far as it goes could lose a text that a grammar allows.
+//! Checks whether greedy (longest-match) lexing of terminals could reject a text that the grammar
+//! allows.
 //!
 //! That happens if one terminal is complete, and the character that follows it in the grammar can
 //! also continue it, or continue another terminal that has matched the same text. The check runs on
-//! an automaton that allows more than the grammar does, so it errs only towards finding harm.
+//! an automaton that accepts more than the grammar does, so it can report false conflicts but never
+//! misses one.
 
 use std::collections::HashSet;
 
 use super::{Class, Node, Rules};
 
-/// Past either of these, the check gives up.
+/// If either limit is exceeded, the check gives up and assumes a conflict.
 const MAX_STEPS: usize = 1 << 21;
 const MAX_DEPTH: usize = 200;
 
@@ -17,7 +19,7 @@ type Characters = u128;
 
 #[derive(Default)]
 struct State {
-    /// The states that it leads to without a character.
+    /// The epsilon transitions.
     next: Vec<usize>,
     edge: Option<(Characters, usize)>,
     ends_terminal: bool,
@@ -31,7 +33,7 @@ struct Automaton<'a> {
     steps: usize,
 }
 
-pub fn is_harmless(rules: &Rules, root: usize) -> bool {
+pub fn is_conflict_free(rules: &Rules, root: usize) -> bool {
     let states = (0..2 * rules.parsed.len()).map(|_| State::default()).collect();
     let mut automaton = Automaton { rules, states, terminal_starts: Vec::new(), steps: 0 };
     automaton.add_rules(root).and_then(|()| automaton.run_all_terminals()).is_some()
@@ -67,8 +69,8 @@ impl Automaton<'_> {
         Some(())
     }
 
-    /// Adds `node` after the state `from`, and gives the state at its end. Within a terminal,
-    /// `depth` says how deep in it the node lies.
+    /// Adds `node` after the state `from`, and returns its end state. `depth` is the nesting depth
+    /// within a terminal, or `None` outside one.
     fn add(&mut self, node: &Node, from: usize, depth: Option<usize>) -> Option<usize> {
         let rules = self.rules;
         if depth.is_none() && rules.leads_to_no_recursion(node) {
@@ -97,7 +99,7 @@ impl Automaton<'_> {
                 }
                 Some(end)
             }
-            // A short fixed count is spelled out, as in the four digits of an escape.
+            // A small fixed count is unrolled, as for the four digits of an escape.
             Node::Repeated { node, least: count @ 1..=8, most } if *most == Some(*count) => {
                 (0..*count).try_fold(from, |from, _| self.add(node, from, depth))
             }
@@ -125,7 +127,7 @@ impl Automaton<'_> {
         Some(end)
     }
 
-    /// The states that `from` leads to without a character, in order.
+    /// The epsilon closure of `from`, sorted.
     fn closure(&mut self, mut from: Vec<usize>, stays_in_terminal: bool) -> Option<Vec<usize>> {
         let mut seen = HashSet::new();
         while let Some(index) = from.pop() {
@@ -144,7 +146,8 @@ impl Automaton<'_> {
         states.iter().filter_map(|&index| self.states[index].edge).collect()
     }
 
-    /// Runs all terminals side by side on every text, as the lexer might. Gives `None` on harm.
+    /// Simulates all terminals in parallel on every input, as the lexer might. Returns `None` on a
+    /// conflict.
     fn run_all_terminals(&mut self) -> Option<()> {
         let union = |edges: &[(Characters, usize)]| edges.iter().fold(0, |all, edge| all | edge.0);
         let first = self.closure(self.terminal_starts.clone(), true)?;

@@ -1,16 +1,16 @@
-//! llama.cpp's GBNF, put into Lark's notation.
+//! Translates llama.cpp's GBNF into Lark.
 //!
-//! GBNF describes single characters, which are slow to parse for each token. So whatever leads to no
-//! recursion becomes a terminal, which is matched as a regular expression. But a terminal takes as
-//! much text as it can. Where `greed` finds that this would change the language, the grammar is
-//! parsed character by character after all.
+//! GBNF describes single characters, which are slow to parse for each token. So every non-recursive
+//! part becomes a terminal, which is matched as a regular expression. But terminals match greedily.
+//! If `greed` finds that this could change the language, the grammar is parsed character by
+//! character instead.
 
 mod greed;
 mod reader;
 
 use std::collections::{HashMap, VecDeque};
 
-pub use reader::is_meant;
+pub use reader::is_gbnf;
 use wingbeat_core::{Error, QUOTING};
 
 use super::quoted;
@@ -34,7 +34,7 @@ pub fn to_lark(text: &str) -> Result<String, Error> {
     let rules = Rules::new(&parsed)?;
     let root = rules.index("root")?;
     rules.check_that_each_can_end(root)?;
-    let has_terminals = rules.is_regular[root] || greed::is_harmless(&rules, root);
+    let has_terminals = rules.is_regular[root] || greed::is_conflict_free(&rules, root);
     let mut writer = Writer { rules: &rules, has_terminals, terminals: Vec::new() };
     let mut lark = format!("start: {}\n", writer.name(root));
     for (index, (_, body)) in parsed.iter().enumerate() {
@@ -56,7 +56,7 @@ impl Node {
         }
     }
 
-    /// Whether some text matches it, given the rules for which that is known.
+    /// Whether any finite text matches this node. `rule_can` says for which rules that is known.
     fn can_end(&self, rule_can: &impl Fn(&str) -> bool) -> bool {
         match self {
             Self::Text(_) | Self::Class(_) | Self::Repeated { least: 0, .. } => true,
@@ -74,7 +74,7 @@ struct Rules<'a> {
     /// The rules that each rule refers to, and those that refer to it.
     used: Vec<Vec<usize>>,
     users: Vec<Vec<usize>>,
-    /// Whether each rule leads to no recursion.
+    /// Whether each rule is free of recursion, including the rules that it refers to.
     is_regular: Vec<bool>,
 }
 
@@ -119,7 +119,8 @@ impl<'a> Rules<'a> {
         names.iter().all(|name| self.is_regular[self.indices[name]])
     }
 
-    /// An answer that entered a rule such as `a ::= "x" a` could never be complete.
+    /// Rejects rules that can never end. An output that entered `a ::= "x" a` could not be
+    /// completed.
     fn check_that_each_can_end(&self, root: usize) -> Result<(), Error> {
         let count = self.parsed.len();
         let (mut can_end, mut is_queued) = (vec![false; count], vec![true; count]);
@@ -147,9 +148,9 @@ impl<'a> Rules<'a> {
 
 struct Writer<'a> {
     rules: &'a Rules<'a>,
-    /// Without them, each character is a terminal.
+    /// If this is false, each character is its own terminal.
     has_terminals: bool,
-    /// The definitions of the regular parts of other rules.
+    /// The terminal definitions for the non-recursive parts of recursive rules.
     terminals: Vec<String>,
 }
 

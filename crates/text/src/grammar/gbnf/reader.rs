@@ -6,7 +6,7 @@ use super::{Class, Node};
 
 const MAX_NESTING: usize = 24;
 
-pub fn is_meant(text: &str) -> bool {
+pub fn is_gbnf(text: &str) -> bool {
     let mut reader = Reader { whole: text, rest: text.trim_start_matches('\u{feff}') };
     reader.skip_space();
     reader.is_at_rule()
@@ -109,7 +109,7 @@ impl<'a> Reader<'a> {
         Ok(node)
     }
 
-    /// The least and the most times that the item before may come.
+    /// Parses the minimum and maximum repetition counts of the preceding item.
     fn repetition(&mut self) -> Result<Option<(u32, Option<u32>)>, Error> {
         if !self.eat("{") {
             let signs = [("*", (0, None)), ("+", (1, None)), ("?", (0, Some(1)))];

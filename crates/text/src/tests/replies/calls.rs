@@ -1,4 +1,5 @@
-//! A call that a model writes is allowed as it is, and is read as the model meant it.
+//! Tests that the grammar allows the tool calls that models write, and that they are parsed
+//! correctly.
 
 use std::collections::HashSet;
 
@@ -31,18 +32,18 @@ impl Bench {
     }
 
     /// The answer and each call's arguments, if the grammar allows the reply.
-    fn said(&self, reply: &str) -> Option<(String, Vec<Value>)> {
+    fn delta(&self, reply: &str) -> Option<(String, Vec<Value>)> {
         can_write(&self.model, &self.grammar, reply).then(|| {
-            let said = read(self.form, &self.chat, reply);
-            assert!(said.calls.iter().zip(0..).all(|(call, index)| call.index == index));
+            let delta = read(self.form, &self.chat, reply);
+            assert!(delta.calls.iter().zip(0..).all(|(call, index)| call.index == index));
             let parsed =
-                said.calls.iter().map(|call| serde_json::from_str(&call.arguments).unwrap());
-            (said.answer, parsed.collect())
+                delta.calls.iter().map(|call| serde_json::from_str(&call.arguments).unwrap());
+            (delta.answer, parsed.collect())
         })
     }
 
     fn arguments(&self, reply: &str) -> Option<Value> {
-        self.said(reply).map(|(_, mut calls)| calls.remove(0))
+        self.delta(reply).map(|(_, mut calls)| calls.remove(0))
     }
 }
 
@@ -99,7 +100,7 @@ fn json_arguments_come_in_any_order_at_any_depth_unless_the_tool_is_strict() {
 }
 
 #[test]
-fn a_tagged_value_is_a_string_unless_it_is_another_that_its_schema_allows() {
+fn a_tagged_value_is_a_string_unless_it_parses_as_another_allowed_type() {
     let long = "9".repeat(70);
     let parameters = json!({"properties": {
         "since": {"type": ["string", "integer"]},
@@ -211,8 +212,8 @@ fn a_tagged_call_needs_no_opener_and_keeps_its_text_when_it_is_cut() {
     let call = tagged_call(&[("path", "src/main.rs")]);
     let (short, meant) = (call.replace("<tool_call>\n", ""), json!({"path": "src/main.rs"}));
     let reply = format!("I will list it.\n\n{short}\n{short}\n{call}");
-    assert_eq!(bench.said(&reply), Some(("I will list it.".into(), vec![meant; 3])));
-    assert_eq!(bench.said(&short.replace("run", "walk")), None);
+    assert_eq!(bench.delta(&reply), Some(("I will list it.".into(), vec![meant; 3])));
+    assert_eq!(bench.delta(&short.replace("run", "walk")), None);
     let cut = read(bench.form, &bench.chat, call.split_once(".rs").unwrap().0);
     assert_eq!(cut.calls[0].arguments, r#"{"path": "src/main"#);
 }
@@ -230,14 +231,14 @@ fn a_reply_that_begins_with_json_that_names_a_tool_is_a_call() {
         ("@\n<tool_call>\n@\n</tool_call>", "", 2),
     ] {
         for bench in [&lenient, &strict] {
-            let said = bench.said(&reply.replace('@', call));
-            assert_eq!(said, Some((answer.into(), vec![meant.clone(); count])), "{reply}");
+            let delta = bench.delta(&reply.replace('@', call));
+            assert_eq!(delta, Some((answer.into(), vec![meant.clone(); count])), "{reply}");
         }
     }
     let indented =
         "```json\n{\n  \"name\": \"run\",\n  \"arguments\": {\n    \"n\": 1\n  }\n}\n```\n";
-    assert_eq!(lenient.said(indented), Some((String::new(), vec![json!({"n": 1})])));
-    assert_eq!(strict.said(&call.replace("-1.5e+3", "true")), None);
+    assert_eq!(lenient.delta(indented), Some((String::new(), vec![json!({"n": 1})])));
+    assert_eq!(strict.delta(&call.replace("-1.5e+3", "true")), None);
     for text in [
         &call.replace("run", "runner"),
         &call.replace("}}", "}, \"age\": 3}"),
@@ -247,7 +248,7 @@ fn a_reply_that_begins_with_json_that_names_a_tool_is_a_call() {
         "```python\nrun()\n```",
         "`",
     ] {
-        assert_eq!(lenient.said(text), Some((text.into(), vec![])));
+        assert_eq!(lenient.delta(text), Some((text.into(), vec![])));
     }
 }
 

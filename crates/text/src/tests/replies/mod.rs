@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::grammars::{can_write, compile};
 use super::{Kind, model};
-use crate::chat::reply::{Said, Thinking};
+use crate::chat::reply::{ReplyDelta, Thinking};
 use crate::chat::tools::format_of;
 use crate::{Calling, Chat, ReplyForm, Shape, Tool};
 
@@ -65,16 +65,16 @@ fn source(form: ReplyForm, chat: &Chat, shape: Option<&Shape>) -> String {
 }
 
 /// Reads the text whole, and checks that any split of it gives the same.
-fn read(form: ReplyForm, chat: &Chat, text: &str) -> Said {
+fn read(form: ReplyForm, chat: &Chat, text: &str) -> ReplyDelta {
     let whole = form.reader(chat, false).unwrap().read(text, true);
     for size in [1, 2, 7] {
-        let (mut reader, mut joined) = (form.reader(chat, false).unwrap(), Said::default());
+        let (mut reader, mut joined) = (form.reader(chat, false).unwrap(), ReplyDelta::default());
         let characters: Vec<char> = text.chars().collect();
         for piece in characters.chunks(size).map(String::from_iter).chain([String::new()]) {
-            let said = reader.read(&piece, piece.is_empty());
-            joined.thoughts += &said.thoughts;
-            joined.answer += &said.answer;
-            said.calls.into_iter().for_each(|call| call.join(&mut joined.calls));
+            let delta = reader.read(&piece, piece.is_empty());
+            joined.thoughts += &delta.thoughts;
+            joined.answer += &delta.answer;
+            delta.calls.into_iter().for_each(|call| call.join(&mut joined.calls));
         }
         assert_eq!(joined, whole, "{text:?}");
     }
@@ -118,10 +118,10 @@ fn each_familys_calls_are_allowed_and_read_and_wrong_ones_are_not_allowed() {
             }
             let thought = format!("Hm, <b>.\n</think>\n\n{reply}");
             assert!(calling != Calling::Required || allows_thought(&thought), "{thought}");
-            let said = read(form, &chat, &thought);
-            assert_eq!((&*said.thoughts, &*said.answer), ("Hm, <b>.", ""));
+            let delta = read(form, &chat, &thought);
+            assert_eq!((&*delta.thoughts, &*delta.answer), ("Hm, <b>.", ""));
             let parsed = |json: &str| serde_json::from_str::<Value>(json).unwrap();
-            let calls: Vec<_> = said
+            let calls: Vec<_> = delta
                 .calls
                 .iter()
                 .map(|call| (call.name.as_deref().unwrap(), parsed(&call.arguments)))
@@ -148,8 +148,8 @@ fn thoughts_answers_and_calls_are_told_apart() {
         ("<think>", "At once.\n@", ("At once.", "", 2)),
     ] {
         let form = ReplyForm::new(thinking, format_of(&reply, "edit"), prompt, None);
-        let said = read(form, &chat, &text.replace('@', &reply));
-        assert_eq!((&*said.thoughts, &*said.answer, said.calls.len()), expected);
+        let delta = read(form, &chat, &text.replace('@', &reply));
+        assert_eq!((&*delta.thoughts, &*delta.answer, delta.calls.len()), expected);
     }
 }
 
@@ -168,7 +168,7 @@ fn a_schema_holds_for_the_answer_and_not_for_thoughts_or_calls() {
 }
 
 #[test]
-fn gpt_osss_channels_are_thoughts_an_answer_or_a_call() {
+fn gpt_oss_channels_are_parsed_as_reasoning_answer_or_call() {
     let model = model(
         Kind::ByteLevel,
         &["<|channel|>", "<|message|>", "<|start|>", "<|end|>", "<|constrain|>"],
@@ -179,8 +179,8 @@ fn gpt_osss_channels_are_thoughts_an_answer_or_a_call() {
     let thought = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant";
     let call = written("<|channel|>commentary to=functions.edit <|constrain|>json<|message|>@");
     let odd = format!("{thought}{thought}<|channel|>final <|constrain|>json<|message|>[1]");
-    let said = read(ReplyForm::new(thinking, None, "", None), &Chat::default(), &odd);
-    assert_eq!((&*said.thoughts, &*said.answer), ("Hm.Hm.", "[1]"));
+    let delta = read(ReplyForm::new(thinking, None, "", None), &Chat::default(), &odd);
+    assert_eq!((&*delta.thoughts, &*delta.answer), ("Hm.Hm.", "[1]"));
     let list = Shape::Schema(json!({"type": "array"}));
     for (calling, shape) in
         [(Calling::Auto, None), (Calling::Auto, Some(&list)), (Calling::Required, None)]
