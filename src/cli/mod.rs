@@ -1,6 +1,7 @@
 //! The `wingbeat` program: one file per subcommand.
 
 mod addresses;
+mod advice;
 mod bench;
 mod check;
 mod complete;

@@ -5,11 +5,12 @@ use std::thread;
 
 use anyhow::{Context, Result};
 use clap::Arg;
-use wingbeat_model::Checkpoint;
+use wingbeat_model::{Checkpoint, HubRefusal};
 use wingbeat_server::{Completer, Generator};
 use wingbeat_text::TextFiles;
 use wingbeat_triton_client::{ExpectedModel, TritonClient};
 
+use super::advice;
 use crate::config::engine::EngineOptions;
 use crate::config::{ModelConfig, Options, ProxyOptions};
 use crate::startup::start_engine;
@@ -21,9 +22,16 @@ pub fn model_flags() -> impl Iterator<Item = Arg> {
 
 /// This must be called within a runtime.
 pub fn open(model: &ModelConfig) -> Result<Completer> {
+    let advise = |error| advice::model_unavailable(&model.engine, error);
+    let checkpoint = Checkpoint::locate(model.engine.source()).map_err(advise)?;
+    // A hub may list a model and still refuse its files.
+    load(model, checkpoint)
+        .map_err(|error| if error.is::<HubRefusal>() { advise(error) } else { error })
+}
+
+fn load(model: &ModelConfig, checkpoint: Checkpoint) -> Result<Completer> {
     let ModelConfig { proxy, engine, .. } = model;
     let source = engine.source();
-    let checkpoint = Checkpoint::locate(source)?;
     let failed = || format!("cannot load {source}");
     let files = TextFiles::find(&checkpoint, proxy.tokenizer.as_deref()).with_context(failed)?;
     let is_compared = proxy.tokenizer.is_some() && proxy.triton.is_some();

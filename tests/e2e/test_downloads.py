@@ -49,6 +49,28 @@ def stored(hub):
     return [path for path, _ in hub.requests if path.startswith("/store")]
 
 
+def test_a_first_run_that_cannot_download_says_what_to_do(hub, run):
+    def refused(*words, **variables):
+        hub.refusals[:] = [(403, {})]
+        return run(*words, status=1, **variables)
+
+    serve = ["serve", "--port=0", "--device=cpu"]
+    assert "already on this machine" not in refused(*serve)
+    hub.refusals.clear()
+    run("pull", ID)
+    for error in (refused(*serve), refused(*serve, HF_HUB_OFFLINE="1")):
+        for advice in ("Qwen2.5-Coder-0.5B", "default model", "--model", "HF_ENDPOINT", f"\n  {ID}"):
+            assert advice in error
+        assert "check the name" not in error
+
+    error = refused(*serve, "--model=owner/typo")
+    assert "check the name" in error and f"\n  {ID}" in error and "default model" not in error
+    for words in ([*serve, "--model"], ["pull"]):
+        error = refused(*words, "qwen2.5-coder:1.5b")
+        assert "`ollama pull qwen2.5-coder:1.5b`" in error and "ollama:qwen2.5-coder:1.5b" in error
+    assert "Ollama" not in refused(*serve, "--model=owner/typo:Q8_0")
+
+
 def test_a_pulled_model_is_listed_and_needs_no_network(hub, run, files):
     assert "holds no model" in run("models")
     assert hub.revisions["main"][:7] in run("pull", ID)

@@ -110,6 +110,7 @@ def test_a_models_own_stops_cut_neither_its_thoughts_nor_its_calls(tmp_path):
 def test_ollamas_store_is_read_and_listed(tmp_path):
     def run(*words):
         variables = {"OLLAMA_MODELS": str(tmp_path), "HF_HOME": str(tmp_path / "none")}
+        variables["HF_HUB_OFFLINE"] = "1"
         return subprocess.run(
             [WINGBEAT, *words], env=variables, input="a", capture_output=True, text=True
         )
@@ -126,5 +127,6 @@ def test_ollamas_store_is_read_and_listed(tmp_path):
     assert names == ["ollama:hub.example/owner/coder:Q8_0", "ollama:coder:latest"]
     expected = answer(source).stdout
     assert expected and all(answer(name).stdout == expected for name in [*names, "ollama:Coder"])
+    assert "an Ollama model; name it as ollama:coder\n" in answer("coder").stderr
     assert "LoRA" in answer("ollama:tuned:v1").stderr
     assert "wingbeat models" in answer("ollama:coder:7b").stderr

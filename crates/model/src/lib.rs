@@ -26,6 +26,6 @@ pub use checkpoint::read::{read_json, read_text};
 pub use checkpoint::{Checkpoint, TokenizerJson, identity, local_path, model_list, triton_folder};
 pub use fauxpilot::pbtxt;
 pub use gguf::names::is_gguf;
-pub use hub::{CachedModel, HubSettings, cached_models};
+pub use hub::{CachedModel, HubRefusal, HubSettings, cached_models};
 pub use store::WeightFiles;
 pub use tensor::{Coded, Dtype, Tensor, coding, rotation};

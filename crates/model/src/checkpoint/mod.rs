@@ -14,7 +14,7 @@ pub mod watch;
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use config::Config;
 use files::{Files, Location};
 use ollama::OllamaModel;
@@ -70,6 +70,23 @@ pub fn local_path(name: &str) -> PathBuf {
     }
 }
 
+/// A name with no owner that is not on the hub may be meant for Ollama, as `qwen2.5-coder:1.5b` is.
+fn with_ollama_hint(name: &HubName, error: anyhow::Error) -> anyhow::Error {
+    let HubName { id, quantization: tag, .. } = name;
+    let written = tag.as_ref().map_or(id.clone(), |tag| format!("{id}:{tag}"));
+    let is_in_ollama = OllamaModel::find(&written).is_ok();
+    if !is_in_ollama && (id.contains('/') || tag.is_none()) {
+        return error;
+    }
+    let first_step =
+        if is_in_ollama { String::new() } else { format!("run `ollama pull {written}` and ") };
+    anyhow!(
+        "{written} cannot be downloaded from the hub, and looks like an Ollama model; \
+         {first_step}name it as {}{written}",
+        ollama::PREFIX
+    )
+}
+
 impl Checkpoint {
     /// `name` is a hub id, a Hugging Face or FauxPilot folder, a GGUF file, a model of Ollama's, or
     /// a model's folder in a Triton repository.
@@ -122,7 +139,8 @@ impl Checkpoint {
     }
 
     fn on_hub(name: &HubName, commit: Commit, wanted: Wanted) -> Result<Self> {
-        Self::of(Files::on_hub(name, commit)?, name.quantization.as_deref(), wanted)
+        let files = Files::on_hub(name, commit).map_err(|error| with_ollama_hint(name, error))?;
+        Self::of(files, name.quantization.as_deref(), wanted)
     }
 
     /// It is one of the GGUFs among `files` if a `quantization` is named, or the others are not enough.

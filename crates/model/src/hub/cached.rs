@@ -15,6 +15,15 @@ pub struct CachedModel {
     pub folder: PathBuf,
 }
 
+impl CachedModel {
+    /// False if only its tokenizer or config has been downloaded.
+    pub fn has_weights(&self) -> bool {
+        let is_weights =
+            |name: &String| [".safetensors", ".bin", ".gguf"].iter().any(|end| name.ends_with(end));
+        names_in(&self.folder.join("snapshots")).iter().any(is_weights)
+    }
+}
+
 /// In the order of their ids.
 pub fn cached_models(settings: &HubSettings) -> Vec<CachedModel> {
     let model = |folder: PathBuf| {

@@ -1,5 +1,6 @@
 //! One GET from the hub, through its redirects, its rate limit and any proxy.
 
+use std::fmt;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
@@ -31,6 +32,25 @@ pub enum Failure {
     /// Trying again would not help.
     Lasting(anyhow::Error),
 }
+
+/// The hub does not have a model, or does not let this client see it.
+#[derive(Debug)]
+pub struct HubRefusal {
+    pub status: u16,
+}
+
+impl fmt::Display for HubRefusal {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        write!(
+            out,
+            "the hub answered {}; check the name, and for a gated or private model accept its \
+             terms and set HF_TOKEN",
+            self.status
+        )
+    }
+}
+
+impl std::error::Error for HubRefusal {}
 
 /// What a request may ask besides its route.
 #[derive(Clone, Copy)]
@@ -127,10 +147,7 @@ impl Http {
 impl Failure {
     pub fn explain(self) -> anyhow::Error {
         match self {
-            Self::Status(status @ (401 | 403 | 404)) => anyhow!(
-                "the hub answered {status}; check the name, and for a gated or private model accept \
-                 its terms and set HF_TOKEN"
-            ),
+            Self::Status(status @ (401 | 403 | 404)) => HubRefusal { status }.into(),
             Self::Status(status) => anyhow!("the hub answered {status}"),
             Self::Unreachable(error) | Self::Lasting(error) => error,
         }

@@ -18,6 +18,7 @@ use std::sync::OnceLock;
 use anyhow::{Context, Result, anyhow, ensure};
 pub use cached::{CachedModel, cached_models};
 use client::{Client, Description, Download};
+pub use http::HubRefusal;
 pub use name::HubName;
 pub use settings::HubSettings;
 
