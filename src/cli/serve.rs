@@ -89,7 +89,9 @@ async fn serve(config: Config) -> Result<()> {
         log::info!("serving {} at http://{address}", model.name);
     }
     let proxy = Proxy::new(models, access, options.client_timeout);
-    wingbeat_server::serve(proxy, listeners, for_metrics, stop, options.drain_timeout).await;
+    let ServerOptions { exit_when_idle, drain_timeout, .. } = options;
+    wingbeat_server::serve(proxy, listeners, for_metrics, stop, exit_when_idle, drain_timeout)
+        .await;
     Ok(())
 }
 

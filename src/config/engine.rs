@@ -1,9 +1,11 @@
 //! The engine's settings, which the command line and a Triton config have in common.
 
+use std::time::Duration;
+
 use wingbeat_device::{DeviceShare, Gpus, Kind, Quantization};
 use wingbeat_model::{Dtype, Model, model_list};
 
-use super::setting::{Form, Options, Setting, parse_number, parse_switch};
+use super::setting::{Form, Options, Setting, parse_number, parse_switch, parse_timeout};
 use crate::startup::devices;
 
 /// `None` stands for `auto`. The alias keeps clap from reading it as an absent flag.
@@ -19,6 +21,7 @@ pub struct EngineOptions {
     pub quantize: Option<Quantization>,
     pub threads: Option<usize>,
     pub kv_cache_size: Option<usize>,
+    pub idle_timeout: Option<Duration>,
     pub memory_share: Option<usize>,
     pub max_batch_tokens: Option<usize>,
     pub max_requests: usize,
@@ -36,6 +39,7 @@ impl Default for EngineOptions {
             quantize: None,
             threads: None,
             kv_cache_size: None,
+            idle_timeout: None,
             memory_share: None,
             max_batch_tokens: None,
             max_requests: 2048,
@@ -85,8 +89,14 @@ impl Options for EngineOptions {
         Setting {
             name: "kv-cache-size",
             form: Form::Value("SIZE"),
-            help: "Memory for cached keys and values, such as 512MiB [default: from the memory that is free]",
+            help: "Memory for cached keys and values, such as 512MiB [default: on a CPU 2GiB, or more if the model needs it, but at most half of the free memory; on a GPU all that is free]",
             set: |options, text| parse_size(text).map(|size| options.kv_cache_size = Some(size)),
+        },
+        Setting {
+            name: "idle-timeout",
+            form: Form::Value("SECONDS"),
+            help: "On a CPU, empty the KV cache and release its memory after this long with nothing to compute; 0 is never [default: 0]",
+            set: |options, text| parse_timeout(text).map(|time| options.idle_timeout = time),
         },
         Setting {
             name: "memory-share",
@@ -173,6 +183,7 @@ impl EngineOptions {
             quantize,
             threads,
             kv_cache_size,
+            idle_timeout,
             memory_share,
             max_batch_tokens,
             max_requests,
@@ -195,6 +206,7 @@ impl EngineOptions {
             ("quantize", quantize),
             ("threads", threads.map(|count| count.to_string())),
             ("kv-cache-size", kv_cache_size.map(show_size)),
+            ("idle-timeout", idle_timeout.map(|time| time.as_secs().to_string())),
             ("memory-share", memory_share.map(|percent| percent.to_string())),
             ("max-batch-tokens", max_batch_tokens.map(|count| count.to_string())),
             ("max-requests", Some(max_requests.to_string())),

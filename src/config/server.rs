@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use wingbeat_server::{parse_host, parse_key, parse_origin};
 
-use super::setting::{Form, Options, Setting, parse_list, parse_number, parse_switch};
+use super::setting::{
+    Form, Options, Setting, parse_list, parse_number, parse_seconds, parse_switch, parse_timeout,
+};
 
 #[derive(Clone)]
 pub struct ServerOptions {
@@ -19,6 +21,7 @@ pub struct ServerOptions {
     pub metrics_address: Option<(String, u16)>,
     pub client_timeout: Duration,
     pub drain_timeout: Duration,
+    pub exit_when_idle: Option<Duration>,
 }
 
 impl Default for ServerOptions {
@@ -34,6 +37,7 @@ impl Default for ServerOptions {
             metrics_address: None,
             client_timeout: Duration::from_secs(120),
             drain_timeout: Duration::from_secs(25),
+            exit_when_idle: None,
         }
     }
 }
@@ -111,6 +115,12 @@ impl Options for ServerOptions {
             help: "How long requests in progress may go on after SIGTERM or Ctrl-C [default: 25]",
             set: |options, text| parse_seconds(text, 0).map(|time| options.drain_timeout = time),
         },
+        Setting {
+            name: "exit-when-idle",
+            form: Form::Value("SECONDS"),
+            help: "Exit after this long with no client connected; 0 is never [default: 0]",
+            set: |options, text| parse_timeout(text).map(|time| options.exit_when_idle = time),
+        },
     ];
 }
 
@@ -118,8 +128,4 @@ fn parse_address(text: &str) -> Result<(String, u16), String> {
     let parts = text.trim().rsplit_once(':').filter(|(host, _)| !host.is_empty());
     let address = parts.and_then(|(host, port)| Some((host.into(), port.parse().ok()?)));
     address.ok_or("use an address and a port, such as 127.0.0.1:9100".into())
-}
-
-fn parse_seconds(text: &str, least: u32) -> Result<Duration, String> {
-    parse_number(text, least..=u32::MAX).map(|seconds| Duration::from_secs(seconds.into()))
 }

@@ -6,6 +6,7 @@ use std::env;
 use std::fmt::Display;
 use std::ops::RangeInclusive;
 use std::str::FromStr;
+use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use clap::{Arg, ArgAction, ArgMatches};
@@ -146,6 +147,15 @@ where
 {
     let number = text.trim().parse().ok().filter(|number| range.contains(number));
     number.ok_or_else(|| format!("use a whole number from {} to {}", range.start(), range.end()))
+}
+
+pub fn parse_seconds(text: &str, least: u32) -> Result<Duration, String> {
+    parse_number(text, least..=u32::MAX).map(|seconds| Duration::from_secs(seconds.into()))
+}
+
+/// Parses a number of seconds, where 0 means no timeout.
+pub fn parse_timeout(text: &str) -> Result<Option<Duration>, String> {
+    parse_seconds(text, 0).map(|time| Some(time).filter(|time| !time.is_zero()))
 }
 
 pub fn parse_switch(text: &str) -> Result<bool, String> {

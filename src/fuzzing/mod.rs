@@ -41,6 +41,7 @@ fn start(model: &Model) -> Result<Engine> {
         prefix_cache: true,
         speculation: true,
         max_requests: 16,
+        idle_timeout: None,
         device_share: Default::default(),
     };
     Ok(Engine::start(runner, bounds, settings))

@@ -53,10 +53,14 @@ pub fn start_engine(options: &EngineOptions, checkpoint: &Checkpoint) -> Result<
     }
     let bounds =
         Bounds { vocab_size: model.spec.vocab_size, context_length: model.spec.context_length };
+    if options.idle_timeout.is_some() && kind != Kind::Cpu {
+        log::warn!("ignoring --idle-timeout, since only a CPU can release its KV cache");
+    }
     let settings = wingbeat_engine::Settings {
         prefix_cache: !options.no_prefix_cache,
         speculation: !options.no_speculation,
         max_requests: options.max_requests,
+        idle_timeout: options.idle_timeout.filter(|_| kind == Kind::Cpu),
         device_share,
     };
     let editor_context = editor_context::default_for(kind, model.active_parameters());

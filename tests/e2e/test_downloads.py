@@ -59,7 +59,13 @@ def test_a_first_run_that_cannot_download_says_what_to_do(hub, run):
     hub.refusals.clear()
     run("pull", ID)
     for error in (refused(*serve), refused(*serve, HF_HUB_OFFLINE="1")):
-        for advice in ("Qwen2.5-Coder-0.5B", "default model", "--model", "HF_ENDPOINT", f"\n  {ID}"):
+        for advice in (
+            "Qwen2.5-Coder-0.5B",
+            "default model",
+            "--model",
+            "HF_ENDPOINT",
+            f"\n  {ID}",
+        ):
             assert advice in error
         assert "check the name" not in error
 

@@ -233,6 +233,11 @@ impl Device for Cpu {
         Buffer::new(rows, width)
     }
 
+    fn release_cache(&mut self) -> Result<()> {
+        self.caches.iter_mut().try_for_each(Cache::release)?;
+        self.recurrences.iter_mut().try_for_each(Recurrences::release)
+    }
+
     fn capacity(&self) -> Capacity {
         // About 4 on AVX2 with 16-bit weights. It grows with the multiplications in an instruction
         // and with the bytes in a weight.

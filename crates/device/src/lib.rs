@@ -38,6 +38,11 @@ pub trait Runner: Send {
     fn launch(&mut self, step: &Step) -> Result<()>;
     /// Waits for the oldest of them. After an error from either call the device is lost.
     fn collect(&mut self, outcome: &mut Outcome) -> Result<()>;
+    /// Returns the KV cache's memory to the system, if the device can. No step may be in flight.
+    /// The runner stays usable, but the cache's contents are lost, even after an error.
+    fn release_cache(&mut self) -> Result<()> {
+        Ok(())
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -38,6 +38,8 @@ pub struct Settings {
     /// The most requests that may be waiting or running. For a new editor request, only other
     /// editor requests count towards this limit.
     pub max_requests: usize,
+    /// The KV cache is emptied and its memory released after this long with no request.
+    pub idle_timeout: Option<Duration>,
     /// This must be the share that the runner was opened with.
     pub device_share: DeviceShare,
 }
@@ -67,6 +69,7 @@ impl Engine {
         let mut worker =
             Worker::new(runner, settings.prefix_cache, Arc::clone(&health), meter.clone());
         worker.device_share = settings.device_share.clone();
+        worker.idle_timeout = settings.idle_timeout;
         let (outbox, inbox) = crossbeam_channel::unbounded();
         let thread = thread::Builder::new()
             .name("wingbeat-engine".into())

@@ -249,6 +249,7 @@ impl Bench {
             prefix_cache: true,
             speculation: false,
             max_requests: 8,
+            idle_timeout: None,
             device_share: Default::default(),
         };
         Ok(Engine::start(runner, bounds, settings))

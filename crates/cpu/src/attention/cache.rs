@@ -73,6 +73,10 @@ impl Cache {
         Ok(Self { layout, memory: Region::new(pages * layout.bytes)? })
     }
 
+    pub fn release(&mut self) -> Result<()> {
+        self.memory.release()
+    }
+
     pub fn keys(&self, page: u32, head: Head) -> *const u8 {
         let PageLayout { bytes, kv_heads, head_bytes, .. } = self.layout;
         let start = page as usize * bytes + (head.layer * kv_heads + head.index) * head_bytes;

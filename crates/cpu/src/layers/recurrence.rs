@@ -118,6 +118,10 @@ impl Recurrences {
         })
     }
 
+    pub fn release(&mut self) -> Result<()> {
+        self.memory.release()
+    }
+
     /// The layer's index counts the recurrent layers alone. Returns the operations and the bytes of states.
     pub fn run(
         &mut self,

@@ -33,6 +33,12 @@ impl Region {
         Ok(Self { map, start, bytes })
     }
 
+    /// Zeroes the region and returns its pages to the system. It maps a new region for this,
+    /// because no `madvise` does both on every platform.
+    pub fn release(&mut self) -> Result<()> {
+        Self::new(self.bytes).map(|fresh| *self = fresh)
+    }
+
     /// The start of `bytes`, which must lie within the region.
     pub fn pointer(&self, bytes: Range<usize>) -> *mut u8 {
         assert!(bytes.start <= bytes.end && bytes.end <= self.bytes);

@@ -98,6 +98,10 @@ impl<D: Device> Runner for Decoder<D> {
     fn collect(&mut self, outcome: &mut Outcome) -> Result<()> {
         self.device.collect(outcome)
     }
+
+    fn release_cache(&mut self) -> Result<()> {
+        self.device.release_cache()
+    }
 }
 
 impl<D: Device> Buffers<D> {

@@ -42,6 +42,11 @@ pub trait Device:
     /// Waits for the oldest step that has been started and not collected.
     fn collect(&mut self, outcome: &mut Outcome) -> Result<()>;
 
+    /// See [`Runner::release_cache`](crate::Runner::release_cache).
+    fn release_cache(&mut self) -> Result<()> {
+        Ok(())
+    }
+
     /// Each row becomes its token's row of `tokens`, scaled as the model says, plus its position's row of `positions`.
     fn embed(
         &mut self,

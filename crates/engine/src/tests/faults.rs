@@ -107,6 +107,7 @@ fn start(asynchronous: bool, max_requests: usize) -> Started {
         prefix_cache: true,
         speculation: true,
         max_requests,
+        idle_timeout: None,
         device_share: Default::default(),
     };
     Started { engine: Engine::start(Box::new(runner), bounds, settings), gate, alive }

@@ -8,7 +8,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use crossbeam_channel::{Receiver, TryRecvError};
+use crossbeam_channel::{Receiver, RecvTimeoutError, TryRecvError};
 use health::Health;
 use wingbeat_core::Error;
 use wingbeat_device::{DeviceShare, Outcome, Runner, Step};
@@ -27,6 +27,7 @@ const CANCELLATION_POLL: Duration = Duration::from_millis(20);
 pub struct Worker {
     pub scheduler: Scheduler,
     pub device_share: DeviceShare,
+    pub idle_timeout: Option<Duration>,
     runner: Box<dyn Runner>,
     asynchronous: bool,
     /// How many steps have been launched and not yet collected.
@@ -50,6 +51,7 @@ impl Worker {
         Self {
             scheduler: Scheduler::new(capacity, prefix_cache, meter.clone()),
             device_share: DeviceShare::default(),
+            idle_timeout: None,
             runner,
             asynchronous: capacity.asynchronous,
             launched: 0,
@@ -66,10 +68,7 @@ impl Worker {
         let mut logged = (Instant::now(), self.meter.lock().clone());
         loop {
             let first = match self.is_idle() {
-                true => {
-                    self.device_share.want(None);
-                    inbox.recv().map_err(|_| TryRecvError::Disconnected)
-                }
+                true => self.wait_for_requests(inbox).ok_or(TryRecvError::Disconnected),
                 false => inbox.try_recv(),
             };
             if matches!(first, Err(TryRecvError::Disconnected)) {
@@ -87,6 +86,29 @@ impl Worker {
                 log::info!("{}", stats.summary(&logged.1, logged.0.elapsed()));
                 logged = (Instant::now(), stats);
             }
+        }
+    }
+
+    /// Sleeps until requests arrive, and releases the KV cache if the idle timeout passes first.
+    /// Returns `None` if the engine has been dropped.
+    fn wait_for_requests(&mut self, inbox: &Receiver<Vec<Sequence>>) -> Option<Vec<Sequence>> {
+        self.device_share.want(None);
+        let has_run = self.meter.lock().steps > 0;
+        if let Some(timeout) = self.idle_timeout.filter(|_| has_run) {
+            match inbox.recv_timeout(timeout) {
+                Err(RecvTimeoutError::Timeout) => self.release_cache(timeout),
+                received => return received.ok(),
+            }
+        }
+        inbox.recv().ok()
+    }
+
+    fn release_cache(&mut self, idle: Duration) {
+        // No request is running, so none gets this error.
+        self.scheduler.reset(&Error::Internal("the KV cache was released".into()));
+        match self.runner.release_cache() {
+            Ok(()) => log::info!("released the KV cache after {} s idle", idle.as_secs()),
+            Err(error) => log::warn!("cannot release the KV cache's memory: {error:#}"),
         }
     }
 

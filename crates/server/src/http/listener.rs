@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use axum::Router;
 use axum::http::Request;
-use futures_util::future::{join_all, select_all};
+use futures_util::future::{OptionFuture, join_all, select_all};
 use hyper::body::Incoming;
 use hyper::server::conn::http1;
 use hyper::service::{Service, service_fn};
@@ -31,12 +31,14 @@ const LAST_WORDS: Duration = Duration::from_secs(1);
 /// have run out.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(250);
 
-/// Serves until `stop` is ready, then gives the requests in progress `drain_timeout` to finish.
+/// Serves until `stop` is ready, or no client has been connected for `exit_when_idle`. It then
+/// gives the requests in progress `drain_timeout` to finish.
 pub async fn serve(
     proxy: Proxy,
     listeners: Vec<TcpListener>,
     for_metrics: Vec<TcpListener>,
     stop: impl Future<Output = ()>,
+    exit_when_idle: Option<Duration>,
     drain_timeout: Duration,
 ) {
     let proxy = Arc::new(proxy);
@@ -47,9 +49,15 @@ pub async fn serve(
     let mut connections = JoinSet::new();
     let accept = async {
         loop {
-            while connections.try_join_next().is_some() {}
             let accepting = listeners.iter().map(|listener| Box::pin(listener.accept()));
-            let (accepted, index, _) = select_all(accepting).await;
+            let idle_limit = exit_when_idle.filter(|_| connections.is_empty());
+            let (accepted, index, _) = tokio::select! {
+                accepted = select_all(accepting) => accepted,
+                Some(_) = connections.join_next() => continue,
+                Some(()) = OptionFuture::from(idle_limit.map(sleep)) => {
+                    break log::info!("no client has connected within --exit-when-idle");
+                }
+            };
             match accepted {
                 Ok(accepted) => {
                     let (router, draining) = (routers[index].clone(), draining.subscribe());

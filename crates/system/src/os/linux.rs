@@ -67,6 +67,12 @@ pub fn advise_huge_pages(map: &MmapRaw, bytes: Range<usize>) {
     let _ = map.advise_range(Advice::HugePage, bytes.start, bytes.len());
 }
 
+/// The physical memory that this process occupies, in bytes.
+pub fn resident_memory() -> Option<usize> {
+    let status = read_to_string("/proc/self/status").ok()?;
+    Some(field(&status, "VmRSS")?.strip_suffix(" kB")?.parse::<usize>().ok()? << 10)
+}
+
 /// Returns the heap's free pages to the system. glibc keeps them unless it is asked.
 pub fn release_free_heap() {
     // SAFETY: it takes the allocator's own locks, and touches only memory that is free.

@@ -40,6 +40,19 @@ pub fn available_memory() -> Option<usize> {
     Some(number(c"hw.memsize")? / 100 * number(c"kern.memorystatus_level")?)
 }
 
+/// The physical memory that this process occupies, in bytes.
+pub fn resident_memory() -> Option<usize> {
+    let size = size_of::<libc::proc_taskinfo>() as libc::c_int;
+    // SAFETY: the struct holds only integers, so zero is a valid value, and the call writes at
+    // most `size` bytes to it.
+    let (written, info) = unsafe {
+        let mut info: libc::proc_taskinfo = std::mem::zeroed();
+        let buffer = (&raw mut info).cast();
+        (libc::proc_pidinfo(libc::getpid(), libc::PROC_PIDTASKINFO, 0, buffer, size), info)
+    };
+    (written == size).then_some(info.pti_resident_size as usize)
+}
+
 /// Marks this thread's work as something that a user is waiting for.
 pub fn prefer_performance_cores() {
     set_quality_of_service(qos_class_t::QOS_CLASS_USER_INITIATED);

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 pub use platform::{
     advise_huge_pages, available_memory, cpu_name, lower_thread_priority, performance_cores,
-    prefer_performance_cores, release_free_heap,
+    prefer_performance_cores, release_free_heap, resident_memory,
 };
 
 /// The CPU time of this thread, which does not grow while other threads have the core.
