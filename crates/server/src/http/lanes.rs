@@ -2,44 +2,44 @@
 //! each have their own queue (a lane), so that a keystroke never waits behind a batch job.
 
 use std::sync::Arc;
-use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use tokio::sync::Semaphore;
+use tokio::runtime::Handle;
+use tokio::sync::{Semaphore, watch};
 use tokio::task::spawn_blocking;
+use tokio::time::timeout;
 use wingbeat_core::Error;
 
 use crate::api::error::Result;
 
 /// How many tasks run at once in a lane for small bodies. A lane for large bodies runs one.
-const QUICK_WIDTH: usize = 8;
+const QUICK_TASKS: usize = 8;
 /// Parsing takes about a millisecond for this many bytes, and no plugin sends more.
 pub const QUICK_PARSE_BYTES: usize = 1 << 20;
 /// Tokenising takes some 50 ms for this many bytes.
 const QUICK_TOKENISE_BYTES: usize = 128 << 10;
-/// While an editor waits, a large body rests up to this many times as long as it has just worked.
-const REST_FACTOR: u32 = 15;
-const REST_POLL: Duration = Duration::from_millis(2);
+/// While an editor waits, a large body pauses for up to this many times its last prompt's time.
+const PAUSE_FACTOR: u32 = 15;
 
 pub struct Lanes {
     parsing: [Lane; 2],
     tokenising: [Lane; 2],
     /// An editor request is cheap at any size, since only the text near the cursor is tokenised.
     editors: Lane,
-    /// Each editor's request in progress holds a clone of this.
-    waiting: Waiting,
+    /// This is closed whenever no editor request holds a receiver.
+    waiting: watch::Sender<()>,
 }
 
 pub struct Lane(Arc<Semaphore>);
 
-/// Whoever holds one counts as an editor who is waiting.
-pub type Waiting = Arc<()>;
+/// An editor request holds one for as long as it is in progress.
+pub type Waiting = watch::Receiver<()>;
 
 impl Default for Lanes {
     fn default() -> Self {
         let lane = |width| Lane(Arc::new(Semaphore::new(width)));
-        let pair = || [QUICK_WIDTH, 1].map(lane);
-        let (editors, waiting) = (lane(QUICK_WIDTH), Waiting::default());
+        let pair = || [QUICK_TASKS, 1].map(lane);
+        let (editors, waiting) = (lane(QUICK_TASKS), watch::Sender::new(()));
         Self { parsing: pair(), tokenising: pair(), editors, waiting }
     }
 }
@@ -57,18 +57,17 @@ impl Lanes {
     }
 
     pub fn editor_waits(&self) -> Waiting {
-        self.waiting.clone()
+        self.waiting.subscribe()
     }
 
-    /// Gives what a body's tokenising calls between its prompts. On a CPU, a large body would
-    /// otherwise take a whole core from the model while it writes a suggestion.
+    /// Returns the function that a request calls between tokenising its prompts. For a large body it
+    /// pauses while an editor is waiting, or it would take a whole CPU core from the model.
     pub fn rest(&self, body_bytes: usize) -> impl FnMut() + Send + use<> {
-        let (waiting, mut resumed) = (Arc::downgrade(&self.waiting), None::<Instant>);
+        let (waiting, mut resumed) = (self.waiting.clone(), None::<Instant>);
         move || {
-            let worked = resumed.filter(|_| body_bytes > QUICK_TOKENISE_BYTES);
-            let end = worked.map(|since| Instant::now() + since.elapsed() * REST_FACTOR);
-            while waiting.strong_count() > 1 && end.is_some_and(|end| Instant::now() < end) {
-                thread::sleep(REST_POLL);
+            if let Some(since) = resumed.filter(|_| body_bytes > QUICK_TOKENISE_BYTES) {
+                let pause = timeout(since.elapsed() * PAUSE_FACTOR, waiting.closed());
+                Handle::current().block_on(pause).ok();
             }
             resumed = Some(Instant::now());
         }
@@ -87,5 +86,28 @@ impl Lane {
             work()
         });
         outcome.await.map_err(|_| Error::Internal("reading the request failed".into()))?
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::thread::sleep;
+    use std::time::Duration;
+
+    use super::*;
+
+    #[tokio::test(flavor = "multi_thread")]
+    async fn a_large_body_pauses_while_an_editor_waits() {
+        const WORK: Duration = Duration::from_millis(2);
+        let lanes = Lanes::default();
+        let (_editor, mut pause) = (lanes.editor_waits(), lanes.rest(usize::MAX));
+        let two_prompts = lanes.tokenising(usize::MAX, false).run(move || {
+            pause();
+            sleep(WORK);
+            let start = Instant::now();
+            pause();
+            Ok(start.elapsed())
+        });
+        assert!(two_prompts.await.unwrap() >= WORK * PAUSE_FACTOR);
     }
 }
