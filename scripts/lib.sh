@@ -27,6 +27,11 @@ make_python_env() {
     python3 -m venv "$1" && "$1/bin/pip" install --quiet --no-compile --requirement "$2"
 }
 
+# conda_packages NAME PACKAGE...: installs conda-forge's packages into $tools/NAME.
+conda_packages() {
+    once "$1" "${*:2}" micromamba create --quiet --yes --prefix "$tools/$1" --channel conda-forge "${@:2}"
+}
+
 # debian_packages NAME...: installs those of the packages that are missing.
 debian_packages() {
     dpkg -s "$@" >/dev/null 2>&1 && return
@@ -49,7 +54,10 @@ install_triton() {
 build_release() {
     local built=${CARGO_TARGET_DIR:-$root/target}/release
     cargo build --release --locked --manifest-path "$root/Cargo.toml"
-    install -D "$built/wingbeat" "$1/bin/wingbeat"
+    mkdir -p "$1/bin"
+    install "$built/wingbeat" "$1/bin/wingbeat"
+    # Triton runs only on Linux.
+    [[ $(uname) == Linux ]] || return 0
     install "$root/scripts/launch" "$1/bin/wingbeat-launch"
     install -D "$built/libwingbeat.so" "$1/backends/wingbeat/libtriton_wingbeat.so"
     # A link, not a copy: models share an engine only within one loaded library.
@@ -60,8 +68,7 @@ build_release() {
 
 # Docker's own compose, which checks the compose files with no Docker engine.
 install_compose() {
-    local package=docker-compose=5.5.1
-    once compose "$package" micromamba create --quiet --yes --prefix "$tools/compose" --channel conda-forge "$package"
+    conda_packages compose docker-compose=5.5.1
 }
 
 # cuda_compiler: installs NVIDIA's compiler into the folder $cuda, and has cargo build the kernels with it.
