@@ -1,5 +1,5 @@
-//! The CPU device. `tile` multiplies floats and `coded_tile` quantised weights, both over `simd`;
-//! `matmul` and `attention` spread them across the `thread_pool`.
+//! The CPU device. `matmul::tile` multiplies floats and `matmul::coded_tile` quantised weights,
+//! both written over `simd`. `matmul` and `attention` spread that work across the thread pool.
 
 mod attention;
 mod bench;
@@ -46,7 +46,8 @@ use self::runtime::kernels::Isa;
 use self::runtime::memory::{Buffer, Region, Shared, at_least};
 use self::runtime::thread_pool::{PerThread, ThreadPool};
 
-/// In tiles. Enough to hide the reading of the weights; more would only make streams wait longer.
+/// The default step size in tiles. It is enough to amortise reading the weights, and more would
+/// only delay decoding sequences.
 const USUAL_STEP_TILES: usize = 16;
 const SAMPLES_AT_ONCE: usize = 48;
 const GATE_TASK_ROWS: usize = 8;
@@ -71,16 +72,19 @@ fn open_with(isa: Isa, model: &Model, settings: &DeviceSettings) -> Result<Box<d
     Ok(Box::new(Decoder::load(model, Cpu::new(isa, model, settings)?)?))
 }
 
-/// The model as the CPU holds it. Its int8 is rotated, because it rounds activations to bytes too.
+/// The model in the formats that the CPU holds. Its int8 uses a Hadamard rotation, because
+/// activations are quantised to int8 too.
 pub fn with_formats(model: &Model, settings: &DeviceSettings) -> Model {
     quantize::apply_with(model, settings, |role, source| match (role, model.final_norm.kind) {
-        // These inputs have huge constant parts, which would magnify the weights' rounding.
+        // After a LayerNorm, the output layer's inputs have huge constant components, which would
+        // magnify the weights' quantisation error.
         (Role::Head, NormKind::Layer) => source,
         _ => matmul::coded_rows::rotated(source),
     })
 }
 
-/// A row uses only some of a mixture's experts, so it takes more rows to hide the reading of all.
+/// The default rows per step. Each row uses only some of a model's experts, so such a model needs
+/// more rows to amortise reading them all.
 fn usual_rows(isa: Isa, model: &Model) -> usize {
     let sparsity = model.parameters() / model.active_parameters();
     USUAL_STEP_TILES * isa.tile_rows() * (sparsity / 2).clamp(1, 4)
@@ -122,11 +126,12 @@ impl Cpu {
         )?;
         let max_rows = settings.max_rows.unwrap_or_else(|| usual_rows(isa, model));
         let arena = WeightArena::new(budget.weights, isa)?;
-        // A size that can never do is refused as such, and not as a lack of memory.
+        // Check this first, so that a size that can never work is not reported as a lack of memory.
         budget.units.divide(model, budget.pages, max_rows)?;
         let ((pools, places, caches, recurrences), _) =
             reserve_cache(settings, budget.pages, |pages| {
-                // A default size leaves as much again for everything else, under a `ulimit` too.
+                // A default size must leave as much memory again for everything else, even under a
+                // `ulimit`.
                 let spare = settings
                     .cache_bytes
                     .is_none()
@@ -239,8 +244,8 @@ impl Device for Cpu {
     }
 
     fn capacity(&self) -> Capacity {
-        // About 4 on AVX2 with 16-bit weights. It grows with the multiplications in an instruction
-        // and with the bytes in a weight.
+        // This is about 4 on AVX2 with 16-bit weights. It grows with the multiplications per
+        // instruction and with the bytes per weight.
         let format = self.budget.usual;
         let products = format.instruction(self.isa).products().min(2);
         let cheap_rows = (self.isa.panel_width() * products * format.bits() / 64).max(2);
@@ -280,7 +285,7 @@ impl Device for Cpu {
     }
 
     fn collect(&mut self, outcome: &mut Outcome) -> Result<()> {
-        // The caller's old lists serve the next step.
+        // The caller's old buffers are reused for the next step.
         self.running =
             std::mem::replace(outcome, self.finished.pop_front().context("no step was launched")?);
         Ok(())

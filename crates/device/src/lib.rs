@@ -1,5 +1,5 @@
-//! Runs steps. The decoder is written once over [`operations::Device`], which each device and the
-//! plain reference implement; the engine sees only a [`Runner`].
+//! Runs steps on a device. The decoder is written once, over the [`operations::Device`] trait that
+//! the CPU, CUDA and the reference implement. The engine sees only a [`Runner`].
 
 pub mod conformance;
 mod forward;
@@ -22,8 +22,8 @@ pub use step::{
 use wingbeat_model::Dtype;
 use wingbeat_model::coding::Levels;
 
-/// For weights with these levels, the largest integer that a device rounds activations to, if it
-/// rounds them. Checks have the reference round in the same way.
+/// Given a weight format, returns the largest integer that a device quantises activations to, or
+/// `None` if it keeps them as floats. Checks use it to make the reference round in the same way.
 pub type ActivationRounding = fn(Levels) -> Option<i16>;
 pub const NO_ROUNDING: ActivationRounding = |_| None;
 
@@ -36,7 +36,8 @@ pub trait Runner: Send {
     }
     /// At most two steps may be launched and not yet collected.
     fn launch(&mut self, step: &Step) -> Result<()>;
-    /// Waits for the oldest of them. After an error from either call the device is lost.
+    /// Waits for the oldest launched step. After an error from `launch` or `collect`, the device is
+    /// lost.
     fn collect(&mut self, outcome: &mut Outcome) -> Result<()>;
     /// Returns the KV cache's memory to the system, if the device can. No step may be in flight.
     /// The runner stays usable, but the cache's contents are lost, even after an error.
@@ -49,21 +50,21 @@ pub trait Runner: Send {
 pub struct Capacity {
     pub page_tokens: usize,
     pub pages: usize,
-    /// Without these, the layers with a window lie in the pages that the others do.
+    /// The separate pool for sliding-window layers. If this is `None`, they use the ordinary pages.
     pub windows: Option<Windows>,
     /// Only a model with recurrent layers has these.
     pub states: Option<States>,
     /// The most rows in a step.
     pub max_rows: usize,
-    /// About how many rows take as long to compute as the weights take to read.
-    /// Up to here an extra row is nearly free.
+    /// About how many rows take as long to compute as the weights take to read. Up to this many, a
+    /// step is memory-bound and an extra row is nearly free.
     pub cheap_rows: usize,
     /// Whether `launch` returns before the step is done.
     pub asynchronous: bool,
 }
 
 impl Capacity {
-    /// How many page numbers every pool has.
+    /// The number of page ids that are valid in both paged pools.
     pub fn common_pages(self) -> usize {
         self.windows.map_or(self.pages, |windows| windows.pages.min(self.pages))
     }

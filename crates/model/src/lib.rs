@@ -1,4 +1,5 @@
-//! A checkpoint becomes a [`Model`]: a [`Spec`] and weights that are read when a device asks.
+//! Loads a checkpoint as a [`Model`]: a [`Spec`] and weights that are read when a device asks for
+//! them.
 
 mod architecture;
 mod checkpoint;

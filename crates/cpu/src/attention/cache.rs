@@ -1,7 +1,8 @@
-//! The paged KV cache, held as panels so that attention multiplies straight from it.
+//! The paged KV cache. It is stored in the matmul kernel's panel layout, so that attention
+//! multiplies directly from it.
 //!
-//! A page is contiguous and holds, for each layer and head, the keys (a column for each token)
-//! and then the values (a row for each token).
+//! A page is contiguous and holds, for each layer and head, the keys (a column for each token) and
+//! then the values (a row for each token).
 
 use anyhow::Result;
 use wingbeat_device::PageCopy;
@@ -29,12 +30,12 @@ pub struct PageLayout {
 }
 
 impl PageLayout {
-    /// The same page with so many layers, if this has one.
+    /// Turns a one-layer layout into the layout for `layers` layers.
     pub fn times(self, layers: usize) -> Self {
         Self { bytes: layers * self.bytes, ..self }
     }
 
-    /// Of one layer.
+    /// The layout of a page for one layer.
     pub fn new(attention: &AttentionSpec, format: PanelFormat, panel_width: usize) -> Self {
         let keys = Panels::sequential(format, panel_width, attention.key_size);
         let values = Panels::sequential(format, panel_width, PAGE_TOKENS);
@@ -55,7 +56,8 @@ impl PageLayout {
     }
 }
 
-/// Every value is finite, written or not: attention multiplies those that it does not see by zero.
+/// Every value in the cache must be finite, even in unwritten slots, because attention multiplies
+/// masked values by zero.
 pub struct Cache {
     pub layout: PageLayout,
     memory: Region,
@@ -97,12 +99,13 @@ impl Cache {
         self.keys(page, head).wrapping_add(self.layout.key_bytes)
     }
 
-    /// With no `value`, it is the start of the key. If either has overflowed, the key becomes NaN,
-    /// which fails every row that sees it, and the value 0, which harms no other.
+    /// Writes one token's key and value. Without `value`, the value is the start of the key. If
+    /// either has overflowed, the key is stored as NaN, which fails every row that attends to it,
+    /// and the value as 0, so that it cannot affect any other row.
     ///
     /// # Safety
     ///
-    /// `key` and `value` must be of the model's sizes, and no other thread may be using this slot.
+    /// `key` and `value` must have the model's sizes, and no other thread may be using this slot.
     pub unsafe fn write(
         &self,
         page: u32,
@@ -119,12 +122,12 @@ impl Cache {
         if overflowed {
             value.fill(0.0);
         }
-        // SAFETY: a head's panels hold a value for each slot; the rest is the caller's promise.
+        // SAFETY: a head's panels hold a value for each slot, and the caller guarantees the rest.
         unsafe { values.write_row(self.values(page, head).cast_mut(), slot, value) };
         if overflowed {
             key.fill(f32::NAN);
         }
-        // SAFETY: they hold a key for each slot too.
+        // SAFETY: a head's panels hold a key for each slot too.
         unsafe { keys.write_column(self.keys(page, head).cast_mut(), slot, 0, key) };
     }
 

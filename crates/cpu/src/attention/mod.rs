@@ -1,9 +1,10 @@
 //! Attention over the paged cache.
 //!
-//! The context is cut into splits at fixed positions. A query gets a partial result for each, and
-//! these are merged in order. One thread may do all of a query's splits, or many may share them:
-//! the arithmetic is the same, for a prompt's row as for a decoded one. The query heads that share
-//! a KV head go through the kernel together, so that they read each page once.
+//! The context is cut into splits at fixed positions. A query gets a partial result for each split,
+//! and these are merged in order, as in flash decoding. The arithmetic is the same whether one
+//! thread does all of a query's splits or several share them, and the same in prefill as in decode.
+//! The query heads that share a KV head go through the kernel together, so that they read each page
+//! once.
 
 pub mod cache;
 pub mod rope_and_cache;
@@ -27,20 +28,21 @@ use crate::runtime::memory::{Aligned, Buffer, Shared, at_least};
 use crate::runtime::thread_pool::{PerThread, ThreadPool};
 use crate::{Cpu, LayerAttention};
 
-/// The tiles of queries that take each split in turn, while it is in the cache.
+/// The number of query tiles in a bundle. They all process a split while it is in the CPU's cache.
 const BUNDLE_TILES: usize = 4;
-/// With fewer bundles than this for each thread, each split is a task,
+/// With fewer bundles than this per thread, each split becomes a separate task.
 const BUNDLES_PER_THREAD: usize = 12;
-/// unless every thread has a bundle and their partial results would be more numbers than this.
+/// If the splits' partial results would exceed this many floats, one bundle per thread is enough to
+/// keep whole bundles as tasks.
 const MOST_PARTIALS: usize = 1 << 21;
 
-/// Some of the queries that one segment puts to one KV head, numbered by row and then by head.
+/// A range of one segment's queries for one KV head. Queries are numbered by row and then by head.
 struct Bundle {
     segment: usize,
     kv_head: usize,
     queries: Range<usize>,
     splits: Range<usize>,
-    /// Where its splits' partial results lie, if they are separate tasks.
+    /// The offset of its splits' partial results, used if the splits are separate tasks.
     partials: usize,
     splits_left: AtomicUsize,
 }
@@ -56,7 +58,7 @@ struct Scratch {
 pub struct Attention {
     isa: Isa,
     bundles: Vec<Bundle>,
-    /// Bundle and split.
+    /// Each task's bundle and split.
     tasks: Vec<(usize, usize)>,
     partials: Aligned<f32>,
     scratch: PerThread<(Scratch, Aligned<f32>)>,
@@ -83,7 +85,7 @@ impl Attention {
     }
 
     pub fn run(&mut self, pool: &mut ThreadPool, operands: &Operands, out: &mut Buffer) {
-        // These keep the outputs of different bundles apart.
+        // These conditions ensure that the outputs of different bundles do not overlap.
         assert!(operands.step.segments_cover_rows() && operands.spec.output_width() <= out.stride);
         let partial_len = self.plan(operands);
         let (out_stride, out) = (out.stride, out.shared());
@@ -143,7 +145,7 @@ impl Attention {
         });
     }
 
-    /// Returns the room that all partial results would take.
+    /// Builds the bundles, and returns how many floats all their partial results would take.
     fn plan(&mut self, operands: &Operands) -> usize {
         self.bundles.clear();
         let mut partials = 0;
@@ -178,7 +180,7 @@ impl Attention {
 }
 
 impl Operands<'_> {
-    /// Operations, and bytes of pages.
+    /// The number of arithmetic operations, and the bytes of KV cache read.
     pub fn cost(&self) -> (usize, usize) {
         let AttentionSpec { heads, kv_heads, key_size, value_size, .. } = *self.spec;
         let (mut products, mut positions) = (0, 0);
@@ -195,8 +197,8 @@ impl Operands<'_> {
         (2 * products * heads * size, positions * kv_heads * size * bits / 8)
     }
 
-    /// Those of a segment's queries to one KV head whose output is read. In the last layer, they
-    /// start at its first sampled row.
+    /// The range of a segment's queries for one KV head whose output is needed. In the last layer,
+    /// it starts at the segment's first sampled row.
     fn needed_queries(&self, Segment { rows, .. }: &Segment) -> Range<usize> {
         let mut first = rows.start;
         if self.layer.is_last {
@@ -280,7 +282,8 @@ impl Work<'_> {
         self.operands.cache.keys_ahead(self.pages(split), self.head())
     }
 
-    /// Fetches its values while it scores its keys, and `next_keys` while it sums its values.
+    /// Computes the partial results for one split. It prefetches the split's values while scoring
+    /// its keys, and `next_keys` while summing its values.
     fn split(&self, split: usize, next_keys: Ahead, scratch: &mut Scratch, results: &mut [f32]) {
         let Operands { cache, spec, .. } = self.operands;
         let (format, stride) = (cache.layout.keys.format, self.operands.result_stride());
@@ -295,7 +298,8 @@ impl Work<'_> {
             let results = &mut results[tile.start * stride..tile.end * stride];
             let seen =
                 self.operands.seen_by_any(self.segment(), &(first + tile.start..first + tile.end));
-            // Whole pages at the start and whole spans at the end; what is added weighs nothing.
+            // Round the start down to a page and the end up to `SPAN`. The extra positions are
+            // masked.
             let start = (seen.start / PAGE_TOKENS * PAGE_TOKENS).max(split * SPLIT);
             let span = start..seen.end.next_multiple_of(SPAN).min((split + 1) * SPLIT);
             if span.is_empty() {
@@ -323,7 +327,8 @@ impl Work<'_> {
         }
     }
 
-    /// Hides the positions of `span` that each query does not see, from query `first` on.
+    /// Masks the positions of `span` that each query cannot attend to. `scores` starts at query
+    /// `first`.
     fn mask(&self, first: usize, span: &Range<usize>, scores: &mut [[f32; SPLIT]]) {
         let seen = |query| self.operands.seen(self.segment(), query);
         if seen(first + scores.len() - 1).start <= span.start && span.end <= seen(first).end {
@@ -340,7 +345,7 @@ impl Work<'_> {
         Head { layer: self.operands.layer.index, index: self.bundle.kv_head }
     }
 
-    /// The page that holds `position`, or the last one.
+    /// The page that holds `position`, or the sequence's last page if `position` is beyond it.
     fn page(&self, position: usize) -> u32 {
         let pages = self.operands.step.pages(self.operands.pool, self.segment());
         pages[(position / PAGE_TOKENS).min(pages.len() - 1)]
@@ -381,7 +386,7 @@ impl Work<'_> {
         }
     }
 
-    /// Sums the span's values by `weights` into the start of each of `rows` results.
+    /// Writes the weighted sum of the span's values to the start of each of `rows` results.
     fn mix(
         &self,
         weights: &[u32],
@@ -428,7 +433,7 @@ impl Work<'_> {
         let size = self.operands.spec.value_size;
         for (query, result) in merged.chunks_exact(self.operands.result_stride()).enumerate() {
             let ((row, head), [max, sum]) = (self.row_and_head(query), totals(result));
-            // SAFETY: the part is this query's, which the caller has to itself.
+            // SAFETY: the part belongs to this query, and the caller has exclusive access to it.
             let out = unsafe { out.part(row * out_stride + head * size, size) };
             let sink = self
                 .operands

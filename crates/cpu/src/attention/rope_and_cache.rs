@@ -1,4 +1,4 @@
-//! Readies a step's queries and keys for attention, and puts its keys and values in the cache.
+//! Normalises and rotates a step's queries and keys, and writes its keys and values to the cache.
 
 use std::f32::consts::LOG2_E;
 
@@ -12,17 +12,17 @@ use crate::runtime::memory::Buffer;
 use crate::runtime::thread_pool::ThreadPool;
 use crate::{Cpu, LayerAttention};
 
-/// Neighbouring tokens' keys share cache lines, so one task takes many.
+/// Adjacent tokens' keys share cache lines, so each task handles several rows.
 const TASK_ROWS: usize = 16;
 
-/// What the layers of one kind need to know of a step's rows.
+/// The cache slots and rotary angles of a step's rows, for one kind of layer.
 #[derive(Default)]
 pub struct Placement {
-    /// Page and position.
+    /// Each row's page and position.
     slots: Vec<(u32, usize)>,
     /// For each row, the cosine of each pair and then the sine of each.
     angles: Vec<f32>,
-    /// Each row's page and slot, sorted so that two alike are side by side.
+    /// Each row's page and slot, sorted in order to detect duplicates.
     sorted: Vec<(u32, usize)>,
 }
 
@@ -79,7 +79,7 @@ impl Placement {
                     }
                 }
                 let (queries, keys) = heads.split_at_mut(spec.query_width());
-                // Attention's softmax takes powers of two.
+                // Attention's softmax uses `exp2`, so the scale includes log2(e).
                 let scale = layer.score_scale * spec.query_scale(self.position(row)) * LOG2_E;
                 queries.iter_mut().for_each(|x| *x *= scale);
                 let (page, slot) = (self.slots[row].0, self.position(row) % PAGE_TOKENS);

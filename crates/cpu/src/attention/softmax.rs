@@ -16,20 +16,20 @@ use crate::layers::math::SPAN;
 use crate::matmul::layout::{BLOCK_WORDS, PanelFormat};
 use crate::simd::Simd;
 
-/// Polynomials for `2^x` from -0.5 to 0.5, highest power first. The first errs by a part in
-/// 10,000, which is far less than rounding its result to `bf16` does, and the second by 4e-7.
+/// Polynomials for `2^x` from -0.5 to 0.5, highest power first. `ROUGH` has a relative error of
+/// 1e-4, far less than rounding its result to `bf16` adds. `FINE` has 4e-7.
 const ROUGH: &[f32] = &[0.055_008_93, 0.242_210_95, 0.693_282_9, 1.0];
 const FINE: &[f32] = &[0.001_326_472_7, 0.009_671_513, 0.055_507_336, 0.240_222_42, LN_2, 1.0];
 
-/// For `x` up to 0. Exactly 1 at 0, and 0 below -86, which keeps products from going subnormal.
-/// The NaN that arithmetic makes stays NaN.
+/// `2^x` for `x` up to 0. It is exactly 1 at 0, and 0 below -86, which keeps products from becoming
+/// subnormal. A NaN produced by arithmetic stays NaN.
 ///
 /// # Safety
 ///
 /// `S` must be supported.
 #[inline(always)]
 unsafe fn exp2<S: Simd>(x: S::Vector, polynomial: &[f32]) -> S::Vector {
-    // SAFETY: the caller's promise is this function's.
+    // SAFETY: the caller upholds this function's safety requirements.
     unsafe {
         let rounder = S::splat(ROUNDER.to_bits());
         let shifted = S::add(x, rounder);
@@ -42,8 +42,8 @@ unsafe fn exp2<S: Simd>(x: S::Vector, polynomial: &[f32]) -> S::Vector {
     }
 }
 
-/// Packs `2^(score - max)` for each of a tile's rows of scores, and gives each row's maximum and
-/// sum. The first `len` scores of a row count, which is a multiple of [`SPAN`].
+/// Packs `2^(score - max)` for each row of a tile's scores, and stores each row's maximum and sum
+/// in `totals`. Only a row's first `len` scores are used, and `len` is a multiple of [`SPAN`].
 ///
 /// # Safety
 ///
@@ -61,9 +61,9 @@ pub unsafe fn weigh<S: Simd>(
     assert!(tile.len() >= rows * format.row_words(len) && totals.len() == rows);
     // SAFETY: the sizes were just checked.
     unsafe {
-        // The maxima first, so that no row's exponentials wait for its own.
+        // Find all the maxima first, so that no row's exponentials stall waiting for its maximum.
         for row in 0..rows {
-            // Finite even for a row that sees nothing here, whose weights must be 0 and not NaN.
+            // Start from a finite value, so that a fully masked row gets weights of 0 and not NaN.
             let mut max = [S::splat(f32::MIN.to_bits()); 2];
             let from = scores[row].as_ptr();
             for at in (0..len).step_by(2 * S::LANES) {
@@ -115,8 +115,8 @@ pub unsafe fn weigh<S: Simd>(
     }
 }
 
-/// Adds the results of one more split to those of the splits before it. Each query's result takes
-/// `stride` numbers. A split that a query does not see, whose sum of weights is 0, changes nothing.
+/// Merges one more split's results into those of the earlier splits. Each query's result takes
+/// `stride` floats. A fully masked split, whose sum of weights is 0, changes nothing.
 ///
 /// # Safety
 ///
@@ -134,7 +134,8 @@ pub unsafe fn merge<S: Simd>(merged: &mut [f32], partial: &[f32], stride: usize)
             unsafe {
                 let keep = exp2::<S>(S::splat((old_max - max).to_bits()), FINE);
                 let take = exp2::<S>(S::splat((new_max - max).to_bits()), FINE);
-                // The last vector holds the sum of weights, which is blended as the values are.
+                // The last vector holds the sum of weights, which is rescaled in the same way as
+                // the values.
                 for at in (0..stride).step_by(S::LANES) {
                     let (to, from) = (merged.as_mut_ptr().add(at), partial.as_ptr().add(at));
                     let kept = S::mul(keep, S::load(to.cast()));

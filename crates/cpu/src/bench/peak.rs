@@ -9,12 +9,13 @@ use crate::simd::Simd;
 
 pub const ROUNDS: usize = 1 << 17;
 
-/// The streams leave a little out, to lie as the weights' do.
+/// The length of each stream. A few bytes are left out, so that the streams are spaced like the
+/// weights' streams.
 pub fn stream_bytes(bytes: usize, streams: usize) -> usize {
     stream_stride(bytes / streams - (64 << 10))
 }
 
-/// Brings in the cache lines of `bytes`, as so many interleaved streams.
+/// Reads every cache line of `bytes` in `streams` interleaved streams.
 #[inline(always)]
 pub fn read<S: Simd>(bytes: &[u8], streams: usize, ahead: usize) {
     match streams {
@@ -42,7 +43,7 @@ fn read_streams<S: Simd, const STREAMS: usize>(bytes: &[u8], ahead: usize) {
     black_box(sum);
 }
 
-/// With as many independent sums as the registers hold.
+/// Multiplies in a loop, with as many independent accumulators as fit in the registers.
 ///
 /// # Safety
 ///
@@ -51,7 +52,7 @@ fn read_streams<S: Simd, const STREAMS: usize>(bytes: &[u8], ahead: usize) {
 pub unsafe fn multiply_registers<S: Simd>(instruction: Instruction) {
     macro_rules! chains {
         ($dot:ident) => {
-            // SAFETY: the caller's promise is this function's.
+            // SAFETY: the caller upholds this function's safety requirements.
             unsafe {
                 let (x, mut sums) = black_box((S::splat(0), [S::splat(0); 24]));
                 for _ in 0..ROUNDS {

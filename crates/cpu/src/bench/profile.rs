@@ -38,9 +38,9 @@ impl fmt::Display for Operation {
 #[derive(Clone, Copy, Default)]
 pub struct Cost {
     pub seconds: f64,
-    /// A multiply-add is two.
+    /// A multiply-add counts as two operations.
     pub operations: usize,
-    /// Of weights and pages, each counted once.
+    /// The bytes of weights and KV pages read, each counted once.
     pub bytes: usize,
 }
 
@@ -52,7 +52,7 @@ impl std::ops::AddAssign for Cost {
     }
 }
 
-/// Charges each operation with the time since the one before.
+/// Attributes to each operation the time since the previous one ended.
 pub struct Stopwatch {
     last: Instant,
     costs: Vec<(Operation, Cost)>,
@@ -78,7 +78,7 @@ pub struct Profile {
 pub struct Timed {
     pub name: String,
     pub roofline: Roofline,
-    /// In order.
+    /// The operations in order of first execution.
     pub costs: Vec<(Operation, Cost)>,
 }
 
@@ -108,7 +108,8 @@ pub fn profile(
         "the KV cache cannot hold {SEQUENCES} sequences of {context} tokens; lower --context"
     );
 
-    // Pages that were never written are all one page of zeros to the system, and never leave the cache.
+    // The OS maps unwritten pages to one shared zero page, which would stay in the CPU's cache. So
+    // write to every KV page first.
     let first = PAGE_TOKENS.min(capacity.max_rows).min(longest);
     time(&mut decoder, &step(model, 1, first, first))?;
     let copies =
@@ -137,7 +138,8 @@ pub fn profile(
     Ok(Profile { device: decoder.describe(), steps })
 }
 
-/// Samples the last of each sequence's `rows`, which end its `context`.
+/// A step with `rows` rows for each sequence, ending at position `context`. Each sequence's last
+/// row is sampled.
 pub fn step(model: &Model, sequences: usize, rows: usize, context: usize) -> Step {
     let (mut step, pages) = (Step::default(), context.div_ceil(PAGE_TOKENS));
     let tokens = wingbeat_device::conformance::scoring::random_tokens(model, sequences * rows, 1);
@@ -168,7 +170,7 @@ fn measure(decoder: &mut Decoder<Cpu>, probe: &Probe, name: String, step: &Step)
     let (started, mut runs, mut roofline) = (Instant::now(), Vec::new(), Vec::new());
     while runs.len() < 5 || started.elapsed().as_secs_f64() < SECONDS_PER_STEP {
         roofline.push(probe.measure(&mut decoder.device().pool));
-        // The probe has emptied the caches, which no server does between steps.
+        // Run a warm-up step first, since the probe has flushed the CPU's caches.
         time(decoder, step)?;
         runs.push(time(decoder, step)?);
     }

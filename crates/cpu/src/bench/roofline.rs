@@ -10,30 +10,30 @@ use crate::runtime::kernels::Isa;
 use crate::runtime::memory::Region;
 use crate::runtime::thread_pool::ThreadPool;
 
-/// Well beyond any cache.
+/// This is much larger than any CPU cache.
 const READ_BYTES: usize = 1 << 30;
 const READ_TASK_BYTES: usize = 16 << 20;
 
 #[derive(Clone, Copy)]
 pub struct Roofline {
     pub bytes_per_second: f64,
-    /// With the instruction that multiplies the weights; a multiply-add is two.
+    /// The peak rate of the instruction that multiplies the weights. A multiply-add counts as two.
     pub operations_per_second: f64,
 }
 
-/// Measures the limits in a moment, so that it can take turns with the work that is set against
-/// them: a shared machine's speed drifts from second to second.
+/// Measures the roofline quickly, so that it can alternate with the work that it is compared with.
+/// A shared machine's speed drifts from second to second.
 pub struct Probe {
     isa: Isa,
     instruction: Instruction,
     memory: Region,
-    /// Streams, and bytes ahead.
+    /// The number of streams, and the prefetch distance in bytes.
     pattern: (usize, usize),
 }
 
 impl Probe {
-    /// CPUs differ in how many streams their prefetchers need, and in whether hints help, so this
-    /// finds the best way to read.
+    /// Finds the fastest way to read memory, since CPUs differ in how many streams their
+    /// prefetchers need and in whether software prefetch helps.
     pub fn new(isa: Isa, instruction: Instruction, pool: &mut ThreadPool) -> Result<Self> {
         let mut memory = Region::new(READ_BYTES)?;
         memory.as_mut_slice::<u8>().fill(1);

@@ -19,8 +19,8 @@ fn polynomial<S: Simd, const N: usize>(x: f32, highest_first: [f32; N]) -> f32 {
     sum
 }
 
-/// For `x` up to 88. Exactly 1 at 0, and 0 below -60, which keeps products from going subnormal.
-/// The NaN that arithmetic makes stays NaN.
+/// `exp(x)` for `x` up to 88. It is exactly 1 at 0, and 0 below -60, which keeps products from
+/// becoming subnormal. A NaN produced by arithmetic stays NaN.
 #[inline(always)]
 pub fn exp<S: Simd>(x: f32) -> f32 {
     let shifted = S::mul_add_one(x, std::f32::consts::LOG2_E, ROUNDER);
@@ -83,7 +83,7 @@ pub fn gate<S: Simd>(logits: &[f32], values: &mut [f32]) {
     }
 }
 
-/// Weighs the first of `rows` by the first of `taps`, and so on, and applies SiLU to the sums.
+/// A depthwise convolution: sums `rows` weighted by the matching `taps`, and applies SiLU.
 #[inline(always)]
 pub fn convolve<S: Simd>(taps: &[f32], rows: &[f32], stride: usize, out: &mut [f32]) {
     out.fill(0.0);
@@ -106,7 +106,8 @@ macro_rules! reduce {
                 *slot = $fold;
             }
         }
-        // Out of the optimiser's sight, or it splits the loop above to suit what follows.
+        // Hide the partial results from the optimiser, or it restructures the loop above to suit
+        // the code below.
         let mut partials = std::hint::black_box(partials);
         for (slot, $x) in partials.iter_mut().zip(rest) {
             let $partial = *slot;
@@ -152,7 +153,7 @@ pub fn exponentiate<S: Simd>(values: &mut [f32], max: f32, scale: f32) -> f32 {
     )
 }
 
-/// The sampling rule's weights: 0 for logits below `bar`.
+/// Computes the sampling rule's integer weights. Logits below the threshold `bar` get 0.
 #[inline(always)]
 pub fn weigh<S: Simd>(logits: &[f32], max: f32, scale: f32, bar: f32, weights: &mut [u32]) {
     for (weight, &logit) in weights.iter_mut().zip(logits) {
@@ -225,7 +226,8 @@ pub unsafe fn pack_row<S: Simd>(
     rows: usize,
 ) {
     let blocks = tile.as_chunks_mut::<BLOCK_WORDS>().0;
-    // Not a closure, which may be left out of line and lose the instruction set.
+    // This is a macro because a closure may not be inlined, and would then be compiled without the
+    // instruction set.
     macro_rules! pack {
         ($count:expr, |$from:ident, $to:ident| $write:expr) => {{
             let (whole, rest) = values.as_chunks::<$count>();

@@ -13,10 +13,10 @@ use crate::runtime::thread_pool::ThreadPool;
 
 pub struct MoE {
     router: Router,
-    /// Expert, row and weight.
+    /// Each choice is an expert, a row and a weight.
     choices: Vec<(usize, usize, f32)>,
     normed: Buffer,
-    /// The rows that chose one expert, its middle and its outputs.
+    /// The rows routed to the current expert, and its intermediate activations and outputs.
     rows: Vec<usize>,
     inner: Buffer,
     outputs: Buffer,

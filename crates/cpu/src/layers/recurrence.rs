@@ -1,7 +1,7 @@
-//! Gated DeltaNet. A task takes one key head of one segment, with the value heads that share it.
+//! Gated DeltaNet. A task handles one key head of one segment, with the value heads that share it.
 //!
-//! Each column of a state's matrix depends on no other, so a panel of them stays in the first cache
-//! while the segment's tokens pass it one by one. A prompt and a decoded token take the same loop.
+//! The columns of a state's matrix are independent, so one panel of columns stays in the L1 cache
+//! while all the segment's tokens are applied to it in order. Prefill and decode use the same loop.
 
 use std::ops::Range;
 
@@ -16,14 +16,15 @@ use crate::runtime::memory::{Aligned, Buffer, Region, Shared};
 use crate::runtime::thread_pool::{PerThread, ThreadPool};
 use crate::simd::Simd;
 
-/// As long as a usual draft. Each token of it adds a fiftieth to a state's size.
+/// The journal's length in tokens, which fits a typical draft. Each token adds about 2% to a
+/// state's size.
 pub const JOURNAL: usize = 16;
 
-/// One key head's part of a state is its value heads' matrices, panel by panel, and then its journal.
-/// That begins with the settled tokens that the convolution still sees.
+/// The layout of a state. Each key head's part holds its value heads' matrices, panel by panel, and
+/// then its journal. The journal begins with the settled tokens that the convolution still needs.
 ///
-/// A token's row is its query, its key, its values padded to whole panels, and then a strength and a
-/// step for each value head. All sizes are in floats.
+/// A token's row is its query, its key, its values padded to whole panels, and then a strength and
+/// a step for each value head. All sizes are in floats.
 #[derive(Clone, Copy)]
 pub struct StateLayout {
     spec: DeltaNetSpec,
@@ -35,7 +36,7 @@ impl StateLayout {
         Self { spec, panel_width }
     }
 
-    /// Of one layer.
+    /// The bytes of one layer's state.
     pub fn bytes(&self) -> usize {
         4 * self.spec.key_heads * self.head()
     }
@@ -84,7 +85,8 @@ impl StateLayout {
 #[derive(Default)]
 struct Scratch {
     taps: Aligned<f32>,
-    /// The rows as the journal has them, and as the recurrence reads them.
+    /// `inputs` holds the rows in the journal's form, and `rows` in the form that the recurrence
+    /// reads.
     inputs: Aligned<f32>,
     rows: Aligned<f32>,
     panel: Aligned<f32>,
@@ -122,7 +124,8 @@ impl Recurrences {
         self.memory.release()
     }
 
-    /// The layer's index counts the recurrent layers alone. Returns the operations and the bytes of states.
+    /// `layer.index` counts only the recurrent layers. Returns the number of operations, and the
+    /// bytes of states accessed.
     pub fn run(
         &mut self,
         pool: &mut ThreadPool,
@@ -157,8 +160,9 @@ impl Recurrences {
                 state: &|state| states.pointer(start_of(state), layout.head()),
             };
             let scratch = &mut *self.scratch.get(thread);
-            // SAFETY: the check saw that no segment uses a state that another writes, and the other
-            // tasks of this segment have other key heads, with other parts of each state and of `out`.
+            // SAFETY: the check above ensures that no segment uses a state that another writes. The
+            // other tasks of this segment have other key heads, and so use other parts of each
+            // state and of `out`.
             unsafe {
                 task.prepare(input, scratch);
                 task.advance(scratch);
@@ -182,10 +186,10 @@ struct Task<'a> {
     state: &'a dyn Fn(u32) -> *mut f32,
 }
 
-/// Each unsafe method needs that no other thread writes its key head's part of the states that it
-/// reads, or uses that of the states and outputs that it writes.
+/// The unsafe methods require that, for this task's key head, no other thread writes the states
+/// that they read, or accesses the states and outputs that they write.
 impl Task<'_> {
-    /// The tokens from the journal, which come before the segment's own.
+    /// The number of tokens replayed from the journal before the segment's own.
     fn replayed(&self) -> usize {
         self.segment.position - self.recurrence.settled
     }
@@ -202,7 +206,8 @@ impl Task<'_> {
 
     unsafe fn read(&self, start: usize, to: &mut [f32]) {
         assert!(start + to.len() <= self.layout.head());
-        // SAFETY: the floats are within the part, and the caller keeps writers away.
+        // SAFETY: the floats are within the part, and the caller guarantees that nothing writes to
+        // it.
         unsafe {
             (self.state)(self.recurrence.state)
                 .add(start)
@@ -212,13 +217,14 @@ impl Task<'_> {
 
     unsafe fn write(&self, state: u32, start: usize, from: &[f32]) {
         assert!(start + from.len() <= self.layout.head());
-        // SAFETY: the floats are within the part, which the caller has to itself.
+        // SAFETY: the floats are within the part, and the caller has exclusive access to it.
         unsafe {
             (self.state)(state).add(start).copy_from_nonoverlapping(from.as_ptr(), from.len())
         }
     }
 
-    /// Writes the journals, and takes each token through all that comes before the recurrence.
+    /// Writes the journals, and computes each token's convolution, normalisation, strength and
+    /// decay.
     unsafe fn prepare(&self, input: &Buffer, scratch: &mut Scratch) {
         let (layout, spec, weights) = (&self.layout, &self.layout.spec, self.layer.weights);
         let (row, convolved, earlier) = (layout.row(), layout.convolved(), spec.taps - 1);
@@ -227,7 +233,7 @@ impl Task<'_> {
         let (kept, new) = inputs.split_at_mut((earlier + self.replayed()) * row);
         match self.segment.position {
             0 => kept.fill(0.0),
-            // SAFETY: the caller's promise is this function's.
+            // SAFETY: the caller upholds this function's safety requirements.
             _ => unsafe { self.read(layout.matrices(), kept) },
         }
         for (index, own) in self.segment.rows.clone().zip(new.chunks_mut(row)) {
@@ -273,7 +279,7 @@ impl Task<'_> {
         }
     }
 
-    /// Runs the recurrence, which leaves each token's outputs in place of its values.
+    /// Runs the recurrence, and overwrites each token's values with its outputs.
     unsafe fn advance(&self, scratch: &mut Scratch) {
         let (layout, key_size) = (&self.layout, self.layout.spec.key_size);
         let rows = scratch.rows.at_least(self.tokens() * layout.row());
@@ -281,7 +287,7 @@ impl Task<'_> {
         for column in (0..layout.matrices() / key_size).step_by(layout.panel_width) {
             match self.recurrence.settled {
                 0 => panel.fill(0.0),
-                // SAFETY: the caller's promise is this function's.
+                // SAFETY: the caller upholds this function's safety requirements.
                 _ => unsafe { self.read(column * key_size, panel) },
             }
             let places = RowPlaces {
@@ -332,7 +338,7 @@ impl Task<'_> {
     }
 }
 
-/// Where in a row one panel finds its values, and its strength and decay.
+/// The offsets in a token's row of one panel's values, and of its strength and decay.
 #[derive(Clone, Copy)]
 pub struct RowPlaces {
     stride: usize,
@@ -341,7 +347,8 @@ pub struct RowPlaces {
     factors: usize,
 }
 
-/// One pass over the panel updates it, reads the token's output, and reads what the next key recalls.
+/// Applies each token in `rows` to a panel. A single pass updates the panel, computes the token's
+/// output, and computes the product with the next token's key.
 ///
 /// # Safety
 ///
@@ -358,7 +365,8 @@ pub unsafe fn recur<S: Simd>(places: RowPlaces, rows: &mut [f32], panel: &mut [f
         return;
     }
     let (rows, panel) = (rows.as_mut_ptr(), panel.as_mut_ptr());
-    // SAFETY: `S` is supported, and every place was just checked to lie within its row or the panel.
+    // SAFETY: `S` is supported, and every offset was just checked to lie within its row or the
+    // panel.
     unsafe {
         let (zeros, mut recalled) = ([S::splat(0); 2], [S::splat(0); 2]);
         for k in 0..key_size {

@@ -1,4 +1,4 @@
-//! The sampling rule without sorting the vocabulary.
+//! Implements the sampling rule without sorting the vocabulary.
 
 use std::ops::Range;
 
@@ -86,7 +86,7 @@ fn better_first(a: &(u32, f32), b: &(u32, f32)) -> std::cmp::Ordering {
     b.1.partial_cmp(&a.1).expect("no logit is NaN").then(a.0.cmp(&b.0))
 }
 
-/// The tokens whose logits reach `bar`, in order of id.
+/// The tokens whose logits are at least `bar`, in order of id.
 fn at_least_bar(isa: Isa, logits: &[f32], bar: f32) -> impl Iterator<Item = (u32, f32)> {
     let runs = (0..)
         .step_by(STRIDE)
@@ -100,8 +100,9 @@ fn total(weights: &[u32]) -> u64 {
     weights.iter().map(|&weight| u64::from(weight)).sum()
 }
 
-/// The candidate at which their weights, taken from the best down, add up to `needed`. It halves
-/// the candidates instead of sorting them, since a flat distribution has most of the vocabulary.
+/// The candidate at which the cumulative weight, from the best down, reaches `needed`. It uses
+/// quickselect instead of sorting, since with a flat distribution most of the vocabulary are
+/// candidates.
 fn reaching(mut candidates: &mut [(u32, f32)], weights: &[u32], needed: u64) -> Option<(u32, f32)> {
     let weight = |&(token, _): &(u32, f32)| u64::from(weights[token as usize]);
     let mut left = needed.max(1);
@@ -180,10 +181,11 @@ impl Search {
     fn top_p_bar(&mut self, isa: Isa, logits: &[f32], max: f32, draw: &Draw) -> f32 {
         let all = total(&self.weights[..logits.len()]);
         let needed = draw.mass_needed(all);
-        // Tokens lighter than this cannot together weigh what top-p leaves out, so the bar is above them.
+        // All tokens lighter than this together weigh less than top-p excludes, so the threshold is
+        // above them.
         let light = (all - needed) as f32 / logits.len() as f32 / FULL_WEIGHT;
         let likely = max + light.ln() / inverse_temperature(draw.temperature);
-        // Rounding could put that estimate too high; then look at every token.
+        // Rounding could make that estimate too high, in which case every token is considered.
         let found = [likely, f32::MIN].into_iter().find_map(|floor| {
             self.candidates.clear();
             self.candidates.extend(

@@ -1,5 +1,5 @@
-//! Lays a model's matrices end to end, so that even small ones lie on huge pages, and each of a
-//! core's streams runs on from strip to strip.
+//! Stores a model's matrices contiguously, so that even small ones are on huge pages and each
+//! memory stream continues from one strip to the next.
 
 use std::ops::Range;
 use std::sync::{Arc, Mutex, OnceLock};
@@ -26,7 +26,7 @@ impl Footprint {
     pub fn add(&mut self, linear: &Linear, floats: PanelFormat) {
         let (format, count) = (Format::of(linear, floats), linear.blocks.len() * strips(linear));
         let (panel_bytes, scaling_bytes) = format.strip_bytes(linear.inputs());
-        // The streams take whole groups in turn, so they may end unevenly.
+        // Groups are assigned to the streams round-robin, so round up to keep the streams level.
         let turn = if scaling_bytes == 0 { 1 } else { MOST_STREAMS * format.strip_bytes(GROUP).0 };
         self.panel_bytes += (count * panel_bytes).next_multiple_of(turn);
         self.scaling_bytes += count * scaling_bytes;
@@ -61,14 +61,15 @@ impl WeightArena {
         Self { memory, pattern, isa, room, used: Footprint::default(), last: Arc::default() }
     }
 
-    /// The same memory with another pattern. No matrix may have been loaded.
+    /// Changes the read pattern. No matrix may have been loaded yet.
     pub fn with(self, pattern: ReadPattern) -> Self {
         assert_eq!(self.used.bytes(), 0);
         Self { pattern, ..self }
     }
 
-    /// A matrix of zeros to time, in the memory that the weights will take. It has blocks of about
-    /// `block_bytes`, up to `most_bytes` in all, and is `None` if fewer than four would fit.
+    /// A matrix of zeros for timing, placed in the memory that the weights will use. It has blocks
+    /// of about `block_bytes`, up to `most_bytes` in total. Returns `None` if fewer than four
+    /// blocks fit.
     pub fn trial_matrix(
         &self,
         format: Format,
@@ -207,7 +208,8 @@ unsafe fn fill(
     strip: usize,
     scratch: &mut Scratch,
 ) -> Result<()> {
-    /// A little of the depth at a time, so that what the columns share stays in the cache.
+    /// Copy a short range of the depth at a time, so that the cache lines shared by the columns
+    /// stay in the cache.
     const RUN: usize = 128;
     let (tensor, depth) = (&linear.blocks[block], matrix.depth);
     for (first, rows) in sources(linear, strip) {

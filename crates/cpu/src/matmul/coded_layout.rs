@@ -1,9 +1,11 @@
-//! How the two operands of a product with quantised weights lie in memory.
+//! The memory layout of the two operands of a product with quantised weights. [`super::layout`]
+//! defines panels and tiles, and [`wingbeat_model::coding`] groups, spans and steps.
 //!
-//! A panel is two vectors of columns, cut along the depth into groups, which go to the streams in
-//! turn. Codes of 8 bits lie as the instruction multiplies them. Smaller ones are cut into planes of
-//! 4, 2 and 1 bits: a lane's word stands for four neighbours in depth, and a group's eight words
-//! share each plane's bytes. Scales, offsets and steps lie apart, in the order in which they are read.
+//! A panel is two vectors of columns wide. It is cut along the depth into groups, which are
+//! assigned to the streams round-robin. 8-bit codes are stored in the order that the dot-product
+//! instruction needs. Smaller codes are split into bit planes of 4, 2 and 1 bits: a lane's word
+//! covers four consecutive depths, and a group's eight words share each plane's bytes. Scales,
+//! offsets and steps are stored separately, in the order in which they are read.
 
 use std::array::from_fn;
 
@@ -13,28 +15,30 @@ use wingbeat_model::coding::{Coding, GROUP, Group, Levels, Offsets, Steps};
 use super::layout::Instruction;
 
 pub const GROUP_WORDS: usize = GROUP / 4;
-/// After a block of activations: their scale, and a term for each half that stands for their sum.
+/// Each block of activations is followed by its scale, and by a correction term for each half that
+/// is derived from the half's sum.
 pub const TRAILER_WORDS: usize = 4;
 pub const MOST_BLOCK_GROUPS: usize = Coding::ROTATED.span;
 
-/// How many groups of activations share a scale. They are called a block.
+/// How many groups of activations share a scale. Those groups are called a block.
 pub const fn block_groups(levels: Levels) -> usize {
     if matches!(levels, Levels::Rotated) { MOST_BLOCK_GROUPS } else { 1 }
 }
 
-/// Of one row's block, with its trailer. A row's last block takes as many even if it is short.
+/// The words in one block of one row, including its trailer. A row's last block is padded to this
+/// size.
 pub const fn block_words(levels: Levels, instruction: Instruction) -> usize {
     block_groups(levels) * GROUP / instruction.products() + TRAILER_WORDS
 }
 
-/// What an instruction set can do with bytes.
+/// The kind of 8-bit dot product that an instruction set has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ByteDot {
-    /// It adds two products to an `i16`, which codes of 8 bits would overflow.
+    /// It adds two products into an `i16`, which 8-bit codes would overflow.
     Pairs,
     /// It adds four products of an unsigned code and a signed byte to an `i32`.
     Unsigned,
-    /// The same, but the codes are signed too.
+    /// Like `Unsigned`, but the codes are signed too.
     Signed,
 }
 
@@ -42,8 +46,8 @@ impl ByteDot {
     pub const fn instruction(self, levels: Levels) -> Instruction {
         match (levels, self) {
             (Levels::Fp8, _) => Instruction::F32,
-            // gpt-oss is published in MXFP4, so its users have not chosen to give up accuracy, and
-            // bytes alone would err as much as all of bf16's rounding.
+            // gpt-oss is published in MXFP4, so its users have not chosen to give up accuracy. int8
+            // activations alone would add as much error as all of bf16's rounding.
             (Levels::Fp4, _) => Instruction::I16,
             (Levels::Iq4 | Levels::Integer { bits: 8, .. } | Levels::Rotated, Self::Pairs) => {
                 Instruction::I16
@@ -56,11 +60,11 @@ impl ByteDot {
 #[derive(Clone, Copy, Debug)]
 pub struct CodedPanels {
     pub coding: Coding,
-    /// Of one panel, in columns.
+    /// The width of one panel, in columns.
     pub width: usize,
-    /// Of one column.
+    /// The number of groups in one column.
     pub groups: usize,
-    /// A power of two.
+    /// The number of memory streams, which is a power of two.
     pub streams: usize,
     pub stream_bytes: usize,
     pub byte_dot: ByteDot,
@@ -71,7 +75,7 @@ impl CodedPanels {
         self.byte_dot.instruction(self.coding.levels)
     }
 
-    /// What the kernel must add to the byte that it multiplies, to make it the level.
+    /// The level minus the stored byte that the kernel multiplies.
     pub fn lowest(&self) -> i8 {
         match (self.coding.levels, self.byte_dot) {
             (Levels::Iq4, ByteDot::Signed)
@@ -95,12 +99,12 @@ impl CodedPanels {
         }
     }
 
-    /// Of one group of a panel.
+    /// The bytes of one group of a panel.
     pub fn group_bytes(&self) -> usize {
         self.width * GROUP * self.coding.levels.bits() / 8
     }
 
-    /// Of one panel.
+    /// The bytes of one panel's scales, offsets and steps.
     pub fn scaling_bytes(&self) -> usize {
         self.width * self.coding.scaling_bytes(self.groups)
     }
@@ -112,7 +116,7 @@ impl CodedPanels {
         stream * self.stream_bytes + turn * self.group_bytes()
     }
 
-    /// Of one row of a tile.
+    /// The words in one row of a tile.
     pub fn row_words(&self) -> usize {
         self.groups.div_ceil(block_groups(self.coding.levels)) * self.block_words()
     }
@@ -121,13 +125,13 @@ impl CodedPanels {
         block_words(self.coding.levels, self.instruction())
     }
 
-    /// Where one column's share of a group lies.
-    fn places(&self, group: usize, column: usize) -> Places {
+    /// The offsets of one column's data within a group.
+    fn group_offsets(&self, group: usize, column: usize) -> GroupOffsets {
         let coding = self.coding;
         let (panel, lane) = (column / self.width, column % self.width);
         let span_start = coding.scaling_bytes(group / coding.span * coding.span);
         let scaling = |bytes| panel * self.scaling_bytes() + self.width * bytes;
-        Places {
+        GroupOffsets {
             index: panel * self.groups + group,
             lane,
             factors: scaling(span_start) + lane * coding.factor_bytes(),
@@ -135,14 +139,15 @@ impl CodedPanels {
         }
     }
 
-    /// Of an 8-bit code within its group.
+    /// The offset of an 8-bit code within its group.
     #[inline(always)]
-    fn byte_place(&self, k: usize, lane: usize) -> usize {
+    fn byte_offset(&self, k: usize, lane: usize) -> usize {
         let run = self.instruction().products();
         (k & !(run - 1)) * self.width + lane * run + (k & (run - 1))
     }
 
-    /// A looked-up code's pairs of `i16` are made from a word's even bytes and from its odd ones.
+    /// For table-lookup codes, the kernel builds pairs of `i16` from a word's even bytes and from
+    /// its odd bytes, so the middle two are swapped.
     fn arranged(&self, [a, b, c, d]: [u8; 4]) -> [u8; 4] {
         if self.instruction() == Instruction::I16 { [a, c, b, d] } else { [a, b, c, d] }
     }
@@ -157,16 +162,16 @@ impl CodedPanels {
         let (coding, width, levels) = (self.coding, self.width, self.stored_levels());
         assert_eq!(groups.len(), self.groups);
         let put = |base: *mut u8, at: usize, bytes: &[u8]| {
-            // SAFETY: each place is one of this column's.
+            // SAFETY: every offset belongs to this column.
             unsafe { base.add(at).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) }
         };
-        // Within a span, only the codes and the steps move on.
+        // Within a span, only the offsets of the codes and the steps advance.
         let in_spans = (0..).step_by(coding.span).zip(groups.chunks(coding.span));
         let placed = in_spans.flat_map(|(first, groups)| {
-            let start = self.places(first, column);
+            let start = self.group_offsets(first, column);
             groups.iter().enumerate().map(move |(within, group)| {
                 let steps = start.steps + within * width * coding.step_bytes();
-                (within, group, Places { index: start.index + within, steps, ..start })
+                (within, group, GroupOffsets { index: start.index + within, steps, ..start })
             })
         });
         for (within, group, at) in placed {
@@ -219,7 +224,7 @@ impl CodedPanels {
     /// The reverse of [`CodedPanels::write`], for one group.
     pub fn read(&self, codes: &[u8], scaling: &[u8], column: usize, index: usize) -> Group {
         let (coding, width, levels) = (self.coding, self.width, self.stored_levels());
-        let at = self.places(index, column);
+        let at = self.group_offsets(index, column);
         let codes = &codes[self.group_start(at.index)..];
         let word = |word: usize| {
             let plane = |(size, low): (usize, usize)| {
@@ -230,7 +235,7 @@ impl CodedPanels {
             self.arranged(levels.planes().map(plane).sum::<u32>().to_le_bytes())
         };
         let own = match levels.bits() {
-            8 => from_fn(|k| codes[self.byte_place(k, at.lane)]),
+            8 => from_fn(|k| codes[self.byte_offset(k, at.lane)]),
             _ => bytemuck::cast(from_fn::<_, GROUP_WORDS, _>(word)),
         };
         let factor = |which: usize| {
@@ -263,8 +268,8 @@ impl CodedPanels {
 }
 
 #[derive(Clone, Copy)]
-struct Places {
-    /// Of the whole panel's group, for [`CodedPanels::group_start`].
+struct GroupOffsets {
+    /// The group's index across all panels, for [`CodedPanels::group_start`].
     index: usize,
     lane: usize,
     factors: usize,

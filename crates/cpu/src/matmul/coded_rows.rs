@@ -1,7 +1,7 @@
-//! Rounds activations to the integers that quantised weights are multiplied by.
+//! Quantises activations to the integers that quantised weights are multiplied by.
 //!
-//! A row is cut into blocks, and each block gets a scale of its own, so nothing but the row itself
-//! decides the result. No multiplication is fused with an addition, so every CPU gives the same bits.
+//! A row is cut into blocks that each get their own scale, so the result depends only on the row
+//! itself. No fused multiply-add is used, so every CPU gives the same bits.
 
 #![allow(
     clippy::needless_range_loop,
@@ -22,7 +22,8 @@ use crate::simd::Simd;
 const ROTATED_BLOCK: usize = MOST_BLOCK_GROUPS * GROUP;
 const FEWEST_LANES: usize = 4;
 
-/// The CPU's int8: a matrix's rows, rotated and rounded just as activations are.
+/// Quantises a matrix to the CPU's int8 format. Its rows are rotated and rounded exactly as
+/// activations are.
 pub fn rotated(source: Tensor) -> Tensor {
     let (isa, columns, groups) = (kernels::supported()[0], source.columns, source.groups_per_row());
     let (coding, byte_dot) = (Coding::ROTATED, ByteDot::Signed);
@@ -32,7 +33,7 @@ pub fn rotated(source: Tensor) -> Tensor {
             (vec![0.0; rows.len() * columns], vec![0; panels.row_words()]);
         source.read(rows, &mut values)?;
         for (values, out) in values.chunks(columns).zip(out.chunks_mut(groups)) {
-            // SAFETY: `words` has the size of one row, whose blocks lie end to end.
+            // SAFETY: `words` has the size of one row with contiguous blocks.
             unsafe { isa.pack_coded(&panels, values, words.as_mut_ptr(), panels.block_words()) };
             for (block, out) in words.chunks(panels.block_words()).zip(out.chunks_mut(coding.span))
             {
@@ -41,7 +42,8 @@ pub fn rotated(source: Tensor) -> Tensor {
                 let scale = f16::from_f32(exact).to_f32();
                 for (&levels, out) in bytemuck::cast_slice(levels).iter().zip(out) {
                     *out = Group { levels, scale, ..Group::default() };
-                    // A subnormal `f16` has few digits, so the levels must make up for its rounding.
+                    // A subnormal `f16` scale is imprecise, so the levels are adjusted to
+                    // compensate.
                     if (scale - exact).abs() > exact / 1024.0 {
                         out.levels = levels.map(|it| (f32::from(it) * exact / scale).round() as i8);
                     }
@@ -52,14 +54,15 @@ pub fn rotated(source: Tensor) -> Tensor {
     })
 }
 
-/// Packs one row of activations. Its blocks go `stride` words apart from `to` on.
+/// Quantises and packs one row of activations. Its blocks are written `stride` words apart,
+/// starting at `to`.
 ///
 /// # Safety
 ///
 /// `S` must be supported. Those words must be valid, and no other thread may use them.
 #[inline(always)]
 pub unsafe fn pack_row<S: Simd>(panels: &CodedPanels, values: &[f32], to: *mut u32, stride: usize) {
-    // SAFETY: the caller's promise is this function's.
+    // SAFETY: the caller upholds this function's safety requirements.
     unsafe {
         match panels.coding.levels {
             Levels::Rotated => pack_blocks::<S, ROTATED_BLOCK>(panels, values, to, stride),
@@ -107,7 +110,7 @@ unsafe fn pack_blocks<S: Simd, const N: usize>(
             let largest = S::max_of_lanes(largest);
             let inverse = S::splat(if largest > 1e-20 { reach / largest } else { 0.0 }.to_bits());
 
-            // Levels are small whole numbers, so their sums are exact in any order.
+            // Levels are small integers, so their sums are exact in any order.
             let (rounder, mut sums) = (S::splat(ROUNDER.to_bits()), [S::splat(0); 2]);
             for at in 0..count {
                 let shifted = S::add(S::mul(vectors[at], inverse), rounder);
@@ -121,7 +124,7 @@ unsafe fn pack_blocks<S: Simd, const N: usize>(
                 true => [S::sum_of_lanes(sums[0]), S::sum_of_lanes(sums[1])],
                 false => [S::sum_of_lanes(S::add(sums[0], sums[1])), 0.0],
             };
-            // A value that is not finite makes a sum NaN, and with it the scale.
+            // A non-finite input makes a sum NaN, and the last term propagates that to the scale.
             let scale = largest * reach.recip() + 0.0 * (sums[0] + sums[1]);
             let mut trailer = [scale.to_bits(), 0, 0, 0];
             for half in 0..2 {
@@ -136,7 +139,7 @@ unsafe fn pack_blocks<S: Simd, const N: usize>(
     }
 }
 
-/// For a magnitude below 2^22. Unlike `as`, it takes no time to saturate.
+/// Converts a float of magnitude below 2^22 to an integer. It is faster than `as`, which saturates.
 #[inline(always)]
 fn whole_number(value: f32) -> i32 {
     (value + ROUNDER).to_bits().wrapping_sub(ROUNDER.to_bits()) as i32

@@ -1,8 +1,8 @@
-//! The multiplication kernel for quantised weights. It unpacks a group of a panel once, and then
-//! takes every row of the tile past it.
+//! The matmul kernel for quantised weights. It unpacks each group of a panel once, and multiplies
+//! every row of the tile by it.
 //!
-//! A block's products are whole numbers, which add up exactly, and each output takes the blocks in
-//! order of depth. So the number of rows in the tile cannot change a bit of it.
+//! A block's products are integers, whose sum is exact, and each output accumulates the blocks in
+//! order of depth. So the result is bit-identical for any number of rows in the tile.
 
 #![allow(
     clippy::needless_range_loop,
@@ -23,7 +23,7 @@ use super::matrix::STRIP;
 use super::prefetch::{Part, Prefetcher};
 use crate::simd::{Both, Simd};
 
-/// Enough to hide the unpacking, while the tile's sums stay in the first-level cache.
+/// This is enough rows to amortise the unpacking, while the tile's sums still fit in the L1 cache.
 pub const TILE_ROWS: usize = 48;
 const SCALING_AHEAD: usize = 1024;
 
@@ -31,19 +31,19 @@ const SCALING_AHEAD: usize = 1024;
 pub struct CodedProduct<'a> {
     pub panels: &'a CodedPanels,
     pub rows: usize,
-    /// Its rows take turns block by block.
+    /// The packed activations. The rows are interleaved block by block.
     pub tile: *const u32,
-    /// The starts of the matrix's two parts.
+    /// The starts of the matrix's codes, and of its scales, offsets and steps.
     pub codes: *const u8,
     pub scaling: *const u8,
-    /// Counted through all the matrix's blocks.
+    /// The strips are numbered across all the matrix's blocks.
     pub strips: Range<usize>,
     /// `rows` rows of [`STRIP`] for each strip.
     pub out: *mut f32,
     pub ahead: Part<'a>,
 }
 
-/// Beside the numbers of bits, these are the kinds of codes that have a loop of their own.
+/// A kernel's `KIND` is the bit width of plain integer codes, or one of these values.
 const IQ4: usize = 0;
 const FP8: usize = 1;
 const FP4: usize = 7;
@@ -65,7 +65,7 @@ pub unsafe fn multiply<S: Simd>(product: &CodedProduct) {
     macro_rules! among {
         ($(($kind:tt, $halves:literal, $offsets:literal))*) => {
             match (kind, steps == Steps::OfHalves, offsets != Offsets::Zero) {
-                // SAFETY: the caller's promise is this function's.
+                // SAFETY: the caller upholds this function's safety requirements.
                 $(($kind, $halves, $offsets) => unsafe {
                     Kernel::<S, $kind, $halves, $offsets>::enter(product)
                 },)*
@@ -103,11 +103,12 @@ macro_rules! unrolled {
 /// One word of codes, as the one, two or four operands that the instruction needs for it.
 type Operands<S> = [Both<S>; 4];
 
-/// Where a compiler keeps what its registers cannot, vectors lie across cache lines.
+/// Unpacked operands are stored here explicitly, because the compiler's own spills are not aligned
+/// to cache lines.
 #[repr(align(64))]
 struct Unpacked<S: Simd>([Operands<S>; GROUP_WORDS]);
 
-/// What stays the same for every row, in a block or in half of one.
+/// The weights for one block or half block, which are the same for every row.
 struct Weights<'a, S: Simd> {
     /// The start of each of the block's `groups`.
     codes: [*const u8; MOST_BLOCK_GROUPS],
@@ -141,14 +142,16 @@ impl<S: Simd, const KIND: usize, const HALVES: bool, const OFFSETS: bool>
     const ROW_WORDS: usize = block_words(Self::LEVELS, Self::INSTRUCTION);
     /// Whether the codes are integers of 8 bits, which need no unpacking.
     const BYTES: bool = KIND == 8 || KIND == ROTATED;
-    /// Whether unpacked codes stay in registers. Only the sets with the tallest tiles of floats have 32.
+    /// Whether unpacked codes stay in registers. That needs 32 registers, which the instruction
+    /// sets with 12-row float tiles have.
     const FITS_REGISTERS: bool = S::TILE_ROWS == 12 && Self::OPERANDS == 1 && !Self::BYTES;
     /// Whether products are first added up in `i16`.
     const IN_PAIRS: bool =
         matches!((S::BYTE_DOT, Self::INSTRUCTION), (ByteDot::Pairs, Instruction::I8));
     /// Whether codes are widened with their signs, so that their sums need no correction.
     const WIDENED: bool = Self::BYTES && Self::OPERANDS == 2;
-    /// The words whose products an `i16` can take: a word adds up to 2 x 127 times a code.
+    /// How many words can be accumulated in an `i16` without overflow. Each adds up to 2 x 127
+    /// times a code.
     const RUN: usize = match KIND {
         5 => 4,
         6 => 2,
@@ -157,7 +160,7 @@ impl<S: Simd, const KIND: usize, const HALVES: bool, const OFFSETS: bool>
 
     #[inline(always)]
     unsafe fn enter(product: &CodedProduct) {
-        // SAFETY: the caller's promise is this function's.
+        // SAFETY: the caller upholds this function's safety requirements.
         unsafe {
             if const { S::NATIVE } && product.rows == 1 {
                 S::enter(
@@ -183,12 +186,12 @@ impl<S: Simd, const KIND: usize, const HALVES: bool, const OFFSETS: bool>
         if const { KIND == ROTATED } {
             prefetcher.slow_down(Self::passes(rows));
         }
-        // A panel's sums lie side by side here, whatever the output's stride.
+        // A panel's sums are accumulated contiguously here, whatever the output's stride.
         let mut own = MaybeUninit::<Sums<S>>::uninit();
         let sums: *mut f32 = own.as_mut_ptr().cast();
         assert!(rows <= TILE_ROWS);
-        // SAFETY: the pointers move over the strips' groups and the tile's, and `out` is used for
-        // `rows` rows of the strips. The caller vouches for all three.
+        // SAFETY: the pointers stay within the strips' groups and the tile's, and `out` is used for
+        // `rows` rows of the strips. The caller guarantees that all three are valid.
         unsafe {
             let mut scaling = product.scaling.add(before * panels.scaling_bytes());
             let (zero, lowest) = (S::splat(0), S::splat(f32::from(panels.lowest()).to_bits()));
@@ -240,7 +243,7 @@ impl<S: Simd, const KIND: usize, const HALVES: bool, const OFFSETS: bool>
         }
     }
 
-    /// Takes a span's scales and offsets from `from`.
+    /// Loads a span's scales and offsets, and advances `from`.
     #[inline(always)]
     unsafe fn factors(coding: Coding, from: &mut *const u8) -> [Both<S>; 2] {
         // SAFETY: `from` is at the start of a span.
@@ -266,7 +269,7 @@ impl<S: Simd, const KIND: usize, const HALVES: bool, const OFFSETS: bool>
         }
     }
 
-    /// Multiplies them by the steps that it takes from `from`.
+    /// Multiplies `factors` by the next steps, and advances `from`.
     #[inline(always)]
     unsafe fn stepped(mut factors: [Both<S>; 2], from: &mut *const u8) -> [Both<S>; 2] {
         S::prefetch(from.wrapping_add(SCALING_AHEAD));
@@ -282,7 +285,7 @@ impl<S: Simd, const KIND: usize, const HALVES: bool, const OFFSETS: bool>
         factors
     }
 
-    /// `index` counts the words of the part.
+    /// Unpacks one operand. `index` is the word's index within the current part of the group.
     #[inline(always)]
     unsafe fn unpack(weights: &Weights<S>, group: usize, index: usize, operand: usize) -> Both<S> {
         let (codes, word) = (weights.codes[group], weights.part * Self::WORDS + index);
@@ -315,7 +318,7 @@ impl<S: Simd, const KIND: usize, const HALVES: bool, const OFFSETS: bool>
         }
     }
 
-    /// Puts one word's codes together from their planes.
+    /// Reassembles one word's codes from their bit planes.
     #[inline(always)]
     unsafe fn bytes(codes: *const u8, word: usize) -> S::Vector {
         let bits = Self::LEVELS.bits();
@@ -338,7 +341,7 @@ impl<S: Simd, const KIND: usize, const HALVES: bool, const OFFSETS: bool>
         }
     }
 
-    /// Unpacks the weights, and takes all the rows past them.
+    /// Unpacks the weights, and multiplies all the rows by them.
     #[inline(always)]
     unsafe fn pass(
         weights: &mut Weights<S>,
@@ -349,11 +352,12 @@ impl<S: Simd, const KIND: usize, const HALVES: bool, const OFFSETS: bool>
     ) {
         let mut unpacked = MaybeUninit::<Unpacked<S>>::uninit();
         let mut words: *mut Operands<S> = unpacked.as_mut_ptr().cast();
-        // Codes of 8 bits are as quick to load from where they are.
+        // 8-bit codes need no unpacking, so they are loaded directly from the panel.
         if const { !Self::BYTES } {
             unrolled!(word < Self::WORDS => {
                 for operand in 0..Self::OPERANDS {
-                    // SAFETY: the weights are a group's, and there is a place for each operand.
+                    // SAFETY: the weights are those of one group, and `unpacked` has room for each
+                    // operand.
                     unsafe { words.add(word).cast::<Both<S>>().add(operand).write(Self::unpack(weights, 0, word, operand)) };
                 }
             });
@@ -366,7 +370,8 @@ impl<S: Simd, const KIND: usize, const HALVES: bool, const OFFSETS: bool>
                 if const { Self::takes_at_once($rows) } {
                     while rows >= $rows {
                         if const { KIND == 8 } {
-                            // Or the compiler loads all the operands first, and has to put them away.
+                            // Without this, the compiler loads all the operands first and has to
+                            // spill them.
                             weights.codes[0] = std::hint::black_box(weights.codes[0]);
                         }
                         // SAFETY: the tile and the sums have this many rows left.
@@ -383,8 +388,8 @@ impl<S: Simd, const KIND: usize, const HALVES: bool, const OFFSETS: bool>
         at_once!(6 4 3 2 1);
     }
 
-    /// Whether there is a loop for so many rows. More rows share each load of an operand, but sums
-    /// in `i16` take twice the registers, and operands that stay in registers take sixteen.
+    /// Whether a loop is generated for this many rows. More rows share each operand load, but `i16`
+    /// sums need twice the registers, and operands that stay in registers need sixteen.
     const fn takes_at_once(rows: usize) -> bool {
         match (S::NATIVE, Self::IN_PAIRS, Self::FITS_REGISTERS) {
             (false, ..) => rows == 1,

@@ -13,9 +13,9 @@ use crate::layers::math;
 use crate::runtime::memory::Shared;
 use crate::simd::{Simd, prefetch_to_write};
 
-/// The most rows times strips that are finished at once.
+/// The most (row, strip) pairs that the epilogue handles at once.
 pub const MOST_SUMS: usize = 2 * TILE_ROWS;
-/// A gated strip's outputs.
+/// The number of outputs of a gated strip.
 const HALF: usize = STRIP / 2;
 
 pub struct Epilogue<'a> {
@@ -23,7 +23,7 @@ pub struct Epilogue<'a> {
     pub block: usize,
     pub strips: Range<usize>,
     pub out: &'a Shared<'a, f32>,
-    /// Where the first row's output 0 belongs.
+    /// The offset in `out` of the first row's output 0.
     pub out_start: usize,
     pub out_stride: usize,
     pub add: bool,
@@ -38,8 +38,8 @@ impl Epilogue<'_> {
         (first, self.matrix.outputs.min(self.strips.end * width) - first)
     }
 
-    /// Called before the product. Otherwise the stores to the output, which miss the cache, would
-    /// hold up the next product's stores.
+    /// Call this before the product. Otherwise the stores to the output miss the cache, and stall
+    /// the next product's stores.
     #[inline(always)]
     pub fn prefetch_outputs(&self, rows: usize) {
         let (first, count) = self.outputs();
@@ -55,7 +55,7 @@ impl Epilogue<'_> {
     /// # Safety
     ///
     /// `S` must be supported, and nothing else may be using these strips' outputs in the rows that
-    /// `sums` are for. Each row has the sums of all the strips in turn.
+    /// `sums` covers. Each row of `sums` has all the strips in order.
     #[inline(always)]
     pub unsafe fn run<S: Simd>(&self, sums: &mut [[f32; STRIP]]) {
         if let Some(bias) = &self.matrix.bias {
@@ -71,10 +71,11 @@ impl Epilogue<'_> {
             if let Some(activation) = self.matrix.activation {
                 math::activate::<S>(activation, sums.as_flattened_mut());
             }
-            // SAFETY: the caller's promise is this function's.
+            // SAFETY: the caller upholds this function's safety requirements.
             return unsafe { self.write::<S, STRIP>(sums) };
         }
-        // The gates are moved side by side, where one plain loop activates them all.
+        // Gather the gates contiguously, so that one simple loop applies the activation to all of
+        // them.
         let mut halves = [[MaybeUninit::<[f32; HALF]>::uninit(); MOST_SUMS]; 2];
         for (row, sums) in sums.iter().enumerate() {
             for half in 0..2 {
@@ -87,7 +88,7 @@ impl Epilogue<'_> {
                 };
             }
         }
-        // SAFETY: so many rows of each were just written.
+        // SAFETY: this many rows of each were just written.
         let [gates, ups] = halves.each_mut().map(|half| unsafe {
             std::slice::from_raw_parts_mut(half.as_mut_ptr().cast::<f32>(), sums.len() * HALF)
         });
@@ -101,7 +102,7 @@ impl Epilogue<'_> {
         for (gate, up) in gates.iter_mut().zip(ups) {
             *gate *= *up;
         }
-        // SAFETY: the caller's promise is this function's.
+        // SAFETY: the caller upholds this function's safety requirements.
         unsafe { self.write::<S, HALF>(gates.as_chunks().0) };
     }
 
@@ -113,7 +114,8 @@ impl Epilogue<'_> {
         let (first, count) = self.outputs();
         for (row, strips) in sums.chunks(self.strips.len()).enumerate() {
             let start = self.out_start + row * self.out_stride + first;
-            // SAFETY: the part is these strips' outputs in the row, which the caller has to itself.
+            // SAFETY: the part is these strips' outputs in the row, and the caller has exclusive
+            // access to it.
             let (whole, rest) = unsafe { self.out.part(start, count) }.as_chunks_mut::<N>();
             for (out, values) in whole.iter_mut().zip(strips) {
                 // SAFETY: both have `N` values.
@@ -131,7 +133,8 @@ impl Epilogue<'_> {
     }
 }
 
-/// This and [`copy`] name their vectors. Given a plain loop, the compiler vectorises across rows.
+/// This and [`copy`] use explicit vectors, because the compiler would vectorise a plain loop across
+/// rows.
 #[inline(always)]
 unsafe fn add<S: Simd, const N: usize>(to: *mut f32, from: *const f32) {
     for at in (0..N).step_by(S::LANES) {
@@ -150,7 +153,7 @@ unsafe fn copy<S: Simd, const N: usize>(to: *mut f32, from: *const f32) {
     }
 }
 
-/// The last strip's outputs, where they are fewer than the others'.
+/// Writes the last strip's outputs when that strip is not full.
 #[cold]
 fn write_part(out: &mut [f32], values: &[f32], add: bool) {
     if add { math::add(out, values) } else { out.copy_from_slice(&values[..out.len()]) }

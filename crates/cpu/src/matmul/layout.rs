@@ -1,19 +1,20 @@
-//! How the two operands of a product of floats lie in memory.
+//! The memory layout of the two operands of a float product. The depth is the reduction (K)
+//! dimension.
 //!
-//! The *panel* side (weights, cached keys, cached values) is two vectors wide and runs down the
-//! depth. The *tile* side (activations) is a few rows. Both are cut along the depth into blocks of
-//! eight words, and a tile's rows take turns block by block. A word is one `f32`, or two
-//! neighbours in depth where the format multiplies pairs.
+//! A *panel* (of weights, cached keys or cached values) is two vectors of columns wide and spans
+//! the whole depth. A *tile* is a few rows of activations. Both are cut along the depth into blocks
+//! of eight words, and a tile's rows are interleaved block by block. A word is one `f32`, or two
+//! consecutive depths in formats that multiply pairs.
 
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
 pub const BLOCK_WORDS: usize = 8;
-/// Weights lie in one stream, or in this many that a core reads side by side. Each word of a block
-/// of floats then has its own stream.
+/// Weights are stored as one sequential memory stream, or as this many that a core reads in
+/// parallel. In the second case each word of a block of floats goes to a different stream.
 pub const MOST_STREAMS: usize = BLOCK_WORDS;
 
-/// The numbers that one instruction multiplies, and that activations are therefore rounded to.
+/// The operand type of the multiply instruction, which activations are therefore rounded to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Instruction {
     F32,
@@ -23,7 +24,7 @@ pub enum Instruction {
 }
 
 impl Instruction {
-    /// In each word.
+    /// The number of products in each 32-bit word.
     pub const fn products(self) -> usize {
         match self {
             Self::F32 => 1,
@@ -45,9 +46,9 @@ impl Instruction {
 pub enum PanelFormat {
     F32,
     F16,
-    /// Widened in registers and multiplied by `f32` activations.
+    /// Stored as `bf16`, converted to `f32` in registers, and multiplied by `f32` activations.
     Bf16,
-    /// Multiplied in pairs by activations rounded to `bf16`.
+    /// Stored as `bf16`, and multiplied in pairs by activations rounded to `bf16`.
     Bf16Pairs,
 }
 
@@ -69,12 +70,12 @@ impl PanelFormat {
         depth.next_multiple_of(BLOCK_WORDS * self.values_per_word())
     }
 
-    /// Of one row of a tile.
+    /// The words in one row of a tile.
     pub const fn row_words(self, depth: usize) -> usize {
         self.padded(depth) / self.values_per_word()
     }
 
-    /// Of one word of depth across `columns` columns.
+    /// The bytes of one word of depth across `columns` columns.
     pub const fn word_bytes(self, columns: usize) -> usize {
         columns * self.values_per_word() * self.bits() / 8
     }
@@ -83,7 +84,7 @@ impl PanelFormat {
         self.padded(depth) / (BLOCK_WORDS * self.values_per_word())
     }
 
-    /// Of the panels of `columns` columns.
+    /// The bytes of the panels for `columns` columns.
     pub const fn bytes(self, depth: usize, columns: usize) -> usize {
         self.blocks(depth) * BLOCK_WORDS * self.word_bytes(columns)
     }
@@ -101,7 +102,7 @@ pub struct Strides {
 #[derive(Clone, Copy, Debug)]
 pub struct Panels {
     pub format: PanelFormat,
-    /// Of one panel, in columns. A power of two.
+    /// The width of one panel in columns, which is a power of two.
     pub width: usize,
     pub depth: usize,
     pub strides: Strides,
@@ -155,18 +156,18 @@ impl Panels {
     /// `base` must point to panels that hold these elements, and no other thread may use them.
     pub unsafe fn write_column(&self, base: *mut u8, column: usize, k: usize, values: &[f32]) {
         let start = self.column_offset(column) + self.depth_offset(k);
-        // SAFETY: the caller vouches for these elements.
+        // SAFETY: the caller guarantees exclusive access to these elements.
         unsafe { self.scatter(base, values, |panels, k| start + panels.depth_offset(k)) }
     }
 
-    /// The same across the columns, at depth `k`.
+    /// Writes `values` across the columns at depth `k`.
     ///
     /// # Safety
     ///
     /// As for [`Panels::write_column`].
     pub unsafe fn write_row(&self, base: *mut u8, k: usize, values: &[f32]) {
         let start = self.depth_offset(k);
-        // SAFETY: the caller vouches for these elements.
+        // SAFETY: the caller guarantees exclusive access to these elements.
         unsafe { self.scatter(base, values, |panels, column| start + panels.column_offset(column)) }
     }
 
@@ -177,14 +178,14 @@ impl Panels {
         values: &[f32],
         offset: impl Fn(&Self, usize) -> usize,
     ) {
-        // One loop for each format, in which the offsets' `match` folds away. Values are narrowed
-        // a vector at a time, and only stored one by one.
+        // Generate one loop for each format, so that the `match` in the offsets is folded away.
+        // Values are converted a vector at a time, and only stored individually.
         macro_rules! each {
             ($format:ident, $narrow:expr) => {{
                 let panels = Self { format: PanelFormat::$format, ..*self };
                 let put = |index: usize, value| {
                     let at = offset(&panels, index) / 8;
-                    // SAFETY: the caller vouches for the element at this offset.
+                    // SAFETY: the caller guarantees exclusive access to this element.
                     unsafe { std::ptr::write_unaligned(base.add(at).cast(), value) }
                 };
                 let (runs, rest) = values.as_chunks::<RUN>();

@@ -13,8 +13,9 @@ use crate::runtime::kernels::Isa;
 use crate::runtime::memory::Region;
 use crate::runtime::thread_pool::share_of;
 
-/// The columns that a task takes: a whole number of panels on every instruction set.
-/// In a gated matrix, the first half of a strip is gates and the second their partners.
+/// A strip is the columns that one task handles, which is a whole number of panels on every
+/// instruction set. In a gated matrix, the first half of a strip is gate columns and the second
+/// half is the matching up columns.
 pub const STRIP: usize = 32;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -42,7 +43,7 @@ impl Format {
         }
     }
 
-    /// Of a strip's panels, and of its scales, offsets and steps.
+    /// The bytes of a strip's panels, and the bytes of its scales, offsets and steps.
     pub fn strip_bytes(self, depth: usize) -> (usize, usize) {
         let groups = depth.div_ceil(GROUP);
         match self {
@@ -63,20 +64,20 @@ pub struct Matrix {
     pub layout: Layout,
     pub depth: usize,
     pub blocks: usize,
-    /// Of one block.
+    /// The number of outputs of one block.
     pub outputs: usize,
     pub strips: Strips,
     pub gated: bool,
     pub activation: Option<Activation>,
-    /// In the strips' order.
+    /// The bias, reordered to match the strips.
     pub bias: Option<Vec<f32>>,
     pub memory: Arc<Memory>,
     pub pattern: ReadPattern,
-    /// From the start of one stream to the start of the next.
+    /// The distance from the start of one stream to the start of the next.
     pub stream_bytes: usize,
-    /// Its bytes in `memory.scaling`.
+    /// The matrix's byte range in `memory.scaling`.
     pub scaling: Range<usize>,
-    /// The matrix loaded next, which as a rule runs next.
+    /// The matrix that was loaded next, which usually runs next and so is prefetched.
     pub successor: Arc<OnceLock<Strips>>,
 }
 
@@ -86,56 +87,58 @@ pub struct Memory {
     pub scaling: Region,
 }
 
-/// How weights lie in memory and are prefetched. [`super::tuning`] chooses it.
+/// How weights are laid out in memory and prefetched. [`super::tuning`] chooses it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ReadPattern {
     /// 1 or [`MOST_STREAMS`](super::layout::MOST_STREAMS).
     pub streams: usize,
     /// The prefetch distance in each stream, in bytes: for one or two rows, and for more.
-    pub leads: [usize; 2],
+    pub distances: [usize; 2],
 }
 
 impl Default for ReadPattern {
     fn default() -> Self {
-        Self { streams: 1, leads: [4096; 2] }
+        Self { streams: 1, distances: [4096; 2] }
     }
 }
 
-/// Where a matrix lies in its first stream.
+/// The location of a matrix's strips in the first stream.
 #[derive(Clone, Copy)]
 pub struct Strips {
     pub start: usize,
     pub stride: usize,
-    /// In one block.
+    /// The number of strips in one block.
     pub count: usize,
 }
 
 impl Matrix {
-    /// The operations and bytes that it takes to put `rows` rows, in all, through `blocks` blocks.
+    /// The operations and weight bytes needed to multiply a total of `rows` rows by `blocks`
+    /// blocks.
     pub fn cost(&self, rows: usize, blocks: usize) -> (usize, usize) {
         let columns = self.outputs * if self.gated { 2 } else { 1 };
         let bytes = self.strips.count * self.strip_bytes() + self.scaling.len() / self.blocks;
         (2 * rows * self.depth * columns, blocks * bytes)
     }
 
-    /// Counts strips through all blocks.
+    /// The strip's index across all blocks.
     pub fn index_of(&self, block: usize, strip: usize) -> usize {
         assert!(block < self.blocks && strip < self.strips.count);
         block * self.strips.count + strip
     }
 
-    /// Where a strip starts in each stream. A strip of codes starts there within a group's bytes.
+    /// The offset of a strip in each stream. For a quantised strip it is accurate to within one
+    /// group's bytes.
     pub fn start_of(&self, block: usize, strip: usize) -> usize {
         self.strips.start + self.index_of(block, strip) * self.strips.stride
     }
 
-    /// Of a matrix of floats.
+    /// The address of a strip of a float matrix.
     pub fn strip_at(&self, block: usize, strip: usize) -> *mut u8 {
         let start = self.start_of(block, strip);
         self.memory.panels.pointer(start..start + self.strips.stride)
     }
 
-    /// The starts of a quantised matrix's two parts.
+    /// The starts of a quantised matrix's codes, and of its scales, offsets and steps.
     pub fn codes_and_scaling(&self) -> (*mut u8, *mut u8) {
         (self.strip_at(0, 0), self.memory.scaling.pointer(self.scaling.clone()))
     }
@@ -146,12 +149,13 @@ impl Matrix {
         next.start + share_of(next.count, thread, threads).start * next.stride
     }
 
-    /// Of its panels, in all the streams.
+    /// The bytes of one strip's panels, summed over all streams.
     pub fn strip_bytes(&self) -> usize {
         self.pattern.streams * self.strips.stride
     }
 
-    /// What to fetch while `tiling` passes `strips`, if the strip that starts at `next` comes after them.
+    /// The memory to prefetch while `tiling` is multiplied by `strips`. `next` is the offset of the
+    /// strip that will be read afterwards.
     pub fn ahead(
         &self,
         block: usize,
@@ -159,21 +163,22 @@ impl Matrix {
         next: usize,
         tiling: Partition,
     ) -> Ahead {
-        let lead = self.pattern.leads[usize::from(tiling.rows(0).len() > 2)];
+        let distance = self.pattern.distances[usize::from(tiling.rows(0).len() > 2)];
         let (start, len) = (self.start_of(block, strips.start), strips.len() * self.strips.stride);
         let base = self.memory.panels.pointer(0..0).addr();
         let streams = |from| match self.pattern.streams {
             1 => Ahead::sequential(base + from, len),
             _ => Ahead::strided(base + from, self.stream_bytes, len),
         };
-        if tiling.count > 1 || len <= lead {
+        if tiling.count > 1 || len <= distance {
             return streams(next);
         }
-        streams(start + lead)
-            .with(Jump { at: len - lead, by: next as isize - (start + len) as isize })
+        streams(start + distance)
+            .with(Jump { at: len - distance, by: next as isize - (start + len) as isize })
     }
 
-    /// Adds one row of the original matrix to `sums`: an embedding needs no copy of its own.
+    /// Adds one row of the original matrix to `sums`, so that a tied embedding needs no separate
+    /// copy.
     pub fn add_row(&self, row: usize, sums: &mut [f32]) {
         let (start, bytes) = (self.start_of(0, row / STRIP), self.memory.panels.as_slice());
         match &self.layout {

@@ -1,4 +1,5 @@
-//! A linear layer across the pool: pack the rows into tiles, then stream the weights past them.
+//! Runs a linear layer on the thread pool. It packs the input rows into tiles, and then streams the
+//! weights through the kernel.
 
 pub mod arena;
 pub mod coded_layout;
@@ -22,22 +23,23 @@ use crate::runtime::kernels::Isa;
 use crate::runtime::memory::{Aligned, Buffer, Shared};
 use crate::runtime::thread_pool::{PerThread, ThreadPool, share_of};
 
-/// A task multiplies a band of tiles by one strip. The band should stay in the core's own cache from
-/// strip to strip, and be long enough to hide the reading of the strip.
+/// A task multiplies a band of tiles by one strip. The band should stay in the core's private cache
+/// from strip to strip, and be long enough to amortise reading the strip.
 const BAND_BYTES: usize = 600 << 10;
 const BAND_TILES: (usize, usize) = (4, 8);
-/// The tiles that meet quantised weights are tall, and so are packed by parts.
+/// Tiles for quantised weights have many rows, so a band has fewer of them and each is packed in
+/// parts.
 const CODED_BAND_TILES: (usize, usize) = (1, 4);
 const CODED_PACKING_ROWS: usize = 4;
-/// A lone tile takes several strips in one go, up to so many bytes, since a core that stops asking
-/// for memory between strips cannot catch up.
+/// With a single tile, one call handles several strips, up to this many bytes. Memory bandwidth
+/// that a core leaves unused between strips cannot be recovered.
 const RUN_BYTES: usize = 512 << 10;
 
 pub struct Source<'a> {
     pub buffer: &'a Buffer,
     pub column: usize,
     pub norm: Option<&'a Norm>,
-    /// Which of the buffer's rows each input is, unless they are its first rows.
+    /// The buffer row of each input row. `None` means the buffer's first rows.
     pub rows: Option<&'a [usize]>,
 }
 
@@ -118,7 +120,7 @@ impl Matmul {
                 let tile = tiles[rows.start * row_words..rows.end * row_words].as_ptr();
                 let ahead = ahead.part(index, band.len());
                 let out_start = rows.start * out_stride + target.column;
-                let finish = Epilogue {
+                let epilogue = Epilogue {
                     matrix,
                     block,
                     strips: strips.clone(),
@@ -127,7 +129,7 @@ impl Matmul {
                     out_stride,
                     add: target.add,
                 };
-                finish.prefetch_outputs(rows.len());
+                epilogue.prefetch_outputs(rows.len());
                 match &matrix.layout {
                     Layout::Floats(panels) => {
                         let product = Product {
@@ -163,9 +165,9 @@ impl Matmul {
                         unsafe { isa.multiply_coded(&product) };
                     }
                 }
-                // SAFETY: each tile meets each strip in one task only, and a row's outputs were
-                // checked to end before the next row.
-                unsafe { isa.finish(&finish, sums.as_chunks_mut().0) };
+                // SAFETY: each pair of a tile and a strip belongs to one task only, and a row's
+                // outputs were checked to end before the next row.
+                unsafe { isa.epilogue(&epilogue, sums.as_chunks_mut().0) };
             }
         });
     }
@@ -202,7 +204,8 @@ impl Matmul {
                 }
                 match &matrix.layout {
                     Layout::Floats(panels) => {
-                        // SAFETY: such a tile is one part, and tiles have no row in common.
+                        // SAFETY: a float tile is packed by a single task, and tiles have no row in
+                        // common.
                         let tile = unsafe { tiles.part(start, rows.len() * row_words) };
                         isa.pack_row(panels.format, values, tile, index, rows.len());
                     }

@@ -1,4 +1,4 @@
-//! While a product runs, it fetches memory that a later one will read.
+//! Software prefetching: while a product runs, it prefetches the memory that a later one will read.
 
 use super::layout::MOST_STREAMS;
 use crate::simd::Simd;
@@ -6,19 +6,19 @@ use crate::simd::Simd;
 pub const CACHE_LINE: usize = 64;
 pub const RUNS: usize = MOST_STREAMS / 2;
 
-/// Memory that will be read soon: [`RUNS`] runs, each in two halves. It is never dereferenced, so
-/// any address will do.
+/// The memory to prefetch, as [`RUNS`] runs of two halves each. It is never dereferenced, so any
+/// address is safe.
 #[derive(Clone, Copy)]
 pub struct Ahead {
     runs: [usize; RUNS],
     between_halves: usize,
     half_bytes: usize,
-    /// In all.
+    /// The total number of cache lines.
     lines: usize,
     jump: Jump,
 }
 
-/// `at` bytes into each half, it goes on `by` bytes further along.
+/// After `at` bytes of each half, prefetching skips ahead by `by` bytes.
 #[derive(Clone, Copy)]
 pub struct Jump {
     pub at: usize,
@@ -42,7 +42,8 @@ impl Ahead {
         Self { runs, between_halves: stride, half_bytes: bytes, lines, jump: Jump::NONE }
     }
 
-    /// One piece, which is fetched in order: the runs and their halves are neighbouring lines.
+    /// One contiguous range that is prefetched in order. The runs and their halves are adjacent
+    /// cache lines.
     pub fn sequential(start: usize, bytes: usize) -> Self {
         let runs = std::array::from_fn(|run| start + run * CACHE_LINE);
         Self {
@@ -58,7 +59,7 @@ impl Ahead {
         Self { jump, ..self }
     }
 
-    /// The share of one of `count` products that fetch it between them.
+    /// The part that product `index` prefetches, when `count` products share the work.
     pub fn part(&self, index: usize, count: usize) -> Part<'_> {
         Part { whole: self, index, count }
     }
@@ -71,12 +72,13 @@ pub struct Part<'a> {
     count: usize,
 }
 
-/// Covers a [`Part`] in so many rounds. In a round it asks at each place `passes` times.
+/// Prefetches a [`Part`] over a given number of rounds. Each round issues `passes` prefetches for
+/// each run.
 pub struct Prefetcher {
     places: [usize; RUNS],
     passes: usize,
     offset: usize,
-    /// From one pass to the next, in turn.
+    /// The two offset increments, which alternate from pass to pass.
     steps: [usize; 2],
     jump: Jump,
     /// For [`Prefetcher::tick`].

@@ -1,8 +1,8 @@
-//! The multiplication kernel for floats: a tile of rows times a run of panels. It serves the linear
-//! layers and both halves of attention.
+//! The matmul kernel for floats: a tile of rows times a run of panels. It serves the linear layers
+//! and both of attention's products.
 //!
-//! Each output is one lane of one accumulator, which takes the products in order of depth. So the
-//! number of rows in the tile cannot change a bit of it.
+//! Each output is one lane of one accumulator, which adds the products in order of depth. So the
+//! result is bit-identical for any number of rows in the tile.
 
 use super::layout::{BLOCK_WORDS, PanelFormat, Strides};
 use super::prefetch::{Part, Prefetcher};
@@ -19,7 +19,7 @@ pub struct Product<'a> {
     pub strides: Strides,
     pub out: *mut f32,
     pub out_stride: usize,
-    /// Go on from the sums in `out`.
+    /// Whether to add to the sums already in `out`.
     pub resume: bool,
     pub ahead: Part<'a>,
 }
@@ -34,7 +34,7 @@ pub unsafe fn multiply<S: Simd>(product: &Product) {
         };
         ($format:ident: $($rows:literal)*) => {
             match product.rows {
-                // SAFETY: the caller's promise is this function's.
+                // SAFETY: the caller upholds this function's safety requirements.
                 $($rows if const { $rows <= S::TILE_ROWS } => unsafe {
                     S::enter(#[inline(always)] || run::<S, $format, $rows>(product))
                 },)*
@@ -86,8 +86,8 @@ unsafe fn run<S: Simd, F: Fixed, const ROWS: usize>(product: &Product) {
     let prefetcher = Prefetcher::new(product.ahead, product.panel_count * blocks);
     let mut at = Cursor { tile, panel: panels, strides, prefetcher };
     for panel in 0..product.panel_count {
-        // SAFETY: the cursor moves over `depth` of the tile and of this panel, and `out` is used
-        // for `ROWS` rows of this panel's columns. The caller vouches for all three.
+        // SAFETY: the cursor stays within `depth` of the tile and of this panel, and `out` is used
+        // for `ROWS` rows of this panel's columns. The caller guarantees that all three are valid.
         unsafe {
             (at.tile, at.panel) = (tile, panels.add(panel * strides.panel));
             let first = product.out.add(panel * 2 * S::LANES);

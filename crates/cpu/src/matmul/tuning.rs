@@ -1,7 +1,8 @@
 //! Finds how this CPU reads weights fastest, by timing the real kernel as the model loads.
 //!
-//! CPUs disagree: a Zen 5 reads one sequential stream about 40% faster than eight, while Intel's
-//! cores and older Zens are faster on eight. The choice moves bytes and changes no result.
+//! CPUs differ: a Zen 5 reads one sequential stream about 40% faster than eight, while Intel's
+//! cores and older Zens are faster with eight. The choice affects only the memory layout, never a
+//! result.
 
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
@@ -18,13 +19,14 @@ use crate::runtime::memory::Buffer;
 use crate::runtime::thread_pool::ThreadPool;
 
 /// The numbers of streams, each with its prefetch distances in bytes.
-const CANDIDATES: [(usize, [usize; LEADS]); 2] =
+const CANDIDATES: [(usize, [usize; DISTANCES]); 2] =
     [(1, [2048, 4096, 8192, 16384]), (MOST_STREAMS, [384, 1024, 2048, 4608])];
-const LEADS: usize = 4;
-/// They stand for decoding one sequence, and for a small batch or a draft.
+const DISTANCES: usize = 4;
+/// These row counts represent decoding one sequence, and a small batch or a draft.
 const TRIAL_ROWS: [usize; 2] = [1, 8];
 const TRIAL_BYTES_PER_THREAD: usize = 3 << 20;
-/// Trials move on through this much of the weights' memory, so that no cache holds what they read.
+/// Trials cycle through this much of the weights' memory, so that their data is never already
+/// cached.
 const MOST_BYTES: usize = 512 << 20;
 const MOST_ROUNDS: usize = 15;
 /// No new round starts after this long.
@@ -40,7 +42,8 @@ pub fn fastest_pattern(
     pool: &mut ThreadPool,
     matmul: &mut Matmul,
 ) -> Result<ReadPattern> {
-    // A process measures once, since a reload's trials would compete with the model that is serving.
+    // Measure once per process, since the trials during a reload would compete with the model that
+    // is serving.
     type Key = (&'static str, Format, usize);
     static FOUND: Mutex<Vec<(Key, ReadPattern)>> = Mutex::new(Vec::new());
     let key = (isa.name(), format, pool.threads());
@@ -69,14 +72,15 @@ fn measure(
     let mut output = Buffer::new(TRIAL_ROWS[1], first.outputs)?;
     let mut matrices = [first, second];
 
-    // By layout, by number of rows and by distance.
-    let mut times: [[[Vec<Duration>; LEADS]; 2]; 2] = Default::default();
+    // The timings are indexed by layout, by number of rows and by prefetch distance.
+    let mut times: [[[Vec<Duration>; DISTANCES]; 2]; 2] = Default::default();
     let (started, mut block) = (Instant::now(), 0);
     for _ in (0..MOST_ROUNDS).take_while(|&round| round == 0 || started.elapsed() < TIME_LIMIT) {
-        for ((matrix, (_, leads)), times) in matrices.iter_mut().zip(CANDIDATES).zip(&mut times) {
+        for ((matrix, (_, distances)), times) in matrices.iter_mut().zip(CANDIDATES).zip(&mut times)
+        {
             for (rows, times) in TRIAL_ROWS.into_iter().zip(times) {
-                for (lead, times) in leads.into_iter().zip(times) {
-                    matrix.pattern.leads = [lead; 2];
+                for (distance, times) in distances.into_iter().zip(times) {
+                    matrix.pattern.distances = [distance; 2];
                     block = (block + 1) % matrix.blocks;
                     let source = Source::plain(&input);
                     let target = Target::plain(&mut output);
@@ -96,11 +100,11 @@ fn median(mut times: Vec<Duration>) -> Duration {
 }
 
 /// Each number of rows gets its own distance, but they must share a layout.
-fn best(times: [[[Duration; LEADS]; 2]; 2]) -> ReadPattern {
-    let patterns = CANDIDATES.into_iter().zip(times).map(|((streams, leads), times)| {
+fn best(times: [[[Duration; DISTANCES]; 2]; 2]) -> ReadPattern {
+    let patterns = CANDIDATES.into_iter().zip(times).map(|((streams, distances), times)| {
         let [few, more] =
-            times.map(|times| times.into_iter().zip(leads).min().expect("there are distances"));
-        (few.0 + more.0, ReadPattern { streams, leads: [few.1, more.1] })
+            times.map(|times| times.into_iter().zip(distances).min().expect("there are distances"));
+        (few.0 + more.0, ReadPattern { streams, distances: [few.1, more.1] })
     });
     patterns.min_by_key(|&(time, _)| time).expect("there are layouts").1
 }
@@ -111,16 +115,16 @@ mod tests {
 
     #[test]
     fn the_layout_with_the_best_pair_of_distances_wins() {
-        let choice = |times: [[[u64; LEADS]; 2]; 2]| {
+        let choice = |times: [[[u64; DISTANCES]; 2]; 2]| {
             best(times.map(|layout| layout.map(|rows| rows.map(Duration::from_micros))))
         };
         assert_eq!(
             choice([[[9, 5, 9, 9], [9, 9, 6, 9]], [[4, 9, 9, 9], [8, 9, 9, 9]]]),
-            ReadPattern { streams: 1, leads: [4096, 8192] }
+            ReadPattern { streams: 1, distances: [4096, 8192] }
         );
         assert_eq!(
             choice([[[9, 5, 9, 9], [9, 9, 8, 9]], [[9, 9, 9, 4], [8, 9, 9, 9]]]),
-            ReadPattern { streams: 8, leads: [4608, 384] }
+            ReadPattern { streams: 8, distances: [4608, 384] }
         );
     }
 }

@@ -12,7 +12,7 @@ use crate::matmul::arena::Footprint;
 use crate::matmul::layout::PanelFormat;
 use crate::matmul::matrix::Format;
 
-/// Some 90,000 tokens of a small model: the files that a team has open.
+/// This holds about 90,000 tokens of a small model, enough for the files that a team has open.
 const USUAL_CACHE_BYTES: usize = 2 << 30;
 
 /// A router is small, and rounding its inputs to `bf16` would change which experts run.
@@ -21,10 +21,10 @@ pub const ROUTER_FORMAT: PanelFormat = PanelFormat::F32;
 pub struct Budget {
     pub dtype: Dtype,
     pub floats: PanelFormat,
-    /// That of the most weights.
+    /// The format that most of the weights have.
     pub usual: Format,
     pub weights: Footprint,
-    /// Of one layer.
+    /// The layout of a page for one layer.
     pub page: PageLayout,
     pub state: Option<StateLayout>,
     pub units: Units,
@@ -92,7 +92,7 @@ impl Budget {
             "its weights, of {} MiB, fill its --memory-share; raise that, or use smaller models",
             mebibytes(budget.weights.bytes()),
         );
-        // States take as much again.
+        // Recurrent states take half of the cache, so the default size is doubled for them.
         let usual_bytes =
             whole_context.max(USUAL_CACHE_BYTES).saturating_mul(1 + usize::from(state.is_some()));
         let cache_bytes = settings.cache_bytes.unwrap_or(usual_bytes.min(own / 2));

@@ -1,4 +1,7 @@
 //! The kernels of one instruction set behind one object, so that nothing above them is generic.
+//!
+//! This file and the operations import each other on purpose. It instantiates their generic inner
+//! loops for each instruction set, and their outer loops call those through an [`Isa`].
 
 use std::marker::PhantomData;
 
@@ -20,7 +23,7 @@ use crate::matmul::{coded_rows, coded_tile, tile};
 use crate::simd::Simd;
 use crate::simd::portable::Portable;
 
-/// Only a supported instruction set has one.
+/// A handle to one instruction set's kernels. It exists only if the CPU supports that set.
 pub type Isa = &'static dyn Kernels;
 
 struct For<S>(PhantomData<S>);
@@ -29,7 +32,7 @@ fn if_supported<S: Simd>() -> Option<Isa> {
     S::is_supported().then_some(&For::<S>(PhantomData))
 }
 
-/// Those that this CPU can run, the fastest first.
+/// The instruction sets that this CPU supports, fastest first.
 pub fn supported() -> Vec<Isa> {
     let all = [
         #[cfg(target_arch = "x86_64")]
@@ -51,10 +54,11 @@ pub fn supported() -> Vec<Isa> {
     all.into_iter().flatten().collect()
 }
 
-/// Portable code with the tilings of AVX-512 with bf16, of AVX-512, of AVX-VNNI and of NEON. Every
-/// instruction set gives the same bits as one of these, so any machine can test them all.
+/// Portable emulations of AVX-512 with bf16, AVX-512, AVX-VNNI and NEON, with the same tiling and
+/// arithmetic. Every instruction set gives the same bits as one of these, so any machine can test
+/// them all.
 #[cfg(test)]
-pub fn twins() -> Vec<Isa> {
+pub fn emulations() -> Vec<Isa> {
     let all = [
         if_supported::<Portable<16, 12, true, { ByteDot::Unsigned as u8 }, true>>(),
         if_supported::<Portable<16, 12, false, { ByteDot::Pairs as u8 }, true>>(),
@@ -76,7 +80,7 @@ macro_rules! kernels {
             fn activation_rounding(&self) -> ActivationRounding;
             /// # Safety
             ///
-            /// The terms of [`coded_rows::pack_row`] must hold.
+            /// The requirements of [`coded_rows::pack_row`] must hold.
             unsafe fn pack_coded(&self, panels: &CodedPanels, values: &[f32], to: *mut u32, stride: usize);
             /// # Safety
             ///
@@ -88,8 +92,8 @@ macro_rules! kernels {
             unsafe fn multiply(&self, product: &Product);
             /// # Safety
             ///
-            /// The terms of [`Epilogue::run`] must hold.
-            unsafe fn finish(&self, finish: &Epilogue, sums: &mut [[f32; STRIP]]);
+            /// The requirements of [`Epilogue::run`] must hold.
+            unsafe fn epilogue(&self, epilogue: &Epilogue, sums: &mut [[f32; STRIP]]);
             $($(#[$doc])* fn $name(&self, $($argument: $type),*) $(-> $result)?;)*
         }
 
@@ -119,7 +123,7 @@ macro_rules! kernels {
             }
 
             unsafe fn pack_coded(&self, panels: &CodedPanels, values: &[f32], to: *mut u32, stride: usize) {
-                // SAFETY: `if_supported` made `self`, and the caller vouches for the pointer.
+                // SAFETY: `if_supported` made `self`, and the caller guarantees a valid pointer.
                 unsafe {
                     S::WithoutBf16::enter(#[inline(always)] move || {
                         coded_rows::pack_row::<S::WithoutBf16>(panels, values, to, stride)
@@ -128,18 +132,18 @@ macro_rules! kernels {
             }
 
             unsafe fn multiply_coded(&self, product: &CodedProduct) {
-                // SAFETY: `if_supported` made `self`, and the caller vouches for the rest.
+                // SAFETY: `if_supported` made `self`, and the caller guarantees the rest.
                 unsafe { coded_tile::multiply::<S::WithoutBf16>(product) }
             }
 
             unsafe fn multiply(&self, product: &Product) {
-                // SAFETY: `if_supported` made `self`, and the caller vouches for the pointers.
+                // SAFETY: `if_supported` made `self`, and the caller guarantees valid pointers.
                 unsafe { tile::multiply::<S>(product) }
             }
 
-            unsafe fn finish(&self, finish: &Epilogue, sums: &mut [[f32; STRIP]]) {
-                // SAFETY: `if_supported` made `self`, and the caller vouches for the outputs.
-                unsafe { S::enter(#[inline(always)] move || finish.run::<S>(sums)) }
+            unsafe fn epilogue(&self, epilogue: &Epilogue, sums: &mut [[f32; STRIP]]) {
+                // SAFETY: `if_supported` made `self`, and the caller owns the outputs.
+                unsafe { S::enter(#[inline(always)] move || epilogue.run::<S>(sums)) }
             }
 
             $(fn $name(&self, $($argument: $type),*) $(-> $result)? {

@@ -1,4 +1,4 @@
-//! Zeroed memory on huge pages, and views of it that threads write side by side.
+//! Zeroed memory on huge pages, and views through which threads write disjoint parts of it.
 
 use std::marker::PhantomData;
 use std::ops::{Deref, Range};
@@ -14,7 +14,7 @@ use crate::matmul::prefetch::CACHE_LINE;
 const SMALL_PAGE: usize = 4 << 10;
 const HUGE_PAGE: usize = 2 << 20;
 
-/// Becomes resident only as it is touched.
+/// An anonymous mapping, which becomes resident only as it is touched.
 pub struct Region {
     map: MmapRaw,
     start: usize,
@@ -45,8 +45,8 @@ impl Region {
         self.map.as_mut_ptr().wrapping_add(self.start + bytes.start)
     }
 
-    /// Writes a zero to each page of the first `bytes`. Until then they are all one page to the
-    /// system, and reading them would say nothing of the memory's speed.
+    /// Writes a zero to each page of the first `bytes`. Until then they all map to the OS's shared
+    /// zero page, and reading them would not measure memory bandwidth.
     ///
     /// # Safety
     ///
@@ -61,8 +61,8 @@ impl Region {
     }
 
     pub fn as_slice<T: Pod>(&self) -> &[T] {
-        // SAFETY: the bytes are mapped and initialised; whoever writes through `pointer` answers
-        // for no slice being alive meanwhile.
+        // SAFETY: the bytes are mapped and initialised. Code that writes through `pointer` must
+        // ensure that no slice is alive at the time.
         bytemuck::cast_slice(unsafe {
             std::slice::from_raw_parts(self.pointer(0..self.bytes), self.bytes)
         })
@@ -76,8 +76,8 @@ impl Region {
     }
 }
 
-/// A distance of at least `bytes` at which eight streams spread evenly over the sets of the first
-/// two caches, whose ways are 4 KiB and 64 KiB long.
+/// A stride of at least `bytes` that spreads eight streams evenly over the sets of the L1 and L2
+/// caches, whose ways are 4 KiB and 64 KiB long.
 pub fn stream_stride(bytes: usize) -> usize {
     bytes.next_multiple_of(64 << 10) + (64 << 10) / 8 + (4 << 10) / 8
 }
@@ -89,7 +89,7 @@ pub struct Shared<'a, T> {
     borrow: PhantomData<&'a mut [T]>,
 }
 
-// SAFETY: it only gives out `&mut [T]` for parts that its callers keep apart.
+// SAFETY: it only gives out `&mut [T]` for parts that its callers guarantee to be disjoint.
 unsafe impl<T: Send> Sync for Shared<'_, T> {}
 
 impl<'a, T> Shared<'a, T> {
@@ -97,7 +97,7 @@ impl<'a, T> Shared<'a, T> {
         Self { start: slice.as_mut_ptr(), len: slice.len(), borrow: PhantomData }
     }
 
-    /// The start of a part that several tasks write between each other's values.
+    /// A raw pointer to a range in which several tasks write interleaved values.
     pub fn pointer(&self, start: usize, len: usize) -> *mut T {
         assert!(start + len <= self.len);
         self.start.wrapping_add(start)
@@ -123,7 +123,8 @@ pub struct Buffer {
 
 impl Buffer {
     pub fn new(rows: usize, width: usize) -> Result<Self> {
-        // An odd number of cache lines, so that a column does not crowd into one cache set.
+        // Use an odd number of cache lines, so that a column's values do not all map to one cache
+        // set.
         let stride = (width.div_ceil(16) | 1) * 16;
         Ok(Self { region: Region::new(rows * stride * 4)?, width, stride })
     }
@@ -157,12 +158,12 @@ pub fn at_least<T: Default>(vector: &mut Vec<T>, len: usize) -> &mut [T] {
     &mut vector[..len]
 }
 
-/// Numbers that start on a cache line, so that no vector of them lies across two.
+/// A buffer aligned to a cache line, so that no vector load spans two lines.
 #[derive(Default)]
 pub struct Aligned<T>(Vec<T>);
 
 impl<T: Default> Aligned<T> {
-    /// Steps of a size seen before allocate nothing. What it holds is lost when it grows.
+    /// Allocates only when `len` is larger than any before. The contents are lost when it grows.
     pub fn at_least(&mut self, len: usize) -> &mut [T] {
         at_least(&mut self.0, len + CACHE_LINE / size_of::<T>());
         let start = self.0.as_ptr().align_offset(CACHE_LINE);

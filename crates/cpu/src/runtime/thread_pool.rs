@@ -1,10 +1,12 @@
-//! A persistent pool for the hundreds of short parallel loops in a step.
+//! A persistent work-stealing pool for the hundreds of short parallel loops in a step.
 //!
-//! Each thread starts with a contiguous share of the tasks, so that it reads one stream of
-//! weights, and then takes from the far end of the others'. A loop waits for its tasks, not for
-//! its threads, so it does without one that the system had put aside when it began.
+//! Each thread starts with a contiguous share of the tasks, so that it reads the weights
+//! sequentially, and then steals from the ends of the other shares. A loop waits for its tasks and
+//! not for its threads, so it is not delayed by a thread that the OS had descheduled when the loop
+//! began.
 //!
-//! Between two tasks it may pause for another model's turn, so no keystroke waits for a large step.
+//! Between two tasks the pool may pause for another model's turn, so that a keystroke does not wait
+//! for a large step.
 
 use std::any::Any;
 use std::ops::Range;
@@ -21,7 +23,8 @@ use wingbeat_device::DeviceShare;
 use wingbeat_system::os;
 use wingbeat_system::sync::lock;
 
-/// Longer than the gap between two steps; after it an idle thread sleeps.
+/// An idle thread spins for this long before it sleeps. It is longer than the gap between two
+/// steps.
 const SPIN: Duration = Duration::from_micros(300);
 
 const FEWEST_SHARED_VALUES: usize = 16_384;
@@ -76,12 +79,13 @@ impl ThreadPool {
         self.state.shares.len()
     }
 
-    /// Calls `body(thread, task)` once for each task. A task's panic goes on in the caller.
+    /// Calls `body(thread, task)` once for each task. A task's panic is resumed in the caller.
     pub fn run(&mut self, tasks: usize, body: &(dyn Fn(usize, usize) + Sync)) {
         self.run_in_runs(tasks, 1, &|thread, run| body(thread, run.start));
     }
 
-    /// The same for a light pass over so many `values`, which one thread does sooner if they are few.
+    /// Like [`ThreadPool::run`], for a cheap pass over `values` values. If they are few, the
+    /// calling thread runs all the tasks, which is faster.
     pub fn run_unless_small(
         &mut self,
         tasks: usize,
@@ -115,13 +119,14 @@ impl ThreadPool {
 
         // Nothing may unwind from here while a worker could still be using `body`.
         state.work(0, || {
-            if !state.survives(&|| self.pause_if_due()) {
+            if !state.catch_panic(&|| self.pause_if_due()) {
                 state.paused.store(false, Relaxed);
             }
             true
         });
         while !spin_until(|| state.unfinished.load(Acquire) == 0) {
-            // The last task's thread has likely lost its core; leaving ours idle lets it move here.
+            // The last task's thread has probably been descheduled. Sleeping frees this core for
+            // it.
             thread::sleep(Duration::from_micros(50));
         }
         if let Some(panic) = lock(&state.panic).take() {
@@ -170,18 +175,18 @@ impl State {
         }
     }
 
-    /// `goes_on` is asked before each run of tasks.
-    fn work(&self, thread: usize, goes_on: impl Fn() -> bool) {
+    /// Runs and steals tasks. `should_continue` is checked before each run of tasks.
+    fn work(&self, thread: usize, should_continue: impl Fn() -> bool) {
         let mut done = 0;
         for owner in (thread..self.shares.len()).chain(0..thread) {
-            while goes_on()
+            while should_continue()
                 && let Some(run) = self.claim(owner, owner == thread)
             {
                 // SAFETY: a claimed task counts as unfinished until the subtraction below, and
-                // `run` keeps the body alive until none is.
+                // `run` keeps the body alive until all tasks have finished.
                 let body = unsafe { *self.body.load(Relaxed) };
                 done += run.len();
-                self.survives(&|| body(thread, run.clone()));
+                self.catch_panic(&|| body(thread, run.clone()));
             }
         }
         if done > 0 {
@@ -189,10 +194,11 @@ impl State {
         }
     }
 
-    /// Calls `work`, and keeps its panic for the loop's caller. It must stay out of line: inlined
-    /// into the loop over tasks, Rust 1.95 generated a handler that took a counter for the exception.
+    /// Calls `work`, and saves any panic for the loop's caller. Returns whether it completed. It
+    /// must not be inlined: inside the task loop, Rust 1.95 generated a handler that mistook a
+    /// counter for the exception.
     #[inline(never)]
-    fn survives(&self, work: &dyn Fn()) -> bool {
+    fn catch_panic(&self, work: &dyn Fn()) -> bool {
         catch_unwind(AssertUnwindSafe(work))
             .map_err(|panic| *lock(&self.panic) = Some(panic))
             .is_ok()
@@ -218,7 +224,8 @@ impl State {
     }
 }
 
-/// It fits in one atomic word, so a thread that is late cannot mix up two loops' values.
+/// A thread's remaining tasks. It fits in one atomic word, so a late thread cannot mix values from
+/// two loops.
 struct Share {
     left: Range<usize>,
     /// The most tasks that the body takes at once.
@@ -239,12 +246,14 @@ impl Share {
     }
 }
 
-/// The tasks that a thread does in order, unless another takes some from the end.
+/// A thread's initial share of the tasks. It does them in order, unless others steal some from the
+/// end.
 pub fn share_of(tasks: usize, thread: usize, threads: usize) -> Range<usize> {
     (thread * tasks).div_ceil(threads)..((thread + 1) * tasks).div_ceil(threads)
 }
 
-/// Gives up after [`SPIN`]. Offers its core to other threads as it waits.
+/// Spins until `ready`, or returns false after [`SPIN`]. It periodically yields the core to other
+/// threads.
 fn spin_until(ready: impl Fn() -> bool) -> bool {
     let mut started = None;
     loop {

@@ -10,7 +10,7 @@ macro_rules! fold_lanes {
     }};
 }
 
-/// With `VNNI`: Intel's desktops and laptops from Alder Lake on.
+/// `VNNI` is available on Intel's desktops and laptops from Alder Lake on.
 pub struct Avx2<const VNNI: bool>;
 
 impl<const VNNI: bool> Simd for Avx2<VNNI> {
@@ -221,13 +221,14 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
     }
 }
 
-/// Of words whose high halves are zero.
+/// Packs words whose high halves are zero into 16-bit values.
 #[inline(always)]
 unsafe fn low_halves(words: __m256i) -> __m128i {
     _mm_packus_epi32(_mm256_castsi256_si128(words), _mm256_extracti128_si256::<1>(words))
 }
 
-/// Defines a function that is one instruction, which keeps its place as in `in_order`.
+/// Defines a function that is exactly one instruction, which the compiler cannot reorder (see
+/// `in_order`).
 macro_rules! instruction {
     ($name:ident, $code:literal) => {
         #[inline]
@@ -248,8 +249,9 @@ macro_rules! instruction {
 instruction!(pair_products, "vpmaddwd");
 instruction!(add_i32, "vpaddd");
 
-/// A shift by 16 bits. Intel shifts on the ports that multiply and shuffles on another, and the
-/// compiler would turn the shuffle's intrinsic back into a shift.
+/// Shifts left by 16 bits, using a shuffle. Intel runs shifts on the same ports as multiplies, but
+/// shuffles on another. It is assembly because the compiler would turn the intrinsic back into a
+/// shift.
 #[inline]
 #[target_feature(enable = "avx2")]
 unsafe fn raise_low_halves(words: __m256i) -> __m256i {

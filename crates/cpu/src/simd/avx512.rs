@@ -3,7 +3,8 @@ use std::arch::x86_64::{_mm512_castps_si512 as bits, _mm512_castsi512_ps as floa
 use super::avx2::Avx2;
 use super::{ByteDot, Simd};
 
-/// Skylake has neither. `VNNI` came with Cascade Lake, and `BF16` with Zen 4 and Sapphire Rapids.
+/// Skylake has neither feature. `VNNI` came with Cascade Lake, and `BF16` with Zen 4 and Sapphire
+/// Rapids.
 pub struct Avx512<const VNNI: bool, const BF16: bool>;
 
 impl<const VNNI: bool, const BF16: bool> Simd for Avx512<VNNI, BF16> {

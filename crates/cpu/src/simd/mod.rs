@@ -3,8 +3,8 @@
 // Each method is a few intrinsics whose only requirements are the ones that `Simd` states.
 #![allow(unsafe_op_in_unsafe_fn)]
 
-/// Adds to `$sum` with exactly these instructions, in their place in the source. Given intrinsics,
-/// the compiler splits, regroups and delays them until the sums no longer fit in registers.
+/// Adds to `$sum` with exactly these instructions, in source order. With intrinsics, the compiler
+/// splits, regroups and delays them until the sums no longer fit in registers.
 #[cfg(target_arch = "x86_64")]
 macro_rules! in_order {
     ($features:literal, $class:ident: $vector:ty, $sum:ident, $a:ident, $b:ident, $code:literal $(, $spare:ident)?) => {{
@@ -54,11 +54,13 @@ pub trait Simd: Sync + 'static {
     /// Whether [`Simd::dot_bf16`] is an instruction.
     const BF16_DOT: bool = false;
     const BYTE_DOT: ByteDot;
-    /// Whether the methods are instructions. Unrolling loops over anything else only slows the compiler.
+    /// Whether the methods are real instructions. Unrolling loops over emulated ones only slows
+    /// compilation.
     const NATIVE: bool = true;
 
     type Vector: Copy;
-    /// The same without [`Simd::BF16_DOT`], for kernels that two sets can share.
+    /// The same instruction set without [`Simd::BF16_DOT`], so that two sets can share a compiled
+    /// kernel.
     type WithoutBf16: Simd;
 
     fn is_supported() -> bool;
@@ -91,23 +93,23 @@ pub trait Simd: Sync + 'static {
     unsafe fn load_i8(from: *const u8) -> Self::Vector;
     /// `2 * LANES` signed bytes, as pairs of `i16`.
     unsafe fn load_i8_pairs(from: *const u8) -> Self::Vector;
-    /// `LANES` values of FP8, as `f32` and 256 times too small: their bits are taken for an `f16`'s.
+    /// Loads `LANES` FP8 values as `f32`, divided by 256 because their bits are converted as `f16`.
     unsafe fn load_fp8(from: *const u8) -> Self::Vector;
 
     unsafe fn and(a: Self::Vector, b: Self::Vector) -> Self::Vector;
     unsafe fn or(a: Self::Vector, b: Self::Vector) -> Self::Vector;
-    /// Both shifts move each 16 bits by themselves, and bring in zeros.
+    /// Both shifts act on each 16-bit element separately, and shift in zeros.
     unsafe fn shift_left(value: Self::Vector, bits: usize) -> Self::Vector;
     unsafe fn shift_right(value: Self::Vector, bits: usize) -> Self::Vector;
-    /// Replaces each byte, which is below 16, by its entry.
+    /// Replaces each byte, which must be below 16, by its entry in `table`.
     unsafe fn look_up(table: &[u8; 16], bytes: Self::Vector) -> Self::Vector;
 
-    /// The words of `a` and `b` in turn, starting with the first of `a`.
+    /// Interleaves the words of `a` and `b`, starting with the first of `a`.
     unsafe fn interleave(a: Self::Vector, b: Self::Vector) -> Both<Self>;
 
     unsafe fn add(a: Self::Vector, b: Self::Vector) -> Self::Vector;
     unsafe fn sub(a: Self::Vector, b: Self::Vector) -> Self::Vector;
-    /// Where one is NaN, it may give either.
+    /// If one operand is NaN, the result may be either operand.
     unsafe fn max(a: Self::Vector, b: Self::Vector) -> Self::Vector;
     unsafe fn max_of_lanes(value: Self::Vector) -> f32;
     /// Adds the upper half of the lanes to the lower half, until one is left.
@@ -118,13 +120,13 @@ pub trait Simd: Sync + 'static {
     unsafe fn zero_up_to(value: Self::Vector, x: Self::Vector, limit: Self::Vector)
     -> Self::Vector;
     unsafe fn mul(a: Self::Vector, b: Self::Vector) -> Self::Vector;
-    /// `a * b + c`, which the compiler may place where it likes.
+    /// `a * b + c`. Unlike [`Simd::dot_f32`], the compiler may reorder it.
     unsafe fn mul_add(a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
     /// `sum + a * b`.
     unsafe fn dot_f32(sum: Self::Vector, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     /// Adds both products of each pair of `i16` to an `i32`.
     unsafe fn dot_i16(sum: Self::Vector, a: Self::Vector, b: Self::Vector) -> Self::Vector;
-    /// [`Simd::dot_i16`] of `x` with each of two vectors, which starts the sums if there are none.
+    /// [`Simd::dot_i16`] of `x` with each of two vectors. With `None`, the sums start from zero.
     #[inline(always)]
     unsafe fn dot_i16_both(
         sums: Option<Both<Self>>,
@@ -136,7 +138,8 @@ pub trait Simd: Sync + 'static {
     }
     /// Adds the products of codes and signed bytes, as [`Simd::BYTE_DOT`] says.
     unsafe fn dot_bytes(sum: Self::Vector, codes: Self::Vector, x: Self::Vector) -> Self::Vector;
-    /// The sums, as `i16`, of each two such products. The codes are below 128.
+    /// Multiplies codes by signed bytes, and adds adjacent products into `i16`. The codes must be
+    /// below 128.
     unsafe fn byte_pairs(codes: Self::Vector, x: Self::Vector) -> Self::Vector;
     /// Adds both of each pair of `i16` to an `i32`.
     unsafe fn add_pairs(sum: Self::Vector, pairs: Self::Vector) -> Self::Vector;
@@ -146,7 +149,7 @@ pub trait Simd: Sync + 'static {
     }
     unsafe fn i32_to_f32(value: Self::Vector) -> Self::Vector;
 
-    /// Any address will do.
+    /// Any address is safe to prefetch.
     #[inline(always)]
     fn prefetch(_address: *const u8) {
         #[cfg(target_arch = "x86_64")]
@@ -157,11 +160,11 @@ pub trait Simd: Sync + 'static {
     }
 }
 
-/// Any address will do.
+/// Any address is safe to prefetch.
 #[inline(always)]
 pub fn prefetch_to_write(_address: *const u8) {
-    // SAFETY: neither instruction can fault or changes a register. An x86-64 CPU without
-    // `prefetchw` takes it for a no-op.
+    // SAFETY: neither instruction can fault or change a register. An x86-64 CPU without `prefetchw`
+    // treats it as a no-op.
     unsafe {
         #[cfg(target_arch = "x86_64")]
         std::arch::asm!("prefetchw [{}]", in(reg) _address, options(nostack, preserves_flags));

@@ -3,7 +3,7 @@ use std::arch::asm;
 
 use super::{ByteDot, Simd};
 
-/// With `DOT`: most cores since 2018.
+/// `DOT` (the dot-product extension) is available on most cores since 2018.
 pub struct Neon<const DOT: bool>;
 
 impl<const DOT: bool> Simd for Neon<DOT> {
@@ -212,7 +212,7 @@ unsafe fn load_four(from: *const u8) -> int16x4_t {
     vget_low_s16(vmovl_s8(vcreate_s8(from.cast::<u32>().read_unaligned().into())))
 }
 
-// The intrinsics of the next two need a newer Rust than the rest of the crate.
+// The next two use assembly, because their intrinsics need a newer Rust than the rest of the crate.
 #[inline(always)]
 unsafe fn widen(halves: int16x4_t) -> float32x4_t {
     let wide;

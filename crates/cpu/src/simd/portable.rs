@@ -1,5 +1,6 @@
-//! Plain loops in place of instructions: the fallback for other CPUs, and with other parameters a
-//! twin of any instruction set, so that its tiling and its arithmetic can be tested on any machine.
+//! Scalar loops in place of vector instructions. This is the fallback for other CPUs. With other
+//! parameters it emulates any instruction set, so that the set's tiling and arithmetic can be
+//! tested on any machine.
 
 use std::array::from_fn;
 
@@ -51,8 +52,9 @@ impl<
         true
     }
 
-    /// `f64` holds the product exactly, so it stands in for a fused instruction, and is much faster
-    /// than the library's. Rounding twice changes the last bit of about one result in 500 million.
+    /// `f64` holds the product exactly, so it emulates a fused multiply-add much faster than the
+    /// library function does. The double rounding changes the last bit of about one result in 500
+    /// million.
     fn mul_add_one(a: f32, b: f32, c: f32) -> f32 {
         if FUSED { (f64::from(a) * f64::from(b) + f64::from(c)) as f32 } else { a * b + c }
     }

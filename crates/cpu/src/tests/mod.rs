@@ -1,4 +1,4 @@
-//! The kernels against the plain reference, on every instruction set that this CPU has.
+//! Tests the kernels against the reference, on every instruction set that this CPU has.
 
 mod conformance;
 mod transformers;
@@ -23,7 +23,7 @@ use crate::runtime::kernels;
 use crate::*;
 
 fn every_isa() -> Vec<Isa> {
-    kernels::supported().into_iter().chain(kernels::twins()).collect()
+    kernels::supported().into_iter().chain(kernels::emulations()).collect()
 }
 
 fn settings(dtype: Dtype, quantization: Option<Quantization>, threads: usize) -> DeviceSettings {
@@ -37,7 +37,7 @@ fn settings(dtype: Dtype, quantization: Option<Quantization>, threads: usize) ->
     }
 }
 
-/// Each with the error in a log-probability that its rounding explains.
+/// The number formats, each with the log-probability error that its rounding explains.
 const NUMBERS: [(Dtype, Option<Quantization>, Distance); 5] = [
     (Dtype::F32, None, Distance { mean: 2e-5, max: 2e-4 }),
     (Dtype::F16, None, Distance { mean: 5e-3, max: 5e-2 }),
@@ -75,14 +75,16 @@ fn every_style_agrees_with_the_reference() {
     }
 }
 
-/// So an accuracy test that passes on the twins passes on every CPU.
+/// This ensures that an accuracy test that passes on the emulations passes on every CPU.
 #[test]
-fn every_instruction_set_gives_the_bits_of_a_twin() {
+fn every_instruction_set_matches_its_emulation_bit_for_bit() {
     let arithmetic = |isa: Isa| (isa.bf16(), isa.byte_dot());
     let codings = Vec::from_iter(synthetic::codings().into_iter().map(|it| Some(it.into())));
-    // The last is portable code, which fuses no multiplication and addition.
+    // Skip the last, which is portable code and has no fused multiply-add.
     for &isa in kernels::supported().split_last().unwrap().1 {
-        let twin = kernels::twins().into_iter().find(|&twin| arithmetic(twin) == arithmetic(isa));
+        let emulation = kernels::emulations()
+            .into_iter()
+            .find(|&emulation| arithmetic(emulation) == arithmetic(isa));
         for (seed, style) in (0..).zip(Style::ALL) {
             let plain = synthetic::model(style, Shape::TINY, seed);
             let (stored, tokens) =
@@ -92,11 +94,11 @@ fn every_instruction_set_gives_the_bits_of_a_twin() {
                 (&plain, settings(dtype, quantization, 1)),
                 (&stored, settings(Dtype::Bf16, None, 1)),
             ] {
-                let [own, twin] = [isa, twin.expect("it has a twin")].map(|isa| {
+                let [own, emulation] = [isa, emulation.expect("it has an emulation")].map(|isa| {
                     let mut runner = open_with(isa, model, &settings).unwrap();
                     scoring::score_alone(runner.as_mut(), &tokens).unwrap()
                 });
-                assert!(own == twin, "{style:?} on {}, {settings:?}", isa.name());
+                assert!(own == emulation, "{style:?} on {}, {settings:?}", isa.name());
             }
         }
     }
@@ -124,10 +126,10 @@ fn a_row_scores_the_same_whichever_other_rows_are_sampled() {
     }
 }
 
-/// Qwen models have a few activations that are a thousand times the median. The yardstick is Q8_0,
-/// which has four times as many scales, for the weights and for the activations.
+/// Qwen models have a few activations that are a thousand times the median. The baseline is Q8_0,
+/// which has four times as many scales for both weights and activations.
 #[test]
-fn beside_outliers_int8_errs_about_as_little_as_q8_0() {
+fn with_outliers_int8_is_about_as_accurate_as_q8_0() {
     let (outputs, depth, rows) = (256, 896, 8);
     let mut random = fastrand::Rng::with_seed(6);
     let mut normal = move || (0..12).map(|_| random.f32()).sum::<f32>() - 6.0;
@@ -175,7 +177,7 @@ fn int8_keeps_weights_whose_scale_is_subnormal() {
 }
 
 #[test]
-fn int8_spares_the_output_layer_behind_a_layer_norm() {
+fn int8_skips_the_output_layer_after_a_layer_norm() {
     for (style, is_rounded) in
         [(Style::Llama, true), (Style::GptJ, false), (Style::Positions, false)]
     {
@@ -231,7 +233,7 @@ fn every_style_has_one_answer() {
         let model = synthetic::model(style, Shape::TINY, seed);
         let tokens = scoring::random_tokens(&model, 600, seed);
         for isa in every_isa() {
-            // Five styles and five number formats, in a different pairing for each panel width.
+            // Styles and number formats are paired differently for each panel width.
             let (dtype, quantization, _) =
                 NUMBERS[(seed as usize + isa.panel_width()) % NUMBERS.len()];
             for (dtype, quantization) in [(dtype, quantization), (Dtype::Bf16, None)] {
@@ -300,7 +302,8 @@ fn multiply(
     (0..rows).flat_map(|row| out.row(row)).copied().collect()
 }
 
-/// The activations are exact in 8 or in 16 bits, so that every format is held to rounding error.
+/// The activations are exactly representable in 8 or 16 bits, so only float rounding error is
+/// tolerated.
 #[test]
 fn every_tile_size_multiplies_the_stored_weights() {
     let (outputs, depth, most_rows) = (109, 310, 51);

@@ -5,7 +5,7 @@ use wingbeat_device::conformance::scoring;
 use wingbeat_model::{Checkpoint, Dtype};
 use wingbeat_testing::expected::{Expected, families, quantised};
 
-use crate::runtime::kernels::twins;
+use crate::runtime::kernels::emulations;
 
 /// The mean error is at most `factor` times that of `transformers`' own bf16 run.
 fn check_every_cpu(expected: &Expected, dtype: Dtype, factor: f32) {
@@ -14,7 +14,7 @@ fn check_every_cpu(expected: &Expected, dtype: Dtype, factor: f32) {
     let settings =
         DeviceSettings { dtype: Some(dtype), threads, cache_bytes, ..Default::default() };
     let scored = &expected.scored["long"];
-    for isa in twins() {
+    for isa in emulations() {
         let name = format!("{:?} and {:?} bytes", isa.bf16(), isa.byte_dot());
         let mut runner = crate::open_with(isa, &model, &settings).unwrap();
         let scores = scoring::score_alone(runner.as_mut(), &scored.tokens).unwrap();
@@ -23,7 +23,8 @@ fn check_every_cpu(expected: &Expected, dtype: Dtype, factor: f32) {
     }
 }
 
-/// The CPU rounds their activations to bytes, as llama.cpp does, which errs nearly twice as much as bf16.
+/// The CPU quantises activations to int8 for these, as llama.cpp does, which gives nearly twice
+/// bf16's error.
 #[test]
 #[ignore = "needs Python: run scripts/test unit"]
 fn quantised_weights_as_they_are_stored() {

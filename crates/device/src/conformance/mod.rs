@@ -1,5 +1,5 @@
-//! What `wingbeat check` asks of a device. The first cases isolate one operation each, so that the
-//! first failure points at its cause.
+//! The device checks that `wingbeat check` runs. The first cases isolate one operation each, so
+//! that the first failure points at its cause.
 
 pub mod picks;
 pub mod scoring;
@@ -23,21 +23,22 @@ pub struct Case {
 pub enum Task {
     Sampling,
     RunningAhead,
-    /// Scores so many tokens against the reference, and then for one answer.
+    /// Scores this many tokens and compares them with the reference, then checks batch invariance.
     Scoring(Box<Model>, usize),
 }
 
-/// A sequence goes this far past attention's first split. It then has more rows than any tile.
+/// Test sequences extend this far past attention's first split, which is more rows than any tile
+/// has.
 const PAST_SPLIT: usize = 42;
 const ONE_LAYER: Shape = Shape { layers: 1, ..Shape::TINY };
 
-/// What the cases must know about the device that they are for.
+/// What the cases need to know about the device under test.
 pub struct Subject<'a> {
     pub is_cpu: bool,
     pub computes_in: &'a dyn Fn(Dtype) -> bool,
     /// Attention reads a context in splits of this many positions, and merges their results.
     pub attention_split: usize,
-    /// Gives the model with its weights quantised as the device holds them.
+    /// Returns the model with its weights quantised in the same way as on the device.
     pub with_formats: fn(&Model, &DeviceSettings) -> Model,
 }
 
@@ -106,9 +107,9 @@ pub fn cases(Subject { is_cpu, computes_in, attention_split, with_formats }: Sub
     let long = model(Style::Llama, Shape { heads: 2, kv_heads: 1, context: 4096, ..ONE_LAYER });
     add("a long context", Dtype::F16, None, Task::Scoring(Box::new(long), 2150));
 
-    // The reference reads the rounded weights, and rounds activations as the device does. On a CPU
-    // all else is `f32` and there is one layer, since each rounding can make a whole level out of a
-    // small difference.
+    // The reference reads the same quantised weights, and rounds activations as the device does. On
+    // a CPU everything else is `f32` and the model has one layer, because each rounding can amplify
+    // a tiny difference into a whole quantisation step.
     let mut add_quantised = |name: &str, on_gpu, quantization, model: Model, tokens| {
         let dtype = if is_cpu { Dtype::F32 } else { on_gpu };
         let settings = DeviceSettings { quantization, ..Default::default() };
@@ -128,7 +129,7 @@ pub fn cases(Subject { is_cpu, computes_in, attention_split, with_formats }: Sub
             tokens,
         );
     }
-    // `--dtype f32` alone would widen the stored formats. With int8 it keeps all but FP8.
+    // `--dtype f32` alone would dequantise the stored formats. Adding int8 keeps all except FP8.
     let keeping = is_cpu.then_some(Quantization::Int8);
     let shape = Shape { hidden: 136, inner: 296, ..ONE_LAYER };
     let codings = Vec::from_iter(synthetic::codings().into_iter().map(|it| Some(it.into())));
@@ -147,7 +148,7 @@ pub fn cases(Subject { is_cpu, computes_in, attention_split, with_formats }: Sub
 }
 
 impl Case {
-    /// Says what it measured, or what is wrong.
+    /// Returns a summary of the measurement, or an error that says what is wrong.
     pub fn run(&self, open: Open) -> Result<String> {
         let open = |model: &Model| open(model, &self.settings);
         match &self.task {
@@ -179,8 +180,9 @@ pub fn tolerance(dtype: Option<Dtype>) -> Distance {
     }
 }
 
-/// With activations rounded to bytes, and `f32` elsewhere. Now and then the device and the reference
-/// round a value to different sides, which moves that row.
+/// The tolerance when activations are rounded to int8 and everything else is `f32`. The device and
+/// the reference occasionally round a value in different directions, which shifts that row's
+/// result.
 const ROUNDED_ACTIVATIONS: Distance = Distance { mean: 5e-3, max: 1e-1 };
 
 /// How far a device may be from the reference.
@@ -196,7 +198,7 @@ fn zeros(rows: usize, columns: usize) -> Tensor {
     Tensor::from_values(columns, vec![0.0; rows * columns])
 }
 
-/// A model in which attention, the MLP or both add nothing.
+/// A model in which the output of attention, of the MLP, or of both is zero.
 fn muted(attention: bool, mlp: bool) -> Model {
     let mut model = synthetic::model(Style::Llama, ONE_LAYER, 1);
     let layer = &mut model.layers[0];
@@ -207,7 +209,7 @@ fn muted(attention: bool, mlp: bool) -> Model {
     model
 }
 
-/// One sequence's `tokens` from `position` on, in the cache's first pages.
+/// A step for one sequence's `tokens` from `position` on, using the cache's first pages.
 pub fn lone_step(capacity: Capacity, position: usize, tokens: Vec<Token>) -> Step {
     let pages = (position + tokens.len()).div_ceil(capacity.page_tokens);
     let mut step = Step {

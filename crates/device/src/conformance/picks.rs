@@ -1,5 +1,5 @@
-//! Checks the tokens that a device picks: against the sampling rule, and when a step is launched
-//! before the one ahead of it has been read.
+//! Checks the tokens that a device samples, both against the sampling rule and when a step is
+//! launched before the previous one has been read.
 
 use anyhow::{Result, bail, ensure};
 use wingbeat_model::synthetic::{Shape, Style};
@@ -16,7 +16,8 @@ fn collect(runner: &mut dyn Runner) -> Result<Outcome> {
     Ok(outcome)
 }
 
-/// Decodes with each token left on the device, and again with the host handing it back.
+/// Decodes twice, with each token kept on the device and with it passed through the host, and
+/// checks that the results are equal.
 pub fn running_ahead(runner: &mut dyn Runner) -> Result<String> {
     const STEPS: usize = 40;
     let capacity = runner.capacity();
@@ -24,7 +25,7 @@ pub fn running_ahead(runner: &mut dyn Runner) -> Result<String> {
         let random_bits = fastrand::Rng::with_seed(position as u64).u64(..);
         let draw = Draw { temperature: 2.0, top_k: 0, top_p: 1.0, min_p: 0.0, random_bits };
         let report = Some(Report { top: 0, adjusted_at: None });
-        // The device must know its own token to favour it.
+        // This bias applies to the row's input token, which only the device knows at launch.
         let adjustments = vec![Adjustment { token: Adjustment::OTHER, repeated: false, add: 5.0 }];
         let samples = vec![Sample { if_input: 0..1, ..Sample::plain(0, Pick::Draw(draw), report) }];
         Step { samples, adjustments, ..lone_step(capacity, position, vec![token]) }
@@ -45,7 +46,7 @@ pub fn running_ahead(runner: &mut dyn Runner) -> Result<String> {
     Ok(format!("{STEPS} steps, one answer"))
 }
 
-/// A greedy pick and a draw from the best two must be among the likeliest tokens that they report.
+/// Checks that a greedy pick and a top-2 draw are among the top tokens that they report.
 pub fn among_the_likeliest(runner: &mut dyn Runner) -> Result<()> {
     let draw = Draw { temperature: 9.0, top_k: 2, top_p: 0.99, min_p: 0.0, random_bits: u64::MAX };
     let mut step = lone_step(runner.capacity(), 0, vec![Token::Known(0); 2]);
@@ -65,7 +66,8 @@ pub fn among_the_likeliest(runner: &mut dyn Runner) -> Result<()> {
     Ok(())
 }
 
-/// For a row whose token is 0. Appends its adjustments, overrides and allowed tokens to `step`.
+/// A random sample for a row whose input token is 0. Its adjustments, overrides and mask are
+/// appended to `step`.
 pub fn random_sample(random: &mut fastrand::Rng, step: &mut Step, vocab: u32) -> Sample {
     fn one_of<T: Copy>(random: &mut fastrand::Rng, choices: &[T]) -> T {
         choices[random.usize(..choices.len())]
@@ -116,7 +118,8 @@ pub fn random_sample(random: &mut fastrand::Rng, step: &mut Step, vocab: u32) ->
     }
 }
 
-/// The logits are the output layer's bias, so the device and the reference have the very same.
+/// Checks sampling against the reference. The output layer has zero weights and the logits as its
+/// bias, so both sides see identical logits.
 pub fn sampling(open: &dyn Fn(&Model) -> Result<Box<dyn Runner>>) -> Result<String> {
     let mut random = fastrand::Rng::with_seed(5);
     let (mut samples, mut stray_draws) = (0, 0);
@@ -147,7 +150,8 @@ pub fn sampling(open: &dyn Fn(&Model) -> Result<Box<dyn Runner>>) -> Result<Stri
             compare_samples(&step, &collect(runner.as_mut())?, &collect(plain.as_mut())?)?;
         samples += rows;
     }
-    // No two devices round `exp` alike, which moves about one draw in a thousand to a neighbour.
+    // Devices round `exp` differently, which moves about one draw in a thousand to a neighbouring
+    // token.
     ensure!(stray_draws <= 1, "{stray_draws} draws differ from the rule's");
     Ok(format!("{} of {samples} picks are the rule's", samples - stray_draws))
 }

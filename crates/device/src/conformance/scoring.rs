@@ -1,4 +1,4 @@
-//! Checks a device against the plain reference, and for one answer, by scoring random sequences.
+//! Scores random sequences to check a device against the reference, and for batch invariance.
 
 use std::fmt;
 
@@ -19,7 +19,8 @@ pub fn random_tokens(model: &Model, count: usize, seed: u64) -> Vec<u32> {
     (0..count).map(|_| random.u32(..model.spec.vocab_size as u32)).collect()
 }
 
-/// How far two lists of log-probabilities are apart. A few wrong rows hardly move the mean.
+/// The mean and maximum difference between two lists of log-probabilities. The maximum is needed
+/// because a few wrong rows hardly move the mean.
 #[derive(Clone, Copy, Debug)]
 pub struct Distance {
     pub mean: f32,
@@ -27,9 +28,9 @@ pub struct Distance {
 }
 
 impl Distance {
-    /// A limit for `model`. Rounding may send a row to another expert, which moves its score as far
-    /// as a fault would, so such a model's single rows are left unbounded. [`choosing_every_expert`]
-    /// makes a model whose rows can be bounded.
+    /// Adapts this limit to `model`. In a mixture of experts, rounding may route a row to a
+    /// different expert, which changes its score as much as a bug would, so the maximum is left
+    /// unbounded. [`choosing_every_expert`] makes a model for which it can be bounded.
     pub fn allowing_for_experts(self, model: &Model) -> Self {
         let mut routed = model.layers.iter().flat_map(|layer| &layer.feed_forward.routed);
         let chooses = routed.any(|moe| moe.routing.chosen < moe.routing.experts);
@@ -41,7 +42,7 @@ impl Distance {
     }
 }
 
-/// If every expert is chosen, no rounding can send a row to another.
+/// Makes every row use every expert, so that rounding cannot change the routing.
 pub fn choosing_every_expert(mut model: Model) -> Model {
     for moe in model.layers.iter_mut().flat_map(|layer| &mut layer.feed_forward.routed) {
         (moe.routing.chosen, moe.routing.groups_kept) = (moe.routing.experts, moe.routing.groups);
@@ -89,8 +90,8 @@ pub fn reference_scores(
     score_alone(reference::open_rounding(model, capacity, rounding)?.as_mut(), tokens)
 }
 
-/// Scores `tokens` alone, then in random chunks beside another sequence, moving to new pages and
-/// states as it goes. Every bit must agree.
+/// Checks batch invariance. It scores `tokens` alone, and then in random chunks batched with
+/// another sequence while moving to new pages and states. The results must be bit-identical.
 pub fn one_answer(runner: &mut dyn Runner, tokens: &[u32], seed: u64) -> Result<()> {
     let alone = score_alone(runner, tokens)?;
     let capacity = runner.capacity();
@@ -131,8 +132,8 @@ pub fn score_alone(runner: &mut dyn Runner, tokens: &[u32]) -> Result<Vec<Score>
 }
 
 /// Runs `tokens` in these `pages` and in steps of these `sizes`, and scores the steps from position
-/// `first_scored` on. Each is launched before the last is read, and a lone row takes its token from
-/// the pick before it.
+/// `first_scored` on. Each step is launched before the previous one is read, and a one-row step
+/// takes its input from the previous step's pick.
 pub fn score_in_steps(
     runner: &mut dyn Runner,
     tokens: &[u32],
@@ -228,8 +229,9 @@ impl<'a> Scoring<'a> {
         }
     }
 
-    /// Leaves some of the rows just scheduled to the journal, of its own state or of the other of
-    /// states 1 and 2. A save that is not in place is then made beside one that is.
+    /// Leaves a random number of the newest rows unsettled, in the journal. At random it also moves
+    /// to the other of states 1 and 2, while keeping the in-place save, so that the step has both
+    /// kinds.
     fn save_elsewhere(&mut self, step: &mut Step, random: &mut fastrand::Rng) {
         let Some((states, recurrence)) = self.states.zip(step.recurrences.last_mut()) else {
             return;

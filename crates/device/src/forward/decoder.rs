@@ -21,13 +21,13 @@ struct Buffers<D: Device> {
     hidden: D::Buffer,
     qkv: D::Buffer,
     attended: D::Buffer,
-    /// The MLP's middle.
+    /// The MLP's intermediate activations.
     inner: D::Buffer,
-    /// Latent attention's queries before their last projection, and later its values. Or else the
-    /// input of a recurrence.
+    /// In latent attention, the queries before their last projection, and later the values. In a
+    /// recurrent layer, the recurrence's input.
     heads: D::Buffer,
     gates: D::Buffer,
-    /// The width of the MLP's middle, in the layers where that has a gate.
+    /// The MLP's intermediate width, in the layers whose shared expert has a gate.
     gated_inner: usize,
     scores: D::Buffer,
     sampled: D::Buffer,
@@ -39,8 +39,9 @@ impl<D: Device> Decoder<D> {
         Self::load_layers(model, 0..model.layers.len(), device)
     }
 
-    /// A step then starts from [`Self::hidden`] unless these are the model's first layers, and ends
-    /// there unless they are its last. The device counts them from zero.
+    /// Loads a range of layers as one pipeline stage. A step reads its input from [`Self::hidden`]
+    /// unless these are the model's first layers, and leaves its output there unless they are the
+    /// last. The device numbers the stage's layers from zero.
     pub fn load_layers(model: &Model, layers: Range<usize>, mut device: D) -> Result<Self> {
         let weights = Part::convert(model, layers, &mut device)?;
         let buffers = Buffers::new(model, &mut device)?;
@@ -90,8 +91,8 @@ impl<D: Device> Runner for Decoder<D> {
             }
             buffers.sample(device, step, weights);
         };
-        // SAFETY: `load_layers` had the device make these weights and buffers, at the model's sizes and for
-        // its most rows, and they are never replaced.
+        // SAFETY: `load_layers` had the device create these weights and buffers, with the model's
+        // sizes and the device's row limits, and they are never replaced.
         unsafe { device.run(step, forward) }
     }
 
@@ -144,7 +145,7 @@ impl<D: Device> Buffers<D> {
         })
     }
 
-    /// The rest of a layer, after its mixer.
+    /// The rest of a layer after attention or the recurrence: the output projection and the MLP.
     fn update_hidden(&mut self, device: &mut D, rows: usize, spec: &Spec, layer: &Converted<D>) {
         if spec.parallel_residual {
             self.expand(device, rows, layer);
@@ -264,13 +265,13 @@ impl<D: Device> Buffers<D> {
         }
     }
 
-    /// The first half of the MLP.
+    /// The first half of the MLP: the up projection and its activation.
     fn expand(&mut self, device: &mut D, rows: usize, layer: &Converted<D>) {
         let input = || Input::normed(&self.hidden, &layer.feed_forward_norm);
         if let Some(mlp) = &layer.feed_forward.dense {
             device.linear(rows, input(), &mlp.up, Output::Store(&mut self.inner, 0));
         }
-        // The second half is linear, so the gate may as well come before it.
+        // The down projection is linear, so the gate can be applied before it instead of after.
         if let Some(gate) = &layer.feed_forward.dense_gate {
             device.linear(rows, input(), gate, Output::Store(&mut self.gates, 0));
             let gate = Gate { logits: &self.gates, width: self.gated_inner, is_shared: true };
@@ -278,7 +279,8 @@ impl<D: Device> Buffers<D> {
         }
     }
 
-    /// A few rows at a time, so that scoring a long prompt needs no more memory than decoding.
+    /// Computes logits and samples a few rows at a time, so that scoring a long prompt needs no
+    /// more memory than decoding.
     fn sample(&mut self, device: &mut D, step: &Step, weights: &Part<D>) {
         let head = weights.head.as_ref().or(weights.embedding.as_ref());
         let Some((norm, head)) = weights.final_norm.as_ref().zip(head) else { return };

@@ -1,4 +1,5 @@
-//! The operations that a step needs. Each gives a row the same bits whatever else is in the step.
+//! The operations that a step needs. Each is batch-invariant: a row's result is bit-identical
+//! whatever else is in the step.
 
 use std::ops::Range;
 
@@ -7,9 +8,11 @@ use wingbeat_model::{Convert, DeltaNet, Mlp};
 
 use crate::{ActivationRounding, Capacity, NO_ROUNDING, Outcome, Step};
 
-/// A device, made for one model's shapes, with its KV cache. It takes weights through [`Convert`].
+/// A device with its KV cache, created for one model's shapes. It loads weights through
+/// [`Convert`].
 ///
-/// The operations return nothing: a device keeps its first error for `run` or `collect`.
+/// The operations return no errors. A device keeps its first error and reports it from `run` or
+/// `collect`.
 pub trait Device:
     Convert<Linear: Send, Norm: Send, Routing: Send, Vector: Send> + Send + Sized
 {
@@ -30,13 +33,14 @@ pub trait Device:
         NO_ROUNDING
     }
 
-    /// Does the step's page copies and starts `forward`, whose calls depend only on the step's
-    /// numbers of rows and samples.
+    /// Performs the step's page copies and starts `forward`. The calls that `forward` makes may
+    /// depend only on the step's numbers of rows and samples.
     ///
     /// # Safety
     ///
-    /// A GPU checks no bounds. So `forward` must be the pass of the model that this device was made
-    /// for, over weights and buffers that it made, and they must be the same ones at every call.
+    /// A GPU checks no bounds. So `forward` must be the forward pass of the model that this device
+    /// was created for, using weights and buffers that it created, and they must be the same ones
+    /// at every call.
     unsafe fn run(&mut self, step: &Step, forward: impl FnOnce(&mut Self)) -> Result<()>;
 
     /// Waits for the oldest step that has been started and not collected.
@@ -47,7 +51,8 @@ pub trait Device:
         Ok(())
     }
 
-    /// Each row becomes its token's row of `tokens`, scaled as the model says, plus its position's row of `positions`.
+    /// Sets each row to its token's embedding from `tokens`, times the model's embedding scale,
+    /// plus its position's embedding from `positions`.
     fn embed(
         &mut self,
         step: &Step,
@@ -56,7 +61,8 @@ pub trait Device:
         out: &mut Self::Buffer,
     );
 
-    /// With several blocks, each maps its own run of input columns to its own run of outputs.
+    /// A linear layer. If the weights have several blocks, each maps its own range of input columns
+    /// to its own range of outputs.
     fn linear(
         &mut self,
         rows: usize,
@@ -65,8 +71,8 @@ pub trait Device:
         out: Output<Self>,
     );
 
-    /// Norms and rotates queries and keys, caches keys and values, then attends over the cache.
-    /// `qkv` may be overwritten.
+    /// Normalises queries and keys, applies the rotary embedding, writes keys and values to the
+    /// cache, and then attends over the cache. `qkv` may be overwritten.
     fn attend(
         &mut self,
         step: &Step,
@@ -75,7 +81,8 @@ pub trait Device:
         out: &mut Self::Buffer,
     );
 
-    /// Runs a layer's recurrence over each segment, from its state, and writes the states that it saves.
+    /// Runs a layer's recurrence over each segment, starting from the segment's state, and writes
+    /// the states that the step saves.
     fn recur(
         &mut self,
         step: &Step,
@@ -87,8 +94,9 @@ pub trait Device:
     /// Multiplies `values` by the sigmoids of their logits.
     fn gate(&mut self, rows: usize, gate: Gate<Self>, values: &mut Self::Buffer);
 
-    /// Adds each row's weighted experts to `hidden`, summed in the order of their indices.
-    /// The router and the experts read `norm(hidden)`, and `scores` takes the router's output.
+    /// Adds the weighted outputs of each row's experts to `hidden`, summed in order of expert
+    /// index. The router and the experts read `norm(hidden)`, and `scores` receives the router's
+    /// output.
     fn mix_experts(
         &mut self,
         rows: usize,
@@ -97,14 +105,15 @@ pub trait Device:
         hidden: &mut Self::Buffer,
     );
 
-    /// Called after the model's last mixer, past which only the sampled rows matter. Returns how
-    /// many of the buffers' first rows are still to be computed. A device may move the sampled rows
-    /// to the front, and its [`Device::gather`] must then look for them there.
+    /// Called after the last layer's attention or recurrence, from where only the sampled rows
+    /// matter. Returns how many leading rows of the buffers must still be computed. A device may
+    /// move the sampled rows to the front, and its [`Device::gather`] must then look for them
+    /// there.
     fn keep_sampled_rows(&mut self, step: &Step, _buffers: [&mut Self::Buffer; 3]) -> usize {
         if step.samples.is_empty() { 0 } else { step.rows() }
     }
 
-    /// Copies the rows that these of the step's samples name to the start of `out`.
+    /// Copies the rows of the step's `samples` to the start of `out`.
     fn gather(
         &mut self,
         step: &Step,
@@ -113,7 +122,8 @@ pub trait Device:
         out: &mut Self::Buffer,
     );
 
-    /// Picks and reports for these of the step's samples. `logits` may be overwritten.
+    /// Picks tokens and reports log-probabilities for the step's `samples`. `logits` may be
+    /// overwritten.
     fn sample(&mut self, step: &Step, samples: Range<usize>, logits: &mut Self::Buffer);
 }
 
@@ -127,12 +137,12 @@ pub enum Precision {
 
 pub struct Input<'a, D: Device> {
     pub buffer: &'a D::Buffer,
-    /// Applied on the way in; the buffer stays as it is.
+    /// This is applied as the input is read, and does not modify the buffer.
     pub norm: Option<&'a D::Norm>,
 }
 
 pub enum Output<'a, D: Device> {
-    /// From this column on.
+    /// Writes the result starting at this column.
     Store(&'a mut D::Buffer, usize),
     Add(&'a mut D::Buffer),
 }
@@ -153,7 +163,8 @@ pub struct LayerRecurrence<'a, D: Device> {
     pub weights: &'a DeltaNet<D::Linear, D::Norm, D::Vector>,
 }
 
-/// A row has a logit for each of its first `width` values, or one for them all.
+/// A sigmoid gate on each row's first `width` values. A row has one logit for each value, or a
+/// single logit for all of them if `is_shared` is set.
 pub struct Gate<'a, D: Device> {
     pub logits: &'a D::Buffer,
     pub width: usize,

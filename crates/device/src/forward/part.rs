@@ -1,4 +1,4 @@
-//! The weights that one device holds: the whole model's, or those of a run of its layers.
+//! The weights that one device holds: the whole model, or the layers of one pipeline stage.
 
 use std::ops::Range;
 
@@ -7,13 +7,14 @@ use wingbeat_model::{Convert, Converted, Model, Spec};
 
 pub struct Part<C: Convert> {
     pub spec: Spec,
-    /// The first part has these two, if the model does.
+    /// Only the first stage has the token and position embeddings.
     pub embedding: Option<C::Linear>,
     pub positions: Option<C::Linear>,
     pub layers: Vec<Converted<C>>,
-    /// The last part has this, and samples.
+    /// Only the last stage has this, and only it samples.
     pub final_norm: Option<C::Norm>,
-    /// It is `None` there if the part's own embedding serves as the output layer too.
+    /// This is `None` before the last stage, and also if the stage's embedding is tied to the
+    /// output layer.
     pub head: Option<C::Linear>,
 }
 

@@ -1,8 +1,8 @@
-//! Which experts a row uses. The lists are short, so the CPU and the reference share this.
+//! Expert routing. It works on short lists, so the CPU device and the reference share this code.
 
 use wingbeat_model::{Routing, Scoring};
 
-/// Keeps its lists between rows.
+/// Its buffers are reused from row to row.
 #[derive(Default)]
 pub struct Router {
     scores: Vec<f32>,

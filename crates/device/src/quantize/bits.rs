@@ -1,13 +1,14 @@
-//! Decides where `--quantize int4` spends its bits. It has as many as a Q4_K_M of the model would.
+//! Chooses each matrix's bit width for `--quantize int4`, within the size of the model's Q4_K_M.
 
 use wingbeat_model::{Model, Role};
 
 use super::rounding::fitted;
 
-/// The order in which matrices gain a bit, by what each bit takes off the divergence from the plain
-/// model. On SmolLM2 a weight's error costs five times as much in the projection as in the MLP's
-/// input, and three times as much in its output. Each further bit gains a quarter of the last.
-const RAISES: [(Role, usize); 6] = [
+/// The order in which matrices gain a bit, ranked by how much each bit reduces the divergence from
+/// the unquantised model. On SmolLM2, an error in the QKV projection costs five times as much as
+/// one in the MLP's up projection, and an error in the down projection three times as much. Each
+/// further bit gains a quarter as much as the one before.
+const UPGRADES: [(Role, usize); 6] = [
     (Role::Projection, 5),
     (Role::Down, 5),
     (Role::Projection, 6),
@@ -28,8 +29,9 @@ impl Matrix {
         self.rows * fitted(bits).row_bytes(self.columns)
     }
 
-    /// Q4_K_M gives half of the layers' MLP outputs a larger type, and takes other types for rows
-    /// that are not whole blocks of 256. What it adds for values is not counted.
+    /// The matrix's size in Q4_K_M. That format uses a larger type for the down projection in half
+    /// of the layers, and other types for rows that are not whole blocks of 256. Its extra bits for
+    /// the value projection are not counted.
     fn q4_k_m_bytes(&self) -> usize {
         let (usual, larger) =
             if self.columns.is_multiple_of(256) { (144, 210) } else { (176, 272) };
@@ -57,8 +59,8 @@ pub fn for_int4(model: &Model) -> Vec<usize> {
 fn spend(matrices: &mut [Matrix]) {
     let room: usize = matrices.iter().map(Matrix::q4_k_m_bytes).sum();
     let mut taken: usize = matrices.iter().map(|matrix| matrix.bytes(matrix.bits)).sum();
-    for (role, bits) in RAISES {
-        // Later layers suffer more.
+    for (role, bits) in UPGRADES {
+        // Later layers are more sensitive to quantisation, so they gain bits first.
         for matrix in matrices.iter_mut().rev().filter(|matrix| matrix.role == role) {
             taken += matrix.bytes(bits) - matrix.bytes(matrix.bits);
             if taken > room {

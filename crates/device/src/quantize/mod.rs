@@ -1,4 +1,4 @@
-//! Gives each matrix the format that the settings ask for, before any device sees it.
+//! Converts each matrix to the format that the settings ask for, before any device sees it.
 
 mod bits;
 mod rounding;
@@ -10,20 +10,21 @@ use wingbeat_model::{Dtype, Linear, Model, Role, Tensor};
 
 use crate::{DeviceSettings, Kind, Quantization};
 
-/// What a model is rounded to if nothing is asked for. A CPU runs int8 about twice as fast as
-/// 16 bits, for under 0.5% in perplexity.
+/// The default quantisation. A CPU runs int8 about twice as fast as 16 bits, at a cost of under
+/// 0.5% in perplexity.
 pub fn usual(kind: Kind, model: &Model) -> Option<Quantization> {
     let mut blocks = model.linears().into_iter().flat_map(|linear| &linear.blocks);
     let is_plain = blocks.all(|block| block.coded().is_none());
     (kind == Kind::Cpu && is_plain).then_some(Quantization::Int8)
 }
 
-/// The model as a device is to hold it. Nothing is read until the device reads it.
+/// Returns the model in the formats that the device will hold. No weights are read until the device
+/// loads them.
 pub fn apply(model: &Model, settings: &DeviceSettings) -> Model {
     apply_with(model, settings, |_, source| rounded(source, INT8))
 }
 
-/// The same, for a device that has its own way to round a matrix to int8.
+/// Like [`apply`], for a device that has its own way to quantise a matrix to int8.
 pub fn apply_with(
     model: &Model,
     settings: &DeviceSettings,
@@ -34,7 +35,7 @@ pub fn apply_with(
     model.map_linears(|role, linear| {
         let bits = bits.next().expect("each matrix has its bits");
         match (role, settings.quantization) {
-            // A router is small, and its rounding changes which experts run.
+            // A router is small, and quantising it would change which experts run.
             (Role::Router, _) => linear.with_blocks(Tensor::widened),
             (_, None) if settings.dtype == Some(Dtype::F32) => linear.with_blocks(Tensor::widened),
             (_, None) => linear.clone(),
@@ -46,8 +47,8 @@ pub fn apply_with(
     })
 }
 
-/// Only a matrix that has its inputs to itself can take them in an order of its own. A table has no
-/// inputs, and all the experts read one copy.
+/// Dequantises the act-order matrices whose inputs cannot be permuted. An embedding table has no
+/// inputs, and all of a layer's experts read the same copy of theirs.
 fn in_order_where_needed(mut model: Model) -> Model {
     let routed = model.layers.iter_mut().flat_map(|layer| &mut layer.feed_forward.routed);
     let experts = routed.flat_map(|moe| [&mut moe.experts.up, &mut moe.experts.down]);
@@ -59,7 +60,7 @@ fn in_order_where_needed(mut model: Model) -> Model {
     model
 }
 
-/// Rounds a matrix unless its stored levels already take no more bits.
+/// Quantises a matrix, unless it is already stored as integers of at most `bits` bits.
 fn at_most(bits: usize, linear: &Linear, round: impl Fn(Tensor) -> Tensor) -> Linear {
     let is_as_small = |levels| levels != Levels::Fp8 && Levels::bits(levels) <= bits;
     if linear.coded().is_some_and(|stored| is_as_small(stored.coding.levels)) {
@@ -77,7 +78,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_a_cpu_rounds_unasked_and_only_plain_weights() {
+    fn only_a_cpu_quantises_by_default_and_only_float_weights() {
         let [llama, gptj] =
             [Style::Llama, Style::GptJ].map(|style| synthetic::model(style, Shape::TINY, 1));
         let fp8 =

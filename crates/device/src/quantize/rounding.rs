@@ -1,5 +1,5 @@
-//! Rounds floats to groups of levels. It fuses no multiplication and addition, so that every CPU
-//! gives the same weights.
+//! Quantises floats into groups of integer levels. It uses no fused multiply-add, so that every CPU
+//! produces the same weights.
 
 use std::array::from_fn;
 
@@ -7,14 +7,15 @@ use half::f16;
 use wingbeat_model::Tensor;
 use wingbeat_model::coding::{Coding, GROUP, Group, Levels, Offsets, Steps};
 
-/// Adding this leaves the nearest integer in a float's low bits.
+/// Adding this (1.5 * 2^23) leaves the nearest integer in a float's low bits.
 pub const ROUNDER: f32 = 12_582_912.0;
 pub const INT8: Coding = Coding { span: 2, ..Coding::of(Levels::signed(8)) };
 const SPAN: usize = 16;
-/// So many groups are fitted side by side, each in one lane of a vector.
+/// This many groups are fitted at once, one in each vector lane.
 const LANES: usize = 4;
 
-/// By how many levels a group's range is stretched, and whether that is at its low end.
+/// The candidate grids: how many levels to stretch a group's range by, and whether the stretch is
+/// at the low end (1.0) or the high end (0.0).
 const SPACINGS: [(f32, f32); 9] = [
     (0.0, 0.0),
     (-0.7, 0.0),
@@ -93,7 +94,7 @@ fn round_to_int8(values: &[Values], out: &mut [Group]) {
         high = from_fn(|lane| larger(high[lane], values[lane]));
     }
     let (low, high) = (low.into_iter().fold(0.0, smaller), high.into_iter().fold(0.0, larger));
-    // The levels reach further below zero than above, so the extreme value goes there.
+    // int8 reaches -128 but only 127, so the value of largest magnitude is mapped to -128.
     let scale = to_f16(if -low >= high { low } else { high } / -128.0);
     for (values, out) in values.iter().zip(out) {
         let levels = shifted_levels(values, (scale, 0.0), -128.0, 127.0);
@@ -102,7 +103,8 @@ fn round_to_int8(values: &[Values], out: &mut [Group]) {
     }
 }
 
-/// Fits each group by itself, and then expresses the fits as steps of one scale and one offset.
+/// Fits each group separately, and then expresses the groups' scales and offsets as integer
+/// multiples (steps) of one scale and one offset for the span.
 fn fit_span(values: &[Values], highest: f32, out: &mut [Group]) {
     let mut fits = [(0.0, 0.0); SPAN];
     for (fits, groups) in fits.chunks_mut(LANES).zip(values.chunks(LANES)) {
@@ -117,7 +119,7 @@ fn fit_span(values: &[Values], highest: f32, out: &mut [Group]) {
     let offset = unit(fits.iter().map(|fit| fit.1.abs()).fold(0.0, larger));
     for ((values, fit), out) in values.iter().zip(fits).zip(out) {
         let scale_step = (fit.0 / scale).round() as i8;
-        // The offset makes up for the scale's rounding in the middle of the levels.
+        // Shift the offset so that the scale's rounding error cancels at the middle level.
         let shift = (fit.0 - scale * f32::from(scale_step)) * highest / 2.0;
         let steps = [scale_step, ((fit.1 + shift) / offset).round() as i8];
         let line = (scale * f32::from(steps[0]), offset * f32::from(steps[1]));
@@ -126,8 +128,8 @@ fn fit_span(values: &[Values], highest: f32, out: &mut [Group]) {
     }
 }
 
-/// Tries several spacings of the levels, and returns each lane's scale and offset that err least.
-/// Large weights count for more, since the model depends on them most.
+/// Tries each of `SPACINGS`, and returns the scale and offset with the least weighted squared error
+/// for each lane. Large weights count for more, since the model depends on them most.
 fn fit(values: &[Lanes; GROUP], highest: f32) -> [(f32, f32); LANES] {
     let fold = |start: Lanes, term: fn(f32, f32) -> f32| {
         values.iter().fold(start, |all, values| from_fn(|lane| term(all[lane], values[lane])))
@@ -152,7 +154,7 @@ fn fit(values: &[Lanes; GROUP], highest: f32) -> [(f32, f32); LANES] {
             let spread = second[lane] - mean * first[lane];
             let overlap = mixed[lane] - mean * total[lane];
             let scale = overlap / spread;
-            // A spread of nearly nothing is rounding, where all the levels are one.
+            // A spread near zero means that all the levels are equal, and is only rounding noise.
             if spread > 1e-3 * mass[lane] && scale * overlap > most_explained[lane] {
                 best[lane] = (scale, total[lane] / mass[lane] - scale * mean);
                 most_explained[lane] = scale * overlap;
@@ -162,8 +164,8 @@ fn fit(values: &[Lanes; GROUP], highest: f32) -> [(f32, f32); LANES] {
     best
 }
 
-/// The weighted sums of the levels, of their squares, and of the levels times the values. It is
-/// kept out of line, where the compiler gives each lane a place in a vector.
+/// The weighted sums of the levels, of their squares, and of the levels times the values. It is not
+/// inlined, so that the compiler vectorises it across the lanes.
 #[inline(never)]
 fn moments(
     values: &[Lanes; GROUP],
@@ -194,9 +196,9 @@ mod tests {
         rounded(Tensor::from_values(columns, values.into()), coding).to_vec().unwrap()
     }
 
-    /// The limits are a little under the errors of even steps over each group's range.
+    /// The limits are slightly below the errors of plain min-max quantisation.
     #[test]
-    fn rounding_errs_less_than_even_steps_over_the_range() {
+    fn rounding_has_less_error_than_min_max_quantisation() {
         let mut random = fastrand::Rng::with_seed(1);
         let weights: Vec<f32> =
             (0..64_000).map(|_| (0..12).map(|_| random.f32()).sum::<f32>() - 6.0).collect();

@@ -9,9 +9,9 @@ use super::{Matrix, normed, sigmoid};
 #[derive(Clone)]
 pub struct State {
     settled: usize,
-    /// For each value head and each of its values, a weight for each dimension of a key.
+    /// The state matrix, with one column of `key_size` weights for each value of each value head.
     columns: Vec<Vec<f64>>,
-    /// Those of all tokens from the first, settled or not.
+    /// The inputs of all tokens so far, whether settled or not.
     pub inputs: Vec<Vec<f32>>,
 }
 
@@ -24,13 +24,13 @@ impl State {
         }
     }
 
-    /// Panics unless it can become a state with this journal.
+    /// Rewinds to a state whose journal is this range of tokens. Panics if that is not possible.
     pub fn go_back_to(&mut self, journal: Range<usize>) {
         assert!(self.settled == journal.start && journal.end <= self.inputs.len());
         self.inputs.truncate(journal.end);
     }
 
-    /// Gives the output of the first token that was not settled, if there is one.
+    /// Applies the first unsettled token to the state, if there is one, and returns its output.
     pub fn settle_next(
         &mut self,
         spec: &DeltaNetSpec,

@@ -1,4 +1,5 @@
-//! Every operation as a plain loop with `f64` sums: what the fast devices are checked against.
+//! The reference device that the fast devices are checked against. Every operation is a simple loop
+//! with `f64` sums.
 
 mod delta_net;
 mod rounding;
@@ -34,7 +35,7 @@ pub fn open_rounding(
         rounding,
         spec: model.spec.clone(),
         layers: model.layers.len(),
-        places: LayerSlots::new(&model.layers, capacity.windows.is_some()),
+        layer_slots: LayerSlots::new(&model.layers, capacity.windows.is_some()),
         states: HashMap::new(),
         capacity,
         cache: HashMap::new(),
@@ -48,8 +49,8 @@ struct Reference {
     rounding: ActivationRounding,
     spec: Spec,
     layers: usize,
-    places: LayerSlots,
-    /// By layer and number.
+    layer_slots: LayerSlots,
+    /// The recurrent states, by layer and slot.
     states: HashMap<(usize, u32), delta_net::State>,
     capacity: Capacity,
     /// A row's keys and values by layer, page and slot. Reading a slot never written panics.
@@ -112,7 +113,7 @@ impl Device for Reference {
     }
 
     unsafe fn run(&mut self, step: &Step, forward: impl FnOnce(&mut Self)) -> Result<()> {
-        let layers = (0..self.layers).map(|layer| (layer, self.places.of(layer).0));
+        let layers = (0..self.layers).map(|layer| (layer, self.layer_slots.of(layer).0));
         for (layer, pool) in layers.filter(|(_, pool)| *pool != Pool::States) {
             let copies = step.copies_in(pool).iter();
             for (copy, slot) in
@@ -172,7 +173,7 @@ impl Device for Reference {
         qkv: &mut Self::Buffer,
         out: &mut Self::Buffer,
     ) {
-        let (spec, (pool, _)) = (self.spec.attention.clone(), self.places.of(layer.index));
+        let (spec, (pool, _)) = (self.spec.attention.clone(), self.layer_slots.of(layer.index));
         let page_tokens = self.capacity.page_tokens;
         let slot = |pages: &[u32], position: usize| {
             (layer.index, pages[position / page_tokens], position % page_tokens)

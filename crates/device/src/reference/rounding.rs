@@ -1,11 +1,11 @@
-//! A quantised matrix whose inputs are rounded to integers, as a device rounds them.
+//! Emulates how a device quantises the inputs of a quantised matrix.
 
 use anyhow::Result;
 use wingbeat_model::coding::{GROUP, Group, Levels};
 use wingbeat_model::rotation::{rotate, rotate_back};
 use wingbeat_model::{Coded, Linear};
 
-/// Its weights and its inputs are in their stored order, and padded to whole groups.
+/// Weights and inputs are kept in the stored column order, and padded to whole groups.
 pub struct Rounding {
     coded: Coded,
     /// The integer that a block's largest input is rounded to.

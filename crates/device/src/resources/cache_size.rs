@@ -1,11 +1,11 @@
-//! What happens when the memory for the KV cache seemed to be free, and yet cannot be reserved.
+//! Handles the case where memory for the KV cache appears to be free but cannot be reserved.
 
 use anyhow::Result;
 
 use crate::DeviceSettings;
 
-/// Calls `reserve` with a number of pages, and returns its result with that number. A size that
-/// nobody asked for is halved until it succeeds.
+/// Calls `reserve` with a number of pages, and returns its result with that number. A default size
+/// is halved until it succeeds, while a size that the user chose is an error.
 pub fn reserve_cache<T>(
     settings: &DeviceSettings,
     wanted: usize,

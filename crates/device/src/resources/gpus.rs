@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-/// In the order of the model's layers. An index may repeat.
+/// The GPUs are listed in the order of the model's layers. An index may repeat.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Gpus {
     /// Every GPU that this build can use.
@@ -22,7 +22,7 @@ impl Gpus {
         Self::Listed { indices, count: 1 }
     }
 
-    /// `None` for no GPU, or too many.
+    /// Returns `None` if the list is empty or too long.
     pub fn of(listed: &[usize]) -> Option<Self> {
         let mut indices = [0; Self::MOST];
         indices.get_mut(..listed.len())?.copy_from_slice(listed);
@@ -42,7 +42,7 @@ impl Gpus {
     }
 }
 
-/// As `--device` takes it.
+/// Formats the GPUs in the syntax of `--device`.
 impl fmt::Display for Gpus {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         let Some(indices) = self.listed() else { return write!(out, "cuda:all") };

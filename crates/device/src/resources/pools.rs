@@ -1,15 +1,15 @@
-//! How a cache's bytes are divided: into pages, pages of the layers with a window, and states.
+//! Divides the KV cache's memory into ordinary pages, sliding-window pages and recurrent states.
 
 use anyhow::{Result, ensure};
 use wingbeat_model::{Layer, Model};
 
 use crate::States;
 
-/// A keystroke computes fewer than this many tokens again.
+/// The distance between checkpoints, in tokens. A keystroke recomputes fewer tokens than this.
 const STATE_SPACING: usize = 64;
-/// The engine looks through all the states to choose one to evict.
+/// This is limited because the engine scans all the states to choose one to evict.
 const MOST_STATES: usize = 1024;
-/// Windows let a cache hold at most this many times as many tokens.
+/// A separate window pool may multiply the cache's token capacity by at most this.
 pub const MOST_GAIN: usize = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,7 +19,8 @@ pub enum Pool {
     States,
 }
 
-/// The layers with a window have pages of their own, which a sequence gives up as it goes on.
+/// The pool for sliding-window layers. A sequence releases these pages as its window moves past
+/// them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Windows {
     pub pages: usize,
@@ -34,7 +35,7 @@ pub struct Pools {
     pub states: Option<States>,
 }
 
-/// What a device's cache is made of. The bytes are those of one layer.
+/// The sizes of a device's cache entries. The byte counts are for one layer.
 #[derive(Clone, Copy)]
 pub struct Units {
     pub page_tokens: usize,
@@ -50,12 +51,12 @@ impl Pool {
 }
 
 impl Units {
-    /// Of a page in every layer that has attention. A cache's size is counted in these.
+    /// The bytes of one page across all attention layers. The cache's size is counted in this unit.
     pub fn whole_page_bytes(self, model: &Model) -> usize {
         self.page_bytes * model.layers.iter().filter_map(Layer::attention).count().max(1)
     }
 
-    /// Divides the bytes of so many whole pages, for steps of up to `rows` rows.
+    /// Divides a cache of `whole_pages` pages into pools, for steps of up to `rows` rows.
     pub fn divide(self, model: &Model, whole_pages: usize, rows: usize) -> Result<Pools> {
         let windows = model.layers.iter().filter_map(|layer| layer.attention()?.window);
         let attending = model.layers.iter().filter_map(Layer::attention).count();
@@ -67,7 +68,8 @@ impl Units {
                 whole_pages,
             );
         }
-        // Half as many window pages leave editors the share of the cache that is kept for them.
+        // The window pool gets half as many pages, which matches the part of the cache that is
+        // protected for editor requests.
         let full = attending - windowed;
         let least = if full == 0 { whole_pages } else { whole_pages / 2 };
         let reach = windows.max().map(|window| window + self.overreach);
@@ -103,10 +105,10 @@ impl Units {
         Ok(Pools { pages, windows: None, states: Some(states) })
     }
 
-    pub fn bytes(self, pools: Pools, places: &LayerSlots) -> usize {
-        let pages = Pool::PAGED.map(|pool| places.layers(pool) * pools.size(pool));
+    pub fn bytes(self, pools: Pools, slots: &LayerSlots) -> usize {
+        let pages = Pool::PAGED.map(|pool| slots.layers(pool) * pools.size(pool));
         (pages[0] + pages[1]) * self.page_bytes
-            + places.layers(Pool::States) * pools.size(Pool::States) * self.state_bytes
+            + slots.layers(Pool::States) * pools.size(Pool::States) * self.state_bytes
     }
 }
 

@@ -1,7 +1,8 @@
-//! The models on one device share its memory, and take turns to compute.
+//! Shares one device among several models, which divide its memory and take turns to compute.
 //!
-//! The turn goes to the model that has spent the least time. Time counts for more while a model with
-//! a more urgent request waits, so that one gets most of the device, and nothing starves.
+//! The turn goes to the model that has used the least time. A model's time is charged at a higher
+//! rate while another model has a higher-priority request. So that model gets most of the device,
+//! and no model starves.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
@@ -11,17 +12,18 @@ use wingbeat_system::sync::lock;
 
 use crate::Kind;
 
-/// A model keeps its turn until it is this many seconds ahead of one that waits.
+/// A model keeps its turn until it has used this many seconds more than a waiting model.
 const LEAD: f64 = 0.02;
-/// Beside a more urgent model, one gets an eighth of the time.
-const COST_BESIDE_URGENT: u32 = 7;
-/// After this long a model goes on without the turn, whose holder may have hung.
-const PATIENCE: Duration = Duration::from_secs(2);
+/// The rate at which time is charged while another model has higher priority. It leaves the
+/// lower-priority model an eighth of the time.
+const LOW_PRIORITY_COST: u32 = 7;
+/// After waiting this long a model runs out of turn, in case the current holder has hung.
+const TURN_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// Lower is served first, and 0 is an editor's.
+/// Lower values are served first. Editor requests have 0.
 pub type DevicePriority = u64;
 
-/// One model's place at a device. The default has the device to itself.
+/// A model's share of a device's time and memory. The default value has the whole device.
 #[derive(Clone, Debug, Default)]
 pub struct DeviceShare(Option<Arc<Occupant>>);
 
@@ -36,7 +38,7 @@ struct Occupant {
 struct SharedDevice {
     accounts: Mutex<Vec<Account>>,
     turn_passed: Condvar,
-    /// How many models have work, for a look that takes no lock.
+    /// How many models have work. This can be read without taking the lock.
     busy: AtomicUsize,
 }
 
@@ -46,17 +48,18 @@ struct Account {
     percent: usize,
     /// This is `None` while the model has no work.
     priority: Option<DevicePriority>,
-    /// While it has the turn, its time has been counted up to this moment.
+    /// While the model has the turn, the moment up to which its time has been charged. Otherwise
+    /// `None`.
     counted: Option<Instant>,
     spent: f64,
     editor_was_near: bool,
 }
 
-/// In percent of the memory that was free before the first model was loaded.
+/// A model's share of memory, in percent of what was free before the first model was loaded.
 #[derive(Clone, Copy, Debug)]
 pub struct MemoryShare {
     own: usize,
-    /// What the models that were loaded earlier leave, this one's own included.
+    /// The percentage that earlier models have not claimed, including this model's own share.
     unclaimed: usize,
 }
 
@@ -67,20 +70,23 @@ impl MemoryShare {
         self.own == 100
     }
 
-    /// What is left for the cache, of memory that was `free` before the model had `taken` some.
+    /// The bytes left for the KV cache, if `free` bytes were free before this model's weights took
+    /// `taken`.
     pub fn cache_room(self, free: usize, taken: usize) -> usize {
         (free as u128 * self.own as u128 / self.unclaimed as u128).saturating_sub(taken as u128)
             as usize
     }
 
-    /// The same where earlier models' caches still count as free, as they do until they are used.
+    /// Like [`Self::cache_room`], for memory in which earlier models' caches count as free until
+    /// they are touched.
     pub fn lazy_cache_room(self, free: usize, taken: usize) -> usize {
         (self.cache_room(free, taken) as u128 * self.unclaimed as u128 / 100) as usize
     }
 }
 
 impl DeviceShare {
-    /// It is given up with its last clone. With no `percent`, the model may take all free memory.
+    /// Registers a model on a device, until the last clone is dropped. Without `percent`, the model
+    /// may take all free memory.
     pub fn at(kind: Kind, percent: Option<usize>) -> Self {
         static DEVICES: Mutex<Vec<(Kind, Arc<SharedDevice>)>> = Mutex::new(Vec::new());
         let mut devices = lock(&DEVICES);
@@ -106,17 +112,18 @@ impl DeviceShare {
         self.0.as_ref().map_or(MemoryShare::ALL, |occupant| occupant.memory)
     }
 
-    /// How many times as long the other models can make a step.
+    /// The largest factor by which the other models can slow down a step.
     pub fn most_slowdown(&self) -> u32 {
-        self.with(|accounts, _| 1 + COST_BESIDE_URGENT * (accounts.len() as u32 - 1)).unwrap_or(1)
+        self.with(|accounts, _| 1 + LOW_PRIORITY_COST * (accounts.len() as u32 - 1)).unwrap_or(1)
     }
 
-    /// Says how urgent the model's work is. With `None` it has none, and gives up its turn.
+    /// Sets the priority of the model's work. `None` means that it has none, and gives up its turn.
     pub fn want(&self, priority: Option<DevicePriority>) {
         self.with(|accounts, own| set_priority(accounts, own, priority));
     }
 
-    /// Lets a model that is busy, and may be waiting, go on sooner for a request that it has not seen.
+    /// Raises a busy model's priority for a new request. The model's own thread may be waiting for
+    /// its turn, and so cannot have seen the request yet.
     pub fn raise_priority(&self, priority: DevicePriority) {
         self.with(|accounts, own| {
             if accounts[own].priority > Some(priority) {
@@ -125,19 +132,20 @@ impl DeviceShare {
         });
     }
 
-    /// Whether another model has served an editor since this was last asked.
+    /// Whether another model has had an editor request since the last call.
     pub fn editor_was_near(&self) -> bool {
         self.with(|accounts, own| std::mem::take(&mut accounts[own].editor_was_near))
             .unwrap_or(false)
     }
 
-    /// Whether the model has the turn and should pass it on. This is nearly free if no other has work.
+    /// Whether the model has the turn and should yield it. This takes no lock if no other model has
+    /// work.
     pub fn is_due(&self) -> bool {
         self.0.as_ref().is_some_and(|occupant| occupant.device.busy.load(Ordering::Relaxed) > 1)
             && self.with(|accounts, own| is_due(accounts, own)) == Some(true)
     }
 
-    /// Passes the turn on if that is due, and returns once a model that has work has the turn.
+    /// Yields the turn if that is due. Then, if this model has work, waits until it has the turn.
     pub fn take_turn(&self) {
         let Some(occupant) = &self.0 else { return };
         self.with(|accounts, own| {
@@ -147,9 +155,9 @@ impl DeviceShare {
         });
         let SharedDevice { accounts, turn_passed, .. } = &*occupant.device;
         let waits = |accounts: &mut Vec<Account>| accounts[occupant.index(accounts)].is_waiting();
-        let waited = turn_passed.wait_timeout_while(lock(accounts), PATIENCE, waits);
-        let (mut accounts, patience) = waited.unwrap_or_else(PoisonError::into_inner);
-        if patience.timed_out() {
+        let waited = turn_passed.wait_timeout_while(lock(accounts), TURN_TIMEOUT, waits);
+        let (mut accounts, wait) = waited.unwrap_or_else(PoisonError::into_inner);
+        if wait.timed_out() {
             let own = occupant.index(&accounts);
             accounts[own].counted = Some(Instant::now());
         }
@@ -165,16 +173,16 @@ impl Occupant {
         accounts
             .iter()
             .position(|account| account.id == self.id)
-            .expect("an occupant has a account")
+            .expect("an occupant has an account")
     }
 
-    /// Counts the time so far, makes a change, and gives the turn to someone if that has freed it.
+    /// Charges the time used so far, applies `change`, and hands out the turn if nobody holds it.
     fn with<T>(&self, change: impl FnOnce(&mut Vec<Account>, usize) -> T) -> T {
         let (mut accounts, now) = (lock(&self.device.accounts), Instant::now());
         let most_urgent = accounts.iter().filter_map(|account| account.priority).min();
         for account in accounts.iter_mut() {
             if let Some(counted) = &mut account.counted {
-                let cost = if account.priority > most_urgent { COST_BESIDE_URGENT } else { 1 };
+                let cost = if account.priority > most_urgent { LOW_PRIORITY_COST } else { 1 };
                 account.spent += ((now - std::mem::replace(counted, now)) * cost).as_secs_f64();
             }
         }
@@ -206,7 +214,8 @@ impl Account {
 }
 
 fn is_due(accounts: &[Account], own: usize) -> bool {
-    // One that ran out of patience is computing too, and is owed the device all the same.
+    // This includes a model whose wait timed out. It is running out of turn, but is still owed the
+    // device.
     let is_owed =
         |other: &Account| other.priority.is_some() && other.spent + LEAD <= accounts[own].spent;
     accounts[own].counted.is_some() && accounts.iter().any(is_owed)
@@ -217,7 +226,8 @@ fn set_priority(accounts: &mut [Account], own: usize, priority: Option<DevicePri
     if priority.is_none() {
         accounts[own].counted = None;
     } else if before.is_none() || priority < before {
-        // Idle time earns no credit. But work that outranks all other starts at once.
+        // A model earns no credit while idle. But work that outranks every other model's starts at
+        // once.
         let rivals = || accounts.iter().filter(|other| other.id != id && other.priority.is_some());
         let least = rivals().map(|rival| rival.spent).reduce(f64::min).unwrap_or(0.0);
         let is_first = rivals().all(|rival| rival.priority > priority);
@@ -232,7 +242,7 @@ fn set_priority(accounts: &mut [Account], own: usize, priority: Option<DevicePri
 mod tests {
     use super::*;
 
-    /// Moves the holder's clock back, as if it had computed for so long.
+    /// Moves the holder's clock back, as if it had computed for `time`.
     fn compute(share: &DeviceShare, time: Duration) {
         share.with(|accounts, own| *accounts[own].counted.as_mut().unwrap() -= time);
     }
@@ -271,14 +281,14 @@ mod tests {
     }
 
     #[test]
-    fn a_holder_that_has_hung_or_gone_holds_nobody_up_for_good() {
+    fn a_hung_or_dropped_holder_does_not_block_other_models() {
         let device = Arc::default();
         let [hung, second, third] = [(); 3].map(|()| DeviceShare::join(&device, None));
         [&hung, &second].iter().for_each(|share| share.want(Some(1)));
         assert!(!has_turn(&second));
         second.take_turn();
         assert!(has_turn(&second));
-        compute(&hung, PATIENCE);
+        compute(&hung, TURN_TIMEOUT);
         assert!(hung.is_due(), "both compute at once from now on");
         third.want(Some(1));
         drop((hung, second));

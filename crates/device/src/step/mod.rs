@@ -1,5 +1,5 @@
-//! What the engine asks of a device in one step, and what it gets back. Plain numbers in flat
-//! lists, so that both are refilled without allocating.
+//! A step (one forward pass over a batch) as the engine describes it to a device, and its outcome.
+//! Both are flat lists of plain numbers, so that they can be refilled without allocating.
 
 pub mod sampling;
 pub mod states;
@@ -10,27 +10,27 @@ use crate::{Pool, Recurrence, Save};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Step {
-    /// Done first, in order.
+    /// These page copies are done first, in order.
     pub copies: Vec<PageCopy>,
     pub window_copies: Vec<PageCopy>,
-    /// One for each row.
+    /// The input token of each row.
     pub tokens: Vec<Token>,
-    /// They cover the rows in order. All of a step's keys and values are written before any is
-    /// read, so a segment may use a page that another fills in the same step.
+    /// The segments cover the rows in order. All of a step's keys and values are written before any
+    /// is read, so a segment may use a page that another fills in the same step.
     pub segments: Vec<Segment>,
     pub page_table: Vec<u32>,
-    /// The same for the pages of [`crate::Windows`], or empty if they have the same numbers. An
-    /// entry that is beyond its rows' reach may be any page.
+    /// The page table for the [`crate::Windows`] pool, or empty if it equals `page_table`. An entry
+    /// outside the window of its segment's rows may be any page.
     pub window_table: Vec<u32>,
     /// One for each segment, if the model has recurrent layers.
     pub recurrences: Vec<Recurrence>,
     pub saves: Vec<Save>,
-    /// In row order, at most one for each row.
+    /// The samples are in row order, with at most one for each row.
     pub samples: Vec<Sample>,
     pub adjustments: Vec<Adjustment>,
     /// These are sorted by row and then by token, and no row has a token twice.
     pub overrides: Vec<Override>,
-    /// The samples' masks, end to end.
+    /// The samples' masks of allowed tokens, concatenated.
     pub allowed: Vec<u32>,
 }
 
@@ -45,7 +45,7 @@ pub struct PageCopy {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Token {
     Known(u32),
-    /// Whatever the step before picked for this one of its samples (0 if it had no answer).
+    /// The token picked by the previous step's sample with this index, or 0 if that sample failed.
     Sampled(u32),
 }
 
@@ -62,32 +62,33 @@ impl Token {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Segment {
     pub rows: Range<usize>,
-    /// Of the first row.
+    /// The position of the first row in its sequence.
     pub position: usize,
-    /// In `page_table`: the sequence's pages from position 0 through the last row.
+    /// A range of `page_table`, with the sequence's pages from position 0 through the last row.
     pub pages: Range<usize>,
 }
 
-/// What to do with one row's logits. `device::sampling` defines the rule.
+/// How to pick a token from one row's logits. [`sampling`] defines the rule.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Sample {
     pub row: usize,
     pub pick: Pick,
     pub repetition_penalty: f32,
-    /// In `adjustments`; no token twice. A sequence's samples share one range, and differ from it
-    /// by their rows' [`Override`]s.
+    /// A range of `Step::adjustments`, with no token twice. A sequence's samples share one range,
+    /// and differ from it by their rows' [`Override`]s.
     pub adjustments: Range<usize>,
-    /// In `adjustments`. If it is not empty, the row's own token gets the entry that names it, or
-    /// else the last entry, in place of any other. So a penalty can count a [`Token::Sampled`].
+    /// A range of `Step::adjustments` that applies to the row's input token. If it is not empty,
+    /// that token's adjustment is replaced by the entry that names it, or else by the last entry.
+    /// This lets a penalty count a [`Token::Sampled`], which the host does not know yet.
     pub if_input: Range<usize>,
-    /// In `allowed`: a mask of the only tokens that may be picked, 32 to a word, from the lowest
-    /// bit up. Tokens past its end may not be. It is empty for all.
+    /// A range of `Step::allowed`: a bit mask of the tokens that may be picked, with 32 to a word,
+    /// lowest bit first. Tokens past its end are not allowed. An empty range allows every token.
     pub allowed: Range<usize>,
     pub report: Option<Report>,
 }
 
 impl Sample {
-    /// From the logits as they are.
+    /// A sample from the unmodified logits.
     pub fn plain(row: usize, pick: Pick, report: Option<Report>) -> Self {
         Self {
             row,
@@ -103,7 +104,7 @@ impl Sample {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Pick {
-    /// This token, to learn its log-probability.
+    /// Picks this token, in order to get its log-probability.
     Given(u32),
     Best,
     Draw(Draw),
@@ -111,9 +112,9 @@ pub enum Pick {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Draw {
-    /// Above 0.
+    /// This must be above 0.
     pub temperature: f32,
-    /// 0 is off.
+    /// A value of 0 turns this filter off.
     pub top_k: u32,
     pub top_p: f32,
     pub min_p: f32,
@@ -123,18 +124,18 @@ pub struct Draw {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Adjustment {
     pub token: u32,
-    /// Whether the repetition penalty applies. It comes before `add`.
+    /// Whether the repetition penalty applies. It is applied before `add`.
     pub repeated: bool,
     /// Negative infinity bans the token.
     pub add: f32,
 }
 
 impl Adjustment {
-    /// Stands for any token, at the end of [`Sample::if_input`].
+    /// A wildcard token id, used in the last entry of [`Sample::if_input`].
     pub const OTHER: u32 = u32::MAX;
 }
 
-/// Takes the place of whatever the adjustments of one row's sample say of a token.
+/// Replaces a token's shared adjustment for one row's sample.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Override {
     pub row: u32,
@@ -146,8 +147,8 @@ pub struct Override {
 pub struct Report {
     /// At most [`Report::MAX_TOP`].
     pub top: usize,
-    /// `None` for the model's own distribution. For beam search, the distribution after the
-    /// adjustments and at this temperature; banned tokens are then left out of the list.
+    /// `None` reports the model's raw distribution. Beam search gives a temperature, and gets the
+    /// distribution after the adjustments at that temperature, without the banned tokens.
     pub adjusted_at: Option<f32>,
 }
 
@@ -166,9 +167,9 @@ pub struct Outcome {
 pub struct Picked {
     /// `None` if a logit was not finite, or every token was banned.
     pub token: Option<u32>,
-    /// 0 without a report.
+    /// This is 0 if no report was requested.
     pub logprob: f32,
-    /// In `Outcome::top`: best first, ties to the lower id.
+    /// A range of `Outcome::top`, sorted best first, with ties going to the lower id.
     pub top: Range<usize>,
 }
 
@@ -192,7 +193,7 @@ impl Step {
         if pool == Pool::Windows { &self.window_copies } else { &self.copies }
     }
 
-    /// Where a sample's own entries lie in `overrides`.
+    /// The range of `overrides` that belongs to a sample.
     pub fn overrides_of(&self, sample: &Sample) -> Range<usize> {
         let before = |row| self.overrides.partition_point(|each| (each.row as usize) < row);
         before(sample.row)..before(sample.row + 1)

@@ -1,50 +1,52 @@
-//! The sampling rule, written plainly. Devices may find the same answer a faster way.
+//! The reference implementation of sampling. Devices may compute the same result in a faster way.
 //!
 //! 1. A logit that is not finite fails the sample.
-//! 2. Adjust: the repetition penalty, then the additions, then the mask of allowed tokens.
-//! 3. Greedy takes the highest logit, and among equals the lowest id.
+//! 2. The repetition penalty is applied, then the additions, then the mask of allowed tokens.
+//! 3. Greedy sampling takes the highest logit, and among equals the lowest id.
 //! 4. A draw gives each token the integer weight `floor(2^31 * exp((logit - max) / temperature))`.
-//!    Sums of integers do not depend on their order, so any device may add them as it likes.
-//! 5. Top-k, top-p and min-p, in that order, each raise a bar that a token must reach. Tokens
-//!    with equal logits stay or go together.
-//! 6. The random bits, as a fraction of the total weight, point into the tokens in order of id.
+//!    Integer sums do not depend on their order, so a device may add them in any order.
+//! 5. Top-k, top-p and min-p, in that order, each raise a threshold that a token must reach. Tokens
+//!    with equal logits are kept or dropped together.
+//! 6. The random bits, as a fraction of the total weight, select a token from the cumulative
+//!    weights in order of id.
 
 use crate::{Adjustment, Draw, Outcome, Pick, Picked, Report, Sample, Step};
 
 /// The weight of the best token.
 pub const FULL_WEIGHT: f32 = (1u32 << 31) as f32;
 
-/// Kept finite and above zero, so that no product with it is NaN.
+/// The result is clamped to be finite and above zero, so that no product with it is NaN.
 pub fn inverse_temperature(temperature: f32) -> f32 {
     temperature.recip().clamp(1e-30, 1e30)
 }
 
 impl Draw {
-    /// Top-p keeps the best tokens until they weigh this much.
+    /// Top-p keeps the best tokens until their weights add up to this.
     pub fn mass_needed(&self, total: u64) -> u64 {
         ((f64::from(self.top_p) * total as f64).ceil() as u64).clamp(1, total)
     }
 
-    /// Min-p keeps the tokens that weigh this much.
+    /// Min-p keeps the tokens that have at least this weight.
     pub fn least_weight(&self) -> u32 {
         (self.min_p * FULL_WEIGHT) as u32
     }
 
-    /// The token drawn is the first at which the running weight exceeds this.
+    /// The token drawn is the first whose cumulative weight exceeds this.
     pub fn target(&self, total: u64) -> u64 {
         ((u128::from(self.random_bits) * u128::from(total)) >> 64) as u64
     }
 }
 
-/// `input` is the token of the sample's row.
+/// Applies a sample's penalties, biases and mask to `logits`. `input` is the row's input token.
 pub fn adjust(step: &Step, sample: &Sample, input: u32, logits: &mut [f32]) {
     let if_input = &step.adjustments[sample.if_input.clone()];
     let own = if_input.iter().find(|each| each.token == input).or(if_input.last());
     let overrides = &step.overrides[step.overrides_of(sample)];
-    let stands = |shared: &Adjustment| {
+    let is_not_overridden = |shared: &Adjustment| {
         overrides.binary_search_by_key(&shared.token, |each| each.adjustment.token).is_err()
     };
-    let shared = step.adjustments[sample.adjustments.clone()].iter().copied().filter(stands);
+    let shared =
+        step.adjustments[sample.adjustments.clone()].iter().copied().filter(is_not_overridden);
     let others = shared.chain(overrides.iter().map(|each| each.adjustment));
     let others = others.filter(|each| own.is_none() || each.token != input);
     for adjustment in others.chain(own.map(|own| Adjustment { token: input, ..*own })) {
@@ -66,7 +68,8 @@ pub fn adjust(step: &Step, sample: &Sample, input: u32, logits: &mut [f32]) {
     }
 }
 
-/// Appends one pick to `outcome`. `exp` is the device's, as no two round alike.
+/// Appends one pick to `outcome`. `exp` is the device's own, since implementations round
+/// differently.
 pub fn sample(
     step: &Step,
     sample: &Sample,

@@ -1,9 +1,9 @@
-//! The states of recurrent layers, as the engine and a device speak of them.
+//! The states of recurrent layers, as the engine describes them to a device.
 //!
-//! A state holds each layer's matrices after some number of tokens, which are its settled ones, and
-//! a journal with the layers' inputs for a few tokens more. A device can go on from any of those
-//! positions, by running the recurrence alone over the journal. So a rejected draft costs nothing
-//! to undo, and a keystroke that changes a prompt's last tokens computes only those.
+//! A state has two parts. The first is each layer's matrices after some number of tokens, which are
+//! called settled. The second is a journal of the layers' inputs for a few more tokens. A device
+//! can resume from any position in the journal by replaying only the recurrence. So undoing a
+//! rejected draft is free, and a keystroke that changes a prompt's last tokens computes only those.
 
 use std::ops::Range;
 
@@ -12,32 +12,32 @@ use crate::Step;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct States {
     pub count: usize,
-    /// The most tokens that a state has beyond its settled ones.
+    /// The most tokens that a state's journal holds.
     pub journal: usize,
-    /// The cache is to keep a state at each multiple of this many tokens.
+    /// The prefix cache should save a checkpoint at each multiple of this many tokens.
     pub spacing: usize,
 }
 
-/// Where the recurrent layers of one segment start, and what they leave.
+/// The state that one segment's recurrent layers start from, and the states that they save.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Recurrence {
-    /// Its journal reaches the segment's position. At position 0 it is not read.
+    /// The state's journal must reach the segment's position. At position 0 the state is not read.
     pub state: u32,
     pub settled: usize,
-    /// In [`Step::saves`], sorted by where they start. Only the last may overwrite `state`, and no
-    /// other segment of the step uses a state that they write.
+    /// A range of [`Step::saves`], sorted by `tokens.start`. Only the last may overwrite `state`,
+    /// and no other segment of the step may use a state that they write.
     pub saves: Range<usize>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Save {
     pub state: u32,
-    /// The tokens before these are settled, and these are the journal.
+    /// The tokens to put in the journal. All earlier tokens are settled.
     pub tokens: Range<usize>,
 }
 
 impl Step {
-    /// Has each segment go on from the state of its own number, and settle all its rows there.
+    /// Makes segment `i` resume from state `i`, and save back to it with all its rows settled.
     pub fn settle_in_place(&mut self) {
         for (index, segment) in self.segments.iter().enumerate() {
             let (state, end) = (index as u32, segment.position + segment.rows.len());
@@ -51,7 +51,7 @@ impl Step {
     }
 }
 
-/// Checks that steps keep to the terms above, on which the devices' memory safety rests.
+/// Checks that steps follow the rules above, on which the devices' memory safety depends.
 pub struct StateCheck {
     states: States,
     /// For each state, the segment that writes it.
@@ -63,7 +63,7 @@ impl StateCheck {
         Self { states, writers: vec![None; states.count] }
     }
 
-    /// A step that fails is its maker's bug, so this panics.
+    /// Panics on a violation, since that is a bug in the code that built the step.
     pub fn check(&mut self, step: &Step) {
         let journal = self.states.journal;
         assert_eq!(step.recurrences.len(), step.segments.len(), "a segment has no state");
@@ -108,7 +108,7 @@ mod tests {
     use crate::Segment;
 
     #[test]
-    fn a_step_just_beyond_the_terms_is_refused() {
+    fn a_step_that_breaks_one_rule_is_refused() {
         let check =
             |step: &Step| StateCheck::new(States { count: 4, journal: 3, spacing: 8 }).check(step);
         let fitting = Step {

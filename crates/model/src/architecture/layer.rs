@@ -1,5 +1,5 @@
-//! One layer's weights. `L`, `N`, `R` and `V` are its linear maps, norms, routings and vectors: as
-//! the checkpoint describes them, or as a device holds them.
+//! One layer's weights. The type parameters `L`, `N`, `R` and `V` are its linear layers, norms,
+//! expert routings and vectors, either as the checkpoint describes them or as a device holds them.
 
 use anyhow::Result;
 
@@ -14,7 +14,7 @@ pub struct Layer<L = Linear, N = Norm, R = Routing, V = Vec<f32>> {
     pub feed_forward: FeedForward<L, R>,
 }
 
-/// How a token learns of those before it.
+/// The part of a layer that mixes information across positions: attention or a recurrence.
 #[derive(Clone)]
 pub enum Mixer<L = Linear, N = Norm, V = Vec<f32>> {
     Attention(Attention<L, N, V>),
@@ -26,15 +26,17 @@ pub struct Attention<L = Linear, N = Norm, V = Vec<f32>> {
     pub projection: Projection<L, N>,
     /// Applied to the start of each query head, before the rotary embedding.
     pub query_norm: Option<N>,
-    /// The same for each key head.
+    /// Like `query_norm`, for each key head.
     pub key_norm: Option<N>,
     /// Multiplies each query-key product.
     pub score_scale: f32,
-    /// A row sees this many positions, its own included. `None` for all.
+    /// The sliding window: a row attends to this many positions, including its own. `None` means
+    /// all.
     pub window: Option<usize>,
-    /// Each head's score for one more position, whose value is zero.
+    /// Attention sinks: each head's score for an extra position whose value is zero.
     pub sinks: Option<V>,
-    /// Each output is multiplied by the sigmoid of its own output of this.
+    /// An output gate: attention's output is multiplied elementwise by the sigmoid of this layer's
+    /// output.
     pub gate: Option<L>,
 }
 
@@ -42,14 +44,15 @@ pub struct Attention<L = Linear, N = Norm, V = Vec<f32>> {
 #[derive(Clone)]
 pub enum Projection<L = Linear, N = Norm> {
     Fused(L),
-    /// Attention runs on the compressed keys themselves, so only those are cached.
+    /// Multi-head latent attention (MLA). It runs directly on the compressed keys, so only those
+    /// are cached.
     Latent {
         query_compression: Option<(L, N)>,
         query: L,
-        /// One block per head: takes its query into the compressed keys' space.
+        /// One block per head, which maps the head's query into the space of the compressed keys.
         query_to_latent: L,
         key: L,
-        /// One block per head: takes its output back.
+        /// One block per head, which maps the head's output back from that space.
         latent_to_value: L,
     },
 }
@@ -57,11 +60,13 @@ pub enum Projection<L = Linear, N = Norm> {
 /// [`crate::DeltaNetSpec`] says how these are used.
 #[derive(Clone)]
 pub struct DeltaNet<L = Linear, N = Norm, V = Vec<f32>> {
-    /// Each makes the input's columns from this one on. There are several if their types differ.
+    /// The input projections, each with the first column that it writes. There is more than one if
+    /// their quantisation types differ.
     pub projections: Vec<(usize, L)>,
-    /// For each tap, the oldest first, a weight for each convolved column. SiLU follows.
+    /// The short convolution's weights: for each tap, oldest first, one for each convolved column.
+    /// SiLU is applied afterwards.
     pub convolution: V,
-    /// Both have one number for each value head. No rate is above zero.
+    /// `rates` and `step_biases` have one number for each value head. No rate is above zero.
     pub rates: V,
     pub step_biases: V,
     pub norm: N,
@@ -71,7 +76,7 @@ pub struct DeltaNet<L = Linear, N = Norm, V = Vec<f32>> {
 pub struct FeedForward<L = Linear, R = Routing> {
     /// The layer's MLP, or its shared experts.
     pub dense: Option<Mlp<L>>,
-    /// The sigmoid of its one output multiplies that of `dense`.
+    /// A gate with one output, whose sigmoid multiplies the output of `dense`.
     pub dense_gate: Option<L>,
     pub routed: Option<RoutedExperts<L, R>>,
 }
@@ -92,7 +97,7 @@ pub struct Mlp<L = Linear> {
     pub down: L,
 }
 
-/// A layer as `C` holds it.
+/// A layer whose weights have been converted by `C`.
 pub type Converted<C> = Layer<
     <C as Convert>::Linear,
     <C as Convert>::Norm,
@@ -100,7 +105,8 @@ pub type Converted<C> = Layer<
     <C as Convert>::Vector,
 >;
 
-/// Lists a layer's matrices with their roles, whether it is borrowed mutably or not.
+/// Lists a layer's matrices with their roles. It is a macro so that it works on shared and mutable
+/// borrows.
 macro_rules! matrices {
     ($layer:expr) => {{
         let Layer {
@@ -158,7 +164,7 @@ impl<L, N, R, V> Layer<L, N, R, V> {
 }
 
 impl Layer {
-    /// Changes its attention, if it has that.
+    /// Applies `change` to the layer's attention. A recurrent layer is returned unchanged.
     pub fn with_attention(mut self, change: impl FnOnce(Attention) -> Attention) -> Self {
         if let Some(attention) = self.attention_mut() {
             *attention = change(attention.clone());

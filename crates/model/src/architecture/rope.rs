@@ -1,4 +1,4 @@
-//! A config's rotary settings become frequencies.
+//! Computes the rotary embedding's (RoPE) frequencies from a config.
 
 use std::f32::consts::TAU;
 
@@ -8,7 +8,7 @@ use serde::Deserialize;
 use crate::checkpoint::config::Config;
 use crate::{Pairing, QueryGrowth, Rope};
 
-/// Above the longest context that any model claims.
+/// This is above the longest context that any model claims.
 const MAX_CONTEXT: usize = 1 << 24;
 const FULL: &str = "full_attention";
 const SLIDING: &str = "sliding_attention";
@@ -18,7 +18,7 @@ const SLIDING: &str = "sliding_attention";
 enum Kind {
     Default,
     Linear,
-    /// Only begins past the stated context, where we stop.
+    /// Dynamic scaling only takes effect beyond the stated context length, which is never exceeded.
     Dynamic,
     Llama3,
     Yarn,
@@ -40,7 +40,7 @@ pub fn read(config: &Config, size: usize, pairing: Pairing) -> Result<Rope> {
     of_layers(config, FULL, size, pairing)
 }
 
-/// The same for the layers with a window, if they have settings of their own.
+/// Like [`read`], for the sliding-window layers, if they have their own settings.
 pub fn read_for_windows(config: &Config, size: usize, pairing: Pairing) -> Result<Option<Rope>> {
     let has_own = config.section("rope_parameters")?.is_some_and(|all| all.states(SLIDING));
     has_own.then(|| of_layers(config, SLIDING, size, pairing)).transpose()
@@ -58,11 +58,11 @@ fn of_layers(config: &Config, layer_type: &str, size: usize, pairing: Pairing) -
     let mut rope = plain(settings.base()?, size, pairing)?;
     match settings.kind()? {
         Kind::Default | Kind::Dynamic => {}
-        Kind::Linear => settings.slow_down(&mut rope, |_, _| 1.0)?,
+        Kind::Linear => settings.interpolate(&mut rope, |_, _| 1.0)?,
         Kind::Llama3 => settings.llama3(&mut rope)?,
         Kind::Yarn => settings.yarn(&mut rope)?,
     }
-    // A GGUF gives Llama 3's scaling as its result.
+    // A GGUF stores Llama 3's scaling as precomputed divisors.
     let key = "rope_divisors";
     if let Some(divisors) = config.get::<Vec<f32>>(key)? {
         let fit = divisors.len() == size / 2 && divisors.iter().all(|&divisor| divisor > 1e-6);
@@ -81,13 +81,13 @@ pub fn plain(base: f32, size: usize, pairing: Pairing) -> Result<Rope> {
     Ok(Rope { offset: 0, pairing, frequencies: (0..size / 2).map(frequency).collect(), scale: 1.0 })
 }
 
-/// The share of each head that turns, in the families that read it.
+/// The fraction of each head's dimensions that is rotated (`partial_rotary_factor`).
 pub fn share(config: &Config) -> Result<f64> {
     let key = "partial_rotary_factor";
     Ok(RopeSettings::read(config)?.anywhere(|place| place.within(key, 0.0..=1.0))?.unwrap_or(1.0))
 }
 
-/// What DeepSeek multiplies its attention scores by, to make up for a stretched context.
+/// The factor that DeepSeek applies to attention scores to compensate for an extended context.
 pub fn score_correction(config: &Config) -> Result<f32> {
     let settings = RopeSettings::read(config)?;
     Ok(match settings.weight("mscale_all_dim")? {
@@ -115,7 +115,7 @@ impl<'a> RopeSettings<'a> {
             let is_nested = all.states(FULL) || all.states(SLIDING);
             if is_nested { all.section(layer_type) } else { Ok(Some(all)) }
         };
-        // A config in the older form takes none of its family's default parameters.
+        // A config in the older format must not inherit its family's default `rope_parameters`.
         let is_older = !config.states("rope_parameters") && config.states("rope_theta");
         let parameters = own("rope_parameters")?.filter(|_| !is_older).unwrap_or_default();
         let scaling = own("rope_scaling")?.unwrap_or(parameters.clone());
@@ -131,7 +131,8 @@ impl<'a> RopeSettings<'a> {
         Ok(self.anywhere(|place| place.within("rope_theta", 1.001..=1e30))?.unwrap_or(10_000.0))
     }
 
-    /// A user who follows a long-context recipe adds `rope_scaling` to either form of config.
+    /// Looks a field up in all three places, since long-context recipes tell users to add
+    /// `rope_scaling` to either format of config.
     fn anywhere<T>(&self, read: impl Fn(&Config) -> Result<Option<T>>) -> Result<Option<T>> {
         Ok(read(&self.scaling)?.or(read(&self.parameters)?).or(read(self.config)?))
     }
@@ -157,7 +158,7 @@ impl<'a> RopeSettings<'a> {
         }
     }
 
-    /// Zero means absent.
+    /// Reads a coefficient. A value of zero counts as absent.
     fn weight(&self, key: &str) -> Result<Option<f32>> {
         Ok(self.scaling.within(key, 0.0..=1e6)?.filter(|&weight| weight > 0.0))
     }
@@ -166,8 +167,9 @@ impl<'a> RopeSettings<'a> {
         Ok(1.0 + 0.1 * weight * self.factor()?.max(1.0).ln())
     }
 
-    /// Moves each frequency toward itself over the factor, by `share(pair, frequency)` of the way.
-    fn slow_down(&self, rope: &mut Rope, share: impl Fn(f32, f32) -> f32) -> Result<()> {
+    /// Interpolates each frequency towards `frequency / factor`, by the fraction
+    /// `share(pair, frequency)`.
+    fn interpolate(&self, rope: &mut Rope, share: impl Fn(f32, f32) -> f32) -> Result<()> {
         let factor = self.factor()?;
         for (pair, frequency) in rope.frequencies.iter_mut().enumerate() {
             let share = share(pair as f32, *frequency).clamp(0.0, 1.0);
@@ -181,22 +183,22 @@ impl<'a> RopeSettings<'a> {
         let (low, high): (f32, f32) = (bound("low_freq_factor")?, bound("high_freq_factor")?);
         let context = self.original_context()?;
         let span = (high - low).max(f32::EPSILON);
-        self.slow_down(rope, |_, frequency| (high - context * frequency / TAU) / span)
+        self.interpolate(rope, |_, frequency| (high - context * frequency / TAU) / span)
     }
 
     fn yarn(&self, rope: &mut Rope) -> Result<()> {
         let size = 2.0 * rope.frequencies.len() as f32;
         let (context, base) = (self.original_context()?, self.base()?);
-        let pair_that_turns =
+        let pair_with_rotations =
             |turns: f32| size * (context / (turns * TAU)).ln() / (2.0 * base.ln());
-        let mut low = pair_that_turns(self.weight("beta_fast")?.unwrap_or(32.0));
-        let mut high = pair_that_turns(self.weight("beta_slow")?.unwrap_or(1.0));
+        let mut low = pair_with_rotations(self.weight("beta_fast")?.unwrap_or(32.0));
+        let mut high = pair_with_rotations(self.weight("beta_slow")?.unwrap_or(1.0));
         if self.scaling.get("truncate")? != Some(false) {
             (low, high) = (low.floor(), high.ceil());
         }
         let (low, high) = (low.clamp(0.0, 1e9), high.min(size - 1.0));
         let span = if high == low { 0.001 } else { high - low };
-        self.slow_down(rope, |pair, _| (pair - low) / span)?;
+        self.interpolate(rope, |pair, _| (pair - low) / span)?;
         let weights = (self.weight("mscale")?, self.weight("mscale_all_dim")?);
         rope.scale = match (self.scaling.positive("attention_factor")?, weights) {
             (Some(scale), _) => scale,

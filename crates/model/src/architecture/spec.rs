@@ -1,4 +1,4 @@
-//! The shape of a model: all that steers the decoder, apart from the weights themselves.
+//! A model's hyperparameters: everything that the decoder needs apart from the weights.
 
 use crate::Dtype;
 
@@ -18,7 +18,8 @@ pub struct Spec {
     pub stored: Dtype,
 }
 
-/// Attention reads rows of `[queries | keys | values]`, head after head within each part.
+/// Attention's shape. Its input rows are `[queries | keys | values]`, with the heads in order in
+/// each part.
 #[derive(Clone, Debug, PartialEq)]
 pub struct AttentionSpec {
     pub heads: usize,
@@ -27,24 +28,27 @@ pub struct AttentionSpec {
     pub key_size: usize,
     /// The size of a value or output head.
     pub value_size: usize,
-    /// Latent attention: a row has no values part, and a value is the start of its normed key.
+    /// This is set for latent attention. A row then has no values part, and each value is the start
+    /// of its normed key.
     pub values_in_keys: bool,
     pub rope: Option<Rope>,
-    /// The layers with a window have this instead, if it is there. It turns the same dimensions.
+    /// If this is set, sliding-window layers use it instead of `rope`. It rotates the same
+    /// dimensions.
     pub window_rope: Option<Rope>,
     pub query_growth: Option<QueryGrowth>,
 }
 
-/// Queries grow with the logarithm of their position, so that a long context does not flatten scores.
+/// Scales queries by the logarithm of their position, so that a long context does not flatten the
+/// scores (`llama_4_scaling_beta`).
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct QueryGrowth {
     pub rate: f32,
-    /// They stay the same for this many positions.
+    /// The scale changes once in this many positions.
     pub period: usize,
 }
 
 impl AttentionSpec {
-    /// With no rotary embedding.
+    /// Attention with no rotary embedding.
     pub fn plain(heads: usize, kv_heads: usize, size: usize) -> Self {
         Self {
             heads,
@@ -109,9 +113,10 @@ pub struct DeltaNetSpec {
     pub value_heads: usize,
     pub key_size: usize,
     pub value_size: usize,
-    /// The convolution sees this many tokens, its own included.
+    /// The convolution's kernel size: the number of tokens that it sees, including the current one.
     pub taps: usize,
-    /// Whether value heads take the key heads in turn, as in a GGUF. If not, neighbours share one.
+    /// Whether value heads are assigned to key heads round-robin, as in a GGUF. Otherwise adjacent
+    /// value heads share a key head.
     pub is_tiled: bool,
 }
 
@@ -125,7 +130,7 @@ impl DeltaNetSpec {
         self.value_heads / self.key_heads
     }
 
-    /// The value head that is the `member`th to use a key head.
+    /// The index of the `member`-th value head that uses `key_head`.
     pub fn value_head(&self, key_head: usize, member: usize) -> usize {
         match self.is_tiled {
             true => member * self.key_heads + key_head,
@@ -137,17 +142,18 @@ impl DeltaNetSpec {
         self.key_heads * self.key_size
     }
 
-    /// Of the values, and so of the gates and the output too.
+    /// The total width of the values. The gates and the output have the same width.
     pub fn value_width(&self) -> usize {
         self.value_heads * self.value_size
     }
 
-    /// Of the queries, keys and values.
+    /// The total width of the queries, keys and values.
     pub fn convolved_width(&self) -> usize {
         2 * self.key_width() + self.value_width()
     }
 
-    /// Of all that follows the gates, which is what a state's journal keeps of a token.
+    /// The width of an input row without its gates, which is what a state's journal stores for a
+    /// token.
     pub fn journal_width(&self) -> usize {
         self.convolved_width() + 2 * self.value_heads
     }
@@ -157,7 +163,8 @@ impl DeltaNetSpec {
     }
 }
 
-/// Turns pairs among `2 * frequencies.len()` dimensions of each query and key, from `offset` on.
+/// The rotary embedding. It rotates pairs among `2 * frequencies.len()` dimensions of each query
+/// and key head, starting at `offset`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Rope {
     pub offset: usize,
@@ -199,16 +206,17 @@ pub struct Routing {
     /// How many experts each row uses.
     pub chosen: usize,
     pub scoring: Scoring,
-    /// Added to the scores for choosing, but not for weighting. Empty for none.
+    /// This is added to the scores when choosing experts, but not when weighting them. It may be
+    /// empty.
     pub choice_bias: Vec<f32>,
     /// The experts form this many equal groups, of which the best `groups_kept` are eligible.
     pub groups: usize,
     pub groups_kept: usize,
-    /// A group ranks by the sum of its best this many scores.
+    /// A group is ranked by the sum of this many of its highest scores.
     pub group_best: usize,
     /// Whether the chosen scores are divided by their sum.
     pub normalise: bool,
-    /// Multiplies the weights last.
+    /// The final weights are multiplied by this.
     pub scale: f32,
 }
 

@@ -1,5 +1,5 @@
-//! A model's weights by their part in the forward pass. They are as the checkpoint describes them,
-//! until a device converts them.
+//! A model's weights, organised by their role in the forward pass. They stay in the checkpoint's
+//! format until a device converts them.
 
 use anyhow::Result;
 
@@ -22,12 +22,14 @@ pub struct Model {
 /// `activation(x · blockᵀ + bias)`.
 #[derive(Clone)]
 pub struct Linear {
-    /// Each is `[outputs, inputs]`. Several are heads or experts, of one shape.
+    /// Each block is an `[outputs, inputs]` matrix. With several, they have one shape and are heads
+    /// or experts.
     pub blocks: Vec<Tensor>,
     /// One for each row of each block.
     pub bias: Option<Vec<f32>>,
     pub activation: Option<Activation>,
-    /// A block is gate rows, then as many up rows, and gives `activation(gate) * up`.
+    /// If this is set, a block is gate rows followed by as many up rows, and its output is
+    /// `activation(gate) * up`.
     pub gated: bool,
 }
 
@@ -40,7 +42,7 @@ impl Linear {
         Self { blocks, bias: None, activation: None, gated: false }
     }
 
-    /// `None` unless all its blocks can be read as groups of one kind.
+    /// The quantisation format, or `None` unless one format can hold all the blocks.
     pub fn coded(&self) -> Option<Coded> {
         Coded::common(&self.blocks)
     }
@@ -49,12 +51,12 @@ impl Linear {
         Self { blocks: self.blocks.iter().map(change).collect(), ..self.clone() }
     }
 
-    /// Of one block.
+    /// The number of inputs of one block.
     pub fn inputs(&self) -> usize {
         self.blocks[0].columns
     }
 
-    /// Of one block.
+    /// The number of outputs of one block.
     pub fn outputs(&self) -> usize {
         self.blocks[0].rows / if self.gated { 2 } else { 1 }
     }
@@ -67,11 +69,11 @@ impl Linear {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Activation {
     Silu,
-    /// By the error function.
+    /// Exact GELU, using the error function.
     Gelu,
     GeluTanh,
-    /// gpt-oss's, which is always gated: `g * sigmoid(1.702 g) * (up + 1)`, where `g` is the gate up
-    /// to [`Activation::LIMIT`], and `up` is held within as much of zero.
+    /// gpt-oss's activation, which is always gated: `g * sigmoid(1.702 g) * (up + 1)`. `g` is the
+    /// gate capped at [`Activation::LIMIT`], and `up` is clamped to plus or minus that limit.
     ClampedSwiglu,
 }
 
@@ -95,7 +97,7 @@ pub enum NormKind {
     Layer,
 }
 
-/// Turns each of a model's weights into another form.
+/// Converts each kind of weight into another representation, such as a device's.
 pub trait Convert {
     type Linear;
     type Norm;
@@ -103,7 +105,8 @@ pub trait Convert {
     type Vector;
 
     fn convert_linear(&mut self, linear: &Linear) -> Result<Self::Linear>;
-    /// The matrix that scores experts, which a device may hold more exactly than the others.
+    /// Converts an expert router, which a device may keep at a higher precision than other
+    /// matrices.
     fn convert_router(&mut self, linear: &Linear) -> Result<Self::Linear> {
         self.convert_linear(linear)
     }
@@ -115,14 +118,14 @@ pub trait Convert {
 /// What a matrix does in the forward pass.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
-    /// Rows are only looked up in it.
+    /// An embedding table, which is only used for lookups.
     Table,
-    /// It gives the logits, and may be the embedding too.
+    /// The output layer, which may also be the tied embedding.
     Head,
-    /// It makes queries, keys, values or their gates.
+    /// A projection to queries, keys, values or their gates.
     Projection,
     AttentionOutput,
-    /// It weighs experts.
+    /// An expert router, or the gate of a shared expert.
     Router,
     Up,
     Down,
@@ -148,7 +151,7 @@ impl Model {
         all
     }
 
-    /// That of the most quantised weights, unless most weights are floats.
+    /// The quantisation format with the most parameters, or `None` if most parameters are floats.
     pub fn usual_coding(&self) -> Option<Coding> {
         let mut shares = Vec::<(Coding, usize)>::new();
         for linear in self.linears() {
@@ -163,13 +166,13 @@ impl Model {
         (quantised >= self.parameters() / 2).then_some(usual)
     }
 
-    /// Of the matrices; norms and biases are too small to matter.
+    /// The number of parameters in the matrices. Norms and biases are too small to matter.
     pub fn parameters(&self) -> usize {
         self.linears().into_iter().map(Linear::parameters).sum()
     }
 
-    /// Counts the parameters that each token is multiplied by. That leaves out the tables in which
-    /// it is only looked up, and the experts that it does not choose.
+    /// The number of parameters that each token is multiplied by. This excludes lookup-only
+    /// embedding tables, and the experts that a token is not routed to.
     pub fn active_parameters(&self) -> usize {
         let tables = self.positions.iter().chain(self.head.as_ref().map(|_| &self.embedding));
         let routed = self.layers.iter().flat_map(|layer| &layer.feed_forward.routed);

@@ -1,4 +1,5 @@
-//! What the config files say about generating: the context, the special tokens, the sampling.
+//! The generation settings in a checkpoint's config files: context length, special tokens and
+//! sampling defaults.
 
 use std::collections::HashMap;
 
@@ -10,12 +11,12 @@ use super::config::Config;
 use super::files::Files;
 use super::read::read_json;
 
-/// What a checkpoint says about generating with it. Reading this needs no weights.
+/// A checkpoint's metadata for generation. Reading it needs no weights.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Card {
     /// The hub id, or the folder's name.
     pub name: String,
-    /// What its config says that it was called when it was saved.
+    /// The config's `_name_or_path`, which is the model's name at the time that it was saved.
     pub saved_as: String,
     /// As in `config.json`.
     pub model_type: String,
@@ -26,16 +27,17 @@ pub struct Card {
     pub start_token: Option<u32>,
     /// Every end id that any of the checkpoint's config files names, the main one first.
     pub end_tokens: Vec<u32>,
-    /// Those of them that a GGUF does not name, and that only look like ends.
+    /// The `end_tokens` that a GGUF does not declare, and that were inferred from their text.
     pub guessed_end_tokens: Vec<u32>,
-    /// The markers of the prefix, the suffix and the middle, where a GGUF names them.
+    /// The fill-in-the-middle prefix, suffix and middle tokens, if a GGUF declares them.
     pub fim_tokens: Option<[u32; 3]>,
     pub sampling: SamplingDefaults,
-    /// The stop strings of a request that names none. Only Ollama's models have these, or a `system`.
+    /// The default stop strings. Only Ollama's models have these, or a `system`.
     pub stops: Vec<String>,
-    /// The system message of a chat that has none.
+    /// The default system message.
     pub system: Option<String>,
-    /// Whether Ollama has a template for its chats, in a language that is not read.
+    /// Whether the model has an Ollama chat template. Those are Go templates, which are not
+    /// supported.
     pub has_ollama_template: bool,
 }
 
@@ -52,7 +54,7 @@ pub struct SamplingDefaults {
 }
 
 impl Card {
-    /// Whether one of its names holds `word`, which is in lower case.
+    /// Whether one of the model's names contains `word`, which must be in lower case.
     pub fn is_named(&self, word: &str) -> bool {
         [&self.name, &self.saved_as].iter().any(|name| name.to_lowercase().contains(word))
     }
@@ -70,7 +72,8 @@ impl Card {
                 }
             }
             ids.extend(named_token(files, &tokenizer, &format!("{role}_token"))?);
-            // A family's default is only a guess, so it counts only where every file is silent.
+            // The family's default id may be wrong for this model, so it is used only if no file
+            // names one.
             if ids.is_empty() {
                 ids = token_ids(config, &key)?;
             }
@@ -99,14 +102,15 @@ impl Card {
 impl SamplingDefaults {
     fn of_generation_config(generation: &Config) -> Result<Self> {
         let mut this = Self::read(generation, "", ["temperature", "repetition_penalty"])?;
-        // OpenAI's clients expect a sample unless they ask otherwise, whatever the model prefers.
+        // OpenAI clients expect sampling by default, so a model's preference for greedy decoding is
+        // ignored.
         let is_greedy = generation.get("do_sample")? == Some(false);
         this.temperature = this.temperature.filter(|&temperature| temperature > 0.0 && !is_greedy);
         Ok(this)
     }
 
-    /// Each key begins with `prefix`. Formats have their own names for the temperature and for the
-    /// repetition penalty.
+    /// Reads the settings whose keys begin with `prefix`. The last argument gives this format's
+    /// names for the temperature and the repetition penalty.
     pub(crate) fn read(
         file: &Config,
         prefix: &str,
@@ -128,7 +132,7 @@ impl SamplingDefaults {
         })
     }
 
-    /// With `other`'s settings for those that it lacks.
+    /// Fills in the missing settings from `other`.
     pub(crate) fn or(self, other: Self) -> Self {
         Self {
             temperature: self.temperature.or(other.temperature),
@@ -194,7 +198,7 @@ fn find_in_tokenizer(files: &Files, text: &str) -> Result<Option<i64>> {
     }
     let Some(path) = files.get("tokenizer.json")? else { return Ok(None) };
     let Added { added_tokens } = read_json(&path)?;
-    // Nearly always an added token, which spares building the whole vocabulary.
+    // It is nearly always an added token, which avoids building the whole vocabulary.
     match added_tokens.iter().find(|token| token.content == text) {
         Some(token) => Ok(token.id),
         None => Ok(read_json::<Value>(&path)?["model"]["vocab"][text].as_i64()),

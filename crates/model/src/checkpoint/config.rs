@@ -15,7 +15,7 @@ pub const MAX_SIZE: usize = 1 << 20;
 
 #[derive(Clone, Default)]
 pub struct Config {
-    /// The file, or the part of it.
+    /// The name of the file or section, for error messages.
     origin: String,
     fields: Map<String, Value>,
     defaults: Map<String, Value>,
@@ -32,7 +32,7 @@ impl Config {
         Ok(Self::new(&path.file_name().unwrap_or_default().to_string_lossy(), read_json(path)?))
     }
 
-    /// Empty if there is no such file.
+    /// Returns an empty config if there is no such file.
     pub fn optional(files: &Files, name: &str) -> Result<Self> {
         files.get(name)?.map_or(Ok(Self::default()), |path| Self::read(&path))
     }
@@ -45,12 +45,12 @@ impl Config {
         Self { defaults, renamed, ..self }
     }
 
-    /// The fields that the file itself has.
+    /// The file's own fields, without the defaults.
     pub fn into_json(self) -> Value {
         self.fields.into()
     }
 
-    /// Whether the file itself has the field.
+    /// Whether the field is in the file itself, and not only in the defaults.
     pub fn states(&self, key: &str) -> bool {
         self.fields.contains_key(self.own_name(key))
     }
@@ -102,7 +102,7 @@ impl Config {
         Ok(fields.map(|fields| Self::new(&format!("{}, {key}", self.origin), fields)))
     }
 
-    /// The same, with the fields of `other` in place of its own.
+    /// Returns the config with the fields of `other` replacing its own.
     pub fn overridden(mut self, other: impl IntoIterator<Item = (&'static str, Value)>) -> Self {
         self.fields.extend(other.into_iter().map(|(key, value)| (key.into(), value)));
         self

@@ -1,24 +1,24 @@
 //! Where a checkpoint's files are: in a folder, or on the hub.
 
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::read::entries;
+use super::read::{check_name, entries};
 use super::triton_folder;
 use super::watch::Watch;
 use crate::hub::{Commit, HubName, HubSettings, Repository};
 
 pub struct Files {
     pub place: Location,
-    /// It has every file that [`Files::get`] has found.
+    /// Tracks changes to every file that [`Files::get`] has returned.
     pub watch: Watch,
 }
 
 pub enum Location {
     Folder(PathBuf),
     Hub(Box<Repository>),
-    /// The model of this name needs no file but its GGUF.
+    /// A model with this name that consists only of its GGUF.
     Alone(String),
 }
 
@@ -40,7 +40,7 @@ impl Files {
             Location::Folder(path) => {
                 let path = std::path::absolute(path).unwrap_or_else(|_| path.clone());
                 let own = || path.file_name().unwrap_or(path.as_os_str()).to_string_lossy().into();
-                // A version's folder in a Triton repository goes by its model's name.
+                // A version folder in a Triton repository is named after its model.
                 triton_folder::model_at(&path).map_or_else(own, |(model, _)| model)
             }
         }
@@ -49,7 +49,8 @@ impl Files {
     pub fn get(&self, name: &str) -> Result<Option<PathBuf>> {
         check_name(name)?;
         let path = match &self.place {
-            // A dangling link counts, so that it is reported and not taken for an absent file.
+            // A dangling link counts as present, so that it gives an error instead of being
+            // ignored.
             Location::Folder(folder) => {
                 Some(folder.join(name)).filter(|p| p.symlink_metadata().is_ok())
             }
@@ -74,7 +75,7 @@ impl Files {
         self.require(name)
     }
 
-    /// Whether it has the file, which is not fetched.
+    /// Whether the file exists. This does not download it.
     pub fn has(&self, name: &str) -> bool {
         match &self.place {
             Location::Folder(folder) => folder.join(name).exists(),
@@ -104,14 +105,8 @@ impl Files {
     }
 }
 
-/// A file's name may come from the checkpoint's own index, or from the hub's list.
-pub fn check_name(name: &str) -> Result<()> {
-    let inside = Path::new(name).components().all(|part| matches!(part, Component::Normal(_)));
-    ensure!(inside && !name.is_empty(), "{name:?} is not a file inside the checkpoint");
-    Ok(())
-}
-
-/// Refuses a Git LFS pointer, which a clone leaves in place of each large file.
+/// Returns a file's size. It rejects a Git LFS pointer, which a clone leaves in place of each large
+/// file.
 pub fn file_size(path: &Path) -> Result<u64> {
     let unreadable = || format!("cannot read {}", path.display());
     let metadata = path.metadata().with_context(unreadable)?;

@@ -1,4 +1,4 @@
-//! Tells tokenizers apart by what their ids stand for, however their files are written.
+//! Fingerprints a tokenizer by its mapping from ids to tokens, regardless of file format.
 
 use std::collections::BTreeMap;
 use std::hash::Hasher;

@@ -1,4 +1,5 @@
-//! Tells models apart, so that a request is never answered by another model than the one it names.
+//! Identifies models, so that a request is never answered by a different model than the one it
+//! names.
 
 use std::fmt;
 
@@ -34,7 +35,7 @@ pub struct HubSource {
 }
 
 impl Identity {
-    /// Whether `other` is this model, as far as the files on both sides can show.
+    /// Whether `other` is the same model, as far as the files available on both sides can tell.
     pub fn matches(&self, other: &Self) -> bool {
         let hubs = self.hub.as_ref().zip(other.hub.as_ref());
         // Two machines' caches may hold different commits of the revision that both were given.
@@ -64,7 +65,7 @@ impl fmt::Display for Identity {
 }
 
 impl Fingerprint {
-    /// The order of the keys and the layout of the file do not count.
+    /// Key order and white space do not affect the result.
     pub fn of_config(mut config: Value) -> Self {
         config.sort_all_objects();
         Self::from_hash(digest(&SHA256, config.to_string().as_bytes()).as_ref())

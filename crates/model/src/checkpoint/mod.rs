@@ -1,4 +1,4 @@
-//! Finds a model by its name, in whichever form it is kept.
+//! Locates a model by name, in any of the supported storage formats.
 
 pub mod card;
 pub mod config;
@@ -32,7 +32,7 @@ use crate::{Card, Model, fauxpilot, gguf, read_json, tokenizer};
 pub struct Checkpoint {
     files: Files,
     form: Form,
-    /// Its entry in Ollama's store, if it was named by that.
+    /// The model's entry in Ollama's store, if it was named with `ollama:`.
     ollama: Option<OllamaModel>,
 }
 
@@ -44,7 +44,7 @@ pub(crate) enum Wanted {
 }
 
 impl Wanted {
-    /// Whether the files have it in `transformers`' form.
+    /// Whether `files` contains the wanted item in `transformers`' format.
     fn is_in(self, files: &Files) -> bool {
         self == Self::Tokenizer && files.has("tokenizer.json") || Store::is_in(files)
     }
@@ -56,13 +56,13 @@ enum Form {
     Gguf(Gguf),
 }
 
-/// What `tokenizer.json` holds or would hold.
+/// A `tokenizer.json`: either a file, or equivalent content built from another format.
 pub enum TokenizerJson {
     File(PathBuf),
     Built(Value),
 }
 
-/// No shell has expanded a `~` that comes from a config file or an environment file.
+/// Expands a leading `~/`, since no shell has done so for a name from a config or environment file.
 pub fn local_path(name: &str) -> PathBuf {
     match (name.strip_prefix("~/"), std::env::home_dir()) {
         (Some(rest), Some(home)) => home.join(rest),
@@ -94,7 +94,8 @@ impl Checkpoint {
         Self::find(name, Wanted::Model)
     }
 
-    /// The same, if only its tokenizer is wanted. A `tokenizer.json` then comes before any GGUF.
+    /// Like [`Self::locate`], when only the tokenizer is needed. A `tokenizer.json` is then
+    /// preferred to any GGUF.
     pub fn locate_tokenizer(name: &str) -> Result<Self> {
         Self::find(name, Wanted::Tokenizer)
     }
@@ -120,8 +121,8 @@ impl Checkpoint {
         Self::on_hub(&HubName::parse(name).with_context(not_found)?, Commit::Cached, wanted)
     }
 
-    /// Gives the hub's latest commit of `name` to `fetch`, and makes it the cache's if that succeeds.
-    /// Returns that commit, and the one that the cache had.
+    /// Passes the hub's latest commit of `name` to `fetch`, and makes it the current one in the
+    /// cache if that succeeds. Returns that commit and the previous one.
     pub fn pull(
         name: &str,
         fetch: impl FnOnce(&Self) -> Result<()>,
@@ -132,7 +133,8 @@ impl Checkpoint {
         let Location::Hub(repository) = &checkpoint.files.place else {
             bail!("{name} is a folder")
         };
-        // The quantisations that are here must go on working with no network.
+        // Also update the other GGUFs that were already downloaded, so that they still work
+        // offline.
         let others = repository.current_names().into_iter().filter(|name| names::is_gguf(name));
         others.map(|name| checkpoint.files.get(&name)).try_for_each(|fetched| fetched.map(drop))?;
         Ok((repository.commit().into(), repository.make_current()?))
@@ -143,7 +145,8 @@ impl Checkpoint {
         Self::of(files, name.quantization.as_deref(), wanted)
     }
 
-    /// It is one of the GGUFs among `files` if a `quantization` is named, or the others are not enough.
+    /// Detects the checkpoint's format. It picks a GGUF from `files` if `quantization` is given, or
+    /// if the `transformers` files lack what is wanted.
     pub(crate) fn of(files: Files, quantization: Option<&str>, wanted: Wanted) -> Result<Self> {
         if let Location::Folder(path) = &files.place
             && let Some(folder) = fauxpilot::Folder::find(path, &files.watch)?
@@ -184,7 +187,7 @@ impl Checkpoint {
         Ok(Self { form: Form::Gguf(Gguf::open(parts, &files.watch)?), files, ollama: None })
     }
 
-    /// Such a folder holds no tokenizer.
+    /// A FauxPilot folder has no tokenizer.
     pub fn is_fauxpilot(&self) -> bool {
         matches!(self.form, Form::FauxPilot(_))
     }
@@ -205,7 +208,7 @@ impl Checkpoint {
         })
     }
 
-    /// What `tokenizer_config.json` holds or would hold, or null.
+    /// The content of `tokenizer_config.json` or its GGUF equivalent, or null if there is none.
     pub fn tokenizer_config(&self) -> Result<Value> {
         match &self.form {
             Form::Gguf(gguf) => gguf.tokenizer_config(),
@@ -228,7 +231,7 @@ impl Checkpoint {
         let config = Fingerprint::of_config(match &self.form {
             Form::Transformers => read_json(&self.files.require("config.json")?)?,
             Form::FauxPilot(folder) => folder.config()?.into_json(),
-            // Its config is in its header, and so is sampled with the weights.
+            // A GGUF's config is in its header, which the fingerprint of the weights covers.
             Form::Gguf(_) => Value::Null,
         });
         // A repository of GGUFs holds several models, which only their weights tell apart.
@@ -249,7 +252,7 @@ impl Checkpoint {
         })
     }
 
-    /// Fails if any of them is not on this machine, or is not whole.
+    /// Fails if any weight file is missing from this machine or is incomplete.
     pub fn weight_files(&self) -> Result<WeightFiles> {
         match &self.form {
             Form::Transformers => Store::weight_files(&self.files),
@@ -279,7 +282,7 @@ impl Checkpoint {
         }
     }
 
-    /// The hub's count, for a model whose weights have yet to be downloaded.
+    /// The hub's parameter count, for a model whose weights have not been downloaded yet.
     pub fn parameters_to_download(&self) -> Option<usize> {
         match (&self.files.place, &self.form) {
             (Location::Hub(repository), Form::Transformers) => repository.parameters_to_download(),
@@ -287,7 +290,7 @@ impl Checkpoint {
         }
     }
 
-    /// The fewest bits that a weight is likely to take, if the config says that they are quantised.
+    /// A lower estimate of the bits per weight, if the config says that the model is quantised.
     pub fn quantised_bits(&self) -> Option<usize> {
         Some(Method::of(&self.family().ok()?.1).ok()??.usual_bits())
     }
@@ -305,14 +308,14 @@ impl Checkpoint {
         family.build(&config, &store)
     }
 
-    /// Gives the model to `open`, and fails if any file that was looked at has changed by the end.
-    /// That is then the likely cause of any other error, so it comes first.
+    /// Passes the model to `open`, and fails if any of its files has changed by the end. Such a
+    /// change is the likely cause of any other error, so it is reported first.
     pub fn load<T>(&self, open: impl FnOnce(Model) -> Result<T>) -> Result<T> {
         let opened = self.model().and_then(open);
         self.check_unchanged().and(opened)
     }
 
-    /// Fails if a file has changed since it was first looked at.
+    /// Fails if a file has changed since it was first accessed.
     pub fn check_unchanged(&self) -> Result<()> {
         self.files.watch.check()
     }

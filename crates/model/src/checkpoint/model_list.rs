@@ -36,7 +36,7 @@ pub fn is_name(text: &str) -> bool {
     !text.is_empty() && text == to_name(text)
 }
 
-/// The nearest text that can be a name.
+/// Turns `text` into a valid model name.
 pub fn to_name(text: &str) -> String {
     let text = text.trim_start_matches(|letter: char| !letter.is_ascii_alphanumeric());
     text.replace(|letter: char| !letter.is_ascii_alphanumeric() && !"._-:/".contains(letter), "-")

@@ -74,8 +74,8 @@ impl OllamaModel {
         self.layer("model")?.with_context(|| format!("{} has no GGUF on this machine", self.name))
     }
 
-    /// Adds the model's other layers to the `card` of its GGUF. Its parameters outrank the GGUF's
-    /// settings, and those outrank Ollama's own defaults.
+    /// Adds the model's other layers to the `card` of its GGUF. Its parameters take precedence over
+    /// the GGUF's settings, and those over Ollama's own defaults.
     pub(crate) fn add_settings(&self, card: Card) -> Result<Card> {
         let text = |kind| self.layer(kind)?.as_deref().map(read_text).transpose();
         let fields = self.layer("params")?.as_deref().map(read_json).transpose()?;
@@ -117,7 +117,8 @@ fn stores() -> Vec<PathBuf> {
     }
 }
 
-/// A manifest lies at `HOST/OWNER/MODEL/TAG`. Names leave out Ollama's own host, and its own library.
+/// A manifest's path is `HOST/OWNER/MODEL/TAG`. Names omit Ollama's own host, and the owner
+/// `library`.
 fn name(path: &str) -> Option<String> {
     let parts: Vec<&str> = path.split('/').collect();
     let &[host, owner, model, tag] = &parts[..] else { return None };

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use indicatif::{HumanBytes, ProgressBar, ProgressFinish, ProgressStyle};
 use wingbeat_system::sync::lock;
 
-/// Quick work shows nothing.
+/// Nothing is shown for work that finishes within this time.
 const QUIET: Duration = Duration::from_secs(1);
 const BETWEEN_LINES: Duration = Duration::from_secs(5);
 

@@ -1,7 +1,8 @@
-//! Finds the checkpoint that a model's folder in a Triton repository stands for.
+//! Resolves a model folder in a Triton repository to the checkpoint that it serves.
 //!
-//! A checkpoint in the version's folder comes first, as with other backends, and then the `model`
-//! parameter. A streaming model also looks in its unary model's folder, so one copy serves both.
+//! A checkpoint in the version folder takes precedence, as with other backends, and then the
+//! `model` parameter. A streaming model also looks in its unary model's folder, so one copy serves
+//! both.
 
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
@@ -17,10 +18,11 @@ pub const CONFIG: &str = "config.pbtxt";
 pub const UNARY_MODEL: &str = "fastertransformer";
 /// The model that streams, which the proxy uses.
 pub const STREAMING_MODEL: &str = "fastertransformer_stream";
-/// Each further model of a repository has the same pair, under its own name.
+/// Each additional model in a repository has the same pair, named `NAME` and `NAME` plus this
+/// suffix.
 pub const STREAMING_SUFFIX: &str = "_stream";
 
-/// A model's name as a Triton repository can hold it, which is as the name of a folder.
+/// Turns a model's name into a valid folder name for a Triton repository.
 pub fn triton_name(name: &str) -> String {
     name.replace(['/', ':'], "-")
 }
@@ -34,7 +36,7 @@ pub struct ModelFolder {
 }
 
 impl ModelFolder {
-    /// Reads the folder's config, for the version that Triton gives a client who names none.
+    /// Reads the folder's config, and selects the version that Triton serves by default.
     pub fn read(path: &Path) -> Result<Self> {
         let config = path.join(CONFIG);
         let bytes =
@@ -70,8 +72,8 @@ impl ModelFolder {
         Some(PathBuf::from_iter(path.components()).to_string_lossy().into())
     }
 
-    /// Fails if serving `source` would pass over a checkpoint in a subfolder of the version's folder,
-    /// which is where `cp -r` puts one if the version's folder already exists.
+    /// Fails if serving `source` would ignore a checkpoint in a subfolder of the version folder.
+    /// That is where `cp -r` puts one if the version folder already exists.
     pub fn check_for_misplaced_checkpoint(&self, source: &str) -> Result<()> {
         let source = local_path(source).canonicalize().ok();
         let holds_source = |folder: &PathBuf| {
@@ -125,7 +127,8 @@ pub fn source_of(path: &Path) -> Result<Option<String>> {
     if is_model_folder { Ok(ModelFolder::read(path)?.source()) } else { Ok(None) }
 }
 
-/// The Triton model's name, if `path` is its folder. If it is a version's folder, the version too.
+/// The Triton model's name if `path` is a model folder, or its name and version if `path` is a
+/// version folder.
 pub fn model_at(path: &Path) -> Option<(String, Option<u64>)> {
     let path = std::path::absolute(path).ok()?;
     let name = |folder: &Path| {
@@ -151,8 +154,8 @@ fn entries(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
     std::fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
 }
 
-/// Any one file of a checkpoint counts. An incomplete upload then fails to load, instead of being
-/// passed over for older weights.
+/// Any single checkpoint file is enough. An incomplete upload then fails to load, instead of being
+/// skipped in favour of older weights.
 fn is_checkpoint(path: &Path) -> bool {
     let has_its_name = |path: &Path| {
         let name = path.file_name().unwrap_or_default().to_string_lossy();

@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 use anyhow::{Context, Result, ensure};
 use wingbeat_system::sync::lock;
 
-/// Every file of a checkpoint that has been looked at, as it was at the first look.
+/// Every checkpoint file that has been accessed, with its metadata at the first access.
 #[derive(Default)]
 pub struct Watch(Mutex<BTreeMap<PathBuf, Arc<WatchedFile>>>);
 
@@ -18,12 +18,12 @@ pub struct WatchedFile {
     version: Version,
 }
 
-/// It has no inode number, because a mounted bucket may give an unchanged file a new one.
+/// The inode number is left out, because a mounted bucket may give an unchanged file a new one.
 #[derive(PartialEq)]
 struct Version {
     bytes: u64,
     modified: (i64, i64),
-    /// A copy can keep its original's time of modification, but never this one.
+    /// A copy can preserve the modification time, but not the status change time.
     status_changed: (i64, i64),
 }
 
@@ -59,7 +59,8 @@ impl WatchedFile {
         self.version.bytes
     }
 
-    /// Opens it for `read`, whose result counts only if the file is still the same afterwards.
+    /// Opens the file and calls `read`. It fails if the file has changed by the time `read`
+    /// returns.
     pub fn read<T>(&self, read: impl FnOnce(&File) -> Result<T>) -> Result<T> {
         let file = File::open(&self.path)
             .with_context(|| format!("cannot read {}", self.path.display()))?;

@@ -13,7 +13,8 @@ const GROUPS: usize = 4;
 
 fn build(parts: &Parts) -> Result<Model> {
     let config = parts.config;
-    // CodeGen2 has the same type and shapes. Only the code that it ships knows its groups.
+    // CodeGen2 has the same model type and shapes, but its number of groups is only in its custom
+    // code.
     for key in ["auto_map", "head_dim"] {
         let advice = "this marks CodeGen2, which packs its heads in a way that its config does \
                       not state; use a CodeGen 1 model";
@@ -25,7 +26,7 @@ fn build(parts: &Parts) -> Result<Model> {
     );
     gptj::build(parts, |at, _| {
         let packed = at.at("qkv_proj").weight(3 * parts.hidden, parts.hidden)?;
-        let [queries, values, keys] = packed.deal_three(GROUPS);
+        let [queries, values, keys] = packed.deinterleave_three(GROUPS);
         Ok(Projection::Fused(Linear::plain(Tensor::stack(vec![queries, keys, values]), None)))
     })
 }

@@ -34,7 +34,8 @@ fn routing(parts: &Parts) -> Result<Routing> {
         scoring.is_none_or(|scoring| scoring == "softmax"),
         config.fault("scoring_func", "this family scores by softmax")
     );
-    // No published model sets it, and the family's two implementations read it differently.
+    // No published model sets this, and the family's two reference implementations disagree on its
+    // meaning.
     ensure!(!config.flag("norm_topk_prob")?, config.fault("norm_topk_prob", "it must be false"));
     let (groups, groups_kept) = match config.require::<String>("topk_method")?.as_str() {
         "greedy" => (1, 1),
@@ -51,9 +52,9 @@ pub fn build(
 ) -> Result<Model> {
     let config = parts.config;
     let latent = Latent::read(parts)?;
-    let rope = Rope { offset: latent.rank, ..rope::read(config, latent.turned, pairing)? };
+    let rope = Rope { offset: latent.rank, ..rope::read(config, latent.rotary_dims, pairing)? };
     let attention = AttentionSpec {
-        key_size: latent.rank + latent.turned,
+        key_size: latent.rank + latent.rotary_dims,
         values_in_keys: true,
         rope: Some(rope),
         ..AttentionSpec::plain(latent.heads, 1, latent.rank)
@@ -101,9 +102,9 @@ struct Latent {
     heads: usize,
     /// The size of the compressed keys and values.
     rank: usize,
-    /// The dimensions of a query head that the rotary embedding leaves alone, and turns.
-    still: usize,
-    turned: usize,
+    /// The number of a query head's dimensions without and with the rotary embedding.
+    nope_dims: usize,
+    rotary_dims: usize,
     value: usize,
     bias: bool,
 }
@@ -114,21 +115,21 @@ impl Latent {
         Ok(Self {
             heads: config.size("num_attention_heads")?,
             rank: config.size("kv_lora_rank")?,
-            still: config.size("qk_nope_head_dim")?,
-            turned: config.size("qk_rope_head_dim")?,
+            nope_dims: config.size("qk_nope_head_dim")?,
+            rotary_dims: config.size("qk_rope_head_dim")?,
             value: config.size("v_head_dim")?,
             bias: config.flag("attention_bias")?,
         })
     }
 
     fn query_size(&self) -> usize {
-        self.still + self.turned
+        self.nope_dims + self.rotary_dims
     }
 
-    /// The matrix that would expand the cache into keys and values is applied to each head's query
-    /// and output instead.
+    /// Weight absorption: the matrix that would expand the cached latent into keys and values is
+    /// applied to each head's query and output instead.
     fn projection(&self, parts: &Parts, at: &Scope) -> Result<Projection> {
-        let &Self { heads, rank, still, turned, value, bias } = self;
+        let &Self { heads, rank, nope_dims, rotary_dims, value, bias } = self;
         let (hidden, queries) = (parts.hidden, heads * self.query_size());
         let (query_compression, query) = match parts.config.optional_size("q_lora_rank")? {
             Some(size) => {
@@ -138,16 +139,16 @@ impl Latent {
             }
             None => (None, at.at("q_proj").linear(queries, hidden, false)?),
         };
-        let expand = at.at("kv_b_proj").weight(heads * (still + value), rank)?;
-        let starts = (0..heads).map(|head| head * (still + value));
+        let expand = at.at("kv_b_proj").weight(heads * (nope_dims + value), rank)?;
+        let starts = (0..heads).map(|head| head * (nope_dims + value));
         let to_latent =
-            |start| expand.slice(start..start + still).transposed().with_identity(turned);
-        let to_value = |start| expand.slice(start + still..start + still + value);
+            |start| expand.slice(start..start + nope_dims).transposed().with_identity(rotary_dims);
+        let to_value = |start| expand.slice(start + nope_dims..start + nope_dims + value);
         Ok(Projection::Latent {
             query_compression,
             query,
             query_to_latent: Linear::of_blocks(starts.clone().map(to_latent).collect()),
-            key: at.at("kv_a_proj_with_mqa").linear(rank + turned, hidden, bias)?,
+            key: at.at("kv_a_proj_with_mqa").linear(rank + rotary_dims, hidden, bias)?,
             latent_to_value: Linear::of_blocks(starts.map(to_value).collect()),
         })
     }

@@ -28,7 +28,7 @@ fn build(parts: &Parts) -> Result<Model> {
         let problem = format!("this family uses {only}");
         ensure!(stated.is_none_or(|stated| stated == only), config.fault(key, problem));
     }
-    // The layer after the last predicts a second token, in training.
+    // The extra layer after the last is for multi-token prediction (MTP), and is not used.
     let extra = parts.body.at("layers").at(config.size("num_hidden_layers")?);
     if extra.has("eh_proj.weight") {
         extra.ignore();

@@ -6,7 +6,7 @@ use super::parts::Parts;
 use crate::store::Scope;
 use crate::{Activation, DeltaNet, DeltaNetSpec, Linear, NormKind, Tensor};
 
-/// Far above any real model's. It keeps the bytes of a state from overflowing.
+/// This is far above any real model's sizes. It keeps a state's size in bytes from overflowing.
 const MOST_SIZE: usize = 1 << 10;
 
 pub fn spec(parts: &Parts) -> Result<DeltaNetSpec> {
@@ -36,7 +36,7 @@ pub fn spec(parts: &Parts) -> Result<DeltaNetSpec> {
 
 pub fn weights(parts: &Parts, at: &Scope, spec: &DeltaNetSpec) -> Result<DeltaNet> {
     let (heads, width) = (spec.value_heads, spec.convolved_width());
-    // A GGUF has worked the rates out.
+    // A GGUF stores the rates already computed from `A_log`.
     let rates = match at.has("rates") {
         true => at.vector("rates", heads)?,
         false => at.vector("A_log", heads)?.iter().map(|log| -log.exp()).collect(),
@@ -50,26 +50,28 @@ pub fn weights(parts: &Parts, at: &Scope, spec: &DeltaNetSpec) -> Result<DeltaNe
     })
 }
 
-/// Qwen3-Coder-Next keeps together all the rows that belong to one key head.
+/// Returns the gate, QKV, strength and step projections. Qwen3-Coder-Next stores them fused and
+/// grouped by key head.
 fn projections(parts: &Parts, at: &Scope, spec: &DeltaNetSpec) -> Result<[Tensor; 4]> {
     let matrix = |name, rows| at.at(name).weight(rows, parts.hidden);
     let (group, heads) = (spec.group_size(), spec.value_heads);
     let (gates, convolved) = if at.at("in_proj_qkvz").has_weight() {
         let all = matrix("in_proj_qkvz", spec.convolved_width() + spec.value_width())?;
         let (keys, values) = (spec.key_size, group * spec.value_size);
-        let [queries, keys, values, gates] = all.deal([keys, keys, values, values]);
+        let [queries, keys, values, gates] = all.deinterleave([keys, keys, values, values]);
         (gates, Tensor::stack(vec![queries, keys, values]))
     } else {
         (matrix("in_proj_z", spec.value_width())?, matrix("in_proj_qkv", spec.convolved_width())?)
     };
     let [strengths, steps] = match at.at("in_proj_ba").has_weight() {
-        true => matrix("in_proj_ba", 2 * heads)?.deal([group; 2]),
+        true => matrix("in_proj_ba", 2 * heads)?.deinterleave([group; 2]),
         false => [matrix("in_proj_b", heads)?, matrix("in_proj_a", heads)?],
     };
     Ok([gates, convolved, strengths, steps])
 }
 
-/// One matrix of unlike types would take more memory than its parts do.
+/// Fuses adjacent matrices of the same quantisation type. Fusing different types would take more
+/// memory than keeping them apart.
 fn fused_where_alike(parts: [Tensor; 4]) -> Vec<(usize, Linear)> {
     let runs = parts.chunk_by(|a, b| a.coded() == b.coded());
     let fused = runs.scan(0, |column, run| {

@@ -7,7 +7,7 @@ use crate::checkpoint::config::Config;
 use crate::store::Scope;
 use crate::{Linear, Mlp, RoutedExperts, Routing, Scoring, Tensor};
 
-/// The plainest rule, which others amend.
+/// Plain softmax top-k routing, which other families modify.
 pub fn by_softmax(config: &Config) -> Result<Routing> {
     Ok(Routing {
         experts: config.size("num_experts")?,
@@ -45,7 +45,7 @@ pub fn routed(parts: &Parts, mlp: &Scope, routing: Routing) -> Result<RoutedExpe
     Ok(RoutedExperts { router, routing, experts: Mlp { up, down: Linear::of_blocks(down) } })
 }
 
-/// Cuts the rows of all `count` experts into a matrix for each.
+/// Splits the stacked rows of `count` experts into one matrix for each.
 pub fn each(all: &Tensor, count: usize) -> Vec<Tensor> {
     let rows = all.rows / count;
     (0..count).map(|expert| all.slice(expert * rows..(expert + 1) * rows)).collect()

@@ -28,7 +28,7 @@ fn build(parts: &Parts) -> Result<Model> {
     let style = Style { qkv_bias: bias, output_bias: bias, ..llama::PLAIN };
     let layers = parts.layers("layers", |_, at| {
         let mut mlp = parts.gated_mlp(&at.at("mlp"), parts.inner_size()?, false)?;
-        // The published configs say `gelu`, and mean this.
+        // The published configs say `gelu`, but mean the tanh approximation.
         if mlp.up.activation == Some(Activation::Gelu) {
             mlp.up.activation = Some(Activation::GeluTanh);
         }

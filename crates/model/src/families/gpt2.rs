@@ -35,7 +35,8 @@ pub const RENAMED: &[(&str, &str)] = &[
 fn build(parts: &Parts) -> Result<Model> {
     let attention = parts.even_heads()?;
     let linear = |at: Scope, outputs, inputs| -> Result<Linear> {
-        // Packers turn these matrices, and a square one would not show it.
+        // Quantisation tools transpose these matrices, and the shape of a square one would not
+        // reveal that.
         let is_packed = at.has_weight() && !at.has("weight");
         anyhow::ensure!(
             !is_packed,

@@ -1,4 +1,4 @@
-//! StarCoder: GPT-2 with one key and value head, and matrices the usual way round.
+//! StarCoder: GPT-2 with multi-query attention, and matrices stored as outputs by inputs.
 
 use anyhow::Result;
 

@@ -1,4 +1,5 @@
-//! GPT-NeoX and Pythia: a parallel residual, a partial rotary embedding, and heads packed whole.
+//! GPT-NeoX and Pythia: a parallel residual, a partial rotary embedding, and a QKV matrix
+//! interleaved by head.
 
 use anyhow::Result;
 
@@ -27,8 +28,8 @@ pub const FAMILY: Family = Family {
 fn build(parts: &Parts) -> Result<Model> {
     let (config, hidden) = (parts.config, parts.hidden);
     let mut attention = parts.even_heads()?;
-    let turned = (attention.key_size as f64 * rope::share(config)?) as usize;
-    attention.rope = Some(rope::read(config, turned, Pairing::Halves)?);
+    let rotary_dims = (attention.key_size as f64 * rope::share(config)?) as usize;
+    attention.rope = Some(rope::read(config, rotary_dims, Pairing::Halves)?);
     let bias = config.flag("attention_bias")?;
     let layers = parts.layers("layers", |_, at| {
         let qkv = at.at("attention.query_key_value").linear(3 * hidden, hidden, bias)?;

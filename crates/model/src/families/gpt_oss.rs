@@ -1,4 +1,5 @@
-//! gpt-oss: attention sinks, a window in every other layer, and experts with biases, as a rule in MXFP4.
+//! gpt-oss: attention sinks, a sliding window in every other layer, and experts with biases,
+//! usually in MXFP4.
 
 use anyhow::{Result, ensure};
 

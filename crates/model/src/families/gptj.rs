@@ -1,4 +1,4 @@
-//! GPT-J: attention and the MLP side by side behind one norm, and a partial rotary embedding.
+//! GPT-J: attention and the MLP in parallel after one shared norm, and a partial rotary embedding.
 
 use anyhow::{Result, ensure};
 
@@ -27,12 +27,12 @@ pub fn build(
     projection: impl Fn(&Scope, &AttentionSpec) -> Result<Projection>,
 ) -> Result<Model> {
     let mut attention = parts.even_heads()?;
-    let turned = parts.config.optional_size("rotary_dim")?.unwrap_or(parts.hidden);
+    let rotary_dims = parts.config.optional_size("rotary_dim")?.unwrap_or(parts.hidden);
     ensure!(
-        turned <= attention.key_size,
+        rotary_dims <= attention.key_size,
         parts.config.fault("rotary_dim", format!("a head has {} dimensions", attention.key_size))
     );
-    attention.rope = Some(rope::plain(10_000.0, turned, Pairing::Adjacent)?);
+    attention.rope = Some(rope::plain(10_000.0, rotary_dims, Pairing::Adjacent)?);
     let layers = parts.layers("h", |_, at| {
         let norm = parts.norm(&at.at("ln_1"), NormKind::Layer, parts.hidden)?;
         Ok(parts::layer(

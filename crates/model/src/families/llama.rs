@@ -47,10 +47,10 @@ pub fn attention(parts: &Parts) -> Result<AttentionSpec> {
         rope::share(parts.config)? == 1.0,
         parts.config.fault("partial_rotary_factor", "this family turns all of each head")
     );
-    partly_turned_attention(parts)
+    partial_rotary_attention(parts)
 }
 
-pub fn partly_turned_attention(parts: &Parts) -> Result<AttentionSpec> {
+pub fn partial_rotary_attention(parts: &Parts) -> Result<AttentionSpec> {
     let config = parts.config;
     let heads = config.size("num_attention_heads")?;
     let kv_heads = config.optional_size("num_key_value_heads")?.unwrap_or(heads);
@@ -59,10 +59,10 @@ pub fn partly_turned_attention(parts: &Parts) -> Result<AttentionSpec> {
         config.fault("num_key_value_heads", format!("it must divide the {heads} query heads"))
     );
     let size = config.optional_size("head_dim")?.unwrap_or(parts.hidden / heads);
-    let turned = (size as f64 * rope::share(config)?) as usize;
+    let rotary_dims = (size as f64 * rope::share(config)?) as usize;
     Ok(AttentionSpec {
-        rope: Some(rope::read(config, turned, Pairing::Halves)?),
-        window_rope: rope::read_for_windows(config, turned, Pairing::Halves)?,
+        rope: Some(rope::read(config, rotary_dims, Pairing::Halves)?),
+        window_rope: rope::read_for_windows(config, rotary_dims, Pairing::Halves)?,
         ..AttentionSpec::plain(heads, kv_heads, size)
     })
 }

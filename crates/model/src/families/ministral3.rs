@@ -1,4 +1,4 @@
-//! Ministral 3 and Devstral 2: Mistral with queries that grow with their position.
+//! Ministral 3 and Devstral 2: Mistral with queries scaled by their position.
 
 use anyhow::Result;
 

@@ -24,7 +24,7 @@ pub fn build(parts: &Parts) -> Result<Model> {
     let layers = parts.layers("layers", |index, at| {
         let layer =
             llama::layer(parts, at, &attention, llama::PLAIN, llama::mlp(parts, at, false)?)?;
-        // Ministral has this type too, and lists the layers that slide.
+        // Ministral has this model type too, and lists which layers have a sliding window.
         let slides = llama::slides(parts.config, index)?.unwrap_or(true);
         Ok(layer.with_window(window.filter(|_| slides)))
     })?;

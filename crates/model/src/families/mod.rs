@@ -57,11 +57,11 @@ pub const FAMILIES: &[Family] = &[
     deepseek_v3::FAMILY,
 ];
 
-/// The types that hold a text model beside a vision tower, each with that model's usual type.
+/// The multimodal model types, each with the default type of the text model inside it.
 const WITH_VISION: [(&str, &str); 3] =
     [("qwen3_5", "qwen3_5_text"), ("qwen3_5_moe", "qwen3_5_moe_text"), ("mistral3", "mistral")];
 
-/// Tables that older checkpoints carry, and that follow from the config.
+/// Buffers that older checkpoints store, but that can be derived from the config.
 const DERIVED_WEIGHTS: [&str; 6] = [
     "rotary_emb.inv_freq",
     ".attn.bias",
@@ -73,7 +73,7 @@ const DERIVED_WEIGHTS: [&str; 6] = [
 
 pub struct Family {
     pub model_type: &'static str,
-    /// What the names of all weights but the output layer's may start with.
+    /// An optional prefix of all weight names except the output layer's.
     prefix: &'static str,
     /// The values of absent fields, as in the family's `transformers` config class.
     pub defaults: &'static str,
@@ -83,7 +83,7 @@ pub struct Family {
 }
 
 impl Family {
-    /// Also gives the config the family's defaults.
+    /// Finds the config's family, and returns the config with that family's defaults.
     pub fn of(config: Config) -> Result<(&'static Self, Config)> {
         let config = text_model(config)?;
         let model_type = config.get::<String>("model_type")?.unwrap_or_default();
@@ -126,7 +126,7 @@ impl Family {
     }
 }
 
-/// The config of the text model, with what the whole checkpoint's config says of it.
+/// For a multimodal checkpoint, the text model's config merged with the relevant top-level fields.
 fn text_model(config: Config) -> Result<Config> {
     let model_type = config.get::<String>("model_type")?.unwrap_or_default();
     let Some(&(_, usual)) = WITH_VISION.iter().find(|(outer, _)| *outer == model_type) else {
@@ -140,7 +140,7 @@ fn text_model(config: Config) -> Result<Config> {
     for key in ["quantization_config", "_name_or_path", "bos_token_id", "eos_token_id"] {
         fields.extend(config.get::<Value>(key)?.map(|value| (key, value)));
     }
-    // Either may say so. A checkpoint with an output layer of its own is untied whatever they say.
+    // Either config may set this. A checkpoint with a distinct output layer is untied regardless.
     let key = "tie_word_embeddings";
     if config.get(key)?.unwrap_or(model_type == "mistral3") {
         fields.push((key, true.into()));
@@ -153,7 +153,7 @@ fn row_bytes(tensor: &Tensor, floats: Dtype) -> usize {
     tensor.coded().map_or(columns * floats.bytes(), |coded| coded.coding.row_bytes(columns))
 }
 
-/// The same matrix, which reports to `progress` as it is read.
+/// Wraps a matrix so that it reports to `progress` as it is read.
 fn counted(block: &Tensor, floats: Dtype, progress: &Arc<Progress>) -> Tensor {
     let (progress, bytes) = (progress.clone(), row_bytes(block, floats));
     let advance = move |rows: usize| {

@@ -10,7 +10,7 @@ use crate::{
     Norm, NormKind, Projection, Spec, Tensor,
 };
 
-/// Vision towers, and the layers that predict a second token in training.
+/// Weights that are ignored: vision towers and multi-token prediction (MTP) layers.
 const UNREAD: [&str; 8] = [
     "visual",
     "vision_tower",
@@ -25,9 +25,9 @@ const UNREAD: [&str; 8] = [
 #[derive(Clone)]
 pub struct Parts<'a> {
     pub config: &'a Config,
-    /// Where the output layer is.
+    /// The scope that contains the output layer.
     pub root: Scope<'a>,
-    /// Where everything else is.
+    /// The scope that contains all other weights.
     pub body: Scope<'a>,
     pub hidden: usize,
     pub vocab: usize,
@@ -49,7 +49,7 @@ impl<'a> Parts<'a> {
         UNREAD.iter().for_each(|name| top.at(name).ignore());
         let first_of =
             |names: &[&str]| names.iter().map(|name| top.at(name)).find(|at| !at.is_empty());
-        // Beside a vision tower, the text model has either of two names.
+        // In a multimodal checkpoint, the text model is under either of two names.
         let root = first_of(&["language_model"]).unwrap_or(top.clone());
         let body = first_of(&["model.language_model", "language_model.model", prefix])
             .unwrap_or(root.clone());
@@ -57,13 +57,13 @@ impl<'a> Parts<'a> {
         Ok(Self { config, root, body, hidden, vocab, stored: store.dtype(), norm_offset: 0.0 })
     }
 
-    /// For a family whose norms multiply by one more than their weights. A GGUF has added the one.
+    /// For a family whose norms multiply by `1 + weight`. In a GGUF the 1 has already been added.
     pub fn with_norms_around_zero(&self) -> Result<Self> {
         let norm_offset = if self.config.flag("gguf_norms_have_one")? { 0.0 } else { 1.0 };
         Ok(Self { norm_offset, ..self.clone() })
     }
 
-    /// Heads that divide the hidden state between them, with no rotary embedding.
+    /// Multi-head attention with a head size of `hidden / heads`, and no rotary embedding.
     pub fn even_heads(&self) -> Result<AttentionSpec> {
         let heads = self.config.size("num_attention_heads")?;
         ensure!(
@@ -120,7 +120,7 @@ impl<'a> Parts<'a> {
         })
     }
 
-    /// From separate query, key and value matrices.
+    /// Fuses separate query, key and value matrices into one projection.
     pub fn projection(
         &self,
         at: &Scope,
@@ -204,14 +204,14 @@ pub fn dense(mlp: Mlp) -> FeedForward {
     FeedForward::of(Some(mlp), None)
 }
 
-/// From each head's query, key and value in turn, to all queries, then keys, then values.
+/// Reorders a QKV matrix that is interleaved by head into all queries, then keys, then values.
 pub fn regroup_heads(packed: Linear, heads: usize) -> Result<Linear> {
-    let regroup = |tensor: &Tensor| Tensor::stack(tensor.deal_three(heads).into());
+    let regroup = |tensor: &Tensor| Tensor::stack(tensor.deinterleave_three(heads).into());
     let bias = packed.bias.map(|bias| regroup(&Tensor::from_values(1, bias)).to_vec());
     Ok(Linear::plain(regroup(&packed.blocks[0]), bias.transpose()?))
 }
 
-/// One map that gives the outputs of all these, in order.
+/// Fuses linear layers into one whose output is their outputs concatenated.
 pub fn fuse<const N: usize>(parts: [Linear; N]) -> Linear {
     let biases: Option<Vec<_>> = parts.iter().map(|part| part.bias.as_deref()).collect();
     let weight = Tensor::stack(parts.iter().map(|part| part.blocks[0].clone()).collect());

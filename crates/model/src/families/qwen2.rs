@@ -30,7 +30,7 @@ fn build(parts: &Parts) -> Result<Model> {
     parts.model(&llama::NAMES, attention, layers)
 }
 
-/// Published configs state a window, and switch it off.
+/// The sliding window, if it is enabled. Published configs give a size but disable it.
 pub fn switched_window(config: &Config) -> Result<Option<usize>> {
     if config.flag("use_sliding_window")? {
         config.optional_size("sliding_window")

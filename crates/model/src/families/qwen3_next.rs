@@ -33,13 +33,13 @@ pub const FAMILY: Family = Family {
     ..qwen3_moe::FAMILY
 };
 
-/// `feed_forward` is given each layer's number and place.
+/// `feed_forward` is called with each layer's index and scope.
 pub fn build(
     parts: &Parts,
     feed_forward: fn(&Parts, usize, &Scope) -> Result<FeedForward>,
 ) -> Result<Model> {
     let centred = &parts.with_norms_around_zero()?;
-    let (attention, spec) = (llama::partly_turned_attention(parts)?, delta_net::spec(parts)?);
+    let (attention, spec) = (llama::partial_rotary_attention(parts)?, delta_net::spec(parts)?);
     let layers = parts.layers("layers", |index, at| {
         let feed_forward = feed_forward(parts, index, at)?;
         if !is_recurrent(parts.config, index)? {
@@ -78,7 +78,7 @@ fn is_recurrent(config: &Config, layer: usize) -> Result<bool> {
     }
 }
 
-/// Each head's rows of the queries' matrix are followed by as many for its gate.
+/// In `q_proj`, each head's query rows are followed by as many rows for its output gate.
 fn gated_attention(
     parts: &Parts,
     at: &Scope,
@@ -89,7 +89,7 @@ fn gated_attention(
     let part = |name, outputs| inside.at(name).linear(outputs, parts.hidden, bias);
     let both = part("q_proj", 2 * attention.query_width())?;
     let half = |which: usize| -> Result<Linear> {
-        let own = |both: &Tensor| both.deal([attention.key_size; 2])[which].clone();
+        let own = |both: &Tensor| both.deinterleave([attention.key_size; 2])[which].clone();
         let bias = both.bias.clone().map(|bias| own(&Tensor::from_values(1, bias)).to_vec());
         Ok(Linear::plain(own(&both.blocks[0]), bias.transpose()?))
     };

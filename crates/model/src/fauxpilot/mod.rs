@@ -15,14 +15,14 @@ use crate::checkpoint::triton_folder::{ModelFolder, version_number};
 use crate::checkpoint::watch::Watch;
 
 pub struct Folder {
-    /// The one that holds `config.pbtxt`.
+    /// The folder that contains `config.pbtxt`.
     path: PathBuf,
     version: u64,
     parameters: Config,
 }
 
 impl Folder {
-    /// `path` is the Triton repository, the model's folder in it, or one of that folder's own.
+    /// `path` is the Triton repository, the model's folder in it, or a subfolder of that.
     pub fn find(path: &Path, watch: &Watch) -> Result<Option<Self>> {
         if path.join("config.json").exists() {
             return Ok(None);
@@ -39,7 +39,7 @@ impl Folder {
         watch.add(&file)?;
         let found = pbtxt::parameters(&read_text(&file)?)
             .with_context(|| format!("{} is malformed", file.display()))?;
-        // Any other Triton config describes no weights.
+        // Without these parameters it is not a FasterTransformer config.
         if !found.contains_key("tensor_para_size") && !found.contains_key("head_num") {
             return Ok(None);
         }
@@ -57,7 +57,7 @@ impl Folder {
         self.parameters.get("model_name").ok().flatten()
     }
 
-    /// What the model's `config.json` would say.
+    /// The equivalent of the model's `config.json`.
     pub fn config(&self) -> Result<Config> {
         let parameters = &self.parameters;
         ensure!(
@@ -90,8 +90,8 @@ impl Folder {
         Ok(paths)
     }
 
-    /// The config names a path in a container, so the folder's own files come first. A version
-    /// with no weights of its own has those of version 1.
+    /// The config's path refers to a container, so the folder's own files take precedence. A
+    /// version with no weights of its own uses those of version 1.
     fn weights_folder(&self, shards: usize) -> Result<PathBuf> {
         let stated = self.parameters.get::<String>("model_checkpoint_path")?.unwrap_or_default();
         let usual = PathBuf::from(format!("{shards}-gpu"));

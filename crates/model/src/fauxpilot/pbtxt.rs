@@ -45,7 +45,7 @@ fn after_word<'a>(tokens: Vec<Token<'a>>, word: &'a str) -> impl Iterator<Item =
 /// Gives the field `label` and any `string_value` of each entry in the top-level field `list`.
 fn entries(text: &str, list: &str, label: &str) -> Result<Vec<(String, String)>> {
     let mut entries = Vec::new();
-    // Within the braces at the top, which field they belong to, and what they have held so far.
+    // The brace depth, the current top-level field, and the parts of its entry read so far.
     let (mut depth, mut field) = (0usize, "");
     let (mut word, mut key, mut value) = ("", None::<Vec<u8>>, Vec::new());
     for token in tokens(text)? {
@@ -120,7 +120,7 @@ fn escaped(rest: &mut &str) -> Result<Vec<u8>> {
         'x' | 'X' => vec![hex(2)? as u8],
         'u' => utf8(character(hex(4)?)),
         'U' => utf8(character(hex(8)?)),
-        // These letters stand for the codes from 7 to 13.
+        // These letters are the escapes for the character codes 7 to 13.
         _ => "abtnvfr".find(letter).map_or_else(|| utf8(letter), |index| vec![7 + index as u8]),
     })
 }

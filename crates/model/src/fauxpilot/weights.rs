@@ -1,4 +1,5 @@
-//! FasterTransformer's weight files: bare numbers, matrices as inputs by outputs, cut into shards.
+//! Reads FasterTransformer's weight files: raw arrays with no header, stored as inputs by outputs
+//! and split into tensor-parallel shards.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -13,7 +14,7 @@ use crate::store::{Element, Entry, Store, raw_tensor};
 use crate::{Dtype, Tensor};
 
 impl Folder {
-    /// `config` is what [`Folder::config`] gave, with its family's names.
+    /// `config` is the result of [`Folder::config`], with its family's defaults and field names.
     pub fn store(&self, config: &Config, watch: &Watch) -> Result<Store> {
         let parameters = &self.parameters;
         let shards = parameters.optional_size("tensor_para_size")?.unwrap_or(1);
@@ -26,18 +27,19 @@ impl Folder {
         let dtype = file_dtype(&folder, hidden);
         let mut reader =
             Reader { watch, folder, dtype, shards, hidden, inner, weights: Vec::new() };
-        reader.ends(config.size("vocab_size")?)?;
+        reader.outer_weights(config.size("vocab_size")?)?;
         for layer in 0..config.size("num_hidden_layers")? {
             reader.layer(layer)?;
         }
-        // With `is_half`, files of f32 hold values that came from f16 and are meant to run in it.
+        // With `is_half`, f32 files hold values that came from f16 and are meant to run in f16.
         let stored = if parameters.get("is_half")? == Some(1) { Dtype::F16 } else { dtype };
         let entry = |(name, shape, tensor)| (name, Entry::new(shape, stored, tensor));
         Ok(Store::new(BTreeMap::from_iter(reader.weights.into_iter().map(entry))))
     }
 }
 
-/// Nothing states the files' type, so the sizes of the norms' files vote: one may be damaged.
+/// The files do not state their type, so it is inferred from their sizes. A majority of three norm
+/// files decides, in case one is damaged.
 fn file_dtype(folder: &std::path::Path, hidden: usize) -> Dtype {
     let norms = ["final_layernorm.weight", "final_layernorm.bias", "layers.0.input_layernorm.bias"];
     let sizes = norms.map(|name| file_size(&folder.join(format!("model.{name}.bin"))).ok());
@@ -56,8 +58,9 @@ struct Reader<'a> {
 }
 
 impl Reader<'_> {
-    /// A config may state the tokenizer's size, and so use only the start of the vocabulary's files.
-    fn ends(&mut self, vocab: usize) -> Result<()> {
+    /// Reads the embedding, the output layer and the final norm. The files may be longer than
+    /// `vocab` rows, since a config may state the tokenizer's unpadded size.
+    fn outer_weights(&mut self, vocab: usize) -> Result<()> {
         self.matrix("wte.weight", self.open("wte", vocab, self.hidden, true)?);
         self.matrix("lm_head.weight", self.open("lm_head.weight", vocab, self.hidden, true)?);
         self.vector("lm_head.bias", self.open("lm_head.bias", 1, vocab, true)?);
@@ -71,22 +74,27 @@ impl Reader<'_> {
             (|name| format!("h.{layer}.{name}"), |name| format!("layers.{layer}.{name}"));
         self.norm(&ours("ln_1"), &file("input_layernorm"))?;
 
-        let qkv =
-            self.turned(&file("attention.query_key_value.weight"), hidden, 3 * hidden_share)?;
+        let qkv = self.transposed_shards(
+            &file("attention.query_key_value.weight"),
+            hidden,
+            3 * hidden_share,
+        )?;
         let names = ["attn.q_proj.weight", "attn.k_proj.weight", "attn.v_proj.weight"];
         for (part, name) in names.into_iter().enumerate() {
             let rows = part * hidden_share..(part + 1) * hidden_share;
             let shards = qkv.iter().map(|shard| shard.slice(rows.clone()));
             self.matrix(&ours(name), Tensor::stack(shards.collect()));
         }
-        let output = self.turned(&file("attention.dense.weight"), hidden_share, hidden)?;
+        let output =
+            self.transposed_shards(&file("attention.dense.weight"), hidden_share, hidden)?;
         self.matrix(&ours("attn.out_proj.weight"), Tensor::join(output));
 
-        let up = self.turned(&file("mlp.dense_h_to_4h.weight"), hidden, inner_share)?;
+        let up = self.transposed_shards(&file("mlp.dense_h_to_4h.weight"), hidden, inner_share)?;
         self.matrix(&ours("mlp.fc_in.weight"), Tensor::stack(up));
         let bias = self.shards(&file("mlp.dense_h_to_4h.bias"), 1, inner_share)?;
         self.vector(&ours("mlp.fc_in.bias"), Tensor::join(bias));
-        let down = self.turned(&file("mlp.dense_4h_to_h.weight"), inner_share, hidden)?;
+        let down =
+            self.transposed_shards(&file("mlp.dense_4h_to_h.weight"), inner_share, hidden)?;
         self.matrix(&ours("mlp.fc_out.weight"), Tensor::join(down));
         let bias = self.open(&file("mlp.dense_4h_to_h.bias"), 1, hidden, false)?;
         self.vector(&ours("mlp.fc_out.bias"), bias);
@@ -109,8 +117,8 @@ impl Reader<'_> {
         self.weights.push((name.into(), vec![tensor.columns], tensor));
     }
 
-    /// Each shard as outputs by inputs.
-    fn turned(&self, name: &str, inputs: usize, outputs: usize) -> Result<Vec<Tensor>> {
+    /// Each shard, transposed to outputs by inputs.
+    fn transposed_shards(&self, name: &str, inputs: usize, outputs: usize) -> Result<Vec<Tensor>> {
         Ok(self.shards(name, inputs, outputs)?.iter().map(Tensor::transposed).collect())
     }
 

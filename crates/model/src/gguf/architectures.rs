@@ -1,4 +1,4 @@
-//! GGUF's architectures as our families: their types, and their tensors' names.
+//! Maps GGUF architectures and tensor names to model families and their weight names.
 
 use anyhow::Result;
 
@@ -9,7 +9,8 @@ pub struct Architecture {
     pub model_type: &'static str,
     /// What the names of a layer's weights begin with, before its number.
     layers: &'static str,
-    /// Pairs of GGUF's name for a weight and the family's. The first list that has a name counts.
+    /// Pairs of a GGUF tensor name and the family's weight name. The first list with a match is
+    /// used.
     names: &'static [Names],
 }
 
@@ -91,7 +92,8 @@ const NEOX_NAMES: Names = &[
 
 const LLAMA: Architecture =
     Architecture { name: "llama", model_type: "llama", layers: "layers", names: &[LLAMA_NAMES] };
-/// GGUF turns GPT-2's matrices the usual way round, which makes it a StarCoder with more heads.
+/// GGUF stores GPT-2's matrices as outputs by inputs, so it loads as a StarCoder with more KV
+/// heads.
 const GPT2: Architecture = Architecture {
     name: "gpt2",
     model_type: "gpt_bigcode",
@@ -155,7 +157,8 @@ impl Architecture {
         Err(metadata.fault(key, problem))
     }
 
-    /// The family's name for a tensor. One that is not known keeps its own, and so is reported.
+    /// The family's name for a tensor. An unknown tensor keeps its name, and is later reported as
+    /// unexpected.
     pub fn weight_name(&self, name: &str) -> String {
         let in_layer = name.strip_prefix("blk.").and_then(|rest| rest.split_once('.'));
         let part = in_layer.map_or(name, |(_, part)| part);

@@ -1,5 +1,5 @@
-//! GGUF's quantised types. Each stores a row as blocks, in which a group of weights has small whole
-//! codes, a scale and an offset.
+//! Decodes GGUF's quantised types. Each stores a row as blocks, in which a group of weights has
+//! small integer codes, a scale and an offset.
 
 use half::f16;
 
@@ -8,7 +8,7 @@ use crate::tensor::coding::{Coding, GROUP, Group, IQ4_LEVELS, Levels, Offsets, S
 
 #[derive(Clone, Copy)]
 pub struct BlockType {
-    /// A block is one span.
+    /// One GGUF block is one span of this coding.
     pub coding: Coding,
     pub bytes: usize,
     /// Fills a span's groups from `bytes` bytes.
@@ -17,7 +17,7 @@ pub struct BlockType {
 
 type Read = fn(&[u8], &mut [Group]);
 
-/// Its scale is half of an `f16`, which an `f16` cannot always hold.
+/// This type's scale is an `f16` divided by two, which an `f16` cannot always represent.
 const IQ3_XXS: u32 = 18;
 
 impl BlockType {
@@ -52,7 +52,7 @@ impl BlockType {
     }
 }
 
-/// The name of a type that is not read, and one of about its size that is.
+/// The name of an unsupported type, and a supported one of similar size.
 pub fn unread_type(type_id: u32) -> (String, &'static str) {
     let (name, instead) = match type_id {
         16 => ("IQ2_XXS", "Q2_K"),
@@ -68,7 +68,8 @@ pub fn unread_type(type_id: u32) -> (String, &'static str) {
     (name.into(), instead)
 }
 
-/// `steps` gives the steps of a half of a group, and `level` a level. Both count through the block.
+/// Fills a block's groups. `steps` takes the index of a half group within the block, and `level`
+/// the index of a weight.
 #[inline(always)]
 fn fill(
     out: &mut [Group],
@@ -83,7 +84,7 @@ fn fill(
     }
 }
 
-/// A block of one group, with no steps.
+/// Fills a block that has one group and no sub-scales.
 #[inline(always)]
 fn fill_one(out: &mut [Group], factors: (f32, f32), level: impl Fn(usize) -> i32) {
     fill(&mut out[..1], factors, |_| [1; 2], level);
@@ -93,8 +94,8 @@ fn half_at(block: &[u8], at: usize) -> f32 {
     f16::from_le_bytes([block[at], block[at + 1]]).to_f32()
 }
 
-/// Fields of `BITS` bits lie in runs of `RUN` bytes. The lowest bits of a run's bytes hold its first
-/// `RUN` fields, the next bits the next ones, and so on.
+/// Extracts a `BITS`-bit field. The fields are packed in runs of `RUN` bytes: the lowest bits of a
+/// run's bytes hold its first `RUN` fields, the next bits the next `RUN`, and so on.
 #[inline(always)]
 fn field<const BITS: usize, const RUN: usize>(bytes: &[u8], index: usize) -> i32 {
     let (run, within) = (index / (RUN * 8 / BITS), index % (RUN * 8 / BITS));
@@ -137,8 +138,8 @@ fn q3_k(block: &[u8], out: &mut [Group]) {
     fill(out, (half_at(block, 108), 0.0), |half| [step(half) - 32, 1], level);
 }
 
-/// Q4_K and Q5_K keep six bits for each of eight scales' steps, and as many for each offset's. The
-/// last four of each borrow their top two bits from the bytes of the first four.
+/// Q4_K and Q5_K have eight 6-bit sub-scales and eight 6-bit sub-offsets. For the last four of
+/// each, the top two bits are stored in the bytes of the first four.
 #[inline(always)]
 fn fill_with_six_bit_steps(block: &[u8], out: &mut [Group], level: impl Fn(usize) -> i32) {
     let step = |index: usize, which: usize| {
@@ -165,8 +166,8 @@ fn q6_k(block: &[u8], out: &mut [Group]) {
     fill(out, (half_at(block, 208), 0.0), steps, level);
 }
 
-/// Each eight weights have seven bits of sign, and the eighth makes the number of negatives even.
-/// A group's four sets of signs and its step share a word.
+/// Every eight weights have seven sign bits, and the eighth sign makes the number of negatives
+/// even. A group's four sets of signs and its sub-scale share one word.
 fn iq3_xxs(block: &[u8], out: &mut [Group]) {
     let word =
         |group: usize| u32::from_le_bytes(std::array::from_fn(|at| block[66 + 4 * group + at]));

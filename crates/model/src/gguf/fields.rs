@@ -1,4 +1,4 @@
-//! A GGUF's metadata as `config.json`.
+//! Translates a GGUF's metadata into the fields of `config.json`.
 
 use anyhow::{Result, ensure};
 use serde_json::{Map, Value, json};
@@ -7,11 +7,11 @@ use super::Weights;
 use super::architectures::{Architecture, Names};
 use crate::checkpoint::config::Config;
 
-/// No head has more pairs of dimensions, and no model more layers.
+/// These bound a head's rotary pairs and a model's layers, and are above those of any real model.
 const MOST_PAIRS: usize = 4096;
 const MOST_LAYERS: usize = 4096;
 
-/// Pairs of a key, after the architecture's name, and the field that has the same value.
+/// Pairs of a GGUF key (without the architecture prefix) and the equivalent config field.
 const FIELDS: Names = &[
     ("context_length", "max_position_embeddings"),
     ("embedding_length", "hidden_size"),
@@ -86,7 +86,7 @@ impl Architecture {
             divisors.is_none_or(|it| matches!(it.shape[..], [..=MOST_PAIRS])),
             "rope_freqs.weight is not a head's"
         );
-        // A file may have been renamed, and these still tell which model it is.
+        // These identify the model even if its file has been renamed.
         let names = ["general.name", "tokenizer.ggml.pre"]
             .map(|key| metadata.get::<String>(key).ok().flatten().unwrap_or_default());
         let has = |name| weights.contains_key(name);
@@ -100,10 +100,10 @@ impl Architecture {
             "multi_query": size("attention.head_count_kv")? == Some(1),
             "rope_divisors": divisors.map(|it| it.tensor.to_vec()).transpose()?,
         });
-        let turned = size("rope.dimension_count")?;
-        // The half keeps rounding from losing a dimension.
-        let turned_share =
-            |head: usize| turned.map(|it| ((it as f64 + 0.5) / head as f64).min(1.0));
+        let rotary_dims = size("rope.dimension_count")?;
+        // Adding 0.5 keeps the later truncation from losing a dimension.
+        let rotary_share =
+            |head: usize| rotary_dims.map(|it| ((it as f64 + 0.5) / head as f64).min(1.0));
         let layers = metadata.within(&key("block_count"), 1..=MOST_LAYERS)?.unwrap_or(0);
         let layers =
             layers.saturating_sub(metadata.get(&key("nextn_predict_layers"))?.unwrap_or(0));
@@ -118,7 +118,7 @@ impl Architecture {
                     / metadata.size(&key("ssm.time_step_rank"))?;
                 more["linear_value_head_dim"] = value_size.into();
                 more["partial_rotary_factor"] =
-                    turned_share(metadata.size(&key("attention.key_length"))?).into();
+                    rotary_share(metadata.size(&key("attention.key_length"))?).into();
                 more["layer_types"] =
                     in_each_layer("ssm_a", ["linear_attention", "full_attention"]);
                 more["gguf_tiled_heads"] = (self.name != "qwen3next").into();
@@ -137,7 +137,7 @@ impl Architecture {
                     if slides && has_window { "sliding_attention" } else { "full_attention" }
                 };
                 more["layer_types"] = slides.iter().map(kind).collect();
-                // Only the layers without a window are scaled.
+                // Rotary scaling applies only to the layers without a window.
                 let base = metadata.get::<f64>(&key("rope.freq_base_swa"))?;
                 more["rope_parameters"] = json!({
                     "full_attention": fields.remove("rope_scaling"),
@@ -146,21 +146,23 @@ impl Architecture {
             }
             "llama" | "qwen3" => more["attention_bias"] = has("blk.0.attn_q.bias").into(),
             "qwen3moe" => more["norm_topk_prob"] = true.into(),
-            // The converter leaves it out, but every StarCoder2 was trained with it.
+            // The converter omits the window, but every StarCoder2 was trained with one.
             "starcoder2" => {
                 more["sliding_window"] = size("attention.sliding_window")?.unwrap_or(4096).into()
             }
             "gptneox" => {
                 let head = metadata.size(&key("embedding_length"))?
                     / metadata.size(&key("attention.head_count"))?;
-                more["partial_rotary_factor"] = turned_share(head).into();
+                more["partial_rotary_factor"] = rotary_share(head).into();
             }
             "deepseek2" => {
                 const SIGMOID: usize = 2;
                 let query = size("attention.key_length_mla")?.or(size("attention.key_length")?);
-                more["qk_nope_head_dim"] =
-                    query.zip(turned).map(|(all, turned)| all.saturating_sub(turned)).into();
-                more["qk_rope_head_dim"] = turned.into();
+                more["qk_nope_head_dim"] = query
+                    .zip(rotary_dims)
+                    .map(|(all, rotary_dims)| all.saturating_sub(rotary_dims))
+                    .into();
+                more["qk_rope_head_dim"] = rotary_dims.into();
                 more["q_lora_rank"] = size("attention.q_lora_rank")?.into();
                 if size("expert_gating_func")? == Some(SIGMOID) {
                     more["model_type"] = "deepseek_v3".into();

@@ -1,5 +1,5 @@
-//! The start of a GGUF file: its metadata and its table of tensors. Nothing in it is trusted, so
-//! each count is held against the bytes that are left before anything is reserved for it.
+//! Reads a GGUF's header: its metadata and its table of tensors. The file is untrusted, so each
+//! count is checked against the remaining bytes before any memory is allocated for it.
 
 use std::fs::File;
 use std::io::{BufReader, Read, Take};
@@ -8,7 +8,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Map, Value};
 
 const MAGIC: &[u8; 4] = b"GGUF";
-/// The largest vocabularies take a fifth of this many bytes, and two thirds of this many values.
+/// For scale, the largest vocabularies take a fifth of `HEADER_BYTES` and two thirds of `VALUES`.
 pub const HEADER_BYTES: u64 = 64 << 20;
 const VALUES: u64 = 1 << 21;
 const KEYS: u64 = 1 << 12;
@@ -27,7 +27,7 @@ pub struct Listed {
     /// The outermost axis comes first, as in safetensors.
     pub shape: Vec<usize>,
     pub type_id: u32,
-    /// From the start of the file.
+    /// The offset of the tensor's data from the start of the file.
     pub start: u64,
 }
 

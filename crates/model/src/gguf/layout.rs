@@ -8,7 +8,8 @@ use super::tensors::Weight;
 use crate::Tensor;
 use crate::checkpoint::config::Config;
 
-/// This is above any model's heads or experts. Each makes a view, so a file must not claim more.
+/// This is above any model's number of heads or experts. Each one costs a view, so it must be
+/// bounded.
 const MOST_PARTS: usize = 1 << 12;
 
 pub fn as_in_transformers(
@@ -18,9 +19,9 @@ pub fn as_in_transformers(
 ) -> Result<Weights> {
     let (heads, kv_heads) =
         (config.size("num_attention_heads")?, config.size("num_key_value_heads")?);
-    // The config has it.
+    // This tensor has already been copied into the config.
     weights.remove("rope_freqs.weight");
-    // Any later layers predict a second token in training.
+    // Any later layers are for multi-token prediction (MTP), and are dropped.
     let layers = config.size("num_hidden_layers")?;
     let layer_of = |name: &str| name.strip_prefix("blk.")?.split('.').next()?.parse::<usize>().ok();
     let has_later = weights.keys().any(|name| name.contains(".nextn."));
@@ -63,7 +64,7 @@ pub fn as_in_transformers(
     Ok(restored)
 }
 
-/// The converter may put two matrices that read the same input one below the other.
+/// Splits the matrices that the converter stacked because they read the same input.
 fn split_merged(config: &Config, weights: &mut Weights) -> Result<()> {
     let Some(heads) = config.optional_size("linear_num_value_heads")? else { return Ok(()) };
     let values = heads * config.size("linear_value_head_dim")?;
@@ -86,14 +87,14 @@ fn split_merged(config: &Config, weights: &mut Weights) -> Result<()> {
     Ok(())
 }
 
-/// GGUF drops an axis of size 1.
+/// Restores an axis of size 1, which GGUF drops.
 fn with_axis(mut weight: Weight, axis: usize) -> Weight {
     weight.shape.insert(axis, 1);
     weight
 }
 
-/// GGUF puts side by side the rows that the rotary embedding turns together. They go back to the two
-/// halves of their head.
+/// GGUF permutes query and key rows so that each rotary pair is adjacent. This moves them back to
+/// the two halves of their head.
 fn unpair(source: Tensor, heads: usize) -> Result<Tensor> {
     ensure!(source.rows.is_multiple_of(2 * heads), "its rows do not make {heads} heads");
     let size = source.rows / heads;
@@ -102,7 +103,7 @@ fn unpair(source: Tensor, heads: usize) -> Result<Tensor> {
     ))
 }
 
-/// From all queries, then keys, then values, to each head's query, key and value in turn.
+/// Reorders a QKV matrix from all queries, then keys, then values, to interleaved by head.
 fn by_head(source: Tensor, heads: usize) -> Result<Tensor> {
     let slabs = slabs(&source, 3 * heads)?;
     let of_head = |head| slabs[head..].iter().step_by(heads).cloned();
@@ -118,7 +119,8 @@ fn join_experts(gates: Weight, ups: Weight) -> Result<Weight> {
     Ok(Weight { shape: vec![experts, 2 * inner, hidden], tensor, ..gates })
 }
 
-/// GGUF splits the matrix that expands a latent cache, and transposes each head's keys.
+/// Rebuilds `kv_b_proj` for latent attention. GGUF splits it in two and transposes each head's key
+/// part.
 fn join_latent(keys: Weight, values: Weight) -> Result<Weight> {
     let (heads, rank) = match (&keys.shape[..], &values.shape[..]) {
         (&[heads, rank, _], &[same_heads, _, same_rank])

@@ -1,4 +1,5 @@
-//! A GGUF model, in one file or several, as the config, weights and tokenizer of one of our families.
+//! Presents a GGUF, in one file or several, as a `transformers`-style config, weights and
+//! tokenizer.
 
 mod architectures;
 mod blocks;
@@ -32,13 +33,13 @@ type Weights = BTreeMap<String, Weight>;
 
 pub struct Gguf {
     metadata: Config,
-    /// By GGUF's names.
+    /// The tensors, keyed by their GGUF names.
     weights: Weights,
     pub parts: WeightFiles,
 }
 
-/// Refuses a file that could not be served, as far as its header tells. `start` need hold only the
-/// first `HEADER_BYTES` of the file, so that the rest is not downloaded in vain.
+/// Rejects a file whose header shows that it cannot be served. `start` needs only the file's first
+/// `HEADER_BYTES`, so this can run before the rest is downloaded.
 pub fn check_header(start: &File) -> Result<()> {
     let Header { metadata, tensors, .. } = ollama::as_in_llama_cpp(Header::read(start)?);
     let metadata = Config::new("its header", metadata);
@@ -96,7 +97,7 @@ impl Gguf {
         Ok(Self { metadata, weights, parts: WeightFiles(files) })
     }
 
-    /// What `config.json` would hold.
+    /// The equivalent of `config.json`.
     pub fn config(&self) -> Result<Config> {
         let mut fields = Architecture::of(&self.metadata)?.fields(&self.metadata, &self.weights)?;
         fields.extend(vocabulary::special_fields(&self.metadata)?);

@@ -1,4 +1,4 @@
-//! What a GGUF's file name says: its quantisation, and its place among the parts of a split model.
+//! Parses GGUF file names for the quantisation, and for the part number of a split model.
 
 use anyhow::{Result, bail};
 
@@ -34,11 +34,11 @@ pub fn parts(name: &str) -> Vec<String> {
     }
 }
 
-/// Whether the file is a model, and not one that is published beside models: a vision projector, a
-/// draft head, or the importance matrix that guided their quantisation.
+/// Whether the file is a model, and not an auxiliary file: a vision projector, a draft head or an
+/// importance matrix.
 fn is_model(name: &str) -> bool {
     let name = name.to_lowercase();
-    // Further into its name, one of these says what a whole model has or was made with.
+    // These words count only at the start of a name. Later on they describe a complete model.
     let is_draft_head = name.split('/').any(|segment| {
         DRAFT_HEADS.contains(&segment.split(['-', '_', '.']).next().unwrap_or_default())
     });
@@ -50,7 +50,7 @@ fn words(name: &str) -> impl DoubleEndedIterator<Item = &str> {
     stem(name).0.split(['-', '.', '/'])
 }
 
-/// Whether it reads as `Q4_K_M`, `IQ3_S`, `BF16` or `MXFP4` do.
+/// Whether `word` looks like a quantisation name, such as `Q4_K_M`, `IQ3_S`, `BF16` or `MXFP4`.
 fn is_quantization(word: &str) -> bool {
     let letters =
         word.find(|character: char| character.is_ascii_digit()).map(|at| word[..at].to_uppercase());
@@ -61,7 +61,7 @@ fn is_quantization(word: &str) -> bool {
 pub fn choose<'a>(files: &'a [String], quantization: Option<&str>) -> Result<&'a str> {
     let mut models: Vec<&str> =
         files.iter().map(String::as_str).filter(|name| is_model(name)).collect();
-    // A model that is there both whole and split is taken whole.
+    // If a model exists both as one file and split, use the single file.
     models.sort_unstable_by_key(|name| (stem(name), *name));
     models.dedup_by_key(|name| stem(name).0);
     let label = |name: &str| {
@@ -78,7 +78,7 @@ pub fn choose<'a>(files: &'a [String], quantization: Option<&str>) -> Result<&'a
             .is_some_and(|rest| rest.is_empty() || rest.ends_with(['-', '.', '/', '_']));
         ends_with_it || label(name) == wanted
     };
-    // The shortest name is the plainest: `Q8_0` is not meant to find `UD-Q8_0`.
+    // Prefer the shortest name, so that `Q8_0` does not select `UD-Q8_0`.
     match (
         models.iter().copied().filter(is_wanted).min_by_key(|name| stem(name).0.len()),
         &models[..],

@@ -1,12 +1,14 @@
-//! Ollama writes some architectures in its own way. This gives their headers llama.cpp's.
+//! Ollama writes some architectures with its own names. This translates their headers to
+//! llama.cpp's.
 
 use serde_json::Value;
 
 use super::header::Header;
 
-/// A vision tower, its projector, and the layers that predict a second token in training.
+/// The prefixes of ignored tensors: a vision tower, its projector, and multi-token prediction
+/// layers.
 const UNREAD: [&str; 3] = ["v.", "mm.", "mtp."];
-/// These are parts of names.
+/// Substrings of metadata keys, in Ollama's form and in llama.cpp's.
 const KEYS: [(&str, &str); 5] = [
     ("gptoss.", "gpt-oss."),
     (".rope.scaling.beta_fast", ".rope.scaling.yarn_beta_fast"),
@@ -14,7 +16,7 @@ const KEYS: [(&str, &str); 5] = [
     ("mistral3.rope.scaling.mscale_all_dim", "mistral3.rope.scaling.yarn_log_multiplier"),
     ("mistral3.rope.scaling_beta", "mistral3.attention.temperature_scale"),
 ];
-/// These are ends of names.
+/// Suffixes of tensor names, in Ollama's form and in llama.cpp's.
 const TENSORS: [(&str, &str); 4] = [
     (".attn_out.weight", ".attn_output.weight"),
     (".attn_out.bias", ".attn_output.bias"),
@@ -48,7 +50,7 @@ pub fn as_in_llama_cpp(mut header: Header) -> Header {
             metadata.insert(splitting.into(), "tekken".into());
         }
         "qwen35" | "qwen35moe" | "qwen3next" => {
-            // It has a count for each layer, which is zero for the recurrent ones.
+            // Ollama stores a head count for each layer, which is zero for the recurrent ones.
             if let Some(heads) =
                 metadata.get_mut(&format!("{architecture}.attention.head_count_kv"))
                 && let Some(most) =

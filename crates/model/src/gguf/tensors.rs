@@ -1,4 +1,4 @@
-//! A GGUF's table of tensors becomes matrices that are read on demand.
+//! Turns a GGUF's table of tensors into matrices that are read on demand.
 
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
@@ -15,13 +15,13 @@ use crate::{Dtype, Tensor};
 #[derive(Clone)]
 pub struct Weight {
     pub shape: Vec<usize>,
-    /// What it is best widened to.
+    /// The float type that best suits these values.
     pub dtype: Dtype,
-    /// With all but the last axis as rows.
+    /// The values as a matrix, with all axes but the last flattened into rows.
     pub tensor: Tensor,
 }
 
-/// How a tensor's values lie in the file.
+/// How a tensor's values are stored in the file.
 pub enum Storage {
     Floats(Dtype),
     Blocks(BlockType),
@@ -43,7 +43,8 @@ impl Storage {
 }
 
 impl Weight {
-    /// `unclaimed` counts the file's bytes that no tensor has yet, so that none can be claimed twice.
+    /// `unclaimed` counts the file's bytes not yet assigned to a tensor, so that the tensors cannot
+    /// total more than the file's size.
     pub fn in_file(
         listed: &Listed,
         source: &Arc<WatchedFile>,

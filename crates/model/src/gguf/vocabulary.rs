@@ -1,4 +1,4 @@
-//! A GGUF's metadata as the tokenizer's two files.
+//! Translates a GGUF's metadata into `tokenizer.json` and `tokenizer_config.json`.
 
 use anyhow::{Result, ensure};
 use serde_json::{Map, Value, json};
@@ -7,7 +7,8 @@ use crate::checkpoint::config::Config;
 use crate::tokenizer::{Splitting, Token, TokenKind, byte_level, sentencepiece};
 
 const TOKENS: &str = "tokenizer.ggml.tokens";
-/// A GGUF names only one end token, as a rule, where a chat model has two.
+/// A GGUF usually declares one end token although a chat model has two, so these count as end
+/// tokens too.
 const END_TEXTS: [&str; 9] = [
     "<|return|>",
     "<|call|>",
@@ -20,7 +21,7 @@ const END_TEXTS: [&str; 9] = [
     "<｜end▁of▁sentence｜>",
 ];
 
-/// What `tokenizer.json` would hold.
+/// The equivalent of `tokenizer.json`.
 pub fn tokenizer(metadata: &Config) -> Result<Value> {
     let texts: Vec<String> = metadata.require(TOKENS)?;
     let list = |key, absent: f64| {
@@ -52,7 +53,7 @@ pub fn tokenizer(metadata: &Config) -> Result<Value> {
     }
 }
 
-/// What `tokenizer_config.json` would hold.
+/// The equivalent of `tokenizer_config.json`.
 pub fn tokenizer_config(metadata: &Config) -> Result<Value> {
     let texts: Vec<String> = metadata.require(TOKENS)?;
     let text = |role| anyhow::Ok(special_id(metadata, role)?.and_then(|id| texts.get(id)));
@@ -93,7 +94,7 @@ fn special_id(metadata: &Config, role: &str) -> Result<Option<usize>> {
     metadata.get(&format!("tokenizer.ggml.{role}_token_id"))
 }
 
-/// Gives `None` for SentencePiece.
+/// The pre-tokenizer of a byte-level BPE, or `None` for SentencePiece.
 pub fn splitting(metadata: &Config) -> Result<Option<&'static Splitting>> {
     let (model, pre) = ("tokenizer.ggml.model", "tokenizer.ggml.pre");
     match &*metadata.require::<String>(model)? {

@@ -8,7 +8,8 @@ use crate::checkpoint::read::{entries, files_in, names_in};
 
 pub struct CachedModel {
     pub id: String,
-    /// This counts each file once, with earlier commits and unfinished downloads.
+    /// The total size, counting each file once. It includes earlier commits and unfinished
+    /// downloads.
     pub bytes: u64,
     /// The branches and tags that have been fetched.
     pub revisions: Vec<String>,
@@ -24,7 +25,7 @@ impl CachedModel {
     }
 }
 
-/// In the order of their ids.
+/// Lists the cached models, sorted by id.
 pub fn cached_models(settings: &HubSettings) -> Vec<CachedModel> {
     let model = |folder: PathBuf| {
         let HubName { id, .. } = HubName::of_folder(folder.file_name()?.to_str()?)?;

@@ -1,4 +1,4 @@
-//! The hub's two routes that are used here. Neither waits for ever, and a download is tried again.
+//! A client for the two hub routes that are needed. Both have timeouts, and downloads are retried.
 
 use std::fs::File;
 use std::io::{ErrorKind, Read, Seek, Write};
@@ -16,7 +16,7 @@ use super::http::{Failure, Http, Part, Reply};
 use crate::checkpoint::progress::Progress;
 
 const DESCRIBE_TIMEOUT: Duration = Duration::from_secs(15);
-/// A download is given up after this many tries in a row that bring nothing new.
+/// A download is abandoned after this many consecutive tries that make no progress.
 const TRIES: u32 = 4;
 const BUFFER_BYTES: usize = 1 << 18;
 
@@ -41,29 +41,30 @@ pub struct Weights {
     pub total: Option<usize>,
 }
 
-/// One file of a commit, on its way into the cache.
+/// A request to download one file of a commit into the cache.
 #[derive(Clone, Copy)]
 pub struct Download<'a> {
     pub id: &'a str,
     pub commit: &'a str,
     pub name: &'a str,
-    /// This is filled, going on from whatever it holds: a commit's files never change.
-    pub draft: &'a Path,
-    /// Nothing is fetched if this folder has a file that is named by the same SHA-256.
+    /// The partial file. A download resumes from its end, which is safe because a commit's files
+    /// never change.
+    pub partial: &'a Path,
+    /// Nothing is fetched if this folder already has a file named after the same SHA-256.
     pub blobs: &'a Path,
-    /// The download pauses, with no SHA-256, once the draft holds this many bytes.
+    /// The download stops early, returning no SHA-256, once the partial file has this many bytes.
     pub enough: u64,
 }
 
-/// Why one try at a download ended early.
-enum Setback {
-    Passing(anyhow::Error),
-    Lasting(anyhow::Error),
+/// Why one download attempt ended early.
+enum AttemptError {
+    Transient(anyhow::Error),
+    Permanent(anyhow::Error),
 }
 
-impl From<std::io::Error> for Setback {
+impl From<std::io::Error> for AttemptError {
     fn from(error: std::io::Error) -> Self {
-        Self::Lasting(anyhow!(error).context("cannot write to the hub cache"))
+        Self::Permanent(anyhow!(error).context("cannot write to the hub cache"))
     }
 }
 
@@ -79,15 +80,17 @@ impl Client {
         Ok(reply.map_err(Failure::explain)?.response.into_json()?)
     }
 
-    /// Gives the file's SHA-256 if the hub names one, which the file then has.
+    /// Returns the file's SHA-256 if the hub provides one. The file has then been verified against
+    /// it.
     pub fn download(&self, download: &Download) -> Result<Option<String>> {
-        let mut file = File::options().create(true).read(true).append(true).open(download.draft)?;
+        let mut file =
+            File::options().create(true).read(true).append(true).open(download.partial)?;
         let (mut furthest, mut tries) = (0, 0);
         loop {
             let why = match self.append_rest(download, &mut file) {
                 Ok(sha256) => return Ok(file.sync_all().map(|()| sha256)?),
-                Err(Setback::Lasting(why)) => return Err(why),
-                Err(Setback::Passing(why)) => why,
+                Err(AttemptError::Permanent(why)) => return Err(why),
+                Err(AttemptError::Transient(why)) => why,
             };
             let held = file.metadata()?.len();
             (furthest, tries) = if held > furthest { (held, 0) } else { (furthest, tries + 1) };
@@ -99,7 +102,11 @@ impl Client {
         }
     }
 
-    fn append_rest(&self, download: &Download, file: &mut File) -> Result<Option<String>, Setback> {
+    fn append_rest(
+        &self,
+        download: &Download,
+        file: &mut File,
+    ) -> Result<Option<String>, AttemptError> {
         let &Download { id, commit, name, blobs, enough, .. } = download;
         let route: Vec<_> =
             id.split('/').chain(["resolve", commit]).chain(name.split('/')).collect();
@@ -107,25 +114,26 @@ impl Client {
         if held >= enough {
             return Ok(None);
         }
-        // From the last byte held, since a range that starts at a whole file's end is refused.
+        // Request the last byte again, since a range that starts at a complete file's end is
+        // rejected.
         let Reply { response, sha256 } =
             match self.0.get(&route, Part::From(held.saturating_sub(1))) {
                 Ok(reply) => reply,
                 Err(Failure::Status(416)) => return Err(start_over(file)?),
                 Err(failure @ (Failure::Status(408 | 429 | 500..) | Failure::Unreachable(_))) => {
-                    return Err(Setback::Passing(failure.explain()));
+                    return Err(AttemptError::Transient(failure.explain()));
                 }
-                Err(failure) => return Err(Setback::Lasting(failure.explain())),
+                Err(failure) => return Err(AttemptError::Permanent(failure.explain())),
             };
         if sha256.as_ref().is_some_and(|sha256| blobs.join(sha256).is_file()) {
             return Ok(sha256);
         }
         let span = span(&response).context("the hub did not give the file's size");
-        let (start, size) = span.map_err(Setback::Lasting)?;
+        let (start, size) = span.map_err(AttemptError::Permanent)?;
         if start > held {
             return Err(start_over(file)?);
         }
-        // A mirror may send a file from its start, whatever was asked.
+        // A mirror may ignore the range and send the whole file.
         file.set_len(start)?;
         receive(response, file, start, size, download)?;
         match sha256 {
@@ -133,15 +141,18 @@ impl Client {
             Some(stated) if stated != hash(file)? => {
                 file.set_len(0)?;
                 let problem = anyhow!("the file does not have the SHA-256 that the hub names");
-                // What an earlier try left may be the damaged part, or this one was cut short.
+                // Retry if the damage may be in an earlier try's bytes, or if this response may
+                // have been cut short.
                 Err(if start > 0 || size.is_none() {
-                    Setback::Passing(problem)
+                    AttemptError::Transient(problem)
                 } else {
-                    Setback::Lasting(problem)
+                    AttemptError::Permanent(problem)
                 })
             }
             None if size.is_none() && file.metadata()?.len() != held => {
-                Err(Setback::Passing(anyhow!("the hub gave no size, so the file may be cut short")))
+                Err(AttemptError::Transient(anyhow!(
+                    "the hub gave no size, so the file may be cut short"
+                )))
             }
             sha256 => Ok(sha256),
         }
@@ -162,7 +173,7 @@ fn receive(
     start: u64,
     size: Option<u64>,
     download: &Download,
-) -> Result<(), Setback> {
+) -> Result<(), AttemptError> {
     let label = download.label();
     if let Some(size) = size.filter(|&size| size > 10 << 20) {
         log::info!("{label} ({})", HumanBytes(size));
@@ -186,17 +197,19 @@ fn receive(
             _ => "broke off",
         };
         let size = size.map_or("its".into(), |size| size.to_string());
-        return Err(Setback::Passing(anyhow!("the download {cause} at {held} of {size} bytes")));
+        return Err(AttemptError::Transient(anyhow!(
+            "the download {cause} at {held} of {size} bytes"
+        )));
     }
     Ok(())
 }
 
-fn start_over(file: &File) -> std::io::Result<Setback> {
-    file.set_len(0).map(|()| Setback::Passing(anyhow!("the hub cannot resume the file")))
+fn start_over(file: &File) -> std::io::Result<AttemptError> {
+    file.set_len(0).map(|()| AttemptError::Transient(anyhow!("the hub cannot resume the file")))
 }
 
-/// The first byte that a response holds, and the size of the whole file. A body in chunks has no size.
-/// It counts as whole if it has its SHA-256, or comes twice with one length.
+/// The offset of a response's first byte, and the size of the whole file. A chunked body has no
+/// size, so it counts as complete if its SHA-256 matches or two tries give the same length.
 fn span(response: &Response) -> Option<(u64, Option<u64>)> {
     if response.status() != 206 {
         let size = response.header("Content-Length").and_then(|size| size.parse().ok());

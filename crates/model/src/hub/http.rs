@@ -1,4 +1,4 @@
-//! One GET from the hub, through its redirects, its rate limit and any proxy.
+//! Makes one GET request to the hub, handling redirects, rate limits and proxies.
 
 use std::fmt;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -11,7 +11,7 @@ use url::Url;
 use super::HubSettings;
 
 const MOST_REDIRECTS: usize = 10;
-/// The hub's limits are counted over five minutes.
+/// The longest wait for a rate limit. The hub's limits use a five-minute window.
 const LONGEST_WAIT: Duration = Duration::from_secs(600);
 const MOST_WAITS: usize = 5;
 
@@ -30,7 +30,7 @@ pub enum Failure {
     Status(u16),
     Unreachable(anyhow::Error),
     /// Trying again would not help.
-    Lasting(anyhow::Error),
+    Permanent(anyhow::Error),
 }
 
 /// The hub does not have a model, or does not let this client see it.
@@ -52,37 +52,38 @@ impl fmt::Display for HubRefusal {
 
 impl std::error::Error for HubRefusal {}
 
-/// What a request may ask besides its route.
+/// Which part of the resource to request.
 #[derive(Clone, Copy)]
 pub enum Part {
-    /// All of a short answer, within this time.
+    /// A whole short response, which must arrive within this time.
     Within(Duration),
     From(u64),
 }
 
 impl Http {
     pub fn new(settings: HubSettings) -> Result<Self> {
-        // The HTTP client would quote a malformed header, token and all, in its error.
+        // The HTTP client would quote a malformed header in its error, which would reveal the
+        // token.
         let printable = |token: &String| token.bytes().all(|byte| byte.is_ascii_graphic());
         ensure!(settings.token.iter().all(printable), "the hub token holds a stray character");
         Ok(Self { settings, is_token_refused: AtomicBool::new(false) })
     }
 
     pub fn get(&self, route: &[&str], part: Part) -> Result<Reply, Failure> {
-        let lasting = |problem: &str| Failure::Lasting(anyhow!("{problem}"));
+        let permanent = |problem: &str| Failure::Permanent(anyhow!("{problem}"));
         if self.settings.offline {
-            return Err(lasting("HF_HUB_OFFLINE is set"));
+            return Err(permanent("HF_HUB_OFFLINE is set"));
         }
         let hub = Url::parse(&self.settings.endpoint).ok().filter(Url::has_host);
         let hub =
-            hub.ok_or_else(|| lasting("HF_ENDPOINT must be an address such as https://HOST"))?;
+            hub.ok_or_else(|| permanent("HF_ENDPOINT must be an address such as https://HOST"))?;
         let mut address = hub.clone();
         address.path_segments_mut().expect("it has a host").pop_if_empty().extend(route);
 
         let (mut sha256, mut redirects, mut waits) = (None, 0, 0);
         loop {
             let is_hub = address.origin() == hub.origin();
-            // The hub sends a download on to a store, which must not get the token.
+            // The hub redirects downloads to a storage service, which must not receive the token.
             let has_token = address.host() == hub.host()
                 && (is_hub || address.scheme() == "https")
                 && !self.is_token_refused.load(Ordering::Relaxed);
@@ -94,7 +95,7 @@ impl Http {
                 (300..=399, Some(next), _) if redirects < MOST_REDIRECTS => {
                     address = address
                         .join(next)
-                        .map_err(|_| lasting("the hub's redirect is malformed"))?;
+                        .map_err(|_| permanent("the hub's redirect is malformed"))?;
                     redirects += 1;
                 }
                 (401, ..) if token.is_some() => {
@@ -112,14 +113,16 @@ impl Http {
     }
 
     fn send(&self, address: &Url, token: Option<&str>, part: Part) -> Result<Response, Failure> {
-        // Each request has its own connection. One that is used again would wait for its headers
-        // with no timeout.
+        // Each request gets a new connection, because a reused one would wait for its headers with
+        // no timeout.
         let mut agent = ureq::builder()
             .user_agent(concat!("wingbeat/", env!("CARGO_PKG_VERSION")))
             .redirects(0)
             .timeout_connect(self.settings.timeout)
             .timeout_read(self.settings.timeout);
-        if let Some(proxy) = self.settings.proxies.for_address(address).map_err(Failure::Lasting)? {
+        if let Some(proxy) =
+            self.settings.proxies.for_address(address).map_err(Failure::Permanent)?
+        {
             agent = agent.proxy(proxy);
         }
         let mut request = agent.build().request_url("GET", address);
@@ -134,7 +137,7 @@ impl Http {
         };
         match request.call() {
             Ok(response) | Err(ureq::Error::Status(_, response)) => Ok(response),
-            // Not its URL, which after a redirect holds a signature.
+            // Leave the URL out of the error, since after a redirect it contains a signature.
             Err(ureq::Error::Transport(why)) => {
                 let cause = std::error::Error::source(&why).map(|cause| format!(": {cause}"));
                 let (kind, cause) = (why.kind(), cause.unwrap_or_default());
@@ -149,12 +152,13 @@ impl Failure {
         match self {
             Self::Status(status @ (401 | 403 | 404)) => HubRefusal { status }.into(),
             Self::Status(status) => anyhow!("the hub answered {status}"),
-            Self::Unreachable(error) | Self::Lasting(error) => error,
+            Self::Unreachable(error) | Self::Permanent(error) => error,
         }
     }
 }
 
-/// A plain `ETag` can look the same, but the hub's store puts another hash there.
+/// The SHA-256 from `X-Linked-Etag`. A plain `ETag` can look the same, but the hub's storage puts a
+/// different hash there.
 fn stated_sha256(response: &Response) -> Option<String> {
     let tag = response.header("X-Linked-Etag")?;
     let tag = tag.trim_start_matches("W/").trim_matches('"');

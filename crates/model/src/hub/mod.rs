@@ -1,8 +1,8 @@
-//! A Hugging Face repository, through the cache that the other hub clients use.
+//! A Hugging Face repository, accessed through the same cache as other hub clients.
 //!
-//! All files come from one commit, the one that the cache's `refs/` has for the revision. The list of
-//! that commit's files is kept too. So a second start never asks the network, and a file that an
-//! interrupted download left out is never taken for one that the model does not have.
+//! All files come from one commit, which the cache's `refs/` records for the revision. That
+//! commit's file list is cached too. So a second start needs no network, and a file missing after
+//! an interrupted download is never mistaken for one that the model does not have.
 
 mod cached;
 mod client;
@@ -22,15 +22,14 @@ pub use http::HubRefusal;
 pub use name::HubName;
 pub use settings::HubSettings;
 
-use crate::checkpoint::files::check_name;
-use crate::checkpoint::read::{names_in, read_json};
+use crate::checkpoint::read::{check_name, names_in, read_json};
 
-/// Which commit of a revision is taken.
+/// Which commit of a revision to use.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Commit {
-    /// The cache's, if it has one.
+    /// The cached commit, if there is one.
     Cached,
-    /// The hub's, which others get only after [`Repository::make_current`].
+    /// The hub's latest commit. Other processes use it only after [`Repository::make_current`].
     Latest,
 }
 
@@ -40,7 +39,8 @@ pub struct Repository {
     folder: PathBuf,
     commit: String,
     client: Client,
-    /// The commit's files, or why they are not known. Another client's cache does not list them.
+    /// The commit's files, or the reason why they are unknown. Other clients do not cache this
+    /// list.
     listing: OnceLock<Result<Vec<String>, String>>,
 }
 
@@ -74,13 +74,13 @@ impl Repository {
         &self.commit
     }
 
-    /// The files that are here of the commit that starts take until then.
+    /// The cached files of the revision's current commit, which may be older than `self.commit`.
     pub fn current_names(&self) -> Vec<String> {
         let snapshot = |commit| names_in(&self.folder.join("snapshots").join(commit));
         self.current_commit().map(snapshot).unwrap_or_default()
     }
 
-    /// Has later starts take this commit for its revision. Gives the one that they took before.
+    /// Makes this commit the one that later starts use for its revision. Returns the previous one.
     pub fn make_current(&self) -> Result<Option<String>> {
         let earlier = self.current_commit();
         write(&self.reference(), &self.commit).map(|()| earlier)
@@ -103,14 +103,14 @@ impl Repository {
             || self.listing().is_ok_and(|names| names.iter().any(|each| each == name))
     }
 
-    /// With no list of the commit's files, these are the ones that are here.
+    /// The commit's files, or only the cached ones if its file list is unknown.
     pub fn names(&self) -> Vec<String> {
         self.listing().cloned().unwrap_or_else(|_| names_in(&self.path("")))
     }
 
     pub fn get(&self, name: &str) -> Result<Option<PathBuf>> {
         let path = self.path(name);
-        // Python's client notes each file that it asked for in vain.
+        // Python's client records each file that it found not to exist.
         let absent = self.folder.join(".no_exist").join(&self.commit).join(name);
         if !path.exists() && !absent.exists() && self.has(name) {
             self.download(name, &path)
@@ -173,7 +173,7 @@ impl Repository {
         self.folder.join(".wingbeat").join(format!("{commit}.json"))
     }
 
-    /// Asks for a revision's commit and files, and keeps the list.
+    /// Asks the hub for a revision's commit and file list, and caches the list.
     fn describe(&self, revision: &str) -> Result<(String, Vec<String>)> {
         let Description { sha, siblings, .. } = self.client.describe(&self.id, revision)?;
         ensure!(is_commit(&sha), "the hub named the commit {sha:?}");
@@ -182,8 +182,8 @@ impl Repository {
         Ok((sha, names))
     }
 
-    /// If the file has yet to be downloaded, fetches its first `bytes` and gives them to `check`.
-    /// They are kept for the download to go on from, unless they are refused.
+    /// If the file has not been downloaded, fetches its first `bytes` and passes them to `check`.
+    /// Unless they are rejected, they are kept so that the full download resumes from them.
     pub fn check_start(
         &self,
         name: &str,
@@ -191,65 +191,70 @@ impl Repository {
         check: fn(&File) -> Result<()>,
     ) -> Result<()> {
         let fetch = |download: Download| {
-            let draft = download.draft;
+            let partial = download.partial;
             let sha256 = self.client.download(&Download { enough: bytes, ..download })?;
             // Another commit has the same file, so nothing was fetched.
             if sha256.is_some_and(|sha256| download.blobs.join(sha256).is_file()) {
                 return Ok(());
             }
-            check(&File::open(draft)?).or_else(|why| {
-                fs::remove_file(draft)?;
+            check(&File::open(partial)?).or_else(|why| {
+                fs::remove_file(partial)?;
                 Err(why.context("only its start was downloaded"))
             })
         };
         match self.has(name) && !self.path(name).exists() {
             true => self
-                .in_turn(name, fetch)
+                .with_download_lock(name, fetch)
                 .with_context(|| format!("cannot use {name} of {}", self.id)),
             false => Ok(()),
         }
     }
 
-    /// A file gets its name only once it is whole.
+    /// The file appears at `path` only once it is complete.
     fn download(&self, name: &str, path: &Path) -> Result<()> {
-        self.in_turn(name, |download| match self.client.download(&download)? {
-            Some(sha256) => store_once(download.draft, &download.blobs.join(&sha256), path, name),
-            None => Ok(fs::rename(download.draft, path)?),
+        self.with_download_lock(name, |download| match self.client.download(&download)? {
+            Some(sha256) => store_once(download.partial, &download.blobs.join(&sha256), path, name),
+            None => Ok(fs::rename(download.partial, path)?),
         })
     }
 
-    /// Replicas that start together take turns, so `fetch` is skipped if another has got the file.
-    fn in_turn(&self, name: &str, fetch: impl FnOnce(Download) -> Result<()>) -> Result<()> {
+    /// Runs `fetch` under a file lock, since replicas may start together. It is skipped if another
+    /// process has fetched the file meanwhile.
+    fn with_download_lock(
+        &self,
+        name: &str,
+        fetch: impl FnOnce(Download) -> Result<()>,
+    ) -> Result<()> {
         check_name(name)?;
         let turn = File::create(self.folder.join(".wingbeat/lock"))?;
         if turn.try_lock().is_err() {
             log::info!("waiting for another download of {}", self.id);
             turn.lock()?;
         }
-        let (path, draft) =
+        let (path, partial) =
             (self.path(name), self.folder.join(".wingbeat").join(&self.commit).join(name));
         if path.exists() {
             return Ok(());
         }
-        [&path, &draft]
+        [&path, &partial]
             .into_iter()
             .filter_map(|it| it.parent())
             .try_for_each(fs::create_dir_all)?;
         let (id, commit, blobs) = (&self.id, &self.commit, &self.folder.join("blobs"));
-        fetch(Download { id, commit, name, draft: &draft, blobs, enough: u64::MAX })
+        fetch(Download { id, commit, name, partial: &partial, blobs, enough: u64::MAX })
     }
 }
 
-/// Keeps a large file as `blob`, with a link at `path`, so that commits share it as they do under
+/// Stores a large file as `blob`, with a link at `path`, so that commits share it as they do with
 /// Python's client. `name` is its path within the commit.
-fn store_once(draft: &Path, blob: &Path, path: &Path, name: &str) -> Result<()> {
+fn store_once(partial: &Path, blob: &Path, path: &Path, name: &str) -> Result<()> {
     fs::create_dir_all(blob.parent().unwrap_or(blob))?;
-    if blob.is_file() { fs::remove_file(draft) } else { fs::rename(draft, blob) }?;
+    if blob.is_file() { fs::remove_file(partial) } else { fs::rename(partial, blob) }?;
     // The link is relative, since containers mount the cache in other places.
     let up = "../".repeat(1 + name.split('/').count());
     let link = Path::new(&up).join("blobs").join(blob.file_name().unwrap_or_default());
-    // Some shared drives have no links.
-    let made = std::os::unix::fs::symlink(link, draft).map(|()| draft).unwrap_or(blob);
+    // Some shared drives do not support symbolic links, so the file itself is moved there instead.
+    let made = std::os::unix::fs::symlink(link, partial).map(|()| partial).unwrap_or(blob);
     Ok(fs::rename(made, path)?)
 }
 
@@ -257,11 +262,11 @@ fn is_commit(text: &str) -> bool {
     text.len() == 40 && text.bytes().all(|byte| byte.is_ascii_hexdigit())
 }
 
-/// All at once, since other processes read the cache without a lock.
+/// Writes the file atomically, since other processes read the cache without a lock.
 fn write(path: &Path, text: &str) -> Result<()> {
-    let draft = path.with_extension(format!("{:x}", fastrand::u64(..)));
+    let partial = path.with_extension(format!("{:x}", fastrand::u64(..)));
     fs::create_dir_all(path.parent().unwrap_or(path))
-        .and_then(|()| fs::write(&draft, text))
-        .and_then(|()| fs::rename(&draft, path))
+        .and_then(|()| fs::write(&partial, text))
+        .and_then(|()| fs::rename(&partial, path))
         .with_context(|| format!("cannot write {}", path.display()))
 }

@@ -20,7 +20,7 @@ impl HubName {
             |sign| text.split_once(sign).and_then(|(_, rest)| rest.split(['@', ':']).next());
         let (id, revision, quantization) =
             (text.split(['@', ':']).next()?, after('@').unwrap_or(MAIN), after(':'));
-        // Each becomes a path in the cache, which it must not lead out of.
+        // Each part becomes a path in the cache, so it must not be able to escape from there.
         let is_part = |part: &str| {
             part.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_')
                 && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))

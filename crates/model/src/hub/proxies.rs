@@ -24,7 +24,7 @@ impl Proxies {
         };
         let exempt = either_case("no_proxy").unwrap_or_default().1.to_lowercase();
         Self {
-            // A proxy that is named for only one scheme is taken for the other too.
+            // A proxy that is set for only one scheme is used for the other too.
             http: ["http_proxy", "all_proxy", "https_proxy"]
                 .into_iter()
                 .filter_map(either_case)
@@ -40,17 +40,17 @@ impl Proxies {
         }
     }
 
-    /// It fails if none that is named can be used, since going around them may be forbidden.
+    /// Fails if proxies are set but none is usable, since bypassing them may be forbidden.
     pub fn for_address(&self, address: &Url) -> Result<Option<Proxy>> {
         let settings = if address.scheme() == "https" { &self.https } else { &self.http };
         let Some((name, _)) = settings.first().filter(|_| !self.is_exempt(address)) else {
             return Ok(None);
         };
-        // The client always leaves names for a SOCKS5 proxy to resolve, which is what the `h` asks.
+        // The client always lets a SOCKS5 proxy resolve host names, which is what `socks5h` means.
         let read = |(_, value): &Setting| {
             Proxy::new(value.trim().replacen("socks5h://", "socks5://", 1)).ok()
         };
-        // The value may hold a password.
+        // The error omits the value, which may contain a password.
         let problem = || format!("{name} must be an http:// or socks5:// address");
         settings.iter().find_map(read).with_context(problem).map(Some)
     }

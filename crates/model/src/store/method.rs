@@ -1,4 +1,5 @@
-//! How `config.json` says that a checkpoint is quantised. Each matrix's own tensors say the rest.
+//! The quantisation method that `config.json` declares. The details come from each matrix's own
+//! tensors.
 
 use anyhow::{Result, bail, ensure};
 use serde_json::{Map, Value};
@@ -12,15 +13,15 @@ const ADVICE: &str = "use the model's AWQ, GPTQ, FP8, GGUF or unquantised checkp
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Method {
     Awq,
-    /// Its first format stores each zero point less 1.
+    /// The original GPTQ format stores each zero point minus 1.
     Gptq {
         zeros_less_one: bool,
     },
-    /// The rows and columns that share a scale.
+    /// Block-wise FP8, with the rows and columns of a block that shares one scale.
     BlockFp8([usize; 2]),
-    /// Also FP8 with one scale for a matrix, whose tensors have much the same names.
+    /// This also covers FP8 with one scale per matrix, whose tensors have nearly the same names.
     CompressedTensors,
-    /// Only experts are stored so.
+    /// Only experts are stored in this format.
     Mxfp4,
 }
 
@@ -30,12 +31,12 @@ impl Method {
     }
 
     pub fn of(config: &Config) -> Result<Option<Self>> {
-        // The second is compressed-tensors' older name.
+        // `compression_config` is compressed-tensors' older name for this section.
         let section = config.section("quantization_config")?;
         let Some(config) = section.or(config.section("compression_config")?) else {
             return Ok(None);
         };
-        // Its first checkpoints name no method.
+        // Early bitsandbytes checkpoints have no `quant_method`.
         ensure!(
             !["load_in_4bit", "load_in_8bit"].iter().any(|key| config.states(key)),
             "its weights are quantised by bitsandbytes; {ADVICE}"
@@ -83,7 +84,8 @@ fn one_of(config: &Config, key: &str, known: &[&str]) -> Result<Option<String>> 
     Ok(word)
 }
 
-/// Only a power of two can be told from the number of a row's scales. -1 is the whole row.
+/// The group size is later inferred from the number of scales, which only works for a power of two.
+/// -1 means a whole row.
 fn check_group(config: &Config, key: &str, size: Option<i64>) -> Result<()> {
     let fits = |size: i64| size == -1 || size >= GROUP as i64 && size.count_ones() == 1;
     let problem = format!("a group must be a power of two from {GROUP} up; {ADVICE}");

@@ -1,4 +1,4 @@
-//! A checkpoint's weights by name, whatever files they lie in.
+//! A checkpoint's weights by name, regardless of which files they are in.
 
 mod method;
 mod mxfp4;
@@ -31,12 +31,12 @@ use crate::{Dtype, Tensor};
 
 type ReadEntries = fn(&File, &Arc<WatchedFile>) -> Result<Vec<(String, Entry)>>;
 
-/// In order of preference. Each may instead be an index of shards.
+/// The weight files in order of preference. Each may instead be an index of shards.
 const FORMATS: [(&str, ReadEntries); 2] =
     [("model.safetensors", safetensors::entries), ("pytorch_model.bin", torch::entries)];
 
 const MISMATCH: &str = "check that config.json and the weights are of the same model";
-/// These tell other servers how to round activations and the cache.
+/// These tensors are for quantising activations and the KV cache in other servers, and are ignored.
 const CALIBRATION: [&str; 12] = [
     ".activation_scale",
     ".input_scale",
@@ -59,9 +59,10 @@ pub struct Store {
 
 pub struct Entry {
     shape: Vec<usize>,
-    /// With all but the last axis as rows; or what the entry holds, if we cannot read that.
+    /// The values, with all axes but the last flattened into rows, or a description of their
+    /// unsupported type.
     values: Result<(Element, Tensor), String>,
-    /// If those rows lie in a file as they are.
+    /// The location in the file, if the rows are stored there contiguously.
     raw: Option<raw::Matrix>,
     used: Cell<bool>,
 }
@@ -151,7 +152,7 @@ impl Store {
         Scope::new(self)
     }
 
-    /// The weights that no scope has taken.
+    /// The weights that have been neither read nor ignored.
     pub fn unused(&self) -> impl Iterator<Item = &str> {
         let is_calibration =
             |name: &str| self.method.is_some() && CALIBRATION.iter().any(|end| name.ends_with(end));
@@ -159,7 +160,7 @@ impl Store {
         unused.map(|(name, _)| name.as_str()).filter(move |name| !is_calibration(name))
     }
 
-    /// The type of the largest share of the weights. FP8 counts as bf16.
+    /// The float type that most of the weights have. FP8 counts as bf16.
     pub fn dtype(&self) -> Dtype {
         let values = self.entries.values().filter_map(|entry| entry.values.as_ref().ok());
         let count = |dtype: &Dtype| -> u128 {

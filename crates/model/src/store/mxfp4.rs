@@ -1,4 +1,5 @@
-//! gpt-oss's experts, which lie in two tensors of bytes: their codes, and an exponent for each 32.
+//! Reads gpt-oss's MXFP4 experts, which are stored as two byte tensors: the codes, and an exponent
+//! for every 32 weights.
 
 use anyhow::{Result, ensure};
 
@@ -6,7 +7,7 @@ use super::{Element, MISMATCH, Store};
 use crate::Tensor;
 use crate::tensor::coding::{Coding, GROUP, Group, Levels};
 
-/// Gives the rows of all the experts in turn.
+/// Returns the rows of all the experts, stacked in order.
 pub fn experts(store: &Store, name: &str, [count, rows, columns]: [usize; 3]) -> Result<Tensor> {
     let per_row = columns / GROUP;
     let codes = store.take_raw(&format!("{name}_blocks"), &[count, rows, per_row, GROUP / 2])?;

@@ -1,10 +1,11 @@
-//! Reads a Python pickle as plain data. Nothing is imported or called: a call is only written down.
+//! Reads a Python pickle as plain data. Nothing is imported or executed: a call is only recorded.
 
 use std::collections::HashMap;
 
 use anyhow::{Context, Result, bail, ensure};
 
-/// A place in [`Pickle::values`]. With these, sharing and cycles cost no memory and no recursion.
+/// An index into [`Pickle::values`]. Using indices means that shared and cyclic values cost no
+/// extra memory or recursion.
 pub type Id = usize;
 
 /// Many times what a model with a hundred thousand weights needs.
@@ -12,19 +13,19 @@ const MAX_VALUES: usize = 1 << 23;
 
 #[derive(Debug)]
 pub enum Value<'a> {
-    /// `None`, a truth value or a float: nothing that describes a weight.
+    /// `None`, a boolean or a float. None of these is needed to describe a weight.
     Other,
     Integer(i64),
     Text(&'a str),
     /// A module, and a name in it.
     Global(&'a str, &'a str),
-    /// A tuple, a list, or a dictionary's keys and values in turn.
+    /// A tuple, a list, or a dictionary's alternating keys and values.
     Items(Vec<Id>),
     Call {
         function: Id,
         arguments: Id,
     },
-    /// A description of something that is stored outside the pickle.
+    /// A persistent id, which refers to data stored outside the pickle.
     External(Id),
 }
 
@@ -130,7 +131,7 @@ impl<'a> Pickle<'a> {
         self.stack.last().copied().context(MALFORMED)
     }
 
-    /// This many, or all since the last mark.
+    /// Pops `count` items, or all of those since the last mark.
     fn pop_items(&mut self, count: Option<usize>) -> Result<Vec<Id>> {
         let start = match count {
             Some(count) => self.stack.len().checked_sub(count),
@@ -167,7 +168,7 @@ fn long(bytes: &[u8]) -> Result<Value<'static>> {
     Ok(Value::Integer(bytes.iter().rfold(sign, |number, &byte| number << 8 | i64::from(byte))))
 }
 
-/// Takes fields off the front of the pickle.
+/// A cursor over the pickle's bytes.
 struct Bytes<'a>(&'a [u8]);
 
 impl<'a> Bytes<'a> {

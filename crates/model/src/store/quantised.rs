@@ -1,4 +1,4 @@
-//! A quantised matrix of a safetensors checkpoint, put together from its several tensors.
+//! Assembles a quantised matrix from its several tensors in a safetensors checkpoint.
 
 use std::array::from_fn;
 use std::sync::Arc;
@@ -12,18 +12,18 @@ use crate::tensor::coding::{Coding, GROUP, Group, Levels, Offsets};
 use crate::tensor::views::Held;
 use crate::{Coded, Dtype, Tensor};
 
-/// Where a row's numbers lie in a matrix of 32-bit words, in which none takes more bits than it has.
+/// How the values of a logical row are bit-packed into a matrix of 32-bit words.
 #[derive(Clone, Copy)]
 enum Packing {
-    /// Along that row of words.
+    /// Logical row `i` is packed along row `i` of the words.
     Along,
-    /// Down that column of words.
+    /// Logical row `i` is packed down column `i` of the words.
     Down,
-    /// In that place of each row of words.
+    /// Logical row `i` is the `i`-th packed value in each row of words.
     Across,
-    /// The same, but each word has its four even numbers first.
+    /// Like `Across`, but each word holds its four even-numbered values first (AWQ's order).
     AcrossEvenFirst,
-    /// In that place of each column of words.
+    /// Logical row `i` is the `i`-th packed value in each column of words.
     AcrossColumns,
 }
 
@@ -34,7 +34,7 @@ struct Packed {
 }
 
 impl Packed {
-    /// `bytes` are all that is stored.
+    /// Unpacks one value. `bytes` is the whole stored tensor.
     #[inline]
     fn number(&self, bytes: &[u8], row: usize, column: usize) -> u8 {
         let line = self.stored.columns * self.stored.element.bytes();
@@ -53,7 +53,7 @@ impl Packed {
 }
 
 enum ZeroPoints {
-    /// With whether each is stored less 1.
+    /// The flag says whether each zero point is stored minus 1.
     Packed(Packed, bool),
     Plain(Tensor),
 }
@@ -61,7 +61,7 @@ enum ZeroPoints {
 struct Parts {
     codes: Packed,
     levels: Levels,
-    /// Added to a stored code, it gives the level.
+    /// A stored code plus this is its level.
     to_level: i8,
     scales: Scales,
     zero_points: Option<ZeroPoints>,
@@ -69,10 +69,10 @@ struct Parts {
 }
 
 struct Scales {
-    /// As a grid over the matrix.
+    /// One scale for each block of the matrix.
     values: Tensor,
     is_f16: bool,
-    /// The rows and columns that share one.
+    /// The rows and columns of a block.
     block: [usize; 2],
 }
 
@@ -85,7 +85,7 @@ pub struct Module<'a> {
 }
 
 impl Module<'_> {
-    /// `None` if this matrix was left as it was.
+    /// Returns `None` if this matrix is not quantised.
     pub fn quantised(&self, method: Method) -> Result<Option<Tensor>> {
         let parts = match method {
             Method::Awq | Method::Gptq { .. } if self.shape("qweight").is_some() => {
@@ -102,7 +102,8 @@ impl Module<'_> {
                 parts
             }
             Method::CompressedTensors if self.shape("weight_scale").is_some() => self.by_rows()?,
-            // Mistral gives a whole matrix one scale, under the name that blocks' scales have.
+            // Mistral uses one scale for a whole matrix, but stores it under the name for block
+            // scales.
             Method::CompressedTensors
                 if matches!(self.shape("weight_scale_inv"), Some([] | [1] | [1, 1])) =>
             {
@@ -116,7 +117,7 @@ impl Module<'_> {
         Ok(Some(parts.tensor(self.rows, self.columns)))
     }
 
-    /// AWQ and GPTQ store a matrix with its outputs side by side.
+    /// Reads the AWQ and GPTQ layouts, which store a matrix as inputs by outputs.
     fn by_columns(&self, method: Method) -> Result<Parts> {
         let Self { rows, columns, .. } = *self;
         let (codes, zero_packing, less_one) = if let Method::Gptq { zeros_less_one } = method {
@@ -132,7 +133,7 @@ impl Module<'_> {
         let block = [1, self.share("scales", columns, groups, GROUP)?];
         let zeros =
             self.packed("qzeros", [groups, (rows * bits).div_ceil(32)], zero_packing, bits)?;
-        // GPTQ's first tools gave a bias of zeros to a matrix that has none.
+        // Early GPTQ tools added an all-zero bias to matrices that have none.
         if let Some(Ok((_, bias))) =
             self.store.entries.get(&self.name("bias")).map(|bias| &bias.values)
             && bias.rows * bias.columns == rows
@@ -201,7 +202,8 @@ impl Module<'_> {
         Ok(Parts { codes, levels, to_level: 0, scales, zero_points: None, order: None })
     }
 
-    /// Act-order gives each column a group of its own choice. This sorts the columns by group.
+    /// With act-order, any column can belong to any group. This returns the columns sorted by
+    /// group, or `None` if they are already in order.
     fn order(&self, name: &str, size: usize) -> Result<Option<Arc<[u32]>>> {
         if self.shape(name).is_none() {
             return Ok(None);
@@ -228,7 +230,7 @@ impl Module<'_> {
         Ok(share)
     }
 
-    /// Of each code, in a tensor that packs a row along this axis.
+    /// Infers the bits per code from the size of the axis along which a row is packed.
     fn bits(&self, name: &str, axis: usize) -> Result<usize> {
         let fits = |bits: &usize| (self.columns * bits).div_ceil(32) == self.size(name, axis);
         [4, 8, 2, 3, 5, 6].into_iter().find(fits).with_context(|| {
@@ -295,7 +297,7 @@ impl Parts {
         let per_row = columns.div_ceil(GROUP);
         Tensor::of_groups(rows, columns, Coded { coding, order }, move |rows, out| {
             let (bytes, scales, zeros) = &*held.borrow(rows.len())?;
-            // The rows are the inner loop, since most layouts keep them in one cache line.
+            // Rows are the inner loop, since most layouts keep adjacent rows in one cache line.
             for index in 0..per_row {
                 let places: [usize; GROUP] = from_fn(|at| {
                     let at = (index * GROUP + at).min(columns - 1);
@@ -316,7 +318,7 @@ impl Parts {
         })
     }
 
-    /// One for each scale, or none.
+    /// One zero point for each scale, or an empty list.
     fn zeros(&self) -> Result<Vec<f32>> {
         let Tensor { rows, columns, .. } = self.scales.values;
         match &self.zero_points {
@@ -339,7 +341,8 @@ impl Parts {
     }
 }
 
-/// GPTQModel takes the ones from whole words, so a zero point of 0 borrows from its neighbour.
+/// GPTQModel subtracts the ones from whole words, so a zero point of 0 borrows from its neighbour.
+/// Adding them back to whole words undoes that.
 fn add_ones(bytes: &mut [u8], bits: usize) {
     for word in bytes.as_chunks_mut().0 {
         *word = u32::from_le_bytes(*word).wrapping_add(u32::MAX / ((1 << bits) - 1)).to_le_bytes();
@@ -349,7 +352,7 @@ fn add_ones(bytes: &mut [u8], bits: usize) {
 #[cfg(test)]
 mod tests {
     #[test]
-    fn a_zero_point_of_zero_gives_back_what_it_borrowed() {
+    fn adding_ones_undoes_the_borrow_of_a_zero_point_of_zero() {
         let mut bytes = (0x0888_f808u32.wrapping_sub(0x1111_1111)).to_le_bytes();
         super::add_ones(&mut bytes, 4);
         assert_eq!(u32::from_le_bytes(bytes), 0x0888_f808);

@@ -1,5 +1,5 @@
-//! Numbers that lie in a file, row after row. Positioned reads keep the file's pages out of the
-//! process's memory, and no file stays open, since a checkpoint may have thousands.
+//! Row-major arrays in a file. They are read with `pread` and not mapped, so the file's pages stay
+//! out of the process's memory. No file stays open, since a checkpoint may have thousands.
 
 use std::fs::File;
 use std::ops::Range;
@@ -17,7 +17,7 @@ use crate::{Dtype, Tensor};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Element {
     Float(Dtype),
-    /// Four bits of exponent and three of fraction, with no infinities.
+    /// FP8 E4M3: four exponent bits and three fraction bits, with no infinities.
     Fp8,
     I8,
     U8,
@@ -77,7 +77,7 @@ pub fn tensor(
 }
 
 fn read(file: &File, offset: u64, element: Element, out: &mut [f32]) -> std::io::Result<()> {
-    /// Small enough to be widened while it is still in the cache.
+    /// A chunk is small enough to be converted to `f32` while it is still in the CPU's cache.
     const CHUNK: usize = 16 << 10;
     if element.bytes() == 4 {
         file.read_exact_at(bytemuck::cast_slice_mut(out), offset)?;

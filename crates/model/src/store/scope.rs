@@ -1,4 +1,5 @@
-//! A place in the tree of weight names, so that a family reads like its checkpoint.
+//! A prefix in the tree of weight names, so that a family's code mirrors its checkpoint's
+//! structure.
 
 use anyhow::{Result, ensure};
 
@@ -10,7 +11,7 @@ use crate::{Linear, Tensor};
 #[derive(Clone)]
 pub struct Scope<'a> {
     store: &'a Store,
-    /// Empty, or ends in a dot.
+    /// This is empty, or ends in a dot.
     prefix: String,
 }
 
@@ -27,7 +28,7 @@ impl<'a> Scope<'a> {
         self.store.entries.contains_key(&self.name(name))
     }
 
-    /// Under the name of any format.
+    /// Whether there is a weight matrix here, under the name that any format uses.
     pub fn has_weight(&self) -> bool {
         ["weight", "qweight", "weight_packed"].iter().any(|name| self.has(name))
     }
@@ -36,12 +37,13 @@ impl<'a> Scope<'a> {
         self.entries().next().is_none()
     }
 
-    /// Lets the weights here go unread.
+    /// Marks the weights under this scope as intentionally unused.
     pub fn ignore(&self) {
         self.entries().for_each(|entry| entry.used.set(true));
     }
 
-    /// With all but the last axis as rows. Reading it fails on a value that is not finite.
+    /// The tensor, with all axes but the last flattened into rows. Reading it fails on a value that
+    /// is not finite.
     pub fn tensor(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
         let name = self.name(name);
         Ok(finite(&self.store.take(&name, shape)?, name))

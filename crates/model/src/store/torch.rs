@@ -43,7 +43,7 @@ pub fn entries(file: &File, source: &Arc<WatchedFile>) -> Result<Vec<(String, En
     pairs.chunks_exact(2).map(entry).collect()
 }
 
-/// Where each member lies, by its name within the archive's one folder.
+/// The byte range of each member, keyed by its name within the archive's single top folder.
 fn members(file: File) -> Result<HashMap<String, Range<u64>>> {
     let mut buffer = vec![0; rawzip::RECOMMENDED_BUFFER_SIZE];
     let archive = ZipArchive::from_file(file, &mut buffer).context(
@@ -93,7 +93,7 @@ impl Contents<'_> {
             _ if fits && is_row_major(&shape, &strides) => {
                 Entry::in_file(self.source, start, element, shape)
             }
-            // Converters often save a transposed view as it is.
+            // Converters often save a transposed view without making it contiguous.
             (&[rows @ (1..), columns @ (1..)], &[1, stride]) if fits && stride == rows => {
                 Entry::in_file(self.source, start, element, vec![columns, rows]).transposed()
             }

@@ -12,7 +12,7 @@ use crate::checkpoint::identity::Fingerprint;
 use crate::checkpoint::watch::WatchedFile;
 
 const BLOCK_BYTES: u64 = 4096;
-/// About this many blocks are read at even distances, whatever the size of the weights.
+/// About this many evenly spaced blocks are read, whatever the size of the weights.
 const SPREAD_BLOCKS: u64 = 1024;
 const LEAST_BLOCKS_PER_FILE: u64 = 4;
 /// Only a large mixture of experts has more tensors than this, and then every n-th is sampled.

@@ -1,4 +1,4 @@
-//! Models with random weights, made on the spot, for checks and benchmarks.
+//! Generates models with random weights, for checks and benchmarks.
 
 mod quantised;
 
@@ -35,7 +35,7 @@ impl Shape {
         context: 2048,
     };
 
-    /// Qwen2.5-Coder-1.5B's.
+    /// The shape of Qwen2.5-Coder-1.5B.
     pub const QWEN_CODER_SMALL: Self = Self {
         vocab: 151_936,
         hidden: 1536,
@@ -48,7 +48,7 @@ impl Shape {
     };
 }
 
-/// Between them these use everything that a [`Model`] can express.
+/// Together these styles cover every feature that a [`Model`] can express.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Style {
     /// RMS norms, a gated MLP and tied embeddings.
@@ -63,8 +63,8 @@ pub enum Style {
     Latent,
     /// Gated DeltaNet in every other layer, gated attention, and a gated MLP.
     Hybrid,
-    /// Sinks, a window with its own rotary embedding, growing queries, scaled embeddings, and
-    /// clamped experts with biases.
+    /// Attention sinks, a window with its own rotary embedding, position-scaled queries, scaled
+    /// embeddings, and clamped experts with biases.
     Sinks,
 }
 
@@ -213,7 +213,7 @@ impl Maker {
         }
     }
 
-    /// Its heads remember from a few tokens to hundreds.
+    /// The heads' decay rates range from a memory of a few tokens to hundreds.
     fn delta_net(&mut self) -> DeltaNet {
         let (spec, hidden) = (self.delta_net_spec(), self.shape.hidden);
         let first = spec.value_width() + spec.convolved_width();
@@ -284,7 +284,7 @@ impl Maker {
         };
         let mut up = self.blocks(count, if gated { 2 * inner } else { inner }, hidden);
         if self.style == Style::Sinks {
-            // A few sums are beyond the clamps.
+            // Make a few outputs large enough to be clamped.
             up.bias.iter_mut().flatten().step_by(41).for_each(|bias| *bias = 8f32.copysign(*bias));
         }
         Mlp {
@@ -320,10 +320,11 @@ impl Maker {
         (0..size).map(|_| centre + f32::from(self.random.i8(-32..32)) / 128.0).collect()
     }
 
-    /// A row's length is about `gain`.
+    /// Each row's Euclidean norm is about `gain`.
     fn tensor(&mut self, rows: usize, columns: usize, gain: f32) -> Tensor {
         let seed = self.random.u64(..);
-        // A signed byte deviates by 74. A power of two keeps its multiples exact.
+        // A random signed byte has a standard deviation of 74. A power-of-two unit keeps the
+        // weights exact.
         let unit = (gain / 74.0 / (columns as f32).sqrt()).log2().round().exp2();
         Tensor::new(rows, columns, move |rows, out| {
             for (row, out) in rows.zip(out.chunks_mut(columns)) {

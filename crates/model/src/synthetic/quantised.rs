@@ -5,7 +5,8 @@ use std::sync::Arc;
 use crate::tensor::coding::{Coding, GROUP, Group, Levels, Offsets, Steps};
 use crate::{Coded, Model, Tensor};
 
-/// One of each kind of levels and of scaling that a file or a stack of two types can have.
+/// Codings that cover each kind of level and scaling that a file, or a stack of two types, can
+/// have.
 pub fn codings() -> Vec<Coding> {
     use Offsets::*;
     use Steps::*;
@@ -31,14 +32,14 @@ pub fn codings() -> Vec<Coding> {
         .into()
 }
 
-/// The columns in an order of their own, as act-order leaves them.
+/// A random column order, like the one that act-order gives.
 pub fn shuffled(columns: usize) -> Arc<[u32]> {
     let mut order: Vec<u32> = (0..columns as u32).collect();
     fastrand::Rng::with_seed(1).shuffle(&mut order);
     order.into()
 }
 
-/// Random groups that use all that `coded` allows. A row's length is about `gain`.
+/// Random groups that use every feature of `coded`. Each row's Euclidean norm is about `gain`.
 pub fn coded_tensor(rows: usize, columns: usize, coded: Coded, gain: f32, seed: u64) -> Tensor {
     let Coding { levels, offsets, steps, span, wide } = coded.coding;
     let (lowest, highest) = levels.ends().unwrap_or((-200, 200));
@@ -76,8 +77,8 @@ pub fn coded_tensor(rows: usize, columns: usize, coded: Coded, gain: f32, seed: 
     })
 }
 
-/// A model of the same shape whose matrices take these codings in turn. `None` leaves one as it is.
-/// Where a coding has an order, the matrix gets one of its own width.
+/// A model of the same shape whose matrices cycle through `codings`. `None` leaves a matrix
+/// unchanged. If a coding has a column order, the matrix gets a random one of its own width.
 pub fn coded(model: &Model, codings: &[Option<Coded>]) -> Model {
     let mut count = 0;
     model.map_linears(|_, linear| {

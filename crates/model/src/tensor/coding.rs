@@ -1,10 +1,15 @@
-//! The one form that every quantised format takes: groups of small levels, a scale and an offset.
+//! The common representation that every quantised format is decoded into.
+//!
+//! A row is divided into groups of 32 weights. Each weight is a small integer, its level.
+//! Consecutive groups form a span, which shares one float scale and offset. A group can refine
+//! those with small integer multipliers, its steps. In llama.cpp's K-quants, a span is a
+//! super-block and the steps are the sub-block scales and mins.
 
 use std::sync::LazyLock;
 
 use super::rotation::rotate_back;
 
-/// Weights that lie side by side in a row. A row's last group is padded with any level.
+/// The number of adjacent weights in a group. A row's last group is padded with arbitrary levels.
 pub const GROUP: usize = 32;
 
 /// The levels that the four bits of an IQ4 code stand for.
@@ -14,14 +19,15 @@ pub const IQ4_LEVELS: [i8; 16] =
 /// Twice the values of FP4, which has two zeros.
 pub const FP4_LEVELS: [i8; 16] = [-12, -8, -6, -4, -3, -2, -1, 0, 0, 1, 2, 3, 4, 6, 8, 12];
 
-/// A weight is `scale * step * level + offset * step`, with the two steps of its half of the group.
+/// A weight is `scale * scale_step * level + offset * offset_step`, using the steps of its half of
+/// the group.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Group {
-    /// With [`Levels::Fp8`], each is the float's bits.
+    /// With [`Levels::Fp8`], each entry holds the float's bits.
     pub levels: [i8; GROUP],
     pub scale: f32,
     pub offset: f32,
-    /// For each half, the scale's and the offset's.
+    /// The scale step and the offset step of each half of the group.
     pub steps: [[i8; 2]; 2],
 }
 
@@ -32,8 +38,9 @@ impl Default for Group {
 }
 
 impl Group {
-    /// From MXFP4's biased exponent and its four bits for each weight. A scale that is too small
-    /// for an `f16` becomes zero, and one that is too large is refused as not finite.
+    /// Builds a group from MXFP4's biased exponent and each weight's 4-bit code. A scale that is
+    /// too small for an `f16` becomes zero. One that is too large becomes infinite, and is rejected
+    /// later.
     pub fn of_mxfp4(exponent: u8, code: impl Fn(usize) -> u8) -> Self {
         let level =
             |at| FP4_LEVELS[8 + usize::from(code(at) & 7)] * if code(at) & 8 == 0 { 1 } else { -1 };
@@ -42,13 +49,14 @@ impl Group {
     }
 }
 
-/// What a matrix's groups keep to, and so how few bytes a device can hold them in without loss.
+/// A matrix's bit width and scale layout, which determine how compactly a device can store its
+/// groups without loss.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Coding {
     pub levels: Levels,
     pub offsets: Offsets,
     pub steps: Steps,
-    /// So many groups in turn have the same scale and offset.
+    /// The number of consecutive groups that share one scale and offset.
     pub span: usize,
     /// Whether scales and offsets need `f32`. Otherwise `f16` holds them.
     pub wide: bool,
@@ -56,16 +64,17 @@ pub struct Coding {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Levels {
-    /// The whole numbers from `lowest` on that 2 to 6, or 8, bits can count.
+    /// The `2^bits` integers starting at `lowest`. `bits` is 2 to 6, or 8.
     Integer { bits: usize, lowest: i8 },
-    /// Those of [`IQ4_LEVELS`].
+    /// The values in [`IQ4_LEVELS`].
     Iq4,
-    /// Those of [`FP4_LEVELS`].
+    /// The values in [`FP4_LEVELS`].
     Fp4,
-    /// Four bits of exponent and three of fraction, with no infinities. It has no offsets or steps.
+    /// FP8 E4M3: four exponent bits and three fraction bits, with no infinities. It has no offsets
+    /// or steps.
     Fp8,
-    /// Signed bytes, which stand for the group's weights after a [rotation](super::rotation). Only
-    /// [`Coding::ROTATED`] has them.
+    /// Signed bytes that represent the group's weights after a Hadamard
+    /// [rotation](super::rotation). Only [`Coding::ROTATED`] uses them.
     Rotated,
 }
 
@@ -73,7 +82,7 @@ pub enum Levels {
 pub enum Offsets {
     Zero = 0,
     Any = 1,
-    /// Each is minus the scale times a level, and that level is what is kept. It has no steps.
+    /// The offset is `-scale * zero_point`, and the zero point is what is stored. It has no steps.
     ZeroPoints = 2,
 }
 
@@ -103,19 +112,21 @@ impl Levels {
         }
     }
 
-    /// Of the two kinds whose codes are looked up.
+    /// The lookup table from codes to levels, for `Iq4` and `Fp4`.
     pub const fn table(self) -> &'static [i8; 16] {
         if matches!(self, Self::Fp4) { &FP4_LEVELS } else { &IQ4_LEVELS }
     }
 
-    /// Devices cut a code of under 8 bits into planes that divide a byte. Each has its size and its lowest bit.
+    /// Devices split a code of under 8 bits into bit planes of 4, 2 and 1 bits. This yields each
+    /// plane's width and its lowest bit.
     #[inline]
     pub fn planes(self) -> impl Iterator<Item = (usize, usize)> {
         let sizes = [4, 2, 1].into_iter().filter(move |size| self.bits() & size != 0);
         sizes.map(move |size| (size, self.bits() & !(2 * size - 1)))
     }
 
-    /// The lowest and the highest, if each is a whole number that stands for one weight.
+    /// The lowest and highest level, or `None` if levels are not integers that each represent one
+    /// weight.
     pub fn ends(self) -> Option<(i32, i32)> {
         match self {
             Self::Integer { bits, lowest } => {
@@ -126,7 +137,8 @@ impl Levels {
         }
     }
 
-    /// Each level as [`Levels::bits`] bits: its place among the levels, or else its own bits.
+    /// Encodes each level in [`Levels::bits`] bits, as its index among the levels, or as its raw
+    /// bits for `Fp8` and `Rotated`.
     pub fn codes(self, levels: &[i8; GROUP]) -> [u8; GROUP] {
         let place = |level| self.table()[..15].iter().map(|&own| u8::from(own < level)).sum();
         match self {
@@ -157,11 +169,11 @@ impl Levels {
 }
 
 impl Coding {
-    /// The CPU's int8. Activations are rotated too, and have one scale for each 128 as the weights
-    /// do, so a kernel adds up 128 products as integers before it has to scale the sum.
+    /// The CPU's int8 format. Activations are rotated too, and like the weights have one scale for
+    /// every 128 values. So a kernel sums 128 products as integers before it has to scale the sum.
     pub const ROTATED: Self = Self { span: 4, ..Self::of(Levels::Rotated) };
 
-    /// With an `f16` scale for each group, and nothing else.
+    /// A coding with an `f16` scale for each group, and no offsets or steps.
     pub const fn of(levels: Levels) -> Self {
         Self { levels, offsets: Offsets::Zero, steps: Steps::Ones, span: 1, wide: false }
     }
@@ -184,7 +196,7 @@ impl Coding {
         })
     }
 
-    /// How many of a scale and an offset are kept.
+    /// How many factors a span stores: 1 for just a scale, or 2 with an offset.
     pub fn factors(self) -> usize {
         if self.offsets == Offsets::Zero { 1 } else { 2 }
     }
@@ -193,12 +205,12 @@ impl Coding {
         if self.wide { 4 } else { 2 }
     }
 
-    /// Of one group.
+    /// The bytes of one group's steps.
     pub fn step_bytes(self) -> usize {
         self.steps as usize * self.factors()
     }
 
-    /// Of the scales, offsets and steps of a row's first `groups` groups.
+    /// The bytes of the scales, offsets and steps of a row's first `groups` groups.
     pub fn scaling_bytes(self, groups: usize) -> usize {
         groups.div_ceil(self.span) * self.factors() * self.factor_bytes()
             + groups * self.step_bytes()
@@ -209,7 +221,7 @@ impl Coding {
         groups * GROUP * self.levels.bits() / 8 + self.scaling_bytes(groups)
     }
 
-    /// The scale, and the offset or its zero point.
+    /// The values that are stored: the scale, and the offset or its zero point.
     pub fn kept_factors(self, group: &Group) -> [f32; 2] {
         match self.offsets {
             Offsets::ZeroPoints if group.scale == 0.0 => [0.0; 2],
@@ -218,7 +230,7 @@ impl Coding {
         }
     }
 
-    /// The group's weights. This is the definition that every device is tested against.
+    /// Dequantises a group. This is the definition that every device is tested against.
     pub fn widen(self, group: &Group) -> [f32; GROUP] {
         let mut weights = match self.levels {
             Levels::Fp8 => group.levels.map(|bits| FP8_VALUES[usize::from(bits as u8)]),

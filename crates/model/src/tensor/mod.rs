@@ -44,16 +44,18 @@ pub struct Tensor {
     coded: Option<(Coded, Arc<Read<Group>>)>,
 }
 
-/// How a quantised matrix can be read as groups.
+/// The format and column order of a quantised matrix.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Coded {
     pub coding: Coding,
-    /// The column that each weight of a row's groups belongs in, unless they are in order.
+    /// For act-order, the true column of each stored weight in a row. `None` means the natural
+    /// order.
     pub order: Option<Arc<[u32]>>,
 }
 
 impl Coded {
-    /// What the groups of all these matrices keep to, if they all have groups in the same order.
+    /// A format that can hold all these matrices, if they are all quantised with the same column
+    /// order.
     pub fn common(tensors: &[Tensor]) -> Option<Self> {
         let (first, rest) = tensors.split_first()?;
         rest.iter().try_fold(first.coded()?.clone(), |Self { coding, order }, tensor| {
@@ -62,7 +64,7 @@ impl Coded {
         })
     }
 
-    /// Adds the weights of one row's groups to `row`.
+    /// Dequantises one row's groups and adds the weights to `row`.
     pub fn add_row(&self, groups: impl IntoIterator<Item = Group>, row: &mut [f32]) {
         let weights = groups.into_iter().map(|group| self.coding.widen(&group));
         if let Some(order) = &self.order {
@@ -100,7 +102,8 @@ impl Tensor {
         let (kept, per_row) = (Some((coded.clone(), read.clone())), columns.div_ceil(GROUP));
         let widened = Self::new(rows, columns, move |rows, out| {
             out.fill(0.0);
-            // A few rows at a time, since some readers ask for a whole matrix.
+            // Read a few rows at a time to bound the buffer, since some callers ask for a whole
+            // matrix.
             let mut groups = vec![Group::default(); rows.len().min(64) * per_row];
             for (first, out) in rows.step_by(64).zip(out.chunks_mut(64 * columns)) {
                 let count = out.len() / columns;
@@ -118,7 +121,7 @@ impl Tensor {
         self.coded.as_ref().map(|(coded, _)| coded)
     }
 
-    /// The same values, with no groups.
+    /// The same values as a dequantised tensor.
     pub fn widened(&self) -> Self {
         Self { coded: None, ..self.clone() }
     }
@@ -133,7 +136,8 @@ impl Tensor {
         (self.coded.as_ref().expect("the tensor has groups").1)(rows, out)
     }
 
-    /// Shows whatever is read to one of these, which may refuse it.
+    /// Wraps the tensor so that everything read is passed to `values` or `groups`, which may return
+    /// an error.
     pub(crate) fn inspected(
         &self,
         values: impl Fn(&[f32]) -> Result<()> + Send + Sync + 'static,
@@ -159,7 +163,7 @@ impl Tensor {
         })
     }
 
-    /// Widens `rows` into `out`, row after row. Several threads may read at once.
+    /// Reads `rows` into `out` as `f32`, in row-major order. Several threads may read at once.
     pub fn read(&self, rows: Range<usize>, out: &mut [f32]) -> Result<()> {
         assert!(rows.end <= self.rows && out.len() == rows.len() * self.columns);
         (self.read)(rows, out)

@@ -4,10 +4,11 @@
 //! product. It spreads an outlier evenly over its group, which lets many more values share one
 //! quantisation scale. Only additions and one multiplication are used, so every CPU gets the same bits.
 
-use super::coding::GROUP;
+/// The size of the transform. It equals a quantisation group, which `coding` checks by its types.
+const GROUP: usize = 32;
 
-/// Fixed random signs, times `1 / sqrt(GROUP)`. Without the signs, values that share an offset would
-/// add up to one new outlier.
+/// Fixed random signs, times `1 / sqrt(GROUP)`. Without the signs, values with a common offset
+/// would add up to a new outlier.
 pub const FACTORS: [f32; GROUP] = {
     let (mut factors, mut at) = ([0.176_776_69; GROUP], 0);
     while at < GROUP {

@@ -1,5 +1,5 @@
-//! Rearrangements of tensors. None reads anything until it is itself read.
-//! Those that only move rows keep a quantised tensor's groups.
+//! Lazy views that rearrange tensors. No data is read until the view itself is read. Views that
+//! only move rows keep a tensor quantised.
 
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
@@ -9,11 +9,13 @@ use wingbeat_system::sync::lock;
 
 use crate::{Coded, Tensor};
 
-/// Is given each run of rows in turn: the part that has it, and its rows there.
+/// A callback for each contiguous run of rows, given the index of its part and its rows in that
+/// part.
 type Take<'a> = &'a mut dyn FnMut(usize, Range<usize>) -> Result<()>;
 
 impl Tensor {
-    /// Has `rows` rows, all of them from `parts`. `runs` says where some of them are.
+    /// A view of `rows` rows taken from `parts`. `runs` maps a range of the view's rows to runs in
+    /// the parts.
     fn of_runs(
         parts: Vec<Self>,
         rows: usize,
@@ -42,7 +44,7 @@ impl Tensor {
         })
     }
 
-    /// These rows, in this order.
+    /// A view of the rows `sources`, in that order.
     pub fn select(&self, sources: Vec<usize>) -> Self {
         Self::of_runs(vec![self.clone()], sources.len(), move |rows, take| {
             let mut runs = sources[rows].chunk_by(|row, next| row + 1 == *next);
@@ -50,7 +52,7 @@ impl Tensor {
         })
     }
 
-    /// Puts each run of `order.len()` rows in that order. Unlike [`Tensor::select`], it reads the
+    /// Permutes each run of `order.len()` rows by `order`. Unlike [`Tensor::select`], it reads the
     /// source in whole runs.
     pub(crate) fn reordered_in_runs(&self, order: Vec<usize>) -> Self {
         let (source, columns, groups) = (self.clone(), self.columns, self.groups_per_row());
@@ -64,7 +66,8 @@ impl Tensor {
         }
     }
 
-    /// Every second row, from the `first`. Unlike [`Tensor::select`], it reads the source in runs.
+    /// Every second row, starting at `first`. Unlike [`Tensor::select`], it reads the source in
+    /// runs.
     pub(crate) fn alternate(&self, first: usize) -> Self {
         let (source, columns, groups) = (self.clone(), self.columns, self.groups_per_row());
         match self.coded() {
@@ -81,8 +84,9 @@ impl Tensor {
         }
     }
 
-    /// Cuts the rows into rounds of slabs of these `sizes`, and gives each place's slabs as one.
-    pub(crate) fn deal<const N: usize>(&self, sizes: [usize; N]) -> [Self; N] {
+    /// De-interleaves a matrix whose rows repeat in a pattern of parts with these `sizes`, and
+    /// returns one tensor for each part.
+    pub(crate) fn deinterleave<const N: usize>(&self, sizes: [usize; N]) -> [Self; N] {
         let round: usize = sizes.iter().sum();
         std::array::from_fn(|part| {
             let starts = (sizes[..part].iter().sum()..self.rows).step_by(round);
@@ -90,7 +94,7 @@ impl Tensor {
         })
     }
 
-    /// One below another.
+    /// Concatenates the parts vertically.
     pub(crate) fn stack(parts: Vec<Self>) -> Self {
         let heights: Vec<usize> = parts.iter().map(|part| part.rows).collect();
         Self::of_runs(parts, heights.iter().sum(), move |rows, take| {
@@ -106,7 +110,7 @@ impl Tensor {
         })
     }
 
-    /// Side by side.
+    /// Concatenates the parts horizontally.
     pub(crate) fn join(parts: Vec<Self>) -> Self {
         let (rows, columns) = (parts[0].rows, parts.iter().map(|part| part.columns).sum());
         assert!(parts.iter().all(|part| part.rows == rows));
@@ -124,12 +128,12 @@ impl Tensor {
         })
     }
 
-    /// Cuts the rows into equal slabs, dealt to three parts in turn, and returns the parts.
-    pub(crate) fn deal_three(&self, rounds: usize) -> [Self; 3] {
-        self.deal([self.rows / (3 * rounds); 3])
+    /// De-interleaves three parts of equal size, whose pattern repeats `rounds` times.
+    pub(crate) fn deinterleave_three(&self, rounds: usize) -> [Self; 3] {
+        self.deinterleave([self.rows / (3 * rounds); 3])
     }
 
-    /// Adds `size` inputs that pass unchanged to as many new outputs.
+    /// Extends the matrix block-diagonally with an identity matrix of this `size`.
     pub(crate) fn with_identity(&self, size: usize) -> Self {
         let zeros = |rows, columns| {
             Self::new(rows, columns, |_, out| {
@@ -148,7 +152,8 @@ impl Tensor {
         ])
     }
 
-    /// Every row needs a piece of every source row. So the whole source is held.
+    /// Every row needs an element of every source row, so the whole source is kept in memory while
+    /// this is read.
     pub(crate) fn transposed(&self) -> Self {
         const TILE: usize = 16;
         let (height, width) = (self.rows, self.columns);
@@ -206,12 +211,12 @@ fn split_off<'a, T>(slice: &mut &'a mut [T], len: usize) -> &'a mut [T] {
     slice.split_off_mut(..len).expect("the runs are the rows that were asked for")
 }
 
-/// What all the rows of a tensor are made from. The first read loads it, and it is let go once as
-/// many rows have been read as there are.
+/// Caches the source data of a tensor. The first read loads it, and it is freed once the total
+/// number of rows read reaches the tensor's row count.
 pub(crate) struct Held<T> {
     rows: usize,
     load: Box<dyn Fn() -> Result<T> + Send + Sync>,
-    /// With how many rows have yet to be read.
+    /// The data, and how many rows have not been read yet.
     state: Mutex<Option<(Arc<T>, usize)>>,
 }
 

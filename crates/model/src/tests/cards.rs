@@ -1,4 +1,4 @@
-//! What is read from the config files, and what stands in for an absent field.
+//! Tests what is read from the config files, and the defaults for absent fields.
 
 use std::path::Path;
 

@@ -1,4 +1,4 @@
-//! Downloads, from a stand-in for the hub that can fail on demand.
+//! Tests downloads against a mock hub that can fail on demand.
 
 use std::collections::{HashMap, VecDeque};
 use std::fs;
@@ -24,24 +24,24 @@ const WEIGHTS: &str = "model.safetensors";
 #[derive(Default)]
 struct State {
     files: HashMap<String, Vec<u8>>,
-    /// Each request's path, and the byte from which it asked.
+    /// Each request's path and starting byte.
     requests: Vec<(String, usize)>,
-    /// Hangs up at once.
+    /// If this is set, the mock closes every connection at once.
     down: bool,
-    /// What befalls the next requests for the weights.
+    /// The faults to inject into the next requests for the weights.
     faults: VecDeque<Fault>,
     /// The connections that have stalled.
     held: Vec<TcpStream>,
     parameters: u64,
-    /// Sends a file from its start, whatever was asked.
+    /// If this is set, the mock ignores `Range` headers.
     ignores_ranges: bool,
 }
 
 #[derive(Clone, Copy)]
 enum Fault {
-    /// Hangs up after this many bytes of the body.
+    /// Closes the connection after this many bytes of the body.
     Cut(usize),
-    /// Falls silent after this many bytes of the body, or before the head.
+    /// Stops sending after this many bytes of the body, or with `None` before the headers.
     Stall(Option<usize>),
     Status(u16),
 }
@@ -87,7 +87,7 @@ impl Hub {
         Checkpoint::of(Files::new(Location::Hub(Box::new(repository))), None, Wanted::Model)
     }
 
-    /// As a server does when it starts. Also checks that the weights are the hub's.
+    /// Loads the model as a starting server does, and checks that the weights match the hub's.
     fn load(&self, offline: bool) -> Result<()> {
         let checkpoint = self.open("owner/tiny", offline)?;
         checkpoint.model()?;
@@ -106,7 +106,7 @@ impl Hub {
         assert_fails(self.load(false), &[WEIGHTS, "broke off at 1000 of", "start again"]);
     }
 
-    /// The byte from which each request for the weights asked.
+    /// The starting byte of each request for the weights.
     fn starts(&self) -> Vec<usize> {
         let state = self.state();
         state.requests.iter().filter(|(path, _)| path.ends_with(WEIGHTS)).map(|r| r.1).collect()
@@ -194,7 +194,7 @@ fn an_interrupted_download_does_not_load_and_then_resumes() {
 
 #[test]
 #[ignore = "needs Python: run scripts/test unit"]
-fn a_download_goes_on_through_stalls_and_errors_while_it_gains() {
+fn a_download_retries_stalls_and_errors_while_it_makes_progress() {
     use Fault::{Cut, Stall, Status};
     let hub = Hub::start();
     let faults = [Stall(None), Status(503), Stall(Some(10)), Status(429), Cut(1), Cut(11), Cut(11)];
@@ -225,8 +225,8 @@ fn a_refusal_is_not_tried_again() {
 fn a_download_stopped_after_its_last_byte_is_finished() {
     let hub = Hub::start();
     hub.interrupt();
-    let draft = hub.cached(&format!(".wingbeat/{COMMIT}/{WEIGHTS}"));
-    fs::write(draft, &hub.state().files[WEIGHTS]).unwrap();
+    let partial = hub.cached(&format!(".wingbeat/{COMMIT}/{WEIGHTS}"));
+    fs::write(partial, &hub.state().files[WEIGHTS]).unwrap();
     hub.state().requests.clear();
     hub.load(false).unwrap();
     let last_byte = hub.state().files[WEIGHTS].len() - 1;

@@ -13,7 +13,7 @@ use crate::checkpoint::config::{Config, MAX_SIZE};
 use crate::checkpoint::files::Files;
 use crate::checkpoint::read::{read_json, read_text};
 
-/// What `tokenizer.json` would hold, if the checkpoint has either form.
+/// The equivalent of `tokenizer.json`, if the checkpoint has either older format.
 pub fn from_older_files(files: &Files) -> Result<Option<Value>> {
     let config = || Config::optional(files, "tokenizer_config.json");
     if let Some(path) = files.get("tokenizer.model")? {
@@ -32,7 +32,7 @@ pub fn from_older_files(files: &Files) -> Result<Option<Value>> {
         .map(Some)
 }
 
-/// Only the tokenizer's class says how its text is split, and the model's type implies a class.
+/// The pre-tokenizer is only implied by the tokenizer's class, or else by the model type.
 fn splitting(files: &Files, config: &Config) -> Result<&'static Splitting> {
     let model_type = Config::optional(files, "config.json")?.get::<String>("model_type")?;
     let class = config.get::<String>("tokenizer_class")?.or(model_type).unwrap_or_default();
@@ -98,7 +98,7 @@ fn add_tokens(tokens: &mut Vec<Token>, files: &Files, config: &Config) -> Result
         let id = id.parse().with_context(|| format!("the added token {id:.100?} has no id"))?;
         put(tokens, id, content, if special { TokenKind::Special } else { TokenKind::Added })?;
     }
-    // GPT-2's class has this one, whatever the files say.
+    // GPT-2's tokenizer class treats this token as special, whatever the files say.
     tokens
         .iter_mut()
         .filter(|token| token.text == "<|endoftext|>")

@@ -1,4 +1,5 @@
-//! Builds what `tokenizer.json` would hold, for a checkpoint that has its tokens in another form.
+//! Builds the equivalent of `tokenizer.json` for a checkpoint that stores its tokenizer in another
+//! format.
 
 mod legacy;
 mod splitting;
@@ -10,10 +11,10 @@ pub use legacy::from_older_files;
 use serde_json::{Map, Value, json};
 pub use splitting::Splitting;
 
-/// A longer token is only ever matched whole. This bounds the work of finding its merges.
+/// No merges are generated for a longer token, which bounds the work of finding them.
 const LONGEST_PIECE_BYTES: usize = 256;
 
-/// A token's place in a list of them is its id.
+/// A token's id is its index in the list of tokens.
 #[derive(Clone, Default)]
 pub struct Token {
     pub text: String,
@@ -27,7 +28,7 @@ pub enum TokenKind {
     Piece,
     /// This is matched whole, before the text is split.
     Added,
-    /// The same, and it steers the model.
+    /// Like `Added`, and marked as a special (control) token.
     Special,
     /// It only fills a gap among the ids.
     #[default]
@@ -46,7 +47,8 @@ impl TokenKind {
     }
 }
 
-/// GPT-2's kind. Each of `merges` is two tokens with a space between them.
+/// Builds a byte-level BPE tokenizer like GPT-2's. Each of `merges` is two tokens separated by a
+/// space.
 pub fn byte_level(tokens: &[Token], merges: &[String], splitting: &Splitting) -> Result<Value> {
     let texts: HashSet<&str> =
         tokens.iter().filter(|it| it.kind != TokenKind::Unused).map(|it| &*it.text).collect();
@@ -67,7 +69,8 @@ pub fn byte_level(tokens: &[Token], merges: &[String], splitting: &Splitting) ->
     Ok(tokenizer)
 }
 
-/// Llama 2's kind, in which any two pieces merge if together they make one.
+/// Builds a SentencePiece BPE tokenizer like Llama 2's, in which any two pieces merge if the result
+/// is a piece.
 pub fn sentencepiece(tokens: &[Token], adds_space: bool) -> Value {
     let pieces = || tokens.iter().filter(|token| token.kind == TokenKind::Piece);
     let texts: HashSet<&str> = pieces().map(|token| &*token.text).collect();
@@ -77,7 +80,8 @@ pub fn sentencepiece(tokens: &[Token], adds_space: bool) -> Value {
         let known = halves.filter(|(left, right)| texts.contains(left) && texts.contains(right));
         merges.extend(known.map(|halves| (*score, halves)));
     }
-    // Runs of spaces all have one score. The longest grows first, as it does from the left.
+    // All runs of spaces have the same score. Merging the longest first matches SentencePiece's
+    // left-to-right order.
     merges.sort_by(|(score, (left, right)), (other, (other_left, other_right))| {
         other
             .total_cmp(score)

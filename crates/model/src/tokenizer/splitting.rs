@@ -1,12 +1,13 @@
-//! How each byte-level tokenizer splits text into words, under GGUF's name for it.
+//! The pre-tokenizers that split text into words for byte-level BPE, under their GGUF names.
 
 pub struct Splitting {
     names: &'static [&'static str],
-    /// Each splits further what the ones before it have left.
+    /// These are applied in order, each to the pieces left by the previous one.
     pub patterns: &'static [&'static str],
-    /// Whether a word that is a token is taken as that, whatever the merges would make of it.
+    /// Whether a word that is in the vocabulary becomes that token, skipping the merges
+    /// (`ignore_merges`).
     pub takes_whole_words: bool,
-    /// Whether accents are first composed with their letters.
+    /// Whether text is first normalised to NFC.
     pub composes: bool,
     pub has_start_token: bool,
 }
@@ -115,8 +116,9 @@ static ALL: [Splitting; 11] = [
     },
 ];
 
-/// The vocabularies that are known without a name. Each has the name of its splitting, a bound on
-/// its size with padding, and a token that only it has at that id.
+/// Recognises vocabularies whose GGUF does not name a pre-tokenizer. Each entry is the
+/// pre-tokenizer's name, the vocabulary's largest padded size, and the id and text of a distinctive
+/// token.
 const LANDMARKS: [(&str, usize, usize, &str); 12] = [
     ("gpt-2", 51_200, 50_256, "<|endoftext|>"),
     ("olmo", 50_688, 1, "<|padding|>"),

@@ -35,7 +35,7 @@ fn cpus_in(mask: &str) -> impl Iterator<Item = usize> {
     bits.enumerate().filter(|&(_, bit)| bit == 1).map(|(cpu, _)| cpu)
 }
 
-/// In bytes, within the container's limit if there is one.
+/// The available memory in bytes, within the container's limit if there is one.
 pub fn available_memory() -> Option<usize> {
     let info = read_to_string("/proc/meminfo").ok()?;
     let free = field(&info, "MemAvailable")?.strip_suffix(" kB")?.parse::<usize>().ok()? << 10;
@@ -56,7 +56,8 @@ fn room_in_cgroup(group: &Path) -> Option<usize> {
 /// Linux already moves busy threads to the fastest cores.
 pub fn prefer_performance_cores() {}
 
-/// Beside a busy thread of normal priority, this thread will get a tenth of the core.
+/// Lowers this thread's priority so that it gets a tenth of a core that a normal thread is also
+/// using.
 pub fn lower_thread_priority() {
     // SAFETY: the call takes and returns plain values. On Linux it affects only this thread.
     unsafe { libc::nice(10) };

@@ -30,12 +30,14 @@ pub fn cpu_name() -> String {
         .map_or(std::env::consts::ARCH.into(), |name| name.to_string_lossy().into())
 }
 
-/// Level 0 has the fastest cores. An efficiency core would hold up each parallel loop.
+/// Counts the cores of performance level 0, which are the fastest. An efficiency core would delay
+/// each parallel loop.
 pub fn performance_cores() -> usize {
     number(c"hw.perflevel0.physicalcpu").or_else(|| number(c"hw.physicalcpu")).unwrap_or(1)
 }
 
-/// In bytes. The level is the percentage that `memory_pressure` reports as free.
+/// The available memory in bytes. The level is the percentage that `memory_pressure` reports as
+/// free.
 pub fn available_memory() -> Option<usize> {
     Some(number(c"hw.memsize")? / 100 * number(c"kern.memorystatus_level")?)
 }

@@ -1,5 +1,5 @@
-//! A server's log goes through this queue to a thread of its own, so a reader of the log that has
-//! stalled holds up no other thread.
+//! A queue through which a server's log goes to a dedicated thread, so that a stalled log reader
+//! cannot block any other thread.
 
 use std::backtrace::{Backtrace, BacktraceStatus};
 use std::collections::VecDeque;
@@ -15,7 +15,7 @@ const MOST_LINES: usize = 1024;
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
 const PANIC_TIMEOUT: Duration = Duration::from_millis(100);
 
-/// Calling it writes the line.
+/// A closure that writes one log line.
 type Line = Box<dyn FnOnce() + Send + UnwindSafe>;
 
 struct Queue {
@@ -54,7 +54,7 @@ pub fn flush() {
     wait_until_idle(FLUSH_TIMEOUT);
 }
 
-/// The queue's way to standard error. Each call of `write` counts as one line.
+/// A writer that sends standard error through the queue. Each call of `write` counts as one line.
 pub struct Stderr;
 
 impl Write for Stderr {
@@ -104,7 +104,8 @@ fn report_panic(panic: &PanicHookInfo) {
     }
     let keeps_up = !lock(&QUEUE).is_busy;
     Stderr.write_all(text.as_bytes()).ok();
-    // An abort may follow at once. Once the log has stalled, no further panic waits for it.
+    // Wait briefly, since an abort may follow at once. Skip the wait if the log has already
+    // stalled.
     if keeps_up {
         wait_until_idle(PANIC_TIMEOUT);
     }
@@ -131,7 +132,7 @@ mod tests {
         wait_until_idle(PATIENCE);
     }
 
-    /// The panic hook belongs to the whole process, so the test runs itself in another.
+    /// The panic hook is global to the process, so the test runs itself in a child process.
     #[test]
     fn neither_a_line_nor_a_panic_waits_for_a_full_stderr() {
         if std::env::var_os(IS_CHILD).is_some() {

@@ -1,4 +1,5 @@
-//! A panic costs only the requests that it touched, so a lock that it poisoned stays in use.
+//! Locking that ignores poisoning. A panic fails only the requests that it touched, so the lock
+//! stays in use.
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

@@ -1,4 +1,5 @@
-//! The checkpoints that `scripts/oracle` writes with the real `transformers`, and copies to spoil.
+//! The checkpoints that `scripts/oracle` writes with the real `transformers`, and copies that tests
+//! can corrupt.
 
 use std::fs;
 use std::path::{Path, PathBuf};

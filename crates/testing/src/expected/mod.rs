@@ -48,7 +48,8 @@ impl Expected {
             max: errors(found, &scored.f32).fold(0.0, f32::max),
         });
         println!("{}: {what} is off by {ours}, and transformers by {theirs}", self.model);
-        // One changed choice of experts can decide the largest error of either run.
+        // In a mixture of experts, one different routing decision can dominate the largest error of
+        // either run.
         let model = Checkpoint::locate(&self.model).unwrap().model().unwrap();
         let limit = Distance { mean: factor * theirs.mean, max: 1.5 * factor * theirs.max };
         assert!(ours.is_within(limit.allowing_for_experts(&model)), "{}", self.model);

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use minijinja::value::ValueKind;
 use minijinja::{Environment, Error, ErrorKind, Value};
 
-use super::python;
+use super::python::{self, failure};
 use crate::tokenizer::load::configured_token;
 
 const NAME: &str = "chat";
@@ -88,10 +88,6 @@ impl Write for Prompt {
     fn flush(&mut self) -> io::Result<()> {
         Ok(())
     }
-}
-
-pub fn failure(cause: impl ToString) -> Error {
-    Error::new(ErrorKind::InvalidOperation, cause.to_string())
 }
 
 /// `{% generation %}` only marks the text that training computes a loss on. It is replaced by an

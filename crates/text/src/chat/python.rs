@@ -1,9 +1,8 @@
 //! Writes values as Python does, since that is how a model saw them in training.
 
 use minijinja::value::{Kwargs, ValueKind};
-use minijinja::{Error, Value};
+use minijinja::{Error, ErrorKind, Value};
 
-use super::jinja::failure;
 use crate::tokenizer::BREAK;
 
 /// A template may pass an indent from the request to `tojson`, so it is limited.
@@ -125,4 +124,9 @@ impl JsonStyle {
         let pieces = json.split(&*BREAK).map(|piece| piece.encode_utf16().map(unit).collect());
         pieces.collect::<Vec<String>>().join(&BREAK)
     }
+}
+
+/// A template error, as when Python raises an exception.
+pub fn failure(cause: impl ToString) -> Error {
+    Error::new(ErrorKind::InvalidOperation, cause.to_string())
 }

@@ -6,6 +6,7 @@ use serde_json::{Map, Value, json};
 
 use super::jinja::Template;
 use super::outline::{Outline, small_tool};
+use super::python::failure;
 use super::repairs::{REPAIRS, Repair, complete_tool, sample};
 use super::reply::Thinking;
 use super::tools::CallFormat;
@@ -106,7 +107,7 @@ impl Templates {
         let outline = Outline::of(chat);
         match outline.is_all_in(&self.render(&outline.chat, listing, UNESCAPED)?) {
             true => Ok(()),
-            false => Err(jinja::failure("it leaves out the text of some messages")),
+            false => Err(failure("it leaves out the text of some messages")),
         }
     }
 
@@ -145,7 +146,7 @@ impl Templates {
         match text.rsplit_once(CONTINUES) {
             Some((before, after)) if after.starts_with(' ') => Ok(before.into()),
             Some((before, _)) => Ok(before.trim_end().into()),
-            None => Err(jinja::failure("it leaves out the message that is to be continued")),
+            None => Err(failure("it leaves out the message that is to be continued")),
         }
     }
 
