@@ -7,6 +7,7 @@ mod cli;
 mod config;
 #[cfg(any(fuzzing, test))]
 pub mod fuzzing;
+mod repository;
 mod startup;
 #[cfg(test)]
 mod tests;

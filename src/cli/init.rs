@@ -12,8 +12,8 @@ use wingbeat_model::{Checkpoint, pbtxt, read_text};
 
 use crate::config::engine::EngineOptions;
 use crate::config::{CommandLine, Config};
-use crate::triton::config;
-use crate::triton::config::{OTHER_MODELS, render};
+use crate::repository::config_file::{self, render};
+use crate::repository::parameters::OTHER_MODELS;
 
 #[derive(Args)]
 pub struct Arguments {
@@ -46,8 +46,9 @@ pub fn run(arguments: Arguments) -> Result<()> {
     for (path, text) in &configs {
         // A config that an earlier release wrote for the same flags has no user edits, so it may be
         // replaced.
-        let differs = fs::read(path)
-            .is_ok_and(|present| !config::is_equivalent(&String::from_utf8_lossy(&present), text));
+        let differs = fs::read(path).is_ok_and(|present| {
+            !config_file::is_equivalent(&String::from_utf8_lossy(&present), text)
+        });
         ensure!(force || !differs, "{} is already there; --force replaces it", path.display());
     }
     let dropped = dropped(&repository, &configs);
@@ -137,7 +138,8 @@ fn upgrade_configs(repository: &Path) -> Result<()> {
     ensure!(paths.iter().any(|path| path.exists()), "there is no {}", paths[0].display());
     for path in paths.iter().chain(&other_configs(repository)).filter(|path| path.exists()) {
         let (present, shown) = (read_text(path)?, path.display());
-        let text = config::upgrade(&present).with_context(|| format!("{shown} is malformed"))?;
+        let text =
+            config_file::upgrade(&present).with_context(|| format!("{shown} is malformed"))?;
         if text == present {
             println!("{shown} is up to date");
         } else {

@@ -2,7 +2,6 @@
 //! calls. `wingbeat_wire` gives the tensors their meaning.
 
 mod api;
-pub mod config;
 mod engines;
 mod entry;
 mod grammars;

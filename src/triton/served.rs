@@ -9,13 +9,13 @@ use wingbeat_wire::request::Defaults;
 use wingbeat_wire::{Call, HEALTH_CHECK, ModelLimits, Reply, ending_in};
 
 use super::api::{Model, Request};
-use super::config;
-use super::config::BackendConfig;
 use super::engines::{SharedEngine, engine_for};
 use super::grammars::Submission;
 use super::pending::PendingRequest;
 use super::reload::mark_for_reload;
 use super::responder::Responder;
+use crate::repository::auto_complete;
+use crate::repository::parameters::BackendConfig;
 
 pub struct Served {
     shared: Arc<SharedEngine>,
@@ -30,8 +30,8 @@ pub struct Served {
 impl Served {
     pub fn load(model: &Model) -> Result<Self> {
         let mut config = model.config()?;
-        let is_completed = model.may_complete_config()? && config::complete(&mut config);
-        if config::add_proxy_tensors(&mut config) || is_completed {
+        let is_completed = model.may_complete_config()? && auto_complete::complete(&mut config);
+        if auto_complete::add_proxy_tensors(&mut config) || is_completed {
             model.set_config(&config)?;
             // Triton keeps only the changes that its release allows.
             config = model.config()?;

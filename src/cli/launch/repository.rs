@@ -14,7 +14,8 @@ use wingbeat_model::triton_folder::{ModelFolder, STREAMING_MODEL, STREAMING_SUFF
 use wingbeat_model::{model_list, triton_folder};
 use wingbeat_system::os;
 
-use crate::triton::config::{OTHER_MODELS, is_for_fastertransformer, render};
+use crate::repository::config_file::render;
+use crate::repository::parameters::{OTHER_MODELS, is_for_fastertransformer};
 
 pub struct Repository {
     path: PathBuf,

@@ -1,0 +1,56 @@
+//! Fills in a config as Triton loads it. Triton passes it to the backend as JSON.
+
+use serde_json::{Value, json};
+use wingbeat_model::triton_folder::STREAMING_MODEL;
+use wingbeat_wire::schema::{
+    CACHE_SALT, INPUTS, MAX_ROWS, OUTPUTS, Port, WINGBEAT_FIELDS, WINGBEAT_REPLY,
+};
+
+use super::config_type;
+
+/// Fills in what a config leaves out, and returns whether it changed anything.
+pub fn complete(config: &mut Value) -> bool {
+    let is_empty = |list: &Value| list.as_array().is_none_or(Vec::is_empty);
+    let (no_inputs, no_outputs) = (is_empty(&config["input"]), is_empty(&config["output"]));
+    if no_outputs {
+        config["output"] = OUTPUTS.iter().copied().map(declare).collect();
+    }
+    if no_inputs {
+        config["input"] = INPUTS.iter().copied().map(declare).collect();
+        if config["max_batch_size"].as_u64().unwrap_or(0) == 0 {
+            config["max_batch_size"] = MAX_ROWS.into();
+        }
+        if config["name"] == STREAMING_MODEL && config["model_transaction_policy"].is_null() {
+            config["model_transaction_policy"] = json!({"decoupled": true});
+        }
+    }
+    no_inputs || no_outputs
+}
+
+/// Adds the two tensors that the proxy needs to a config that an earlier `init` wrote, and returns
+/// whether it changed anything. No other client uses them, so this is done even under
+/// `--disable-auto-complete-config`.
+pub fn add_proxy_tensors(config: &mut Value) -> bool {
+    let has = |list: &Value, port: &Port| {
+        list.as_array().into_iter().flatten().any(|tensor| tensor["name"] == port.name)
+    };
+    let (is_from_init, mut changed) = (has(&config["input"], CACHE_SALT), false);
+    for (list, port) in [("input", WINGBEAT_FIELDS), ("output", WINGBEAT_REPLY)] {
+        if is_from_init
+            && !has(&config[list], port)
+            && let Some(tensors) = config[list].as_array_mut()
+        {
+            tensors.push(declare(port));
+            changed = true;
+        }
+    }
+    changed
+}
+
+fn declare(port: &Port) -> Value {
+    let mut tensor = json!({"name": port.name, "data_type": config_type(port), "dims": port.dims});
+    if port.is_optional_input() {
+        tensor["optional"] = true.into();
+    }
+    tensor
+}

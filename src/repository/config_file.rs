@@ -1,0 +1,110 @@
+//! Writes the text of a `config.pbtxt`, and upgrades one that an earlier release wrote.
+
+use std::fmt::Write;
+
+use anyhow::Result;
+use wingbeat_model::pbtxt;
+use wingbeat_model::triton_folder::STREAMING_SUFFIX;
+use wingbeat_wire::schema::{
+    CACHE_SALT, INPUTS, MAX_ROWS, OUTPUTS, Port, RESPONSE_INPUT_LENGTHS, WINGBEAT_FIELDS,
+    WINGBEAT_REPLY,
+};
+
+use super::config_type;
+use super::parameters::{OTHER_MODELS, parameter_layer};
+use crate::config::Options;
+use crate::config::engine::EngineOptions;
+
+/// The tensors that earlier releases did not write, oldest first, and the list that each is in.
+const LATER_PORTS: [(&str, &Port); 3] =
+    [("input", WINGBEAT_FIELDS), ("output", RESPONSE_INPUT_LENGTHS), ("output", WINGBEAT_REPLY)];
+
+/// The text of `config.pbtxt` for the model called `name`.
+pub fn render(name: &str, parameters: &[(String, String)]) -> String {
+    let mut text = format!("name: \"{name}\"\nbackend: \"wingbeat\"\nmax_batch_size: {MAX_ROWS}\n");
+    text += "instance_group [ { count: 1 kind: KIND_CPU } ]  # also on a GPU: see the device parameter\n";
+    if name.ends_with(STREAMING_SUFFIX) {
+        text += "model_transaction_policy { decoupled: true }\n";
+    }
+    for (key, value) in parameters {
+        let [key, value] = [key, value].map(|text| text.as_bytes().escape_ascii());
+        writeln!(text, "parameters {{ key: \"{key}\" value {{ string_value: \"{value}\" }} }}")
+            .ok();
+    }
+    for (list, ports) in [("input", INPUTS), ("output", OUTPUTS)] {
+        let listed = ports.iter().filter(|&&port| !LATER_PORTS.contains(&(list, port)));
+        let lines: Vec<_> = listed.map(|port| format!("  {}", declaration(port))).collect();
+        write!(text, "\n{list} [\n{}\n]\n", lines.join(",\n")).ok();
+    }
+    // These come last, so that a new config equals an upgraded one.
+    text + &LATER_PORTS.map(added_line).concat()
+}
+
+/// Brings the text of a config from an earlier release up to date, and keeps all that it says.
+/// FauxPilot's configs, and those that leave their inputs to the backend, need no change.
+pub fn upgrade(text: &str) -> Result<String> {
+    let has = |list, port: &Port| {
+        pbtxt::tensor_names(text, list).map(|names| names.iter().any(|name| name == port.name))
+    };
+    let mut upgraded = text.to_owned();
+    for (list, port) in LATER_PORTS {
+        let lists_any = !pbtxt::tensor_names(text, list)?.is_empty();
+        if has("input", CACHE_SALT)? && lists_any && !has(list, port)? {
+            upgraded += &added_line((list, port));
+        }
+    }
+    Ok(upgraded)
+}
+
+/// Protobuf's text format adds a field that is written again to the list that it already has.
+fn added_line((list, port): (&str, &Port)) -> String {
+    format!("\n{list} {}\n", declaration(port))
+}
+
+/// Whether `present` is what some release of `init` wrote for the same settings as `new`. Their
+/// spelling may differ, as `1024MiB` does from `1GiB`.
+pub fn is_equivalent(present: &str, new: &str) -> bool {
+    let meaning = |text: &str| {
+        let mut parameters = pbtxt::parameters(text).ok()?;
+        let others = parameters.remove(OTHER_MODELS);
+        let layer = parameter_layer(parameters);
+        let options = EngineOptions::from_layer(&layer).ok()?;
+        // `render` writes each parameter on a line of its own, with no comment after it.
+        let is_parameter = |line: &str| line.starts_with("parameters {") && line.ends_with("} }");
+        let upgraded = upgrade(text).ok()?;
+        let rest = upgraded.lines().filter(|line| !is_parameter(line) && !is_retired_tensor(line));
+        let rest = rest.map(|line| line.trim_end_matches(',').to_owned());
+        Some((options, Vec::from_iter(layer.into_keys()), others, Vec::from_iter(rest)))
+    };
+    meaning(present).is_some_and(|present| Some(present) == meaning(new))
+}
+
+/// Whether the line declares a tensor that an earlier release had and this one does not.
+fn is_retired_tensor(line: &str) -> bool {
+    let name = line.strip_prefix("  { name: \"").and_then(|rest| rest.split('"').next());
+    name.is_some_and(|name| INPUTS.iter().chain(OUTPUTS).all(|port| port.name != name))
+}
+
+fn declaration(port: &Port) -> String {
+    let (name, data_type, dims) = (port.name, config_type(port), port.dims);
+    let optional = if port.is_optional_input() { " optional: true" } else { "" };
+    format!("{{ name: \"{name}\" data_type: {data_type} dims: {dims:?}{optional} }}")
+}
+
+#[cfg(test)]
+mod tests {
+    use std::path::Path;
+
+    use wingbeat_model::triton_folder::{STREAMING_MODEL, UNARY_MODEL};
+
+    use super::*;
+
+    #[test]
+    fn the_shipped_configs_are_what_init_writes() {
+        for name in [UNARY_MODEL, STREAMING_MODEL] {
+            let root = Path::new(env!("CARGO_MANIFEST_DIR"));
+            let path = root.join("model_repository").join(name).join("config.pbtxt");
+            assert_eq!(std::fs::read_to_string(path).unwrap(), render(name, &[]));
+        }
+    }
+}
