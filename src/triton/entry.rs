@@ -6,6 +6,7 @@ use std::ptr::{null, null_mut};
 use anyhow::{Result, ensure};
 
 use super::api::{Code, Instance, Model, Request, TritonError, check, start_logging};
+use super::draining;
 use super::panics::contain;
 use super::responder::Responder;
 use super::served::Served;
@@ -56,7 +57,7 @@ extern "C" fn TRITONBACKEND_Initialize(_: *mut sys::TRITONBACKEND_Backend) -> St
         if TRITON.TRITONBACKEND_ResponseFactoryIsCancelled.is_err() {
             log::warn!("before release 23.10 Triton cannot cancel: every request runs to its end");
         }
-        Ok(())
+        draining::reset()
     })
 }
 

@@ -2,6 +2,7 @@
 //! calls. `wingbeat_wire` gives the tensors their meaning.
 
 mod api;
+mod draining;
 mod engines;
 mod entry;
 mod grammars;

@@ -3,12 +3,14 @@
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
 use anyhow::Result;
+use serde_json::Value;
 use wingbeat_core::Error;
 use wingbeat_system::sync::lock;
 use wingbeat_wire::request::Defaults;
 use wingbeat_wire::{Call, HEALTH_CHECK, ModelLimits, Reply, ending_in};
 
 use super::api::{Model, Request};
+use super::draining;
 use super::engines::{SharedEngine, engine_for};
 use super::grammars::Submission;
 use super::pending::PendingRequest;
@@ -65,8 +67,8 @@ impl Served {
         let engine = &self.shared.engine;
         let parameters = request.parameters();
         let pending = Arc::new(PendingRequest::new(request, self.streams)?);
-        if parameters?.contains_key(HEALTH_CHECK) {
-            pending.answer_uncounted(engine.health().map(|()| Vec::new()));
+        if let Some(kind) = parameters?.get(HEALTH_CHECK) {
+            pending.answer_uncounted(self.check_health(kind).map(|()| Vec::new()));
             return Ok(());
         }
         let call = match pending.inputs() {
@@ -106,6 +108,14 @@ impl Served {
             }
         }
         Ok(())
+    }
+
+    fn check_health(&self, kind: &Value) -> Result<(), Error> {
+        match kind.as_str() {
+            Some("live") => self.shared.engine.health(),
+            Some("ready") => self.shared.engine.health().and_then(|()| draining::check()),
+            _ => Err(Error::invalid(HEALTH_CHECK, "must be live or ready")),
+        }
     }
 
     fn probe(&self, tokenizer: Result<(), Error>) -> Reply {

@@ -7,7 +7,9 @@ import re
 import shutil
 import socket
 import subprocess
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from servers import (
@@ -22,7 +24,7 @@ from servers import (
     serve,
     wait_until_ready,
 )
-from tensors import TRITON_BIN, bare_triton, events, metric
+from tensors import TRITON_BIN, bare_triton, events, generate, metric, request
 from wire import COMPLETIONS, ENDLESS, begin, call, complete, eventually
 
 # Ubuntu 22.04's, in NVIDIA's 24.10 image.
@@ -287,6 +289,57 @@ def test_replicas_keep_each_files_cache_and_outlive_the_loss_of_one(tiny_model, 
         with bare_triton(model=tiny_model, ports=ports):
             wait_until_ready(proxy)
             assert keystroke(files[0], 0)[0] == texts[0]
+
+
+def test_a_rolling_restart_loses_no_request(tiny_model, tmp_path):
+    """The first replica gets SIGTERM with no warning, and the second is drained before."""
+
+    def answer(file):
+        return complete(proxy, [10 + file] * 70, max_tokens=8, ignore_eos=True)["choices"]
+
+    def keep_asking():
+        while not done.is_set():
+            assert [answer(file) for file in range(8)] == answers
+            assert call(proxy, "/health").status == 200
+
+    def start(index):
+        settings = {"model": tiny_model, "threads": 1, "drain_file": tmp_path / f"drain-{index}"}
+        return stack.enter_context(bare_triton(ports=ports[index], **settings))
+
+    def passes(check, replica):
+        return subprocess.run([WINGBEAT, "launch", check, replica.http]).returncode == 0
+
+    def logged(line):
+        eventually(lambda: line in (tmp_path / "haproxy.log").read_text())
+
+    every_port, done = free_ports(6), threading.Event()
+    ports = [every_port[:3], every_port[3:]]
+    with contextlib.ExitStack() as stack:
+        first, second = start(0), start(1)
+        address = stack.enter_context(balancer([first, second], tmp_path))
+        proxy = stack.enter_context(serve("--triton", address, "--model", tiny_model))
+        answers = [answer(file) for file in range(8)]
+        pool = stack.enter_context(ThreadPoolExecutor(4))
+        clients = [pool.submit(keep_asking) for _ in range(4)]
+        try:
+            first.process.terminate()
+            assert first.process.wait(60) == 0
+            logged("triton-0 is DOWN")
+            start(0)
+            logged("triton-0 is UP")
+
+            (tmp_path / "drain-1").touch()
+            assert passes("health", second) and not passes("ready", second)
+            logged("triton-1 is DOWN")
+            assert generate(second, request([[5]], 1))
+            second.process.terminate()
+            assert second.process.wait(60) == 0
+            assert passes("ready", start(1))
+            logged("triton-1 is UP")
+        finally:
+            done.set()
+        for client in clients:
+            client.result()
 
 
 @pytest.fixture

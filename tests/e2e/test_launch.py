@@ -85,7 +85,7 @@ def test_mistakes_are_named(launch, tmp_path):
         assert result.returncode == status and phrase in result.stderr, result.stderr
 
     fails(2, "health HOST:PORT")
-    fails(2, "triton, proxy or health", "serve")
+    fails(2, "triton, proxy, health or ready", "serve")
     fails(2, "HOST:PORT", "health")
     fails(1, "refused", "health", f"127.0.0.1:{free_ports(1)[0]}")
     fails(1, "`wingbeat init` writes one", "proxy", WINGBEAT_REPOSITORY="tmp")

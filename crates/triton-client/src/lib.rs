@@ -3,10 +3,10 @@
 //! Each request has a call of its own. So a balancer can place it alone, and an idle proxy holds no
 //! call that would keep Triton from exiting.
 //!
-//! A call carries one message only. Once Triton is draining it refuses any further one, and aborts
-//! if that refusal meets a response. Nor is a call reset while it can be helped: when a reset races
-//! a response, Triton leaks the request, and can then neither unload the model nor exit. So a
-//! request is cancelled by its ticket, in another call.
+//! The client works around two bugs in Triton. A Triton that is shutting down can abort if a stream
+//! sends a second request, so each call carries one message. And if a client resets a call just as
+//! a response is sent, Triton leaks the request and can no longer unload the model or exit. So a
+//! request is cancelled by a second call, which names the request's random ticket.
 
 mod calls;
 mod transport;

@@ -13,12 +13,13 @@ use wingbeat_wire::schema::{INPUT_IDS, INPUT_LENGTHS, REQUEST_OUTPUT_LEN};
 /// This is shorter than the compose files give their check, so that the reason is still printed.
 const TIMEOUT: Duration = Duration::from_secs(4);
 
-pub fn check(address: &str) -> Result<()> {
+/// `kind` is `live`, or `ready` to fail for a replica that is draining too.
+pub fn check(address: &str, kind: &str) -> Result<()> {
     let probe = json!({
         INPUT_IDS.name: [0],
         INPUT_LENGTHS.name: 1,
         REQUEST_OUTPUT_LEN.name: 0,
-        HEALTH_CHECK: "live",
+        HEALTH_CHECK: kind,
     });
     let agent = AgentBuilder::new().try_proxy_from_env(false).timeout(TIMEOUT);
     let url = format!("http://{address}/v2/models/{STREAMING_MODEL}/generate");

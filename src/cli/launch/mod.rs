@@ -34,15 +34,17 @@ const TRITON_OPTIONS: [&str; 3] = [
 #[command(arg_required_else_help = true)]
 #[command(override_usage = "wingbeat launch triton [TRITONSERVER'S OPTIONS]
        wingbeat launch proxy [WINGBEAT SERVE'S OPTIONS]
-       wingbeat launch health HOST:PORT")]
+       wingbeat launch health HOST:PORT
+       wingbeat launch ready HOST:PORT")]
 #[command(after_help = "\
 The first two serve the model repository $WINGBEAT_REPOSITORY, from `wingbeat init` or FauxPilot,
 or else the models of $WINGBEAT_CONFIG or $WINGBEAT_MODEL. `tritonserver` is found on the PATH, and the backend in the
 release that holds this program. If $WINGBEAT_PUBLISHED_ON is a loopback address, the proxy gets --no-auth.
 
-`health` fails unless the engine behind that HTTP port of Triton would serve a request.")]
+`health` fails unless the engine behind that HTTP port of Triton would serve a request.
+`ready` also fails while Triton is draining, which is while its $WINGBEAT_DRAIN_FILE exists.")]
 pub struct Arguments {
-    /// triton, proxy or health, and then its own arguments
+    /// triton, proxy, health or ready, and then its own arguments
     // As one list, all that follows the first word is passed on, `--help` included.
     #[arg(value_name = "WHAT", required = true, trailing_var_arg = true)]
     words: Vec<OsString>,
@@ -53,9 +55,10 @@ pub fn run(Arguments { words }: Arguments) -> Result<()> {
     let mut server = match (what.to_str(), rest) {
         (Some("triton"), _) => triton()?,
         (Some("proxy"), _) => proxy()?,
-        (Some("health"), [address]) => return health::check(&address.to_string_lossy()),
-        (Some("health"), _) => misused("health takes the HOST:PORT of Triton's HTTP port"),
-        _ => misused("launch takes triton, proxy or health; see --help"),
+        (Some("health"), [address]) => return health::check(&address.to_string_lossy(), "live"),
+        (Some("ready"), [address]) => return health::check(&address.to_string_lossy(), "ready"),
+        (Some("health" | "ready"), _) => misused("give the HOST:PORT of Triton's HTTP port"),
+        _ => misused("launch takes triton, proxy, health or ready; see --help"),
     };
     let error = server.args(rest).exec();
     Err(error).with_context(|| format!("cannot run {}", server.get_program().display()))

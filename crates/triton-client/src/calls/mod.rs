@@ -3,3 +3,4 @@
 pub mod expected;
 pub mod probe;
 pub mod relay;
+mod retry;

@@ -6,19 +6,20 @@ use std::time::{Duration, Instant};
 
 use futures_util::StreamExt;
 use tokio::task::JoinError;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 use tonic::Code;
 use wingbeat_core::{Bounds, Error};
 use wingbeat_model::identity::{Fingerprint, Identity};
 use wingbeat_system::sync::lock;
 
 use super::expected::{ExpectedModel, TritonModel};
+use super::retry;
 use crate::transport::connection::{CANCEL_TIMEOUT, Connection};
 use crate::transport::grpc::ModelInferRequest;
 use crate::transport::route::Route;
 
 const PROBE_TIMEOUT: Duration = Duration::from_secs(4);
-/// An older answer is asked for again, since Triton may come back with other settings.
+/// A cached answer is refreshed after this long, since Triton may come back with other settings.
 const ANSWER_LIFETIME: Duration = Duration::from_secs(2);
 
 #[derive(Clone)]
@@ -30,7 +31,7 @@ pub struct Probed {
     pub fingerprint: Option<Fingerprint>,
 }
 
-/// Why one of Triton's models will not do, where another still may.
+/// Why one candidate cannot be used. The next candidate is then tried.
 enum Rejection {
     /// Triton has not loaded a model of that name.
     Absent(Error),
@@ -53,7 +54,8 @@ impl Prober {
         Self { connection, expected: expected.into(), tokenizers, known: Arc::default() }
     }
 
-    /// Once an answer is known no request waits for another: each call checks its model itself.
+    /// Gives the cached answer, and refreshes an old one in the background. A stale answer is safe,
+    /// because each request also checks which model answers it.
     pub async fn latest(&self) -> Result<Probed, Error> {
         if let Some((read, answer)) = lock(&self.known).as_mut() {
             if read.elapsed() > ANSWER_LIFETIME {
@@ -91,8 +93,8 @@ impl Prober {
 
     async fn probe(self) -> Result<Probed, Error> {
         let (connection, asked) = (&self.connection, Instant::now());
-        // The call outlives the verdict, as a Triton that has only stalled will still answer it.
-        let asking = connection.spawn(timeout(CANCEL_TIMEOUT, self.clone().find_model()));
+        // The call goes on after the timeout, because resetting a call can make Triton leak it.
+        let asking = connection.spawn(timeout(CANCEL_TIMEOUT, self.clone().find_with_retries()));
         let answer = match timeout(PROBE_TIMEOUT, asking).await {
             Ok(Ok(Ok(answer))) => answer,
             Ok(Err(error)) => Err(panicked(error)),
@@ -102,8 +104,22 @@ impl Prober {
         answer
     }
 
+    /// If the last probe succeeded, a failure may only mean that one replica is stopping. If Triton
+    /// is already known to be down, clients get their error at once.
+    async fn find_with_retries(self) -> Result<Probed, Error> {
+        let was_up = lock(&self.known).is_some();
+        let mut pauses = retry::pauses().filter(|_| was_up);
+        loop {
+            let found = self.find_model().await;
+            match pauses.next().filter(|_| found.is_err()) {
+                Some(pause) => sleep(pause).await,
+                None => return found,
+            }
+        }
+    }
+
     /// Gives the first candidate that is the expected model.
-    async fn find_model(self) -> Result<Probed, Error> {
+    async fn find_model(&self) -> Result<Probed, Error> {
         let (mut first_unfit, mut last_absent) = (None, None);
         for model in &self.expected.candidates {
             match self.ask(model).await? {
@@ -115,7 +131,7 @@ impl Prober {
         Err(first_unfit.or(last_absent).expect("there is a candidate"))
     }
 
-    /// The outer error is one that every other model would meet too.
+    /// The outer error, such as a failed connection, would be the same for every candidate.
     async fn ask(&self, model: &Arc<TritonModel>) -> Result<Result<Probed, Rejection>, Error> {
         let (connection, route) = (&self.connection, Route::new(fastrand::u64(..)));
         let message = ModelInferRequest::new(model, wingbeat_wire::probe(&self.tokenizers));

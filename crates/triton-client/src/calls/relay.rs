@@ -1,7 +1,7 @@
 //! One request's call: its events, its heartbeats and its cancellation.
 //!
-//! The backend's heartbeats tell a slow Triton from a hung one. HTTP/2 pings would not do: Triton
-//! hangs up on more than one in five minutes, and a balancer answers them itself.
+//! The backend's heartbeats tell a slow Triton from a hung one. HTTP/2 pings cannot: Triton closes
+//! a connection that pings more than once in five minutes, and a balancer answers pings itself.
 
 use std::pin::pin;
 use std::sync::{Arc, OnceLock};
@@ -9,19 +9,20 @@ use std::time::Instant;
 
 use futures_util::StreamExt;
 use tokio::sync::mpsc::UnboundedSender;
-use tokio::time::timeout;
-use wingbeat_core::{Event, ValidRequest};
+use tokio::time::{sleep, timeout};
+use wingbeat_core::{Error, Event, ValidRequest};
 use wingbeat_model::identity::Fingerprint;
 use wingbeat_wire::{HEARTBEAT_INTERVAL, ending_in};
 
 use super::expected::TritonModel;
 use super::probe::Prober;
+use super::retry;
 use crate::transport::connection::{Arrival, CANCEL_TIMEOUT, Connection};
 use crate::transport::grpc::ModelInferRequest;
 use crate::transport::route::{Route, affinity};
 
-/// After this many heartbeats are missed in a row, Triton has hung. They are counted, not timed
-/// together, so that a pause of the proxy's own process is only one.
+/// After this many heartbeats are missed in a row, Triton has hung. Counting them, in place of
+/// one long timeout, means that a pause of the proxy's own process counts as only one.
 const MOST_MISSED_BEATS: usize = 5;
 
 pub struct Relay {
@@ -35,23 +36,43 @@ pub struct Relay {
 }
 
 impl Relay {
-    /// Relays events until the last. It cancels the request if their reader leaves first, or if
-    /// Triton hangs.
     pub async fn run(self) {
-        let Self { connection, prober, model, request, events, .. } = &self;
+        let (mut affinity, mut pauses) = (affinity(&self.request), retry::pauses());
+        while let Err(error) = self.call(affinity).await {
+            let Some(pause) = pauses.next().filter(|_| !self.events.is_closed()) else {
+                self.events.send(ending_in(error)).ok();
+                return;
+            };
+            log::debug!("retrying a call that never began: {error}");
+            sleep(pause).await;
+            // The same affinity would lead the balancer to the same replica again.
+            affinity = fastrand::u64(..);
+        }
+    }
+
+    /// Relays events until the last. It cancels the request if their reader leaves first, or if
+    /// Triton hangs. It returns an error only if no backend took the call.
+    async fn call(&self, affinity: u64) -> Result<(), Error> {
+        let Self { connection, prober, model, request, events, .. } = self;
         let (ticket, started) = (fastrand::u64(..), Instant::now());
         let inputs = wingbeat_wire::request::encode(request, &prober.tokenizers, ticket);
-        let route = Route::new(affinity(request));
+        let route = Route::new(affinity);
         let asking = ModelInferRequest::new(model, inputs);
         let mut responses = pin!(route.call(connection.channel(), asking));
-        let (mut missed_beats, mut is_taken) = (0, false);
+        let (mut missed_beats, mut is_taken, mut outcome) = (0, false, Ok(()));
         let still_running = loop {
             let arrival = tokio::select! {
                 arrival = timeout(HEARTBEAT_INTERVAL, responses.next()) => arrival,
                 () = events.closed() => break true,
             };
             missed_beats = if arrival.is_ok() { 0 } else { missed_beats + 1 };
-            is_taken |= arrival.is_ok();
+            if let (Ok(first), false) = (&arrival, is_taken) {
+                outcome = connection.check(first);
+                if outcome.is_err() {
+                    break false;
+                }
+                is_taken = true;
+            }
             let (event, would_go_on) = match arrival {
                 Ok(arrival) => self.read(arrival).await,
                 Err(_) if missed_beats < MOST_MISSED_BEATS => continue,
@@ -79,6 +100,7 @@ impl Relay {
                 connection.address
             );
         }
+        outcome
     }
 
     /// Gives a response's event, unless it is a heartbeat. Also says whether that event ends a

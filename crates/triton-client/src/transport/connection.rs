@@ -18,10 +18,10 @@ use wingbeat_wire::{Reply, WireTensor};
 use super::grpc::{ModelStreamInferResponse, TensorHeader};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_millis(1500);
-/// A call may go on for this long with no reader, and is then reset after all.
+/// A call whose request has been cancelled gets this long to end, and is then reset.
 pub const CANCEL_TIMEOUT: Duration = Duration::from_secs(20);
 
-/// A response, or the fault or end of its call.
+/// The next item of a call: a response, an error, or `None` at its end.
 pub type Arrival = Option<Result<ModelStreamInferResponse, Status>>;
 
 #[derive(Clone)]
@@ -56,7 +56,7 @@ impl Connection {
         lock(&self.channel).1.clone()
     }
 
-    /// Calls are made in tasks of their own, so that a client's leaving does not reset them.
+    /// Calls are made in tasks of their own, so that a client's disconnect does not reset them.
     pub fn spawn<T: Send + 'static>(
         &self,
         caller: impl Future<Output = T> + Send + 'static,
@@ -73,15 +73,20 @@ impl Connection {
         self.callers.closed().await;
     }
 
-    pub fn reply(&self, arrival: Arrival) -> Result<Reply, Error> {
-        let response = arrival.ok_or_else(|| self.unavailable("it ended the call early"))?;
-        let response = response.map_err(|status| self.broken(&status))?;
-        // The engine's errors come inside a reply. This one is Triton's, such as an unknown model,
-        // or the backend's refusal of a proxy from another release.
-        if !response.error_message.is_empty() {
-            return Err(self.unavailable(&response.error_message));
+    /// Fails if the call broke, or if Triton sent an error such as that of an unknown model. The
+    /// engine's own errors come inside a reply.
+    pub fn check(&self, arrival: &Arrival) -> Result<(), Error> {
+        match arrival {
+            None => Err(self.unavailable("it ended the call early")),
+            Some(Err(status)) => Err(self.broken(status)),
+            Some(Ok(response)) if response.error_message.is_empty() => Ok(()),
+            Some(Ok(response)) => Err(self.unavailable(&response.error_message)),
         }
-        let response = response.infer_response.unwrap_or_default();
+    }
+
+    pub fn reply(&self, arrival: Arrival) -> Result<Reply, Error> {
+        self.check(&arrival)?;
+        let response = arrival.and_then(|outer| outer.ok()?.infer_response).unwrap_or_default();
         let mut outputs = response.outputs.into_iter().zip(response.raw_output_contents);
         let reply = outputs.find(|(header, _)| header.name == WINGBEAT_REPLY.name);
         let (TensorHeader { name, datatype, shape }, bytes) = reply.ok_or_else(earlier_backend)?;
@@ -90,7 +95,8 @@ impl Connection {
             .map_err(|error| self.unreadable(&error))
     }
 
-    /// The fault may lie in the connection alone, so later calls get a newer one than `call_began`.
+    /// The error for a call that got no answer. The connection itself may be dead, so this replaces
+    /// it, unless that has been done since `call_began`.
     pub fn hung(&self, call_began: Instant) -> Error {
         let mut channel = lock(&self.channel);
         if channel.0 <= call_began {

@@ -1,4 +1,4 @@
-//! Leads the calls that belong together to the same replica behind a balancer.
+//! Sets the headers by which a balancer sends related calls to the same replica.
 
 use std::sync::OnceLock;
 
@@ -18,7 +18,7 @@ const AFFINITY_HEADER: &str = "x-wingbeat-affinity";
 /// Prompts that differ within this many tokens have no cached prefix worth keeping together.
 const AFFINITY_TOKENS: usize = 64;
 
-/// Leads a request, and then its cancellation, to one replica.
+/// Sends a request, and later its cancellation, to the same replica.
 pub struct Route {
     affinity: u64,
     /// A balancer sets these on the first call. Under load the affinity alone may lead elsewhere.
