@@ -85,6 +85,7 @@ services:
       WINGBEAT_CLIENT_TIMEOUT:
       WINGBEAT_DRAIN_TIMEOUT:
       WINGBEAT_LOG:
+      WINGBEAT_LOG_REQUESTS:
     ports:
       - ${API_BIND:-127.0.0.1}:${API_EXTERNAL_PORT:-5000}:5000
     # So that it is stopped first, while its last requests still find Triton.

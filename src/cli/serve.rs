@@ -3,11 +3,13 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::thread::available_parallelism;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use clap::{Arg, Args};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::task::spawn_blocking;
+use tokio::time::timeout;
 use wingbeat_server::{Access, Completer, Proxy, Users};
 use wingbeat_system::os;
 
@@ -18,6 +20,7 @@ use crate::config::{CommandLine, Config, Flags, Options, ServerOptions};
 
 /// Sending tokens to clients is light work, and on a small machine the model needs every core.
 const CORES_PER_HTTP_THREAD: usize = 8;
+const USERS_POLL: Duration = Duration::from_secs(1);
 
 #[derive(Args)]
 #[command(after_help = "Examples:
@@ -88,7 +91,8 @@ async fn serve(config: Config) -> Result<()> {
         model.log_defaults();
         log::info!("serving {} at http://{address}", model.name);
     }
-    let proxy = Proxy::new(models, access, options.client_timeout);
+    let mut proxy = Proxy::new(models, access, options.client_timeout);
+    proxy.logs_requests = options.log_requests;
     let ServerOptions { exit_when_idle, drain_timeout, .. } = options;
     wingbeat_server::serve(proxy, listeners, for_metrics, stop, exit_when_idle, drain_timeout)
         .await;
@@ -123,15 +127,24 @@ fn open_models(config: &Config) -> Result<Vec<Completer>> {
     config.final_models()?.iter().map(source::open).collect()
 }
 
+/// Rereads the users file on SIGHUP, and whenever it has changed.
 async fn reread_on(mut hangup: Signal, users: Option<Arc<Users>>) {
-    while hangup.recv().await.is_some() {
-        let Some(users) = users.clone() else {
+    let Some(users) = users else {
+        while hangup.recv().await.is_some() {
             log::info!("ignoring SIGHUP, since there is no --users file to reread");
-            continue;
-        };
-        let reread = spawn_blocking(move || match users.reread() {
-            Ok(count) => log::info!("reread the users, who have {count} keys"),
-            Err(error) => log::error!("keeping the users as they were: {error:#}"),
+        }
+        return;
+    };
+    loop {
+        let is_signalled = timeout(USERS_POLL, hangup.recv()).await.is_ok_and(|it| it.is_some());
+        let users = users.clone();
+        let reread = spawn_blocking(move || {
+            if is_signalled || users.has_changed() {
+                match users.reread() {
+                    Ok(count) => log::info!("reread the users, who have {count} keys"),
+                    Err(error) => log::error!("keeping the users as they were: {error:#}"),
+                }
+            }
         });
         reread.await.ok();
     }

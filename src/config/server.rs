@@ -19,6 +19,7 @@ pub struct ServerOptions {
     pub allow_host: Vec<String>,
     pub allow_origin: Vec<String>,
     pub metrics_address: Option<(String, u16)>,
+    pub log_requests: bool,
     pub client_timeout: Duration,
     pub drain_timeout: Duration,
     pub exit_when_idle: Option<Duration>,
@@ -35,6 +36,7 @@ impl Default for ServerOptions {
             allow_host: Vec::new(),
             allow_origin: Vec::new(),
             metrics_address: None,
+            log_requests: false,
             client_timeout: Duration::from_secs(120),
             drain_timeout: Duration::from_secs(25),
             exit_when_idle: None,
@@ -71,7 +73,7 @@ impl Options for ServerOptions {
         Setting {
             name: "users",
             form: Form::Value("FILE"),
-            help: "Require one of the keys in this file, which has a name and a key on each line; SIGHUP rereads it",
+            help: "Require one of the keys in this file, which has a name and a key on each line; it is reread when it changes",
             set: |options, text| {
                 options.users = Some(text.into());
                 Ok(())
@@ -102,6 +104,12 @@ impl Options for ServerOptions {
             form: Form::Value("HOST:PORT"),
             help: "Also serve /metrics on this address, with every user's counts and no key, for Prometheus",
             set: |options, text| parse_address(text).map(|it| options.metrics_address = Some(it)),
+        },
+        Setting {
+            name: "log-requests",
+            form: Form::Switch,
+            help: "Log each completion's id, user, token counts and times, but never its text",
+            set: |options, text| parse_switch(text).map(|is_on| options.log_requests = is_on),
         },
         Setting {
             name: "client-timeout",

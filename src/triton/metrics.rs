@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use crossbeam_channel::{Receiver, RecvTimeoutError};
-use wingbeat_engine::metrics::{ENGINE_METRICS, EngineMetric, Value};
+use wingbeat_engine::metrics::{EDITOR_LABELS, ENGINE_METRICS, EngineMetric, Value};
 use wingbeat_engine::{Engine, Finished, Histogram, Stats};
 use wingbeat_model::identity::Fingerprint;
 
@@ -87,7 +87,7 @@ fn keep_publishing(
 /// The series that show one metric of one engine.
 struct Series {
     value: Value,
-    /// There is one series, unless the metric has one for each reason.
+    /// There is one series, unless the metric has one for each reason or each value of `editor`.
     metrics: Vec<Metric>,
 }
 
@@ -99,7 +99,9 @@ impl Series {
             Value::ByReason(_) => (Finished::REASONS.into_iter())
                 .map(|reason| family.series(&[model, ("reason", reason)]))
                 .collect::<Result<_>>()?,
-            Value::Seconds(_) => vec![family.buckets(&[model], &Histogram::BOUNDS)?],
+            Value::Seconds(_) => (EDITOR_LABELS.into_iter())
+                .map(|editor| family.buckets(&[model, ("editor", editor)], &Histogram::BOUNDS))
+                .collect::<Result<_>>()?,
         };
         Ok(Self { value, metrics })
     }
@@ -113,9 +115,12 @@ impl Series {
                 .zip(&self.metrics)
                 .try_for_each(|(((_, to), (_, from)), metric)| metric.add((to - from) as f64)),
             Value::Seconds(read) => {
-                (read(to).since(read(from))).try_for_each(|(seconds, times)| {
-                    (0..times).try_for_each(|_| only.observe(seconds))
-                })
+                for ((to, from), metric) in read(to).iter().zip(read(from)).zip(&self.metrics) {
+                    for (seconds, times) in to.since(from) {
+                        (0..times).try_for_each(|_| metric.observe(seconds))?;
+                    }
+                }
+                Ok(())
             }
         }
     }

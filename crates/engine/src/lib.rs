@@ -13,7 +13,7 @@ mod worker;
 
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crossbeam_channel::Sender;
 pub use output::metrics;
@@ -90,6 +90,15 @@ impl Engine {
     /// Queues all of the requests or none. Each queued request gets exactly one final event. They
     /// must have been validated against [`Self::bounds`].
     pub fn submit(&self, requests: Vec<(ValidRequest, Box<dyn Sink>)>) -> Result<(), Error> {
+        self.submit_by(requests, None)
+    }
+
+    /// As [`Self::submit`], but a request that has not started by `deadline` ends with an error.
+    pub fn submit_by(
+        &self,
+        requests: Vec<(ValidRequest, Box<dyn Sink>)>,
+        deadline: Option<Instant>,
+    ) -> Result<(), Error> {
         let outbox = self.outbox()?;
         let is_editor = |request: &ValidRequest| Tier::of(request.priority) == Tier::EDITORS;
         let from_editors = requests.iter().filter(|(request, _)| is_editor(request)).count();
@@ -97,7 +106,8 @@ impl Engine {
         let device_priority =
             requests.iter().map(|(request, _)| Tier::of(request.priority).device_priority()).min();
         let sequences = requests.into_iter().map(|(request, sink)| {
-            let reply = Reply::new(sink, self.meter.clone(), is_editor(&request));
+            let mut reply = Reply::new(sink, self.meter.clone(), is_editor(&request));
+            reply.deadline = deadline;
             Sequence::new(request, reply, self.bounds.vocab_size, self.settings.speculation)
         });
         // If the thread has just exited, the sequences are dropped, which ends their requests.

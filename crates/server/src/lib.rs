@@ -11,7 +11,7 @@ mod playground;
 
 use std::time::Duration;
 
-pub use backend::{Description, Events, Generator, LocalEngine, Submitted};
+pub use backend::{CallInfo, Description, Events, Generator, LocalEngine, Submitted};
 pub use completion::completer::Completer;
 pub use completion::defaults::Defaults;
 pub use completion::job::{Job, Prompt, Settings};
@@ -26,6 +26,8 @@ pub struct Proxy {
     access: Access,
     /// How long a client may take to send a request, or leave an answer unread.
     client_timeout: Duration,
+    /// Whether each completion gets a line in the log.
+    pub logs_requests: bool,
     intake: http::body::Intake,
     lanes: http::lanes::Lanes,
     metrics: http::metrics::Metrics,
@@ -37,6 +39,15 @@ impl Proxy {
         let (metrics, models) =
             (http::metrics::Metrics::new(&models), completion::models::Models(models));
         let (intake, lanes, refusals) = Default::default();
-        Self { models, access, client_timeout, intake, lanes, metrics, refusals }
+        Self {
+            models,
+            access,
+            client_timeout,
+            logs_requests: false,
+            intake,
+            lanes,
+            metrics,
+            refusals,
+        }
     }
 }

@@ -53,11 +53,12 @@ impl TritonClient {
         self.prober.latest().await
     }
 
-    /// Starts a call for each request. The first event of any of them sets `fingerprint` to that of
-    /// the model that answers.
+    /// Starts a call for each request, with `id` as Triton's request id. The first event of any of
+    /// them sets `fingerprint` to that of the model that answers.
     pub async fn submit(
         &self,
         requests: Vec<ValidRequest>,
+        id: &Arc<str>,
         fingerprint: &Arc<OnceLock<Fingerprint>>,
     ) -> Result<Vec<BoxStream<'static, Event>>, Error> {
         let Probed { model, .. } = self.prober.latest().await?;
@@ -69,6 +70,7 @@ impl TritonClient {
                 prober: self.prober.clone(),
                 model: model.clone(),
                 fingerprint: fingerprint.clone(),
+                id: id.clone(),
                 request,
                 events,
             };

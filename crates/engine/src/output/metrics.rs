@@ -15,8 +15,11 @@ pub enum Value {
     Counter(fn(&Stats) -> u64),
     /// A counter for each value of the label `reason`.
     ByReason(fn(&Stats) -> &Finished),
-    Seconds(fn(&Stats) -> &Histogram),
+    /// A histogram for each value of the label `editor`.
+    Seconds(fn(&Stats) -> &[Histogram; 2]),
 }
+
+pub const EDITOR_LABELS: [&str; 2] = ["false", "true"];
 
 pub const ENGINE_METRICS: &[EngineMetric] = &[
     EngineMetric {

@@ -16,6 +16,8 @@ pub struct Reply {
     running: bool,
     submitted: Instant,
     started: bool,
+    /// The request is refused if it has not started by then.
+    pub deadline: Option<Instant>,
     last_token: Option<Instant>,
     cached_tokens: usize,
 }
@@ -34,6 +36,7 @@ impl Reply {
             running: false,
             submitted: Instant::now(),
             started: false,
+            deadline: None,
             last_token: None,
             cached_tokens: 0,
         }
@@ -42,6 +45,10 @@ impl Reply {
     /// False once the request has ended or been cancelled.
     pub fn is_wanted(&self) -> bool {
         self.sink.as_ref().is_some_and(|sink| !sink.is_cancelled())
+    }
+
+    pub fn has_timed_out(&self) -> bool {
+        !self.started && self.deadline.is_some_and(|deadline| deadline <= Instant::now())
     }
 
     pub fn set_running(&mut self, running: bool) {
@@ -53,7 +60,7 @@ impl Reply {
         *gauge(&mut stats, running) += 1;
         self.running = running;
         if !std::mem::replace(&mut self.started, true) {
-            stats.queue_time.observe(self.submitted.elapsed(), 1);
+            stats.queue_time[usize::from(self.from_editor)].observe(self.submitted.elapsed(), 1);
         }
     }
 
@@ -87,10 +94,12 @@ impl Reply {
         let beam_tokens: usize = event.beams.iter().map(|beam| beam.tokens.len()).sum();
         stats.generated_tokens += (event.tokens.len() + beam_tokens) as u64;
         if !event.tokens.is_empty() {
-            let now = Instant::now();
+            let (now, class) = (Instant::now(), usize::from(self.from_editor));
             match self.last_token.replace(now) {
-                Some(last) => stats.inter_token_latency.observe(now - last, event.tokens.len()),
-                None => stats.time_to_first_token.observe(now - self.submitted, 1),
+                Some(last) => {
+                    stats.inter_token_latency[class].observe(now - last, event.tokens.len())
+                }
+                None => stats.time_to_first_token[class].observe(now - self.submitted, 1),
             }
         }
         if let Some(end) = &event.end {

@@ -36,12 +36,13 @@ pub struct Stats {
     pub preemptions: u64,
     pub finished: Finished,
 
+    // In each of these pairs, the second histogram counts editors' requests and the first all others.
     /// The time from a request's submission to its first step.
-    pub queue_time: Histogram,
-    pub time_to_first_token: Histogram,
+    pub queue_time: [Histogram; 2],
+    pub time_to_first_token: [Histogram; 2],
     /// When one step yields several tokens, the time since the previous token is divided among
     /// them.
-    pub inter_token_latency: Histogram,
+    pub inter_token_latency: [Histogram; 2],
 }
 
 /// How many requests have ended for each reason.

@@ -237,6 +237,8 @@ impl Sequence {
     pub fn check_wanted(&mut self) {
         if !self.with_reply(|reply| reply.is_wanted()) {
             self.end(Ok(Finish::Cancelled));
+        } else if self.with_reply(|reply| reply.has_timed_out()) {
+            self.end(Err(Error::Unavailable("the request's timeout expired in the queue".into())));
         }
     }
 

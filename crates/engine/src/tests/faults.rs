@@ -153,8 +153,8 @@ fn a_full_queue_refuses_a_whole_batch_until_there_is_room() {
     let stats = engine.stats();
     assert_eq!((stats.running, stats.queued, stats.generated_tokens), (0, 0, 25));
     assert_eq!((stats.prompt_tokens, stats.cached_tokens), (10, 4));
-    assert_eq!((stats.queue_time.count(), stats.time_to_first_token.count()), (5, 5));
-    assert_eq!(stats.inter_token_latency.count(), 20);
+    assert_eq!((stats.queue_time[0].count(), stats.time_to_first_token[0].count()), (5, 5));
+    assert_eq!(stats.inter_token_latency[0].count(), 20);
     assert!(stats.finished.by_reason().any(|reason| reason == ("length", 5)));
 }
 

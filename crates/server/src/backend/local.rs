@@ -10,7 +10,7 @@ use wingbeat_core::{Error, Event, Sink, ValidRequest};
 use wingbeat_engine::{Engine, Stats};
 use wingbeat_model::identity::Fingerprint;
 
-use super::{Description, Events, Generator, Submitted};
+use super::{CallInfo, Description, Events, Generator, Submitted};
 
 /// A running engine, and what the server must know about its model.
 pub struct LocalEngine {
@@ -30,7 +30,11 @@ impl Generator for LocalEngine {
         })))
     }
 
-    fn submit(&self, requests: Vec<ValidRequest>) -> BoxFuture<'_, Result<Submitted, Error>> {
+    fn submit(
+        &self,
+        requests: Vec<ValidRequest>,
+        call: CallInfo,
+    ) -> BoxFuture<'_, Result<Submitted, Error>> {
         let (requests, events) = requests
             .into_iter()
             .map(|request| {
@@ -42,7 +46,7 @@ impl Generator for LocalEngine {
             })
             .unzip();
         let submitted = Submitted { events, fingerprint: Arc::new(self.fingerprint.into()) };
-        Box::pin(ready(self.engine.submit(requests).map(|()| submitted)))
+        Box::pin(ready(self.engine.submit_by(requests, call.deadline).map(|()| submitted)))
     }
 
     fn health(&self) -> BoxFuture<'_, Result<(), Error>> {

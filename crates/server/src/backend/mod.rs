@@ -5,6 +5,7 @@ mod triton;
 
 use std::future::ready;
 use std::sync::{Arc, OnceLock};
+use std::time::Instant;
 
 use futures_util::future::BoxFuture;
 use futures_util::stream::BoxStream;
@@ -26,6 +27,15 @@ pub struct Description {
     pub fingerprint: Option<Fingerprint>,
 }
 
+/// What applies to all the requests that are submitted together.
+#[derive(Clone, Default)]
+pub struct CallInfo {
+    /// The id of the client's request, for Triton's log and traces.
+    pub id: Arc<str>,
+    /// An engine in this process refuses a request that is still queued at this time.
+    pub deadline: Option<Instant>,
+}
+
 /// Requests that have been started together.
 pub struct Submitted {
     /// In the order of the requests.
@@ -39,7 +49,11 @@ pub trait Generator: Send + Sync {
     fn describe(&self) -> BoxFuture<'_, Result<Description, Error>>;
 
     /// Starts the requests together. A refusal may come from here or as a request's first event.
-    fn submit(&self, requests: Vec<ValidRequest>) -> BoxFuture<'_, Result<Submitted, Error>>;
+    fn submit(
+        &self,
+        requests: Vec<ValidRequest>,
+        call: CallInfo,
+    ) -> BoxFuture<'_, Result<Submitted, Error>>;
 
     /// About how many copies of its prompt a sequence that is waiting costs.
     fn prompt_copies(&self) -> usize {

@@ -6,7 +6,7 @@ use futures_util::future::BoxFuture;
 use wingbeat_core::{Error, ValidRequest};
 use wingbeat_triton_client::{Probed, TritonClient};
 
-use super::{Description, Generator, Submitted};
+use super::{CallInfo, Description, Generator, Submitted};
 
 impl Generator for TritonClient {
     fn describe(&self) -> BoxFuture<'_, Result<Description, Error>> {
@@ -17,11 +17,15 @@ impl Generator for TritonClient {
         })
     }
 
-    fn submit(&self, requests: Vec<ValidRequest>) -> BoxFuture<'_, Result<Submitted, Error>> {
-        Box::pin(async {
+    fn submit(
+        &self,
+        requests: Vec<ValidRequest>,
+        call: CallInfo,
+    ) -> BoxFuture<'_, Result<Submitted, Error>> {
+        Box::pin(async move {
             let fingerprint = Arc::default();
             Ok(Submitted {
-                events: TritonClient::submit(self, requests, &fingerprint).await?,
+                events: TritonClient::submit(self, requests, &call.id, &fingerprint).await?,
                 fingerprint,
             })
         })

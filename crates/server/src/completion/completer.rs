@@ -77,7 +77,7 @@ impl Completer {
         if let copies @ 1.. = sources * self.generator.prompt_copies() {
             memory.merge(WORKING_MEMORY.take(copies, false)?);
         }
-        let submitted = self.generator.submit(plan.requests).await?;
+        let submitted = self.generator.submit(plan.requests, plan.call).await?;
         let mut flag = self.abandoned.subscribe();
         let abandoned = async move { flag.wait_for(|&abandoned| abandoned).await.is_ok() };
         Ok(Run::new(self, plan.choices, submitted, plan.groups, memory, abandoned))

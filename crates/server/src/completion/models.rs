@@ -1,6 +1,7 @@
 //! The models that are served, and which of them a request gets.
 
 use axum::http::StatusCode;
+use futures_util::future::select_ok;
 use wingbeat_core::Error;
 use wingbeat_text::has_middle_markers;
 
@@ -73,6 +74,12 @@ impl Models {
         [name, name.trim_end_matches(":latest")].into_iter().find_map(|name| {
             find(name, |model| &model.name).or_else(|| find(name, |model| &model.text.card.name))
         })
+    }
+
+    /// Whether a completion would succeed on at least one model. They are asked together, so that
+    /// one that hangs does not delay the answer.
+    pub async fn readiness(&self) -> Result<(), Error> {
+        select_ok(self.0.iter().map(|model| Box::pin(model.health()))).await.map(drop)
     }
 
     /// Whether a completion would succeed on every model.

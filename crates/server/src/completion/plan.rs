@@ -11,10 +11,12 @@ use super::grammars::Structure;
 use super::job::{Job, Prompt, Settings};
 use super::limits;
 use super::prompting::Encoded;
+use crate::backend::CallInfo;
 
 #[derive(Default)]
 pub struct Plan {
     pub requests: Vec<ValidRequest>,
+    pub call: CallInfo,
     /// Beside `requests`.
     pub choices: Vec<Choice>,
     /// One for each job.

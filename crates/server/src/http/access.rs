@@ -14,14 +14,15 @@ use percent_encoding::percent_decode_str;
 use subtle::ConstantTimeEq;
 
 use super::body;
-use super::caller::Caller;
+use super::caller::{Caller, REQUEST_ID};
 use super::route_table::Paths;
 use super::users::{User, Users};
 use crate::api::error::{ApiError, Result};
 use crate::{Proxy, playground};
 
 /// These routes need no key: they neither generate nor describe the model.
-const PUBLIC_ROUTES: [&str; 3] = ["/", "/health", "/copilot_internal/v2/token"];
+const PUBLIC_ROUTES: [&str; 5] =
+    ["/", "/health", "/health/ready", "/health/live", "/copilot_internal/v2/token"];
 
 #[derive(Default)]
 pub struct Access {
@@ -95,6 +96,8 @@ pub async fn guard(
             *response.body_mut() = body.to_string().into();
         }
     }
+    let id = caller.request_id.parse().expect("an id is printable ASCII");
+    response.headers_mut().insert(REQUEST_ID, id);
     if let Some(origin) = invited {
         response.headers_mut().insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, origin);
         response.headers_mut().insert(header::VARY, header::ORIGIN.into());

@@ -2,7 +2,7 @@
 
 use std::convert::Infallible;
 use std::sync::{Arc, Mutex};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use axum::body::{Body, Bytes};
 use axum::extract::Request;
@@ -18,11 +18,12 @@ use wingbeat_system::sync::lock;
 use super::body::{Received, parse};
 use super::caller::Caller;
 use super::lanes::Waiting;
+use super::metrics::Latencies;
 use crate::Proxy;
 use crate::api::dialects::{Dialect, Framing, Reader, Reading};
 use crate::api::error::{ApiError, Result};
 use crate::api::fields::{Names, rename};
-use crate::completion::choice::Part;
+use crate::completion::choice::{Part, Usage};
 use crate::completion::job::{Job, is_from_editor};
 use crate::completion::models::Need;
 use crate::completion::plan::Planner;
@@ -71,7 +72,9 @@ pub async fn answer(
         let _share = share;
         planner.plan(jobs, rest).map_err(|error| naming.refusal(error))
     });
-    let plan = planned.await?;
+    let mut plan = planned.await?;
+    plan.call.id = caller.request_id.clone();
+    let latencies = proxy.metrics.latencies(&model.name, is_editor);
     let places = caller.user.as_ref().map(|user| user.take_places(plan.requests.len(), is_editor));
     let places = places.transpose()?;
     let run = model.start(plan).await.map_err(|error| naming.refusal(error))?;
@@ -84,12 +87,16 @@ pub async fn answer(
         dialect,
         naming,
         run,
+        received,
+        first_token: None,
+        latencies,
         _held: (waiting, places),
         last_chunk_bytes: 0,
     };
     let first = answer.next().await?;
     if first.is_some() {
-        answer.proxy.metrics.first_token(received.elapsed());
+        answer.first_token = Some(received.elapsed());
+        answer.latencies.first_token.observe(received.elapsed().as_secs_f64());
     }
     let mut response = if streamed { answer.stream(first) } else { answer.whole(first).await? };
     let milliseconds = received.elapsed().as_millis() as u64;
@@ -122,6 +129,9 @@ struct AnswerWriter {
     dialect: Box<dyn Dialect>,
     naming: Naming,
     run: Run,
+    received: Instant,
+    first_token: Option<Duration>,
+    latencies: Latencies,
     _held: (Option<Waiting>, Option<OwnedSemaphorePermit>),
     /// This predicts the next chunk's size, since SGLang's chunks repeat all that came before.
     last_chunk_bytes: usize,
@@ -133,14 +143,35 @@ impl Drop for AnswerWriter {
         if let Some(user) = &self.caller.user {
             self.proxy.metrics.user_had(&user.name, self.run.usage());
         }
+        if self.proxy.logs_requests {
+            self.log();
+        }
     }
 }
 
 impl AnswerWriter {
+    fn log(&self) {
+        let Usage { prompt, cached, completion, .. } = self.run.usage();
+        let first_token =
+            self.first_token.map_or("none".into(), |it| format!("{} ms", it.as_millis()));
+        log::info!(
+            "request {} from {} to {} {} after {} ms: {prompt} prompt tokens ({cached} cached), \
+             {completion} new, first token {first_token}",
+            self.caller.request_id,
+            self.caller.user.as_ref().map_or("no user", |user| &user.name),
+            self.run.model,
+            if self.run.is_done() { "finished" } else { "was cut short" },
+            self.received.elapsed().as_millis(),
+        );
+    }
+
     async fn next(&mut self) -> Result<Option<Part>> {
         let part = self.run.next().await.map_err(|error| self.naming.refusal(error))?;
         if let Some(end) = part.as_ref().and_then(|part| part.end.as_ref()) {
             self.proxy.metrics.choice_ended(end);
+            if self.run.is_done() {
+                self.latencies.whole.observe(self.received.elapsed().as_secs_f64());
+            }
         }
         Ok(part)
     }

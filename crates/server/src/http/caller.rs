@@ -8,8 +8,13 @@ use ring::digest::{SHA256, digest};
 
 use super::users::User;
 
+pub const REQUEST_ID: &str = "x-request-id";
+const REQUEST_ID_BYTES: usize = 128;
+
 #[derive(Clone, Default)]
 pub struct Caller {
+    /// Names the request in its reply, in the log and in Triton's trace.
+    pub request_id: Arc<str>,
     /// The user whose key the request had, if any.
     pub user: Option<Arc<User>>,
     /// The other end of the connection.
@@ -29,6 +34,7 @@ impl Caller {
             text.trim_matches(['[', ']']).parse().or(with_port).ok()
         };
         Self {
+            request_id: request_id(request),
             user,
             peer: request.extensions().get::<SocketAddr>().map(|peer| peer.ip().to_canonical()),
             forwarded_for: last.and_then(parse).map(|address| address.to_canonical()),
@@ -81,6 +87,16 @@ impl Caller {
             address => address,
         }
     }
+}
+
+/// The client's own id is used only if it is safe to put in a log line and in a JSON trace.
+fn request_id(request: &Request) -> Arc<str> {
+    let is_safe = |id: &&str| {
+        (1..=REQUEST_ID_BYTES).contains(&id.len())
+            && id.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.:=+/@".contains(&byte))
+    };
+    let given = request.headers().get(REQUEST_ID).and_then(|id| id.to_str().ok()).filter(is_safe);
+    given.map_or_else(|| format!("{:032x}", fastrand::u128(..)).into(), Arc::from)
 }
 
 /// The first byte is invalid in UTF-8, so the result cannot equal a salt that a client sends as

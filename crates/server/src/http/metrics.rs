@@ -2,7 +2,6 @@
 
 use std::fmt;
 use std::sync::Arc;
-use std::time::Duration;
 
 use axum::http::StatusCode;
 use prometheus_client::collector::Collector;
@@ -13,7 +12,7 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::Registry;
 use wingbeat_engine::Stats;
-use wingbeat_engine::metrics::{ENGINE_METRICS, EngineMetric, Value};
+use wingbeat_engine::metrics::{EDITOR_LABELS, ENGINE_METRICS, EngineMetric, Value};
 use wingbeat_text::Cut;
 
 use crate::backend::Generator;
@@ -30,13 +29,26 @@ pub struct Metrics {
     choices: Counters<&'static str>,
     suggestions: Counters<&'static str>,
     users: UserCounts,
-    first_token: Histogram,
+    first_token: Histograms,
+    whole: Histograms,
+}
+
+/// A histogram for each model, and for editors' and other requests.
+type Histograms = Family<[(&'static str, String); 2], Histogram, fn() -> Histogram>;
+
+/// The series that one request's times go into.
+pub struct Latencies {
+    pub first_token: Histogram,
+    pub whole: Histogram,
 }
 
 impl Metrics {
     pub fn new(models: &[Completer]) -> Self {
         let (responses, choices) = (Family::default(), Family::default());
-        let first_token = Histogram::new(wingbeat_engine::Histogram::BOUNDS);
+        let histograms = || {
+            Histograms::new_with_constructor(|| Histogram::new(wingbeat_engine::Histogram::BOUNDS))
+        };
+        let (first_token, whole) = (histograms(), histograms());
         let mut registry = Registry::default();
         registry.register("wingbeat_proxy_responses", "HTTP responses", responses.clone());
         registry.register("wingbeat_proxy_choices", "Choices that have ended", choices.clone());
@@ -45,13 +57,23 @@ impl Metrics {
             "From a request's arrival to its first token, tokenising included",
             first_token.clone(),
         );
+        registry.register(
+            "wingbeat_proxy_request_duration_seconds",
+            "From a request's arrival to its last token, if it got that far",
+            whole.clone(),
+        );
         let suggestions = Family::default();
         let help = "Suggestions that Tabby's plugins have shown, or seen accepted or dismissed";
         registry.register("wingbeat_proxy_suggestions", help, suggestions.clone());
         let users = UserCounts::default();
         let engines = models.iter().map(|model| (model.name.clone(), model.generator.clone()));
         registry.register_collector(Box::new(EngineCollector(engines.collect())));
-        Self { registry, responses, choices, suggestions, users, first_token }
+        let metrics = Self { registry, responses, choices, suggestions, users, first_token, whole };
+        // The series start at zero, or Prometheus would miss their first requests.
+        for model in models {
+            _ = [false, true].map(|is_editors| metrics.latencies(&model.name, is_editors));
+        }
+        metrics
     }
 
     pub fn suggestion_was(&self, fate: &'static str) {
@@ -68,8 +90,11 @@ impl Metrics {
         self.responses.get_or_create(&labels).inc();
     }
 
-    pub fn first_token(&self, time: Duration) {
-        self.first_token.observe(time.as_secs_f64());
+    pub fn latencies(&self, model: &str, is_editors: bool) -> Latencies {
+        let labels = [("model", escape(model)), ("editor", is_editors.to_string())];
+        let [first_token, whole] =
+            [&self.first_token, &self.whole].map(|all| all.get_or_create(&labels).clone());
+        Latencies { first_token, whole }
     }
 
     pub fn choice_ended(&self, end: &End) {
@@ -96,6 +121,11 @@ impl Metrics {
         own.add(name, self.users.of(name));
         encode(&[&own.registry])
     }
+}
+
+/// The library does not escape labels, and a model may be named after any folder.
+fn escape(label: &str) -> String {
+    label.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n")
 }
 
 fn encode(registries: &[&Registry]) -> String {
@@ -166,13 +196,20 @@ impl Collector for EngineCollector {
             };
             let mut metric = encoder.encode_descriptor(name, help, None, kind)?;
             for (model, stats) in &engines {
-                let labels = Vec::from_iter((self.0.len() > 1).then_some(("model", &***model)));
+                let model = ("model", &*escape(model));
+                let labels = Vec::from_iter((self.0.len() > 1).then_some(model));
                 match value {
                     Value::ByReason(read) => {
                         for (reason, count) in read(stats).by_reason() {
                             let labels = [&labels[..], &[("reason", reason)]].concat();
                             let mut series = metric.encode_family(&labels)?;
                             series.encode_counter::<NoLabelSet, _, u64>(&count, None)?;
+                        }
+                    }
+                    Value::Seconds(read) => {
+                        for (editor, histogram) in EDITOR_LABELS.into_iter().zip(read(stats)) {
+                            let labels = [model, ("editor", editor)];
+                            encode_histogram(histogram, &mut metric.encode_family(&labels)?)?;
                         }
                     }
                     _ if labels.is_empty() => encode_series(*value, stats, &mut metric)?,
@@ -188,18 +225,15 @@ fn encode_series(value: Value, stats: &Stats, series: &mut MetricEncoder) -> fmt
     match value {
         Value::Gauge(read) => series.encode_gauge(&(read(stats) as i64)),
         Value::Counter(read) => series.encode_counter::<NoLabelSet, _, u64>(&read(stats), None),
-        Value::ByReason(_) => unreachable!("it has a series for each reason"),
-        Value::Seconds(read) => {
-            let histogram = read(stats);
-            // The library writes the largest number as `+Inf`.
-            let buckets: Vec<_> =
-                histogram.buckets().map(|(bound, n)| (bound.min(f64::MAX), n)).collect();
-            series.encode_histogram::<NoLabelSet>(
-                histogram.sum(),
-                histogram.count(),
-                &buckets,
-                None,
-            )
-        }
+        Value::ByReason(_) | Value::Seconds(_) => unreachable!("these have several series"),
     }
+}
+
+fn encode_histogram(
+    histogram: &wingbeat_engine::Histogram,
+    series: &mut MetricEncoder,
+) -> fmt::Result {
+    // The library writes the largest number as `+Inf`.
+    let buckets: Vec<_> = histogram.buckets().map(|(bound, n)| (bound.min(f64::MAX), n)).collect();
+    series.encode_histogram::<NoLabelSet>(histogram.sum(), histogram.count(), &buckets, None)
 }

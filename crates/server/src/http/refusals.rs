@@ -30,7 +30,7 @@ struct Window {
 impl RefusalLog {
     /// `path` must have been redacted.
     pub fn refused(&self, caller: &Caller, method: &Method, path: &str, error: &ApiError) {
-        let Caller { user, peer, forwarded_for } = caller;
+        let Caller { request_id, user, peer, forwarded_for } = caller;
         let address = peer.map_or("an unknown address".into(), |peer| peer.to_string());
         let client = match forwarded_for {
             Some(client) => format!("{client} through {address}"),
@@ -41,7 +41,7 @@ impl RefusalLog {
             let (status, reason) =
                 (error.status.as_u16(), error.reason().replace(char::is_control, " "));
             log::warn!(
-                "refused {:.10} {path} with {status} for {client}: {reason}",
+                "refused {:.10} {path} with {status} for {client}: {reason} (request {request_id})",
                 method.as_str()
             );
         }

@@ -65,6 +65,8 @@ pub fn router(proxy: Arc<Proxy>) -> Router {
         .route("/v1/health", get(tabby::health).post(tabby::health))
         .route("/v1/events", looking_up(tabby::event))
         .route("/health", get(health))
+        .route("/health/ready", get(readiness))
+        .route("/health/live", get(async || Json(json!({"status": "ok"}))))
         .route("/metrics", get(metrics));
     let table = EMBEDDINGS.iter().fold(table, |table, path| table.route(path, post(no_embeddings)));
     let RouteTable { router, paths } = playground::add_routes(table);
@@ -186,6 +188,11 @@ async fn copilot_token() -> Json<Value> {
 
 async fn health(State(proxy): Shared) -> Result<Json<Value>> {
     proxy.models.health().await?;
+    Ok(Json(json!({"status": "ok"})))
+}
+
+async fn readiness(State(proxy): Shared) -> Result<Json<Value>> {
+    proxy.models.readiness().await?;
     Ok(Json(json!({"status": "ok"})))
 }
 

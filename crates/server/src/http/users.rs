@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
+use std::time::SystemTime;
 
 use anyhow::{Context, Result, bail, ensure};
 use ring::digest::{SHA256, digest};
@@ -19,6 +20,20 @@ const NAME_CHARACTERS: usize = 64;
 pub struct Users {
     path: PathBuf,
     keys: Mutex<Keys>,
+    versions: Mutex<Versions>,
+}
+
+/// A regular file's time of modification and length. A pipe has none, as it cannot be read twice.
+type Version = Option<(SystemTime, u64)>;
+
+struct Versions {
+    last_read: Version,
+    last_seen: Version,
+}
+
+fn version(path: &Path) -> Version {
+    let file = path.metadata().ok().filter(|file| file.is_file())?;
+    Some((file.modified().ok()?, file.len()))
 }
 
 /// Users are looked up by the hash of their key, so that a lookup's timing reveals nothing about
@@ -34,15 +49,27 @@ pub struct User {
 
 impl Users {
     pub fn read(path: &Path) -> Result<Self> {
+        let versions = Versions { last_read: version(path), last_seen: None };
         let keys = read_keys(path, HashMap::new())?;
         if keys.is_empty() {
-            log::warn!("{} has no keys yet; add some, and send SIGHUP", path.display());
+            log::warn!(
+                "{} has no keys yet, so nobody can use it until some are added",
+                path.display()
+            );
         }
-        Ok(Self { path: path.into(), keys: keys.into() })
+        Ok(Self { path: path.into(), keys: keys.into(), versions: versions.into() })
+    }
+
+    /// Whether the file has changed since it was read, but not since the previous call. So a caller
+    /// that polls does not read a file that is still being written.
+    pub fn has_changed(&self) -> bool {
+        let (now, mut versions) = (version(&self.path), lock(&self.versions));
+        std::mem::replace(&mut versions.last_seen, now) == now && now != versions.last_read
     }
 
     /// Returns how many keys there are now. After an error the list is as it was.
     pub fn reread(&self) -> Result<usize> {
+        lock(&self.versions).last_read = version(&self.path);
         let users = Vec::from_iter(lock(&self.keys).values().cloned());
         let by_name = users.into_iter().map(|user| (user.name.clone(), user));
         let keys = read_keys(&self.path, by_name.collect())?;

@@ -31,6 +31,7 @@ pub struct Relay {
     pub model: Arc<TritonModel>,
     /// This is set to the fingerprint of the model that answers, before its first event.
     pub fingerprint: Arc<OnceLock<Fingerprint>>,
+    pub id: Arc<str>,
     pub request: ValidRequest,
     pub events: UnboundedSender<Event>,
 }
@@ -43,7 +44,7 @@ impl Relay {
                 self.events.send(ending_in(error)).ok();
                 return;
             };
-            log::debug!("retrying a call that never began: {error}");
+            log::debug!("retrying request {}, which never began: {error}", self.id);
             sleep(pause).await;
             // The same affinity would lead the balancer to the same replica again.
             affinity = fastrand::u64(..);
@@ -57,7 +58,8 @@ impl Relay {
         let (ticket, started) = (fastrand::u64(..), Instant::now());
         let inputs = wingbeat_wire::request::encode(request, &prober.tokenizers, ticket);
         let route = Route::new(affinity);
-        let asking = ModelInferRequest::new(model, inputs);
+        let asking =
+            ModelInferRequest { id: self.id.to_string(), ..ModelInferRequest::new(model, inputs) };
         let mut responses = pin!(route.call(connection.channel(), asking));
         let (mut missed_beats, mut is_taken, mut outcome) = (0, false, Ok(()));
         let still_running = loop {
