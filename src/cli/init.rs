@@ -6,12 +6,13 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 use wingbeat_model::triton_folder::{
-    STREAMING_MODEL, STREAMING_SUFFIX, UNARY_MODEL, holds_only_its_config, triton_name,
+    STREAMING_MODEL, UNARY_MODEL, holds_only_its_config, triton_name,
 };
 use wingbeat_model::{Checkpoint, pbtxt, read_text};
 
 use crate::config::engine::EngineOptions;
 use crate::config::{CommandLine, Config};
+use crate::repository::Interface;
 use crate::repository::config_file::{self, render};
 use crate::repository::parameters::OTHER_MODELS;
 
@@ -89,12 +90,12 @@ fn other_configs(repository: &Path) -> Vec<PathBuf> {
     let others = earlier.ok().and_then(|mut flags| flags.remove(OTHER_MODELS)).unwrap_or_default();
     let names = others.split(',').map(str::trim);
     let names = names.filter(|name| !name.is_empty() && !name.contains('/') && *name != "..");
-    let paths = names.flat_map(|name| [config(name), config(&format!("{name}{STREAMING_SUFFIX}"))]);
+    let paths = names.flat_map(|name| Interface::ALL.map(|each| config(&each.name(name))));
     paths.filter(|path| path.is_file()).collect()
 }
 
-/// The name and the config of each Triton model. Each Wingbeat model becomes two Triton models, one
-/// unary and one streaming.
+/// The name and the config of each Triton model. Each Wingbeat model becomes three Triton models,
+/// one for each [`Interface`].
 pub fn configs(mut config: Config) -> Result<Vec<(String, String)>> {
     // Every model runs in this repository, even one whose settings name a `--triton` server.
     config.models.iter_mut().for_each(|model| model.proxy.triton = None);
@@ -109,12 +110,21 @@ pub fn configs(mut config: Config) -> Result<Vec<(String, String)>> {
         if configs.is_empty() && names.len() > 1 {
             parameters.push((OTHER_MODELS.into(), names[1..].join(",")));
         }
-        for name in [name.clone(), format!("{name}{STREAMING_SUFFIX}")] {
+        for interface in Interface::ALL {
+            let (name, mut parameters) = (interface.name(name), parameters.clone());
+            if interface == Interface::Text {
+                // A user's model may itself be named `text`, and keeps that name.
+                if names.contains(&name) {
+                    log::warn!("there is no text model {name}, since a model has that name");
+                    continue;
+                }
+                parameters.extend(model.text_parameters());
+            }
             ensure!(
                 configs.iter().all(|(other, _)| *other != name),
                 "two of Triton's models would be named {name}; rename one, as NAME=SOURCE"
             );
-            let text = render(&name, &parameters);
+            let text = render(&name, interface, &parameters);
             configs.push((name, text));
         }
     }

@@ -18,7 +18,7 @@ pub struct ModelConfig {
     /// The settings that were given for this model alone, in its table of the config file.
     pub(super) own: BTreeSet<String>,
     /// All of its settings that were given anywhere.
-    given: BTreeSet<String>,
+    given: Layer,
 }
 
 impl ModelConfig {
@@ -28,7 +28,7 @@ impl ModelConfig {
             proxy: ProxyOptions::from_layer(&all)?,
             engine: EngineOptions::from_layer(&all)?,
             own: own.keys().cloned().collect(),
-            given: all.into_keys().collect(),
+            given: all,
         })
     }
 
@@ -37,8 +37,15 @@ impl ModelConfig {
     pub fn triton_parameters(&self) -> Vec<(String, String)> {
         let defaults = EngineOptions::default().parameters();
         let mut parameters = self.engine.parameters();
-        parameters.retain(|each| self.given.contains(&each.0) || !defaults.contains(each));
+        parameters.retain(|each| self.given.contains_key(&each.0) || !defaults.contains(each));
         parameters
+    }
+
+    /// The proxy's settings that were given, as parameters of Triton's text model.
+    pub fn text_parameters(&self) -> Vec<(String, String)> {
+        let is_for_text = |name: &str| name != "triton" && ProxyOptions::setting(name).is_some();
+        let given = self.given.iter().filter(|(name, _)| is_for_text(name));
+        given.map(|(name, assignment)| (name.clone(), assignment.text.clone())).collect()
     }
 }
 

@@ -72,7 +72,8 @@ pub fn run(input: &[u8]) {
         let port = INPUTS[usize::from(input.byte()) % INPUTS.len()];
         tensors.extend(input.tensor(port, rows));
     }
-    let defaults = Defaults { start_token: Some(1), end_tokens: vec![2], tokenizer: Some(3) };
+    let defaults =
+        Defaults { start_token: Some(1), end_tokens: vec![2], tokenizer: Some(3), priority: 0 };
     let (requests, mut answer) = match Call::read(&tensors, &defaults, ENGINE.bounds()) {
         Call::Probe(_) | Call::Cancel(_) => return,
         Call::Generate { requests, answer, .. } => (requests, answer),

@@ -2,25 +2,31 @@
 
 use serde_json::{Value, json};
 use wingbeat_model::triton_folder::STREAMING_MODEL;
-use wingbeat_wire::schema::{
-    CACHE_SALT, INPUTS, MAX_ROWS, OUTPUTS, Port, WINGBEAT_FIELDS, WINGBEAT_REPLY,
-};
+use wingbeat_wire::schema::text::TEXT_INPUT;
+use wingbeat_wire::schema::{CACHE_SALT, Port, WINGBEAT_FIELDS, WINGBEAT_REPLY};
 
-use super::config_type;
+use super::{Interface, config_type, declares, unary_of_text_model};
 
 /// Fills in what a config leaves out, and returns whether it changed anything.
 pub fn complete(config: &mut Value) -> bool {
     let is_empty = |list: &Value| list.as_array().is_none_or(Vec::is_empty);
     let (no_inputs, no_outputs) = (is_empty(&config["input"]), is_empty(&config["output"]));
+    let name = config["name"].as_str().unwrap_or_default().to_owned();
+    let interface = match no_inputs {
+        true if unary_of_text_model(&name).is_some() => Interface::Text,
+        false if declares(&config["input"], TEXT_INPUT) => Interface::Text,
+        _ if name == STREAMING_MODEL => Interface::Streaming,
+        _ => Interface::Unary,
+    };
     if no_outputs {
-        config["output"] = OUTPUTS.iter().copied().map(declare).collect();
+        config["output"] = interface.outputs().iter().copied().map(declare).collect();
     }
     if no_inputs {
-        config["input"] = INPUTS.iter().copied().map(declare).collect();
+        config["input"] = interface.inputs().iter().copied().map(declare).collect();
         if config["max_batch_size"].as_u64().unwrap_or(0) == 0 {
-            config["max_batch_size"] = MAX_ROWS.into();
+            config["max_batch_size"] = interface.max_batch_size().into();
         }
-        if config["name"] == STREAMING_MODEL && config["model_transaction_policy"].is_null() {
+        if interface != Interface::Unary && config["model_transaction_policy"].is_null() {
             config["model_transaction_policy"] = json!({"decoupled": true});
         }
     }
@@ -31,13 +37,10 @@ pub fn complete(config: &mut Value) -> bool {
 /// whether it changed anything. No other client uses them, so this is done even under
 /// `--disable-auto-complete-config`.
 pub fn add_proxy_tensors(config: &mut Value) -> bool {
-    let has = |list: &Value, port: &Port| {
-        list.as_array().into_iter().flatten().any(|tensor| tensor["name"] == port.name)
-    };
-    let (is_from_init, mut changed) = (has(&config["input"], CACHE_SALT), false);
+    let (is_from_init, mut changed) = (declares(&config["input"], CACHE_SALT), false);
     for (list, port) in [("input", WINGBEAT_FIELDS), ("output", WINGBEAT_REPLY)] {
         if is_from_init
-            && !has(&config[list], port)
+            && !declares(&config[list], port)
             && let Some(tensors) = config[list].as_array_mut()
         {
             tensors.push(declare(port));

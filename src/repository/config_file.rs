@@ -4,14 +4,12 @@ use std::fmt::Write;
 
 use anyhow::Result;
 use wingbeat_model::pbtxt;
-use wingbeat_model::triton_folder::STREAMING_SUFFIX;
 use wingbeat_wire::schema::{
-    CACHE_SALT, INPUTS, MAX_ROWS, OUTPUTS, Port, RESPONSE_INPUT_LENGTHS, WINGBEAT_FIELDS,
-    WINGBEAT_REPLY,
+    CACHE_SALT, Port, RESPONSE_INPUT_LENGTHS, WINGBEAT_FIELDS, WINGBEAT_REPLY,
 };
 
-use super::config_type;
 use super::parameters::{OTHER_MODELS, parameter_layer};
+use super::{Interface, config_type};
 use crate::config::Options;
 use crate::config::engine::EngineOptions;
 
@@ -20,10 +18,11 @@ const LATER_PORTS: [(&str, &Port); 3] =
     [("input", WINGBEAT_FIELDS), ("output", RESPONSE_INPUT_LENGTHS), ("output", WINGBEAT_REPLY)];
 
 /// The text of `config.pbtxt` for the model called `name`.
-pub fn render(name: &str, parameters: &[(String, String)]) -> String {
-    let mut text = format!("name: \"{name}\"\nbackend: \"wingbeat\"\nmax_batch_size: {MAX_ROWS}\n");
+pub fn render(name: &str, interface: Interface, parameters: &[(String, String)]) -> String {
+    let rows = interface.max_batch_size();
+    let mut text = format!("name: \"{name}\"\nbackend: \"wingbeat\"\nmax_batch_size: {rows}\n");
     text += "instance_group [ { count: 1 kind: KIND_CPU } ]  # also on a GPU: see the device parameter\n";
-    if name.ends_with(STREAMING_SUFFIX) {
+    if interface != Interface::Unary {
         text += "model_transaction_policy { decoupled: true }\n";
     }
     for (key, value) in parameters {
@@ -31,10 +30,13 @@ pub fn render(name: &str, parameters: &[(String, String)]) -> String {
         writeln!(text, "parameters {{ key: \"{key}\" value {{ string_value: \"{value}\" }} }}")
             .ok();
     }
-    for (list, ports) in [("input", INPUTS), ("output", OUTPUTS)] {
+    for (list, ports) in [("input", interface.inputs()), ("output", interface.outputs())] {
         let listed = ports.iter().filter(|&&port| !LATER_PORTS.contains(&(list, port)));
         let lines: Vec<_> = listed.map(|port| format!("  {}", declaration(port))).collect();
         write!(text, "\n{list} [\n{}\n]\n", lines.join(",\n")).ok();
+    }
+    if interface == Interface::Text {
+        return text;
     }
     // These come last, so that a new config equals an upgraded one.
     text + &LATER_PORTS.map(added_line).concat()
@@ -72,17 +74,22 @@ pub fn is_equivalent(present: &str, new: &str) -> bool {
         // `render` writes each parameter on a line of its own, with no comment after it.
         let is_parameter = |line: &str| line.starts_with("parameters {") && line.ends_with("} }");
         let upgraded = upgrade(text).ok()?;
-        let rest = upgraded.lines().filter(|line| !is_parameter(line) && !is_retired_tensor(line));
+        let rest =
+            upgraded.lines().filter(|line| !is_parameter(line) && !is_retired_tensor(line, new));
         let rest = rest.map(|line| line.trim_end_matches(',').to_owned());
-        Some((options, Vec::from_iter(layer.into_keys()), others, Vec::from_iter(rest)))
+        // The engine's settings are compared by their meaning above, and any others by their text.
+        let is_engines = |name: &str| EngineOptions::setting(name).is_some();
+        let given =
+            layer.into_iter().map(|(name, it)| ((!is_engines(&name)).then_some(it.text), name));
+        Some((options, Vec::from_iter(given), others, Vec::from_iter(rest)))
     };
     meaning(present).is_some_and(|present| Some(present) == meaning(new))
 }
 
-/// Whether the line declares a tensor that an earlier release had and this one does not.
-fn is_retired_tensor(line: &str) -> bool {
-    let name = line.strip_prefix("  { name: \"").and_then(|rest| rest.split('"').next());
-    name.is_some_and(|name| INPUTS.iter().chain(OUTPUTS).all(|port| port.name != name))
+/// Whether the line declares a tensor that the config `new` no longer has.
+fn is_retired_tensor(line: &str, new: &str) -> bool {
+    let name = line.strip_prefix("  { name: ").and_then(|rest| rest.split(' ').next());
+    name.is_some_and(|name| !new.contains(&format!("{{ name: {name} ")))
 }
 
 fn declaration(port: &Port) -> String {
@@ -95,16 +102,17 @@ fn declaration(port: &Port) -> String {
 mod tests {
     use std::path::Path;
 
-    use wingbeat_model::triton_folder::{STREAMING_MODEL, UNARY_MODEL};
+    use wingbeat_model::triton_folder::UNARY_MODEL;
 
     use super::*;
 
     #[test]
     fn the_shipped_configs_are_what_init_writes() {
-        for name in [UNARY_MODEL, STREAMING_MODEL] {
+        for interface in Interface::ALL {
+            let name = &interface.name(UNARY_MODEL);
             let root = Path::new(env!("CARGO_MANIFEST_DIR"));
             let path = root.join("model_repository").join(name).join("config.pbtxt");
-            assert_eq!(std::fs::read_to_string(path).unwrap(), render(name, &[]));
+            assert_eq!(std::fs::read_to_string(path).unwrap(), render(name, interface, &[]));
         }
     }
 }

@@ -6,24 +6,28 @@ use std::path::Path;
 use anyhow::{Context, Result, bail};
 use serde_json::Value;
 use wingbeat_model::triton_folder::ModelFolder;
+use wingbeat_wire::schema::text::TEXT_INPUT;
 
-use crate::config::Options;
+use super::{declares, unary_of_text_model};
 use crate::config::engine::EngineOptions;
 use crate::config::setting::{Assignment, Layer, Origin, from_variables};
+use crate::config::{Options, ProxyOptions};
 
 /// The first model's parameter that lists the repository's others in order, for `wingbeat launch`.
 pub const OTHER_MODELS: &str = "other-models";
 
 /// The settings that the backend reads from a model's config.
-#[derive(Debug, PartialEq)]
 pub struct BackendConfig {
     pub engine: EngineOptions,
+    /// Only a text model has these, which mean what they mean to the proxy.
+    pub text: Option<ProxyOptions>,
     pub streams: bool,
     pub start_token: Option<u32>,
     pub end_token: Option<u32>,
 }
 
-/// Such a config's other parameters describe its weights, and the model's loader reads them.
+/// Whether the config was written for FasterTransformer. Its other parameters then describe its
+/// weights, and the model's loader reads them.
 pub fn is_for_fastertransformer(parameters: &BTreeMap<String, String>) -> bool {
     ["model_checkpoint_path", "tensor_para_size"].iter().any(|&key| parameters.contains_key(key))
 }
@@ -33,12 +37,16 @@ impl BackendConfig {
     pub fn read(config: &Value, path: &Path, version: u64) -> Result<Self> {
         let text = |value: &Value| value.as_str().unwrap_or("").trim().to_owned();
         let listed = config["parameters"].as_object().into_iter().flatten();
-        let folder = ModelFolder {
+        let mut folder = ModelFolder {
             path: path.into(),
             version,
             filename: text(&config["default_model_filename"]),
             parameters: listed.map(|(key, it)| (key.clone(), text(&it["string_value"]))).collect(),
         };
+        let is_text = declares(&config["input"], TEXT_INPUT);
+        if is_text {
+            share_unary_models_weights(&mut folder);
+        }
         let mut parameters = folder.parameters.clone();
         let mut token = |key| {
             let id = parameters.remove(key).map(|text| text.parse()).transpose();
@@ -49,10 +57,12 @@ impl BackendConfig {
             (is_for_fastertransformer(&parameters), parameter_layer(parameters));
         layer.remove(OTHER_MODELS);
         if !is_fastertransformers {
-            layer.keys().try_for_each(|name| check_parameter_name(name))?;
+            layer.keys().try_for_each(|name| check_parameter_name(name, is_text))?;
         }
-        let variables = from_variables(&EngineOptions::flags());
-        let mut engine = EngineOptions::from_layer(&variables.into_iter().chain(layer).collect())?;
+        let variables = from_variables(&[EngineOptions::flags(), ProxyOptions::flags()].concat());
+        let layer = variables.into_iter().chain(layer).collect();
+        let mut engine = EngineOptions::from_layer(&layer)?;
+        let text = is_text.then(|| ProxyOptions::from_layer(&layer)).transpose()?;
         if let Some(source) = folder.source() {
             engine.name = folder.model_parameter().and_then(|(name, _)| name).map(Into::into);
             engine.source = Some(source);
@@ -64,7 +74,23 @@ impl BackendConfig {
         }
         folder.check_for_misplaced_checkpoint(engine.source())?;
         let streams = config["model_transaction_policy"]["decoupled"] == true;
-        Ok(Self { engine, streams, start_token, end_token })
+        Ok(Self { engine, text, streams, start_token, end_token })
+    }
+}
+
+/// A text model with no files of its own looks for weights in its unary model's folder, as a
+/// streaming model does. So one copy serves all three.
+fn share_unary_models_weights(folder: &mut ModelFolder) {
+    let is_inside =
+        |source: &str| Path::new(source).is_relative() && folder.path.join(source).exists();
+    let has_own = folder.version_has_files()
+        || folder.model_parameter().is_some_and(|(_, source)| is_inside(source));
+    let unary = folder.path.file_name().and_then(|name| unary_of_text_model(name.to_str()?));
+    if let Some(unary) = unary.map(|name| folder.path.with_file_name(name))
+        && unary.is_dir()
+        && !has_own
+    {
+        folder.path = unary;
     }
 }
 
@@ -74,11 +100,13 @@ pub(super) fn parameter_layer(parameters: BTreeMap<String, String>) -> Layer {
     parameters.into_iter().map(|(key, text)| (key.replace('_', "-"), assignment(text))).collect()
 }
 
-fn check_parameter_name(name: &str) -> Result<()> {
-    if EngineOptions::setting(name).is_some() {
+fn check_parameter_name(name: &str, is_text: bool) -> Result<()> {
+    let for_text = ProxyOptions::SETTINGS.iter().map(|setting| setting.name);
+    let known = EngineOptions::SETTINGS.iter().map(|setting| setting.name);
+    let known = known.chain(for_text.filter(|name| is_text && *name != "triton"));
+    if known.clone().any(|known| known == name) {
         return Ok(());
     }
-    let known = EngineOptions::SETTINGS.iter().map(|setting| setting.name);
     let scored = known.map(|known| (strsim::jaro(name, known), known));
     match scored.max_by(|a, b| a.0.total_cmp(&b.0)) {
         Some((0.7.., known)) => bail!("unknown parameter '{name}'; a similar one is '{known}'"),
@@ -149,7 +177,7 @@ mod tests {
             (("no-speculation", "perhaps"), "'no-speculation"),
             (("end_id", "-1"), "end_id must be a token id"),
         ] {
-            let error = read(&[parameter]).unwrap_err().to_string();
+            let error = read(&[parameter]).err().unwrap().to_string();
             assert!(error.contains(expected), "{error}");
         }
     }

@@ -64,7 +64,11 @@ pub fn start_engine(options: &EngineOptions, checkpoint: &Checkpoint) -> Result<
         device_share,
     };
     let editor_context = editor_context::default_for(kind, model.active_parameters());
-    Ok(LocalEngine { engine: Engine::start(runner, bounds, settings), editor_context, fingerprint })
+    Ok(LocalEngine {
+        engine: Engine::start(runner, bounds, settings).into(),
+        editor_context,
+        fingerprint,
+    })
 }
 
 /// Under `auto`, what fails on a Turing card goes to the CPU. Such cards are small and often only

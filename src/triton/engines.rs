@@ -19,8 +19,8 @@ use super::owned_thread::OwnedThread;
 use crate::config::engine::EngineOptions;
 use crate::startup::start_engine;
 
-/// This is set to 1 where something restarts Triton. It is off by default, since Triton may serve
-/// other models too.
+/// Set this to 1 if a supervisor restarts Triton. It is off by default, since Triton may serve other
+/// models too.
 const EXIT_VARIABLE: &str = "WINGBEAT_EXIT_ON_FAULT";
 const WATCH_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -31,7 +31,7 @@ pub struct SharedEngine {
     pub editor_context: usize,
     /// The fingerprint of the model's tokenizer, if it has one.
     pub tokenizer: Option<u64>,
-    fingerprint: Fingerprint,
+    pub fingerprint: Fingerprint,
     weights: WeightFiles,
     pub grammars: GrammarThreads,
     _metrics: OwnedThread<()>,
@@ -65,7 +65,6 @@ pub fn engine_for(options: &EngineOptions) -> Result<(Arc<SharedEngine>, Identit
     // The weights may have been downloaded only just now.
     let identity = Identity { fingerprint: Some(fingerprint), ..identity };
     let weights = checkpoint.weight_files()?;
-    let engine = Arc::new(engine);
     let label = options.name().unwrap_or(&card.name).into();
     let _metrics = metrics::publish(Arc::clone(&engine), label, fingerprint)?;
     let exits = std::env::var(EXIT_VARIABLE).is_ok_and(|value| value == "1");
@@ -86,7 +85,7 @@ pub fn engine_for(options: &EngineOptions) -> Result<(Arc<SharedEngine>, Identit
     Ok((shared, identity))
 }
 
-/// Stops Triton once the engine has failed for good: only a new process gets a lost GPU back.
+/// Stops Triton after a fatal engine error, because only a new process recovers from a CUDA fault.
 fn exit_on_fault(engine: Arc<Engine>) -> Result<OwnedThread<()>> {
     OwnedThread::start("wingbeat-watch", move |stop| {
         while stop.recv_timeout(WATCH_INTERVAL) == Err(RecvTimeoutError::Timeout) {

@@ -1,6 +1,7 @@
-//! Compiles requests' grammars in their clients' turns, on threads that the engine does not wait for.
+//! Compiles requests' grammars on a pool that clients share fairly, so that the engine never waits.
 
 use std::sync::{Arc, Mutex};
+use std::time::Instant;
 
 use wingbeat_core::fair_pool::{FairPool, Owner, Pace};
 use wingbeat_core::{Error, GrammarBytes, Sink, ValidRequest};
@@ -16,8 +17,9 @@ use crate::config::engine::EngineOptions;
 /// The rows of one Triton request, on their way to the engine.
 pub struct Submission {
     pub rows: Vec<(ValidRequest, Box<dyn Sink>)>,
-    /// This takes an error that ends them all.
+    /// An error that is sent here ends the whole request.
     pub refusals: Box<dyn Sink>,
+    pub deadline: Option<Instant>,
 }
 
 impl Submission {
@@ -26,7 +28,7 @@ impl Submission {
     }
 
     pub fn submit(mut self, engine: &Engine) {
-        if let Err(error) = engine.submit(self.rows) {
+        if let Err(error) = engine.submit_by(self.rows, self.deadline) {
             self.refusals.send(ending_in(error));
         }
     }
@@ -35,7 +37,7 @@ impl Submission {
         self.refusals.send(ending_in(error));
     }
 
-    /// Goes on from the first row whose grammar has not been compiled.
+    /// Compiles the rows' grammars. After an interruption it resumes at the first uncompiled one.
     fn compile(
         &mut self,
         grammars: &Grammars,

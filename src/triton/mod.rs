@@ -12,5 +12,7 @@ mod panics;
 mod pending;
 mod reload;
 mod responder;
+mod scheduling;
 mod served;
 mod sys;
+mod text_model;

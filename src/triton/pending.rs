@@ -6,7 +6,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use anyhow::Result;
 use wingbeat_core::{Error, Event};
 use wingbeat_system::sync::lock;
-use wingbeat_wire::{Failure, Reply, Response, ResponseBuilder, WireTensor, schema};
+use wingbeat_wire::schema::Port;
+use wingbeat_wire::{Failure, Response, ResponseBuilder, WireTensor, schema};
 
 use super::api::{Code, Request, Responses, TritonError};
 
@@ -14,9 +15,10 @@ use super::api::{Code, Request, Responses, TritonError};
 pub struct PendingRequest {
     responses: Responses,
     wanted: Vec<String>,
-    streams: bool,
-    /// Setting this cancels any rows that still run. A ticket sets it, and so does the last
-    /// response.
+    /// Whether the model may send several responses.
+    pub streams: bool,
+    /// Setting this cancels any rows that still run. The proxy's cancellation sets it, and so does
+    /// the last response.
     unwanted: AtomicBool,
     /// This becomes `None` once the request is answered, which releases it to Triton.
     open: Mutex<Option<Open>>,
@@ -35,12 +37,13 @@ impl PendingRequest {
             wanted: request.wanted_outputs()?,
             streams,
             unwanted: AtomicBool::new(false),
-            open: Mutex::new(Some(Open { request, rows: 0, answer: None })),
+            open: Mutex::new(Some(Open { request, rows: 1, answer: None })),
         })
     }
 
-    pub fn inputs(&self) -> Result<Vec<WireTensor>, Error> {
-        let inputs = lock(&self.open).as_ref().expect("read before answering").request.inputs();
+    pub fn inputs(&self, ports: &[&'static Port]) -> Result<Vec<WireTensor>, Error> {
+        let inputs =
+            lock(&self.open).as_ref().expect("read before answering").request.inputs(ports);
         inputs.unwrap_or_else(|error| Err(Error::Internal(error.to_string())))
     }
 
@@ -56,7 +59,27 @@ impl PendingRequest {
         let _request = lock(&self.open).take();
         match answer {
             Ok(outputs) => _ = self.send(&outputs, true),
-            Err(error) => self.fail(&Failure::Error(error)),
+            Err(error) => self.fail(describe(&Failure::Error(error))),
+        }
+    }
+
+    /// Sends one response of a request that has no [`ResponseBuilder`].
+    pub fn respond(&self, outputs: Vec<WireTensor>, is_last: bool) {
+        let response = match is_last {
+            true => Response::Last { outputs, succeeded: true },
+            false => Response::Partial(outputs),
+        };
+        lock(&self.open).take_if(|open| !self.deliver(open, response));
+    }
+
+    pub fn refuse(&self, failure: Failure) {
+        lock(&self.open).take_if(|open| !self.deliver(open, Response::Failed(failure)));
+    }
+
+    pub fn refuse_with(&self, code: Code, message: &str) {
+        if let Some(open) = lock(&self.open).take() {
+            report(&open, false);
+            self.fail(TritonError::new(code, message));
         }
     }
 
@@ -76,34 +99,32 @@ impl PendingRequest {
         while let Some(open) = slot.as_mut()
             && let Some(response) = open.answer.as_mut().and_then(|a| a.next_response(self.streams))
         {
-            // The request is counted before its last response goes, so that a client that has its
-            // answer finds it counted.
-            match response {
-                Response::Partial(outputs) if self.send(&outputs, false) => continue,
-                Response::Partial(_) => report(open, false),
-                Response::Last { outputs, succeeded } => {
-                    report(open, succeeded);
-                    self.send(&outputs, true);
-                }
-                Response::Failed(failure) => {
-                    report(open, false);
-                    self.fail(&failure);
-                }
+            if !self.deliver(open, response) {
+                *slot = None;
             }
-            *slot = None;
         }
+    }
+
+    /// Returns whether the request goes on. It is counted before its last response is sent, so that
+    /// a client that has its answer finds it in the statistics.
+    fn deliver(&self, open: &Open, response: Response) -> bool {
+        match response {
+            Response::Partial(outputs) if self.send(&outputs, false) => return true,
+            Response::Partial(_) => report(open, false),
+            Response::Last { outputs, succeeded } => {
+                report(open, succeeded);
+                self.send(&outputs, true);
+            }
+            Response::Failed(failure) => {
+                report(open, false);
+                self.fail(describe(&failure));
+            }
+        }
+        false
     }
 
     pub fn is_cancelled(&self) -> bool {
         self.unwanted.load(Ordering::Relaxed) || self.responses.is_cancelled()
-    }
-
-    /// Sends a reply that has no event, unless the last response has gone.
-    pub fn send_heartbeat(&self, reply: &Reply) {
-        let mut slot = lock(&self.open);
-        if let Some(broken) = slot.take_if(|_| !self.send(&reply.outputs(), false)) {
-            report(&broken, false);
-        }
     }
 
     /// Returns whether the outputs went out. If not, the request has ended with the reason.
@@ -122,23 +143,24 @@ impl PendingRequest {
         sent
     }
 
-    fn fail(&self, failure: &Failure) {
+    fn fail(&self, error: TritonError) {
         self.cancel();
-        let error = match failure {
-            Failure::Cancelled => TritonError::new(Code::Cancelled, "the request was cancelled"),
-            Failure::Error(error) => {
-                let code = match error {
-                    Error::Invalid { .. } => Code::InvalidArgument,
-                    Error::QueueFull { .. } | Error::Unavailable(_) => Code::Unavailable,
-                    Error::Internal(_) => Code::Internal,
-                };
-                TritonError::new(code, &schema::describe(error))
-            }
-        };
         if let Err(error) = self.responses.start().and_then(|last| last.send(true, Some(error))) {
             log::error!("cannot send a response: {error}");
         }
     }
+}
+
+fn describe(failure: &Failure) -> TritonError {
+    let Failure::Error(error) = failure else {
+        return TritonError::new(Code::Cancelled, "the request was cancelled");
+    };
+    let code = match error {
+        Error::Invalid { .. } => Code::InvalidArgument,
+        Error::QueueFull { .. } | Error::Unavailable(_) => Code::Unavailable,
+        Error::Internal(_) => Code::Internal,
+    };
+    TritonError::new(code, &schema::describe(error))
 }
 
 fn report(open: &Open, succeeded: bool) {
@@ -149,9 +171,6 @@ fn report(open: &Open, succeeded: bool) {
 
 impl Drop for PendingRequest {
     fn drop(&mut self) {
-        if let Some(open) = lock(&self.open).take() {
-            report(&open, false);
-            self.fail(&Failure::Error(Error::Internal("the request ended with no answer".into())));
-        }
+        self.refuse_with(Code::Internal, "the request ended with no answer");
     }
 }

@@ -1,13 +1,14 @@
 //! Carries events from the engine's thread, which must not wait, to Triton's clients.
 
 use std::iter::once;
+use std::ops::Deref;
 use std::sync::{Arc, Weak};
 use std::time::Instant;
 
 use anyhow::Result;
 use crossbeam_channel::{Receiver, RecvTimeoutError, Sender};
 use wingbeat_core::{Error, Event, Sink};
-use wingbeat_wire::{HEARTBEAT_INTERVAL, Reply, ResponseBuilder};
+use wingbeat_wire::{Failure, HEARTBEAT_INTERVAL, Reply};
 
 use super::owned_thread::OwnedThread;
 use super::panics::contain;
@@ -15,7 +16,7 @@ use super::pending::PendingRequest;
 
 enum Delivery {
     Event { pending: Arc<PendingRequest>, row: usize, event: Event },
-    StartBeating(Weak<PendingRequest>),
+    StartHeartbeats(Weak<PendingRequest>),
 }
 
 /// The thread that sends one instance's responses. Dropping it waits for the last of them.
@@ -27,12 +28,16 @@ impl Responder {
     }
 
     pub fn sink(&self, pending: &Arc<PendingRequest>, row: usize) -> Box<dyn Sink> {
-        Box::new(RowSink { pending: Arc::clone(pending), row, deliveries: self.0.sender() })
+        Box::new(RowSink { held: self.hold(pending), row })
     }
 
-    pub fn start_beating(&self, pending: &Arc<PendingRequest>) {
+    pub fn hold(&self, pending: &Arc<PendingRequest>) -> HeldRequest {
+        HeldRequest { pending: Arc::clone(pending), deliveries: self.0.sender() }
+    }
+
+    pub fn start_heartbeats(&self, pending: &Arc<PendingRequest>) {
         // The thread runs for as long as any sender is left.
-        let _ = self.0.sender().send(Delivery::StartBeating(Arc::downgrade(pending)));
+        let _ = self.0.sender().send(Delivery::StartHeartbeats(Arc::downgrade(pending)));
     }
 }
 
@@ -40,7 +45,7 @@ fn respond(deliveries: Receiver<Delivery>) {
     let (mut beating, mut next_beat) = (Vec::new(), Instant::now());
     loop {
         match deliveries.recv_deadline(next_beat) {
-            // All that is waiting is taken in first, so that a backlog becomes fewer responses.
+            // Every waiting event is merged first, so that a backlog becomes fewer responses.
             Ok(first) => {
                 let waiting = deliveries.try_iter().take(deliveries.len());
                 deliver(once(first).chain(waiting), &mut beating);
@@ -63,7 +68,7 @@ fn deliver(deliveries: impl Iterator<Item = Delivery>, beating: &mut Vec<Weak<Pe
                 guard(&pending, || pending.absorb(row, event));
                 touched.push(pending);
             }
-            Delivery::StartBeating(pending) => beating.push(pending),
+            Delivery::StartHeartbeats(pending) => beating.push(pending),
         }
     }
     touched.dedup_by(|next, last| Arc::ptr_eq(next, last));
@@ -75,33 +80,45 @@ fn deliver(deliveries: impl Iterator<Item = Delivery>, beating: &mut Vec<Weak<Pe
 /// Returns whether the request is still there.
 fn beat(pending: &Weak<PendingRequest>) -> bool {
     let Some(pending) = pending.upgrade() else { return false };
-    guard(&pending, || pending.send_heartbeat(&Reply::default()));
+    guard(&pending, || pending.respond(Reply::default().outputs(), false));
     true
 }
 
-/// A panic over one request fails that request alone.
+/// A panic while handling one request fails that request alone.
 fn guard(pending: &PendingRequest, work: impl FnOnce()) {
     if let Err(panic) = contain(work) {
-        pending.expect(0, ResponseBuilder::failed(Error::Internal(panic.to_string())));
-        pending.flush();
+        pending.refuse(Failure::Error(Error::Internal(panic.to_string())));
     }
 }
 
-/// Fields drop in order, so the responder, and with it the instance, outlives the request.
-struct RowSink {
+/// A request that another thread works on. Unloading the model waits until this has been dropped.
+/// Fields drop in order, so the responder, and with it Triton's instance, outlives the request.
+pub struct HeldRequest {
     pending: Arc<PendingRequest>,
-    row: usize,
     deliveries: Sender<Delivery>,
+}
+
+impl Deref for HeldRequest {
+    type Target = PendingRequest;
+
+    fn deref(&self) -> &PendingRequest {
+        &self.pending
+    }
+}
+
+struct RowSink {
+    held: HeldRequest,
+    row: usize,
 }
 
 impl Sink for RowSink {
     fn send(&mut self, event: Event) {
-        let (pending, row) = (Arc::clone(&self.pending), self.row);
+        let (pending, row) = (Arc::clone(&self.held.pending), self.row);
         // The responder runs for as long as any sender is left.
-        let _ = self.deliveries.send(Delivery::Event { pending, row, event });
+        let _ = self.held.deliveries.send(Delivery::Event { pending, row, event });
     }
 
     fn is_cancelled(&self) -> bool {
-        self.pending.is_cancelled()
+        self.held.is_cancelled()
     }
 }

@@ -7,7 +7,7 @@ use serde_json::Value;
 use wingbeat_core::Error;
 use wingbeat_system::sync::lock;
 use wingbeat_wire::request::Defaults;
-use wingbeat_wire::{Call, HEALTH_CHECK, ModelLimits, Reply, ending_in};
+use wingbeat_wire::{Call, Failure, HEALTH_CHECK, ModelLimits, Reply, ending_in, schema};
 
 use super::api::{Model, Request};
 use super::draining;
@@ -16,10 +16,15 @@ use super::grammars::Submission;
 use super::pending::PendingRequest;
 use super::reload::mark_for_reload;
 use super::responder::Responder;
+use super::scheduling::{QueuePolicy, Scheduling};
+use super::text_model::TextModel;
 use crate::repository::auto_complete;
 use crate::repository::parameters::BackendConfig;
 
 pub struct Served {
+    /// This is set if the model takes text, and not token ids.
+    text: Option<TextModel>,
+    queue_policy: QueuePolicy,
     shared: Arc<SharedEngine>,
     defaults: Defaults,
     streams: bool,
@@ -49,8 +54,12 @@ impl Served {
             start_token: settings.start_token.or(card.start_token),
             end_tokens: settings.end_token.map_or_else(|| card.end_tokens.clone(), |id| vec![id]),
             tokenizer: shared.tokenizer,
+            priority: 0,
         };
+        let text = settings.text.map(|proxy| TextModel::new(&shared, &settings.engine, &proxy));
         Ok(Self {
+            text: text.transpose()?,
+            queue_policy: QueuePolicy(config["dynamic_batching"].take()),
             shared,
             defaults,
             streams: settings.streams,
@@ -64,15 +73,32 @@ impl Served {
     }
 
     pub fn execute(&self, request: Request, responder: &Responder) -> Result<()> {
-        let engine = &self.shared.engine;
-        let parameters = request.parameters();
+        let parameters = request
+            .parameters()
+            .map(|mut parameters| (self.queue_policy.apply(&request, &mut parameters), parameters));
         let pending = Arc::new(PendingRequest::new(request, self.streams)?);
-        if let Some(kind) = parameters?.get(HEALTH_CHECK) {
-            pending.answer_uncounted(self.check_health(kind).map(|()| Vec::new()));
-            return Ok(());
+        let (scheduling, parameters) = parameters?;
+        match (parameters.get(HEALTH_CHECK), scheduling, &self.text) {
+            (Some(kind), ..) => pending.answer_uncounted(self.check_health(kind).map(|()| vec![])),
+            (None, Err(error), _) => pending.refuse(Failure::Error(error)),
+            (None, Ok(scheduling), Some(text)) => {
+                text.execute(responder.hold(&pending), parameters, scheduling)
+            }
+            (None, Ok(scheduling), None) => self.execute_ids(pending, responder, scheduling),
         }
-        let call = match pending.inputs() {
-            Ok(inputs) => Call::read(&inputs, &self.defaults, engine.bounds()),
+        Ok(())
+    }
+
+    fn execute_ids(
+        &self,
+        pending: Arc<PendingRequest>,
+        responder: &Responder,
+        scheduling: Scheduling,
+    ) {
+        let engine = &self.shared.engine;
+        let defaults = Defaults { priority: scheduling.priority, ..self.defaults.clone() };
+        let call = match pending.inputs(schema::INPUTS) {
+            Ok(inputs) => Call::read(&inputs, &defaults, engine.bounds()),
             Err(error) => Call::refused(error),
         };
         match call {
@@ -88,18 +114,18 @@ impl Served {
             Call::Generate { requests, answer, ticket } => {
                 if let Some(ticket) = ticket.filter(|_| self.streams) {
                     self.tickets().push((ticket, Arc::downgrade(&pending)));
-                    pending.send_heartbeat(&self.identified(Reply::default()));
-                    responder.start_beating(&pending);
+                    pending.respond(self.identified(Reply::default()).outputs(), false);
+                    responder.start_heartbeats(&pending);
                 }
                 pending.expect(requests.len(), answer);
                 if requests.is_empty() {
-                    pending.flush();
-                    return Ok(());
+                    return pending.flush();
                 }
                 let sinks = (0..).map(|row| responder.sink(&pending, row));
                 let submission = Submission {
                     rows: requests.into_iter().zip(sinks).collect(),
                     refusals: responder.sink(&pending, 0),
+                    deadline: scheduling.deadline,
                 };
                 match submission.has_grammar() {
                     true => self.shared.grammars.submit(submission),
@@ -107,7 +133,6 @@ impl Served {
                 }
             }
         }
-        Ok(())
     }
 
     fn check_health(&self, kind: &Value) -> Result<(), Error> {

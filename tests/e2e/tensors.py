@@ -69,6 +69,12 @@ def bare_triton(
             yield server
 
 
+def link_perf_analyzers_libraries(folder: Path) -> None:
+    """It needs two libraries, which Triton's wheel holds under other names."""
+    for name, pattern in [("libb64.so.0d", "libb64-*"), ("libcudart.so.12", "libcudart-*")]:
+        (folder / name).symlink_to(next((TOOLS / "triton/nvidia_pytriton.libs").glob(pattern)))
+
+
 def word_list(rows: Sequence[Words]) -> Any:
     width = max(1, *(sum(map(len, words)) for words in rows))
     lists = np.zeros((len(rows), 2, width), np.int32)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from servers import ROOT, TOOLS, oracle, triton
+from servers import ROOT, oracle, triton
 from tensors import (
     STREAMING,
     UNARY,
@@ -20,6 +20,7 @@ from tensors import (
     generate,
     infer,
     inputs,
+    link_perf_analyzers_libraries,
     new_tokens,
     request,
     stream,
@@ -180,9 +181,7 @@ def test_a_short_file_stops_the_load_and_is_named(tmp_path):
 
 @pytest.mark.parametrize("model", [UNARY, STREAMING])
 def test_perf_analyzer_runs_with_the_documented_input(codegen, tmp_path, model):
-    # It needs two libraries, which Triton's wheel holds under other names.
-    for name, pattern in [("libb64.so.0d", "libb64-*"), ("libcudart.so.12", "libcudart-*")]:
-        (tmp_path / name).symlink_to(next((TOOLS / "triton/nvidia_pytriton.libs").glob(pattern)))
+    link_perf_analyzers_libraries(tmp_path)
     data = ROOT / "docs/perf_analyzer.json"
     command = [Path(sys.executable).with_name("perf_analyzer"), "-i", "grpc", "-u", codegen.grpc]
     command += ["-m", model, "--input-data", data, "-f", tmp_path / "report.csv"]

@@ -84,6 +84,15 @@ def test_the_proxy_finds_its_models_by_name_in_any_order(serving_both, folders, 
     assert texts[0] == texts[1]
 
 
+def test_the_proxy_is_ready_while_any_of_its_models_is(serving_both, folders, right, tiny_model):
+    def statuses(*models):
+        with serve("--triton", serving_both.grpc, *models, ready="/health/live") as proxy:
+            return [call(proxy, path).status for path in ("/health", "/health/ready")]
+
+    absent, code = f"--model=other={tiny_model}", f"--model=code={folders[0]}"
+    assert statuses(absent, code) == [503, 200] and statuses(absent) == [503, 503]
+
+
 def test_a_config_may_have_one_model_here_and_one_behind_triton(
     serving_both, folders, right, tmp_path
 ):
@@ -153,7 +162,7 @@ def under_load(proxy):
 
 def reload(server):
     with client(server) as triton_client:
-        for name in (UNARY, STREAMING):
+        for name in {model.name for model in triton_client.get_model_repository_index().models}:
             triton_client.load_model(name)
 
 

@@ -85,12 +85,14 @@ def test_metrics_count_what_happened(tiny_flags):
             "wingbeat_generated_tokens_total": 100,
             "wingbeat_requests_finished_total length": 2,
             "wingbeat_requests_queued": 0,
-            "wingbeat_time_to_first_token_seconds_bucket +Inf": 2,
-            "wingbeat_inter_token_latency_seconds_count": 98,
+            "wingbeat_time_to_first_token_seconds_bucket +Inf tiny-llama false": 2,
+            "wingbeat_inter_token_latency_seconds_count tiny-llama false": 98,
             "wingbeat_proxy_responses_total /v1/completions 200": 2,
             "wingbeat_proxy_responses_total /v1/completions 400": 1,
             "wingbeat_proxy_choices_total length": 2,
-            "wingbeat_proxy_time_to_first_token_seconds_count": 2,
+            "wingbeat_proxy_time_to_first_token_seconds_count tiny-llama false": 2,
+            "wingbeat_proxy_time_to_first_token_seconds_count tiny-llama true": 0,
+            "wingbeat_proxy_request_duration_seconds_count tiny-llama false": 2,
         }
         assert {name: series[name] for name in expected} == expected
         drafted = series["wingbeat_drafted_tokens_total"]

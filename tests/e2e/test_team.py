@@ -194,6 +194,25 @@ def test_sighup_revokes_a_key_and_a_bad_file_changes_nothing(team):
     assert "key-" not in team.log()
 
 
+def test_a_changed_users_file_is_reread_with_no_signal(tiny_flags, tmp_path):
+    """Kubernetes updates a Secret by pointing a link at a new folder."""
+
+    def publish(version):
+        (tmp_path / str(version)).mkdir()
+        (tmp_path / f"{version}/users.txt").write_text(f"first key-{version}\n")
+        (tmp_path / "next").symlink_to(str(version))
+        (tmp_path / "next").replace(tmp_path / "data")
+
+    publish(1)
+    (tmp_path / "users.txt").symlink_to("data/users.txt")
+    with serve(*tiny_flags, "--users", tmp_path / "users.txt") as server:
+        assert call(server, "/v1/models", None, key(1)).status == 200
+        publish(2)
+        eventually(lambda: call(server, "/v1/models", None, key(2)).status == 200)
+        assert call(server, "/v1/models", None, key(1)).status == 401
+        assert [call(server, f"/health/{kind}").status for kind in ("live", "ready")] == [200, 200]
+
+
 def test_the_log_explains_a_refusal_with_no_key_or_code_and_at_a_bounded_rate(team):
     forwarded = {"X-Forwarded-For": "10.1.2.3"}
     call(team, "/key/key-2/infill", {"input_prefix": "secret_code", "top_p": 2}, forwarded)
@@ -303,7 +322,8 @@ def test_repeated_flags_and_init_give_triton_the_same_models(tiny_model, tmp_pat
     assert [name for name, _ in expected] == names and expected[0][1] != expected[1][1]
     subprocess.run([WINGBEAT, "init", tmp_path, *flags], check=True)
     folders = ["fastertransformer", "fastertransformer_stream", "owner-code-1b"]
-    assert sorted(os.listdir(tmp_path)) == [*folders, "owner-code-1b_stream"]
+    others = ["owner-code-1b_stream", "owner-code-1b_text", "text"]
+    assert sorted(os.listdir(tmp_path)) == folders + others
     with triton(*flags) as server:
         assert texts(server) == expected
     with triton("--repository", tmp_path) as server:
@@ -311,7 +331,7 @@ def test_repeated_flags_and_init_give_triton_the_same_models(tiny_model, tmp_pat
         with serve("--triton", server.grpc, *flags) as proxy:
             assert texts(proxy) == expected
     subprocess.run([WINGBEAT, "init", tmp_path, "--force", *flags[:2]], check=True)
-    assert sorted(os.listdir(tmp_path)) == folders[:2]
+    assert sorted(os.listdir(tmp_path)) == [*folders[:2], "text"]
 
 
 def test_models_whose_gpus_overlap_are_refused(tiny_model, tmp_path):

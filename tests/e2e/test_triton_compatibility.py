@@ -121,7 +121,8 @@ def test_another_model_with_as_many_tokens_is_refused(tiny_model, tmp_path):
 def test_the_editors_context_follows_from_the_engine_wherever_it_runs(server):
     """SmolLM2 has 135 M parameters, and 2^40 over that is 8,175."""
     assert call(server, f"/v1/models/{MODEL}").json()["editor_context"] == 4096
-    assert server.log().count("gets at most 4096 tokens") == 1
+    # Triton's text model logs this too, and Triton puts its lines in quotes.
+    assert server.log().count("gets at most 4096 tokens (--editor-context)\n") == 1
 
 
 def test_the_proxys_flag_outranks_the_backends_editor_context(through_triton):

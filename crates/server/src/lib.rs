@@ -11,11 +11,14 @@ mod playground;
 
 use std::time::Duration;
 
+pub use api::error::ApiError;
 pub use backend::{CallInfo, Description, Events, Generator, LocalEngine, Submitted};
+pub use completion::choice::{End, Part};
 pub use completion::completer::Completer;
 pub use completion::defaults::Defaults;
 pub use completion::job::{Job, Prompt, Settings};
 pub use http::access::{Access, parse_host, parse_key, parse_origin};
+pub use http::embedded::EmbeddedCompletions;
 pub use http::listener::serve;
 pub use http::routes::router;
 pub use http::users::Users;

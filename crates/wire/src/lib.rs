@@ -11,7 +11,7 @@ pub use messages::call::{
     Call, Failure, MAX_INPUT_BYTES, Response, ResponseBuilder, cancellation, ending_in, probe,
 };
 pub use messages::reply::{ModelLimits, Reply};
-pub use messages::{fields, request};
+pub use messages::{fields, request, text};
 pub use tensors::port::DataType;
 pub use tensors::schema;
 pub use tensors::tensor::WireTensor;

@@ -14,6 +14,7 @@ use wingbeat_model::triton_folder::{ModelFolder, STREAMING_MODEL, STREAMING_SUFF
 use wingbeat_model::{model_list, triton_folder};
 use wingbeat_system::os;
 
+use crate::repository::Interface;
 use crate::repository::config_file::render;
 use crate::repository::parameters::{OTHER_MODELS, is_for_fastertransformer};
 
@@ -77,7 +78,7 @@ impl Repository {
         // It gets the same parameters, so that it shares the unary model's engine.
         let mut parameters = self.parameters.clone();
         parameters.extend(self.entry(UNARY_MODEL)?.map(|entry| ("model".into(), entry)));
-        let text = render(STREAMING_MODEL, &Vec::from_iter(parameters));
+        let text = render(STREAMING_MODEL, Interface::Streaming, &Vec::from_iter(parameters));
         Ok(vec![self.path.clone(), write_private(&self.path, &[(STREAMING_MODEL.into(), text)])?])
     }
 }

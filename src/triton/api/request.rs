@@ -1,4 +1,4 @@
-//! A request that the backend owns, and the way back to its client.
+//! A request that the backend owns, and the factory of its responses.
 
 use std::ptr::{null, null_mut};
 
@@ -6,7 +6,8 @@ use anyhow::{Result, ensure};
 use serde_json::{Map, Value};
 use wingbeat_core::Error;
 use wingbeat_system::os;
-use wingbeat_wire::{MAX_INPUT_BYTES, WireTensor, schema};
+use wingbeat_wire::schema::Port;
+use wingbeat_wire::{MAX_INPUT_BYTES, WireTensor};
 
 use super::{Instance, TritonError, c_string, check, owned_string};
 use crate::triton::sys;
@@ -27,6 +28,27 @@ impl Request {
     /// Triton has just handed `raw` to `instance`, and nothing else will release it.
     pub unsafe fn own(raw: *mut sys::TRITONBACKEND_Request, instance: Instance) -> Self {
         Self { raw, instance, arrived_ns: monotonic_ns() }
+    }
+
+    /// 1 is the highest. It is 0 unless the model's config has `priority_levels`.
+    pub fn priority(&self) -> Result<u64> {
+        let mut priority = 0;
+        if let Ok(ask) = TRITON.TRITONSERVER_InferenceRequestPriorityUInt64 {
+            // SAFETY: the request is live. The backend API has no call for the priority, but in
+            // Triton's core the two request types are casts of one `InferenceRequest` pointer.
+            unsafe { check(ask(self.raw.cast(), &mut priority))? };
+        }
+        Ok(priority)
+    }
+
+    /// 0 means no timeout.
+    pub fn timeout_microseconds(&self) -> Result<u64> {
+        let mut timeout = 0;
+        if let Ok(ask) = TRITON.TRITONBACKEND_InferenceRequestTimeoutMicroseconds {
+            // SAFETY: the request is live.
+            unsafe { check(ask(self.raw, &mut timeout))? };
+        }
+        Ok(timeout)
     }
 
     /// Besides those of the protocol, these are the fields of a `/generate` body that are no input.
@@ -59,7 +81,7 @@ impl Request {
 
     /// Copies the inputs. The inner error is the client's mistake, and the outer one is Triton's
     /// failure.
-    pub fn inputs(&self) -> Result<Result<Vec<WireTensor>, Error>> {
+    pub fn inputs(&self, ports: &[&'static Port]) -> Result<Result<Vec<WireTensor>, Error>> {
         let (mut count, mut total) = (0, 0u64);
         // SAFETY: the request is live.
         unsafe { check(TRITON.TRITONBACKEND_RequestInputCount(self.raw, &mut count))? };
@@ -74,7 +96,7 @@ impl Request {
             }
             let bytes = input.bytes()?;
             let Input { name, data_type, shape, .. } = input;
-            tensors.push(WireTensor::received(schema::INPUTS, &name, &data_type, shape, bytes));
+            tensors.push(WireTensor::received(ports, &name, &data_type, shape, bytes));
         }
         Ok(tensors.into_iter().collect())
     }

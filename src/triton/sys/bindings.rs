@@ -8,6 +8,11 @@ pub struct TRITONSERVER_Error {
 }
 #[repr(C)]
 #[derive(Debug)]
+pub struct TRITONSERVER_InferenceRequest {
+    _unused: [u8; 0],
+}
+#[repr(C)]
+#[derive(Debug)]
 pub struct TRITONSERVER_Message {
     _unused: [u8; 0],
 }
@@ -110,6 +115,13 @@ pub const TRITONBACKEND_ARTIFACT_FILESYSTEM: TRITONBACKEND_ArtifactType = 0;
 pub type TRITONBACKEND_ArtifactType = ::std::os::raw::c_uint;
 pub struct Triton {
     __library: ::libloading::Library,
+    pub TRITONSERVER_InferenceRequestPriorityUInt64: Result<
+        unsafe extern "C" fn(
+            request: *mut TRITONSERVER_InferenceRequest,
+            priority: *mut u64,
+        ) -> *mut TRITONSERVER_Error,
+        ::libloading::Error,
+    >,
     pub TRITONSERVER_DataTypeString: Result<
         unsafe extern "C" fn(type_: TRITONSERVER_DataType) -> *const ::std::os::raw::c_char,
         ::libloading::Error,
@@ -346,6 +358,13 @@ pub struct Triton {
         ) -> *mut TRITONSERVER_Error,
         ::libloading::Error,
     >,
+    pub TRITONBACKEND_InferenceRequestTimeoutMicroseconds: Result<
+        unsafe extern "C" fn(
+            request: *mut TRITONBACKEND_Request,
+            timeout: *mut u64,
+        ) -> *mut TRITONSERVER_Error,
+        ::libloading::Error,
+    >,
     pub TRITONBACKEND_RequestParameterCount: Result<
         unsafe extern "C" fn(
             request: *mut TRITONBACKEND_Request,
@@ -494,6 +513,8 @@ impl Triton {
         L: Into<::libloading::Library>,
     {
         let __library = library.into();
+        let TRITONSERVER_InferenceRequestPriorityUInt64 =
+            __library.get(b"TRITONSERVER_InferenceRequestPriorityUInt64\0").map(|sym| *sym);
         let TRITONSERVER_DataTypeString =
             __library.get(b"TRITONSERVER_DataTypeString\0").map(|sym| *sym);
         let TRITONSERVER_StringToDataType =
@@ -559,6 +580,8 @@ impl Triton {
             __library.get(b"TRITONBACKEND_ModelInstanceReportStatistics\0").map(|sym| *sym);
         let TRITONBACKEND_ModelInstanceReportBatchStatistics =
             __library.get(b"TRITONBACKEND_ModelInstanceReportBatchStatistics\0").map(|sym| *sym);
+        let TRITONBACKEND_InferenceRequestTimeoutMicroseconds =
+            __library.get(b"TRITONBACKEND_InferenceRequestTimeoutMicroseconds\0").map(|sym| *sym);
         let TRITONBACKEND_RequestParameterCount =
             __library.get(b"TRITONBACKEND_RequestParameterCount\0").map(|sym| *sym);
         let TRITONBACKEND_RequestParameter =
@@ -593,6 +616,7 @@ impl Triton {
             __library.get(b"TRITONBACKEND_ResponseSend\0").map(|sym| *sym);
         Ok(Triton {
             __library,
+            TRITONSERVER_InferenceRequestPriorityUInt64,
             TRITONSERVER_DataTypeString,
             TRITONSERVER_StringToDataType,
             TRITONSERVER_ErrorNew,
@@ -628,6 +652,7 @@ impl Triton {
             TRITONBACKEND_ModelInstanceSetState,
             TRITONBACKEND_ModelInstanceReportStatistics,
             TRITONBACKEND_ModelInstanceReportBatchStatistics,
+            TRITONBACKEND_InferenceRequestTimeoutMicroseconds,
             TRITONBACKEND_RequestParameterCount,
             TRITONBACKEND_RequestParameter,
             TRITONBACKEND_RequestInputCount,
@@ -645,6 +670,16 @@ impl Triton {
             TRITONBACKEND_OutputBuffer,
             TRITONBACKEND_ResponseSend,
         })
+    }
+    pub unsafe fn TRITONSERVER_InferenceRequestPriorityUInt64(
+        &self,
+        request: *mut TRITONSERVER_InferenceRequest,
+        priority: *mut u64,
+    ) -> *mut TRITONSERVER_Error {
+        (self
+            .TRITONSERVER_InferenceRequestPriorityUInt64
+            .as_ref()
+            .expect("Expected function, got error."))(request, priority)
     }
     pub unsafe fn TRITONSERVER_DataTypeString(
         &self,
@@ -992,6 +1027,16 @@ impl Triton {
             compute_end_ns,
             end_ns,
         )
+    }
+    pub unsafe fn TRITONBACKEND_InferenceRequestTimeoutMicroseconds(
+        &self,
+        request: *mut TRITONBACKEND_Request,
+        timeout: *mut u64,
+    ) -> *mut TRITONSERVER_Error {
+        (self
+            .TRITONBACKEND_InferenceRequestTimeoutMicroseconds
+            .as_ref()
+            .expect("Expected function, got error."))(request, timeout)
     }
     pub unsafe fn TRITONBACKEND_RequestParameterCount(
         &self,

@@ -121,3 +121,32 @@ impl Drop for Reply {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    struct Nowhere;
+
+    impl Sink for Nowhere {
+        fn send(&mut self, _: Event) {}
+
+        fn is_cancelled(&self) -> bool {
+            false
+        }
+    }
+
+    #[test]
+    fn a_deadline_applies_only_until_the_request_first_runs() {
+        let meter = Meter::default();
+        meter.lock().queued = 1;
+        let mut reply = Reply::new(Box::new(Nowhere), meter, false);
+        assert!(!reply.has_timed_out());
+        reply.deadline = Some(Instant::now());
+        assert!(reply.has_timed_out());
+        reply.set_running(true);
+        // A preempted request is queued again, but its client may already have tokens.
+        reply.set_running(false);
+        assert!(!reply.has_timed_out());
+    }
+}

@@ -14,7 +14,7 @@ const TOO_LONG: &str = "context_length_exceeded";
 pub struct ApiError {
     pub status: StatusCode,
     code: &'static str,
-    message: String,
+    pub message: String,
     param: Option<String>,
 }
 

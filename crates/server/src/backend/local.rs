@@ -14,7 +14,7 @@ use super::{CallInfo, Description, Events, Generator, Submitted};
 
 /// A running engine, and what the server must know about its model.
 pub struct LocalEngine {
-    pub engine: Engine,
+    pub engine: Arc<Engine>,
     /// The default of `--editor-context` for this model on this device.
     pub editor_context: usize,
     pub fingerprint: Fingerprint,

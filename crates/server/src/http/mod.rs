@@ -4,6 +4,7 @@ pub mod access;
 pub mod answer;
 pub mod body;
 pub mod caller;
+pub mod embedded;
 pub mod lanes;
 pub mod listener;
 pub mod metrics;

@@ -5,3 +5,4 @@ pub mod completions;
 pub mod fields;
 pub mod reply;
 pub mod request;
+pub mod text;

@@ -18,6 +18,8 @@ pub struct Defaults {
     pub end_tokens: Vec<u32>,
     /// The fingerprint of the model's tokenizer, if it has one.
     pub tokenizer: Option<u64>,
+    /// The level that Triton's `priority` asks for. It applies to all clients but the proxy.
+    pub priority: u32,
 }
 
 /// FasterTransformer has the same default.
@@ -112,6 +114,7 @@ pub fn decode(row: Row, defaults: &Defaults) -> Result<Request, Error> {
         }),
     };
     let end_token = row.scalar(END_ID)?.map(|id| vec![id]);
+    let priority = if proxy.is_some() { priority } else { priority.max(defaults.priority) };
     let ProxyFields { logprobs, prompt_logprobs, .. } = proxy.unwrap_or_default();
     let return_logprobs = row.scalar(IS_RETURN_LOG_PROBS)?.unwrap_or(false);
     Ok(Request {

@@ -10,7 +10,7 @@ pub const MAX_ROWS: usize = 1024;
 
 impl Port {
     pub fn is_optional_input(&self) -> bool {
-        INPUTS[REQUIRED_INPUTS..].contains(&self)
+        INPUTS[REQUIRED_INPUTS..].contains(&self) || text::INPUTS[1..].contains(&self)
     }
 }
 
@@ -76,6 +76,45 @@ ports!(OUTPUTS {
     // This protobuf message answers the proxy.
     WINGBEAT_REPLY = "wingbeat_reply" Bytes [1];
 });
+
+/// The text model's tensors, with the names and types of NVIDIA's TensorRT-LLM backend.
+pub mod text {
+    use super::{Bool, Bytes, F32, I32, Port, U64};
+
+    ports!(INPUTS {
+        TEXT_INPUT = "text_input" Bytes [1];
+        SUFFIX = "suffix" Bytes [1];
+        STREAM = "stream" Bool [1];
+        MAX_TOKENS = "max_tokens" I32 [1];
+        MIN_LENGTH = "min_length" I32 [1];
+        TEMPERATURE = "temperature" F32 [1];
+        TOP_K = "top_k" I32 [1];
+        TOP_P = "top_p" F32 [1];
+        REPETITION_PENALTY = "repetition_penalty" F32 [1];
+        FREQUENCY_PENALTY = "frequency_penalty" F32 [1];
+        PRESENCE_PENALTY = "presence_penalty" F32 [1];
+        SEED = "seed" U64 [1];
+        RANDOM_SEED = "random_seed" U64 [1];
+        STOP = "stop" Bytes [-1];
+        STOP_WORDS = "stop_words" Bytes [-1];
+        BEAM_WIDTH = "beam_width" I32 [1];
+        LENGTH_PENALTY = "length_penalty" F32 [1];
+        GUIDE_TYPE = "guided_decoding_guide_type" Bytes [1];
+        GUIDE = "guided_decoding_guide" Bytes [1];
+        EXCLUDE_INPUT_IN_OUTPUT = "exclude_input_in_output" Bool [1];
+        RETURN_NUM_INPUT_TOKENS = "return_num_input_tokens" Bool [1];
+        RETURN_NUM_OUTPUT_TOKENS = "return_num_output_tokens" Bool [1];
+        // This one is from the vLLM backend.
+        SAMPLING_PARAMETERS = "sampling_parameters" Bytes [1];
+    });
+
+    ports!(OUTPUTS {
+        TEXT_OUTPUT = "text_output" Bytes [-1];
+        FINISH_REASON = "finish_reason" Bytes [-1];
+        NUM_INPUT_TOKENS = "num_input_tokens" I32 [-1];
+        NUM_OUTPUT_TOKENS = "num_output_tokens" I32 [-1];
+    });
+}
 
 /// The fields of an [`Error::Invalid`] that are not themselves the name of an input, and the
 /// inputs that carry them.

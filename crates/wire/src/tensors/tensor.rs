@@ -1,4 +1,6 @@
-//! Tensors as they travel, and typed access to one row of them.
+//! A tensor's name, shape and bytes, and typed access to one row of a request's tensors.
+
+use std::ops::Range;
 
 use wingbeat_core::Error;
 
@@ -38,7 +40,7 @@ macro_rules! integer_elements {
     )*};
 }
 
-integer_elements!(u32 => U32, u64 => U64, i32 => I32);
+integer_elements!(u32 => U32, u64 => U64, i32 => I32, i64 => I64);
 
 impl Element for f32 {
     const TYPE: DataType = DataType::F32;
@@ -161,6 +163,16 @@ impl WireTensor {
         Self::new(port, &[1, values.len()], values)
     }
 
+    /// All of its elements, whatever its shape.
+    pub fn values<T: Element>(&self) -> Result<Vec<T>, Error> {
+        self.read(0..self.rows() * self.width())
+    }
+
+    fn read<T: Element>(&self, indices: Range<usize>) -> Result<Vec<T>, Error> {
+        let values = indices.map(|index| T::read(self.data_type, self.element(index)));
+        values.collect::<Result<_, _>>().map_err(|problem| self.port.invalid(problem))
+    }
+
     pub fn bytes(&self) -> &[u8] {
         &self.bytes
     }
@@ -223,11 +235,7 @@ impl<'a> Row<'a> {
     pub fn list<T: Element>(self, port: &Port) -> Result<Option<Vec<T>>, Error> {
         let Some(tensor) = self.tensor(port) else { return Ok(None) };
         let width = tensor.width();
-        (self.index * width..(self.index + 1) * width)
-            .map(|index| T::read(tensor.data_type, tensor.element(index)))
-            .collect::<Result<_, _>>()
-            .map(Some)
-            .map_err(|problem| port.invalid(problem))
+        tensor.read(self.index * width..(self.index + 1) * width).map(Some)
     }
 
     pub fn scalar<T: Element>(self, port: &Port) -> Result<Option<T>, Error> {

@@ -16,7 +16,7 @@ use crate::*;
 const MODEL: Bounds = Bounds { vocab_size: 100, context_length: 50 };
 
 fn defaults() -> Defaults {
-    Defaults { start_token: Some(98), end_tokens: vec![99], tokenizer: Some(7) }
+    Defaults { start_token: Some(98), end_tokens: vec![99], tokenizer: Some(7), priority: 0 }
 }
 
 /// The tensors as the other side of a connection gets them.
