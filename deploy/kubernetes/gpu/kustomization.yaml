@@ -1,0 +1,19 @@
+# A fleet with one GPU for each replica: kubectl apply --kustomize deploy/kubernetes/gpu
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+
+namespace: wingbeat
+resources:
+  - ../base
+patches:
+  - path: triton.yaml
+
+# Build docker/Dockerfile, push the image to your registry, and name it here.
+images:
+  - { name: wingbeat, newName: registry.example.com/wingbeat, newTag: 0.3.0 }
+
+configMapGenerator:
+  - name: models
+    behavior: merge
+    literals:
+      - WINGBEAT_MODEL=Qwen/Qwen2.5-Coder-1.5B
