@@ -1,13 +1,15 @@
 //! `wingbeat complete`.
 
-use std::io::{self, IsTerminal, Read, Write};
+use std::io::{self, BufRead, BufReader, IsTerminal, Read, Write};
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use clap::{Arg, Args};
+use serde_json::{Value, json};
 use wingbeat_server::{Completer, Job, Prompt, Settings};
 use wingbeat_text::{BlockRule, Cursor};
 
+use super::remote::Remote;
 use super::source;
 use crate::config::{CommandLine, Flags};
 
@@ -15,7 +17,8 @@ use crate::config::{CommandLine, Flags};
 #[command(after_help = "Examples:
   wingbeat complete app.py           at the end of the file
   wingbeat complete app.py:12        at the end of line 12
-  wingbeat complete app.py:12:5      before the fifth character of line 12")]
+  wingbeat complete app.py:12:5      before the fifth character of line 12
+  wingbeat complete app.py:12 --url localhost:5000")]
 pub struct Arguments {
     /// Where the cursor is; lines and columns count from 1, and the file - is standard input
     #[arg(value_name = "FILE[:LINE[:COLUMN]]")]
@@ -29,6 +32,12 @@ pub struct Arguments {
     /// Makes a suggestion with a temperature repeatable
     #[arg(long, env = "WINGBEAT_SEED", value_name = "N")]
     seed: Option<u64>,
+    /// Ask the Wingbeat server at this address, instead of loading a model
+    #[arg(long, env = "WINGBEAT_URL", hide_env_values = true)]
+    url: Option<String>,
+    /// The key that the server at --url needs, if any
+    #[arg(long, env = "WINGBEAT_API_KEY", value_name = "KEY", hide_env_values = true)]
+    api_key: Option<String>,
     #[command(flatten)]
     model: CommandLine<ModelFlags>,
 }
@@ -48,6 +57,55 @@ pub fn run(arguments: Arguments) -> Result<()> {
     let text = text.trim_start_matches('\u{feff}');
     let (before, after) = text.split_at(offset(text, &numbers).context(path.to_owned())?);
     let cursor = Cursor { before: before.into(), after: Some(after.into()), ..Cursor::default() };
+    let printed = match &arguments.url {
+        Some(url) => ask_server(url, &arguments, &cursor),
+        None => generate_here(arguments, cursor),
+    };
+    match printed {
+        // The reader of a pipe may stop early, as `head` does.
+        Err(error)
+            if error.downcast_ref().map(io::Error::kind) == Some(io::ErrorKind::BrokenPipe) =>
+        {
+            Ok(())
+        }
+        // Output to a pipe is exactly the suggestion, ready to insert.
+        Ok(()) if io::stdout().is_terminal() => print("\n"),
+        printed => printed,
+    }
+}
+
+fn ask_server(url: &str, arguments: &Arguments, cursor: &Cursor) -> Result<()> {
+    ensure!(
+        !arguments.model.has_flags(),
+        "the server at --url (or WINGBEAT_URL) has its own model; leave out either that or the model's flags"
+    );
+    let server = Remote::new(url, arguments.api_key.as_deref())?;
+    let body = json!({
+        "prompt": cursor.before,
+        "suffix": cursor.after,
+        "max_tokens": arguments.max_tokens,
+        "temperature": arguments.temperature,
+        "seed": arguments.seed,
+        "stream": true,
+        "extra": {"trim_by_indentation": true, "next_indent": cursor.next_indent()},
+    });
+    let lines = BufReader::new(server.post("/v1/completions", &body)?.into_reader()).lines();
+    for line in lines.map_while(Result::ok).filter(|line| !line.is_empty()) {
+        let event: Value = match line.strip_prefix("data: ") {
+            Some("[DONE]") => return Ok(()),
+            data => {
+                serde_json::from_str(data.unwrap_or_default()).context(server.not_wingbeat())?
+            }
+        };
+        if let Some(message) = event["error"]["message"].as_str() {
+            bail!("{} failed: {message}", server.origin);
+        }
+        print(event["choices"][0]["text"].as_str().unwrap_or_default())?;
+    }
+    bail!("the connection to {} was lost before the suggestion ended", server.origin)
+}
+
+fn generate_here(arguments: Arguments, cursor: Cursor) -> Result<()> {
     let settings = Settings {
         max_tokens: Some(arguments.max_tokens as usize),
         temperature: Some(arguments.temperature),
@@ -60,27 +118,24 @@ pub fn run(arguments: Arguments) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     runtime.block_on(async {
         let completer = source::open(&config.models[0]).map_err(|error| config.explain(error))?;
-        let printed = print(&completer, job).await;
+        let printed = run_job(&completer, job).await;
         completer.settle().await;
         printed
     })
 }
 
-/// Output to a pipe is exactly the suggestion, ready to insert. On a terminal, a newline is added.
-async fn print(completer: &Completer, job: Job) -> Result<()> {
+async fn run_job(completer: &Completer, job: Job) -> Result<()> {
     let plan = completer.planner().await?.plan(vec![job], || ())?;
     let mut run = completer.start(plan).await?;
-    let mut out = io::stdout();
     while let Some(part) = run.next().await? {
-        match out.write_all(part.text.as_bytes()).and_then(|()| out.flush()) {
-            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => return Ok(()),
-            written => written?,
-        }
-    }
-    if out.is_terminal() {
-        writeln!(out)?;
+        print(&part.text)?;
     }
     Ok(())
+}
+
+fn print(text: &str) -> Result<()> {
+    let mut out = io::stdout();
+    Ok(out.write_all(text.as_bytes()).and_then(|()| out.flush())?)
 }
 
 fn read(path: &str) -> Result<String> {

@@ -10,9 +10,12 @@ mod launch;
 mod logging;
 mod models;
 mod pull;
+mod remote;
 mod serve;
 mod source;
+mod status;
 mod stored_key;
+mod table;
 mod variables;
 
 use std::io::Write;
@@ -39,6 +42,8 @@ enum Command {
     Serve(serve::Arguments),
     /// Print one suggestion for a place in a file
     Complete(complete::Arguments),
+    /// Show a running server's models, its memory and your recent requests
+    Status(status::Arguments),
     /// Download a model, or update it to its latest commit
     Pull(pull::Arguments),
     /// List the models on disk, with their sizes
@@ -71,6 +76,7 @@ pub fn run() -> ExitCode {
     let outcome = match program.command {
         Command::Serve(arguments) => serve::run(arguments),
         Command::Complete(arguments) => complete::run(arguments),
+        Command::Status(arguments) => status::run(arguments),
         Command::Pull(arguments) => pull::run(&arguments),
         Command::Models => models::run(),
         Command::Bench(benchmark) => bench::run(benchmark),

@@ -4,6 +4,8 @@ use anyhow::Result;
 use indicatif::HumanBytes;
 use wingbeat_model::{CachedModel, HubSettings, OllamaModel, cached_models};
 
+use super::table::table;
+
 pub fn run() -> Result<()> {
     let settings = HubSettings::from_environment()?;
     let size = |bytes| HumanBytes(bytes).to_string();
@@ -28,10 +30,6 @@ pub fn run() -> Result<()> {
         println!("{} holds no model; `wingbeat pull` fetches one", settings.cache.display());
         return Ok(());
     }
-    let [names, sizes, revisions] =
-        [0, 1, 2].map(|at| rows.iter().map(|row| row[at].len()).fold(0, usize::max));
-    for [name, size, revision, folder] in &rows {
-        println!("{name:names$}  {size:>sizes$}  {revision:revisions$}  {folder}");
-    }
+    print!("{}", table(&rows, &[1]));
     Ok(())
 }

@@ -21,7 +21,12 @@ static SERVER: LazyLock<(Runtime, Router)> = LazyLock::new(|| {
     let completer = Completer::new(
         None,
         text,
-        Arc::new(LocalEngine { engine, editor_context: CONTEXT, fingerprint: Default::default() }),
+        Arc::new(LocalEngine {
+            engine,
+            editor_context: CONTEXT,
+            fingerprint: Default::default(),
+            device: String::new(),
+        }),
         Default::default(),
     );
     let proxy = Proxy::new(vec![completer], Access::default(), Duration::from_secs(60));

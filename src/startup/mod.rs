@@ -65,6 +65,7 @@ pub fn start_engine(options: &EngineOptions, checkpoint: &Checkpoint) -> Result<
     };
     let editor_context = editor_context::default_for(kind, model.active_parameters());
     Ok(LocalEngine {
+        device: runner.describe(),
         engine: Engine::start(runner, bounds, settings).into(),
         editor_context,
         fingerprint,

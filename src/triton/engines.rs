@@ -61,7 +61,8 @@ pub fn engine_for(options: &EngineOptions) -> Result<(Arc<SharedEngine>, Identit
     if let Some(shared) = live.filter(|shared| shared.engine.health().is_ok()).find(is_same_model) {
         return Ok((shared, identity));
     }
-    let LocalEngine { engine, editor_context, fingerprint } = start_engine(options, &checkpoint)?;
+    let LocalEngine { engine, editor_context, fingerprint, .. } =
+        start_engine(options, &checkpoint)?;
     // The weights may have been downloaded only just now.
     let identity = Identity { fingerprint: Some(fingerprint), ..identity };
     let weights = checkpoint.weight_files()?;

@@ -101,6 +101,7 @@ fn open(
         engine: shared.engine.clone(),
         editor_context: shared.editor_context,
         fingerprint: shared.fingerprint,
+        device: "Triton".into(),
     });
     Ok(EmbeddedCompletions::new(Completer::new(engine.name(), text, generator, proxy.defaults)))
 }

@@ -34,6 +34,7 @@ pub struct Proxy {
     intake: http::body::Intake,
     lanes: http::lanes::Lanes,
     metrics: http::metrics::Metrics,
+    recent: http::recent::RecentRequests,
     refusals: http::refusals::RefusalLog,
 }
 
@@ -41,7 +42,7 @@ impl Proxy {
     pub fn new(models: Vec<Completer>, access: Access, client_timeout: Duration) -> Self {
         let (metrics, models) =
             (http::metrics::Metrics::new(&models), completion::models::Models(models));
-        let (intake, lanes, refusals) = Default::default();
+        let (intake, lanes, recent, refusals) = Default::default();
         Self {
             models,
             access,
@@ -50,6 +51,7 @@ impl Proxy {
             intake,
             lanes,
             metrics,
+            recent,
             refusals,
         }
     }

@@ -13,7 +13,7 @@ const TOO_LONG: &str = "context_length_exceeded";
 #[derive(Clone, Debug)]
 pub struct ApiError {
     pub status: StatusCode,
-    code: &'static str,
+    pub code: &'static str,
     pub message: String,
     param: Option<String>,
 }

@@ -18,6 +18,8 @@ pub struct LocalEngine {
     /// The default of `--editor-context` for this model on this device.
     pub editor_context: usize,
     pub fingerprint: Fingerprint,
+    /// The hardware and the number format, for `/status`.
+    pub device: String,
 }
 
 impl Generator for LocalEngine {
@@ -51,6 +53,10 @@ impl Generator for LocalEngine {
 
     fn health(&self) -> BoxFuture<'_, Result<(), Error>> {
         Box::pin(ready(self.engine.health()))
+    }
+
+    fn device(&self) -> &str {
+        &self.device
     }
 
     fn stats(&self) -> Option<Stats> {

@@ -68,6 +68,11 @@ pub trait Generator: Send + Sync {
         Box::pin(ready(()))
     }
 
+    /// Where the model runs, in words.
+    fn device(&self) -> &str {
+        "Triton"
+    }
+
     /// The engine's metrics, unless another server exports them.
     fn stats(&self) -> Option<Stats> {
         None

@@ -19,6 +19,7 @@ use super::body::{Received, parse};
 use super::caller::Caller;
 use super::lanes::Waiting;
 use super::metrics::Latencies;
+use super::recent::Recorder;
 use crate::Proxy;
 use crate::api::dialects::{Dialect, Framing, Reader, Reading};
 use crate::api::error::{ApiError, Result};
@@ -44,6 +45,21 @@ pub async fn answer(
     engine: Option<String>,
 ) -> Result<Response> {
     let caller = Caller::of(&request);
+    // The rest of an engine's path is the client's own text.
+    let route = if engine.is_some() { "/v1/engines" } else { request.uri().path() };
+    let recorder = Arc::new(proxy.recent.begin(&caller, route, request.headers()));
+    let response = respond(proxy, request, read, engine, caller, recorder.clone()).await;
+    response.inspect_err(|error| recorder.fail(error))
+}
+
+async fn respond(
+    proxy: Arc<Proxy>,
+    request: Request,
+    read: Reader,
+    engine: Option<String>,
+    caller: Caller,
+    recorder: Arc<Recorder>,
+) -> Result<Response> {
     let Received { bytes, share } = proxy.intake.receive(request, proxy.client_timeout).await?;
     let (received, size) = (Instant::now(), bytes.len());
     let read = proxy.lanes.parsing(size).run(move || {
@@ -54,6 +70,7 @@ pub async fn answer(
     });
     let (need, Reading { dialect, mut jobs, streamed }, named, share) = read.await?;
     let model = proxy.models.choose(engine.iter().chain(&named).map(String::as_str), need)?;
+    recorder.update(|record| record.model = Some(model.name.clone()));
     let is_editor = is_from_editor(&jobs, &model.text);
     let (group, sender) = (caller.group(), caller.sender());
     let planner = Planner { group, sender, is_editor, ..model.planner().await? };
@@ -90,6 +107,7 @@ pub async fn answer(
         received,
         first_token: None,
         latencies,
+        recorder,
         _held: (waiting, places),
         last_chunk_bytes: 0,
     };
@@ -132,6 +150,7 @@ struct AnswerWriter {
     received: Instant,
     first_token: Option<Duration>,
     latencies: Latencies,
+    recorder: Arc<Recorder>,
     _held: (Option<Waiting>, Option<OwnedSemaphorePermit>),
     /// This predicts the next chunk's size, since SGLang's chunks repeat all that came before.
     last_chunk_bytes: usize,
@@ -140,9 +159,16 @@ struct AnswerWriter {
 /// Usage is recorded even if the client has disconnected.
 impl Drop for AnswerWriter {
     fn drop(&mut self) {
+        let usage = self.run.usage();
         if let Some(user) = &self.caller.user {
-            self.proxy.metrics.user_had(&user.name, self.run.usage());
+            self.proxy.metrics.user_had(&user.name, usage);
         }
+        self.recorder.update(|record| {
+            (record.usage, record.first_token) = (usage, self.first_token);
+            if self.run.is_done() {
+                record.result = Some(if usage.completion > 0 { "done" } else { "precomputed" });
+            }
+        });
         if self.proxy.logs_requests {
             self.log();
         }
@@ -166,7 +192,8 @@ impl AnswerWriter {
     }
 
     async fn next(&mut self) -> Result<Option<Part>> {
-        let part = self.run.next().await.map_err(|error| self.naming.refusal(error))?;
+        let part = self.run.next().await.map_err(|error| self.naming.refusal(error));
+        let part = part.inspect_err(|error| self.recorder.fail(error))?;
         if let Some(end) = part.as_ref().and_then(|part| part.end.as_ref()) {
             self.proxy.metrics.choice_ended(end);
             if self.run.is_done() {

@@ -15,6 +15,7 @@ use super::access;
 use super::answer::answer;
 use super::caller::Caller;
 use super::route_table::{Paths, RouteTable};
+use super::status::status;
 use crate::api::dialects::{
     Reader, anthropic, chat, completions, llama_cpp, ollama, responses, sglang, tabby,
 };
@@ -67,6 +68,7 @@ pub fn router(proxy: Arc<Proxy>) -> Router {
         .route("/health", get(health))
         .route("/health/ready", get(readiness))
         .route("/health/live", get(async || Json(json!({"status": "ok"}))))
+        .route("/status", get(status))
         .route("/metrics", get(metrics));
     let table = EMBEDDINGS.iter().fold(table, |table, path| table.route(path, post(no_embeddings)));
     let RouteTable { router, paths } = playground::add_routes(table);
