@@ -1,10 +1,8 @@
 //! Connections: accepting them, dropping those that stall, and draining them at the end.
 
-use std::io;
 use std::net::SocketAddr;
-use std::pin::{Pin, pin};
+use std::pin::pin;
 use std::sync::Arc;
-use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use axum::Router;
@@ -15,18 +13,18 @@ use hyper::server::conn::http1;
 use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
-use tokio::time::{Sleep, sleep, timeout};
+use tokio::time::{sleep, timeout};
+use tokio_io_timeout::TimeoutWriter;
 
 use super::routes;
 use crate::completion::limits;
 use crate::{Completer, Proxy};
 
 /// After the drain timeout, streams get this long to send their final error.
-const LAST_WORDS: Duration = Duration::from_secs(1);
+const FINAL_ERROR_TIMEOUT: Duration = Duration::from_secs(1);
 /// A failed accept is followed by this pause, since it nearly always means that file descriptors
 /// have run out.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(250);
@@ -61,7 +59,7 @@ pub async fn serve(
             match accepted {
                 Ok(accepted) => {
                     let (router, draining) = (routers[index].clone(), draining.subscribe());
-                    connections.spawn(converse(proxy.clone(), accepted, router, draining));
+                    connections.spawn(serve_connection(proxy.clone(), accepted, router, draining));
                 }
                 Err(error) => {
                     log::warn!("cannot accept a connection: {error}");
@@ -80,7 +78,7 @@ pub async fn serve(
     if timeout(drain_timeout, draining.closed()).await.is_err() {
         log::warn!("ending the requests that outlasted --drain-timeout");
         proxy.models.0.iter().for_each(Completer::abandon);
-        let _ = timeout(LAST_WORDS, draining.closed()).await;
+        let _ = timeout(FINAL_ERROR_TIMEOUT, draining.closed()).await;
     }
     // A response whose client has stopped reading is never polled, so its task must be aborted.
     connections.shutdown().await;
@@ -89,25 +87,26 @@ pub async fn serve(
 
 /// Serves one connection. Errors here are caused by the client, and most only mean that it
 /// disconnected.
-async fn converse(
+async fn serve_connection(
     proxy: Arc<Proxy>,
     (stream, peer): (TcpStream, SocketAddr),
     router: Router,
     mut draining: watch::Receiver<()>,
 ) {
-    let (patience, routes) = (proxy.client_timeout, TowerToHyperService::new(router));
+    let routes = TowerToHyperService::new(router);
     let service = service_fn(move |mut request: Request<Incoming>| {
         request.extensions_mut().insert(peer);
         routes.call(request)
     });
     let _ = stream.set_nodelay(true);
-    let stream = TokioIo::new(Impatient { stream, patience, stalled: None });
+    let mut stream = TimeoutWriter::new(stream);
+    stream.set_timeout(Some(proxy.client_timeout));
     let connection = http1::Builder::new()
         .timer(TokioTimer::new())
-        .header_read_timeout(patience)
+        .header_read_timeout(proxy.client_timeout)
         .max_header_size(limits::HEAD_BYTES)
         .max_buf_size(limits::HEAD_BYTES)
-        .serve_connection(stream, service);
+        .serve_connection(TokioIo::new(Box::pin(stream)), service);
     let mut connection = pin!(connection);
     tokio::select! {
         biased;
@@ -118,46 +117,4 @@ async fn converse(
         _ = draining.changed() => connection.as_mut().graceful_shutdown(),
     }
     let _ = connection.await;
-}
-
-/// A socket whose writes fail once its peer has taken nothing for too long.
-struct Impatient {
-    stream: TcpStream,
-    patience: Duration,
-    stalled: Option<Pin<Box<Sleep>>>,
-}
-
-impl AsyncRead for Impatient {
-    fn poll_read(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context,
-        buffer: &mut ReadBuf,
-    ) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_read(cx, buffer)
-    }
-}
-
-impl AsyncWrite for Impatient {
-    fn poll_write(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context,
-        bytes: &[u8],
-    ) -> Poll<io::Result<usize>> {
-        if let Poll::Ready(written) = Pin::new(&mut self.stream).poll_write(cx, bytes) {
-            self.stalled = None;
-            return Poll::Ready(written);
-        }
-        let patience = self.patience;
-        ready!(self.stalled.get_or_insert_with(|| Box::pin(sleep(patience))).as_mut().poll(cx));
-        log::debug!("dropped a client that had stopped reading");
-        Poll::Ready(Err(io::ErrorKind::TimedOut.into()))
-    }
-
-    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_flush(cx)
-    }
-
-    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_shutdown(cx)
-    }
 }
