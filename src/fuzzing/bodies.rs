@@ -22,7 +22,7 @@ static SERVER: LazyLock<(Runtime, Router)> = LazyLock::new(|| {
         None,
         text,
         Arc::new(LocalEngine {
-            engine,
+            engine: engine.into(),
             editor_context: CONTEXT,
             fingerprint: Default::default(),
             device: String::new(),

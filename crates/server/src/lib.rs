@@ -17,11 +17,10 @@ pub use completion::choice::{End, Part};
 pub use completion::completer::Completer;
 pub use completion::defaults::Defaults;
 pub use completion::job::{Job, Prompt, Settings};
-pub use http::access::{Access, parse_host, parse_key, parse_origin};
+pub use http::access::{Access, Users, parse_host, parse_key, parse_origin};
 pub use http::embedded::EmbeddedCompletions;
 pub use http::listener::serve;
 pub use http::routes::router;
-pub use http::users::Users;
 
 /// What every request shares.
 pub struct Proxy {

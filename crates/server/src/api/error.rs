@@ -34,13 +34,15 @@ impl ApiError {
         self.message.split(QUOTING).next().unwrap_or_default()
     }
 
-    /// The error body for `path`, if its dialect has its own error format.
-    pub fn body_for(&self, path: &str) -> Option<Value> {
-        match path {
-            _ if path.starts_with("/api/") => Some(self.ollama_body()),
-            _ if path.starts_with("/v1/messages") => Some(self.anthropic_body()),
-            _ => None,
-        }
+    /// Replaces this error's body in `response`, if the dialect of `path` has its own error format.
+    pub fn use_dialect_format(&self, path: &str, response: &mut Response) {
+        let body = match path {
+            _ if path.starts_with("/api/") => self.ollama_body(),
+            _ if path.starts_with("/v1/messages") => self.anthropic_body(),
+            _ => return,
+        };
+        response.headers_mut().remove(header::CONTENT_LENGTH);
+        *response.body_mut() = body.to_string().into();
     }
 
     pub fn anthropic_body(&self) -> Value {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use axum::extract::Request;
 use ring::digest::{SHA256, digest};
 
-use super::users::User;
+use super::access::User;
 
 pub const REQUEST_ID: &str = "x-request-id";
 const REQUEST_ID_BYTES: usize = 128;

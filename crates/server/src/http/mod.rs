@@ -13,4 +13,3 @@ pub mod refusals;
 pub mod route_table;
 pub mod routes;
 pub mod status;
-pub mod users;

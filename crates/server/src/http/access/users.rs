@@ -12,7 +12,6 @@ use wingbeat_core::Error;
 use wingbeat_model::read_text;
 use wingbeat_system::sync::lock;
 
-use super::access::parse_key;
 use crate::completion::limits::USER_SEQUENCES;
 
 const NAME_CHARACTERS: usize = 64;
@@ -45,6 +44,14 @@ pub struct User {
     /// The user's quotas of sequences in progress: one for ordinary requests, and one for editor
     /// requests.
     places: [Arc<Semaphore>; 2],
+}
+
+/// Checks an API key. It is trimmed first, since a key from a file often ends in a newline.
+pub fn parse_key(text: &str) -> Result<String, &'static str> {
+    match text.trim() {
+        key if key.bytes().all(|byte| byte.is_ascii_graphic()) => Ok(key.into()),
+        _ => Err("the API key must be printable ASCII with no spaces, to fit in a header"),
+    }
 }
 
 impl Users {
