@@ -15,7 +15,7 @@ use crate::startup::start_engine;
 
 const F32_TOLERANCE: f32 = 2e-3;
 
-fn start(expected: &Expected, flags: &str) -> Engine {
+fn start(expected: &Expected, flags: &str) -> std::sync::Arc<Engine> {
     #[derive(Parser)]
     struct Flags {
         #[command(flatten)]
