@@ -6,7 +6,7 @@ use wingbeat_engine::Engine;
 use wingbeat_model::synthetic;
 use wingbeat_model::synthetic::{Shape, Style};
 use wingbeat_wire::request::Defaults;
-use wingbeat_wire::schema::{INPUTS, Port};
+use wingbeat_wire::schema::{INPUTS, TensorSpec};
 use wingbeat_wire::{Call, DataType, Response, WireTensor};
 
 use super::{generate, start};
@@ -51,14 +51,14 @@ impl Input<'_> {
         bytes
     }
 
-    fn tensor(&mut self, port: &Port, rows: i64) -> Option<WireTensor> {
+    fn tensor(&mut self, spec: &TensorSpec, rows: i64) -> Option<WireTensor> {
         let odd = usize::from(self.byte().wrapping_sub(ODD));
-        let data_type = DataType::ALL.get(odd).copied().unwrap_or(port.data_type);
-        let mut shape: Vec<_> = [rows].iter().chain(port.dims).map(|&n| self.size(n)).collect();
+        let data_type = DataType::ALL.get(odd).copied().unwrap_or(spec.data_type);
+        let mut shape: Vec<_> = [rows].iter().chain(spec.dims).map(|&n| self.size(n)).collect();
         shape.truncate(if odd < 16 { usize::from(self.byte()) } else { usize::MAX });
         let count = shape.iter().fold(1i64, |count, &size| count.saturating_mul(size)).min(256);
         let bytes = (0..count).flat_map(|_| self.element(data_type)).collect();
-        WireTensor::received(INPUTS, port.name, data_type.name(), shape, bytes).ok()
+        WireTensor::received(INPUTS, spec.name, data_type.name(), shape, bytes).ok()
     }
 }
 
@@ -66,11 +66,11 @@ pub fn run(input: &[u8]) {
     let mut input = Input(input);
     let first = input.byte();
     let (streams, rows) = (first % 2 == 1, i64::from(first / 2 % 3 + 1));
-    let required = INPUTS.iter().filter(|port| !port.is_optional_input());
-    let mut tensors: Vec<_> = required.filter_map(|port| input.tensor(port, rows)).collect();
+    let required = INPUTS.iter().filter(|spec| !spec.is_optional_input());
+    let mut tensors: Vec<_> = required.filter_map(|spec| input.tensor(spec, rows)).collect();
     while !input.0.is_empty() {
-        let port = INPUTS[usize::from(input.byte()) % INPUTS.len()];
-        tensors.extend(input.tensor(port, rows));
+        let spec = INPUTS[usize::from(input.byte()) % INPUTS.len()];
+        tensors.extend(input.tensor(spec, rows));
     }
     let defaults =
         Defaults { start_token: Some(1), end_tokens: vec![2], tokenizer: Some(3), priority: 0 };

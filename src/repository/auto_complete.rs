@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 use wingbeat_model::triton_folder::STREAMING_MODEL;
 use wingbeat_wire::schema::text::TEXT_INPUT;
-use wingbeat_wire::schema::{CACHE_SALT, Port, WINGBEAT_FIELDS, WINGBEAT_REPLY};
+use wingbeat_wire::schema::{CACHE_SALT, TensorSpec, WINGBEAT_FIELDS, WINGBEAT_REPLY};
 
 use super::{Interface, config_type, declares, unary_of_text_model};
 
@@ -38,21 +38,21 @@ pub fn complete(config: &mut Value) -> bool {
 /// `--disable-auto-complete-config`.
 pub fn add_proxy_tensors(config: &mut Value) -> bool {
     let (is_from_init, mut changed) = (declares(&config["input"], CACHE_SALT), false);
-    for (list, port) in [("input", WINGBEAT_FIELDS), ("output", WINGBEAT_REPLY)] {
+    for (list, spec) in [("input", WINGBEAT_FIELDS), ("output", WINGBEAT_REPLY)] {
         if is_from_init
-            && !declares(&config[list], port)
+            && !declares(&config[list], spec)
             && let Some(tensors) = config[list].as_array_mut()
         {
-            tensors.push(declare(port));
+            tensors.push(declare(spec));
             changed = true;
         }
     }
     changed
 }
 
-fn declare(port: &Port) -> Value {
-    let mut tensor = json!({"name": port.name, "data_type": config_type(port), "dims": port.dims});
-    if port.is_optional_input() {
+fn declare(spec: &TensorSpec) -> Value {
+    let mut tensor = json!({"name": spec.name, "data_type": config_type(spec), "dims": spec.dims});
+    if spec.is_optional_input() {
         tensor["optional"] = true.into();
     }
     tensor

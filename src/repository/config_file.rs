@@ -5,7 +5,7 @@ use std::fmt::Write;
 use anyhow::Result;
 use wingbeat_model::pbtxt;
 use wingbeat_wire::schema::{
-    CACHE_SALT, Port, RESPONSE_INPUT_LENGTHS, WINGBEAT_FIELDS, WINGBEAT_REPLY,
+    CACHE_SALT, RESPONSE_INPUT_LENGTHS, TensorSpec, WINGBEAT_FIELDS, WINGBEAT_REPLY,
 };
 
 use super::parameters::{OTHER_MODELS, parameter_layer};
@@ -14,7 +14,7 @@ use crate::config::Options;
 use crate::config::engine::EngineOptions;
 
 /// The tensors that earlier releases did not write, oldest first, and the list that each is in.
-const LATER_PORTS: [(&str, &Port); 3] =
+const LATER_TENSORS: [(&str, &TensorSpec); 3] =
     [("input", WINGBEAT_FIELDS), ("output", RESPONSE_INPUT_LENGTHS), ("output", WINGBEAT_REPLY)];
 
 /// The text of `config.pbtxt` for the model called `name`.
@@ -30,37 +30,37 @@ pub fn render(name: &str, interface: Interface, parameters: &[(String, String)])
         writeln!(text, "parameters {{ key: \"{key}\" value {{ string_value: \"{value}\" }} }}")
             .ok();
     }
-    for (list, ports) in [("input", interface.inputs()), ("output", interface.outputs())] {
-        let listed = ports.iter().filter(|&&port| !LATER_PORTS.contains(&(list, port)));
-        let lines: Vec<_> = listed.map(|port| format!("  {}", declaration(port))).collect();
+    for (list, specs) in [("input", interface.inputs()), ("output", interface.outputs())] {
+        let listed = specs.iter().filter(|&&spec| !LATER_TENSORS.contains(&(list, spec)));
+        let lines: Vec<_> = listed.map(|spec| format!("  {}", declaration(spec))).collect();
         write!(text, "\n{list} [\n{}\n]\n", lines.join(",\n")).ok();
     }
     if interface == Interface::Text {
         return text;
     }
     // These come last, so that a new config equals an upgraded one.
-    text + &LATER_PORTS.map(added_line).concat()
+    text + &LATER_TENSORS.map(added_line).concat()
 }
 
 /// Brings the text of a config from an earlier release up to date, and keeps all that it says.
 /// FauxPilot's configs, and those that leave their inputs to the backend, need no change.
 pub fn upgrade(text: &str) -> Result<String> {
-    let has = |list, port: &Port| {
-        pbtxt::tensor_names(text, list).map(|names| names.iter().any(|name| name == port.name))
+    let has = |list, spec: &TensorSpec| {
+        pbtxt::tensor_names(text, list).map(|names| names.iter().any(|name| name == spec.name))
     };
     let mut upgraded = text.to_owned();
-    for (list, port) in LATER_PORTS {
+    for (list, spec) in LATER_TENSORS {
         let lists_any = !pbtxt::tensor_names(text, list)?.is_empty();
-        if has("input", CACHE_SALT)? && lists_any && !has(list, port)? {
-            upgraded += &added_line((list, port));
+        if has("input", CACHE_SALT)? && lists_any && !has(list, spec)? {
+            upgraded += &added_line((list, spec));
         }
     }
     Ok(upgraded)
 }
 
 /// Protobuf's text format adds a field that is written again to the list that it already has.
-fn added_line((list, port): (&str, &Port)) -> String {
-    format!("\n{list} {}\n", declaration(port))
+fn added_line((list, spec): (&str, &TensorSpec)) -> String {
+    format!("\n{list} {}\n", declaration(spec))
 }
 
 /// Whether `present` is what some release of `init` wrote for the same settings as `new`. Their
@@ -92,9 +92,9 @@ fn is_retired_tensor(line: &str, new: &str) -> bool {
     name.is_some_and(|name| !new.contains(&format!("{{ name: {name} ")))
 }
 
-fn declaration(port: &Port) -> String {
-    let (name, data_type, dims) = (port.name, config_type(port), port.dims);
-    let optional = if port.is_optional_input() { " optional: true" } else { "" };
+fn declaration(spec: &TensorSpec) -> String {
+    let (name, data_type, dims) = (spec.name, config_type(spec), spec.dims);
+    let optional = if spec.is_optional_input() { " optional: true" } else { "" };
     format!("{{ name: \"{name}\" data_type: {data_type} dims: {dims:?}{optional} }}")
 }
 

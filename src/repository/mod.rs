@@ -8,7 +8,7 @@ pub mod parameters;
 use serde_json::Value;
 use wingbeat_model::triton_folder::{STREAMING_SUFFIX, UNARY_MODEL};
 use wingbeat_wire::DataType;
-use wingbeat_wire::schema::{self, Port};
+use wingbeat_wire::schema::{self, TensorSpec};
 
 const TEXT_MODEL: &str = "text";
 const TEXT_SUFFIX: &str = "_text";
@@ -36,11 +36,11 @@ impl Interface {
         }
     }
 
-    pub fn inputs(self) -> &'static [&'static Port] {
+    pub fn inputs(self) -> &'static [&'static TensorSpec] {
         if self == Self::Text { schema::text::INPUTS } else { schema::INPUTS }
     }
 
-    pub fn outputs(self) -> &'static [&'static Port] {
+    pub fn outputs(self) -> &'static [&'static TensorSpec] {
         if self == Self::Text { schema::text::OUTPUTS } else { schema::OUTPUTS }
     }
 
@@ -55,13 +55,13 @@ fn unary_of_text_model(name: &str) -> Option<&str> {
 }
 
 /// Whether the list `input` or `output` of a config in JSON has this tensor.
-fn declares(list: &Value, port: &Port) -> bool {
-    list.as_array().into_iter().flatten().any(|tensor| tensor["name"] == port.name)
+fn declares(list: &Value, spec: &TensorSpec) -> bool {
+    list.as_array().into_iter().flatten().any(|tensor| tensor["name"] == spec.name)
 }
 
 /// A tensor's type, as a config spells it.
-fn config_type(port: &Port) -> String {
-    match port.data_type {
+fn config_type(spec: &TensorSpec) -> String {
+    match spec.data_type {
         DataType::Bytes => "TYPE_STRING".into(),
         other => format!("TYPE_{}", other.name()),
     }

@@ -19,7 +19,7 @@ pub const OTHER_MODELS: &str = "other-models";
 /// The settings that the backend reads from a model's config.
 pub struct BackendConfig {
     pub engine: EngineOptions,
-    /// Only a text model has these, which mean what they mean to the proxy.
+    /// Only a text model has these. They have the same meaning as the proxy's flags.
     pub text: Option<ProxyOptions>,
     pub streams: bool,
     pub start_token: Option<u32>,
@@ -67,7 +67,8 @@ impl BackendConfig {
             engine.name = folder.model_parameter().and_then(|(name, _)| name).map(Into::into);
             engine.source = Some(source);
         } else if is_fastertransformers || (engine.source.is_none() && folder.version_has_files()) {
-            // Files that are no checkpoint must fail to load, not give way to the default model.
+            // If the version's folder holds files that are not a checkpoint, the load must fail.
+            // Serving the default model in their place would hide the mistake.
             let path = folder.version_path();
             engine.name = None;
             engine.source = Some(path.to_str().context("the path is not UTF-8")?.into());

@@ -1,4 +1,4 @@
-//! The functions that Triton calls. No panic leaves them.
+//! The functions that Triton calls. Each catches panics, which must not unwind into Triton.
 
 use std::ffi::c_void;
 use std::ptr::{null, null_mut};
@@ -7,9 +7,9 @@ use anyhow::{Result, ensure};
 
 use super::api::{Code, Instance, Model, Request, TritonError, check, start_logging};
 use super::draining;
+use super::loaded_model::LoadedModel;
 use super::panics::contain;
 use super::responder::Responder;
-use super::served::Served;
 use super::sys;
 use super::sys::{TRITON, TRITONSERVER_Error};
 
@@ -85,14 +85,14 @@ unsafe extern "C" fn TRITONBACKEND_GetBackendAttribute(
 unsafe extern "C" fn TRITONBACKEND_ModelInitialize(model: *mut sys::TRITONBACKEND_Model) -> Status {
     // SAFETY: Triton lends the model for this call.
     let model = unsafe { Model::borrow(model) };
-    status_with_flush(|| model.set_state(into_state(Served::load(&model)?)))
+    status_with_flush(|| model.set_state(into_state(LoadedModel::load(&model)?)))
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn TRITONBACKEND_ModelFinalize(model: *mut sys::TRITONBACKEND_Model) -> Status {
     status_with_flush(|| {
         // SAFETY: this is Triton's last call about the model, and its instances are gone.
-        unsafe { drop_state::<Served>(Model::borrow(model).state()?) };
+        unsafe { drop_state::<LoadedModel>(Model::borrow(model).state()?) };
         Ok(())
     })
 }
@@ -125,7 +125,7 @@ unsafe extern "C" fn TRITONBACKEND_ModelInstanceReady(
 ) -> Status {
     status(|| {
         // SAFETY: Triton lends the instance for this call, and its model was initialized above.
-        unsafe { &*Instance::borrow(instance).model()?.state()?.cast::<Served>() }.health()
+        unsafe { &*Instance::borrow(instance).model()?.state()?.cast::<LoadedModel>() }.health()
     })
 }
 
@@ -139,16 +139,16 @@ unsafe extern "C" fn TRITONBACKEND_ModelInstanceExecute(
     status(|| {
         // SAFETY: the instance lives until it is finalized, which waits for its requests. It and
         // its model were initialized above, with states of these types.
-        let (instance, served, responder) = unsafe {
+        let (instance, loaded, responder) = unsafe {
             let instance = Instance::borrow(instance);
-            let served = &*instance.model()?.state()?.cast::<Served>();
-            (instance, served, &*instance.state()?.cast::<Responder>())
+            let loaded = &*instance.model()?.state()?.cast::<LoadedModel>();
+            (instance, loaded, &*instance.state()?.cast::<Responder>())
         };
         // After an error Triton would release every request itself, so none is returned from here.
         for index in 0..count as usize {
             // SAFETY: the array holds `count` requests, which become the backend's.
             let request = unsafe { Request::own(*requests.add(index), instance) };
-            if let Err(error) = contain(|| served.execute(request, responder)).flatten() {
+            if let Err(error) = contain(|| loaded.execute(request, responder)).flatten() {
                 log::error!("cannot start a request: {error:#}");
             }
         }

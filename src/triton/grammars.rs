@@ -94,7 +94,7 @@ impl GrammarThreads {
         let owner = Owner::of(first.unwrap_or_default());
         let (compiler, mut waiting) = (self.compiler.clone(), Some(submission));
         let mut held = GrammarBytes::default();
-        // If the task is lost, dropping the request answers it.
+        // If the pool drops the task, the request's `Drop` sends an error.
         self.pool.submit(owner, Pace::Quick, move |pace| {
             let mut submission = waiting.take()?;
             let compiled = contain(|| submission.compile(&*compiler.grammars()?, pace, &mut held));

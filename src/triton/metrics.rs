@@ -28,7 +28,7 @@ static FAMILIES: LazyLock<Vec<(Value, Family)>> = LazyLock::new(|| {
     ENGINE_METRICS.iter().filter_map(shown).collect()
 });
 
-/// The other metrics are stale if this one stands still.
+/// If this counter stops rising, the other metrics are stale.
 static REFRESHES: LazyLock<Option<Family>> = LazyLock::new(|| {
     let help = "Times that the engine's metrics have been copied to this port";
     family(MetricKind::Counter, "wingbeat_metrics_refreshes_total", help)
@@ -77,8 +77,8 @@ fn keep_publishing(
             break;
         }
     }
-    // Engines with the same label add up in one series, which lasts as long as any of them. A
-    // reload starts the new engine before it stops the old, so the old one's part is taken out.
+    // Engines with the same label share one series. A reload starts the new engine before it stops
+    // the old one, so the old engine must subtract its part of each gauge.
     let mut gauges = series.iter().filter(|series| matches!(series.value, Value::Gauge(_)));
     gauges.try_for_each(|series| series.advance(&published, &Stats::default()))?;
     info.iter().try_for_each(|engines| engines.add(-1.0))

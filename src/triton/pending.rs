@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use anyhow::Result;
 use wingbeat_core::{Error, Event};
 use wingbeat_system::sync::lock;
-use wingbeat_wire::schema::Port;
+use wingbeat_wire::schema::TensorSpec;
 use wingbeat_wire::{Failure, Response, ResponseBuilder, WireTensor, schema};
 
 use super::api::{Code, Request, Responses, TritonError};
@@ -41,9 +41,9 @@ impl PendingRequest {
         })
     }
 
-    pub fn inputs(&self, ports: &[&'static Port]) -> Result<Vec<WireTensor>, Error> {
+    pub fn inputs(&self, specs: &[&'static TensorSpec]) -> Result<Vec<WireTensor>, Error> {
         let inputs =
-            lock(&self.open).as_ref().expect("read before answering").request.inputs(ports);
+            lock(&self.open).as_ref().expect("read before answering").request.inputs(specs);
         inputs.unwrap_or_else(|error| Err(Error::Internal(error.to_string())))
     }
 
@@ -131,7 +131,7 @@ impl PendingRequest {
     fn send(&self, outputs: &[WireTensor], last: bool) -> bool {
         let sent = self.responses.start().and_then(|mut response| {
             let filled = (outputs.iter())
-                .filter(|tensor| self.wanted.iter().any(|name| name == tensor.port.name))
+                .filter(|tensor| self.wanted.iter().any(|name| name == tensor.spec.name))
                 .try_for_each(|tensor| response.add(tensor));
             let error = filled.err().map(|e| TritonError::new(Code::Internal, &e.to_string()));
             let whole = error.is_none();

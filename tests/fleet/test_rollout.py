@@ -8,6 +8,7 @@ import contextlib
 import itertools
 import json
 import shutil
+import signal
 import subprocess
 import threading
 import time
@@ -30,6 +31,7 @@ class Fleet:
         self.grpc, self.http, self.metrics, self.dns = free_ports(4)
         self.addresses = (f"127.0.1.{last}" for last in itertools.count(1))
         self.triton, self.pods, self.balancer_logs = container("StatefulSet", "triton"), {}, []
+        self.balancers = []
         self.publish()
         corefile = folder / "Corefile"
         corefile.write_text(
@@ -65,8 +67,7 @@ class Fleet:
             config = config.replace(old, new)
         path, log = (self.folder / f"haproxy-{front}.{kind}" for kind in ("cfg", "log"))
         path.write_text(config)
-        program = shutil.which("haproxy") or "/usr/sbin/haproxy"
-        self.run(program, "-db", "-f", path, port=front, log=log, env={"POD_NAMESPACE": "wingbeat"})
+        self.balancers.append((path, front, self.start_balancer(path, front, log)))
         self.balancer_logs.append(log)
         flags = ["--triton", f"127.0.0.1:{front}", "--model", self.model]
         ready = container("Deployment", "proxy")["readinessProbe"]["httpGet"]["path"]
@@ -75,6 +76,21 @@ class Fleet:
             path = container("Deployment", "balancer")[probe]["httpGet"]["path"]
             urllib.request.urlopen(f"http://127.0.0.1:{health}{path}").close()
         return proxy
+
+    def start_balancer(self, config, port, log):
+        program = shutil.which("haproxy") or "/usr/sbin/haproxy"
+        env = {"POD_NAMESPACE": "wingbeat"}
+        return self.run(program, "-db", "-f", config, port=port, log=log, env=env)
+
+    def replace_balancer(self, index):
+        """The old and the new one share a port for a moment, as two pods share a Service."""
+        config, port, old = self.balancers[index]
+        log = self.balancer_logs[index] = self.folder / f"haproxy-{port}-new.log"
+        self.start_balancer(config, port, log)
+        eventually(lambda: all(self.gets_calls(replica)[index] for replica in self.pods))
+        # This is the stop signal of HAProxy's image.
+        old.send_signal(signal.SIGUSR1)
+        assert old.wait(60) == 0
 
     def execute(self, index, action):
         """Runs a probe's or a hook's command as if inside that pod."""
@@ -219,6 +235,10 @@ def test_replicas_are_added_restarted_and_removed_with_no_failed_request(tmp_pat
             placed = placement()
             assert [index for index, _ in placed] == of_three
             assert all(is_cached for index, is_cached in placed if index != restarted)
+
+        with under_load(proxies, texts, counts):
+            fleet.replace_balancer(0)
+        assert placement() == [(index, True) for index in of_three]
 
         with under_load(proxies, texts, counts):
             fleet.stop(2, with_hook)

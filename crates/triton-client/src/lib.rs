@@ -25,7 +25,7 @@ use transport::connection::Connection;
 use wingbeat_core::{Error, Event, ValidRequest};
 use wingbeat_model::identity::Fingerprint;
 
-/// The calls that are winding down may hold up the exit for this long.
+/// At exit, the proxy waits this long for its cancellations to be delivered.
 const SETTLE_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub struct TritonClient {

@@ -12,8 +12,8 @@ pub use messages::call::{
 };
 pub use messages::reply::{ModelLimits, Reply};
 pub use messages::{fields, request, text};
-pub use tensors::port::DataType;
 pub use tensors::schema;
+pub use tensors::spec::DataType;
 pub use tensors::tensor::WireTensor;
 
 /// The backend sends each of the proxy's requests an empty [`Reply`] this often, until it ends.

@@ -28,7 +28,8 @@ fn triton_level(level: Level) -> sys::TRITONSERVER_LogLevel {
 }
 
 impl Log for TritonLog {
-    /// Libraries are left out: at their finer levels they write out headers, tokens included.
+    /// Other crates' logs are left out, because their debug lines include HTTP headers with secret
+    /// tokens.
     fn enabled(&self, metadata: &Metadata) -> bool {
         metadata.target().starts_with(env!("CARGO_CRATE_NAME"))
             // SAFETY: the call takes a plain value.
@@ -49,7 +50,7 @@ impl Log for TritonLog {
     }
 }
 
-/// Triton writes the line before it returns, so this waits for as long as its log is not read.
+/// Triton writes the line before it returns, so this blocks while nobody reads Triton's log.
 fn write(level: Level, file: &str, line: u32, text: &str) {
     let (level, file, text) = (triton_level(level), c_string(file), c_string(text));
     // SAFETY: Triton copies both strings. A failure to log has nowhere to be reported.

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use serde_json::{Map, Value};
 use wingbeat_core::Error;
 use wingbeat_system::os;
-use wingbeat_wire::schema::Port;
+use wingbeat_wire::schema::TensorSpec;
 use wingbeat_wire::{MAX_INPUT_BYTES, WireTensor};
 
 use super::{Instance, TritonError, c_string, check, owned_string};
@@ -51,7 +51,7 @@ impl Request {
         Ok(timeout)
     }
 
-    /// Besides those of the protocol, these are the fields of a `/generate` body that are no input.
+    /// The request's parameters. `/generate` also turns each field that is not an input into one.
     pub fn parameters(&self) -> Result<Map<String, Value>> {
         let (mut count, mut parameters) = (0, Map::new());
         if TRITON.TRITONBACKEND_RequestParameterCount.is_err() {
@@ -81,7 +81,7 @@ impl Request {
 
     /// Copies the inputs. The inner error is the client's mistake, and the outer one is Triton's
     /// failure.
-    pub fn inputs(&self, ports: &[&'static Port]) -> Result<Result<Vec<WireTensor>, Error>> {
+    pub fn inputs(&self, specs: &[&'static TensorSpec]) -> Result<Result<Vec<WireTensor>, Error>> {
         let (mut count, mut total) = (0, 0u64);
         // SAFETY: the request is live.
         unsafe { check(TRITON.TRITONBACKEND_RequestInputCount(self.raw, &mut count))? };
@@ -96,7 +96,7 @@ impl Request {
             }
             let bytes = input.bytes()?;
             let Input { name, data_type, shape, .. } = input;
-            tensors.push(WireTensor::received(ports, &name, &data_type, shape, bytes));
+            tensors.push(WireTensor::received(specs, &name, &data_type, shape, bytes));
         }
         Ok(tensors.into_iter().collect())
     }
@@ -251,14 +251,14 @@ impl Drop for Responses {
     }
 }
 
-/// Triton's gRPC front end pairs the responses made with those sent by their order, so one that
-/// cannot be filled is sent as an error, not deleted.
+/// Triton's gRPC front end expects every response that is created to be sent, in order. So a
+/// response that cannot be filled must be sent as an error, and not deleted.
 #[must_use]
 pub struct Response(*mut sys::TRITONBACKEND_Response);
 
 impl Response {
     pub fn add(&mut self, tensor: &WireTensor) -> Result<()> {
-        let (name, data_type) = (c_string(tensor.port.name), c_string(tensor.data_type.name()));
+        let (name, data_type) = (c_string(tensor.spec.name), c_string(tensor.data_type.name()));
         let (bytes, mut output, mut start) = (tensor.bytes(), null_mut(), null_mut());
         let (mut memory, mut device) = (sys::TRITONSERVER_MEMORY_CPU, 0);
         // SAFETY: the response is live and copies the name and shape. The buffer has the size that
@@ -280,9 +280,9 @@ impl Response {
                 &mut memory,
                 &mut device,
             ))?;
-            ensure!(memory != sys::TRITONSERVER_MEMORY_GPU, "{}: {NOT_ON_A_GPU}", tensor.port.name);
+            ensure!(memory != sys::TRITONSERVER_MEMORY_GPU, "{}: {NOT_ON_A_GPU}", tensor.spec.name);
             if size > 0 {
-                ensure!(!start.is_null(), "Triton has no buffer for {}", tensor.port.name);
+                ensure!(!start.is_null(), "Triton has no buffer for {}", tensor.spec.name);
                 start.cast::<u8>().copy_from_nonoverlapping(bytes.as_ptr(), bytes.len());
             }
         }

@@ -1,5 +1,5 @@
-//! The model that the proxy was given: the names under which Triton may have it, and whether the
-//! model that answers is that one.
+//! Describes the model that the proxy was given. It lists the names that Triton may serve it under,
+//! and checks that the model that answers is the right one.
 
 use std::fmt;
 use std::sync::{Arc, Mutex, Once};
@@ -58,7 +58,7 @@ impl ExpectedModel {
         })
     }
 
-    /// Fails unless `served`, which is what Triton's `model` says that it is, is the expected one.
+    /// Fails unless `served`, the identity that Triton's `model` reports, matches the expected one.
     pub async fn check(&self, model: &TritonModel, served: &Identity) -> Result<(), Error> {
         let matching = || lock(&self.identities).iter().find(|own| own.matches(served)).cloned();
         if matching().is_none() {
@@ -86,7 +86,7 @@ impl ExpectedModel {
         lock(&self.identities).last().expect("there is an identity").clone()
     }
 
-    /// Looks for new weights at the source. Callers that wait together share one reading.
+    /// Looks for new weights at the source. Concurrent callers share one read of the files.
     async fn reread(&self) {
         let asked = Instant::now();
         let mut last_read = self.last_read.lock().await;
@@ -97,7 +97,8 @@ impl ExpectedModel {
         let (source, latest) = (self.source.clone(), self.latest());
         let read = spawn_blocking(move || {
             let identity = Checkpoint::locate(&source)?.identity(latest.name.as_deref())?;
-            // Weights that are being replaced may be absent for a moment, which proves nothing.
+            // Weights that are being replaced may be missing for a moment, so that state is not
+            // recorded.
             let is_whole = identity.fingerprint.is_some() || latest.fingerprint.is_none();
             anyhow::Ok(is_whole.then_some(identity))
         });

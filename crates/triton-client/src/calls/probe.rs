@@ -36,7 +36,7 @@ enum Rejection {
     /// Triton has not loaded a model of that name.
     Absent(Error),
     /// It is another model, or it cannot serve.
-    Unfit(Error),
+    Unusable(Error),
 }
 
 #[derive(Clone)]
@@ -120,15 +120,15 @@ impl Prober {
 
     /// Gives the first candidate that is the expected model.
     async fn find_model(&self) -> Result<Probed, Error> {
-        let (mut first_unfit, mut last_absent) = (None, None);
+        let (mut first_unusable, mut last_absent) = (None, None);
         for model in &self.expected.candidates {
             match self.ask(model).await? {
                 Ok(probed) => return Ok(probed),
-                Err(Rejection::Unfit(error)) => first_unfit = first_unfit.or(Some(error)),
+                Err(Rejection::Unusable(error)) => first_unusable = first_unusable.or(Some(error)),
                 Err(Rejection::Absent(error)) => last_absent = Some(error),
             }
         }
-        Err(first_unfit.or(last_absent).expect("there is a candidate"))
+        Err(first_unusable.or(last_absent).expect("there is a candidate"))
     }
 
     /// The outer error, such as a failed connection, would be the same for every candidate.
@@ -140,7 +140,7 @@ impl Prober {
         responses.count().await;
         let is_refused = matches!(&arrival, Some(Ok(it)) if !it.error_message.is_empty());
         let reply = match arrival {
-            // Something took the connection, and then did not speak gRPC.
+            // The server accepted the connection, but does not speak gRPC.
             Some(Err(status)) if status.code() != Code::Unavailable => {
                 let hint = "check that this is its gRPC port, usually 8001";
                 return Err(Error::Unavailable(format!("{}; {hint}", connection.broken(&status))));
@@ -163,7 +163,7 @@ impl Prober {
             let editor_context = limits.editor_context as usize;
             Ok(Probed { model: model.clone(), bounds, editor_context, fingerprint })
         };
-        Ok(verdict.await.map_err(Rejection::Unfit))
+        Ok(verdict.await.map_err(Rejection::Unusable))
     }
 }
 

@@ -88,7 +88,8 @@ impl Relay {
             }
         };
         let wind_down = async {
-            // The first response shows that the backend knows the ticket, and at which replica.
+            // A cancellation must wait for the first response. Only then has the backend registered
+            // the ticket, and the balancer set the cookie that names the replica.
             if still_running && (is_taken || matches!(responses.next().await, Some(Ok(_)))) {
                 let message = ModelInferRequest::new(model, wingbeat_wire::cancellation(ticket));
                 tokio::join!(route.call(connection.channel(), message).count(), responses.count());
@@ -105,8 +106,8 @@ impl Relay {
         outcome
     }
 
-    /// Gives a response's event, unless it is a heartbeat. Also says whether that event ends a
-    /// request that Triton would go on with.
+    /// Gives a response's event, or `None` for a heartbeat. The flag is true if the proxy ends the
+    /// request while Triton is still running it, so that it must be cancelled.
     async fn read(&self, arrival: Arrival) -> (Option<Event>, bool) {
         let reply = match self.connection.reply(arrival) {
             Ok(reply) => reply,

@@ -1,4 +1,4 @@
-//! The connection to Triton, the tasks that use it, and the errors that name it.
+//! The gRPC channel to Triton, the tasks that use it, and the errors for its failures.
 
 use std::fmt::Display;
 use std::sync::{Arc, Mutex};

@@ -9,7 +9,7 @@ tonic::include_proto!("inference");
 impl ModelInferRequest {
     pub fn new(model: &TritonModel, inputs: Vec<WireTensor>) -> Self {
         let header = |tensor: &WireTensor| TensorHeader {
-            name: tensor.port.name.into(),
+            name: tensor.spec.name.into(),
             datatype: tensor.data_type.name().into(),
             shape: tensor.shape.clone(),
         };

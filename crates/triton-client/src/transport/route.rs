@@ -15,13 +15,15 @@ use super::grpc::{ModelInferRequest, ModelStreamInferResponse};
 const MAX_RESPONSE_BYTES: usize = 256 << 20;
 /// A balancer hashes this header to pick a replica.
 const AFFINITY_HEADER: &str = "x-wingbeat-affinity";
-/// Prompts that differ within this many tokens have no cached prefix worth keeping together.
+/// The affinity hashes this many tokens. Prompts that differ within them share too short a prefix
+/// to gain from the same replica.
 const AFFINITY_TOKENS: usize = 64;
 
 /// Sends a request, and later its cancellation, to the same replica.
 pub struct Route {
     affinity: u64,
-    /// A balancer sets these on the first call. Under load the affinity alone may lead elsewhere.
+    /// The balancer's sticky cookies from the first call. Under load, the affinity alone may pick
+    /// another replica.
     cookies: OnceLock<AsciiMetadataValue>,
 }
 

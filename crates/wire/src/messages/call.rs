@@ -3,7 +3,7 @@
 use wingbeat_core::{Bounds, Error, Event, Finish, ValidRequest};
 
 use super::completions::Completions;
-use super::fields::{OwnFields, ProxyFields, check_tokenizer};
+use super::fields::{ProxyFields, WingbeatFields, check_tokenizer};
 use super::reply::Reply;
 use super::request::{self, Defaults};
 use crate::tensors::schema::*;
@@ -29,7 +29,8 @@ pub enum Call {
 
 pub fn probe(tokenizers: &[u64]) -> Vec<WireTensor> {
     let proxy = Some(ProxyFields::new(0));
-    let fields = OwnFields { tokenizers: tokenizers.into(), proxy, ..OwnFields::default() };
+    let fields =
+        WingbeatFields { tokenizers: tokenizers.into(), proxy, ..WingbeatFields::default() };
     let mut inputs = generating_nothing(fields);
     inputs.push(WireTensor::scalar(IS_PROBE, true));
     inputs
@@ -37,13 +38,13 @@ pub fn probe(tokenizers: &[u64]) -> Vec<WireTensor> {
 
 pub fn cancellation(ticket: u64) -> Vec<WireTensor> {
     let proxy = Some(ProxyFields { cancels: true, ..ProxyFields::new(ticket) });
-    generating_nothing(OwnFields { proxy, ..OwnFields::default() })
+    generating_nothing(WingbeatFields { proxy, ..WingbeatFields::default() })
 }
 
 /// Adds to `fields` the three inputs that Triton requires of every request.
-fn generating_nothing(fields: OwnFields) -> Vec<WireTensor> {
+fn generating_nothing(fields: WingbeatFields) -> Vec<WireTensor> {
     let required = [INPUT_IDS, INPUT_LENGTHS, REQUEST_OUTPUT_LEN];
-    let zeros = required.into_iter().map(|port| WireTensor::scalar(port, 0u32));
+    let zeros = required.into_iter().map(|spec| WireTensor::scalar(spec, 0u32));
     zeros.chain([fields.tensor()]).collect()
 }
 
@@ -62,10 +63,10 @@ impl Call {
         if !(1..=MAX_ROWS).contains(&rows.len()) {
             return Err(INPUT_IDS.invalid(format!("must have from 1 to {MAX_ROWS} rows")));
         }
-        let in_any_row = |port| {
-            rows.iter().try_fold(false, |any, row| Ok(any | row.scalar(port)?.unwrap_or(false)))
+        let in_any_row = |spec| {
+            rows.iter().try_fold(false, |any, row| Ok(any | row.scalar(spec)?.unwrap_or(false)))
         };
-        let (is_probe, fields) = (in_any_row(IS_PROBE)?, OwnFields::read(rows[0])?);
+        let (is_probe, fields) = (in_any_row(IS_PROBE)?, WingbeatFields::read(rows[0])?);
         if is_probe || fields.proxy.is_some() {
             let proxy = fields.proxy.unwrap_or_default();
             proxy.check_release()?;

@@ -7,8 +7,8 @@ use crate::tensors::tensor::{Row, WireTensor, pad};
 
 /// The most elements in `output_ids`: enough for 1,024 rows of 65,536 tokens.
 const MAX_OUTPUT_IDS: usize = 1 << 26;
-/// Each response of a stream repeats all that came before, and Triton keeps what a client has not
-/// read. A stream that would hold more ids than this in all advances several tokens at a time.
+/// Each response of a stream repeats all earlier tokens, and Triton buffers what a client has not
+/// read. If a stream's responses would total more ids than this, each one adds several tokens.
 const MAX_STREAMED_IDS: usize = 1 << 23;
 
 /// The rows of one request, as far as they have been generated.

@@ -11,7 +11,7 @@ const RELEASE: &str = env!("CARGO_PKG_VERSION");
 
 /// Field 1 was used by release 0.2.0, so its number must not be used again.
 #[derive(Clone, PartialEq, Message)]
-pub struct OwnFields {
+pub struct WingbeatFields {
     /// The fingerprints of the tokenizers that the client's ids are valid for. Empty means unknown.
     #[prost(fixed64, repeated, tag = "2")]
     pub tokenizers: Vec<u64>,
@@ -53,7 +53,7 @@ pub struct ProxyFields {
     pub prompt_logprobs: Option<u32>,
 }
 
-impl OwnFields {
+impl WingbeatFields {
     pub fn tensor(&self) -> WireTensor {
         WireTensor::scalar(WINGBEAT_FIELDS, self.encode_to_vec())
     }

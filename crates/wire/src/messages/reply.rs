@@ -54,7 +54,8 @@ struct ScoredTokens {
     tokens: Vec<u32>,
     #[prost(float, repeated, tag = "2")]
     logprobs: Vec<f32>,
-    /// That of the position's own token. It is `required` so that -0.0 keeps its sign.
+    /// The log-probability of the token at this position. It is `required` so that -0.0 keeps its
+    /// sign.
     #[prost(float, required, tag = "3")]
     chosen: f32,
 }

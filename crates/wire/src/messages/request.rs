@@ -4,9 +4,9 @@ use wingbeat_core::{
     BeamSearch, Error, Grammar, Priority, Request, Sampling, TopPDecay, Transition,
 };
 
-use super::fields::{OwnFields, ProxyFields, check_tokenizer};
-use crate::tensors::port::DataType;
+use super::fields::{ProxyFields, WingbeatFields, check_tokenizer};
 use crate::tensors::schema::*;
+use crate::tensors::spec::DataType;
 use crate::tensors::tensor::{Row, WireTensor};
 use crate::tensors::words;
 
@@ -76,7 +76,7 @@ pub fn encode(request: &Request, tokenizers: &[u64], ticket: u64) -> Vec<WireTen
         prompt_logprobs: prompt_logprobs.map(|count| count as u32),
         ..ProxyFields::new(ticket)
     };
-    let fields = OwnFields {
+    let fields = WingbeatFields {
         proxy: Some(proxy),
         tokenizers,
         is_editor,
@@ -92,7 +92,7 @@ pub fn encode(request: &Request, tokenizers: &[u64], ticket: u64) -> Vec<WireTen
 }
 
 pub fn decode(row: Row, defaults: &Defaults) -> Result<Request, Error> {
-    let OwnFields {
+    let WingbeatFields {
         proxy,
         tokenizers,
         is_editor,
@@ -102,7 +102,7 @@ pub fn decode(row: Row, defaults: &Defaults) -> Result<Request, Error> {
         prediction,
         grammar,
         vocabulary,
-    } = OwnFields::read(row)?;
+    } = WingbeatFields::read(row)?;
     // A probe checks this too, but it may be out of date, or have reached another replica.
     check_tokenizer(defaults.tokenizer, &tokenizers)?;
     let beam_search = match row.scalar::<u32>(BEAM_WIDTH)? {
@@ -259,7 +259,7 @@ fn decode_seed(row: Row) -> Result<u64, Error> {
 }
 
 fn decode_bias(row: Row) -> Result<Vec<(u32, f32)>, Error> {
-    let width = |port| row.tensor(port).map_or(0, WireTensor::width);
+    let width = |spec| row.tensor(spec).map_or(0, WireTensor::width);
     let (ids, values) = (width(LOGIT_BIAS_IDS), width(LOGIT_BIAS_VALUES));
     if ids != values {
         return Err(LOGIT_BIAS_VALUES.invalid(format!("has {values} values for {ids} ids")));

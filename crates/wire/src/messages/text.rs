@@ -4,14 +4,14 @@
 use serde_json::{Map, Value};
 use wingbeat_core::Error;
 
-use crate::tensors::port::{DataType, Port};
 use crate::tensors::schema::text::*;
+use crate::tensors::spec::{DataType, TensorSpec};
 use crate::tensors::tensor::WireTensor;
 
 const MAX_SAMPLING_PARAMETERS_BYTES: usize = 1 << 20;
 
 /// Triton's names for fields, and OpenAI's or vLLM's.
-const RENAMED: [(&Port, &str); 4] = [
+const RENAMED: [(&TensorSpec, &str); 4] = [
     (TEXT_INPUT, "prompt"),
     (MIN_LENGTH, "min_tokens"),
     (RANDOM_SEED, "seed"),
@@ -57,12 +57,12 @@ impl TextRequest {
     pub fn read(inputs: &[WireTensor], parameters: Map<String, Value>) -> Result<Self, Error> {
         let mut tensors = Map::new();
         for tensor in inputs {
-            tensors.insert(tensor.port.name.into(), to_json(tensor)?);
+            tensors.insert(tensor.spec.name.into(), to_json(tensor)?);
         }
         let sampling = sampling_parameters(tensors.remove(SAMPLING_PARAMETERS.name))?;
         let mut body = Map::new();
         for (name, value) in parameters.into_iter().chain(tensors).chain(sampling) {
-            let renamed = RENAMED.iter().find(|(port, _)| port.name == name);
+            let renamed = RENAMED.iter().find(|(spec, _)| spec.name == name);
             let name = renamed.map_or(name, |(_, openai)| (*openai).into());
             let parsed = value.as_str().filter(|_| SCALARS.contains(&&*name));
             let parsed = parsed.and_then(|text| serde_json::from_str(&text.to_lowercase()).ok());
@@ -78,7 +78,8 @@ impl TextRequest {
         if let Some(excludes) = body.remove(EXCLUDE_INPUT_IN_OUTPUT.name) {
             body.insert("echo".into(), (excludes == false).into());
         }
-        let mut take_flag = |port: &Port| body.remove(port.name).is_some_and(|flag| flag == true);
+        let mut take_flag =
+            |spec: &TensorSpec| body.remove(spec.name).is_some_and(|flag| flag == true);
         let (streams, wants_input_count, wants_output_count) = (
             take_flag(STREAM),
             take_flag(RETURN_NUM_INPUT_TOKENS),
@@ -89,8 +90,8 @@ impl TextRequest {
 
     /// The outputs have no batch dimension, since LlamaIndex's client cannot read one.
     pub fn outputs(&self, delta: TextDelta) -> Vec<WireTensor> {
-        let text = |port, text: &str| WireTensor::new(port, &[1], [text.as_bytes().to_vec()]);
-        let count = |port, count: usize| WireTensor::new(port, &[1], [count as i32]);
+        let text = |spec, text: &str| WireTensor::new(spec, &[1], [text.as_bytes().to_vec()]);
+        let count = |spec, count: usize| WireTensor::new(spec, &[1], [count as i32]);
         let mut outputs = vec![text(TEXT_OUTPUT, delta.text)];
         outputs.extend(delta.finish_reason.map(|reason| text(FINISH_REASON, reason)));
         outputs
@@ -101,13 +102,13 @@ impl TextRequest {
 }
 
 fn to_json(tensor: &WireTensor) -> Result<Value, Error> {
-    let port = tensor.port;
+    let spec = tensor.spec;
     let number = |value: f32| match value.is_finite() {
         true => Ok(value.into()),
-        false => Err(port.invalid(format!("must be a finite number, not {value}"))),
+        false => Err(spec.invalid(format!("must be a finite number, not {value}"))),
     };
     let text = |bytes| {
-        String::from_utf8(bytes).map(Value::from).map_err(|_| port.invalid("must be UTF-8"))
+        String::from_utf8(bytes).map(Value::from).map_err(|_| spec.invalid("must be UTF-8"))
     };
     let mut values: Vec<Value> = match tensor.data_type {
         DataType::Bool => tensor.values::<bool>()?.into_iter().map(Value::from).collect(),
@@ -121,9 +122,9 @@ fn to_json(tensor: &WireTensor) -> Result<Value, Error> {
         DataType::Bytes => tensor.values()?.into_iter().map(text).collect::<Result<_, _>>()?,
     };
     match values.len() {
-        _ if port.dims == [-1] => Ok(values.into()),
+        _ if spec.dims == [-1] => Ok(values.into()),
         1 => Ok(values.remove(0)),
-        count => Err(port.invalid(format!("must have one value, not {count}"))),
+        count => Err(spec.invalid(format!("must have one value, not {count}"))),
     }
 }
 
@@ -143,8 +144,8 @@ fn sampling_parameters(input: Option<Value>) -> Result<Map<String, Value>, Error
     }
 }
 
-/// A response holds one text and nothing else. To ignore these would give an answer that only looks
-/// right.
+/// Refuses options that the text model cannot honour. Ignoring them would silently give the client
+/// something else than it asked for.
 fn refuse_unsupported(body: &Map<String, Value>) -> Result<(), Error> {
     if !body.get("prompt").is_some_and(Value::is_string) {
         return Err(TEXT_INPUT.invalid("must be one string"));

@@ -1,6 +1,6 @@
 //! The tensors' names, types and shapes, and access to their contents.
 
-pub mod port;
 pub mod schema;
+pub mod spec;
 pub mod tensor;
 pub mod words;

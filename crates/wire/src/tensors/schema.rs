@@ -2,29 +2,29 @@
 
 use wingbeat_core::Error;
 
-use super::port::DataType::{Bool, Bytes, F32, I32, U32, U64};
-pub use super::port::Port;
+use super::spec::DataType::{Bool, Bytes, F32, I32, U32, U64};
+pub use super::spec::TensorSpec;
 
 /// The most rows in one request, as in FauxPilot's configs.
 pub const MAX_ROWS: usize = 1024;
 
-impl Port {
+impl TensorSpec {
     pub fn is_optional_input(&self) -> bool {
         INPUTS[REQUIRED_INPUTS..].contains(&self) || text::INPUTS[1..].contains(&self)
     }
 }
 
-macro_rules! ports {
-    ($all:ident { $($port:ident = $name:literal $data_type:ident $dims:expr;)* }) => {
-        $(pub const $port: &Port = &Port { name: $name, data_type: $data_type, dims: &$dims };)*
-        pub const $all: &[&Port] = &[$($port),*];
+macro_rules! specs {
+    ($all:ident { $($spec:ident = $name:literal $data_type:ident $dims:expr;)* }) => {
+        $(pub const $spec: &TensorSpec = &TensorSpec { name: $name, data_type: $data_type, dims: &$dims };)*
+        pub const $all: &[&TensorSpec] = &[$($spec),*];
     };
 }
 
-/// The first this many inputs must be in every request.
+/// This many inputs at the start of [`INPUTS`] are required.
 const REQUIRED_INPUTS: usize = 3;
 
-ports!(INPUTS {
+specs!(INPUTS {
     // FauxPilot's proxy sends these.
     INPUT_IDS = "input_ids" U32 [-1];
     INPUT_LENGTHS = "input_lengths" U32 [1];
@@ -66,7 +66,7 @@ ports!(INPUTS {
     WINGBEAT_FIELDS = "wingbeat_fields" Bytes [1];
 });
 
-ports!(OUTPUTS {
+specs!(OUTPUTS {
     // These are FasterTransformer's. `sequence_length` has the type that it really returns.
     OUTPUT_IDS = "output_ids" U32 [-1, -1];
     SEQUENCE_LENGTH = "sequence_length" I32 [-1];
@@ -79,9 +79,9 @@ ports!(OUTPUTS {
 
 /// The text model's tensors, with the names and types of NVIDIA's TensorRT-LLM backend.
 pub mod text {
-    use super::{Bool, Bytes, F32, I32, Port, U64};
+    use super::{Bool, Bytes, F32, I32, TensorSpec, U64};
 
-    ports!(INPUTS {
+    specs!(INPUTS {
         TEXT_INPUT = "text_input" Bytes [1];
         SUFFIX = "suffix" Bytes [1];
         STREAM = "stream" Bool [1];
@@ -108,7 +108,7 @@ pub mod text {
         SAMPLING_PARAMETERS = "sampling_parameters" Bytes [1];
     });
 
-    ports!(OUTPUTS {
+    specs!(OUTPUTS {
         TEXT_OUTPUT = "text_output" Bytes [-1];
         FINISH_REASON = "finish_reason" Bytes [-1];
         NUM_INPUT_TOKENS = "num_input_tokens" I32 [-1];
@@ -143,6 +143,6 @@ pub fn describe(error: &Error) -> String {
 /// Looks a field's name up, since an [`Error::Invalid`] needs it with a static lifetime.
 pub fn known_field(name: &str) -> &'static str {
     let fields = FIELDS.iter().map(|&(field, _)| field);
-    let mut known = fields.chain(INPUTS.iter().map(|port| port.name));
+    let mut known = fields.chain(INPUTS.iter().map(|spec| spec.name));
     known.find(|&field| field == name).unwrap_or("inputs")
 }

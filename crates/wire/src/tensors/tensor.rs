@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use wingbeat_core::Error;
 
-use super::port::{DataType, Port};
+use super::spec::{DataType, TensorSpec};
 
 /// What a tensor's element can be read as, or written from.
 pub trait Element: Sized {
@@ -90,7 +90,7 @@ fn wrong_type(expected: DataType, found: DataType) -> String {
 /// A tensor whose bytes are known to fill its shape. The first dimension counts rows.
 #[derive(Clone, Debug, PartialEq)]
 pub struct WireTensor {
-    pub port: &'static Port,
+    pub spec: &'static TensorSpec,
     pub data_type: DataType,
     pub shape: Vec<i64>,
     bytes: Vec<u8>,
@@ -99,20 +99,20 @@ pub struct WireTensor {
 }
 
 impl WireTensor {
-    /// Checks a tensor that has arrived, which must be one of `ports`.
+    /// Checks a tensor that has arrived, which must be one of `specs`.
     pub fn received(
-        ports: &[&'static Port],
+        specs: &[&'static TensorSpec],
         name: &str,
         data_type: &str,
         shape: Vec<i64>,
         bytes: Vec<u8>,
     ) -> Result<Self, Error> {
-        let port = *ports.iter().find(|port| port.name == name).ok_or_else(|| {
+        let spec = *specs.iter().find(|spec| spec.name == name).ok_or_else(|| {
             Error::invalid("inputs", format!("Wingbeat does not implement the tensor {name:?}"))
         })?;
         let data_type = (DataType::ALL.into_iter().find(|known| known.name() == data_type))
             .ok_or_else(|| {
-                port.invalid(format!("must be {}, not {data_type}", port.data_type.name()))
+                spec.invalid(format!("must be {}, not {data_type}", spec.data_type.name()))
             })?;
         let count = (shape.iter())
             .try_fold(1usize, |count, &size| count.checked_mul(size.try_into().ok()?))
@@ -123,20 +123,20 @@ impl WireTensor {
             }
             (Some(count), None) if count > MAX_STRINGS => {
                 return Err(
-                    port.invalid(format!("has {count} strings; the limit is {MAX_STRINGS}"))
+                    spec.invalid(format!("has {count} strings; the limit is {MAX_STRINGS}"))
                 );
             }
             (Some(count), None) => find_strings(&bytes, count),
             (None, _) => None,
         };
         let strings = strings.ok_or_else(|| {
-            port.invalid(format!("{} bytes are not rows of the shape {shape:?}", bytes.len()))
+            spec.invalid(format!("{} bytes are not rows of the shape {shape:?}", bytes.len()))
         })?;
-        Ok(Self { port, data_type, shape, bytes, strings })
+        Ok(Self { spec, data_type, shape, bytes, strings })
     }
 
     pub fn new<T: Element>(
-        port: &'static Port,
+        spec: &'static TensorSpec,
         shape: &[usize],
         values: impl IntoIterator<Item = T>,
     ) -> Self {
@@ -149,18 +149,21 @@ impl WireTensor {
             }
         }
         let shape = shape.iter().map(|&size| size as i64).collect();
-        Self { port, data_type: T::TYPE, shape, bytes, strings }
+        Self { spec, data_type: T::TYPE, shape, bytes, strings }
     }
 
     /// Makes one row of one value.
-    pub fn scalar<T: Element>(port: &'static Port, value: T) -> Self {
-        Self::new(port, &[1, 1], [value])
+    pub fn scalar<T: Element>(spec: &'static TensorSpec, value: T) -> Self {
+        Self::new(spec, &[1, 1], [value])
     }
 
     /// Makes one row of any length.
-    pub fn list<T: Element>(port: &'static Port, values: impl IntoIterator<Item = T>) -> Self {
+    pub fn list<T: Element>(
+        spec: &'static TensorSpec,
+        values: impl IntoIterator<Item = T>,
+    ) -> Self {
         let values: Vec<T> = values.into_iter().collect();
-        Self::new(port, &[1, values.len()], values)
+        Self::new(spec, &[1, values.len()], values)
     }
 
     /// All of its elements, whatever its shape.
@@ -170,7 +173,7 @@ impl WireTensor {
 
     fn read<T: Element>(&self, indices: Range<usize>) -> Result<Vec<T>, Error> {
         let values = indices.map(|index| T::read(self.data_type, self.element(index)));
-        values.collect::<Result<_, _>>().map_err(|problem| self.port.invalid(problem))
+        values.collect::<Result<_, _>>().map_err(|problem| self.spec.invalid(problem))
     }
 
     pub fn bytes(&self) -> &[u8] {
@@ -220,50 +223,50 @@ impl<'a> Row<'a> {
     pub fn all(tensors: &'a [WireTensor]) -> Result<impl Iterator<Item = Self>, Error> {
         let rows = tensors.first().map_or(0, WireTensor::rows);
         if let Some(odd) = tensors.iter().find(|tensor| tensor.rows() != rows) {
-            let first = tensors[0].port.name;
+            let first = tensors[0].spec.name;
             return Err(odd
-                .port
+                .spec
                 .invalid(format!("has {} rows, but {first} has {rows}", odd.rows())));
         }
         Ok((0..rows).map(move |index| Self { tensors, index }))
     }
 
-    pub fn tensor(self, port: &Port) -> Option<&'a WireTensor> {
-        self.tensors.iter().find(|tensor| tensor.port.name == port.name)
+    pub fn tensor(self, spec: &TensorSpec) -> Option<&'a WireTensor> {
+        self.tensors.iter().find(|tensor| tensor.spec.name == spec.name)
     }
 
-    pub fn list<T: Element>(self, port: &Port) -> Result<Option<Vec<T>>, Error> {
-        let Some(tensor) = self.tensor(port) else { return Ok(None) };
+    pub fn list<T: Element>(self, spec: &TensorSpec) -> Result<Option<Vec<T>>, Error> {
+        let Some(tensor) = self.tensor(spec) else { return Ok(None) };
         let width = tensor.width();
         tensor.read(self.index * width..(self.index + 1) * width).map(Some)
     }
 
-    pub fn scalar<T: Element>(self, port: &Port) -> Result<Option<T>, Error> {
-        match self.tensor(port).map(WireTensor::width) {
-            None | Some(1) => Ok(self.list(port)?.and_then(|mut values| values.pop())),
-            Some(width) => Err(port.invalid(format!("must have one value in a row, not {width}"))),
+    pub fn scalar<T: Element>(self, spec: &TensorSpec) -> Result<Option<T>, Error> {
+        match self.tensor(spec).map(WireTensor::width) {
+            None | Some(1) => Ok(self.list(spec)?.and_then(|mut values| values.pop())),
+            Some(width) => Err(spec.invalid(format!("must have one value in a row, not {width}"))),
         }
     }
 
-    pub fn required<T: Element>(self, port: &Port) -> Result<T, Error> {
-        self.scalar(port)?.ok_or_else(|| port.invalid("is missing"))
+    pub fn required<T: Element>(self, spec: &TensorSpec) -> Result<T, Error> {
+        self.scalar(spec)?.ok_or_else(|| spec.invalid("is missing"))
     }
 
     /// A list of ids that [`PADDING`] fills to the tensor's width.
-    pub fn padded_ids(self, port: &Port) -> Result<Option<Vec<u32>>, Error> {
-        self.list(port)?.map(|ids| unpad(port, &ids)).transpose()
+    pub fn padded_ids(self, spec: &TensorSpec) -> Result<Option<Vec<u32>>, Error> {
+        self.list(spec)?.map(|ids| unpad(spec, &ids)).transpose()
     }
 }
 
 pub const PADDING: i32 = -1;
 
-fn unpad(port: &Port, ids: &[i32]) -> Result<Vec<u32>, Error> {
+fn unpad(spec: &TensorSpec, ids: &[i32]) -> Result<Vec<u32>, Error> {
     let length = ids.iter().rposition(|&id| id != PADDING).map_or(0, |last| last + 1);
-    ids[..length].iter().map(|&id| natural(port, id)).collect()
+    ids[..length].iter().map(|&id| natural(spec, id)).collect()
 }
 
-pub fn natural(port: &Port, value: i32) -> Result<u32, Error> {
-    value.try_into().map_err(|_| port.invalid(format!("must not be negative, but holds {value}")))
+pub fn natural(spec: &TensorSpec, value: i32) -> Result<u32, Error> {
+    value.try_into().map_err(|_| spec.invalid(format!("must not be negative, but holds {value}")))
 }
 
 /// Yields `values`, and then `filler` up to `width`.

@@ -3,38 +3,38 @@
 
 use wingbeat_core::{Error, MAX_WORD_LIST_TOKENS};
 
-use super::schema::Port;
+use super::schema::TensorSpec;
 use super::tensor::{PADDING, Row, WireTensor, natural, pad};
 
-pub fn encode(port: &'static Port, words: &[Vec<u32>]) -> WireTensor {
+pub fn encode(spec: &'static TensorSpec, words: &[Vec<u32>]) -> WireTensor {
     let (mut ids, mut ends) = (Vec::new(), Vec::new());
-    // No vocabulary reaches past `i32`, so a word that does could never match.
+    // No token id exceeds `i32::MAX`, so a word with a larger id could never match and is dropped.
     for word in words.iter().filter(|word| word.iter().all(|&id| i32::try_from(id).is_ok())) {
         ids.extend(word.iter().map(|&id| id as i32));
         ends.push(ids.len() as i32);
     }
     let width = ids.len().max(ends.len());
-    WireTensor::new(port, &[1, 2, width], pad(ids, 0, width).chain(pad(ends, PADDING, width)))
+    WireTensor::new(spec, &[1, 2, width], pad(ids, 0, width).chain(pad(ends, PADDING, width)))
 }
 
-pub fn decode(port: &Port, row: Row) -> Result<Vec<Vec<u32>>, Error> {
-    let Some(tensor) = row.tensor(port) else { return Ok(Vec::new()) };
+pub fn decode(spec: &TensorSpec, row: Row) -> Result<Vec<Vec<u32>>, Error> {
+    let Some(tensor) = row.tensor(spec) else { return Ok(Vec::new()) };
     let &[_, 2, width] = tensor.shape.as_slice() else {
         return Err(
-            port.invalid(format!("must have the shape [rows, 2, n], not {:?}", tensor.shape))
+            spec.invalid(format!("must have the shape [rows, 2, n], not {:?}", tensor.shape))
         );
     };
     if width as usize > MAX_WORD_LIST_TOKENS {
         let problem = format!("{width} tokens exceed the limit of {MAX_WORD_LIST_TOKENS}");
-        return Err(port.invalid(problem));
+        return Err(spec.invalid(problem));
     }
-    let lines: Vec<i32> = row.list(port)?.unwrap_or_default();
+    let lines: Vec<i32> = row.list(spec)?.unwrap_or_default();
     let (ids, ends) = lines.split_at(width as usize);
     let (mut words, mut start) = (Vec::new(), 0);
     for end in ends.iter().filter_map(|&end| usize::try_from(end).ok()) {
         if end > ids.len() {
             return Err(
-                port.invalid(format!("the offset {end} is past the end of its {width} ids"))
+                spec.invalid(format!("the offset {end} is past the end of its {width} ids"))
             );
         }
         // Clients pad a list with offsets of 0 as well as with negative ones.
@@ -42,9 +42,9 @@ pub fn decode(port: &Port, row: Row) -> Result<Vec<Vec<u32>>, Error> {
             continue;
         }
         if end < start {
-            return Err(port.invalid(format!("offsets must not fall, but {end} follows {start}")));
+            return Err(spec.invalid(format!("offsets must not fall, but {end} follows {start}")));
         }
-        words.push(ids[start..end].iter().map(|&id| natural(port, id)).collect::<Result<_, _>>()?);
+        words.push(ids[start..end].iter().map(|&id| natural(spec, id)).collect::<Result<_, _>>()?);
         start = end;
     }
     Ok(words)

@@ -7,7 +7,7 @@ use wingbeat_core::{
     TopPDecay, Transition, ValidRequest,
 };
 
-use crate::messages::fields::{OwnFields, ProxyFields};
+use crate::messages::fields::{ProxyFields, WingbeatFields};
 use crate::messages::request::Defaults;
 use crate::tensors::schema::*;
 use crate::tensors::tensor::Row;
@@ -20,12 +20,12 @@ fn defaults() -> Defaults {
 }
 
 /// The tensors as the other side of a connection gets them.
-fn sent(ports: &[&'static Port], tensors: Vec<WireTensor>) -> Vec<WireTensor> {
+fn sent(specs: &[&'static TensorSpec], tensors: Vec<WireTensor>) -> Vec<WireTensor> {
     let receive = |tensor: WireTensor| {
-        let (name, data_type) = (tensor.port.name, tensor.data_type.name());
-        assert_eq!(tensor.data_type, tensor.port.data_type, "{name}");
-        assert_eq!(tensor.shape.len(), 1 + tensor.port.dims.len(), "{name}");
-        WireTensor::received(ports, name, data_type, tensor.shape.clone(), tensor.bytes().into())
+        let (name, data_type) = (tensor.spec.name, tensor.data_type.name());
+        assert_eq!(tensor.data_type, tensor.spec.data_type, "{name}");
+        assert_eq!(tensor.shape.len(), 1 + tensor.spec.dims.len(), "{name}");
+        WireTensor::received(specs, name, data_type, tensor.shape.clone(), tensor.bytes().into())
     };
     tensors.into_iter().map(receive).collect::<Result<_, _>>().unwrap()
 }
@@ -144,7 +144,7 @@ fn damaged_inputs_are_read_or_refused_without_a_panic() {
     let mut refused = 0;
     for _ in 0..5000 {
         let mut inputs = request::encode(&any_request(random), &[], 1);
-        inputs.retain(|tensor| !tensor.port.is_optional_input() || random.u8(..3) > 0);
+        inputs.retain(|tensor| !tensor.spec.is_optional_input() || random.u8(..3) > 0);
         let victim = inputs.swap_remove(random.usize(..inputs.len()));
         let (mut shape, mut bytes) = (victim.shape.clone(), victim.bytes().to_vec());
         let mut data_type = victim.data_type;
@@ -156,7 +156,7 @@ fn damaged_inputs_are_read_or_refused_without_a_panic() {
         }
         inputs.extend(WireTensor::received(
             INPUTS,
-            victim.port.name,
+            victim.spec.name,
             data_type.name(),
             shape,
             bytes,
@@ -174,7 +174,7 @@ fn one_row(more: Vec<WireTensor>) -> Result<ValidRequest, String> {
         WireTensor::scalar(INPUT_LENGTHS, 3u32),
         WireTensor::scalar(REQUEST_OUTPUT_LEN, 4u32),
     ];
-    inputs.retain(|tensor| more.iter().all(|other| other.port != tensor.port));
+    inputs.retain(|tensor| more.iter().all(|other| other.spec != tensor.spec));
     inputs.extend(more);
     match Call::read(&inputs, &defaults(), MODEL) {
         Call::Generate { answer: ResponseBuilder::Failed(Failure::Error(error)), .. } => {
@@ -238,16 +238,17 @@ fn a_bad_input_is_named() {
     }
 }
 
-fn own_fields(fields: OwnFields, more: &[u8]) -> Vec<WireTensor> {
+fn wingbeat_fields(fields: WingbeatFields, more: &[u8]) -> Vec<WireTensor> {
     vec![WireTensor::scalar(WINGBEAT_FIELDS, [&fields.encode_to_vec(), more].concat())]
 }
 
 #[test]
 fn an_unknown_field_is_skipped_and_a_broken_message_is_refused() {
     let field_15 = [15 << 3, 1];
-    let request = one_row(own_fields(OwnFields { priority: 3, ..<_>::default() }, &field_15));
+    let request =
+        one_row(wingbeat_fields(WingbeatFields { priority: 3, ..<_>::default() }, &field_15));
     assert_eq!(request.unwrap().priority.level, 3);
-    let cut = one_row(own_fields(OwnFields::default(), &field_15[..1]));
+    let cut = one_row(wingbeat_fields(WingbeatFields::default(), &field_15[..1]));
     assert!(cut.unwrap_err().starts_with("wingbeat_fields: "));
 }
 
@@ -255,7 +256,7 @@ fn an_unknown_field_is_skipped_and_a_broken_message_is_refused() {
 fn a_proxy_from_another_release_is_told_which_side_to_upgrade() {
     let from = |release: &str| {
         let proxy = Some(ProxyFields { release: release.into(), ..<_>::default() });
-        one_row(own_fields(OwnFields { proxy, ..<_>::default() }, &[]))
+        one_row(wingbeat_fields(WingbeatFields { proxy, ..<_>::default() }, &[]))
     };
     assert!(from(env!("CARGO_PKG_VERSION")).is_ok());
     assert!(from("0.2.10").unwrap_err().ends_with("upgrade the proxy"));
@@ -267,14 +268,15 @@ fn a_proxy_from_another_release_is_told_which_side_to_upgrade() {
 
 #[test]
 fn the_ids_of_another_tokenizer_are_refused() {
-    let sent = |tokenizers| one_row(own_fields(OwnFields { tokenizers, ..<_>::default() }, &[]));
+    let sent =
+        |tokenizers| one_row(wingbeat_fields(WingbeatFields { tokenizers, ..<_>::default() }, &[]));
     assert!(sent(vec![6, 8]).unwrap_err().contains("another tokenizer"));
     assert!(sent(vec![6, 7]).is_ok());
 }
 
 #[test]
 fn the_rows_of_one_request_form_a_group() {
-    let ones = |port| WireTensor::new(port, &[2, 1], [1u32, 1]);
+    let ones = |spec| WireTensor::new(spec, &[2, 1], [1u32, 1]);
     let inputs = [INPUT_IDS, INPUT_LENGTHS, REQUEST_OUTPUT_LEN].map(ones);
     let groups = || match Call::read(&inputs, &defaults(), MODEL) {
         Call::Generate { requests, .. } => [0, 1].map(|row| requests[row].priority.group),

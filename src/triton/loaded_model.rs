@@ -21,7 +21,7 @@ use super::text_model::TextModel;
 use crate::repository::auto_complete;
 use crate::repository::parameters::BackendConfig;
 
-pub struct Served {
+pub struct LoadedModel {
     /// This is set if the model takes text, and not token ids.
     text: Option<TextModel>,
     queue_policy: QueuePolicy,
@@ -34,7 +34,7 @@ pub struct Served {
     tickets: Mutex<Vec<(u64, Weak<PendingRequest>)>>,
 }
 
-impl Served {
+impl LoadedModel {
     pub fn load(model: &Model) -> Result<Self> {
         let mut config = model.config()?;
         let is_completed = model.may_complete_config()? && auto_complete::complete(&mut config);

@@ -4,14 +4,14 @@ use wingbeat_core::Error;
 
 /// An input or output, as a model's config declares it.
 #[derive(Debug, PartialEq)]
-pub struct Port {
+pub struct TensorSpec {
     pub name: &'static str,
     pub data_type: DataType,
     /// The shape of one row; -1 is any size.
     pub dims: &'static [i64],
 }
 
-impl Port {
+impl TensorSpec {
     pub fn invalid(&self, problem: impl Into<String>) -> Error {
         Error::invalid(self.name, problem)
     }
@@ -25,7 +25,7 @@ pub enum DataType {
     I32,
     I64,
     F32,
-    /// Strings, each behind its length.
+    /// Strings, each prefixed with its length.
     Bytes,
 }
 
