@@ -159,6 +159,7 @@ mod tests {
             ("quantize", "int4"),
             ("threads", "3"),
             ("kv-cache-size", "1536MiB"),
+            ("idle-timeout", "90"),
             ("memory-share", "40"),
             ("max-batch-tokens", "61"),
             ("max-requests", "7"),
