@@ -7,8 +7,8 @@ A server's command runs in bash and stays in the foreground. It must serve $MODE
 127.0.0.1:$PORT with $THREADS threads, and answer /health with 200 once it is ready.
 Servers whose names do not begin with "wingbeat" are the peers.
 
-The workload `editing` needs /infill, so vLLM and OpenVINO sit it out. Wingbeat goes first, with the
-context of its default model, and each peer gets Wingbeat's median prompt length in $EDITOR_PROMPT.
+The workload `editing` needs /infill, so vLLM and OpenVINO sit it out. It types the commits of a
+repository. Every server gets the same limit on a prompt's tokens, a peer in $EDITOR_PROMPT.
 A model that cannot fill in the middle has some special tokens renamed, to stand in for one.
 """
 
@@ -50,10 +50,9 @@ SERVERS = {
 STOP_SECONDS = 30
 # Servers' tokenizers may differ by a token here and there.
 PROMPT_TOLERANCE = 1.01
-# Each server cuts an editor's prompts in its own way.
-MEDIAN_PROMPT_TOLERANCE = 1.03
 WINDOWS = ["lines", "characters", "whole"]
-EDITOR_CONTEXT = 2048
+# The default model has this on a CPU.
+EDITOR_CONTEXT = "2048"
 
 
 def read_options() -> argparse.Namespace:
@@ -74,6 +73,9 @@ def read_options() -> argparse.Namespace:
         ("--threads", physical_cores(), "for each server"),
         ("--rounds", 3, "the table gives their median and range"),
         ("--workloads", "editing,burst,single,prefill,typing", "as for `wingbeat bench serving`"),
+        ("--repo", Path(__file__).resolve().parents[2], "whose commits `editing` types"),
+        ("--revision", "e946cbe", "the last of those commits"),
+        ("--commits", 6, "how many it types"),
         ("--out", Path("target/comparison"), "the folder for the results and the servers' logs"),
     ]:
         parser.add_argument(
@@ -172,15 +174,11 @@ def plain_round(names: list[str], seed: int, options: argparse.Namespace, worklo
 
 def editing_round(names: list[str], seed: int, options: argparse.Namespace, window: str) -> Json:
     stand_in = [f"{os.environ['SCRIPTS']}/peers/stand-in", options.model]
-    model, workload = subprocess.check_output(stand_in, text=True).strip(), f"editing-{window}"
-    flags, length, runs = ["--workloads", "editing", "--windows", window], EDITOR_CONTEXT, Json()
-    for name in sorted(names, key=figures.is_ours, reverse=True):
-        limits = {"WINGBEAT_EDITOR_CONTEXT": str(EDITOR_CONTEXT), "EDITOR_PROMPT": str(length)}
-        runs[name] = measure(name, seed, options, flags, MODEL=model, **limits)
-        if figures.is_ours(name):
-            length = runs[name][workload]["median_prompt_tokens"]
-    require_equal(runs, workload, "median_prompt_tokens", MEDIAN_PROMPT_TOLERANCE)
-    return runs
+    model = subprocess.check_output(stand_in, text=True).strip()
+    flags = ["--workloads=editing", f"--windows={window}", f"--repo={options.repo}"]
+    flags += [f"--revision={options.revision}", f"--commits={options.commits}"]
+    limits = {"WINGBEAT_EDITOR_CONTEXT": EDITOR_CONTEXT, "EDITOR_PROMPT": EDITOR_CONTEXT}
+    return {name: measure(name, seed, options, flags, MODEL=model, **limits) for name in names}
 
 
 def compare(options: argparse.Namespace, path: Path) -> None:

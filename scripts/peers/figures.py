@@ -18,7 +18,7 @@ MEASURES = {
     "noise": [PER_TOKEN],
 }
 MEANINGS = {
-    "editing-lines": "21 lines typed mid-file, as llama.vim asks",
+    "editing-lines": "real commits typed, as llama.vim asks",
     "editing-characters": "the same, as minuet asks",
     "editing-whole": "the same, with the whole file",
     "burst": "six long requests at once",

@@ -6,6 +6,7 @@ import subprocess
 from xml.etree import ElementTree
 
 import pytest
+from editing import module
 from servers import ROOT, WINGBEAT, free_ports, oracle, serve
 
 # Requests, and the tokens that they make.
@@ -57,11 +58,24 @@ def test_every_workload_has_its_size_and_its_figures(url, tiny_model, tmp_path):
     assert all(0 < row["ttft_ms"]["median"] <= row["latency_ms"]["median"] for row in results)
 
 
-def test_the_editors_workloads_go_to_infill_and_hit_the_cache(tmp_path):
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    """Its last commit adds a few lines in the middle of a long file."""
+    folder, lines = tmp_path_factory.mktemp("repository"), module(0)
+    git = ["git", "-C", folder, "-c", "user.name=test", "-c", "user.email=test@example.com"]
+    subprocess.run([*git, "init", "--quiet"], check=True)
+    for text in (lines[:600] + lines[606:], lines):
+        (folder / "long file.py").write_text("".join(text), newline="\r\n")
+        subprocess.run([*git, "add", "."], check=True)
+        subprocess.run([*git, "commit", "--quiet", "--no-gpg-sign", "--message=edit"], check=True)
+    return folder
+
+
+def test_the_editors_workloads_go_to_infill_and_hit_the_cache(repository, tmp_path):
     model, path = oracle("tiny-editor"), tmp_path / "results.json"
     with serve("--model", model, "--device=cpu", "--editor-context=2048") as server:
         flags = ("--tokenizer", model, "--workloads=editing,crowding", "--seed=1", "--json", path)
-        done = bench(server.url, *flags)
+        done = bench(server.url, *flags, "--repo", repository, "--pause=1")
     assert done.returncode == 0, done.stderr
     rows = json.loads(path.read_text())["results"]
     assert [row["workload"] for row in rows] == [
@@ -69,21 +83,28 @@ def test_the_editors_workloads_go_to_infill_and_hit_the_cache(tmp_path):
         *(f"beside-{load}" for load in ("nothing", "prompt", "editor", "bodies")),
         *(f"beside-{load}" for load in ("regex", "grammar", "compiling")),
     ]
-    for row in rows:
-        assert row["median_prompt_tokens"] >= 1200 and row["p80_computed_tokens"] <= 32, row
+    assert all(row["median_prompt_tokens"] >= 1200 for row in rows)
+    for computed in (row["computed_by_action"] for row in rows[:3]):
+        assert computed["open_file"]["tokens"] >= 1200 and computed["type"]["median"] <= 4
+    assert all(row["p80_computed_tokens"] <= 32 for row in rows[3:])
     assert len({row["output_hash"] for row in rows[3:]}) == 1
 
 
-def test_a_comparison_gives_a_peer_wingbeats_prompt_length_for_editing(tmp_path):
+def test_a_comparison_gives_a_peer_wingbeats_limit_on_an_editors_prompt(repository, tmp_path):
     peer = 'peer=echo "told $EDITOR_PROMPT"; "$WINGBEAT" serve --model "$MODEL" --port "$PORT"'
     done = run(
         *(ROOT / "scripts/compare-peers", "--model", oracle("tiny-editor"), "--out", tmp_path),
-        *("--rounds=1", "--workloads=editing", peer, "wingbeat"),
+        *(
+            "--rounds=1",
+            "--workloads=editing",
+            f"--repo={repository}",
+            "--revision=HEAD",
+            peer,
+            "wingbeat",
+        ),
     )
     assert done.returncode == 0, done.stderr
-    [runs] = json.loads((tmp_path / "results.json").read_text())["rounds"]
-    length = runs["wingbeat"]["editing-whole"]["median_prompt_tokens"]
-    assert f"told {length}\n" in (tmp_path / "peer.log").read_text()
+    assert "told 2048\n" in (tmp_path / "peer.log").read_text()
     assert (tmp_path / "table.md").read_text().count("editing-") >= 3
 
 

@@ -11,6 +11,8 @@ use clap::{Arg, Subcommand};
 pub enum Benchmark {
     /// Time code-completion workloads against any OpenAI-style server
     Serving(wingbeat_bench::serving::Arguments),
+    /// Print the edits that the editing workload makes of a repository's commits, as JSON lines
+    Edits(wingbeat_bench::replay::Arguments),
     /// Score a running server's suggestions on your own code
     Quality(wingbeat_bench::quality::Arguments),
     /// Time a GPU on models with random weights, beside its limits and cuBLAS
@@ -33,6 +35,7 @@ fn hide_engine_flag(flag: Arg) -> Arg {
 pub fn run(benchmark: Benchmark) -> Result<()> {
     match benchmark {
         Benchmark::Serving(arguments) => wingbeat_bench::serving::run(&arguments),
+        Benchmark::Edits(arguments) => wingbeat_bench::replay::run(&arguments),
         Benchmark::Quality(arguments) => wingbeat_bench::quality::run(&arguments),
         Benchmark::Gpu(arguments) => gpu::run(&arguments),
         Benchmark::Kernels(arguments) => kernels::run(&arguments),

@@ -1,4 +1,4 @@
-//! `wingbeat bench quality`: how often a running server's suggestion is the rest of the line.
+//! `wingbeat bench quality`: how often a running server's suggestion is the text that is missing.
 
 mod samples;
 
@@ -17,11 +17,18 @@ use crate::server::{Address, Server, explain};
 /// The server's answers do not depend on its load, so this changes only the time taken.
 const AT_ONCE: usize = 12;
 const MAX_TOKENS: usize = 48;
+const KINDS: [(CursorKind, &str); 4] = [
+    (CursorKind::Anywhere, "at random"),
+    (CursorKind::AfterIndent, "after an indent"),
+    (CursorKind::InsideLine, "inside a line"),
+    (CursorKind::NothingMissing, "of nothing"),
+];
 
 #[derive(Args)]
 #[command(
-    after_help = "Each sample cuts a file, removes the rest of that line, and asks for it back as an \
-editor would. The first row has the server's own settings, and each other row changes one of them."
+    after_help = "Each sample takes text out of a line, and asks for it back as an editor would: \
+the rest of the line from a random character or from the indent, a few words inside the line, or \
+nothing. The first row has the server's own settings, and each other row changes one of them."
 )]
 pub struct Arguments {
     /// Source files, or folders of them
@@ -29,7 +36,7 @@ pub struct Arguments {
     paths: Vec<PathBuf>,
     #[command(flatten)]
     address: Address,
-    /// How many cuts to make at random characters, and again after indents
+    /// How many cuts to make of each of the four kinds
     #[arg(long, value_name = "N", default_value = "150")]
     #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(1..=100_000))]
     samples: usize,
@@ -44,8 +51,8 @@ pub struct Arguments {
 
 pub fn run(arguments: &Arguments) -> Result<()> {
     let texts = samples::read_files(&arguments.paths)?;
-    let sets = [CursorKind::Anywhere, CursorKind::AfterIndent]
-        .map(|place| samples::draw(&texts, place, arguments.samples, arguments.seed));
+    let sets =
+        KINDS.map(|(place, _)| samples::draw(&texts, place, arguments.samples, arguments.seed));
     let server = Server::at(&arguments.address);
     let model = server.first_model()?;
     let context =
@@ -67,20 +74,17 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     let name = model["id"].as_str().unwrap_or_default();
     println!("{name}, with prompts of up to {context} tokens.");
     println!("Won and lost count the cuts at which a row differs from the first.\n");
-    let titles = [(sets[0].len(), "at random"), (sets[1].len(), "after an indent")]
-        .map(|(count, place)| format!("{:>32}", format!("{count} cuts {place}")));
-    println!(
-        "{:24}{}\n{:24}{}",
-        "",
-        titles.concat(),
-        "",
-        "   exact   share     won    lost".repeat(2)
-    );
+    let title =
+        |(set, (_, place)): (&Vec<_>, _)| format!("{:>26}", format!("{} cuts {place}", set.len()));
+    println!("{:24}{}", "", sets.iter().zip(KINDS).map(title).collect::<String>());
+    println!("{:24}{}", "", "   exact  share  won  lost".repeat(sets.len()));
     let mut first = None;
     for (name, settings) in rows {
-        let scores = [score(&server, &sets[0], &settings)?, score(&server, &sets[1], &settings)?];
+        let scores = sets.iter().map(|set| score(&server, set, &settings));
+        let scores = scores.collect::<Result<Vec<_>>>()?;
         let first = first.get_or_insert_with(|| scores.clone());
-        println!("{name:24}{}{}", cells(&scores[0], &first[0]), cells(&scores[1], &first[1]));
+        let row: String = scores.iter().zip(first).map(|(now, first)| cells(now, first)).collect();
+        println!("{name:24}{row}");
     }
     Ok(())
 }
@@ -117,5 +121,5 @@ fn cells(scores: &[bool], first: &[bool]) -> String {
     let (won, lost) = (count((true, false)), count((false, true)));
     let exact = won + count((true, true));
     let percent = 100.0 * exact as f64 / scores.len().max(1) as f64;
-    format!("{exact:8}{percent:7.1}%{won:8}{lost:8}")
+    format!("{exact:8}{percent:6.1}%{won:5}{lost:6}")
 }

@@ -10,17 +10,22 @@ use wingbeat_text::{boundary, last_bytes, with_lf};
 const SOURCE_BYTES: u64 = 256 << 10;
 /// The server is sent at most this much on each side of a cut, which is more than a prompt holds.
 const SIDE_BYTES: usize = 1 << 20;
+const MOST_MISSING_WORDS: usize = 3;
 
 #[derive(Clone, Copy)]
 pub enum CursorKind {
     Anywhere,
     /// Where an editor leaves the cursor on a new line.
     AfterIndent,
+    /// Before a word, with one to three words missing and the rest of the line in place.
+    InsideLine,
+    /// After a word or at a line's end, with nothing missing. The right suggestion is none.
+    NothingMissing,
 }
 
 pub struct Sample<'a> {
     pub before: &'a str,
-    /// The rest of the line, which is not blank.
+    /// The text that was taken out, which is within one line.
     pub wanted: &'a str,
     pub after: &'a str,
 }
@@ -69,19 +74,47 @@ pub fn draw(texts: &[String], place: CursorKind, count: usize, seed: u64) -> Vec
         lines.flat_map(move |(start, line)| {
             let indent = line.len() - line.trim_start().len();
             let is_cut = move |&at: &usize| match place {
-                CursorKind::Anywhere => line.is_char_boundary(at),
+                CursorKind::Anywhere => at < line.len() && line.is_char_boundary(at),
                 CursorKind::AfterIndent => at == indent && indent > 0,
+                CursorKind::InsideLine => inner_word_ends(line, at).next().is_some(),
+                CursorKind::NothingMissing => at > 0 && (at == line.len() || is_word_end(line, at)),
             };
-            (0..line.len()).filter(is_cut).map(move |at| (file, start + at))
+            (0..=line.len()).filter(is_cut).map(move |at| (file, start + at))
         })
     });
-    let mut chosen = fastrand::Rng::with_seed(seed).choose_multiple(cuts, count);
+    let mut random = fastrand::Rng::with_seed(seed);
+    let mut chosen = random.choose_multiple(cuts, count);
     chosen.sort_unstable();
     let sample = |(file, at): (usize, usize)| {
         let (before, rest) = texts[file].split_at(at);
-        let (wanted, after) = rest.split_at(rest.find('\n').unwrap_or(rest.len()));
+        let line = rest.lines().next().unwrap_or_default();
+        let (wanted, after) = rest.split_at(match place {
+            CursorKind::Anywhere | CursorKind::AfterIndent => line.len(),
+            CursorKind::InsideLine => {
+                let ends = Vec::from_iter(inner_word_ends(line, 0).take(MOST_MISSING_WORDS));
+                random.choice(ends).unwrap_or(0)
+            }
+            CursorKind::NothingMissing => 0,
+        });
         let end = boundary(after, SIDE_BYTES);
         Sample { before: last_bytes(before, SIDE_BYTES), wanted, after: &after[..end] }
     };
     chosen.into_iter().map(sample).collect()
+}
+
+/// Whether `line` has an ASCII letter, digit or underscore at the byte `at`.
+fn has_word_at(line: &str, at: usize) -> bool {
+    line.as_bytes().get(at).is_some_and(|&byte| byte.is_ascii_alphanumeric() || byte == b'_')
+}
+
+fn is_word_end(line: &str, at: usize) -> bool {
+    at > 0 && has_word_at(line, at - 1) && !has_word_at(line, at)
+}
+
+/// If a word begins at `start`, these are the ends of the words from there on, except at the
+/// line's end.
+fn inner_word_ends(line: &str, start: usize) -> impl Iterator<Item = usize> {
+    let is_start = has_word_at(line, start) && (start == 0 || !has_word_at(line, start - 1));
+    let end = if is_start { line.len() } else { 0 };
+    (start + 1..end).filter(move |&at| is_word_end(line, at))
 }

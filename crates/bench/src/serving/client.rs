@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 
 use super::crowding::Load;
 use super::job::Job;
+use crate::replay::Action;
 use crate::server::{Server, explain};
 
 pub struct Client {
@@ -25,6 +26,13 @@ pub struct Timing {
     pub prompt_tokens: u64,
     pub cached_tokens: u64,
     pub output_tokens: u64,
+    pub action: Option<Action>,
+}
+
+impl Timing {
+    pub fn computed_tokens(&self) -> u64 {
+        self.prompt_tokens.saturating_sub(self.cached_tokens)
+    }
 }
 
 impl Client {
@@ -76,7 +84,7 @@ impl Client {
             timing.output_tokens,
             job.new_tokens
         );
-        Ok(timing)
+        Ok(Timing { action: job.action, ..timing })
     }
 
     /// Sends a load's request once, under a salt that no cache has seen.
@@ -166,6 +174,7 @@ mod tests {
             prompt_tokens: 9,
             cached_tokens: 4,
             output_tokens: 3,
+            action: None,
         };
         assert_eq!(read_events(&events).unwrap(), expected);
         assert_eq!(read_events(&[piece("", Some("length"))]).unwrap().pieces, [1.0]);

@@ -2,6 +2,8 @@
 
 use serde_json::{Value, json};
 
+use crate::replay::Action;
+
 #[derive(Clone)]
 pub struct Job {
     pub prompt: String,
@@ -12,12 +14,21 @@ pub struct Job {
     pub settings: Value,
     /// False for the request that opens a file, which only fills the server's cache.
     pub timed: bool,
+    /// In a commit replay, what the user did just before.
+    pub action: Option<Action>,
 }
 
 impl Job {
     pub fn greedy(prompt: &str, new_tokens: usize) -> Self {
         let settings = json!({"temperature": 0});
-        Self { prompt: prompt.into(), suffix: None, new_tokens, settings, timed: true }
+        Self {
+            prompt: prompt.into(),
+            suffix: None,
+            new_tokens,
+            settings,
+            timed: true,
+            action: None,
+        }
     }
 
     pub fn opening(prompt: &str) -> Self {

@@ -82,14 +82,8 @@ fn time(client: &Client, plan: &Plan) -> Result<(Vec<Timing>, f64)> {
         (timings, seconds)
     };
     match plan {
-        Plan::InTurn(jobs) => {
-            let mut timings = Vec::new();
-            for job in jobs {
-                let timing = client.complete(job)?;
-                timings.extend(job.timed.then_some(timing));
-            }
-            Ok(in_turn(timings))
-        }
+        Plan::InTurn(jobs) => time_in_turn(client, jobs, Duration::ZERO).map(in_turn),
+        Plan::Paused(jobs, pause) => time_in_turn(client, jobs, *pause).map(in_turn),
         Plan::Predicted(jobs) => {
             jobs.iter().map(|job| rewriting::time(client, job)).collect::<Result<_>>().map(in_turn)
         }
@@ -105,6 +99,16 @@ fn time(client: &Client, plan: &Plan) -> Result<(Vec<Timing>, f64)> {
         }),
         Plan::Beside(jobs, load) => time_beside(client, jobs, load).map(in_turn),
     }
+}
+
+fn time_in_turn(client: &Client, jobs: &[Job], pause: Duration) -> Result<Vec<Timing>> {
+    let mut timings = Vec::new();
+    for job in jobs {
+        let timing = client.complete(job)?;
+        timings.extend(job.timed.then_some(timing));
+        thread::sleep(pause);
+    }
+    Ok(timings)
 }
 
 fn time_beside(client: &Client, jobs: &[Job], load: &Load) -> Result<Vec<Timing>> {

@@ -1,6 +1,6 @@
 //! Timings become a table, a row as each is measured, and JSON.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::Path;
 
@@ -8,6 +8,7 @@ use anyhow::{Context, Result};
 use serde::Serialize;
 
 use super::client::Timing;
+use crate::replay::Action;
 
 /// Output counts as repeated where this many bytes of it have come before.
 const REPEAT_BYTES: usize = 32;
@@ -43,12 +44,24 @@ pub struct Summary {
     repeated_share: f64,
     /// Equal when the answers were.
     output_hash: String,
+    /// In a commit replay, the prompt tokens that were computed after each kind of action.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    computed_by_action: BTreeMap<Action, Computed>,
+}
+
+#[derive(Serialize)]
+struct Computed {
+    requests: usize,
+    tokens: u64,
+    median: u64,
+    p95: u64,
 }
 
 #[derive(Debug, PartialEq, Serialize)]
 struct Spread {
     mean: f64,
     median: f64,
+    p90: f64,
     /// By nearest rank, so the highest of fewer than 100 values.
     p99: f64,
 }
@@ -73,7 +86,9 @@ impl Report {
 
     pub fn add(&mut self, row: Summary) {
         let cells = [&row.ttft_ms, &row.tpot_ms, &row.itl_ms, &row.latency_ms].map(|spread| {
-            let Some(Spread { mean, median, p99 }) = spread else { return format!("{:>27}", "-") };
+            let Some(Spread { mean, median, p99, .. }) = spread else {
+                return format!("{:>27}", "-");
+            };
             format!(" {mean:8.1} {median:8.1} {p99:8.1}")
         });
         println!(
@@ -85,6 +100,13 @@ impl Report {
             100.0 * row.repeated_share,
             cells.concat()
         );
+        for (action, Computed { requests, tokens, median, p95 }) in &row.computed_by_action {
+            let action = serde_json::json!(action);
+            println!(
+                "  {:<14} {requests:5} requests computed {tokens:7} prompt tokens: median {median}, P95 {p95}",
+                action.as_str().unwrap_or_default()
+            );
+        }
         self.results.push(row);
     }
 
@@ -99,11 +121,6 @@ impl Summary {
     pub fn new(workload: String, timings: &[Timing], seconds: f64) -> Self {
         let total = |count: fn(&Timing) -> u64| timings.iter().map(count).sum();
         let output_tokens = total(|timing| timing.output_tokens);
-        let quantile = |percent: usize, count: fn(&Timing) -> u64| {
-            let mut counts: Vec<u64> = timings.iter().map(count).collect();
-            counts.sort_unstable();
-            counts.get(counts.len() * percent / 100).copied().unwrap_or(0)
-        };
         let per_token = timings.iter().filter(|timing| timing.output_tokens > 1);
         let pauses = timings.iter().flat_map(|timing| timing.pieces.windows(2));
         let mut hasher = DefaultHasher::new();
@@ -114,8 +131,8 @@ impl Summary {
             seconds,
             prompt_tokens: total(|timing| timing.prompt_tokens),
             cached_tokens: total(|timing| timing.cached_tokens),
-            median_prompt_tokens: quantile(50, |timing| timing.prompt_tokens),
-            p80_computed_tokens: quantile(80, |t| t.prompt_tokens.saturating_sub(t.cached_tokens)),
+            median_prompt_tokens: quantile(50, timings.iter().map(|it| it.prompt_tokens)),
+            p80_computed_tokens: quantile(80, timings.iter().map(Timing::computed_tokens)),
             output_tokens,
             output_tokens_per_second: output_tokens as f64 / seconds,
             ttft_ms: spread(timings.iter().map(|timing| timing.pieces[0])),
@@ -126,8 +143,26 @@ impl Summary {
             latency_ms: spread(timings.iter().map(|timing| timing.done)),
             repeated_share: repeated_share(timings),
             output_hash: format!("{:016x}", hasher.finish()),
+            computed_by_action: computed_by_action(timings),
         }
     }
+}
+
+fn quantile(percent: usize, counts: impl Iterator<Item = u64>) -> u64 {
+    let mut counts: Vec<u64> = counts.collect();
+    counts.sort_unstable();
+    counts.get(counts.len() * percent / 100).copied().unwrap_or(0)
+}
+
+fn computed_by_action(timings: &[Timing]) -> BTreeMap<Action, Computed> {
+    let computed = |action| {
+        let after_it = timings.iter().filter(|timing| timing.action == Some(action));
+        let counts = after_it.map(Timing::computed_tokens);
+        let [median, p95] = [50, 95].map(|percent| quantile(percent, counts.clone()));
+        (action, Computed { requests: counts.clone().count(), tokens: counts.sum(), median, p95 })
+    };
+    let actions: HashSet<_> = timings.iter().filter_map(|timing| timing.action).collect();
+    actions.into_iter().map(computed).collect()
 }
 
 fn spread(seconds: impl Iterator<Item = f64>) -> Option<Spread> {
@@ -137,6 +172,7 @@ fn spread(seconds: impl Iterator<Item = f64>) -> Option<Spread> {
     (count > 0).then(|| Spread {
         mean: values.iter().sum::<f64>() / count as f64,
         median: (values[(count - 1) / 2] + values[count / 2]) / 2.0,
+        p90: values[(90 * count).div_ceil(100) - 1],
         p99: values[(99 * count).div_ceil(100) - 1],
     })
 }
@@ -170,12 +206,13 @@ mod tests {
             timing(&[2.0, 3.0, 6.0], 6.0, 5, "b".repeat(REPEAT_BYTES + 3)),
         ];
         let summary = Summary::new("test".into(), &timings, 6.0);
-        let ms = |mean, median, p99| Some(Spread { mean, median, p99 });
+        let ms = |mean, median, p99| Some(Spread { mean, median, p90: p99, p99 });
         assert_eq!(summary.ttft_ms, ms(1500.0, 1500.0, 2000.0));
         assert_eq!(summary.tpot_ms, ms(1000.0, 1000.0, 1000.0));
         assert_eq!(summary.itl_ms, ms(2000.0, 2000.0, 3000.0));
         assert_eq!(summary.latency_ms, ms(3500.0, 3500.0, 6000.0));
         assert_eq!((summary.output_tokens_per_second, summary.repeated_share), (1.0, 0.75));
-        assert_eq!(spread((1..=200).map(f64::from)), ms(100_500.0, 100_500.0, 198_000.0));
+        let many = Spread { mean: 100_500.0, median: 100_500.0, p90: 180_000.0, p99: 198_000.0 };
+        assert_eq!(spread((1..=200).map(f64::from)), Some(many));
     }
 }

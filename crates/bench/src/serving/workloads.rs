@@ -13,6 +13,7 @@ use super::crowding;
 use super::crowding::Load;
 use super::editing::Window;
 use super::job::Job;
+use crate::replay::Commits;
 
 /// The prompt and new tokens of six requests that a FauxPilot user sent at once.
 const BURST: [(usize, usize); 6] =
@@ -42,8 +43,8 @@ pub enum Workload {
     Lines,
     /// Three requests of 64 + 200 whose answers are random words, so that drafts are wrong
     Noise,
-    /// 21 lines typed into the middle of two long files, + 8 each time, in each of --windows. The
-    /// server needs /infill, and a model that fills in the middle
+    /// A repository's commits are typed, with moves, deletions and closed brackets, + 16 each time,
+    /// in each of --windows. The server needs /infill, and a model that fills in the middle
     Editing,
     /// 20 keystrokes in a cached file of 200 KB, + 16 each time: alone, beside cold prompts, beside
     /// another editor's, beside four bodies of 7 MB, and beside the costliest grammars. It needs /infill too
@@ -70,6 +71,11 @@ pub struct Variants {
     #[arg(long, value_name = "NAME,...", value_delimiter = ',', ignore_case = true)]
     #[arg(default_value = "lines,characters,whole")]
     windows: Vec<Window>,
+    #[command(flatten)]
+    commits: Commits,
+    /// How long the editing workload waits after each answer. The pauses are not timed
+    #[arg(long, value_name = "MILLISECONDS", default_value = "0")]
+    pause: u64,
     /// Has the crowding workload type beside chats with this other model of the server
     #[arg(long, value_name = "NAME")]
     chat_model: Option<String>,
@@ -78,6 +84,8 @@ pub struct Variants {
 pub enum Plan {
     /// Each is sent when the one before it is done.
     InTurn(Vec<Job>),
+    /// Each is sent this long after the one before it is done.
+    Paused(Vec<Job>, Duration),
     /// They are sent in turn, each with a prediction of its answer.
     Predicted(Vec<Job>),
     /// Each is sent this long after the start, whatever has become of the others.
@@ -127,13 +135,14 @@ impl Workload {
                 return variants.rates.iter().map(plan).collect();
             }
             Self::Editing => {
+                let edits = variants.commits.edits(seed)?;
                 let plan = |&window: &Window| {
                     let name = window.to_possible_value().expect("no window is hidden");
-                    let mut random = Rng::with_seed(maker.random.get_seed() << 8 | window as u64);
-                    let jobs = window.jobs(corpus, &mut random)?;
-                    Ok((format!("editing-{}", name.get_name()), Plan::InTurn(jobs)))
+                    let name = format!("editing-{}", name.get_name());
+                    let jobs = window.jobs(&edits, &format!("{seed} {name}"));
+                    (name, Plan::Paused(jobs, Duration::from_millis(variants.pause)))
                 };
-                return variants.windows.iter().map(plan).collect();
+                return Ok(variants.windows.iter().map(plan).collect());
             }
             Self::Crowding => {
                 let keystrokes = crowding::keystrokes(corpus, &mut maker.random)?;
