@@ -9,7 +9,7 @@ use wingbeat_server::Defaults;
 use wingbeat_text::BegunLines;
 
 use super::engine::EngineOptions;
-use super::setting::{Form, Layer, Options, Setting, parse_number};
+use super::setting::{Form, Layer, Options, Setting, parse_number, parse_switch};
 
 #[derive(Clone)]
 pub struct ModelConfig {
@@ -99,11 +99,19 @@ impl Options for ProxyOptions {
         Setting {
             name: "begun-lines",
             form: Form::Value("middle|prefix"),
-            help: "Where the last lines before a cursor go in a fill-in-the-middle prompt: after the middle marker, so that a keystroke computes only a few tokens, or in the prefix, as most clients put them [default: middle]",
+            help: "Where the last lines before a cursor go in a fill-in-the-middle prompt: after the middle marker, so that a keystroke computes only a few tokens, or in the prefix, as most clients put them [default: middle; prefix if the model's format has the suffix first, or if token healing is off]",
             set: |options, text| {
                 let place = BegunLines::from_str(text, true).map_err(|_| "use middle or prefix")?;
-                options.defaults.begun_lines = place;
+                options.defaults.begun_lines = Some(place);
                 Ok(())
+            },
+        },
+        Setting {
+            name: "no-precompute",
+            form: Form::Switch,
+            help: "Do not use an editor's pauses to compute its likely next prompt; answers stay the same",
+            set: |options, text| {
+                parse_switch(text).map(|is_on| options.defaults.no_precompute = is_on)
             },
         },
     ];

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use serde_json::{Map, Value};
 use wingbeat_core::Error;
+use wingbeat_engine::IDLE_LEVEL;
 
 use super::api::Request;
 
@@ -43,7 +44,7 @@ impl QueuePolicy {
         };
         let deadline = Instant::now().checked_add(Duration::from_micros(timeout));
         Ok(Scheduling {
-            priority: u32::try_from(level.saturating_sub(1)).unwrap_or(u32::MAX),
+            priority: level.saturating_sub(1).min(u64::from(IDLE_LEVEL - 1)) as u32,
             deadline: deadline.filter(|_| timeout > 0),
         })
     }

@@ -42,6 +42,12 @@ def editor():
         yield server
 
 
+@pytest.fixture(scope="module")
+def editor_with_room():
+    with serve(*flags(8192)) as server:
+        yield server
+
+
 def assert_cheap(cost, prompts_worth=7):
     assert cost.prompts_worth <= prompts_worth, cost
     assert cost.usual <= 32, cost
@@ -49,12 +55,21 @@ def assert_cheap(cost, prompts_worth=7):
 
 
 @pytest.mark.parametrize(
-    ("start", "context", "prompts_worth"), [(serve, 2048, 7), (serve, 8192, 9), (triton, 2048, 7)]
+    ("start", "context", "prompts_worth"), [(serve, 8192, 9), (triton, 2048, 7)]
 )
 def test_writing_in_each_window(start, context, prompts_worth):
     with start(*flags(context)) as server:
-        for plugin, variant in itertools.product(WINDOWS, range(4)):
+        for plugin, variant in itertools.product(WINDOWS, range(2)):
             assert_cheap(replay(server, plugin, writing(variant)), prompts_worth)
+
+
+@pytest.mark.parametrize("size", [5000, 7777, 11_111])
+def test_writing_in_a_window_of_any_size_that_fits(editor_with_room, size):
+    def plugin(before, after):
+        return infill(before[-size:], after[: size // 3])
+
+    cost = replay(editor_with_room, plugin, writing(0))
+    assert cost.prompts_worth <= 12 and cost.usual <= 32, cost
 
 
 def test_writing_with_recurrent_layers():

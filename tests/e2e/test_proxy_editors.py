@@ -60,7 +60,7 @@ def test_the_end_of_a_block_ends_the_generation(in_process):
 
 def test_the_prompt_is_in_the_models_own_format(tiny):
     laid_out = "<|fim_prefix|>a = 1\n<|fim_suffix|>\nprint(b)<|fim_middle|>b = ("
-    fields = {"token_healing": False, "ignore_eos": True, "logprobs": 0}
+    fields = {"token_healing": False, "begun_lines": "middle", "ignore_eos": True, "logprobs": 0}
     expected = complete(tiny, laid_out, **fields)["choices"]
     assert complete(tiny, "a = 1\nb = (", suffix="\nprint(b)", **fields)["choices"] == expected
     written = "<|fim_prefix|>a = 1\nb = (<|fim_suffix|>\nprint(b)<|fim_middle|>"
@@ -74,8 +74,8 @@ def test_a_clients_own_prompt_is_trimmed_around_its_cursor(tiny):
 
     fields = {"token_healing": False, "ignore_eos": True, "logprobs": 0}
     other, long = "<|im_start|>k.py\nK = 1\n", "y = 2\n" * 2000
-    laid_out = f"{other}<|fim_prefix|><|fim_suffix|>)<|fim_middle|>b = ("
-    assert answer(other, ")") == complete(tiny, laid_out, **fields)["choices"]
+    laid_out = f"{other}<|fim_prefix|>b = (<|fim_suffix|>c<|fim_middle|>"
+    assert answer(other, ")c") == complete(tiny, laid_out, **fields)["choices"]
     trimmed = answer(other, long)
     assert trimmed == answer(other, long + "z = 3\n") != answer("", long)
     assert answer("", long) == complete(tiny, "b = (", suffix=long, **fields)["choices"]

@@ -89,20 +89,19 @@ def test_the_quality_benchmark_tries_both_layouts_and_names_what_it_cannot_read(
     assert failed.returncode == 1 and "absent.py" in failed.stderr
 
 
-def test_begun_lines_can_go_into_the_prefix(tiny, tiny_flags):
+def test_without_healing_begun_lines_stay_in_the_prefix_unless_asked(tiny, tiny_flags):
     fields = {"token_healing": False, "ignore_eos": True, "logprobs": 0}
-    laid_out = "<|fim_prefix|>a = 1\nb = (<|fim_suffix|>)<|fim_middle|>"
+    laid_out = "<|fim_prefix|>a = 1\nb = (<|fim_suffix|>c<|fim_middle|>"
     expected = complete(tiny, laid_out, **fields)["choices"][0]["logprobs"]["token_logprobs"]
 
     def answer(server, **more):
-        return complete(server, "a = 1\nb = (", suffix=")", **fields, **more)["choices"][0][
+        return complete(server, "a = 1\nb = (", suffix="c", **fields, **more)["choices"][0][
             "logprobs"
         ]["token_logprobs"]
 
-    assert answer(tiny, begun_lines="Prefix") == expected != answer(tiny)
-    with serve(*tiny_flags, "--begun-lines=prefix") as flagged:
-        assert answer(flagged) == expected
-        assert call(flagged, "/v1/models/m").json()["begun_lines"] == "prefix"
+    assert answer(tiny) == expected != answer(tiny, begun_lines="Middle")
+    with serve(*tiny_flags, "--begun-lines=middle") as flagged:
+        assert answer(flagged, begun_lines="prefix") == expected != answer(flagged)
 
 
 def test_a_request_can_lower_the_editor_context_but_not_raise_it(tiny):

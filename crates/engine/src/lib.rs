@@ -20,6 +20,7 @@ pub use output::metrics;
 use output::reply::Reply;
 use output::stats::Meter;
 pub use output::stats::{Finished, Histogram, Stats};
+pub use schedule::IDLE_LEVEL;
 use schedule::Tier;
 use sequence::Sequence;
 use wingbeat_core::{Bounds, Error, Sink, ValidRequest};
@@ -100,13 +101,11 @@ impl Engine {
         deadline: Option<Instant>,
     ) -> Result<(), Error> {
         let outbox = self.outbox()?;
-        let is_editor = |request: &ValidRequest| Tier::of(request.priority) == Tier::EDITORS;
-        let from_editors = requests.iter().filter(|(request, _)| is_editor(request)).count();
-        self.reserve(requests.len(), from_editors)?;
-        let device_priority =
-            requests.iter().map(|(request, _)| Tier::of(request.priority).device_priority()).min();
+        let tiers = Vec::from_iter(requests.iter().map(|(request, _)| Tier::of(request.priority)));
+        self.reserve(&tiers)?;
+        let device_priority = tiers.iter().map(|tier| tier.device_priority()).min();
         let sequences = requests.into_iter().map(|(request, sink)| {
-            let mut reply = Reply::new(sink, self.meter.clone(), is_editor(&request));
+            let mut reply = Reply::new(sink, self.meter.clone(), Tier::of(request.priority));
             reply.deadline = deadline;
             Sequence::new(request, reply, self.bounds.vocab_size, self.settings.speculation)
         });
@@ -147,8 +146,10 @@ impl Engine {
         }
     }
 
-    fn reserve(&self, count: usize, from_editors: usize) -> Result<(), Error> {
-        let limit = self.settings.max_requests;
+    fn reserve(&self, tiers: &[Tier]) -> Result<(), Error> {
+        let (count, limit) = (tiers.len(), self.settings.max_requests);
+        let from_editors = tiers.iter().filter(|&&tier| tier == Tier::EDITORS).count();
+        let idle_work = tiers.iter().filter(|tier| tier.is_idle()).count();
         if count > limit {
             let problem =
                 format!("{count} sequences at once exceed max-requests, which is {limit}");
@@ -156,7 +157,12 @@ impl Engine {
         }
         let mut stats = self.meter.lock();
         let present = stats.queued + stats.running;
-        let counted = if from_editors == count { stats.from_editors } else { present };
+        // No request is refused because of those in a lower class.
+        let counted = match count {
+            _ if from_editors == count => stats.from_editors,
+            _ if idle_work == 0 => present - stats.idle_work,
+            _ => present,
+        };
         if counted + count > limit {
             return Err(Error::QueueFull { limit });
         }
@@ -165,6 +171,7 @@ impl Engine {
         }
         stats.queued += count;
         stats.from_editors += from_editors;
+        stats.idle_work += idle_work;
         Ok(())
     }
 }

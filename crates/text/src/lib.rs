@@ -21,6 +21,7 @@ pub use editor::fim::has_middle_markers;
 use editor::fim::{Fim, Training, Written};
 pub use editor::healing::Healing;
 pub use editor::layout::{BegunLines, Room, Style};
+pub use editor::motion::Motion;
 pub use editor::next_edit::{unchanged_answer, unchanged_reply};
 pub use editor::suggestion::{Block, BlockRule, Suggestion};
 pub use grammar::{Grammars, Halt, Shape, Turn};

@@ -68,6 +68,11 @@ pub const ENGINE_METRICS: &[EngineMetric] = &[
         value: Value::Counter(|stats| stats.cached_tokens),
     },
     EngineMetric {
+        name: "wingbeat_precomputed_tokens",
+        help: "Prompt tokens that were computed ahead while the device was idle",
+        value: Value::Counter(|stats| stats.precomputed_tokens),
+    },
+    EngineMetric {
         name: "wingbeat_generated_tokens",
         help: "New tokens",
         value: Value::Counter(|stats| stats.generated_tokens),

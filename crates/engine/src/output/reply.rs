@@ -5,6 +5,7 @@ use std::time::Instant;
 use wingbeat_core::{Error, Event, Finish, Sink};
 
 use super::stats::{Meter, Stats};
+use crate::schedule::Tier;
 
 /// A reply counts towards `max_requests` from submission until its final event. It sends exactly
 /// one final event, at the latest when it is dropped.
@@ -12,7 +13,7 @@ pub struct Reply {
     /// This is `None` once the request has ended.
     sink: Option<Box<dyn Sink>>,
     meter: Meter,
-    from_editor: bool,
+    tier: Tier,
     running: bool,
     submitted: Instant,
     started: bool,
@@ -28,11 +29,11 @@ pub fn stopping() -> Error {
 
 impl Reply {
     /// The caller has already counted the request as queued.
-    pub fn new(sink: Box<dyn Sink>, meter: Meter, from_editor: bool) -> Self {
+    pub fn new(sink: Box<dyn Sink>, meter: Meter, tier: Tier) -> Self {
         Self {
             sink: Some(sink),
             meter,
-            from_editor,
+            tier,
             running: false,
             submitted: Instant::now(),
             started: false,
@@ -59,13 +60,17 @@ impl Reply {
         *gauge(&mut stats, self.running) -= 1;
         *gauge(&mut stats, running) += 1;
         self.running = running;
-        if !std::mem::replace(&mut self.started, true) {
-            stats.queue_time[usize::from(self.from_editor)].observe(self.submitted.elapsed(), 1);
+        if !std::mem::replace(&mut self.started, true) && !self.tier.is_idle() {
+            stats.queue_time[usize::from(self.tier == Tier::EDITORS)]
+                .observe(self.submitted.elapsed(), 1);
         }
     }
 
     pub fn prompt_done(&mut self, tokens: usize, cached: usize) {
         self.cached_tokens = cached;
+        if self.tier.is_idle() {
+            return;
+        }
         let mut stats = self.meter.lock();
         stats.prompt_tokens += tokens as u64;
         stats.cached_tokens += cached as u64;
@@ -94,7 +99,7 @@ impl Reply {
         let beam_tokens: usize = event.beams.iter().map(|beam| beam.tokens.len()).sum();
         stats.generated_tokens += (event.tokens.len() + beam_tokens) as u64;
         if !event.tokens.is_empty() {
-            let (now, class) = (Instant::now(), usize::from(self.from_editor));
+            let (now, class) = (Instant::now(), usize::from(self.tier == Tier::EDITORS));
             match self.last_token.replace(now) {
                 Some(last) => {
                     stats.inter_token_latency[class].observe(now - last, event.tokens.len())
@@ -104,7 +109,8 @@ impl Reply {
         }
         if let Some(end) = &event.end {
             stats.finished.count(end);
-            stats.from_editors -= usize::from(self.from_editor);
+            stats.from_editors -= usize::from(self.tier == Tier::EDITORS);
+            stats.idle_work -= usize::from(self.tier.is_idle());
             *gauge(&mut stats, self.running) -= 1;
         }
     }
@@ -140,7 +146,7 @@ mod tests {
     fn a_deadline_applies_only_until_the_request_first_runs() {
         let meter = Meter::default();
         meter.lock().queued = 1;
-        let mut reply = Reply::new(Box::new(Nowhere), meter, false);
+        let mut reply = Reply::new(Box::new(Nowhere), meter, Tier::of(Default::default()));
         assert!(!reply.has_timed_out());
         reply.deadline = Some(Instant::now());
         assert!(reply.has_timed_out());

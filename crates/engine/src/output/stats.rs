@@ -14,6 +14,8 @@ pub struct Stats {
     pub queued: usize,
     /// How many of the running and queued requests are in the editor tier.
     pub from_editors: usize,
+    /// How many of them only compute a prompt ahead.
+    pub idle_work: usize,
     pub page_tokens: usize,
     pub pages: usize,
     /// The pages that running requests hold.
@@ -26,6 +28,9 @@ pub struct Stats {
     pub editor_steps: u64,
     /// All rows given to the device: prefill, decode and draft tokens.
     pub computed_tokens: u64,
+    /// The part of those that was computed ahead while the device was idle. The prompts of such
+    /// requests do not count in `prompt_tokens`.
+    pub precomputed_tokens: u64,
     /// The tokens of the prompts whose prefill has finished. They count as prefix cache queries.
     pub prompt_tokens: u64,
     /// The part of `prompt_tokens` that came from the prefix cache. They count as hits.

@@ -16,7 +16,7 @@ use std::ops::Range;
 use admission::Admission;
 use fnv::FnvHashSet;
 use rank::FairClock;
-pub use rank::{SchedulingState, Tier};
+pub use rank::{IDLE_LEVEL, SchedulingState, Tier};
 use shares::Share;
 use wingbeat_core::Error;
 use wingbeat_device::{Capacity, Outcome, Step};
@@ -150,9 +150,15 @@ impl Scheduler {
             self.pool.end_protection();
         }
         let (limit, mut next) = (self.background_limit(step.rows()), editors);
-        while let Some(tier) = self.tier_from(next).filter(|_| step.rows() < limit) {
+        let awaited = self.awaited_count();
+        while let Some(tier) =
+            self.tier_from(next).filter(|_| next < awaited && step.rows() < limit)
+        {
             next = tier.end;
             self.schedule_tier(tier, limit, step);
+        }
+        if let (0, Some(idle)) = (awaited, self.tier_from(0)) {
+            self.schedule_tier(idle, self.idle_rows(), step);
         }
         if step.rows() > 0 {
             self.scheduled_steps += 1;
@@ -161,6 +167,7 @@ impl Scheduler {
             stats.steps += 1;
             stats.editor_steps += u64::from(editors > 0);
             stats.computed_tokens += step.rows() as u64;
+            stats.precomputed_tokens += if awaited == 0 { step.rows() as u64 } else { 0 };
         }
         self.measure_pool();
     }

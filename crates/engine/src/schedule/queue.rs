@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use wingbeat_core::Finish;
+
 use super::Scheduler;
 use super::rank::{Rank, Tier, after_rows};
 use crate::cache::common_length;
@@ -18,6 +20,9 @@ impl Scheduler {
     /// sequences sent one after another.
     pub fn add(&mut self, mut sequence: Sequence) {
         if !self.prefix_cache {
+            if Tier::of(sequence.priority()).is_idle() {
+                return sequence.end(Ok(Finish::Length));
+            }
             // A unique salt means that it shares pages only with its own beams.
             sequence.set_salt(&self.arrivals.to_le_bytes());
         }
@@ -44,6 +49,11 @@ impl Scheduler {
         self.sequences.insert(at, sequence);
     }
 
+    /// How many sequences somebody is waiting for. They come before those of idle work.
+    pub(super) fn awaited_count(&self) -> usize {
+        self.sequences.partition_point(|sequence| !sequence.scheduling.rank.tier.is_idle())
+    }
+
     /// The index range of the tier that begins at `start`, or `None` at the end of the queue.
     pub(super) fn tier_from(&self, start: usize) -> Option<Range<usize>> {
         let tier = self.sequences.get(start)?.scheduling.rank.tier;
@@ -57,6 +67,9 @@ impl Scheduler {
         let mut better = self.tier_from(0);
         while let Some(tier) = better.as_ref().and_then(|better| self.tier_from(better.end)) {
             let first = &mut self.sequences[tier.start];
+            if first.scheduling.rank.tier.is_idle() {
+                return;
+            }
             let (progress, length) = (first.progress(), first.length());
             let scheduling = &mut first.scheduling;
             scheduling.stalled_steps =
@@ -96,7 +109,7 @@ impl Scheduler {
         self.arrivals += 1;
         sequence.scheduling.rank = Rank { tier, finish_time, arrival: self.arrivals };
         sequence.scheduling.stalled_steps = 0;
-        sequence.table.is_protected = tier == Tier::EDITORS;
+        sequence.table.is_protected = tier == Tier::EDITORS || tier.is_idle();
         self.insert(sequence);
     }
 

@@ -10,6 +10,10 @@ use wingbeat_device::DevicePriority;
 /// The clock's ticks per row. They keep the fraction when a row is divided among many clients.
 const TICKS_PER_ROW: u64 = 1 << 20;
 
+/// A request at this priority level only fills the cache. It gets the steps that nothing else wants,
+/// and is never promoted.
+pub const IDLE_LEVEL: u32 = u32::MAX;
+
 /// A priority class. Lower values are served first, and at each priority level editor requests come
 /// before the rest.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -23,6 +27,10 @@ impl Tier {
 
     pub fn of(priority: Priority) -> Self {
         Self { priority: priority.level, is_background: !priority.is_editor }
+    }
+
+    pub fn is_idle(self) -> bool {
+        self.priority == IDLE_LEVEL
     }
 
     /// The tier as one number in the same order, for sharing a device among several models.

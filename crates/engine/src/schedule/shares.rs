@@ -18,6 +18,8 @@ const TYPING_STEPS: u64 = 64;
 /// That keystroke will have to wait for the running step, so other work gets only
 /// `1 / TYPING_SHARE` of the maximum rows meanwhile.
 const TYPING_SHARE: usize = 4;
+/// A step of idle work may have this many times `cheap_rows`. A request that arrives must wait for it.
+const IDLE_STEP_FACTOR: usize = 2;
 
 /// The rows that one tier may add to a step.
 pub(super) struct Share {
@@ -51,11 +53,16 @@ impl Scheduler {
         max_rows.min(taken + rows)
     }
 
+    /// The most rows in a step that only computes ahead.
+    pub(super) fn idle_rows(&self) -> usize {
+        self.capacity.max_rows.min(IDLE_STEP_FACTOR * self.capacity.cheap_rows)
+    }
+
     /// The share of `tier`, when the step has `taken` rows and may have `limit`.
     pub(super) fn share(&mut self, tier: Range<usize>, taken: usize, limit: usize) -> Share {
         let cheap_rows = self.capacity.cheap_rows;
         let most_left = cheap_rows.min((limit - taken) / LATER_TIERS_SHARE);
-        let later = self.sequences[tier.end..].iter().take(most_left);
+        let later = self.sequences[..self.awaited_count()].iter().skip(tier.end).take(most_left);
         let left = later.map(Sequence::rows_to_go).sum::<usize>().min(most_left);
 
         let is_editors_tier = self.sequences[tier.start].scheduling.rank.tier == Tier::EDITORS;

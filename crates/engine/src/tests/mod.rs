@@ -18,11 +18,12 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use wingbeat_core::{Beam, Bounds, Error, Event, Finish, Logprobs, Request, Sink};
+use wingbeat_core::{Beam, Bounds, Error, Event, Finish, Logprobs, Priority, Request, Sink};
 use wingbeat_device::{Capacity, Outcome, Runner, Step};
 
 use crate::output::reply::Reply;
 use crate::output::stats::{Meter, Stats};
+use crate::schedule::Tier;
 use crate::sequence::Sequence;
 use crate::worker::Worker;
 
@@ -170,8 +171,11 @@ impl Rig {
     fn submit(&mut self, request: &Request) -> Client {
         let client = Client::default();
         let request = request.clone().validate(self.bounds).unwrap();
+        let is_idle = Tier::of(request.priority).is_idle();
         self.meter.lock().queued += 1;
-        let reply = Reply::new(Box::new(client.clone()), self.meter.clone(), false);
+        self.meter.lock().idle_work += usize::from(is_idle);
+        let tier = Tier::of(if is_idle { request.priority } else { Priority::default() });
+        let reply = Reply::new(Box::new(client.clone()), self.meter.clone(), tier);
         let sequence = Sequence::new(request, reply, self.bounds.vocab_size, self.speculation);
         self.arrivals.push(vec![sequence]);
         client

@@ -8,6 +8,7 @@ use super::{Client, Conditions, Rig, greedy, plain, text, with};
 
 const KEYSTROKE: Priority = Priority { is_editor: true, level: 0, group: 0, sender: 0 };
 const BATCH: Priority = Priority { is_editor: false, level: 0, group: 77, sender: 0 };
+const IDLE: Priority = Priority { is_editor: false, level: crate::IDLE_LEVEL, group: 0, sender: 0 };
 
 fn with_priority(priority: Priority, request: Request) -> Request {
     Request { priority, ..request }
@@ -262,4 +263,42 @@ fn a_promoted_answer_gives_its_pages_back_to_editors_after_its_turn() {
     assert!((32..100).contains(&long.tokens()), "{} tokens", long.tokens());
     let idle = idle_steps(ROOMY, &keystroke(0));
     assert_eq!(waits.iter().filter(|&&wait| 2 * wait > 3 * idle).count(), 1, "{waits:?}");
+}
+
+#[test]
+fn idle_work_takes_short_steps_and_only_those_that_nobody_else_wants() {
+    for conditions in devices() {
+        let (file, mut rig) = (text(1, 2000), NOISE.rig(conditions));
+        rig.worker.scheduler.starvation_steps = 4;
+        let ahead = rig.submit(&with_priority(IDLE, greedy(&file, 0)));
+        turn(&mut rig, 3);
+        let begun = rig.stats().precomputed_tokens;
+        assert!(begun > 0);
+        assert!(rows_since(&rig, 0).iter().all(|&rows| rows <= 2 * conditions.capacity.cheap_rows));
+
+        for asker in [KEYSTROKE, Priority { level: 9, ..BATCH }] {
+            let request = with_priority(asker, greedy(&text(asker.level.into(), 8), 40));
+            let earlier = rig.stats().precomputed_tokens;
+            assert!(steps(&mut rig, &request) <= idle_steps(conditions, &request) + 1);
+            // A GPU launches the next step before the request's last one is read.
+            let most = 2 * conditions.capacity.cheap_rows as u64;
+            assert!(rig.stats().precomputed_tokens - earlier <= most);
+        }
+
+        while !has_ended(&ahead) {
+            rig.turn();
+        }
+        assert_eq!(rig.stats().precomputed_tokens, 2000);
+        let keystroke = rig.submit(&with_priority(KEYSTROKE, greedy(&file, 1)));
+        turn(&mut rig, 3);
+        assert_eq!(keystroke.cached_tokens(), 1999);
+    }
+}
+
+#[test]
+fn idle_work_is_not_done_without_a_prefix_cache() {
+    let mut rig = NOISE.rig(with(|conditions| conditions.prefix_cache = false));
+    let ahead = rig.submit(&with_priority(IDLE, greedy(&text(1, 100), 0)));
+    rig.turn();
+    assert!(has_ended(&ahead) && rig.stats().steps == 0);
 }

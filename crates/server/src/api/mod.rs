@@ -7,4 +7,5 @@ pub mod error;
 pub mod fields;
 pub mod history;
 pub mod lookups;
+pub mod settings;
 pub mod shapes;

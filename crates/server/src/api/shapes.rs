@@ -8,6 +8,7 @@ use wingbeat_text::Shape;
 
 use super::error::Result;
 use super::fields::Fields;
+use crate::completion::job::Constraint;
 
 type Read = fn(&mut Fields, &str) -> Result<Option<Shape>>;
 
@@ -25,13 +26,6 @@ const FIELDS: [(&str, Read); 10] = [
 ];
 const UNSUPPORTED: [&str; 4] =
     ["structural_tag", "grammar_triggers", "guided_whitespace_pattern", "stop_regex"];
-
-/// A constraint on the output, and the request field that asked for it.
-#[derive(Clone)]
-pub struct Constraint {
-    pub field: &'static str,
-    pub shape: Arc<Shape>,
-}
 
 pub fn read(fields: &mut Fields) -> Result<Option<Constraint>> {
     fields.refuse(&UNSUPPORTED)?;

@@ -1,4 +1,4 @@
-//! One sequence's events become the parts of one choice.
+//! Turns one sequence's events into the parts of one choice in the reply.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -8,7 +8,7 @@ use wingbeat_text::{CallPart, Cut, Output, ReplyReader, Vocabulary};
 
 use super::overlap::Overlap;
 
-/// What a choice has gained since its last part. Parts join to the whole choice.
+/// What has been added to a choice since its last part. Appending all its parts gives the choice.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Part {
     pub index: usize,
@@ -21,11 +21,11 @@ pub struct Part {
     pub leading_calls: usize,
     /// How many bytes at the start of `text` are the echoed prompt.
     pub echoed: usize,
-    /// In the first part, if the prompt is scored.
+    /// The prompt's tokens. Only the first part has them, and only if the prompt is scored.
     pub prompt: Vec<Token>,
     /// The new tokens whose text has begun to be shown.
     pub tokens: Vec<Token>,
-    /// Of the choice so far.
+    /// The usage of the whole choice so far.
     pub usage: Usage,
     pub end: Option<End>,
 }
@@ -58,7 +58,7 @@ pub enum End {
     Length,
 }
 
-/// The prompt, as far as it is given back.
+/// The part of the prompt that is echoed in the reply.
 pub struct Echo {
     pub text: String,
     pub tokens: Vec<u32>,
@@ -76,7 +76,7 @@ pub struct Choice {
     index: usize,
     output: Output,
     overlap: Overlap,
-    /// Tokens that only respell the prompt do not count.
+    /// This limit leaves out the tokens that only regenerate what token healing removed.
     max_tokens: usize,
     usage: Usage,
     echoed_characters: usize,
@@ -105,7 +105,7 @@ impl Choice {
         }
     }
 
-    /// Has its usage count the tokens of `prediction` that the output has.
+    /// Makes the usage report how many tokens of `prediction` appear in the output.
     pub fn compare_with(&mut self, prediction: Arc<[u32]>) {
         self.usage.predicted = prediction.len();
         self.overlap = Overlap::new(prediction);

@@ -11,7 +11,9 @@ use wingbeat_text::TextModel;
 use super::defaults::{Defaults, Purpose};
 use super::grammars;
 use super::job::Settings;
-use super::plan::{Plan, Planner};
+use super::plan::Plan;
+use super::planner::Planner;
+use super::precompute::Precomputer;
 use super::run::Run;
 use crate::backend::{Description, Generator};
 
@@ -20,6 +22,7 @@ pub struct Completer {
     pub name: Arc<str>,
     pub text: Arc<TextModel>,
     pub(crate) generator: Arc<dyn Generator>,
+    pub(crate) precomputer: Arc<Precomputer>,
     defaults: Defaults,
     logged_editor_context: AtomicUsize,
     abandoned: watch::Sender<bool>,
@@ -36,6 +39,7 @@ impl Completer {
             name: name.unwrap_or(&text.card.name).into(),
             text: Arc::new(text),
             generator,
+            precomputer: Arc::default(),
             defaults,
             logged_editor_context: AtomicUsize::new(0),
             abandoned: watch::Sender::new(false),
@@ -80,7 +84,8 @@ impl Completer {
         let submitted = self.generator.submit(plan.requests, plan.call).await?;
         let mut flag = self.abandoned.subscribe();
         let abandoned = async move { flag.wait_for(|&abandoned| abandoned).await.is_ok() };
-        Ok(Run::new(self, plan.choices, submitted, plan.groups, memory, abandoned))
+        let (name, text) = (self.name.clone(), self.text.clone());
+        Ok(Run::new(name, text, plan.choices, submitted, plan.groups, memory, abandoned))
     }
 
     /// Logs the settings that a request gets when it names none.
@@ -117,6 +122,7 @@ impl Completer {
 
     /// This must be awaited before the process exits, once every run has been dropped.
     pub async fn settle(&self) {
+        self.precomputer.clear();
         self.generator.settle().await;
     }
 

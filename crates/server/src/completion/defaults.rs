@@ -13,7 +13,9 @@ const SUGGESTION_TEMPERATURE: f32 = 0.2;
 pub struct Defaults {
     /// The most tokens in a prompt that is laid out for a cursor. With `None`, the generator chooses.
     pub editor_context: Option<usize>,
-    pub begun_lines: BegunLines,
+    pub begun_lines: Option<BegunLines>,
+    /// Whether the server leaves an editor's pauses unused, and computes only what is asked for.
+    pub no_precompute: bool,
     pub temperature: Option<f32>,
 }
 

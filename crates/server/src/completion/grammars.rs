@@ -1,4 +1,4 @@
-//! Compiles a plan's grammars, in its client's turn, on threads that no other work waits for.
+//! Compiles a plan's grammars on low-priority threads, which clients take turns to use.
 
 use std::collections::HashSet;
 use std::ops::Range;
@@ -21,12 +21,12 @@ const SOURCE_BYTES: usize = 64 << 20;
 /// About what a parsed JSON value takes, apart from its text.
 const VALUE_BYTES: usize = 128;
 
-/// What the answers to one job must keep to.
+/// The constraints on the answers to one job.
 pub struct Structure {
     /// The job's place among its plan's requests.
     pub requests: Range<usize>,
     pub reply: ReplyForm,
-    /// Its messages are not needed.
+    /// The chat's tools and tool settings, without its messages.
     pub chat: Chat,
     pub shape: Option<Arc<Shape>>,
 }
@@ -121,7 +121,7 @@ impl Task {
         turn.check_wanted()?;
         if self.checked.is_none() {
             match self.compile(grammars, turn) {
-                // An agent's tools come from many hands, and one odd schema must not end every chat.
+                // An agent's tools have many authors, and one bad schema must not fail every chat.
                 Err(Halt::Failed(Error::Invalid { .. })) if self.structure.reply.has_calls() => {}
                 result => return result,
             }

@@ -9,5 +9,7 @@ pub mod limits;
 pub mod models;
 pub mod overlap;
 pub mod plan;
+pub mod planner;
+pub mod precompute;
 pub mod prompting;
 pub mod run;

@@ -1,15 +1,15 @@
-//! Jobs become the engine's requests, each with the reader of its events.
+//! Turns jobs into the engine's requests, each with the choice that will read its events.
 
-use std::sync::Arc;
-
-use wingbeat_core::{Bounds, Error, Grammar, Priority, Request, ValidRequest, random_bits};
-use wingbeat_text::{Ending, ReplyForm, TextModel};
+use wingbeat_core::{Error, Grammar, Priority, Request, ValidRequest, random_bits};
+use wingbeat_engine::IDLE_LEVEL;
+use wingbeat_text::{Ending, ReplyForm};
 
 use super::choice::Choice;
-use super::defaults::{Defaults, Purpose};
+use super::defaults::Purpose;
 use super::grammars::Structure;
 use super::job::{Job, Prompt, Settings};
 use super::limits;
+use super::planner::Planner;
 use super::prompting::Encoded;
 use crate::backend::CallInfo;
 
@@ -17,21 +17,21 @@ use crate::backend::CallInfo;
 pub struct Plan {
     pub requests: Vec<ValidRequest>,
     pub call: CallInfo,
-    /// Beside `requests`.
+    /// One for each of `requests`.
     pub choices: Vec<Choice>,
     /// One for each job.
     pub groups: Vec<Group>,
     /// The grammars of `requests` are empty until these have been compiled.
     pub(crate) structures: Vec<Structure>,
     logprobs: usize,
-    /// Of stop strings, and of the prompts that each choice echoes.
+    /// The bytes of the stop strings, and of the prompts that each choice echoes.
     text_bytes: usize,
     /// This counts each prompt once, since its sequences share it.
     prompt_bytes: usize,
 }
 
 impl Plan {
-    /// About what it holds while it runs, if each sequence adds `prompt_copies` of its prompt. An
+    /// Roughly the memory that it holds while it runs, if each sequence adds `prompt_copies` of its prompt. An
     /// opening and a prediction are each held twice, and a log-probability ends up as text.
     pub fn working_bytes(&self, prompt_copies: usize) -> usize {
         let copies = self.requests.iter().map(|request| {
@@ -54,23 +54,8 @@ pub struct Group {
     pub kept: usize,
 }
 
-#[derive(Clone)]
-pub struct Planner {
-    pub text: Arc<TextModel>,
-    pub bounds: Bounds,
-    /// The most tokens in a prompt that the proxy lays out.
-    pub editor_context: usize,
-    pub defaults: Defaults,
-    /// Jobs that are planned with the same one share one claim on the device.
-    pub group: Option<u64>,
-    /// Jobs with the same one, other than 0, share a limit on the threads for grammars.
-    pub sender: u64,
-    /// What [`is_from_editor`](super::job::is_from_editor) said of the jobs.
-    pub is_editor: bool,
-}
-
 impl Planner {
-    /// Tokenises, and so may take long. It calls `rest` before each job.
+    /// Tokenises, and so may take long. It calls `rest` before each job, to let the caller yield.
     pub fn plan(&self, jobs: Vec<Job>, mut rest: impl FnMut()) -> Result<Plan, Error> {
         let groups = jobs.iter().map(|job| group(&job.settings)).collect::<Result<Vec<_>, _>>()?;
         let sequences = groups.iter().map(|group| group.drawn).sum();
@@ -140,6 +125,7 @@ impl Planner {
             None => Purpose::Other,
         };
         let max_tokens = match settings.max_tokens {
+            _ if settings.precomputes => 0,
             Some(asked)
                 if !at_cursor && !settings.clamps_max_tokens && purpose != Purpose::NextEdit =>
             {
@@ -168,6 +154,8 @@ impl Planner {
         let respelling = if max_tokens == 0 { 0 } else { healing.spelling_tokens };
         let prediction = self.prediction(&job, &healing)?;
         let predicted = self.new_in(&prediction, &healing);
+        let level =
+            if settings.precomputes { IDLE_LEVEL } else { settings.priority.min(IDLE_LEVEL - 1) };
         let request = Request {
             max_tokens: (max_tokens + respelling).min(room.max(max_tokens)),
             min_tokens: settings.min_tokens,
@@ -176,10 +164,10 @@ impl Planner {
             logprobs: settings.logprobs.or((group.drawn > group.kept).then_some(0)),
             prompt_logprobs: settings.logprobs.filter(|_| settings.scores_prompt),
             prediction,
-            opening: healing.opening,
+            opening: if max_tokens == 0 { Vec::new() } else { healing.opening },
             grammar,
             cache_salt: settings.cache_salt.clone(),
-            priority: Priority { level: settings.priority, ..client },
+            priority: Priority { level, ..client },
             prompt: prompt.into(),
             ..Request::default()
         };

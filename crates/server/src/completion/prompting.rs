@@ -13,7 +13,7 @@ use super::choice::Echo;
 use super::grammars::Structure;
 use super::job::{Job, Prompt, Settings};
 use super::limits;
-use super::plan::Planner;
+use super::planner::Planner;
 
 #[derive(Default)]
 pub(crate) struct Encoded {
@@ -51,8 +51,8 @@ impl Planner {
         Ok(Encoded { tokens, ..Encoded::default() })
     }
 
-    /// What the answer must keep to, if anything, and the reader of its parts. The job's requests
-    /// have the places `requests` in their plan.
+    /// The constraints on the answer, if any, and the reader that splits it into thoughts, text and
+    /// calls. `requests` are the indices of the job's requests in their plan.
     pub(crate) fn structure(
         &self,
         Job { prompt, settings }: &Job,
@@ -74,12 +74,13 @@ impl Planner {
         (is_constrained.then_some(Structure { requests, reply, chat, shape }), reader)
     }
 
-    /// The size of the KV cache shapes a prompt only if it could not be served otherwise.
+    /// Builds a cursor's prompt. The KV cache's size shortens it only if it would not fit otherwise.
     fn lay_out(&self, cursor: &Cursor, settings: &Settings) -> Result<(Vec<u32>, Healing), Error> {
+        let is_suggestion = settings.constraint.is_none() && !settings.echo;
         let style = Style {
-            is_healed: settings.constraint.is_none()
-                && !(settings.no_healing || settings.echo || settings.max_tokens == Some(0)),
-            begun_lines: settings.begun_lines.unwrap_or(self.defaults.begun_lines),
+            is_healed: is_suggestion && !settings.no_healing,
+            omits_closers: is_suggestion,
+            begun_lines: settings.begun_lines.or(self.defaults.begun_lines),
         };
         let most = self.editor_context.min(settings.editor_context.unwrap_or(usize::MAX));
         let room = |context| Room::new(context, settings.max_tokens, most);
@@ -114,7 +115,7 @@ impl Planner {
         Ok(tokens.into())
     }
 
-    /// The tokens of `prediction` that add to the prompt, and do not only spell it again.
+    /// The tokens of `prediction` after those that only repeat what token healing removed.
     pub(crate) fn new_in(&self, prediction: &[u32], healing: &Healing) -> Arc<[u32]> {
         let mut spelled = 0;
         let is_old = |token: &&u32| {

@@ -11,7 +11,6 @@ use wingbeat_model::identity::Fingerprint;
 use wingbeat_text::TextModel;
 
 use super::choice::{Choice, Part, Usage, cut_short};
-use super::completer::Completer;
 use super::plan::Group;
 use crate::backend::{Events, Submitted};
 
@@ -36,19 +35,20 @@ pub struct Run {
 impl Run {
     /// Once `abandoned` is ready, the run ends with an error.
     pub(crate) fn new(
-        completer: &Completer,
+        model: Arc<str>,
+        text: Arc<TextModel>,
         choices: Vec<Choice>,
         Submitted { events, fingerprint }: Submitted,
         groups: Vec<Group>,
         memory: OwnedSemaphorePermit,
         abandoned: impl Future + Send + 'static,
     ) -> Self {
-        let (count, text) = (choices.len(), completer.text.clone());
+        let count = choices.len();
         let each = choices.into_iter().zip(events);
         let parts = stream::select_all(each.map(|(c, events)| parts(c, events, text.clone())));
         Self {
             parts: parts.take_until(async { drop(abandoned.await) }).boxed(),
-            model: completer.name.clone(),
+            model,
             fingerprint,
             text,
             id: format!("{:032x}", fastrand::u128(..)),

@@ -27,7 +27,8 @@ use crate::api::fields::{Names, rename};
 use crate::completion::choice::{Part, Usage};
 use crate::completion::job::{Job, is_from_editor};
 use crate::completion::models::Need;
-use crate::completion::plan::Planner;
+use crate::completion::planner::Planner;
+use crate::completion::precompute::{CursorRequest, InProgress};
 use crate::completion::run::Run;
 
 /// A reply or a chunk is large if it has more than `MANY_TOKENS` tokens, or follows a chunk of more
@@ -84,16 +85,23 @@ async fn respond(
     let constraint = jobs.iter().find_map(|job| job.settings.constraint.as_ref());
     let naming =
         Naming { names: dialect.names(), grammar: constraint.map_or("tools", |each| each.field) };
+    let is_awaited = !jobs.iter().any(|job| job.settings.precomputes);
     let waiting = from_editor.then(|| proxy.lanes.editor_waits());
     let planned = proxy.lanes.tokenising(size, from_editor).run(move || {
         let _share = share;
-        planner.plan(jobs, rest).map_err(|error| naming.refusal(error))
+        let at_cursor = CursorRequest::of(&jobs, &planner);
+        let plan = planner.plan(jobs, rest).map_err(|error| naming.refusal(error))?;
+        Ok((plan, at_cursor, planner))
     });
-    let mut plan = planned.await?;
+    let (mut plan, at_cursor, planner) = planned.await?;
     plan.call.id = caller.request_id.clone();
     let latencies = proxy.metrics.latencies(&model.name, is_editor);
     let places = caller.user.as_ref().map(|user| user.take_places(plan.requests.len(), is_editor));
     let places = places.transpose()?;
+    let in_progress = at_cursor.and_then(|request| {
+        let prompt = plan.requests.first()?.prompt.clone();
+        model.precomputer.follow(request, prompt, planner, model.generator.clone())
+    });
     let run = model.start(plan).await.map_err(|error| naming.refusal(error))?;
 
     // Triton reports a rejected request in its first event, so the HTTP status waits for that
@@ -108,11 +116,11 @@ async fn respond(
         first_token: None,
         latencies,
         recorder,
-        _held: (waiting, places),
+        _held: (waiting, places, in_progress),
         last_chunk_bytes: 0,
     };
     let first = answer.next().await?;
-    if first.is_some() {
+    if first.is_some() && is_awaited {
         answer.first_token = Some(received.elapsed());
         answer.latencies.first_token.observe(received.elapsed().as_secs_f64());
     }
@@ -151,7 +159,7 @@ struct AnswerWriter {
     first_token: Option<Duration>,
     latencies: Latencies,
     recorder: Arc<Recorder>,
-    _held: (Option<Waiting>, Option<OwnedSemaphorePermit>),
+    _held: (Option<Waiting>, Option<OwnedSemaphorePermit>, Option<InProgress>),
     /// This predicts the next chunk's size, since SGLang's chunks repeat all that came before.
     last_chunk_bytes: usize,
 }

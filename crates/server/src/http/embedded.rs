@@ -9,7 +9,7 @@ use crate::backend::CallInfo;
 use crate::completion::completer::Completer;
 use crate::completion::job::{Job, is_from_editor};
 use crate::completion::limits;
-use crate::completion::plan::Planner;
+use crate::completion::planner::Planner;
 use crate::completion::run::Run;
 
 pub struct EmbeddedCompletions {

@@ -18,6 +18,7 @@ use wingbeat_text::Cut;
 use crate::backend::Generator;
 use crate::completion::choice::{End, Usage};
 use crate::completion::completer::Completer;
+use crate::completion::precompute::Precomputer;
 
 /// A counter for each value of one label.
 type Counters<T> = Family<[(&'static str, T); 1], Counter>;
@@ -68,6 +69,8 @@ impl Metrics {
         let users = UserCounts::default();
         let engines = models.iter().map(|model| (model.name.clone(), model.generator.clone()));
         registry.register_collector(Box::new(EngineCollector(engines.collect())));
+        let precomputers = models.iter().map(|model| model.precomputer.clone());
+        registry.register_collector(Box::new(PrecomputeCollector(precomputers.collect())));
         let metrics = Self { registry, responses, choices, suggestions, users, first_token, whole };
         // The series start at zero, or Prometheus would miss their first requests.
         for model in models {
@@ -169,6 +172,24 @@ impl UserCounts {
     fn of(&self, name: &str) -> [u64; 3] {
         let labels = [("user", name.into())];
         self.counters.each_ref().map(|counters| counters.get(&labels).map_or(0, |it| it.get()))
+    }
+}
+
+struct PrecomputeCollector(Vec<Arc<Precomputer>>);
+
+impl fmt::Debug for PrecomputeCollector {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str("PrecomputeCollector")
+    }
+}
+
+impl Collector for PrecomputeCollector {
+    fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
+        let help = "Editors whose likely next prompt is yet to be computed ahead";
+        let pending: usize = self.0.iter().map(|each| each.pending()).sum();
+        encoder
+            .encode_descriptor("wingbeat_proxy_precomputing", help, None, MetricType::Gauge)?
+            .encode_gauge(&(pending as i64))
     }
 }
 

@@ -168,7 +168,7 @@ async fn entry(proxy: &Proxy, model: &Completer) -> Result<Value> {
         "editor_context": planner.editor_context,
         "fill_in_the_middle": planner.text.fim_family(),
         "fill_in_the_middle_warning": planner.text.fim_warning(),
-        "begun_lines": planner.defaults.begun_lines,
+        "begun_lines": planner.defaults.begun_lines.unwrap_or(planner.text.begun_lines()),
     }))
 }
 

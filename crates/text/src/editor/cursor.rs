@@ -1,7 +1,6 @@
 //! A cursor in a file, as a client gives it.
 
-use super::fim::{Written, read_foreign};
-use crate::{LineEnds, TextModel};
+use crate::LineEnds;
 
 #[derive(Clone, Debug, Default)]
 pub struct Cursor {
@@ -43,31 +42,15 @@ impl Cursor {
         next.len() - next.trim_start_matches([' ', '\t']).len()
     }
 
+    /// The size of all its text.
+    pub fn bytes(&self) -> usize {
+        let snippets = self.snippets.iter().flat_map(|it| it.path.iter().chain([&it.text]));
+        let texts = snippets.chain(&self.after).chain(&self.path);
+        texts.chain([&self.before, &self.preamble]).map(String::len).sum()
+    }
+
     /// The current line, up to the cursor.
     pub fn line(&self) -> &str {
         self.before.rsplit('\n').next().unwrap_or_default().trim_start_matches('\u{feff}')
-    }
-}
-
-impl TextModel {
-    /// The cursor that a client means, if it has written fill-in-the-middle markers into `before`.
-    pub fn read_cursor(&self, mut cursor: Cursor) -> Cursor {
-        if cursor.after.is_some() {
-            return cursor;
-        }
-        let text = std::mem::take(&mut cursor.before);
-        let Written { prefix, suffix, middle, .. } =
-            if let Some(own) = self.fim.as_ref().and_then(|fim| fim.read(&text)) {
-                cursor.preamble = own.preamble.into();
-                own
-            } else if let Some((foreign, repository)) = read_foreign(&text) {
-                if let Some(repository) = repository {
-                    repository.read(foreign.preamble, &mut cursor);
-                }
-                foreign
-            } else {
-                return Cursor { before: text, ..cursor };
-            };
-        Cursor { before: [prefix, middle].concat(), after: Some(suffix.into()), ..cursor }
     }
 }

@@ -1,7 +1,8 @@
-//! Places to cut a text that stay where they are while someone types.
+//! Chooses places to cut a text that stay where they are while someone types.
 //!
-//! A cut at some distance from the cursor, or from the start of a plugin's window, would move with
-//! every keystroke, and the prefix cache would miss. These cuts follow from the text beside them.
+//! A cut at a fixed distance from the cursor, or from the start of a plugin's window, would move
+//! with every keystroke, and the prefix cache would miss. These cuts are defined by the text beside
+//! them, as in content-defined chunking.
 
 use std::ops::RangeInclusive;
 
@@ -10,11 +11,10 @@ use wingbeat_core::random_bits;
 /// A steady start gives up at most this much of the text that would fit. The more it may give up,
 /// the longer it stays.
 const START_SLACK_PERCENT: usize = 40;
-/// The same for a steady end, which has less reason to move.
-const END_SLACK_PERCENT: usize = 30;
-/// A place is known by this much text beside it, so that equal lines need not tie.
+/// A place is hashed with this much text after it, so that equal lines need not tie.
 const FINGERPRINT_BYTES: usize = 64;
-/// A stride over long lines ends early, after this many bytes for each of its lines.
+/// The middle's start moves in strides of several lines. Over long lines a stride ends early, after
+/// this many bytes for each of its lines.
 const STRIDE_BYTES_PER_LINE: usize = 64;
 const LEAST_STRIDE_BYTES: usize = 256;
 /// A middle that begins inside a line has at least this much text, which healing may take off.
@@ -23,24 +23,14 @@ const HEALING_MARGIN_BYTES: usize = 64;
 /// Where to start `text`, at `earliest` or somewhat later.
 pub fn steady_start(text: &str, earliest: usize) -> usize {
     let latest = earliest + (text.len() - earliest) * START_SLACK_PERCENT / 100;
-    let following = |at: usize| &text.as_bytes()[at..text.len().min(at + FINGERPRINT_BYTES)];
-    least_hash(text, earliest..=latest, following).unwrap_or(earliest)
+    least_hash(text, earliest..=latest).unwrap_or(earliest)
 }
 
-/// Where to end `text`, at `latest` or somewhat earlier.
-pub fn steady_end(text: &str, latest: usize) -> usize {
-    let earliest = latest - latest * END_SLACK_PERCENT / 100;
-    let preceding = |at: usize| &text.as_bytes()[at.saturating_sub(FINGERPRINT_BYTES)..at];
-    least_hash(text, earliest..=latest, preceding).unwrap_or(latest)
-}
-
-/// The place whose fingerprint has the least hash. It goes on winning as the range slides, until it
-/// leaves or a lesser one enters. Starts of lines come first, then ends of words, then any place.
-fn least_hash<'a>(
-    text: &str,
-    range: RangeInclusive<usize>,
-    fingerprint: impl Fn(usize) -> &'a [u8],
-) -> Option<usize> {
+/// The place in `range` whose fingerprint has the least hash. It stays the same as the range slides,
+/// until it leaves the range or a lesser one enters. It is the start of a line if the range has one,
+/// or else the end of a word, or else any place.
+fn least_hash(text: &str, range: RangeInclusive<usize>) -> Option<usize> {
+    let fingerprint = |at: usize| &text.as_bytes()[at..text.len().min(at + FINGERPRINT_BYTES)];
     let kinds: [fn(&[u8]) -> bool; 3] = [
         |around| around[0] == b'\n',
         |around| around[0].is_ascii_alphanumeric() && !around[1].is_ascii_alphanumeric(),
@@ -61,9 +51,13 @@ pub fn hash(bytes: &[u8]) -> u64 {
 
 /// Where the middle begins in `text`, which ends at the cursor: after its first line, and then a
 /// whole number of strides of `lines` lines. So it moves once in a stride, and only forwards.
+///
+/// A stride of several lines counts only once the line after it is finished too. While that line is
+/// being typed, the next prefix is already known, and can be computed ahead.
 pub fn middle_start(text: &str, lines: usize) -> usize {
-    let mut start = 0;
-    while let Some(length) = stride(&text[start..], if start == 0 { 1 } else { lines }) {
+    let Some(mut start) = stride(text, 1) else { return 0 };
+    let is_behind = |end: usize| lines == 1 || stride(&text[end..], 1).is_some();
+    while let Some(length) = stride(&text[start..], lines).filter(|&it| is_behind(start + it)) {
         start += length;
     }
     start

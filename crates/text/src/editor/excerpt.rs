@@ -1,9 +1,11 @@
 //! Reads what a plugin has sent of a file: the lines that it put first, and whether the rest is the
 //! whole file or a window that slides as one types. No plugin says which.
 
+use super::closers::{without_closers, without_closing_lines};
+use super::file_top::begins_like_a_file;
 use crate::Cursor;
 
-/// A shorter side of a window is quick to compute again, and has no context to spare.
+/// Less text than this before the cursor is quick to compute again, and is never cut.
 const LEAST_WINDOW_BYTES: usize = 256;
 /// What Copilot, Continue and minuet write in a comment above the file's text.
 const LABELS: [&str; 3] = ["path:", "language:", "indentation:"];
@@ -14,10 +16,8 @@ const COPILOT_QUOTES: [&str; 3] = ["Compare th", "Consider th", "These are recen
 const LLAMA_VIM_LINES: (usize, usize) = (256, 64);
 /// vscode-fauxpilot sends this many lines from the file's top, and then so many before the cursor's.
 const FAUXPILOT_LINES: (usize, usize) = (32, 119);
-/// minuet sends 16,000 characters by default, and this many of them before the cursor.
-const MINUET_CHARACTERS_BEFORE: usize = 12_000;
-/// Other sizes that people set are multiples of this, or powers of two above it.
-const ROUND_SIZE: usize = 4000;
+/// minuet sends this many characters before the cursor, unless it is set otherwise.
+const MINUET_CHARACTERS: usize = 12_000;
 
 /// The text has LF line ends and no byte order mark.
 pub struct Excerpt {
@@ -25,8 +25,8 @@ pub struct Excerpt {
     pub heading: String,
     pub before: String,
     pub after: String,
-    pub start_slides: bool,
-    pub end_slides: bool,
+    /// Whether the text seems to be a window, whose ends move as the user types.
+    pub is_window: bool,
 }
 
 impl Excerpt {
@@ -40,25 +40,26 @@ impl Excerpt {
             false => heading_length(sent),
         });
 
-        let (characters_before, characters_after) = (before.chars().count(), after.chars().count());
-        let total = characters_before + characters_after;
-        let has_round_size =
-            total >= ROUND_SIZE && (total.is_multiple_of(ROUND_SIZE) || total.is_power_of_two());
-        // Near the top of a file, minuet gives the suffix all that the prefix leaves.
-        let from_minuet = characters_before == MINUET_CHARACTERS_BEFORE
-            || has_round_size && characters_before >= 3 * characters_after;
-        // The suffix also ends the cursor's line, and may end with an empty one.
+        // llama.vim's suffix also ends the cursor's line, and may end with an empty one.
         let from_llama_vim =
             line_count(before) == LLAMA_VIM_LINES.0 && line_count(after) <= LLAMA_VIM_LINES.1 + 2;
-        let start_slides = before.len() >= LEAST_WINDOW_BYTES
-            && (from_fauxpilot || from_minuet || from_llama_vim || starts_inside_a_block(before));
-        Self {
-            heading: with_lf(heading),
-            before: with_lf(before).trim_end_matches('\r').into(),
-            after: with_lf(after),
-            start_slides,
-            end_slides: after.len() >= LEAST_WINDOW_BYTES && (start_slides || has_round_size),
-        }
+        let is_known =
+            from_fauxpilot || from_llama_vim || before.chars().count() == MINUET_CHARACTERS;
+        // A script's top is its shebang, whatever comes next.
+        let has_top = heading.starts_with("#!/") || begins_like_a_file(before);
+        let is_window = before.len() >= LEAST_WINDOW_BYTES && (is_known || !has_top);
+        let before = with_lf(before).trim_end_matches('\r').into();
+        Self { heading: with_lf(heading), before, after: with_lf(after), is_window }
+    }
+
+    /// Takes out of `after` the closing brackets and quotes that stand directly after the cursor.
+    pub fn omit_closers(&mut self, cursor: &Cursor) {
+        let kept = match cursor.next_line_indent {
+            // Copilot's suffix begins at the next line's text, and does so afterwards too.
+            Some(_) => without_closing_lines(&self.after).trim_start(),
+            None => without_closers(cursor.line(), &self.after),
+        };
+        self.after.drain(..self.after.len() - kept.len());
     }
 
     /// The path that the heading gives for the current file. Continue's ends with it, bare, after
@@ -74,6 +75,13 @@ pub fn with_lf(text: &str) -> String {
     text.trim_start_matches('\u{feff}').replace("\r\n", "\n")
 }
 
+/// What the plugin will keep of `before` when the cursor is one line further down. It matters only
+/// for llama.vim, whose window is recognised by its number of lines.
+pub fn slide_down(before: &str) -> &str {
+    let is_full = line_count(before) == LLAMA_VIM_LINES.0;
+    before.split_once('\n').filter(|_| is_full).map_or(before, |(_, later)| later)
+}
+
 fn line_count(text: &str) -> usize {
     text.bytes().filter(|&byte| byte == b'\n').count()
 }
@@ -81,12 +89,6 @@ fn line_count(text: &str) -> usize {
 /// Each line with its line end, and not the one that the cursor is in.
 fn whole_lines(text: &str) -> impl Iterator<Item = &str> + Clone {
     text.split_inclusive('\n').filter(|line| line.ends_with('\n'))
-}
-
-/// A file does not begin with an indented line or a closing bracket, and most windows do.
-fn starts_inside_a_block(text: &str) -> bool {
-    let first = text.lines().find(|line| !line.trim().is_empty());
-    first.is_some_and(|line| line.starts_with("  ") || line.starts_with(['\t', ')', ']', '}']))
 }
 
 fn heading_length(text: &str) -> usize {

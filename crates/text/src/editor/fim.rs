@@ -26,7 +26,7 @@ struct Format {
 pub enum Training {
     Known,
     Unknown,
-    /// With the family's models that were, for a warning.
+    /// This names the family's models that were trained on them, for a warning.
     Unlikely(&'static str),
 }
 
@@ -222,7 +222,7 @@ pub struct Written<'a> {
     pub preamble: &'a str,
     pub prefix: &'a str,
     pub suffix: &'a str,
-    /// As far as it is begun.
+    /// The text after the middle marker.
     pub middle: &'a str,
 }
 

@@ -1,4 +1,4 @@
-//! A cursor may stand inside a token. The prompt then ends in tokens that the model never saw
+//! Token healing. A cursor may stand inside a token. The prompt then ends in tokens that the model never saw
 //! before the rest of the word, so they are taken off, and the output must spell them again.
 //!
 //! However the text goes on, the tokenizer's own spelling of it must be allowed. Other spellings
@@ -25,9 +25,10 @@ const NEXT_WORDS: [&str; 5] = ["x", "0", ".", " ", "\n"];
 pub struct Healing {
     /// The bytes with which the output only repeats the prompt.
     pub removed: Vec<u8>,
-    /// The most tokens that this can take.
+    /// The most tokens that the output can need to repeat those bytes.
     pub spelling_tokens: usize,
-    /// States are offsets into the removed bytes. The likeliest spelling comes first.
+    /// The constraint on the output's first tokens, as a state machine whose states are offsets into
+    /// the removed bytes. The likeliest tokenisation comes first.
     pub opening: Vec<Transition>,
 }
 

@@ -2,36 +2,46 @@
 //!
 //! It is a function of the request alone. The cache's contents never choose it.
 
+use std::ops::RangeInclusive;
+
 use clap::ValueEnum;
 use serde::Serialize;
 use wingbeat_core::Error;
 
-use super::cuts::{last_bytes, middle_start, steady_end, steady_start};
+use super::cuts::{last_bytes, middle_start, steady_start};
 use super::excerpt::{Excerpt, with_lf};
 use super::fim::Fim;
 use super::healing::{Healing, REACH_BYTES, heal};
 use super::other_files::{as_paragraphs, first_and_last_lines};
-use super::repository::Files;
+use super::repository::{Files, steady_snippets};
 use super::ruler::Ruler;
 use crate::{Cursor, TextModel};
 
-/// Other files get at most one in this many tokens of the least room.
+/// Other files get at most 1/3 of the prompt.
 const OTHER_FILES_SHARE: usize = 3;
-/// A heading may have one in this many of those tokens again, whatever the other files take.
+/// What a plugin puts above the file may always have 1/4 of that share, even if other files fill it.
 const HEADING_SHARE: usize = 4;
-/// Beside a long prefix, the suffix gets one in this many of the file's tokens.
-const SUFFIX_SHARE: usize = 4;
-/// The suffix is computed again whenever the middle's start moves, which is once in so many lines.
-const MIDDLE_LINES: usize = 24;
+/// The suffix is computed again whenever the cursor leaves its line, so it is kept short. It gets
+/// 1/8 of the file's room, but at least `SUFFIX_TOKENS` as long as that is at most 1/4 of it.
+const SUFFIX_SHARES: RangeInclusive<usize> = 4..=8;
+const SUFFIX_TOKENS: usize = 240;
+/// The suffix ends with a whole line, if that loses at most 1/8 of it.
+const LINE_END_SHARE: usize = 8;
+/// A text of at most this many tokens is never cut. Computing it again is cheap.
+const SHORT_TEXT_TOKENS: usize = 512;
+/// The suffix is computed again whenever the middle's start moves, and the middle whenever the
+/// suffix changes. To balance the two, the start moves once in 8 to 24 lines: one line for each 30
+/// tokens that the suffix may have.
+const MIDDLE_LINES: RangeInclusive<usize> = 8..=24;
+const SUFFIX_TOKENS_PER_MIDDLE_LINE: usize = 30;
 /// A suffix of this many tokens is cheap to compute again on each new line.
 const SHORT_SUFFIX_TOKENS: usize = 16;
 
 /// Where the last lines before the cursor go, in a format that has a middle marker.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, ValueEnum)]
 #[serde(rename_all = "lowercase")]
 pub enum BegunLines {
     /// After the middle marker, so that a keystroke computes only a few tokens
-    #[default]
     Middle,
     /// In the prefix, as most clients put them; each keystroke computes the suffix again
     Prefix,
@@ -40,14 +50,18 @@ pub enum BegunLines {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Style {
     pub is_healed: bool,
-    pub begun_lines: BegunLines,
+    /// Whether the output will be cut where it writes the closing brackets after the cursor. If so,
+    /// the suffix leaves them out.
+    pub omits_closers: bool,
+    /// With `None`, this follows from the model's format and from `is_healed`.
+    pub begun_lines: Option<BegunLines>,
 }
 
 /// The tokens that a cursor's prompt may take.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Room {
     tokens: usize,
-    /// This does not depend on `max_tokens`, so a warm-up request gets the same other files.
+    /// The share of other files. It does not depend on `max_tokens`, so a warm-up request gets the same other files.
     other_files: usize,
 }
 
@@ -67,6 +81,15 @@ impl Room {
 }
 
 impl TextModel {
+    /// Where the last lines before a cursor go by default, with token healing on.
+    pub fn begun_lines(&self) -> BegunLines {
+        // With the suffix first, the usual layout is as cheap, and is the one that was trained.
+        match self.fim.as_ref().is_some_and(Fim::is_suffix_first) {
+            true => BegunLines::Prefix,
+            false => BegunLines::Middle,
+        }
+    }
+
     /// A prompt that fits in `room`, and what its output must begin with.
     pub fn cursor_prompt(
         &self,
@@ -120,6 +143,9 @@ impl<'a> Layout<'a> {
         let ruler = if cursor.after.is_some() { plain } else { marked };
 
         let mut excerpt = Excerpt::read(cursor);
+        if style.omits_closers {
+            excerpt.omit_closers(cursor);
+        }
         let files = Files::read(cursor, excerpt.labelled_path());
         // A client that wrote a preamble has laid out the repository itself.
         let is_ours = files.have_paths() && cursor.preamble.is_empty();
@@ -127,7 +153,7 @@ impl<'a> Layout<'a> {
             Some(repository) if is_ours => {
                 (repository.lay_out(plain, &files, share)?, files.unnamed)
             }
-            _ => (Default::default(), cursor.snippets.iter().map(|it| &*it.text).collect()),
+            _ => (Default::default(), steady_snippets(cursor).map(|it| &*it.text).collect()),
         };
         let paragraphs = as_paragraphs(plain, &texts, share - front.len() - quoted.len())?;
         match fim.is_some_and(Fim::is_suffix_first) {
@@ -161,7 +187,8 @@ impl<'a> Layout<'a> {
         prompt.extend(match self.fim {
             Some(fim) => {
                 let suffix = self.ruler.encode(after, true)?;
-                let (earlier, middle) = before.split_at(self.split(fim, &before, suffix.len())?);
+                let (earlier, middle) =
+                    before.split_at(self.split(fim, &before, suffix.len(), room)?);
                 fim.arrange(&prefix(earlier)?, &suffix, &self.ruler.encode(middle, true)?)
             }
             None if self.ruler.reads_markers && self.quoted.is_empty() => {
@@ -178,34 +205,50 @@ impl<'a> Layout<'a> {
 
     /// What stays of the text before the cursor, and of the text after it.
     fn cut(&self, room: usize) -> Result<(&str, &str), Error> {
-        let Excerpt { before, after, start_slides, end_slides, .. } = &self.excerpt;
+        let Excerpt { before, after, is_window, .. } = &self.excerpt;
         let after = if self.fim.is_some() { after } else { "" };
-        let share = room / SUFFIX_SHARE;
-        let mut suffix = self.ruler.start(after, share)?;
-        let prefix = self.ruler.end(before, room - suffix.tokens)?;
-        let keeps_top = prefix.is_whole && !start_slides;
-        if keeps_top && !suffix.is_whole {
-            suffix = self.ruler.start(after, room - prefix.tokens)?;
-            if !suffix.is_whole {
-                // The prefix takes its room a share at a time, so that typing seldom moves the end.
-                let spare = room.saturating_sub(prefix.tokens.next_multiple_of(share.max(1)));
-                suffix = self.ruler.start(after, spare.max(share))?;
-            }
+        if self.fit_together(before, after, room.min(SHORT_TEXT_TOKENS))? {
+            return Ok((before, after));
         }
+        let suffix = self.ruler.start(after, suffix_room(room))?;
+        let prefix = self.ruler.end(before, room - suffix.tokens)?;
+        let keeps_top = prefix.is_whole && !is_window;
         let start = if keeps_top { 0 } else { steady_start(before, before.len() - prefix.bytes) };
-        let keeps_end = suffix.is_whole && !end_slides;
-        let end = if keeps_end { after.len() } else { steady_end(after, suffix.bytes) };
+
+        let is_near = |end: &usize| suffix.bytes - end <= suffix.bytes / LINE_END_SHARE;
+        let line_end = after[..suffix.bytes].rfind('\n').map(|at| at + 1).filter(is_near);
+        let keeps_end = suffix.is_whole && !is_window;
+        let end = line_end.filter(|_| !keeps_end).unwrap_or(suffix.bytes);
         Ok((&before[start..], &after[..end]))
     }
 
+    fn fit_together(&self, before: &str, after: &str, room: usize) -> Result<bool, Error> {
+        if !Ruler::may_fit(before.len() + after.len(), room) {
+            return Ok(false);
+        }
+        let suffix = self.ruler.start(after, room)?;
+        Ok(suffix.is_whole && self.ruler.end(before, room - suffix.tokens)?.is_whole)
+    }
+
     /// Where the prefix ends. The text from there to the cursor goes after the middle marker. To the
-    /// model it is a middle already begun, so it can be healed, and typing only appends to it.
-    fn split(&self, fim: &Fim, before: &str, suffix_tokens: usize) -> Result<usize, Error> {
+    /// model it looks like the start of its own output, and typing only appends to it.
+    fn split(
+        &self,
+        fim: &Fim,
+        before: &str,
+        suffix_tokens: usize,
+        room: usize,
+    ) -> Result<usize, Error> {
         let is_suffix_cheap = fim.is_suffix_first() || suffix_tokens <= SHORT_SUFFIX_TOKENS;
-        Ok(match self.style.begun_lines {
+        // Without healing, the middle would often end inside a token, which models finish badly.
+        let usual =
+            if self.style.is_healed { self.model.begun_lines() } else { BegunLines::Prefix };
+        Ok(match self.style.begun_lines.unwrap_or(usual) {
             _ if !fim.has_middle_marker() => before.len(),
             BegunLines::Middle => {
-                middle_start(before, if is_suffix_cheap { 1 } else { MIDDLE_LINES })
+                let lines = suffix_room(room) / SUFFIX_TOKENS_PER_MIDDLE_LINE;
+                let lines = lines.clamp(*MIDDLE_LINES.start(), *MIDDLE_LINES.end());
+                middle_start(before, if is_suffix_cheap { 1 } else { lines })
             }
             BegunLines::Prefix if self.style.is_healed => {
                 let end = last_bytes(before, REACH_BYTES);
@@ -215,4 +258,9 @@ impl<'a> Layout<'a> {
             BegunLines::Prefix => before.len(),
         })
     }
+}
+
+/// The most tokens of the suffix, if the file may have `room`.
+fn suffix_room(room: usize) -> usize {
+    SUFFIX_TOKENS.clamp(room / SUFFIX_SHARES.end(), room / SUFFIX_SHARES.start())
 }

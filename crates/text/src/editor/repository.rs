@@ -12,6 +12,10 @@ const REPOSITORY: &str = "project";
 const CURRENT_FILE: &str = "current";
 /// Anything longer is not a path.
 const PATH_BYTES: usize = 256;
+/// Copilot sends the current file's path only if its own budget has room left, so in a long file
+/// the path comes and goes. It stands first in the prompt, and each change would miss the cache. So
+/// it is used only if the text around the cursor is at most this long.
+const COPILOT_PATH_TEXT_BYTES: usize = 4096;
 const COPILOT_FILE_HEADINGS: [&str; 2] =
     ["Compare this snippet from ", "Compare these snippets from "];
 
@@ -39,11 +43,11 @@ impl<'a> Files<'a> {
     /// Copilot writes paths into its texts, where other clients have a field.
     pub fn read(cursor: &'a Cursor, labelled_path: Option<&'a str>) -> Self {
         let (mut files, mut given) = (Self::default(), cursor.path.as_deref());
-        for Snippet { path, text } in &cursor.snippets {
-            match (path, text.strip_prefix("Path: ").map(str::trim)) {
+        for snippet @ Snippet { path, text } in steady_snippets(cursor) {
+            match (path, copilots_path(snippet)) {
                 (Some(path), _) => files.named.push((path, text)),
-                (None, Some(path)) if can_be_path(path) => given = Some(path),
-                (None, _) => files.add_quotes(text),
+                (None, Some(path)) => given = Some(path),
+                (None, None) => files.add_quotes(text),
             }
         }
         files.current_path = given.or(labelled_path).filter(|path| can_be_path(path));
@@ -74,6 +78,17 @@ impl<'a> Files<'a> {
             None => self.unnamed.extend(Some(text).filter(|text| !text.is_empty())),
         }
     }
+}
+
+/// The cursor's snippets, without a path from Copilot that may be gone at the next keystroke.
+pub fn steady_snippets(cursor: &Cursor) -> impl Iterator<Item = &Snippet> {
+    let bytes = cursor.before.len() + cursor.after.as_ref().map_or(0, String::len);
+    let is_short = bytes <= COPILOT_PATH_TEXT_BYTES;
+    cursor.snippets.iter().filter(move |snippet| is_short || copilots_path(snippet).is_none())
+}
+
+fn copilots_path(Snippet { path, text }: &Snippet) -> Option<&str> {
+    text.strip_prefix("Path: ").map(str::trim).filter(|text| path.is_none() && can_be_path(text))
 }
 
 fn can_be_path(text: &str) -> bool {

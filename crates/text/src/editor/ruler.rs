@@ -8,7 +8,7 @@ use crate::Tokenizer;
 /// The lengths of text that are tried in turn, in bytes for each token of room. Code takes about 4.
 const BYTES_PER_TOKEN: [usize; 3] = [5, 12, 32];
 
-/// Its lengths come from what the tokens spell, so they are estimates where a tokenizer normalises
+/// Measures texts in tokens. Lengths in bytes come from the tokens' own text, so they are estimates where a tokenizer normalises
 /// text. A text that is cut may also be encoded a little differently at the cut.
 #[derive(Clone, Copy)]
 pub struct Ruler<'a> {
@@ -27,6 +27,11 @@ pub struct Fit {
 }
 
 impl Ruler<'_> {
+    /// Whether a text of this many bytes is worth measuring against `room` tokens.
+    pub fn may_fit(bytes: usize, room: usize) -> bool {
+        bytes <= room * BYTES_PER_TOKEN[1]
+    }
+
     /// A text that `continues` another gets no leading space.
     pub fn encode(&self, text: &str, continues: bool) -> Result<Vec<u32>, Error> {
         let text = if self.reads_markers { text.into() } else { self.tokenizer.escape(text) };

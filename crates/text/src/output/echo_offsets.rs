@@ -184,9 +184,9 @@ mod tests {
     #[test]
     fn a_suffix_and_its_markers_take_up_no_characters() {
         let model = bytewise(|_| {});
-        // The tokens are the prefix marker, a, b, \n, the suffix marker, b, \n, the middle marker, c.
-        assert_eq!(at_cursor(&model, "ab\nc", "b\n"), [0, 0, 1, 2, 3, 3, 3, 3, 3]);
-        assert_eq!(at_cursor(&model, "ab\r\nc", "b\r\n"), [0, 0, 1, 3, 4, 4, 4, 4, 4]);
+        // The tokens are the prefix marker, a, b, \n, c, the suffix marker, b, \n, the middle marker.
+        assert_eq!(at_cursor(&model, "ab\nc", "b\n"), [0, 0, 1, 2, 3, 4, 4, 4, 4]);
+        assert_eq!(at_cursor(&model, "ab\r\nc", "b\r\n"), [0, 0, 1, 3, 4, 5, 5, 5, 5]);
     }
 
     #[test]

@@ -30,6 +30,20 @@ fn a_header_gets_its_body_and_what_carries_it_on() {
 }
 
 #[test]
+fn a_block_keeps_the_word_or_tag_that_ends_it() {
+    check(next_at(0), "if [ -f b", "", " ]; then\n  rm b\nfi¦\n\necho done");
+    check(next_at(0), "for a in b", "", "\ndo\n  c\ndone < list¦\nd");
+    check(next_at(0), "<ul", "", ">\n  <li>a</li>\n</ul>¦\n<p>");
+    check(next_at(0), "BEGIN", "", "\n  COMMIT;\nEND;¦\nSELECT");
+    check(next_at(0), "def f", "", "\n  g\nrescue => e\n  h\nend");
+    check(next_at(1), "\tswitch x ", "\n\tf()", "{\n\tcase 1:\n\t\tg()\n\tdefault:\n\t}¦\n\th()");
+    check(next_at(0), "when 1", "", "\n  a¦\nwhen 2");
+    for name in ["done = True", "done(1)", "end += 1", "when: x", "fix()", "do_it()", "< 1"] {
+        check(next_at(0), "if a:", "", &format!("\n    b()¦\n{name}"));
+    }
+}
+
+#[test]
 fn what_the_file_already_has_below_is_not_suggested_again() {
     check(next_at(4), "    a = ", "\n    return a", "1¦\n    return a");
     check(next_at(0), "fn f() {", "\n}", "\n    a();¦\n}\n");

@@ -9,7 +9,9 @@ pub fn cursor(before: &str, after: &str) -> Cursor {
 }
 
 pub fn prompt(model: &TextModel, cursor: &Cursor, room: usize) -> Vec<u32> {
-    model.cursor_prompt(cursor, Room::new(1 << 20, None, room), Style::default(), b"").unwrap().0
+    let style =
+        Style { is_healed: false, omits_closers: true, begun_lines: Some(BegunLines::Middle) };
+    model.cursor_prompt(cursor, Room::new(1 << 20, None, room), style, b"").unwrap().0
 }
 
 #[test]
@@ -260,7 +262,7 @@ fn models_that_only_have_the_markers_rank_behind_those_trained_on_them() {
 fn begun_lines_can_stay_in_the_prefix_but_for_what_is_healed() {
     let model = model(Kind::ByteLevel, QWEN);
     let laid_out = |is_healed| {
-        let style = Style { is_healed, begun_lines: BegunLines::Prefix };
+        let style = Style { is_healed, begun_lines: Some(BegunLines::Prefix), ..Style::default() };
         let room = Room::new(4096, None, 1000);
         let (tokens, healing) =
             model.cursor_prompt(&cursor("a\nb; retu", "c"), room, style, b"").unwrap();
@@ -269,6 +271,21 @@ fn begun_lines_can_stay_in_the_prefix_but_for_what_is_healed() {
     let shown = |prefix| format!("«<|fim_prefix|>»{prefix}«<|fim_suffix|>»c«<|fim_middle|>»");
     assert_eq!(laid_out(false), (shown("a\nb; retu"), Vec::new()));
     assert_eq!(laid_out(true), (shown("a\nb;"), b" retu".to_vec()));
+}
+
+#[test]
+fn begun_lines_stay_in_the_prefix_without_healing_or_with_the_suffix_first() {
+    for (markers, is_healed, end) in [
+        (QWEN, true, "«<|fim_middle|>»b;"),
+        (QWEN, false, "b; retu«<|fim_suffix|>»c«<|fim_middle|>»"),
+        (SEED, true, "b;«<[fim-middle]>»"),
+    ] {
+        let (model, style) =
+            (model(Kind::ByteLevel, markers), Style { is_healed, ..Style::default() });
+        let laid_out =
+            model.cursor_prompt(&cursor("a\nb; retu", "c"), Room::new(4096, None, 999), style, b"");
+        assert!(show(&model, &laid_out.unwrap().0).ends_with(end), "{end}");
+    }
 }
 
 #[test]

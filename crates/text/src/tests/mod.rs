@@ -5,6 +5,7 @@ mod conversations;
 mod editor;
 mod grammars;
 mod healing;
+mod languages;
 mod output;
 mod replies;
 mod steadiness;

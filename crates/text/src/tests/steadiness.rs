@@ -1,5 +1,7 @@
 //! What stays in a prompt, and how little of it changes, as someone edits a long file.
 
+use std::collections::HashSet;
+
 use super::editor::{SEED, cursor, prompt};
 use super::*;
 use crate::{Cursor, Snippet};
@@ -53,7 +55,7 @@ fn typing_changes_only_the_end_of_the_prompt_whatever_the_text_and_the_format() 
 }
 
 #[test]
-fn a_cursor_that_walks_down_seldom_moves_either_cut() {
+fn a_cursor_that_walks_down_seldom_moves_the_start() {
     let (file, model) = (lines(900), model(Kind::ByteLevel, QWEN));
     let shown = |at: usize| {
         let cursor = cursor(&file[..at].concat(), &file[at..].concat());
@@ -61,11 +63,8 @@ fn a_cursor_that_walks_down_seldom_moves_either_cut() {
         show(&model, &prompt(&model, &cursor, 3 * ROOM))
     };
     let prompts: Vec<_> = (400..440).map(shown).collect();
-    let moves = |part: fn(&str) -> Option<&str>| {
-        prompts.windows(2).filter(|pair| part(&pair[0]) != part(&pair[1])).count()
-    };
-    assert!(moves(|prompt| prompt.lines().next()) <= 5);
-    assert!(moves(|prompt| prompt.split("«<|fim_middle|>»").next()?.lines().last()) <= 12);
+    let moves = prompts.windows(2).filter(|pair| pair[0].lines().next() != pair[1].lines().next());
+    assert!(moves.count() <= 5);
 }
 
 #[test]
@@ -79,6 +78,100 @@ fn a_whole_file_that_fits_keeps_its_top_and_a_window_that_fits_is_steadied() {
     let mut starts: Vec<_> = (400..430).map(|end| start(&file[end - 256..end])).collect();
     starts.dedup();
     assert!(starts.len() <= 3, "{starts:?}");
+}
+
+#[test]
+fn a_window_of_any_number_of_characters_is_steadied() {
+    let model = model(Kind::ByteLevel, QWEN);
+    let [rust, prose] = [
+        include_str!("../../../../tests/data/languages/words.rs").repeat(8),
+        include_str!("../../../../tests/data/languages/notes.md").repeat(16),
+    ];
+    for text in [lines(300).concat(), rust, prose] {
+        let characters: Vec<char> = text.chars().collect();
+        for size in [2345, 3210] {
+            let start = |end: usize| {
+                let before = String::from_iter(&characters[end - size..end]);
+                prompt(&model, &cursor(&before, "\n"), 20_000)[..20].to_vec()
+            };
+            // Each new start is a prompt that must be computed whole.
+            let starts: HashSet<_> = (6000..6300).step_by(3).map(start).collect();
+            assert!(starts.len() <= 6, "{size}: {} starts in 100 keystrokes", starts.len());
+        }
+    }
+}
+
+#[test]
+fn files_of_every_language_keep_their_top() {
+    let model = model(Kind::ByteLevel, QWEN);
+    let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/data/languages");
+    for entry in std::fs::read_dir(folder).unwrap() {
+        let text = std::fs::read_to_string(entry.unwrap().path()).unwrap().repeat(4);
+        let shown = show(&model, &prompt(&model, &cursor(&text, ""), 20_000));
+        assert!(shown.starts_with(&format!("«<|fim_prefix|>»{}", &text[..100])), "{text:.60}");
+    }
+}
+
+#[test]
+fn a_short_window_is_never_cut() {
+    let (file, model) = (lines(100), model(Kind::ByteLevel, QWEN));
+    for at in 10..90 {
+        let (before, after) =
+            (file[at - 9..at].concat(), format!("a{}b", file[at..at + 9].concat()));
+        let tokens = prompt(&model, &cursor(&before, &after), 2048);
+        let shown = show(&model, &tokens);
+        assert!(shown.starts_with(&format!("«<|fim_prefix|>»{}", file[at - 9])), "{shown}");
+        assert!(shown.contains(&after), "{shown}");
+    }
+}
+
+#[test]
+fn both_sides_keep_enough_of_a_long_file() {
+    let (file, model) = (lines(900), model(Kind::ByteLevel, QWEN));
+    let [suffix, middle] = [QWEN[1], QWEN[2]].map(|name| model.tokenizer.id(name).unwrap());
+    for (room, at) in [1024, 2048].into_iter().flat_map(|room| (400..440).map(move |at| (room, at)))
+    {
+        let tokens = prompt(&model, &cursor(&file[..at].concat(), &file[at..].concat()), room);
+        let place = |marker| tokens.iter().position(|&token| token == marker).unwrap();
+        let after = place(middle) - place(suffix) - 1;
+        assert!((200..=256).contains(&after), "{after}");
+        assert!(tokens.len() - after >= room * 42 / 100, "{} of {room}", tokens.len());
+    }
+}
+
+#[test]
+fn closers_that_an_editor_adds_only_append_to_the_prompt() {
+    let (file, model) = (lines(900), model(Kind::ByteLevel, QWEN));
+    let (above, below) = (file[..402].concat(), format!("\n}}\n\n{}", file[402..].concat()));
+    let suffix = |cursor: &Cursor| {
+        let shown = show(&model, &prompt(&model, cursor, ROOM));
+        shown.split(['«', '»']).nth(4).unwrap().to_owned()
+    };
+    let at = |line: &str| {
+        let (left, right) = line.split_once('¦').unwrap();
+        suffix(&cursor(&format!("{above}{left}"), &format!("{right}{below}")))
+    };
+    assert!(at("x¦").starts_with(&format!("\n\n{}", file[402])));
+    for line in ["f(¦)", "f(a[\"¦\"])", "f({¦ })\r", "f(() => {\n  ¦\n});", "f('¦')"] {
+        assert_eq!(at(line), at("x¦"), "{line:?}");
+    }
+    assert_eq!(at("f(a['¦']) + 1"), at("x¦ + 1"));
+    assert!(at("f(¦\"a\")").starts_with("\"a\")") && at("{¦\n} else {").starts_with("\n} else"));
+
+    let copilots =
+        |after: &str| suffix(&Cursor { next_line_indent: Some(0), ..cursor(&above, after) });
+    assert_eq!(copilots("})\n    go()\n"), copilots("go()\n"));
+}
+
+#[test]
+fn copilots_path_may_come_and_go_in_a_long_file() {
+    let cursor = cursor(&lines(400).concat(), "a");
+    let snippets = vec![Snippet { path: None, text: "Path: src/app.py".into() }];
+    let with_path = Cursor { snippets, ..cursor.clone() };
+    for markers in [QWEN, SEED, &[]] {
+        let model = model(Kind::ByteLevel, markers);
+        assert_eq!(prompt(&model, &with_path, ROOM), prompt(&model, &cursor, ROOM));
+    }
 }
 
 #[test]

@@ -61,6 +61,24 @@ fn a_closer_that_the_suggestion_needs_stays() {
 }
 
 #[test]
+fn a_closer_that_the_next_line_has_is_not_written_again() {
+    check("(defun twice (x)\n  ¦\n  )\n", "(* 2 x)¦)\n");
+    check("const o = {\n  a: ¦\n};", "1¦ };");
+    check("const o = [{\r\n  a: ¦\r\n}];", "1 }, { b: 2¦ }];");
+    check("foo(\n  bar(a,\n      ¦\n)", "b),");
+    check("switch x {\ncase 1:\n\tif a {\n\t\t¦\n}", "b()\n\t}¦\n}\n");
+}
+
+#[test]
+fn an_apostrophe_is_a_quote_only_if_it_is_closed() {
+    check("(global-set-key [f7] ¦)", "'next-error¦)\n");
+    check("(list ¦)", "(f 'a) '(b) #'c¦)");
+    check("fn f(¦)", "a: impl Fn() + 'static, c: char = ')'¦) {");
+    check("VALUES ('¦');", "O''Brien¦');");
+    check("name: '¦'", "it''s¦'\n");
+}
+
+#[test]
 fn the_rest_of_the_line_is_not_written_again() {
     check("total = add(¦, 2)", "1¦, 2)");
     check("total = add(¦, 2)", "1, 3¦)");
@@ -95,7 +113,9 @@ fn the_lines_below_are_not_written_again() {
 #[test]
 fn copilots_suffix_begins_on_a_later_line() {
     let file = Cursor { next_line_indent: Some(2), ..cursor("  a = f(", ")\n  go(a)\n") };
-    assert_eq!(fit(&file, "g(1))").0, "g(1))");
+    assert_eq!(fit(&file, "g(1))").0, "g(1)");
+    let with_rest_hidden = Cursor { next_line_indent: Some(2), ..cursor("  a = f(", "go(a)\n") };
+    assert_eq!(fit(&with_rest_hidden, "g(1))").0, "g(1))");
     assert_eq!(fit(&file, "\n    1\n  )\n  go(a)").0, "\n    1");
 }
 

@@ -42,7 +42,7 @@ pub fn completion(body: Body) -> Result<Reading> {
 
 pub fn infill(body: Body) -> Result<Reading> {
     let mut fields = Fields::new(body, NAMES);
-    let settings = settings(&mut fields)?;
+    let mut settings = settings(&mut fields)?;
     let snippet = |mut chunk: Fields| {
         Ok(Snippet { path: chunk.text("filename")?, text: chunk.text("text")?.unwrap_or_default() })
     };
@@ -52,8 +52,12 @@ pub fn infill(body: Body) -> Result<Reading> {
         before: prefix + &fields.text("prompt")?.unwrap_or_default(),
         after: Some(fields.text("input_suffix")?.unwrap_or_default()),
         snippets: fields.objects("input_extra")?.into_iter().map(snippet).collect::<Result<_>>()?,
+        path: fields.text("filename")?,
         ..Cursor::default()
     };
+    if fields.is_set("trim_by_indentation")? {
+        settings.block = Some(BlockRule::AtCursor { next_indent: cursor.next_indent() });
+    }
     reading(fields, vec![Job { prompt: Prompt::Cursor(cursor), settings }])
 }
 

@@ -9,9 +9,10 @@ use super::openai::label;
 use super::{Body, Dialect, Reading};
 use crate::api::error::Result;
 use crate::api::fields::{Fields, Names};
+use crate::api::settings::{cache_salt, priority};
 use crate::api::shapes;
 use crate::completion::choice::{End, Part, Token};
-use crate::completion::job::{Job, Prompt, Settings, cache_salt, priority};
+use crate::completion::job::{Job, Prompt, Settings};
 use crate::completion::run::Run;
 
 const DEFAULT_MAX_TOKENS: usize = 128;

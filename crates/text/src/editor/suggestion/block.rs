@@ -1,10 +1,7 @@
-//! Ends a suggestion where its block ends, judging by indentation alone.
+//! Ends a suggestion where its block ends, judging by indentation and by how each line begins.
 
 use super::CLOSERS;
-
-/// Words that carry on a statement at its own indentation.
-const CONTINUATIONS: [&str; 7] = ["else", "elif", "elsif", "except", "finally", "catch", "end"];
-const LONGEST_CONTINUATION: usize = "finally".len();
+use super::keywords::carries_on;
 
 #[derive(Clone, Copy, Debug)]
 pub enum BlockRule {
@@ -18,7 +15,8 @@ pub enum BlockRule {
 pub struct Block {
     /// The indentation of the suggestion's first line, once known. Any less ends the block.
     floor: Option<usize>,
-    /// From this `floor` on, the file has more of the block below, so one statement is enough.
+    /// The indentation of the file's next line. If it is `floor` or more, the file has more of the
+    /// block below, so one statement is enough.
     next_indent: Option<usize>,
     /// Whether the file goes on with a closing bracket, which must not be suggested again.
     closed_below: bool,
@@ -27,7 +25,13 @@ pub struct Block {
     /// Whether the cursor's line has turned out to open a block.
     opened: bool,
     after_decorator: bool,
-    /// The start of a line whose fate is open.
+    /// Whether the cursor's line is one branch of several, as Ruby's `when` is. The next is left out.
+    on_branch: bool,
+    /// The last character, other than white space, that is known to be in the block.
+    last_character: Option<char>,
+    /// Whether braces are open whose lines are not indented, as a Go `switch` has its cases.
+    in_flat_braces: bool,
+    /// The start of a line that may or may not be in the block.
     line: Option<LineStart>,
     /// All that has come since the last text that is known to be in the block.
     held: String,
@@ -36,8 +40,8 @@ pub struct Block {
 #[derive(Clone, Debug, Default)]
 struct LineStart {
     indent: usize,
-    /// Its first word, or its first character if that is a sign.
-    word: String,
+    /// The text after the indentation, so far.
+    text: String,
 }
 
 impl Block {
@@ -56,7 +60,9 @@ impl Block {
             closed_below: after.trim_start().starts_with(CLOSERS),
             on_header: has_text,
             after_decorator: text.starts_with('@'),
-            line: (!has_text).then(|| LineStart { indent, word: String::new() }),
+            on_branch: is_branch(text),
+            last_character: text.trim_end().chars().next_back(),
+            line: (!has_text).then(|| LineStart { indent, text: String::new() }),
             ..Self::default()
         }
     }
@@ -65,23 +71,21 @@ impl Block {
     pub fn push(&mut self, text: &str, out: &mut String) -> bool {
         for character in text.chars() {
             if let Some(line) = &mut self.line {
-                let in_word = character.is_alphanumeric() || character == '_';
-                let blank = matches!(character, ' ' | '\t' | '\n');
-                if line.word.is_empty() && blank {
+                if line.text.is_empty() && matches!(character, ' ' | '\t' | '\n') {
                     line.indent += 1;
                 } else {
-                    if in_word || line.word.is_empty() {
-                        line.word.push(character);
-                    }
-                    let word_matters = self.floor == Some(line.indent);
-                    let unfinished = in_word && line.word.len() <= LONGEST_CONTINUATION;
-                    if !(word_matters && unfinished) && self.judge_line(out) {
+                    line.text.push(character);
+                    let must_wait =
+                        self.floor == Some(line.indent) && carries_on(&line.text).is_none();
+                    if !must_wait && self.judge_line(out) {
                         return true;
                     }
                 }
             }
             if character == '\n' {
                 self.line = Some(LineStart::default());
+            } else if self.line.is_none() && !character.is_whitespace() {
+                self.last_character = Some(character);
             }
             if self.line.is_some() { &mut self.held } else { &mut *out }.push(character);
         }
@@ -90,30 +94,46 @@ impl Block {
 
     /// The text is over. Says whether its last, unfinished line was outside the block.
     pub fn finish(&mut self, out: &mut String) -> bool {
-        let ended = self.line.as_ref().is_some_and(|l| !l.word.is_empty()) && self.judge_line(out);
+        let unfinished = self.line.as_mut().filter(|line| !line.text.is_empty());
+        let ended = unfinished.map(|line| line.text.push('\n')).is_some() && self.judge_line(out);
         out.extend(self.held.drain(..));
         ended
     }
 
     /// Says whether the line ends the block. If it does not, releases what was held.
     fn judge_line(&mut self, out: &mut String) -> bool {
-        let LineStart { indent, word } = self.line.take().unwrap_or_default();
+        let LineStart { indent, text } = self.line.take().unwrap_or_default();
         let ends = self.floor.is_some_and(|floor| {
             self.opened |= self.on_header && indent > floor;
-            let one_statement = self.opened || self.next_indent.is_some_and(|next| next >= floor);
-            let closes = word.starts_with(CLOSERS)
-                && !(self.closed_below && self.next_indent == Some(indent));
-            let continues =
-                closes || self.after_decorator || word == "{" || CONTINUATIONS.contains(&&*word);
-            indent < floor || (indent == floor && one_statement && !continues)
+            indent < floor || (indent == floor && self.begins_unwanted_statement(floor, &text))
         });
         self.floor.get_or_insert(indent);
         self.on_header = false;
-        self.after_decorator = word == "@";
+        self.after_decorator = text.starts_with('@');
+        self.last_character = text.trim_end().chars().next_back();
         if ends {
             self.held.clear();
         }
         out.extend(self.held.drain(..));
         ends
     }
+
+    /// `text` begins a line that is indented as far as the suggestion's first, which is `floor`.
+    fn begins_unwanted_statement(&mut self, floor: usize, text: &str) -> bool {
+        let is_closer = text.starts_with(CLOSERS);
+        self.in_flat_braces =
+            !is_closer && (self.in_flat_braces || self.last_character == Some('{'));
+        let is_closed_below = self.closed_below && self.next_indent == Some(floor);
+        let continues = (is_closer && !is_closed_below)
+            || self.in_flat_braces
+            || self.after_decorator
+            || text.starts_with('{')
+            || (carries_on(text) == Some(true) && !(self.on_branch && is_branch(text)));
+        let one_is_enough = self.opened || self.next_indent.is_some_and(|next| next >= floor);
+        one_is_enough && !continues
+    }
+}
+
+fn is_branch(text: &str) -> bool {
+    text.get(.."when ".len()).is_some_and(|start| start.eq_ignore_ascii_case("when "))
 }

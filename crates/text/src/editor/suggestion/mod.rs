@@ -4,16 +4,19 @@
 //! text changes the result.
 
 mod block;
+mod closer_below;
+mod keywords;
 mod line_rest;
 mod lines_below;
-mod nesting;
+pub mod nesting;
 mod repeats;
 mod stray_markers;
 mod stutter;
 
 pub use block::{Block, BlockRule};
+use closer_below::CloserBelow;
 use line_rest::LineRest;
-use lines_below::telling_lines;
+use lines_below::identifying_lines;
 use repeats::Repeats;
 use stray_markers::StrayMarkers;
 use stutter::Stutter;
@@ -23,8 +26,10 @@ use super::next_edit::SWEEP_CURSOR;
 use crate::{Cursor, Cut};
 
 /// Of a longer line, the rules see only this much on each side of the cursor.
-const LINE_BYTES: usize = 512;
-const CLOSERS: [char; 3] = [')', ']', '}'];
+pub const LINE_BYTES: usize = 512;
+/// Brackets are counted at most this far above and below the cursor.
+const STATEMENT_BYTES: usize = 8 << 10;
+pub const CLOSERS: [char; 3] = [')', ']', '}'];
 
 /// The default has no rule, and passes all text.
 #[derive(Clone, Default)]
@@ -36,11 +41,12 @@ enum Rule {
     StrayMarkers(StrayMarkers),
     LineRest(LineRest),
     Repeats(Repeats),
+    CloserBelow(CloserBelow),
     Stutter(Stutter),
 }
 
 impl Suggestion {
-    /// It ends with its `block`, if there is one, and nowhere else.
+    /// A suggestion that ends with its `block`, if there is one, and nowhere else.
     pub fn within(block: Option<Block>) -> Self {
         Self(block.map(Rule::Block).into_iter().collect())
     }
@@ -50,7 +56,7 @@ impl Suggestion {
         Self(vec![Rule::StrayMarkers(StrayMarkers::dropping(SWEEP_CURSOR))])
     }
 
-    /// It also ends where it would repeat the file at `cursor`, or itself.
+    /// Adds the rules that end it where it would repeat the file at `cursor`, or repeat itself.
     pub fn fitted_to(mut self, cursor: &Cursor) -> Self {
         let line = last_bytes(cursor.line(), LINE_BYTES);
         let after = cursor.after.as_deref().unwrap_or_default();
@@ -61,11 +67,16 @@ impl Suggestion {
         let rest = rest[..boundary(rest, LINE_BYTES)].trim_end();
         self.0.push(Rule::StrayMarkers(StrayMarkers::new([&cursor.before, after])));
         if !rest.is_empty() {
-            self.0.push(Rule::LineRest(LineRest::new(line, rest)));
+            self.0.push(Rule::LineRest(LineRest::new(line, rest, after)));
         }
         // Before the rest of a line, the lines below are not what comes next.
         let below = if rest.is_empty() { below } else { "" };
-        self.0.push(Rule::Repeats(Repeats::new(line, &telling_lines(cursor, below))));
+        let lines_below = identifying_lines(cursor, below);
+        self.0.push(Rule::Repeats(Repeats::new(line, &lines_below)));
+        let above = last_bytes(&cursor.before, STATEMENT_BYTES);
+        let closer =
+            lines_below.first().and_then(|next| CloserBelow::new(above, below, next.indent));
+        self.0.extend(closer.map(Rule::CloserBelow));
         self.0.push(Rule::Stutter(Stutter::default()));
         self
     }
@@ -94,6 +105,7 @@ impl Rule {
             Self::StrayMarkers(rule) => rule.push(text, out),
             Self::LineRest(rule) => text.chars().any(|character| rule.push(character, out)),
             Self::Repeats(rule) => text.chars().any(|character| rule.push(character, out)),
+            Self::CloserBelow(rule) => text.chars().any(|character| rule.push(character, out)),
             Self::Stutter(rule) => text.chars().any(|character| rule.push(character, out)),
         }
     }
@@ -105,6 +117,7 @@ impl Rule {
             Self::StrayMarkers(rule) => rule.finish(out),
             Self::LineRest(rule) => rule.finish(out),
             Self::Repeats(rule) => rule.finish(out),
+            Self::CloserBelow(rule) => rule.finish(out),
             Self::Stutter(rule) => rule.finish(out),
         }
     }

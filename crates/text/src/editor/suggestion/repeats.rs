@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::CLOSERS;
 use super::lines_below::Line;
 use super::nesting::Nesting;
 
@@ -14,7 +15,9 @@ const LEAST_LOOPED: usize = 5;
 pub struct Repeats {
     /// The cursor's line, and then the suggestion.
     text: String,
-    /// How much of `text` is passed on, or was there before.
+    /// Where in `text` the suggestion begins.
+    cursor: usize,
+    /// How much of `text` has been passed on, or was there before.
     passed: usize,
     /// The finished lines of `text`.
     lines: Vec<Range<usize>>,
@@ -25,7 +28,8 @@ pub struct Repeats {
     /// The line at which the suggestion began to repeat those, and how many it has repeated.
     copied: Option<(usize, usize)>,
     nesting: Nesting,
-    /// Whether the present line is the suggestion's own, with none of its brackets left open.
+    /// Whether the present line would be a repeat if it equalled the file's next. The cursor's own
+    /// line is none, and neither is one that closes a bracket of the suggestion's.
     may_copy: bool,
 }
 
@@ -34,19 +38,19 @@ impl Repeats {
     pub fn new(line: &str, below: &[Line]) -> Self {
         Self {
             text: line.into(),
+            cursor: line.len(),
             passed: line.len(),
             lines: Vec::new(),
             looped: [0; LONGEST_LOOP],
             below: below.iter().map(|line| (line.indent, line.text.into())).collect(),
             copied: None,
-            nesting: Nesting::after(line),
+            nesting: Nesting::at_cursor(line, ""),
             may_copy: line.trim().is_empty(),
         }
     }
 
     /// Adds to `out` what is no repeat, and says whether the suggestion has ended.
     pub fn push(&mut self, character: char, out: &mut String) -> bool {
-        self.nesting.push(character);
         if character == '\n'
             && let Some(first) = self.end_line()
         {
@@ -71,6 +75,8 @@ impl Repeats {
     fn end_line(&mut self) -> Option<usize> {
         let (index, range) = (self.lines.len(), self.line_start()..self.text.len());
         let line = &self.text[range.clone()];
+        let suggested = &line[if index == 0 { self.cursor } else { 0 }..];
+        self.nesting.read(&format!("{suggested}\n")).for_each(drop);
         for (looped, earlier) in self.looped.iter_mut().zip(self.lines.iter().rev()) {
             *looped = if self.text[earlier.clone()] == *line { *looped + 1 } else { 0 };
         }
@@ -84,7 +90,8 @@ impl Repeats {
         }
         let copy = self.copied.filter(|&(_, count)| count == self.below.len());
         self.lines.push(range);
-        self.may_copy = self.nesting.balance <= 0;
+        let closes_below = self.below.first().is_some_and(|(_, text)| text.starts_with(CLOSERS));
+        self.may_copy = self.nesting.balance <= 0 || !closes_below;
         // Code often says a thing twice. It is a loop once a third round has begun with a whole line.
         let loops = (1..)
             .zip(self.looped)

@@ -2,11 +2,11 @@
 
 use std::collections::VecDeque;
 
-/// The most characters in one round.
+/// The longest repeated unit, or round, that is looked for, in characters.
 const LONGEST_ROUND: usize = 64;
 /// Text is held back once a whole round has come again, and at least this many characters.
 const DOUBTFUL: usize = 8;
-/// This many repeated characters are a loop. A rule across a comment is shorter.
+/// This many repeated characters are a loop. A line of dashes in a comment is shorter.
 const LOOP: usize = 256;
 
 #[derive(Clone, Default)]
