@@ -4,6 +4,7 @@
 mod cache;
 mod draft;
 mod output;
+mod rank;
 mod sample;
 mod schedule;
 mod sequence;
@@ -20,8 +21,8 @@ pub use output::metrics;
 use output::reply::Reply;
 use output::stats::Meter;
 pub use output::stats::{Finished, Histogram, Stats};
-pub use schedule::IDLE_LEVEL;
-use schedule::Tier;
+pub use rank::IDLE_LEVEL;
+use rank::Tier;
 use sequence::Sequence;
 use wingbeat_core::{Bounds, Error, Sink, ValidRequest};
 use wingbeat_device::{DeviceShare, Runner};

@@ -5,7 +5,7 @@ use std::time::Instant;
 use wingbeat_core::{Error, Event, Finish, Sink};
 
 use super::stats::{Meter, Stats};
-use crate::schedule::Tier;
+use crate::rank::Tier;
 
 /// A reply counts towards `max_requests` from submission until its final event. It sends exactly
 /// one final event, at the latest when it is dropped.

@@ -1,7 +1,7 @@
 //! Requests and receives the token masks of the sequences that have grammars.
 
 use super::Scheduler;
-use super::rank::Tier;
+use crate::rank::Tier;
 use crate::sequence::Sequence;
 
 impl Scheduler {

@@ -7,7 +7,6 @@
 mod admission;
 mod grammars;
 mod queue;
-mod rank;
 mod shares;
 
 use std::collections::BTreeMap;
@@ -15,8 +14,6 @@ use std::ops::Range;
 
 use admission::Admission;
 use fnv::FnvHashSet;
-use rank::FairClock;
-pub use rank::{IDLE_LEVEL, SchedulingState, Tier};
 use shares::Share;
 use wingbeat_core::Error;
 use wingbeat_device::{Capacity, Outcome, Step};
@@ -24,6 +21,7 @@ use wingbeat_device::{Capacity, Outcome, Step};
 use crate::cache::PagePool;
 use crate::draft::DraftBudget;
 use crate::output::stats::Meter;
+use crate::rank::{FairClock, SchedulingState, Tier};
 use crate::sequence::{CommitResult, Sequence};
 use crate::worker::masks::MaskThreads;
 

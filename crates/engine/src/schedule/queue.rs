@@ -5,8 +5,8 @@ use std::ops::Range;
 use wingbeat_core::Finish;
 
 use super::Scheduler;
-use super::rank::{Rank, Tier, after_rows};
 use crate::cache::common_length;
+use crate::rank::{Rank, Tier, after_rows};
 use crate::sequence::Sequence;
 
 /// A tier's first sequence is promoted after making no progress for this many steps.

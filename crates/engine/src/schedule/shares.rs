@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use super::Scheduler;
-use super::rank::Tier;
+use crate::rank::Tier;
 use crate::sequence::Sequence;
 
 /// An editor prompt with at most this many rows left counts as a keystroke, and is not throttled.

@@ -24,7 +24,7 @@ use crate::cache::PageTable;
 use crate::draft::Drafter;
 use crate::output::prompt_scores::PromptScores;
 use crate::output::reply::Reply;
-use crate::schedule::SchedulingState;
+use crate::rank::SchedulingState;
 use crate::worker::masks::GrammarMasks;
 
 /// A starting sequence reserves host memory for up to this many output tokens.

@@ -23,7 +23,7 @@ use wingbeat_device::{Capacity, Outcome, Runner, Step};
 
 use crate::output::reply::Reply;
 use crate::output::stats::{Meter, Stats};
-use crate::schedule::Tier;
+use crate::rank::Tier;
 use crate::sequence::Sequence;
 use crate::worker::Worker;
 
