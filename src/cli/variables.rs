@@ -5,7 +5,7 @@ use std::env;
 use clap::error::{ContextKind, ContextValue};
 use clap::{Command, Error};
 
-use crate::config::setting::variable_name;
+use crate::config::setting::{port_is_a_service_link, variable_name};
 
 /// Makes an error name the variable instead of its flag, if the bad value came from the variable.
 pub fn blame_variable(mut error: Error, is_given: impl Fn(&str) -> bool) -> Error {
@@ -23,11 +23,13 @@ pub fn blame_variable(mut error: Error, is_given: impl Fn(&str) -> bool) -> Erro
     error
 }
 
-/// Environment files often list a variable with no value.
+/// Ignores the variables that are empty, as they often are in environment files, and a
+/// `WINGBEAT_PORT` that Kubernetes has set.
 pub fn without_idle_variables(command: Command) -> Command {
     let command = command.mut_args(|flag| {
         let is_empty = flag.get_env().and_then(env::var_os).is_some_and(|value| value.is_empty());
-        if is_empty { flag.env(None) } else { flag }
+        let is_service_link = flag.get_id() == "port" && port_is_a_service_link();
+        if is_empty || is_service_link { flag.env(None) } else { flag }
     });
     command.mut_subcommands(without_idle_variables)
 }

@@ -91,7 +91,8 @@ def test_each_failure_says_what_to_do_and_shows_no_key(team, command):
         (team.url + "/key/key-1/sesame", "check --url"),
         ("ftp://127.0.0.1/key/sesame", "such as http://"),
     ]:
-        error = run(*command, "--url", url, status=1)
+        # Kubernetes sets such a variable beside a service that is named wingbeat.
+        error = run(*command, "--url", url, status=1, WINGBEAT_PORT=f"tcp://127.0.0.1:{port}")
         assert advice in error and "sesame" not in error
 
 
