@@ -10,14 +10,14 @@ const BACKLOG: u32 = 4096;
 
 /// A socket that is bound but not yet listening, so that a port in use fails before the models
 /// load.
-pub struct Claimed {
+pub struct BoundAddress {
     pub address: SocketAddr,
     socket: TcpSocket,
     /// A plugin may resolve `localhost` to either 127.0.0.1 or ::1.
     second_loopback: Option<io::Result<TcpSocket>>,
 }
 
-impl Claimed {
+impl BoundAddress {
     pub fn new(host: &str, port: u16) -> Result<Self> {
         let is_localhost = host.trim().eq_ignore_ascii_case("localhost");
         let asked =

@@ -13,7 +13,7 @@ use tokio::time::timeout;
 use wingbeat_server::{Access, Completer, Proxy, Users};
 use wingbeat_system::os;
 
-use super::addresses::Claimed;
+use super::addresses::BoundAddress;
 use super::{source, stored_key};
 use crate::config::setting::port_is_a_service_link;
 use crate::config::{CommandLine, Config, Flags, Options, ServerOptions};
@@ -65,10 +65,10 @@ pub fn run(arguments: Arguments) -> Result<()> {
 async fn serve(config: Config) -> Result<()> {
     let options = config.server.clone();
     let hangup = signal(SignalKind::hangup())?;
-    let claimed = Claimed::new(&options.host, options.port)?;
-    let address = claimed.address;
+    let bound = BoundAddress::new(&options.host, options.port)?;
+    let address = bound.address;
     let for_metrics =
-        options.metrics_address.as_ref().map(|(host, port)| Claimed::new(host, *port));
+        options.metrics_address.as_ref().map(|(host, port)| BoundAddress::new(host, *port));
     let for_metrics = for_metrics.transpose().context("cannot use --metrics-address")?;
     let access = access(&options, address)?;
     tokio::spawn(reread_on(hangup, access.users.clone()));
@@ -82,11 +82,11 @@ async fn serve(config: Config) -> Result<()> {
         opened = spawn_blocking(move || open_models(&config)) => opened??,
         () = &mut stop => return Ok(()),
     };
-    let listeners = claimed.listen()?;
-    if let Some(Claimed { address, .. }) = &for_metrics {
+    let listeners = bound.listen()?;
+    if let Some(BoundAddress { address, .. }) = &for_metrics {
         log::info!("serving all metrics at http://{address}/metrics");
     }
-    let for_metrics = for_metrics.map(Claimed::listen).transpose()?.unwrap_or_default();
+    let for_metrics = for_metrics.map(BoundAddress::listen).transpose()?.unwrap_or_default();
     for model in &models {
         model.log_defaults();
         log::info!("serving {} at http://{address}", model.name);

@@ -35,7 +35,7 @@ impl ConfigFile {
         let reader = Reader { path, text };
         // The library's own report would show the line, which may hold a key.
         let table = DeTable::parse(text)
-            .map_err(|error| reader.mistake(error.span().unwrap_or_default(), error.message()))?;
+            .map_err(|error| reader.error_at(error.span().unwrap_or_default(), error.message()))?;
         let mut file = Self::default();
         for (key, value) in table.get_ref() {
             match (&**key.get_ref(), value.get_ref()) {
@@ -65,7 +65,7 @@ impl Reader<'_> {
     fn model(&self, model: &Spanned<DeValue>) -> Result<Layer> {
         let entry = |name: Option<&str>, source: &str| {
             let origin = Origin::File(self.place(model.span()));
-            model_layer(model_list::entry(name, &self.beside_if_there(source)), origin)
+            model_layer(model_list::entry(name, &self.resolve_if_exists(source)), origin)
         };
         let DeValue::Table(table) = model.get_ref() else {
             let text = self.text_of(model)?;
@@ -76,19 +76,19 @@ impl Reader<'_> {
         for (key, value) in table {
             match &**key.get_ref() {
                 "name" if !model_list::is_name(&self.text_of(value)?) => {
-                    return Err(self.mistake(value.span(), NAME_RULE));
+                    return Err(self.error_at(value.span(), NAME_RULE));
                 }
                 "name" => name = Some(self.text_of(value)?),
                 "source" | "model" => source = Some(self.text_of(value)?),
                 key if ServerOptions::setting(&setting_name(key)).is_some() => {
                     let problem =
                         format!("{key} is for the whole server; put it above the first [[model]]");
-                    return Err(self.mistake(value.span(), &problem));
+                    return Err(self.error_at(value.span(), &problem));
                 }
                 key => self.set(&mut layer, key, value)?,
             }
         }
-        let missing = || self.mistake(model.span(), "a model needs a source, such as a hub id");
+        let missing = || self.error_at(model.span(), "a model needs a source, such as a hub id");
         layer.extend(entry(name.as_deref(), &source.ok_or_else(missing)?));
         Ok(layer)
     }
@@ -101,25 +101,25 @@ impl Reader<'_> {
         let text = match (&*name, form, value.get_ref()) {
             (_, None, _) => {
                 let problem = format!("{key:.40?} is no flag of `wingbeat serve`");
-                return Err(self.mistake(value.span(), &problem));
+                return Err(self.error_at(value.span(), &problem));
             }
             (_, Some(Form::List(_)), DeValue::Array(items)) => {
                 items.iter().map(|item| self.text_of(item)).collect::<Result<Vec<_>>>()?.join(",")
             }
             ("users", ..) => self.path.with_file_name(self.text_of(value)?).display().to_string(),
-            ("tokenizer", ..) => self.beside_if_there(&self.text_of(value)?),
+            ("tokenizer", ..) => self.resolve_if_exists(&self.text_of(value)?),
             _ => self.text_of(value)?,
         };
         let origin = Origin::File(self.place(value.span()));
         match layer.insert(name, Assignment { text, origin }) {
-            Some(_) => Err(self.mistake(value.span(), &format!("{key} is set twice"))),
+            Some(_) => Err(self.error_at(value.span(), &format!("{key} is set twice"))),
             None => Ok(()),
         }
     }
 
     /// Resolves a relative path from the config file's folder. If nothing is there, it may be a hub
     /// id.
-    fn beside_if_there(&self, source: &str) -> String {
+    fn resolve_if_exists(&self, source: &str) -> String {
         let beside = self.path.with_file_name(source);
         if beside.exists() { beside.display().to_string() } else { source.into() }
     }
@@ -132,7 +132,7 @@ impl Reader<'_> {
             DeValue::Boolean(switch) => Ok(switch.to_string()),
             other => {
                 let problem = format!("expected one value, not this {}", other.type_str());
-                Err(self.mistake(value.span(), &problem))
+                Err(self.error_at(value.span(), &problem))
             }
         }
     }
@@ -142,7 +142,7 @@ impl Reader<'_> {
         format!("{}, line {line}", self.path.display())
     }
 
-    fn mistake(&self, span: Range<usize>, problem: &str) -> Error {
+    fn error_at(&self, span: Range<usize>, problem: &str) -> Error {
         anyhow!("{}: {problem}", self.place(span))
     }
 }

@@ -30,7 +30,7 @@ pub struct Proxy {
     client_timeout: Duration,
     /// Whether each completion gets a line in the log.
     pub logs_requests: bool,
-    intake: http::body::Intake,
+    bodies: http::body::BodyReceiver,
     lanes: http::lanes::Lanes,
     metrics: http::metrics::Metrics,
     recent: http::recent::RecentRequests,
@@ -41,13 +41,13 @@ impl Proxy {
     pub fn new(models: Vec<Completer>, access: Access, client_timeout: Duration) -> Self {
         let (metrics, models) =
             (http::metrics::Metrics::new(&models), completion::models::Models(models));
-        let (intake, lanes, recent, refusals) = Default::default();
+        let (bodies, lanes, recent, refusals) = Default::default();
         Self {
             models,
             access,
             client_timeout,
             logs_requests: false,
-            intake,
+            bodies,
             lanes,
             metrics,
             recent,

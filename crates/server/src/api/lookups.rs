@@ -1,9 +1,6 @@
 //! The routes that take a body but generate nothing, such as `/tokenize`.
 
-use std::sync::Arc;
-
 use axum::Json;
-use axum::extract::Request;
 use serde_json::{Value, json};
 use wingbeat_text::{Chat, Tokenizer};
 
@@ -15,28 +12,12 @@ use crate::api::settings::cache_salt;
 use crate::completion::completer::Completer;
 use crate::completion::limits;
 use crate::completion::models::Need;
-use crate::http::body::{Received, parse};
-use crate::http::caller::Caller;
 
 pub struct Lookup<'a> {
     pub proxy: &'a Proxy,
     pub fields: Fields,
-    caller: Caller,
-}
-
-/// Reads the body, and answers it on a blocking thread.
-pub async fn look_up<T: Send + 'static>(
-    proxy: Arc<Proxy>,
-    request: Request,
-    answer: fn(Lookup) -> Result<T>,
-) -> Result<T> {
-    let (caller, shared) = (Caller::of(&request), proxy.clone());
-    let Received { bytes, share } = proxy.intake.receive(request, proxy.client_timeout).await?;
-    let work = proxy.lanes.tokenising(bytes.len(), false).run(move || {
-        let _share = share;
-        answer(Lookup { proxy: &shared, fields: Fields::new(parse(bytes)?, &[]), caller })
-    });
-    work.await
+    /// Turns the cache salt that the request asks for into one that is private to its client.
+    pub private_salt: &'a dyn Fn(Vec<u8>) -> Vec<u8>,
 }
 
 impl<'a> Lookup<'a> {
@@ -47,7 +28,7 @@ impl<'a> Lookup<'a> {
     /// How many tokens the prompt for `chat` has.
     pub fn prompt_tokens(&mut self, chat: &Chat) -> Result<usize> {
         let text = &self.model(Need::Chat)?.text;
-        let salt = self.caller.salt(cache_salt(&mut self.fields)?.unwrap_or_default());
+        let salt = (self.private_salt)(cache_salt(&mut self.fields)?.unwrap_or_default());
         let prompt = text.chat.render(&text.tokenizer, chat)?.text;
         limits::check_prompt(prompt.len(), text.card.context_length)?;
         Ok(text.tokenizer.encode(&prompt, &salt)?.len())
@@ -56,13 +37,13 @@ impl<'a> Lookup<'a> {
 
 pub fn tokenize(lookup: Lookup) -> Result<Json<Value>> {
     let tokenizer = &lookup.model(Need::Any)?.text.tokenizer;
-    let Lookup { mut fields, caller, .. } = lookup;
+    let Lookup { mut fields, private_salt, .. } = lookup;
     if fields.is_set("with_pieces")? {
         return Err(fields.invalid("with_pieces", "is not supported"));
     }
     let content = fields.text("content")?.unwrap_or_default();
     limits::check("content", content.len(), limits::TOKENIZED_BYTES, "bytes")?;
-    let salt = caller.salt(cache_salt(&mut fields)?.unwrap_or_default());
+    let salt = private_salt(cache_salt(&mut fields)?.unwrap_or_default());
     let text = match fields.flag("parse_special")? {
         Some(false) => tokenizer.escape(&content),
         _ => (&content).into(),

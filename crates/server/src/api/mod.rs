@@ -1,6 +1,7 @@
 //! The API dialects. Each reads its request bodies into jobs, and writes the results in its own
 //! format.
 
+pub mod constraints;
 pub mod conversation;
 pub mod dialects;
 pub mod error;
@@ -8,4 +9,3 @@ pub mod fields;
 pub mod history;
 pub mod lookups;
 pub mod settings;
-pub mod shapes;

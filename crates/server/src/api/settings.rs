@@ -7,9 +7,9 @@ use serde_json::Value;
 use wingbeat_core::{EDITOR_CONTEXT_RANGE, MAX_BIAS_ENTRIES, MAX_SALT_BYTES, MAX_WORD_LIST_TOKENS};
 use wingbeat_text::BegunLines;
 
+use super::constraints;
 use super::error::Result;
 use super::fields::{Fields, list, string, whole};
-use super::shapes;
 use crate::completion::job::{Prompt, Settings};
 use crate::completion::limits;
 
@@ -56,7 +56,7 @@ impl Settings {
                 .read("stop_token_ids", "a list of token ids", |value| list(value, whole))?
                 .unwrap_or_default(),
             ignore_eos: fields.is_set("ignore_eos")?,
-            constraint: shapes::read(fields)?,
+            constraint: constraints::read(fields)?,
             no_healing: fields.flag("token_healing")? == Some(false),
             editor_context: fields.read(
                 "editor_context",

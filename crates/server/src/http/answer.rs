@@ -61,7 +61,7 @@ async fn respond(
     caller: Caller,
     recorder: Arc<Recorder>,
 ) -> Result<Response> {
-    let Received { bytes, share } = proxy.intake.receive(request, proxy.client_timeout).await?;
+    let Received { bytes, share } = proxy.bodies.receive(request, proxy.client_timeout).await?;
     let (received, size) = (Instant::now(), bytes.len());
     let read = proxy.lanes.parsing(size).run(move || {
         let body = parse(bytes)?;
@@ -81,28 +81,31 @@ async fn respond(
     // The editors' threads must stay free, so they take only one quick prompt at the first level.
     let is_quick =
         matches!(&jobs[..], [job] if job.is_quick_to_tokenise() && job.settings.priority == 0);
-    let (from_editor, rest) = (is_editor && is_quick, proxy.lanes.rest(size));
+    let (from_editor, pause) = (is_editor && is_quick, proxy.lanes.pause_for_editors(size));
     let constraint = jobs.iter().find_map(|job| job.settings.constraint.as_ref());
-    let naming =
-        Naming { names: dialect.names(), grammar: constraint.map_or("tools", |each| each.field) };
+    let field_names = FieldNames {
+        names: dialect.names(),
+        grammar: constraint.map_or("tools", |each| each.field),
+    };
     let is_awaited = !jobs.iter().any(|job| job.settings.precomputes);
     let waiting = from_editor.then(|| proxy.lanes.editor_waits());
     let planned = proxy.lanes.tokenising(size, from_editor).run(move || {
         let _share = share;
         let at_cursor = CursorRequest::of(&jobs, &planner);
-        let plan = planner.plan(jobs, rest).map_err(|error| naming.refusal(error))?;
+        let plan = planner.plan(jobs, pause).map_err(|error| field_names.refusal(error))?;
         Ok((plan, at_cursor, planner))
     });
     let (mut plan, at_cursor, planner) = planned.await?;
     plan.call.id = caller.request_id.clone();
     let latencies = proxy.metrics.latencies(&model.name, is_editor);
-    let places = caller.user.as_ref().map(|user| user.take_places(plan.requests.len(), is_editor));
-    let places = places.transpose()?;
+    let quota =
+        caller.user.as_ref().map(|user| user.reserve_sequences(plan.requests.len(), is_editor));
+    let quota = quota.transpose()?;
     let in_progress = at_cursor.and_then(|request| {
         let prompt = plan.requests.first()?.prompt.clone();
         model.precomputer.follow(request, prompt, planner, model.generator.clone())
     });
-    let run = model.start(plan).await.map_err(|error| naming.refusal(error))?;
+    let run = model.start(plan).await.map_err(|error| field_names.refusal(error))?;
 
     // Triton reports a rejected request in its first event, so the HTTP status waits for that
     // event.
@@ -110,13 +113,13 @@ async fn respond(
         proxy,
         caller,
         dialect,
-        naming,
+        field_names,
         run,
         received,
         first_token: None,
         latencies,
         recorder,
-        _held: (waiting, places, in_progress),
+        _held: (waiting, quota, in_progress),
         last_chunk_bytes: 0,
     };
     let first = answer.next().await?;
@@ -132,12 +135,12 @@ async fn respond(
 
 /// Translates the engine's field names in an error into those that the request used.
 #[derive(Clone, Copy)]
-struct Naming {
+struct FieldNames {
     names: Names,
     grammar: &'static str,
 }
 
-impl Naming {
+impl FieldNames {
     fn refusal(self, error: Error) -> ApiError {
         let Error::Invalid { field, problem } = error else { return error.into() };
         let name = match field {
@@ -153,7 +156,7 @@ struct AnswerWriter {
     proxy: Arc<Proxy>,
     caller: Caller,
     dialect: Box<dyn Dialect>,
-    naming: Naming,
+    field_names: FieldNames,
     run: Run,
     received: Instant,
     first_token: Option<Duration>,
@@ -169,7 +172,7 @@ impl Drop for AnswerWriter {
     fn drop(&mut self) {
         let usage = self.run.usage();
         if let Some(user) = &self.caller.user {
-            self.proxy.metrics.user_had(&user.name, usage);
+            self.proxy.metrics.count_usage(&user.name, usage);
         }
         self.recorder.update(|record| {
             (record.usage, record.first_token) = (usage, self.first_token);
@@ -200,7 +203,7 @@ impl AnswerWriter {
     }
 
     async fn next(&mut self) -> Result<Option<Part>> {
-        let part = self.run.next().await.map_err(|error| self.naming.refusal(error));
+        let part = self.run.next().await.map_err(|error| self.field_names.refusal(error));
         let part = part.inspect_err(|error| self.recorder.fail(error))?;
         if let Some(end) = part.as_ref().and_then(|part| part.end.as_ref()) {
             self.proxy.metrics.choice_ended(end);

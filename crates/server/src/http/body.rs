@@ -20,9 +20,9 @@ use crate::completion::limits;
 const UNIT_BYTES: usize = 128 << 10;
 /// How long the rest of a rejected body is read and discarded. Most clients do not read the
 /// response until they have sent the whole body.
-const LINGER: Duration = Duration::from_secs(1);
+const DISCARD_TIMEOUT: Duration = Duration::from_secs(1);
 
-pub struct Intake {
+pub struct BodyReceiver {
     pending_bytes: Budget,
 }
 
@@ -32,19 +32,19 @@ pub struct Received {
     pub share: Vec<OwnedSemaphorePermit>,
 }
 
-impl Default for Intake {
+impl Default for BodyReceiver {
     fn default() -> Self {
         Self { pending_bytes: Budget::new(limits::PENDING_BODY_BYTES) }
     }
 }
 
-impl Intake {
-    pub async fn receive(&self, request: Request, patience: Duration) -> Result<Received> {
+impl BodyReceiver {
+    pub async fn receive(&self, request: Request, time_limit: Duration) -> Result<Received> {
         let (head, body) = request.into_parts();
         let mut chunks = body.into_data_stream();
         let received =
-            timeout(patience, self.collect(&head.headers, &mut chunks)).await.map_err(|_| {
-                let problem = format!("the body did not arrive within {} s", patience.as_secs());
+            timeout(time_limit, self.collect(&head.headers, &mut chunks)).await.map_err(|_| {
+                let problem = format!("the body did not arrive within {} s", time_limit.as_secs());
                 ApiError::new(StatusCode::REQUEST_TIMEOUT, "timeout", problem)
             })?;
         if received.is_err() {
@@ -89,14 +89,15 @@ fn check_encoding(headers: &HeaderMap) -> Result<()> {
 }
 
 pub async fn discard(mut chunks: BodyDataStream) {
-    let _ = timeout(LINGER, async { while let Some(Ok(_)) = chunks.next().await {} }).await;
+    let _ =
+        timeout(DISCARD_TIMEOUT, async { while let Some(Ok(_)) = chunks.next().await {} }).await;
 }
 
 pub fn parse(mut bytes: Vec<u8>) -> Result<Map<String, Value>> {
-    mend_surrogates(&mut bytes);
+    replace_lone_surrogates(&mut bytes);
     let text = str::from_utf8(&bytes)
         .map_err(|error| malformed(format!("the body is not UTF-8: {error}")))?;
-    check_shape(&bytes)?;
+    check_json_limits(&bytes)?;
     match serde_json::from_str(text.trim_start_matches('\u{feff}')) {
         Ok(Value::Object(fields)) => Ok(fields),
         Ok(_) => Err(malformed("the body must be a JSON object".into())),
@@ -106,7 +107,7 @@ pub fn parse(mut bytes: Vec<u8>) -> Result<Map<String, Value>> {
 
 /// JavaScript editors cut text by UTF-16 index, so half of an emoji may be left at either end.
 /// It becomes the replacement character.
-fn mend_surrogates(json: &mut [u8]) {
+fn replace_lone_surrogates(json: &mut [u8]) {
     let unit = |rest: &[u8]| {
         let digits = rest.strip_prefix(b"\\u")?.get(..4)?;
         u16::from_str_radix(str::from_utf8(digits).ok()?, 16).ok()
@@ -126,7 +127,7 @@ fn mend_surrogates(json: &mut [u8]) {
 }
 
 /// Checks the nesting depth and the number of values before parsing allocates memory for them.
-fn check_shape(json: &[u8]) -> Result<()> {
+fn check_json_limits(json: &[u8]) -> Result<()> {
     let (mut depth, mut values, mut in_string) = (0usize, 0, false);
     let mut bytes = json.iter();
     while let Some(byte) = bytes.next() {

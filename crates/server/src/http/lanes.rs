@@ -62,7 +62,7 @@ impl Lanes {
 
     /// Returns the function that a request calls between tokenising its prompts. For a large body it
     /// pauses while an editor is waiting, or it would take a whole CPU core from the model.
-    pub fn rest(&self, body_bytes: usize) -> impl FnMut() + Send + use<> {
+    pub fn pause_for_editors(&self, body_bytes: usize) -> impl FnMut() + Send + use<> {
         let (waiting, mut resumed) = (self.waiting.clone(), None::<Instant>);
         move || {
             if let Some(since) = resumed.filter(|_| body_bytes > QUICK_TOKENISE_BYTES) {
@@ -100,7 +100,7 @@ mod tests {
     async fn a_large_body_pauses_while_an_editor_waits() {
         const WORK: Duration = Duration::from_millis(2);
         let lanes = Lanes::default();
-        let (_editor, mut pause) = (lanes.editor_waits(), lanes.rest(usize::MAX));
+        let (_editor, mut pause) = (lanes.editor_waits(), lanes.pause_for_editors(usize::MAX));
         let two_prompts = lanes.tokenising(usize::MAX, false).run(move || {
             pause();
             sleep(WORK);

@@ -79,15 +79,15 @@ impl Metrics {
         metrics
     }
 
-    pub fn suggestion_was(&self, fate: &'static str) {
-        self.suggestions.get_or_create(&[("event", fate)]).inc();
+    pub fn count_suggestion_event(&self, event: &'static str) {
+        self.suggestions.get_or_create(&[("event", event)]).inc();
     }
 
-    pub fn user_had(&self, name: &str, usage: Usage) {
+    pub fn count_usage(&self, name: &str, usage: Usage) {
         self.users.add(name, [1, usage.prompt as u64, usage.completion as u64]);
     }
 
-    pub fn answered(&self, route: &str, status: StatusCode) {
+    pub fn count_response(&self, route: &str, status: StatusCode) {
         log::debug!("{route}: {status}");
         let labels = [("route", route.into()), ("status", status.as_str().into())];
         self.responses.get_or_create(&labels).inc();

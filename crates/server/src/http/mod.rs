@@ -7,6 +7,7 @@ pub mod caller;
 pub mod embedded;
 pub mod lanes;
 pub mod listener;
+pub mod lookup;
 pub mod metrics;
 pub mod recent;
 pub mod refusals;

@@ -14,6 +14,7 @@ use serde_json::{Value, json};
 use super::access;
 use super::answer::answer;
 use super::caller::Caller;
+use super::lookup::look_up;
 use super::route_table::{Paths, RouteTable};
 use super::status::status;
 use crate::api::dialects::{
@@ -21,7 +22,7 @@ use crate::api::dialects::{
 };
 use crate::api::error::{ApiError, Result};
 use crate::api::lookups;
-use crate::api::lookups::{Lookup, look_up};
+use crate::api::lookups::Lookup;
 use crate::completion::completer::Completer;
 use crate::completion::models::Need;
 use crate::completion::run::unix_time;
@@ -33,7 +34,7 @@ const EMBEDDINGS: [&str; 5] =
     ["/v1/embeddings", "/embeddings", "/embedding", "/api/embed", "/api/embeddings"];
 
 pub fn router(proxy: Arc<Proxy>) -> Router {
-    let completions: Reader = |body| match tabby::is_meant(&body) {
+    let completions: Reader = |body| match tabby::is_tabby_request(&body) {
         true => tabby::read(body),
         false => completions::read(body),
     };
@@ -61,7 +62,7 @@ pub fn router(proxy: Arc<Proxy>) -> Router {
         .route("/api/chat", generating(ollama::chat))
         .route("/api/tags", get(ollama::tags))
         .route("/api/ps", get(ollama::tags))
-        .route("/api/show", post(ollama::show))
+        .route("/api/show", post(ollama_show))
         .route("/api/version", get(ollama::version))
         .route("/v1/health", get(tabby::health).post(tabby::health))
         .route("/v1/events", looking_up(tabby::event))
@@ -112,7 +113,7 @@ async fn count(
     };
     let response = next.run(request).await;
     let route = known.filter(|_| response.status() != StatusCode::NOT_FOUND).unwrap_or("unknown");
-    proxy.metrics.answered(route, response.status());
+    proxy.metrics.count_response(route, response.status());
     response
 }
 
@@ -170,6 +171,11 @@ async fn entry(proxy: &Proxy, model: &Completer) -> Result<Value> {
         "fill_in_the_middle_warning": planner.text.fim_warning(),
         "begun_lines": planner.defaults.begun_lines.unwrap_or(planner.text.begun_lines()),
     }))
+}
+
+async fn ollama_show(State(proxy): Shared, request: Request) -> Result<Json<Value>> {
+    let name = look_up(proxy.clone(), request, ollama::model_to_show).await?;
+    ollama::show(&proxy, name.as_deref()).await
 }
 
 async fn model_info(State(proxy): Shared) -> Json<Value> {

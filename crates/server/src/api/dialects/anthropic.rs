@@ -10,7 +10,7 @@ use crate::api::error::{ApiError, Result};
 use crate::api::fields::{Fields, Names};
 use crate::api::history::{Content, History};
 use crate::api::lookups::Lookup;
-use crate::api::{conversation, shapes};
+use crate::api::{constraints, conversation};
 use crate::completion::choice::{End, Part, Usage};
 use crate::completion::job::Settings;
 use crate::completion::run::Run;
@@ -37,10 +37,10 @@ pub fn read(body: Body) -> Result<Reading> {
     fields.refuse(&["mcp_servers", "container"])?;
     let shows_thoughts = asks_for_thoughts(&fields);
     let mut output = fields.object("output_config")?;
-    let format = shapes::read_nested(&mut output, "output_config.format")?;
+    let format = constraints::read_nested(&mut output, "output_config.format")?;
     let chat = conversation(&mut fields, output)?;
     let settings = Settings::read(&mut fields)?;
-    let constraint = shapes::either(&fields, format, settings.constraint)?;
+    let constraint = constraints::either(&fields, format, settings.constraint)?;
     let (has_stops, blocks) = (!settings.stops.is_empty(), Blocks::default());
     Ok(Reading {
         dialect: Box::new(Messages { shows_thoughts, has_stops, blocks, has_begun: false }),

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use axum::Json;
-use axum::extract::{Request, State};
+use axum::extract::State;
 use jiff::Timestamp;
 use ring::digest::{SHA256, digest};
 use serde_json::{Value, json};
@@ -13,8 +13,8 @@ use super::{Body, Dialect, Framing, Reading, chat, completions};
 use crate::Proxy;
 use crate::api::error::{ApiError, Result};
 use crate::api::fields::{Fields, Names};
-use crate::api::lookups::look_up;
-use crate::api::{conversation, shapes};
+use crate::api::lookups::Lookup;
+use crate::api::{constraints, conversation};
 use crate::completion::choice::{End, Part};
 use crate::completion::completer::Completer;
 use crate::completion::job::{Job, Prompt, Settings};
@@ -96,9 +96,12 @@ fn settings(fields: &mut Fields) -> Result<Settings> {
         options.take("max_tokens");
     }
     let settings = Settings::read(&mut options)?;
-    let (format, other) = (shapes::read_format(fields)?, shapes::read(fields)?);
-    let constraint =
-        shapes::either(&options, shapes::either(fields, format, other)?, settings.constraint)?;
+    let (format, other) = (constraints::read_format(fields)?, constraints::read(fields)?);
+    let constraint = constraints::either(
+        &options,
+        constraints::either(fields, format, other)?,
+        settings.constraint,
+    )?;
     Ok(Settings { n: None, clamps_max_tokens: true, constraint, ..settings })
 }
 
@@ -190,11 +193,12 @@ pub async fn tags(State(proxy): State<Arc<Proxy>>) -> Json<Value> {
     Json(json!({"models": Value::from_iter(proxy.models.0.iter().map(entry))}))
 }
 
-pub async fn show(State(proxy): State<Arc<Proxy>>, request: Request) -> Result<Json<Value>> {
-    let name = look_up(proxy.clone(), request, |mut lookup| {
-        Ok(lookup.fields.text("model")?.or(lookup.fields.text("name")?))
-    });
-    let model = proxy.models.choose(name.await?.as_deref(), Need::Middle)?;
+pub fn model_to_show(mut lookup: Lookup) -> Result<Option<String>> {
+    Ok(lookup.fields.text("model")?.or(lookup.fields.text("name")?))
+}
+
+pub async fn show(proxy: &Proxy, name: Option<&str>) -> Result<Json<Value>> {
+    let model = proxy.models.choose(name, Need::Middle)?;
     let (family, context) =
         (&model.text.card.model_type, model.planner().await?.bounds.context_length);
     // Plugins fill in the middle only if the template mentions the suffix.

@@ -7,10 +7,10 @@ use wingbeat_text::{Cut, Vocabulary};
 
 use super::openai::label;
 use super::{Body, Dialect, Reading};
+use crate::api::constraints;
 use crate::api::error::Result;
 use crate::api::fields::{Fields, Names};
 use crate::api::settings::{cache_salt, priority};
-use crate::api::shapes;
 use crate::completion::choice::{End, Part, Token};
 use crate::completion::job::{Job, Prompt, Settings};
 use crate::completion::run::Run;
@@ -50,7 +50,7 @@ pub fn read(body: Body) -> Result<Reading> {
     let scored_from = logprobs.and(fields.count_or_default("logprob_start_len")?);
     let cache_salt = cache_salt(&mut fields)?;
     let priority = priority(&fields);
-    let constraint = shapes::read(&mut fields)?;
+    let constraint = constraints::read(&mut fields)?;
     let settings = |mut parameters: Fields| {
         let read = Settings::read(&mut parameters)?.or_max_tokens(DEFAULT_MAX_TOKENS);
         Ok(Settings {
@@ -58,7 +58,7 @@ pub fn read(body: Body) -> Result<Reading> {
             scores_prompt: scored_from.is_some(),
             cache_salt: cache_salt.clone().unwrap_or(read.cache_salt),
             priority: priority.unwrap_or(read.priority),
-            constraint: shapes::either(&parameters, constraint.clone(), read.constraint)?,
+            constraint: constraints::either(&parameters, constraint.clone(), read.constraint)?,
             ..read
         })
     };

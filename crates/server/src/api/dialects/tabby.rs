@@ -29,7 +29,7 @@ const SNIPPET_LISTS: [&str; 3] = [
 struct Tabby;
 
 /// Whether a body is Tabby's, since Tabby uses the same route as OpenAI's completions.
-pub fn is_meant(body: &Body) -> bool {
+pub fn is_tabby_request(body: &Body) -> bool {
     let has = |name| body.get(name).is_some_and(|value| !value.is_null());
     has("segments") && !has("prompt")
 }
@@ -96,12 +96,12 @@ pub async fn health(State(proxy): State<Arc<Proxy>>) -> Result<Json<Value>> {
 }
 
 pub fn event(mut lookup: Lookup) -> Result<()> {
-    let fate = match lookup.fields.text("type")?.as_deref() {
+    let event = match lookup.fields.text("type")?.as_deref() {
         Some("view") => "shown",
         Some("select") => "accepted",
         Some("dismiss") => "dismissed",
         _ => return Err(lookup.fields.invalid("type", "must be view, select or dismiss")),
     };
-    lookup.proxy.metrics.suggestion_was(fate);
+    lookup.proxy.metrics.count_suggestion_event(event);
     Ok(())
 }

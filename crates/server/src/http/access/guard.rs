@@ -41,7 +41,7 @@ pub async fn guard(
     } else if let Err(error) = admitted {
         body::discard(request.into_body().into_data_stream()).await;
         let response = error.into_response();
-        proxy.metrics.answered("refused", response.status());
+        proxy.metrics.count_response("refused", response.status());
         response
     } else {
         next.run(request).await

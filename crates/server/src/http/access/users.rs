@@ -43,7 +43,7 @@ pub struct User {
     pub name: String,
     /// The user's quotas of sequences in progress: one for ordinary requests, and one for editor
     /// requests.
-    places: [Arc<Semaphore>; 2],
+    quota: [Arc<Semaphore>; 2],
 }
 
 /// Checks an API key. It is trimmed first, since a key from a file often ends in a newline.
@@ -101,8 +101,8 @@ fn read_keys(path: &Path, mut known: HashMap<String, Arc<User>>) -> Result<Keys>
         let place = || format!("{}, line {number}", path.display());
         let Some((name, key)) = entry(line).with_context(place)? else { continue };
         let user = known.entry(name.into()).or_insert_with(|| {
-            let places = [(); 2].map(|()| Arc::new(Semaphore::new(USER_SEQUENCES)));
-            Arc::new(User { name: name.into(), places })
+            let quota = [(); 2].map(|()| Arc::new(Semaphore::new(USER_SEQUENCES)));
+            Arc::new(User { name: name.into(), quota })
         });
         let earlier = keys.insert(hash(key.as_bytes()), user.clone());
         ensure!(earlier.is_none(), "{}: an earlier line has this key", place());
@@ -132,13 +132,13 @@ fn entry(line: &str) -> Result<Option<(&str, String)>> {
 
 impl User {
     /// Takes `sequences` from the user's quota, which keeps one user from filling the queue.
-    pub fn take_places(
+    pub fn reserve_sequences(
         &self,
         sequences: usize,
         for_editor: bool,
     ) -> Result<OwnedSemaphorePermit, Error> {
-        let places = self.places[usize::from(for_editor)].clone();
-        places.try_acquire_many_owned(sequences as u32).map_err(|_| {
+        let quota = self.quota[usize::from(for_editor)].clone();
+        quota.try_acquire_many_owned(sequences as u32).map_err(|_| {
             Error::Unavailable(format!(
                 "a user may have {USER_SEQUENCES} sequences in progress; try again shortly"
             ))
@@ -175,12 +175,14 @@ mod tests {
             assert!(error.contains(cause) && !error.contains("secret"), "{error}");
             assert_eq!(name("k3").as_deref(), Some("b@c.d"));
         }
-        let held = users.with_key(b"k2").unwrap().take_places(USER_SEQUENCES, false).unwrap();
+        let held = users.with_key(b"k2").unwrap().reserve_sequences(USER_SEQUENCES, false).unwrap();
         write("# Saved on an old Mac\rzoë k4\r");
         assert_eq!((users.reread().unwrap(), name("k2")), (1, None));
         let user = users.with_key(b"k4").unwrap();
-        assert!(user.take_places(1, false).is_err() && user.take_places(1, true).is_ok());
+        assert!(
+            user.reserve_sequences(1, false).is_err() && user.reserve_sequences(1, true).is_ok()
+        );
         drop(held);
-        assert!(user.take_places(1, false).is_ok());
+        assert!(user.reserve_sequences(1, false).is_ok());
     }
 }

@@ -7,9 +7,9 @@ use serde_json::{Value, json};
 
 use super::blocks::{Block, Blocks, Change, Kind};
 use super::{Body, Dialect, Framing, Reading, chat};
+use crate::api::constraints;
 use crate::api::error::{ApiError, Result};
 use crate::api::fields::{Fields, Names};
-use crate::api::shapes;
 use crate::completion::choice::{End, Part};
 use crate::completion::job::Settings;
 use crate::completion::limits;
@@ -46,9 +46,9 @@ pub fn read(body: Body) -> Result<Reading> {
     }
     let repeated = repeated_fields(&fields);
     let (chat, tools) = request::read(&mut fields)?;
-    let format = shapes::read_nested(&mut fields.object("text")?, "text.format")?;
+    let format = constraints::read_nested(&mut fields.object("text")?, "text.format")?;
     let settings = Settings::read(&mut fields)?;
-    let constraint = shapes::either(&fields, format, settings.constraint)?;
+    let constraint = constraints::either(&fields, format, settings.constraint)?;
     let (blocks, reply) = Default::default();
     Ok(Reading {
         dialect: Box::new(Responses { repeated, tools, blocks, reply, events: 0 }),
