@@ -20,19 +20,16 @@ const FEW_STATES: usize = 32;
 pub fn start_engine(options: &EngineOptions, checkpoint: &Checkpoint) -> Result<LocalEngine> {
     let started = Instant::now();
     let name = options.source();
-    let check_room = |kind| check_room_before_download(kind, options, checkpoint);
-    let (kind, ()) = on_device(options.device(), options, check_room)
-        .with_context(|| format!("cannot load {name}"))?;
+    let (kind, cannot_load) = (options.device(), || format!("cannot load {name}"));
+    check_room_before_download(kind, options, checkpoint).with_context(cannot_load)?;
     let open = |model| {
-        let open = |kind| {
-            let settings = options.device_settings(kind, &model);
-            Ok((devices::open_checked(kind, &model, &settings)?, settings.device_share))
-        };
         let fingerprint = checkpoint.identity(None)?.fingerprint.context("it has no weights")?;
-        Ok((on_device(kind, options, open)?, model, fingerprint))
+        let settings = options.device_settings(kind, &model);
+        let runner = devices::open_checked(kind, &model, &settings)?;
+        Ok((runner, settings.device_share, model, fingerprint))
     };
-    let ((kind, (runner, device_share)), model, fingerprint) =
-        checkpoint.load(open).with_context(|| format!("cannot load {name}"))?;
+    let (runner, device_share, model, fingerprint) =
+        checkpoint.load(open).with_context(cannot_load)?;
     let capacity = runner.capacity();
     log::info!(
         "loaded {name} ({} M parameters) in {:.2} s on {}; the KV cache holds {} tokens",
@@ -70,22 +67,6 @@ pub fn start_engine(options: &EngineOptions, checkpoint: &Checkpoint) -> Result<
         editor_context,
         fingerprint,
     })
-}
-
-/// Under `auto`, what fails on a Turing card goes to the CPU. Such cards are small and often only
-/// drive a display, and the machines that have them count on `auto` to serve any model.
-fn on_device<T>(
-    kind: Kind,
-    options: &EngineOptions,
-    attempt: impl Fn(Kind) -> Result<T>,
-) -> Result<(Kind, T)> {
-    match attempt(kind) {
-        Err(error) if options.device.is_none() && !devices::computes_in(kind, Dtype::Bf16) => {
-            log::warn!("not using the GPU: {error:#}");
-            Ok((Kind::Cpu, attempt(Kind::Cpu)?))
-        }
-        result => Ok((kind, result?)),
-    }
 }
 
 /// About what the weights will take. They are not downloaded for this if the hub has counted them.
@@ -136,10 +117,11 @@ fn check_room_before_download(
     ensure!(
         bytes / 4 * 3 < free,
         "its weights need about {} MiB and {} MiB of memory are available, so they were not \
-         downloaded; use {}--quantize int8 or int4, or a smaller model",
+         downloaded; use {}--quantize int8 or int4, or a smaller model{}",
         bytes >> 20,
         free >> 20,
         more_gpus().unwrap_or_default(),
+        if kind == Kind::Cpu { "" } else { ", or --device cpu" },
     );
     Ok(())
 }

@@ -87,15 +87,6 @@ def test_turing_computes_in_f16_and_leaves_bf16_to_the_cpu(driver, tiny_model):
     assert "computes in f16 alone" in demanded.stderr
 
 
-def test_auto_leaves_to_the_cpu_what_turing_cannot_serve(driver, tiny_model):
-    env = {**driver, "WINGBEAT_EMULATED_ARCH": "75", "WINGBEAT_EMULATED_FLAW": "sums"}
-    with serve("--model", tiny_model, env=env) as server:
-        assert "not using the GPU" in server.log() and "on the CPU" in server.log()
-        assert complete(server, "def", max_tokens=3, ignore_eos=True)["choices"]
-    command = [WINGBEAT, "serve", "--model", tiny_model, "--port", "0", "--device", "cuda"]
-    assert run("timeout", "60", *command, **env).returncode == 1
-
-
 def test_check_fails_on_a_faulty_gpu(driver):
     passed = run(WINGBEAT, "check", "gated MLP", **driver)
     assert (passed.returncode, passed.stdout.splitlines()[-1]) == (0, "1 of 1 checks passed")
