@@ -162,26 +162,19 @@ def test_the_check_at_real_sizes_passes_4_gib_and_sees_a_last_bit(driver):
         assert failed.returncode == 1 and way in failed.stdout, failed.stdout
 
 
-def test_the_driver_is_found_behind_a_toolkits_stub(driver, tmp_path):
-    stubs, real = tmp_path / "stubs", tmp_path / "real"
-    stubs.mkdir()
-    real.mkdir()
-    # 34 is CUDA_ERROR_STUB_LIBRARY.
-    (tmp_path / "stub.c").write_text("int cuInit(unsigned flags) { return 34; }")
-    build = ["cc", "-shared", "-Wl,-soname,libcuda.so.1", "-o", stubs / "libcuda.so"]
+def test_a_toolkits_stub_is_passed_over_or_named(driver, tmp_path):
+    # A stub has every function, and each returns 34, CUDA_ERROR_STUB_LIBRARY.
+    emulator = driver["LD_LIBRARY_PATH"].split(":")[0]
+    names = re.findall(r" T (cu[A-Z]\w+)", run("nm", "-D", f"{emulator}/libcuda.so.1").stdout)
+    (tmp_path / "stub.c").write_text("".join(f"int {name}() {{ return 34; }}" for name in names))
+    build = ["cc", "-shared", "-Wl,-soname,libcuda.so.1", "-o", tmp_path / "libcuda.so"]
     assert run(*build, tmp_path / "stub.c").returncode == 0
-    (real / "libcuda.so.1").symlink_to(driver["LD_LIBRARY_PATH"].split(":")[0] + "/libcuda.so")
-
-    def checked():
-        return run(WINGBEAT, "check", "gated MLP", LD_LIBRARY_PATH=f"{stubs}:{real}").stdout
-
-    assert checked().startswith("Checking Emulated GPU")
+    command = [WINGBEAT, "check", "--device", "cuda", "gated MLP"]
+    path = {"LD_LIBRARY_PATH": f"{tmp_path}:{emulator}"}
+    assert run(*command, **path).stdout.startswith("Checking Emulated GPU")
     # Container builds often give the stub the driver's own name too.
-    (stubs / "libcuda.so.1").symlink_to("libcuda.so")
-    assert checked().startswith("Checking Emulated GPU")
-    alone = run(WINGBEAT, "check", "gated MLP", LD_LIBRARY_PATH=str(stubs))
-    # Unless this machine has a driver of its own.
-    assert "toolkit's stub" in alone.stderr or "(CUDA, sm_" in alone.stdout
+    (tmp_path / "libcuda.so.1").symlink_to("libcuda.so")
+    assert "stubs folder out of LD_LIBRARY_PATH" in run(*command, **path).stderr
 
 
 def test_the_report_for_a_gpu_machine_can_be_rehearsed(driver, tmp_path):

@@ -1,26 +1,13 @@
-//! Finds NVIDIA's driver and looks up its functions. A CUDA toolkit has a stub of the same name, for
-//! linking against, which may come first on the library path.
+//! Loads NVIDIA's driver and looks up its functions.
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
-use std::path::PathBuf;
 use std::sync::OnceLock;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail};
 use cudarc::driver::sys::{self, *};
 
-const NAMES: [&str; 2] = ["libcuda.so", "libcuda.so.1"];
-/// Where distributions, NVIDIA's containers and WSL put the driver.
-const USUAL_FOLDERS: [&str; 7] = [
-    "/usr/lib/x86_64-linux-gnu",
-    "/usr/lib/aarch64-linux-gnu",
-    "/usr/lib64",
-    "/usr/lib",
-    "/usr/local/nvidia/lib64",
-    "/usr/lib/wsl/lib",
-    "/run/opengl-driver/lib",
-];
-/// What a stub answers to every call. Old ones have no name for it.
-const STUB_STATUSES: [c_int; 2] = [CUresult::CUDA_ERROR_STUB_LIBRARY as c_int, -1];
+/// The driver has this name. A toolkit's stub for the linker is called `libcuda.so`.
+const NAME: &str = "libcuda.so.1";
 
 static LIBRARY: OnceLock<Result<Option<Library>>> = OnceLock::new();
 
@@ -97,11 +84,15 @@ functions! {
 
 /// How many GPUs there are. A machine with no driver has none.
 pub fn count() -> Result<usize> {
-    let found = LIBRARY.get_or_init(find).as_ref().map_err(|error| anyhow!("{error:#}"))?;
+    let found = LIBRARY.get_or_init(load).as_ref().map_err(|error| anyhow!("{error:#}"))?;
     let Some(found) = found else { return Ok(0) };
     // SAFETY: the flags must be 0.
     match unsafe { (found.cuInit)(0) } {
         CUresult::CUDA_ERROR_NO_DEVICE => return Ok(0),
+        CUresult::CUDA_ERROR_STUB_LIBRARY => bail!(
+            "{NAME} is a CUDA toolkit's stub and not the NVIDIA driver; take the toolkit's stubs \
+             folder out of LD_LIBRARY_PATH, or install the driver"
+        ),
         status => checked("cuInit", status)?,
     }
     let mut count = 0;
@@ -129,35 +120,7 @@ pub fn checked(call: &str, status: CUresult) -> Result<()> {
     bail!("{call} failed: {} ({status:?})", text.to_string_lossy())
 }
 
-/// The loader's own search stops at a stub, so only then are folders tried one by one.
-fn find() -> Result<Option<Library>> {
-    let listed = std::env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
-    let folders = std::env::split_paths(&listed).chain(USUAL_FOLDERS.map(PathBuf::from));
-    let files = folders.map(|folder| folder.join(NAMES[1]));
-    let mut saw_stub = false;
-    for (index, path) in NAMES.map(PathBuf::from).into_iter().chain(files).enumerate() {
-        if index == NAMES.len() && !saw_stub {
-            break;
-        }
-        // SAFETY: loading NVIDIA's library has no precondition.
-        let Ok(loaded) = (unsafe { libloading::Library::new(&path) }) else { continue };
-        if !is_stub(&loaded) {
-            return Library::look_up(loaded).map(Some);
-        }
-        saw_stub = true;
-    }
-    ensure!(
-        !saw_stub,
-        "libcuda is a CUDA toolkit's stub, and no NVIDIA driver was found beside it; \
-         install the driver, or add its folder to LD_LIBRARY_PATH"
-    );
-    Ok(None)
-}
-
-fn is_stub(loaded: &libloading::Library) -> bool {
-    // SAFETY: that is the function's type, with its status as a plain integer. The flags must be 0.
-    unsafe {
-        let init = loaded.get::<unsafe extern "C" fn(c_uint) -> c_int>("cuInit");
-        init.is_ok_and(|init| STUB_STATUSES.contains(&init(0)))
-    }
+fn load() -> Result<Option<Library>> {
+    // SAFETY: loading NVIDIA's library has no precondition.
+    unsafe { libloading::Library::new(NAME) }.ok().map(Library::look_up).transpose()
 }
