@@ -111,7 +111,6 @@ def answer(server):
 @pytest.fixture(scope="module")
 def one_gpus_answer(driver, tiny_model):
     with serve("--model", tiny_model, "--device", "cuda", env=driver) as server:
-        assert "turned" not in server.log()
         return answer(server)
 
 
@@ -127,11 +126,17 @@ def test_triton_shares_the_layers_among_all_gpus(driver, tiny_model, one_gpus_an
         assert re.search(r"cuda_memory_pool_byte_size\{1\} +\| 0 ", server.log())
 
 
-def test_a_feature_that_fails_at_the_start_is_turned_off(driver, tiny_model, one_gpus_answer):
+def test_a_feature_that_fails_at_the_start_is_turned_off_as_the_error_says(
+    driver, tiny_model, one_gpus_answer
+):
     env = {**driver, "WINGBEAT_EMULATED_GPUS": "2", "WINGBEAT_EMULATED_FLAW": "peer-copies"}
-    with serve("--model", tiny_model, "--device", "cuda:1,0", env=env) as server:
+    flags = ["--model", tiny_model, "--device", "cuda:1,0"]
+    refused = run("timeout", "60", WINGBEAT, "serve", "--port", "0", *flags, **env)
+    assert refused.returncode == 1
+    [tuning] = re.findall(r"WINGBEAT_CUDA_TUNING=([\w=,]+)", refused.stderr)
+    with serve(*flags, env={**env, "WINGBEAT_CUDA_TUNING": tuning}) as server:
         assert answer(server) == one_gpus_answer
-        assert "turned peer copies off" in server.log() and "through the host" in server.log()
+        assert "through the host" in server.log()
 
 
 def test_a_gpu_that_gives_nonsense_serves_nobody(driver, tiny_model):
@@ -183,5 +188,5 @@ def test_the_report_for_a_gpu_machine_can_be_rehearsed(driver, tmp_path):
     report = (tmp_path / "report.md").read_text()
     for part in ["Emulated GPU", "| int4 | decode 1 |", "six requests", "×", "| overlap=0 |"]:
         assert part in report
-    for part in ["ok    real sizes", "no feature is turned off", "| cuda:0,0 through the host |"]:
+    for part in ["ok    real sizes", "passed in", "| cuda:0,0 through the host |"]:
         assert part in report

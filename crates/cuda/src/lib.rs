@@ -81,7 +81,7 @@ pub fn open(gpus: Gpus, model: &Model, settings: &DeviceSettings) -> Result<Box<
     open_with(&placement::selection::open(gpus)?, Tuning::from_environment()?, model, settings)
 }
 
-/// Opens a model to serve it, with the features that pass the check at the start.
+/// Opens a model to serve it, once the GPUs have passed the check at the start.
 pub fn open_checked(
     gpus: Gpus,
     model: &Model,
@@ -96,11 +96,8 @@ pub fn open_checked(
              which of them has which layers"
         );
     }
-    let verdict =
-        check::self_check::run(&used, plan.formats, tuning, &quantize::apply(model, settings))?;
-    verdict.complaints.iter().for_each(|complaint| log::warn!("{complaint}"));
-    let loaded = Pipeline::load(&stages, plan.formats, verdict.tuning, model, settings);
-    match loaded {
+    check::self_check::run(&used, plan.formats, tuning, &quantize::apply(model, settings))?;
+    match Pipeline::load(&stages, plan.formats, tuning, model, settings) {
         Ok(pipeline) => Ok(Box::new(pipeline)),
         // The plan's figure for the buffers is only a bound, so a tight fit was worth trying.
         Err(error) if !plan.has_room_to_run() => {

@@ -1,11 +1,11 @@
-//! What GPUs must show before a server takes them. A tiny model of the served one's kind runs in the
-//! plainest way against the reference, and then with every feature for the same bits.
+//! The check that GPUs must pass before a server uses them. A tiny model of the same kind as the served
+//! one is compared with the reference, first without overlapping kernels, CUDA graphs and peer copies.
+//! It must then give the same bits with them.
 
-use std::cell::Cell;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use wingbeat_device::conformance::scoring::Score;
 use wingbeat_device::conformance::{picks, scoring};
 use wingbeat_device::{DeviceSettings, Gpus, NO_ROUNDING, Runner, conformance};
@@ -27,97 +27,46 @@ const FIRST_SCORED: usize = STEPS[0] + STEPS[1];
 /// Enough for a sample to take several blocks.
 const VOCAB_SIZE: usize = 4099;
 const PATIENCE: Duration = Duration::from_secs(20);
-/// After a failure, a feature must pass so many times running, since a race may miss a run.
-const RUNS_TO_ACQUIT: usize = 5;
-/// Another backend of Triton can spoil a capture, which says nothing against graphs.
-const CAPTURE_ATTEMPTS: usize = 3;
 
-/// Each is a tuning choice that is off at zero, and its name in the log.
-type Feature = (&'static str, &'static str);
-const FEATURES: [Feature; 3] = [
-    ("overlap", "overlapping kernels"),
-    ("graph_rows", "CUDA graphs"),
-    ("peer_copies", "peer copies"),
-];
-
-#[derive(Debug)]
-pub struct Verdict {
-    pub tuning: Tuning,
-    /// What was turned off, and why.
-    pub complaints: Vec<String>,
-}
-
-/// Fails unless some way of running on these GPUs is right.
-pub fn run(gpus: &[Properties], formats: Formats, wanted: Tuning, like: &Model) -> Result<Verdict> {
+/// Returns whether the check could capture CUDA graphs. A server runs without them while it cannot.
+pub fn run(gpus: &[Properties], formats: Formats, wanted: Tuning, like: &Model) -> Result<bool> {
     let trial = Trial::new(gpus, formats, like);
-    let features = if gpus.len() == 1 { &FEATURES[..2] } else { &FEATURES };
-    let without = |off: &[Feature]| {
-        let turn_off = |tuning: Tuning, &(choice, _): &Feature| tuning.with(choice, 0);
-        off.iter().try_fold(wanted, turn_off).expect("each feature is a tuning choice")
-    };
-    let plainest = without(features);
-    let expected = trial.against_reference(plainest).map_err(|error| {
-        let fails_alone = |gpu: &&Properties| {
-            let alone = Trial::new(std::slice::from_ref(gpu), formats, like);
-            alone.against_reference(plainest).is_err()
-        };
-        let culprit = match gpus {
-            [only] => Some(only),
-            _ if trial.hung.get() => None,
-            _ => gpus.iter().find(fails_alone),
-        };
-        let name = |gpu: &Properties| format!("cuda:{} ({})", gpu.index, gpu.name);
-        error.context(format!(
-            "{} failed the check at the start, so nothing is served from there; \
-             run `wingbeat check`, and use another --device",
-            culprit.map_or("the GPUs together".into(), name)
-        ))
-    })?;
-    let result = if wanted == plainest { Ok(()) } else { trial.agrees(wanted, &expected) };
-    let Err(first_error) = result else {
-        return Ok(Verdict { tuning: wanted, complaints: Vec::new() });
-    };
+    let names = gpus.iter().map(|gpu| format!("cuda:{} ({})", gpu.index, gpu.name));
+    let failed = format!("{} failed the check at the start", Vec::from_iter(names).join(" and "));
 
-    let complaint = |(choice, name): Feature, error: &anyhow::Error| {
+    let basic = wanted.without_launch_features();
+    let expected = trial.against_reference(basic).with_context(|| {
+        format!("{failed}; run `wingbeat check` on each GPU, and use another --device")
+    })?;
+    if wanted == basic {
+        return Ok(false);
+    }
+    let agrees = trial.run(wanted, 1).and_then(|Run { scores, took_graphs }| {
+        ensure!(scores == expected, "the bits differ");
+        Ok(took_graphs)
+    });
+    agrees.with_context(|| {
+        let (features, choices) = match gpus.len() {
+            1 => ("overlapping kernels and CUDA graphs", ""),
+            _ => ("overlapping kernels, CUDA graphs and peer copies", ",peer_copies=0"),
+        };
         format!(
-            "turned {name} off ({choice}=0), as the check at the start failed with them: {error:#}"
+            "{failed} with {features}, and passed without them; start again with \
+             WINGBEAT_CUDA_TUNING=overlap=0,graph_rows=0{choices}"
         )
-    };
-    let (mut off, mut complaints) = (features.to_vec(), Vec::new());
-    for &feature in features {
-        let others = Vec::from_iter(off.iter().copied().filter(|&other| other != feature));
-        match (0..RUNS_TO_ACQUIT).try_for_each(|_| trial.agrees(without(&others), &expected)) {
-            Ok(()) => off = others,
-            Err(error) => complaints.push(complaint(feature, &error)),
-        }
-    }
-    // A fault that cannot be pinned on one feature is a race, which any of them may cause.
-    if off.is_empty() || trial.agrees(without(&off), &expected).is_err() {
-        off = features.to_vec();
-        complaints = off.iter().map(|&feature| complaint(feature, &first_error)).collect();
-        // After some faults a GPU does nothing more for this process.
-        trial.agrees(plainest, &expected).with_context(|| {
-            let choices = Vec::from_iter(off.iter().map(|(choice, _)| format!("{choice}=0")));
-            format!(
-                "the check at the start left the GPU unusable ({first_error:#}); \
-                 start again with WINGBEAT_CUDA_TUNING={}",
-                choices.join(",")
-            )
-        })?;
-    }
-    Ok(Verdict { tuning: without(&off), complaints })
+    })
 }
 
-/// For `wingbeat check`, where a feature that would be turned off is a failure.
+/// For `wingbeat check`, where it is also a failure if no graph can be captured.
 pub fn check_as_at_start(gpus: Gpus) -> Result<String> {
     // A server has made its contexts by now, so they are not part of the time.
     let (opened, like) = (selection::open(gpus)?, synthetic::model(Style::Llama, Shape::TINY, 1));
     let gpus = Vec::from_iter(opened.iter().map(|gpu| gpu.properties.clone()));
     let formats = Formats::choose(&gpus, &like, &DeviceSettings::default())?;
-    let started = Instant::now();
-    let verdict = run(&gpus, formats, Tuning::from_environment()?, &like)?;
-    ensure!(verdict.complaints.is_empty(), "{}", verdict.complaints.join("; "));
-    Ok(format!("no feature is turned off, in {:.2} s", started.elapsed().as_secs_f32()))
+    let (tuning, started) = (Tuning::from_environment()?, Instant::now());
+    let took_graphs = run(&gpus, formats, tuning, &like)?;
+    ensure!(took_graphs || tuning.graph_rows == 0, "no CUDA graph could be captured");
+    Ok(format!("passed in {:.2} s", started.elapsed().as_secs_f32()))
 }
 
 struct Trial<'a> {
@@ -126,10 +75,6 @@ struct Trial<'a> {
     model: Model,
     settings: DeviceSettings,
     tokens: Vec<u32>,
-    /// Each run takes new pages, or it could read the right values that the last one left there.
-    next_page: Cell<u32>,
-    /// Loading onto a GPU that has hung would wait without end.
-    hung: Cell<bool>,
 }
 
 struct Run {
@@ -143,52 +88,33 @@ impl<'a> Trial<'a> {
         let (dtype, max_rows) = (Some(formats.dtype), Some(STEPS[0]));
         let settings = DeviceSettings { dtype, max_rows, ..Default::default() };
         let tokens = scoring::random_tokens(&model, STEPS.iter().sum::<usize>() + 1, 2);
-        let (next_page, hung) = Default::default();
-        Self { gpus, formats, model, settings, tokens, next_page, hung }
+        Self { gpus, formats, model, settings, tokens }
     }
 
-    /// Everything is made anew, since a run that fails may leave counters that are not zero.
-    fn run(&self, tuning: Tuning) -> Result<Run> {
-        ensure!(!self.hung.get(), "a GPU has hung");
+    /// Each `number` has pages of its own, or a run could read the right values that the last left there.
+    fn run(&self, tuning: Tuning, number: usize) -> Result<Run> {
         let open = |properties: &Properties| {
             let mut gpu = Gpu::open(properties.clone())?;
             gpu.patience = PATIENCE;
             Ok(Arc::new(gpu))
         };
         let gpus = self.gpus.iter().map(open).collect::<Result<Vec<_>>>()?;
-        let run = self.run_on(&gpus, tuning);
-        self.hung.set(gpus.iter().any(|gpu| gpu.has_hung()));
-        run
-    }
-
-    fn run_on(&self, gpus: &[Arc<Gpu>], tuning: Tuning) -> Result<Run> {
-        let stages = Stage::evenly(gpus, self.model.layers.len());
+        let stages = Stage::evenly(&gpus, self.model.layers.len());
         // Tiny matrices would not reach the tiles that real ones take.
         let tuning = Tuning { whole_tiles: 0, small_tiles: 0, large_tiles: 0, ..tuning };
         let mut runner =
             Pipeline::load(&stages, self.formats, tuning, &self.model, &self.settings)?;
-        let end = self.next_page.get() + self.tokens.len().div_ceil(PAGE_TOKENS) as u32;
-        let pages = Vec::from_iter(self.next_page.replace(end)..end);
-        ensure!(end as usize <= runner.capacity().common_pages(), "no GPU memory is free");
+        let count = self.tokens.len().div_ceil(PAGE_TOKENS);
+        let pages = Vec::from_iter((number * count..).take(count).map(|page| page as u32));
+        ensure!((number + 1) * count <= runner.capacity().common_pages(), "no GPU memory is free");
         let scores =
             scoring::score_in_steps(&mut runner, &self.tokens, &pages, &STEPS, FIRST_SCORED)?;
         picks::among_the_likeliest(&mut runner)?;
         Ok(Run { scores, took_graphs: runner.has_graphs() })
     }
 
-    fn agrees(&self, tuning: Tuning, expected: &[Score]) -> Result<()> {
-        for _ in 0..CAPTURE_ATTEMPTS {
-            let Run { scores, took_graphs } = self.run(tuning)?;
-            ensure!(scores == expected, "the bits differ");
-            if took_graphs || tuning.graph_rows == 0 {
-                return Ok(());
-            }
-        }
-        bail!("no graph could be captured")
-    }
-
     fn against_reference(&self, tuning: Tuning) -> Result<Vec<Score>> {
-        let scores = self.run(tuning)?.scores;
+        let scores = self.run(tuning, 0)?.scores;
         let expected = scoring::reference_scores(&self.model, &self.tokens, NO_ROUNDING)?;
         let error = scoring::distance(&scores, &expected[FIRST_SCORED..]);
         let limit = conformance::tolerance(self.settings.dtype);

@@ -5,9 +5,8 @@ use std::ffi::CStr;
 use super::emulated::{Counts, plant_flaw};
 use super::*;
 use crate::check::self_check;
-use crate::check::self_check::Verdict;
 
-fn check(flaw: &CStr, indices: &[usize]) -> Result<Verdict> {
+fn check(flaw: &CStr, indices: &[usize]) -> Result<bool> {
     plant_flaw(flaw);
     let gpus = placement::selection::resolve(Gpus::of(indices).unwrap())?;
     let formats = Formats { dtype: Dtype::Bf16 };
@@ -17,7 +16,7 @@ fn check(flaw: &CStr, indices: &[usize]) -> Result<Verdict> {
 #[test]
 #[ignore = "needs the emulated GPU"]
 fn the_check_runs_the_matmuls_of_a_real_model() {
-    let counts = Counts::of(|| drop(check(c"", &[0]).unwrap()));
+    let counts = Counts::of(|| assert!(check(c"", &[0]).unwrap()));
     let missed = ["stream", "short", "small", "large"].into_iter();
     let missed = Vec::from_iter(missed.filter(|kernel| counts.sum(kernel, "launches") == 0));
     assert!(missed.is_empty(), "{missed:?} in {counts:?}");
@@ -25,37 +24,25 @@ fn the_check_runs_the_matmuls_of_a_real_model() {
 
 #[test]
 #[ignore = "needs the emulated GPU"]
-fn a_feature_that_fails_is_turned_off_alone() {
-    for (flaw, indices, choice, cause) in [
-        (c"overlap", &[0][..], "overlap", "the bits differ"),
-        (c"frequent-race", &[0], "overlap", "the bits differ"),
-        (c"spoilt-captures", &[0], "graph_rows", "no graph could be captured"),
-        (c"no-overlap", &[0], "overlap", "NOT_SUPPORTED"),
-        (c"graphs", &[0], "graph_rows", "the bits differ"),
-        (c"peer-copies", &[0, 1], "peer_copies", "failed with them"),
+fn a_feature_that_fails_is_refused_with_the_setting_that_turns_it_off() {
+    for (flaw, indices, cause) in [
+        (c"overlap", &[0][..], "the bits differ"),
+        (c"graphs", &[0], "the bits differ"),
+        (c"no-overlap", &[0], "NOT_SUPPORTED"),
+        (c"hanging-overlap", &[0], "has not answered"),
+        (c"fatal-overlap", &[0], "ILLEGAL_ADDRESS"),
+        (c"peer-copies", &[0, 1], "graph_rows=0,peer_copies=0"),
     ] {
-        let Verdict { tuning, complaints } = check(flaw, indices).unwrap();
-        assert_eq!(Some(tuning), Tuning::USUAL.with(choice, 0), "{flaw:?}");
-        let [complaint] = &complaints[..] else { panic!("{complaints:?}") };
-        assert!(complaint.contains(choice) && complaint.contains(cause), "{complaint}");
+        let error = format!("{:#}", check(flaw, indices).unwrap_err());
+        let advice = "WINGBEAT_CUDA_TUNING=overlap=0,graph_rows=0";
+        assert!(error.contains(cause) && error.contains(advice), "{flaw:?}: {error}");
     }
 }
 
 #[test]
 #[ignore = "needs the emulated GPU"]
-fn a_fault_that_does_not_recur_turns_every_feature_off() {
-    let verdict = check(c"one-race", &[0]).unwrap();
-    assert_eq!(verdict.tuning, Tuning { overlap: 0, graph_rows: 0, ..Tuning::USUAL });
-    assert_eq!(verdict.complaints.len(), 2);
-}
-
-#[test]
-#[ignore = "needs the emulated GPU"]
-fn nothing_more_is_loaded_onto_a_gpu_that_has_hung() {
-    let error = format!("{:#}", check(c"hanging-overlap", &[0]).unwrap_err());
-    for cause in ["has not answered", "overlap=0", "a GPU has hung"] {
-        assert!(error.contains(cause), "{error}");
-    }
+fn a_capture_that_another_backend_spoils_does_not_stop_the_start() {
+    assert!(!check(c"spoilt-captures", &[0]).unwrap());
 }
 
 #[test]
@@ -70,20 +57,17 @@ fn all_gpus_means_those_that_can_be_opened() {
 
 #[test]
 #[ignore = "needs the emulated GPU"]
-fn a_gpu_that_is_wrong_or_lost_is_refused_by_name() {
-    for (flaw, indices, causes) in [
-        (c"sums", &[2][..], ["cuda:2 (Emulated GPU) failed", "log-probabilities err"]),
-        (c"sums", &[0, 2], ["cuda:2 (Emulated GPU) failed", "log-probabilities err"]),
-        (c"fatal-overlap", &[0], ["WINGBEAT_CUDA_TUNING=overlap=0", "ILLEGAL_ADDRESS"]),
-    ] {
-        let error = format!("{:#}", check(flaw, indices).unwrap_err());
+fn a_gpu_that_is_wrong_is_refused_by_name() {
+    for indices in [&[2][..], &[0, 2]] {
+        let error = format!("{:#}", check(c"sums", indices).unwrap_err());
+        let causes = ["cuda:2 (Emulated GPU) failed", "log-probabilities err"];
         assert!(causes.iter().all(|cause| error.contains(cause)), "{error}");
     }
 }
 
 #[test]
 #[ignore = "needs the emulated GPU"]
-fn sound_gpus_keep_every_feature_for_every_kind_of_model() {
+fn sound_gpus_pass_for_every_kind_of_model() {
     let formats = [
         (Dtype::F16, None, 128, 8),
         (Dtype::F16, Some(Quantization::Int8), 256, 1),
@@ -97,7 +81,7 @@ fn sound_gpus_keep_every_feature_for_every_kind_of_model() {
         let like = synthetic::model(style, Shape { head_size, ..Shape::TINY }, 1);
         let like = quantize::apply(&like, &settings(dtype, quantization, 1));
         let gpus = Vec::from_iter((0..stages).map(|stage| usable(stage % 3).unwrap()));
-        let verdict = self_check::run(&gpus, Formats { dtype }, Tuning::USUAL, &like);
-        assert_eq!(verdict.unwrap().tuning, Tuning::USUAL, "{style:?}");
+        let took_graphs = self_check::run(&gpus, Formats { dtype }, Tuning::USUAL, &like);
+        assert!(took_graphs.unwrap(), "{style:?}");
     }
 }

@@ -64,6 +64,11 @@ impl Tuning {
         Self::parse(&std::env::var(VARIABLE).unwrap_or_default())
     }
 
+    /// Turns off overlapping kernels, CUDA graphs and peer copies, which checks compare against.
+    pub fn without_launch_features(self) -> Self {
+        Self { overlap: 0, graph_rows: 0, peer_copies: 0, ..self }
+    }
+
     fn parse(text: &str) -> Result<Self> {
         let mut settings = text.split(',').map(str::trim).filter(|setting| !setting.is_empty());
         settings.try_fold(Self::USUAL, |tuning, setting| {
