@@ -30,9 +30,9 @@ template <int Tiles> struct WarpQueries {
           active(first_query() < work.tile().queries && 16 * first_strip() < work.a.value_pitch) {}
 
     // One, two or four warps share the values.
-    DEVICE int first_query() const { return (own_thread() / 32 >> value_warps / 2) * 16 * Tiles; }
-    DEVICE int first_strip() const { return own_thread() / 32 & (value_warps - 1); }
-    DEVICE int query(int t, int i) const { return first_query() + 16 * t + 8 * i + own_thread() % 32 / 4; }
+    DEVICE int first_query() const { return (thread_index() / 32 >> value_warps / 2) * 16 * Tiles; }
+    DEVICE int first_strip() const { return thread_index() / 32 & (value_warps - 1); }
+    DEVICE int query(int t, int i) const { return first_query() + 16 * t + 8 * i + thread_index() % 32 / 4; }
 
     DEVICE void clear() {
         running = Running();
@@ -44,7 +44,7 @@ template <int Tiles> struct WarpQueries {
     DEVICE void score(SlabRing& ring, Scores& scores) const {
         NO_UNROLL for (int slab = 0; slab < work.a.key_slabs; slab++) {
             int keys = ring.next();
-            u32 lane = own_thread() % 32;
+            u32 lane = thread_index() % 32;
             keys += slab_offset(lane % 8 + lane / 16 * 8, lane / 8 % 2);
             int queries = 128 * query_rows * slab + slab_offset(first_query() + lane % 16, lane / 16);
             UNROLL for (int strip = 0; strip < 4; strip++) {
@@ -66,7 +66,7 @@ template <int Tiles> struct WarpQueries {
 
     DEVICE void mask(Scores& scores, int split) const {
         UNROLL for (int row = 0; row < 2 * Tiles; row++) {
-            int ahead = work.position(query(row / 2, row % 2)) - split * SPLIT_TOKENS - own_thread() % 4 * 2;
+            int ahead = work.position(query(row / 2, row % 2)) - split * SPLIT_TOKENS - thread_index() % 4 * 2;
             UNROLL for (int k = 0; k < 2 * KEY_TILES; k++) {
                 float& score = scores[row / 2][k / 2][row % 2 * 2 + k % 2];
                 if (u32(ahead - k / 2 * 8 - k % 2) >= u32(work.a.window)) score = -infinity();
@@ -89,7 +89,7 @@ template <int Tiles> struct WarpQueries {
         return {best, reduce_warp<4>(sum, Sum())};
     }
 
-    // Each lane has the factors for one query, and needs them for all.
+    // Each of four lanes has the rescaling factors for one query, and needs those of all four.
     static DEVICE void share(float2 own, float2 (&factors)[2 * Tiles]) {
         UNROLL for (int row = 0; row < 2 * Tiles; row++) factors[row] = {from_quad(own.x, row), from_quad(own.y, row)};
     }
@@ -101,14 +101,14 @@ template <int Tiles> struct WarpQueries {
         score(ring, scores);
         u32 weights[Tiles][KEY_TILES / 2][4] = {};
         float2 factors[2 * Tiles] = {};
-        // A large tile has no registers for the way around this, so its idle warps go through it.
+        // With a large tile, a branch around this would spill registers, so idle warps run it too.
         if (active || Tiles > 1) {
             if (masked) mask(scores, split);
             Running own;
             UNROLL for (int t = 0; t < Tiles; t++) {
                 UNROLL for (int i = 0; i < 2; i++) {
                     Running part = weigh(scores[t], i);
-                    if (int(own_thread() % 4) == 2 * t + i) own = part;
+                    if (int(thread_index() % 4) == 2 * t + i) own = part;
                 }
                 UNROLL for (int n = 0; n < KEY_TILES; n++) {
                     uint2 pairs = narrow_4(scores[t][n]);
@@ -121,7 +121,7 @@ template <int Tiles> struct WarpQueries {
         UNROLL for (int s = 0; s < WARP_STRIPS; s++) {
             int round = s * value_warps, strip = round + own_strip;
             if (16 * round >= work.a.value_pitch) break;
-            if (round % 4 == 0) values = ring.next() + slab_offset(own_thread() % 16, own_thread() / 16 % 2);
+            if (round % 4 == 0) values = ring.next() + slab_offset(thread_index() % 16, thread_index() / 16 % 2);
             if (!active || 16 * strip >= work.a.value_pitch) continue;
             float part[Tiles][2][4] = {};
             UNROLL for (int n = 0; n < KEY_TILES / 2; n++) {
@@ -142,7 +142,7 @@ template <int Tiles> struct WarpQueries {
     // Earlier spans' results wait in global memory, because no registers are left for them.
     DEVICE float4* carried() const {
         return work.a.carried + (blockIdx.y * gridDim.x + blockIdx.x) * WarpQueries<2>::CARRIED * ATTENTION_THREADS +
-               own_thread();
+               thread_index();
     }
 
     DEVICE void carry() const {
@@ -174,7 +174,7 @@ template <int Tiles> struct WarpQueries {
 
     DEVICE void write(int into) const {
         UNROLL for (int row = 0; row < 2 * Tiles; row++) {
-            int t = row / 2, i = row % 2, first = 16 * first_strip() + own_thread() % 4 * 2;
+            int t = row / 2, i = row % 2, first = 16 * first_strip() + thread_index() % 4 * 2;
             float best = from_quad(running.best, row), sum = from_quad(running.sum, row);
             if (query(t, i) >= work.tile().queries) continue;
             Half* out = work.output(query(t, i));
@@ -198,10 +198,10 @@ template <int Tiles> DEVICE void attend_splits(const TileWork& work, int value_w
     ring.prefetch_pages();
     wait_for_inputs();
     fetch_queries(work, warp.query_rows);
-    spoil_overflowed_keys(work.a.placement, work.a.rows, kv_head());
+    poison_overflowed_keys(work.a.placement, work.a.rows, kv_head());
     ring.fill();
 
-    // The splits go in stretches that are all masked or all plain, and that end where a part does.
+    // Each pass takes consecutive splits that all need masking or all do not, up to the end of a part.
     warp.clear();
     NO_UNROLL for (int split = work.piece_first(); split <= work.piece_last();) {
         int first_plain = divide_up(max(work.last_position() - work.a.window + 1, 0), SPLIT_TOKENS);
@@ -233,8 +233,8 @@ DEVICE void attend_tile(const TileWork& work) {
 // A block with no work leaves at once, which makes room for the next kernel.
 DEVICE void attend_tiles(const Attention& a) {
     let_next_start();
-    // The longest tiles come first, so dealing them back and forth evens out the blocks' shares.
-    NO_UNROLL for (int i = blockIdx.x; i < a.step_buffer[0]; i = 2 * gridDim.x * (afresh(i) / gridDim.x + 1) - 1 - i) {
+    // The longest tiles come first, so assigning them to blocks in a zigzag evens out the work.
+    NO_UNROLL for (int i = blockIdx.x; i < a.step_buffer[0]; i = 2 * gridDim.x * (opaque(i) / gridDim.x + 1) - 1 - i) {
         TileWork work = {a, i};
         // A piece may lie wholly before the sliding window.
         if (work.piece_first() <= work.piece_last()) attend_tile(work);

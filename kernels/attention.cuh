@@ -14,7 +14,7 @@ constexpr int SPLIT_TOKENS = SPLIT_PAGES * PAGE_TOKENS;
 constexpr int SPAN_SPLITS = 32;
 // Given as a part's number, this names the final output.
 constexpr int OUTPUT = -1;
-// This is below any real score but finite, so that a wholly masked split changes nothing.
+// This is below any real score but finite, so that a fully masked split changes nothing.
 constexpr float NO_SCORE = -1e30f;
 
 struct Tile {
@@ -26,7 +26,7 @@ struct Tile {
     int queries;
     // The segment's page table in each pool starts this many words into the step buffer.
     int pages[2];
-    // The tile covers a span or a few splits, given in splits. Zero splits means the whole context.
+    // The piece of the context that this block takes, in splits: 2, 4, 8, 16, a span, or 0 for all of it.
     int piece_start;
     int piece_splits;
     // The pieces of one tile share partial results and counters, which start at these indices.
@@ -84,8 +84,8 @@ struct Running {
     }
 };
 
-// The sums leave few registers, so what follows from the thread's index is found again at each use.
-DEVICE u32 own_thread() { return afresh(threadIdx.x); }
+// The accumulators leave few registers, so values derived from the thread's index are recomputed at each use.
+DEVICE u32 thread_index() { return opaque(threadIdx.x); }
 
 // The grid is [share of the tiles][KV head].
 DEVICE int kv_head() { return blockIdx.y; }
@@ -95,7 +95,7 @@ struct TileWork {
     const Attention& a;
     int index;
 
-    DEVICE const Tile& tile() const { return a.tiles[afresh(index)]; }
+    DEVICE const Tile& tile() const { return a.tiles[opaque(index)]; }
     DEVICE const Heads& heads() const { return a.placement.heads; }
     DEVICE int group() const { return heads().heads / heads().kv_heads; }
     DEVICE int row_offset(int query) const { return (tile().first_query + query) / group(); }

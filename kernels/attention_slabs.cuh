@@ -40,7 +40,7 @@ struct SlabRing {
     const Half* own_slot;
     int positions;
     int pages;
-    // A page is looked up a split before its turn.
+    // A page is looked up one split before it is needed.
     int next_page;
 
     DEVICE SlabRing(const TileWork& work, int start)
@@ -51,7 +51,7 @@ struct SlabRing {
         own_slot = slot_in(look_up(0)), next_page = look_up(SPLIT_TOKENS);
     }
 
-    static DEVICE int own_row() { return own_thread() / 64 * PAGE_TOKENS + own_thread() / 8 % 8; }
+    static DEVICE int own_row() { return thread_index() / 64 * PAGE_TOKENS + thread_index() / 8 % 8; }
 
     DEVICE int look_up(int ahead) const {
         return a.step_buffer[pages + u32(min(ahead + own_row(), positions - 1)) / PAGE_TOKENS];
@@ -62,7 +62,7 @@ struct SlabRing {
         return page_address(h, page, kv_head()) + u32(own_row()) % PAGE_TOKENS * h.slot_pitch;
     }
 
-    // The next kernels are already fetching weights, so the first pages are asked for early.
+    // The next kernels are already competing for bandwidth, so the first pages are prefetched early.
     DEVICE void prefetch_pages() const {
         int pitch = a.placement.heads.slot_pitch;
         NO_UNROLL for (int column = threadIdx.x % 8 * SLAB_VALUES; column < pitch; column += 8 * SLAB_VALUES) {
@@ -91,10 +91,10 @@ struct SlabRing {
     DEVICE void fetch(int into) {
         const Heads& h = a.placement.heads;
         bool is_key = slab < a.key_slabs;
-        int column = (is_key ? slab : slab - a.key_slabs) * SLAB_VALUES + own_thread() % 8 * 8;
+        int column = (is_key ? slab : slab - a.key_slabs) * SLAB_VALUES + thread_index() % 8 * 8;
         if (positions > 0 && column < (is_key ? h.key_pitch : a.value_pitch)) {
             const Half* from = own_slot + u32((is_key ? 0 : h.value_start) + column);
-            char* to = shared_memory() + start + into * SLAB_BYTES + slab_offset(own_row(), own_thread() % 8);
+            char* to = shared_memory() + start + into * SLAB_BYTES + slab_offset(own_row(), thread_index() % 8);
             UNROLL for (int i = 0; i < PAGE_TOKENS; i += 8) {
                 copy_async_or_zero(to + 128 * i, from + i * h.slot_pitch, own_row() + i < positions);
             }

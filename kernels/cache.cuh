@@ -60,8 +60,8 @@ DEVICE Half* head_address(const Heads& h, int row, int slot, int head) {
            (is_value ? h.value_start : 0);
 }
 
-// A row multiplies the values of later rows by zero, so those must be finite whatever went wrong.
-// What does not fit the 16-bit type becomes zero, and its row is flagged for spoil_overflowed_keys().
+// Masked positions are multiplied by zero, and 0 * NaN is NaN, so cached values must always be finite.
+// What does not fit the 16-bit type becomes zero, and its row is flagged for poison_overflowed_keys().
 template <int Count> DEVICE void keep_finite(const Placement& p, int row, float (&v)[Count]) {
     constexpr float LARGEST = WINGBEAT_F16 ? 65504.0f : 3.38e38f;
     bool fits = true;
@@ -73,7 +73,7 @@ template <int Count> DEVICE void keep_finite(const Placement& p, int row, float 
 
 // Puts NaN in the keys of the flagged rows. So exactly the rows that attend to one of them fail, in
 // this step or a later one. Every block that reads a head's keys writes the same.
-DEVICE void spoil_overflowed_keys(const Placement& p, int rows, int kv_head) {
+DEVICE void poison_overflowed_keys(const Placement& p, int rows, int kv_head) {
     constexpr Half NOT_A_NUMBER = 0x7fff;
     if (!load_fresh<int>(p.overflows)) return;
     NO_UNROLL for (int row = threadIdx.x; row < rows; row += blockDim.x) {
@@ -91,7 +91,7 @@ DEVICE void rotate(const Rope& rope, int position, int pair, float& x, float& y)
     float turns = rintf(angle * 0.15915494f);
     angle = fmaf(turns, 1.7484555e-7f, fmaf(turns, -6.2831855f, angle));
     float cosine = fast_cos(angle) * rope.scale, sine = fast_sin(angle) * rope.scale;
-    float turned = x * cosine - y * sine;
+    float rotated = x * cosine - y * sine;
     y = y * cosine + x * sine;
-    x = turned;
+    x = rotated;
 }

@@ -1,4 +1,4 @@
-// Chooses a row's experts by the rule of crates/device/src/forward/routing.rs, in one warp, and lists them by
+// Chooses a row's experts by the rule of routing.rs in crates/device, in one warp, and lists them by
 // index. Scores compare as integers, so even NaN gives a valid choice.
 #pragma once
 #include "common.cuh"
@@ -93,7 +93,7 @@ DEVICE void choose_experts(const Routing& r, const float* logits, int* choices, 
         if (lane_index() == 0) lists.taken[i] = key_index(key);
     }
     sync_warp();
-    // The orders have served, and their place takes the chosen experts by index.
+    // The orders are no longer needed, so their memory is reused for the chosen experts, sorted by index.
     u32* sorted = lists.orders;
     each_in_warp(r.chosen, [&](int i) {
         int place = 0;
@@ -103,7 +103,7 @@ DEVICE void choose_experts(const Routing& r, const float* logits, int* choices, 
     each_in_warp(r.chosen, [&](int i) {
         float sum = 0.0f;
         for (int other = 0; other < r.chosen; other++) sum += lists.scores[sorted[other]];
-        choices[i] = sorted[i];
-        weights[i] = fast_divide(lists.scores[sorted[i]], r.normalise ? sum + 1e-20f : 1.0f) * r.scale;
+        store(choices + i, sorted[i]);
+        store(weights + i, fast_divide(lists.scores[sorted[i]], r.normalise ? sum + 1e-20f : 1.0f) * r.scale);
     });
 }

@@ -1,21 +1,19 @@
 // Quantised records, which become 16-bit operands in registers. One layout serves every format.
 //
-// A record is its codes, its scales and offsets, and its steps. Each of the last two is lines of one
-// number for each output: the scales and then any offsets, for each run of inputs that has its own.
+// A record holds its codes, then its scales and offsets, and then any 8-bit sub-scales that multiply
+// those. The last two parts are arrays with a number for each of the 16 outputs: one for the scales and
+// then one for any offsets, repeated for each group of inputs that has its own.
 #pragma once
 #include "weights.cuh"
 
 // weight = (code - the middle code - zero) * scale + offset, for a lane's two outputs.
-struct Lines {
+struct Scaling {
     float scale[2];
     float offset[2];
     float zero[2];
 };
 
-// Takes the `f16` in the top bits. Its exponent's bias is 112 less than a float's.
-DEVICE float widen_top_f16(u32 bits) { return float_of(u32(int(bits) >> 3) & 0x8fffe000) * 0x1p112f; }
-
-DEVICE Lines read_lines(const Coding& c, const char* record, int half, int lane) {
+DEVICE Scaling read_scaling(const Coding& c, const char* record, int half, int lane) {
     float factors[2][2] = {};
     const char* own = record + 128 * c.bits + half * c.half_bytes;
     int kept = c.offsets == NO_OFFSETS ? 1 : 2;
@@ -28,44 +26,42 @@ DEVICE Lines read_lines(const Coding& c, const char* record, int half, int lane)
             two[0] = pair.x, two[1] = pair.y;
         } else {
             u32 pair = load<u32>(own + 32 * which + 4 * (lane / 4));
-            two[0] = widen_top_f16(pair << 16), two[1] = widen_top_f16(pair);
+            two[0] = widen_f16(pair), two[1] = widen_f16(pair >> 16);
         }
         if (c.steps) {
             u32 pair = load<unsigned short>(steps + 16 * which + 2 * (lane / 4));
-            two[0] *= float(int(pair << 24) >> 24), two[1] *= float(int(pair << 16) >> 24);
+            two[0] *= float(static_cast<signed char>(pair)), two[1] *= float(static_cast<signed char>(pair >> 8));
         }
     }
     // Counting from the middle keeps the offset small, and so its rounding.
-    Lines lines;
+    Scaling scaling;
     bool is_zero_point = c.offsets == ZERO_POINTS;
     UNROLL for (int i = 0; i < 2; i++) {
-        lines.scale[i] = factors[0][i];
-        lines.offset[i] = fmaf(c.centre, factors[0][i], is_zero_point ? 0.0f : factors[1][i]);
-        lines.zero[i] = is_zero_point ? factors[1][i] : 0.0f;
+        scaling.scale[i] = factors[0][i];
+        scaling.offset[i] = fmaf(c.centre, factors[0][i], is_zero_point ? 0.0f : factors[1][i]);
+        scaling.zero[i] = is_zero_point ? factors[1][i] : 0.0f;
     }
-    return lines;
+    return scaling;
 }
 
-struct Coded {
-    static constexpr int OUTPUTS = TILE_OUTPUTS;
-    static constexpr bool LANE_PRIVATE = false;
-
+struct Coded : RecordFormat {
     static DEVICE int bytes(const Weights& w) { return w.coding.record_bytes; }
 
     // The largest record has 1,408 bytes.
-    static DEVICE void fetch(const Weights& w, char* to, const char* from) {
+    static DEVICE void fetch(const Weights& w, char* to, const char* from, bool wanted = true) {
         int at = 16 * lane_index();
         to += at, from += at;
-        if (at < bytes(w)) copy_weights_async(to, from);
-        if (512 + at < bytes(w)) copy_weights_async(to + 512, from + 512);
-        if (1024 + at < bytes(w)) copy_weights_async(to + 1024, from + 1024);
+        copy_weights_async_if(wanted && at < bytes(w), to, from);
+        if (bytes(w) > 512) copy_weights_async_if(wanted && 512 + at < bytes(w), to + 512, from + 512);
+        if (bytes(w) > 1024) copy_weights_async_if(wanted && 1024 + at < bytes(w), to + 1024, from + 1024);
     }
 };
 
-// Integers of 2 to 6 bits, cut into planes of 4, 2 and 1 bits. A plane has a line of one word for
-// each lane for each of its bits, and a word's two halves hold the two codes of a register.
+// Integers of 2 to 6 bits, cut into bit planes of 4, 2 and 1 bits. A plane of n bits has n words for
+// each lane, and a word's two halves hold the two codes of an operand register.
 struct Planes : Coded {
-    // BASE is the 16-bit power of two whose last bit is worth 1. Both words hold their number twice.
+    // BASE is the 16-bit float whose last bit is worth 1, so that OR-ing a code into it gives BASE + code.
+    // BASES and ONES hold their number in both halves.
     static constexpr float BASE = WINGBEAT_F16 ? 1024.0f : 128.0f;
     static constexpr u32 BASES = WINGBEAT_F16 ? 0x64006400 : 0x43004300;
     static constexpr u32 ONES = WINGBEAT_F16 ? 0x3c003c00 : 0x3f803f80;
@@ -76,24 +72,61 @@ struct Planes : Coded {
         UNROLL for (int r = 0; r < 8; r++) {
             int bit = Size * (8 * half + r);
             u32 word = load<u32>(words + 128 * (low + bit / 16));
-            codes[r] |= (word >> bit % 16 & 0x00010001 * ((1 << Size) - 1)) << low;
+            u32 moved = bit % 16 >= low ? word >> (bit % 16 - low) : word << (low - bit % 16);
+            codes[r] = and_or(moved, 0x00010001 * ((1 << Size) - 1) << low, codes[r]);
         }
+    }
+
+    static DEVICE void read_codes(int bits, const char* record, int half, int lane, u32 (&codes)[8]) {
+        UNROLL for (int r = 0; r < 8; r++) codes[r] = BASES;
+        add_plane<4>(bits, record + 4 * lane, half, codes);
+        add_plane<2>(bits, record + 4 * lane, half, codes);
+        add_plane<1>(bits, record + 4 * lane, half, codes);
+    }
+
+    static DEVICE u32 twice(float value) { return narrow_pair(value, value); }
+
+    // Computes (code + bias) * scale + offset for output `i` of the lane's two. Each word holds its number twice.
+    static DEVICE void dequantise(const u32 (&codes)[8], int i, u32 bias, u32 scale, u32 offset, u32 (&a)[2][4]) {
+        UNROLL for (int r = i; r < 8; r += 2) a[r / 4][r % 4] = fma_pair(fma_pair(codes[r], ONES, bias), scale, offset);
     }
 
     static DEVICE void unpack(const Weights& w, const char* record, int half, int lane, u32 (&a)[2][4]) {
         u32 codes[8];
-        UNROLL for (int r = 0; r < 8; r++) codes[r] = BASES;
-        add_plane<4>(w.coding.bits, record + 4 * lane, half, codes);
-        add_plane<2>(w.coding.bits, record + 4 * lane, half, codes);
-        add_plane<1>(w.coding.bits, record + 4 * lane, half, codes);
-        Lines lines = read_lines(w.coding, record, half, lane);
-        auto twice = [](float value) { return narrow_pair(value, value); };
+        read_codes(w.coding.bits, record, half, lane, codes);
+        Scaling scaling = read_scaling(w.coding, record, half, lane);
         UNROLL for (int i = 0; i < 2; i++) {
-            u32 bias = twice(-BASE - float(1 << (w.coding.bits - 1)) - lines.zero[i]);
-            u32 scale = twice(lines.scale[i]), offset = twice(lines.offset[i]);
-            UNROLL for (int r = i; r < 8; r += 2) {
-                a[r / 4][r % 4] = fma_pair(fma_pair(codes[r], ONES, bias), scale, offset);
-            }
+            u32 bias = twice(-BASE - float(1 << (w.coding.bits - 1)) - scaling.zero[i]);
+            dequantise(codes, i, bias, twice(scaling.scale[i]), twice(scaling.offset[i]), a);
+        }
+    }
+};
+
+// `Planes` with a scale and an offset for the record, and a sub-scale of each for either half, as in
+// GGUF's Q4_K. Four lanes need the same four products (two halves of two outputs), so each computes
+// one in start_record(), and they exchange them. The whole warp must call `unpack` together.
+struct KQuantPlanes : Planes {
+    // This holds a scale and an offset.
+    u32 own;
+
+    DEVICE void start_record(const Weights& w, const char* record, int lane) {
+        const Coding& c = w.coding;
+        int output = lane / 4 * 2 + lane % 2;
+        auto factor = [&](int which) {
+            return widen_f16(load<unsigned short>(record + 128 * c.bits + 32 * which + 2 * output)) *
+                   float(load<signed char>(record + c.first_step + 32 * (lane % 4 / 2) + 16 * which + output));
+        };
+        float scale = factor(0);
+        own = narrow_pair(scale, fmaf(c.centre, scale, factor(1)));
+    }
+
+    DEVICE void unpack(const Weights& w, const char* record, int half, int lane, u32 (&a)[2][4]) const {
+        // The bias is -(BASE + the middle code).
+        u32 codes[8], bias = 0x80008000 | BASES | 0x00010001 << (w.coding.bits - 1);
+        read_codes(w.coding.bits, record, half, lane, codes);
+        UNROLL for (int i = 0; i < 2; i++) {
+            u32 both = bits_of(from_quad(float_of(own), 2 * half + i));
+            dequantise(codes, i, bias, repeat_half<false>(both), repeat_half<true>(both), a);
         }
     }
 };
@@ -117,11 +150,13 @@ struct Bytes : Coded {
             codes = load<uint4>(record + 512 * half + 16 * lane);
         }
         u32 words[4] = {codes.x, codes.y, codes.z, codes.w};
-        Lines lines = read_lines(w.coding, record, half, lane);
+        Scaling scaling = read_scaling(w.coding, record, half, lane);
         auto fill = [&](auto level) {
             UNROLL for (int r = 0; r < 8; r++) {
                 int i = r % 2;
-                auto weight = [&](u32 byte) { return fmaf(level(words[r / 2], byte, i), lines.scale[i], lines.offset[i]); };
+                auto weight = [&](u32 byte) {
+                    return fmaf(level(words[r / 2], byte, i), scaling.scale[i], scaling.offset[i]);
+                };
                 a[r / 4][r % 4] = narrow_pair(weight(2 * i), weight(2 * i + 1));
             }
         };
@@ -133,8 +168,59 @@ struct Bytes : Coded {
         } else {
             // A byte in the low bits of 2^23 is that much above it, which spares a conversion.
             fill([&](u32 word, u32 byte, int i) {
-                return float_of(pick_bytes(word, 0x4b000000, 0x7650 + byte)) - (8388736.0f + lines.zero[i]);
+                return float_of(pick_bytes(word, 0x4b000000, 0x7650 + byte)) - (8388736.0f + scaling.zero[i]);
             });
         }
     }
 };
+
+// `Format` for one quantised layout that is known at compile time, so that a loop over its records
+// tests nothing. The arithmetic, and so every bit of the result, is that of `Format`.
+template <class Format, int Bits, int Offsets, int Steps, bool HalvesShareScales> struct Specialised : Format {
+    static constexpr bool SPECIALISED = true;
+
+    static DEVICE Weights with_constants(Weights w) {
+        constexpr int FACTORS = Offsets == NO_OFFSETS ? 1 : 2, FACTOR_BYTES = 2 * TILE_OUTPUTS * FACTORS;
+        Coding& c = w.coding;
+        c.bits = Bits, c.levels = INTEGERS, c.offsets = Offsets, c.wide = false, c.steps = Steps;
+        c.half_bytes = HalvesShareScales ? 0 : FACTOR_BYTES;
+        c.first_step = 128 * Bits + c.half_bytes + FACTOR_BYTES;
+        c.record_bytes = c.first_step + 2 * TILE_OUTPUTS * Steps * FACTORS;
+        return w;
+    }
+
+    static DEVICE int bytes(const Weights& w) { return Format::bytes(with_constants(w)); }
+    static DEVICE void fetch(const Weights& w, char* to, const char* from, bool wanted) {
+        Format::fetch(with_constants(w), to, from, wanted);
+    }
+
+    DEVICE void start_record(const Weights& w, const char* record, int lane) {
+        Format::start_record(with_constants(w), record, lane);
+    }
+
+    DEVICE void unpack(const Weights& w, const char* record, int half, int lane, u32 (&a)[2][4]) const {
+        Format::unpack(with_constants(w), record, half, lane, a);
+    }
+};
+
+// Calls `use` with a value of the format that `specialisation` names, which is `Format` itself for GENERIC.
+template <class Format, class Use> DEVICE void specialise(Format format, int, Use use) { use(format); }
+
+template <class Use> DEVICE void specialise(Planes format, int specialisation, Use use) {
+    switch (specialisation) {
+        case K_QUANT_4: return use(Specialised<KQuantPlanes, 4, ANY_OFFSETS, 1, true>());
+        case K_QUANT_5: return use(Specialised<KQuantPlanes, 5, ANY_OFFSETS, 1, true>());
+        case K_QUANT_6: return use(Specialised<KQuantPlanes, 6, ANY_OFFSETS, 1, true>());
+        case GGUF_Q6_K: return use(Specialised<Planes, 6, NO_OFFSETS, 2, true>());
+        case ZERO_POINT_4: return use(Specialised<Planes, 4, ZERO_POINTS, 0, true>());
+        default: return use(format);
+    }
+}
+
+template <class Use> DEVICE void specialise(Bytes format, int specialisation, Use use) {
+    switch (specialisation) {
+        case INT8: return use(Specialised<Bytes, 8, NO_OFFSETS, 0, true>());
+        case GGUF_Q8_0: return use(Specialised<Bytes, 8, NO_OFFSETS, 0, false>());
+        default: return use(format);
+    }
+}

@@ -17,13 +17,13 @@ DEVICE void begin_kernel() {
     wait_for_inputs();
 }
 
-// Returns an integer that orders as the float does, with -0 equal to +0.
+// Returns a float's "order": an integer that sorts as the float does, with -0 equal to +0.
 DEVICE u32 order_of(float value) {
     u32 bits = bits_of(value + 0.0f);
     return bits >> 31 ? ~bits : bits | 0x80000000;
 }
 
-// Keys rank entries by their order, and equals by the lower index. No key is zero.
+// A key sorts entries by their order, and breaks ties in favour of the lower index. No key is zero.
 DEVICE u64 rank_key(int index, u32 order) { return u64(order) << 32 | ~u32(index); }
 DEVICE int key_index(u64 key) { return ~u32(key); }
 
@@ -66,8 +66,8 @@ DEVICE T reduce_block(T value, Combine combine, void* scratch) {
     return value;
 }
 
-// One thread adds `share` to a counter that is zero between launches, and gets true if that
-// completes `total`. What it announces must have been written before a fence and a barrier.
+// One thread adds `share` to a counter that is zero between launches, and gets true if that brings it
+// to `total`. Writes that the last block will read must be followed by a fence and a barrier first.
 DEVICE bool completes(u32* counter, u32 share, u32 total) {
     bool last = atomic_add(counter, share) + share == total;
     if (last) *counter = 0;
@@ -96,7 +96,7 @@ template <int Most> DEVICE void wait_until_pending(int pending) {
     }
 }
 
-// The whole block asks for these bytes in L2.
+// The block's threads together prefetch these bytes into L2.
 DEVICE void prefetch_bytes(const void* start, int bytes) {
     NO_UNROLL for (int at = 128 * threadIdx.x; at < bytes; at += 128 * blockDim.x) {
         prefetch(static_cast<const char*>(start) + at);

@@ -1,7 +1,7 @@
 // What the two matmul kernels share: their arguments and their rows.
 //
-// To fix the order of summation, the steps are cut into `splits` equal runs, a number that the
-// weights' shape alone decides. Each run is one chain of `mma`s from zero, and the runs are added
+// To fix the order of summation, K is cut into `splits` equal runs, a number that depends only on the
+// weights' shape. Each run is one chain of `mma`s from zero, and the runs are added
 // in order. Several blocks may share an output's runs, and the last of them to finish adds them.
 #pragma once
 #include "cache.cuh"
@@ -9,18 +9,19 @@
 #include "norm.cuh"
 
 enum Activation { IDENTITY, SILU, GELU, GELU_TANH, CLAMPED_SWIGLU };
-// NORM_HEADS places values, and leaves queries and keys in the output until their heads are whole.
-// MIX_EXPERTS stores as STORE_FULL does, until a row has the results of all its experts.
+// HALF means 16 bits and FULL means f32. PLACE_HEADS applies RoPE and writes the queries and the KV cache.
+// NORM_HEADS does the same, but parks queries and keys in the output until a whole head can be normed.
+// MIX_EXPERTS stores as STORE_FULL does, and adds a row's results up once all its experts have finished.
 enum Destination { STORE_HALF, STORE_FULL, ADD_FULL, PLACE_HEADS, NORM_HEADS, MIX_EXPERTS };
 
-// A group is some rows that one block of weights multiplies.
+// Rows that are multiplied by the same block of the matrix, such as one expert's weights.
 struct Group {
     int block;
     int first;
     int count;
 };
 
-// Member m is one of the `chosen` experts of row m / chosen.
+// A member is a pair of a row and one of its `chosen` experts. Member m belongs to row m / chosen.
 struct Mixture {
     const float* weights;
     // Its rows have the stride of the matmul's output.
@@ -51,6 +52,11 @@ struct Matmul {
     // Blocks that share runs leave their sums here, and count themselves.
     float* run_sums;
     u32* run_counters;
+    // The streaming kernel prefetches these first bytes of the next matmul's weights into L2.
+    const char* next_weights;
+    int next_bytes;
+    // This is a `Specialisation` that matches the weights' coding.
+    int specialisation;
     int fan_out;
     int rows;
     // This counts one block's inputs, padded to a multiple of 8.

@@ -4,9 +4,12 @@
 // memory, so the loop has no block barrier. The inputs go through the ring too, so it never waits
 // for a load from global memory. The weights arrive while the kernel before still runs.
 #pragma once
-#include "matmul_finish.cuh"
+#include "matmul_epilogue.cuh"
 
 constexpr int STREAM_WARPS = NORM_WARPS;
+// Registers are limited so that this many full blocks fit on a multiprocessor. Two of them then take
+// half of its registers, and leave the rest to the next kernel, which may start early.
+constexpr int STREAM_BLOCKS = TURING ? 3 : 4;
 constexpr int STREAM_ROWS = 8;
 constexpr int STREAM_STAGES = 8;
 constexpr int STREAM_OUTPUTS = STREAM_WARPS * TILE_OUTPUTS;
@@ -24,23 +27,45 @@ DEVICE const Half* normalise_group(const Matmul& m, const Group& group, char* me
     return normed;
 }
 
-// Leaves the sums of the block's runs staged.
+// Waits for the oldest step in a ring of `stages`. The instruction takes a constant, so the host uses
+// only the depths that are tested here: 8, 4 or 2, and in a generic loop also 3 or 1.
+template <bool Specialised> DEVICE void wait_for_oldest_step(int stages) {
+    wait_for_copies<STREAM_STAGES - 1>();
+    if (stages >= STREAM_STAGES) return;
+    wait_for_copies<3>();
+    if (stages >= 4) return;
+    if (Specialised) wait_for_copies<1>();
+    else wait_until_pending<2>(stages - 1);
+}
+
+// Each block asks for its share of the start of the next matrix. Memory then stays busy during this
+// kernel's epilogue and the next one's prologue.
+DEVICE void prefetch_next_matrix(const Matmul& m) {
+    int block = (blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;
+    int stride = 128 * blockDim.x * gridDim.x * gridDim.y * gridDim.z;
+    NO_UNROLL for (int at = 128 * (block * blockDim.x + threadIdx.x); at < m.next_bytes; at += stride) {
+        prefetch(m.next_weights + at);
+    }
+}
+
+// Leaves the sums of the block's runs in shared memory. Warps beyond those that have a run only help
+// with the norm and the epilogue, so the host may leave them out of the launch.
 template <class Format> DEVICE void stream_runs(const Matmul& m, const Group& group) {
     constexpr int PARTS = TILE_OUTPUTS / Format::OUTPUTS;
-    int lane = lane_index(), warp = warp_index();
+    int lane = lane_index(), warp = uniform(warp_index());
     int block_parts = m.block_outputs / Format::OUTPUTS, busy_warps = block_parts * block_runs(m);
     int part = blockIdx.y * block_parts + warp % block_parts, tile = part / PARTS;
     int first_step = (first_run(m) + warp / block_parts) * run_steps(m);
     int steps = warp < busy_warps && tile < m.weights.tiles ? min(run_steps(m), m.weights.steps - first_step) : 0;
-    const char* records = first_record<Format>(m.weights, group.block, tile) +
-                          first_step * Format::bytes(m.weights) + part % PARTS * HalfTile::OFFSET;
     int ring = warp * m.ring_bytes;
-    auto fetch_weights = [&](int step, int stage) {
-        if (step < steps) Format::fetch(m.weights, shared_memory() + stage, records + step * Format::bytes(m.weights));
-    };
-    NO_UNROLL for (int step = 0; step < m.stages; step++) fetch_weights(step, ring + step * m.stage_bytes);
+    // This moves on with each record that is fetched.
+    const char* record = first_record<Format>(m.weights, group.block, tile) +
+                         first_step * Format::bytes(m.weights) + part % PARTS * HalfTile::OFFSET;
+    NO_UNROLL for (int step = 0; step < min(m.stages, steps); step++, record += Format::bytes(m.weights)) {
+        Format::fetch(m.weights, shared_memory() + ring + step * m.stage_bytes, record);
+    }
     prefetch_norm(m.norm);
-    prefetch_finish(m, group);
+    prefetch_for_epilogue(m, group);
     wait_for_inputs();
 
     // A lane multiplies eight inputs of one row in each half of a step, and fetches them itself.
@@ -56,33 +81,38 @@ template <class Format> DEVICE void stream_runs(const Matmul& m, const Group& gr
         half_bytes = STEP_INPUTS;
     }
     const Half* input = static_cast<const Half*>(m.input) + input_offset(m, group, row) + first_column;
-    auto fetch_inputs = [&](int step, int stage) {
-        UNROLL for (int half = 0; half < 2; half++) {
-            int column = step * STEP_INPUTS + 32 * half;
-            char* to = shared_memory() + stage + own_inputs + half * half_bytes;
-            if (!normed && column < columns) copy_cached_async(to, input + column);
-        }
+    int unfetched_columns = normed ? 0 : columns;
+    auto fetch_inputs = [&](char* to) {
+        copy_cached_async_if(unfetched_columns > 0, to, input);
+        copy_cached_async_if(unfetched_columns > 32, to + half_bytes, input + 32);
         commit_copies();
+        input += STEP_INPUTS, unfetched_columns -= STEP_INPUTS;
     };
-    NO_UNROLL for (int step = 0; step < m.stages; step++) fetch_inputs(step, ring + step * m.stage_bytes);
+    NO_UNROLL for (int step = 0; step < m.stages; step++) {
+        fetch_inputs(shared_memory() + own_inputs + ring + step * m.stage_bytes);
+    }
 
     float sums[4] = {};
-    int stage = ring, last_stage = ring + (m.stages - 1) * m.stage_bytes;
-    NO_UNROLL for (int step = 0; step < steps; step++) {
-        wait_until_pending<STREAM_STAGES - 1>(m.stages - 1);
-        if (!Format::LANE_PRIVATE) sync_warp();
-        const char* inputs = shared_memory() + own_inputs + (normed ? 2 * STEP_INPUTS * step : stage);
-        UNROLL for (int half = 0; half < 2; half++) {
-            u32 a[2][4];
-            Format::unpack(m.weights, shared_memory() + stage, half, lane, a);
-            bool present = step * STEP_INPUTS + 32 * half < columns;
-            multiply_half(sums, a, present ? load<uint4>(inputs + half * half_bytes) : uint4{});
+    specialise(Format(), m.specialisation, [&](auto format) {
+        int slot = ring, last_slot = ring + (m.stages - 1) * m.stage_bytes, normed_inputs = 0;
+        NO_UNROLL for (; steps > 0; steps--, columns -= STEP_INPUTS, normed_inputs += 2 * STEP_INPUTS) {
+            wait_for_oldest_step<decltype(format)::SPECIALISED>(m.stages);
+            if (!Format::LANE_PRIVATE) sync_warp();
+            char *stage = shared_memory() + slot, *inputs = shared_memory() + own_inputs + (normed ? normed_inputs : slot);
+            format.start_record(m.weights, stage, lane);
+            UNROLL for (int half = 0; half < 2; half++) {
+                u32 a[2][4];
+                format.unpack(m.weights, stage, half, lane, a);
+                multiply_half(sums, a, columns > 32 * half ? load<uint4>(inputs + half * half_bytes) : uint4{});
+            }
+            if (!Format::LANE_PRIVATE) sync_warp();
+            format.fetch(m.weights, stage, record, steps > m.stages);
+            record += format.bytes(m.weights);
+            fetch_inputs(inputs);
+            slot = slot == last_slot ? ring : slot + m.stage_bytes;
         }
-        if (!Format::LANE_PRIVATE) sync_warp();
-        fetch_weights(step + m.stages, stage);
-        fetch_inputs(step + m.stages, stage);
-        stage = stage == last_stage ? ring : stage + m.stage_bytes;
-    }
+    });
+    prefetch_next_matrix(m);
 
     sync_block();
     float* corner = reinterpret_cast<float*>(shared_memory()) + warp * Format::OUTPUTS;

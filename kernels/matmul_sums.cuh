@@ -1,4 +1,4 @@
-// A block's sums on their way out of its registers, and the runs of blocks that share them.
+// Moves a block's sums from registers to shared memory, and adds up split-K sums across blocks.
 #pragma once
 #include "matmul.cuh"
 
@@ -43,8 +43,9 @@ template <int Staged, int Count> struct StagedSums {
     }
 };
 
-// Hands the block's staged runs over. The last block to do so gets true, and has the total of all
-// runs staged as one. A group has up to `Rows`, and a thread asks for `AtOnce` pieces together.
+// Writes the sums of the block's runs to global memory. The last block to do so gets true, and then has
+// the total of all runs in shared memory. A group has up to `Rows` rows, and a thread loads `AtOnce`
+// pieces at a time.
 template <int Staged, int Rows, int AtOnce> DEVICE bool gather_runs(const Matmul& m, const Group& group) {
     StagedSums<Staged, 4> sums = {group, m.block_outputs, block_runs(m)};
     int slot = (matrix_block(m) * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;

@@ -2,7 +2,7 @@
 //
 // A block takes a rectangle of outputs and rows, with both operands staged in shared memory. It
 // takes either one run, or all of them, which it adds up in a second set of registers.
-#include "matmul_finish.cuh"
+#include "matmul_epilogue.cuh"
 
 template <int Rows, int Outputs, int RowWarps, int ColumnWarps, int Stages, bool Splits> struct Tiling {
     // A block takes at most this many rows, outputs and stages.
@@ -84,7 +84,7 @@ template <class Format, class T> DEVICE void multiply_tiles(const Matmul& m) {
     TileFetcher<Format, T> fetcher = {m, group, end_step};
     auto stage_at = [&](int slot) { return shared_memory() + slot * m.stage_bytes; };
     NO_UNROLL for (int slot = 0; slot < m.stages - 1; slot++) fetcher.fetch_weights(first_step + slot, stage_at(slot));
-    prefetch_finish(m, group);
+    prefetch_for_epilogue(m, group);
     wait_for_inputs();
     fetcher.find_rows();
     NO_UNROLL for (int slot = 0; slot < m.stages - 1; slot++) fetcher.fetch_inputs(first_step + slot, stage_at(slot));
@@ -143,7 +143,7 @@ template <class Format, class T> DEVICE void multiply_tiles(const Matmul& m) {
         }
     }
     sync_block();
-    finish_staged<T::OUTPUTS, T::ROWS>(m, group, 1);
+    run_epilogue<T::OUTPUTS, T::ROWS>(m, group, 1);
 }
 
 KERNEL(short_plain, Matmul, 32 * Short::WARPS, 4, multiply_tiles<Plain, Short>)

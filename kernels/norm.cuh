@@ -1,4 +1,4 @@
-// RMSNorm and LayerNorm of one row by a block of 256 threads.
+// RMSNorm and LayerNorm of one row by a block of up to 256 threads.
 #pragma once
 #include "common.cuh"
 
@@ -22,16 +22,25 @@ DEVICE void prefetch_norm(const Norm& norm) {
     if (norm.bias) prefetch_bytes(norm.bias, 4 * norm.size);
 }
 
-// Returns the mean of term(x) over a row. Each thread takes every 256th group of four.
-template <class T, class Term>
-DEVICE float row_mean(const T* row, int size, void* scratch, Term term) {
-    float sum = 0.0f;
-    UNROLL_4 for (int column = 4 * threadIdx.x; column < size; column += 128 * NORM_WARPS) {
-        float x[4];
-        load_4(row + column, x);
-        UNROLL for (int i = 0; i < 4; i++) sum += column + i < size ? term(x[i]) : 0.0f;
+// Returns the mean of term(x) over a row. To fix the order of summation, the row is always added up
+// as NORM_WARPS partial sums, so in a block with fewer warps some warps compute two of them.
+template <class T, class Term> DEVICE float row_mean(const T* row, int size, void* scratch, Term term) {
+    float* parts = static_cast<float*>(scratch);
+    sync_block();
+    NO_UNROLL for (int thread = threadIdx.x; thread < 32 * NORM_WARPS; thread += blockDim.x) {
+        float sum = 0.0f;
+        UNROLL_4 for (int column = 4 * thread; column < size; column += 128 * NORM_WARPS) {
+            float x[4];
+            load_4(row + column, x);
+            UNROLL for (int i = 0; i < 4; i++) sum += column + i < size ? term(x[i]) : 0.0f;
+        }
+        sum = reduce_warp(sum, Sum());
+        if (lane_index() == 0) parts[thread / 32] = sum;
     }
-    return fast_divide(reduce_block<NORM_WARPS>(sum, Sum(), scratch), float(size));
+    sync_block();
+    float total = parts[0];
+    UNROLL for (int warp = 1; warp < NORM_WARPS; warp++) total += parts[warp];
+    return fast_divide(total, float(size));
 }
 
 // Pads `out` with zeros to a multiple of 8.
@@ -40,7 +49,7 @@ template <class T> DEVICE void normalise_row(const Norm& norm, const T* row, Hal
     auto square = [mean](float x) { return (x - mean) * (x - mean); };
     float scale = fast_inverse_root(row_mean(row, norm.size, scratch, square) + norm.epsilon);
     int padded = divide_up(norm.size, 8) * 8;
-    UNROLL_4 for (int column = 4 * threadIdx.x; column < padded; column += 128 * NORM_WARPS) {
+    UNROLL_4 for (int column = 4 * threadIdx.x; column < padded; column += 4 * blockDim.x) {
         float x[4], weight[4], bias[4] = {};
         load_4(row + column, x);
         load_4(norm.weight + column, weight);

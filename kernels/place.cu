@@ -18,18 +18,18 @@ DEVICE void place_head(const Place& p) {
     const Heads& h = p.to.heads;
     const Rope& rope = p.to.rope;
     int row = blockIdx.x, head = blockIdx.y * PLACE_WARPS + warp_index(), lane = lane_index();
-    int turned_heads = h.heads + h.kv_heads;
-    if (head >= turned_heads + (h.value_start ? h.kv_heads : 0)) return;
+    int rope_heads = h.heads + h.kv_heads;
+    if (head >= rope_heads + (h.value_start ? h.kv_heads : 0)) return;
     RowPlace place = p.to.rows[row];
     Half* out = head_address(h, row, place.slot, head);
-    const Half* in = p.input + u64(row) * p.input_stride + min(head, turned_heads) * h.key_size;
+    const Half* in = p.input + u64(row) * p.input_stride + min(head, rope_heads) * h.key_size;
     auto put = [&](int i, float x) {
         float v[1] = {head < h.heads ? x * place.query_scale : x};
         keep_finite(p.to, row, v);
         out[i] = narrow(v[0]);
     };
-    if (head >= turned_heads) {
-        in += (head - turned_heads) * h.value_size;
+    if (head >= rope_heads) {
+        in += (head - rope_heads) * h.value_size;
         for (int i = lane; i < h.value_size; i += 32) put(i, widen(in[i]));
         return;
     }

@@ -1,4 +1,4 @@
-// All that is particular to the GPU. tests/emulator/ptx.h is this file's twin for the CPU.
+// All inline PTX and CUDA intrinsics. tests/emulator/ptx.h implements the same functions on the CPU.
 #ifndef WINGBEAT_PTX
 #define WINGBEAT_PTX
 
@@ -41,10 +41,12 @@ DEVICE void sync_warp() { __syncwarp(); }
 DEVICE u32 shuffle_xor(u32 value, int mask) { return __shfl_xor_sync(~0u, value, mask); }
 // Returns the value of one of the four lanes 4g to 4g + 3, of which this is one.
 DEVICE float from_quad(float value, int lane) { return __shfl_sync(~0u, value, lane, 4); }
+// Tells the compiler that every lane has the same `value`, so that it needs no code for divergence.
+DEVICE int uniform(int value) { return __shfl_sync(~0u, value, 0); }
 DEVICE u32 atomic_add(u32* counter, u32 amount) { return atomicAdd(counter, amount); }
 DEVICE void fence() { __threadfence(); }
 
-// Lets the next kernel's blocks take their places and fetch weights while this one runs.
+// Lets the next kernel's blocks start, and fetch their weights, while this one still runs.
 DEVICE void let_next_start() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.launch_dependents;");
@@ -58,8 +60,9 @@ DEVICE void wait_for_inputs() {
 #endif
 }
 
-// Returns `value`, but the compiler keeps nothing that follows from it in registers across a loop.
-DEVICE u32 afresh(u32 value) {
+// Returns `value`, but hides it from the optimiser. Whatever is derived from it is then recomputed at
+// each use, instead of taking a register throughout a loop.
+DEVICE u32 opaque(u32 value) {
     asm volatile("" : "+r"(value));
     return value;
 }
@@ -75,8 +78,11 @@ template <class T> DEVICE T load_fresh(const void* from) {
 
 #if TURING
 // A copy has finished when it returns, so there is nothing to wait for.
-DEVICE void copy_async(void* to, const void* from) { store(to, load<uint4>(from)); }
-DEVICE void copy_cached_async(void* to, const void* from) { copy_async(to, from); }
+DEVICE void copy_async_if(bool wanted, void* to, const void* from) {
+    if (wanted) store(to, load<uint4>(from));
+}
+
+DEVICE void copy_cached_async_if(bool wanted, void* to, const void* from) { copy_async_if(wanted, to, from); }
 DEVICE void commit_copies() {}
 template <int Pending> DEVICE void wait_for_copies() {}
 
@@ -84,10 +90,10 @@ DEVICE void copy_async_or_zero(void* to, const void* from, bool valid) {
     store(to, valid ? load<uint4>(from) : uint4{});
 }
 #else
-// Starts to copy 16 bytes to shared memory.
-DEVICE void copy_async(void* to, const void* from) {
-    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;"
-                 :: "r"(shared_address(to)), "l"(from) : "memory");
+// Starts to copy 16 bytes to shared memory. A predicate takes fewer instructions than a branch.
+DEVICE void copy_async_if(bool wanted, void* to, const void* from) {
+    asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.cg.shared.global.L2::128B [%0], [%1], 16;}"
+                 :: "r"(shared_address(to)), "l"(from), "r"(int(wanted)) : "memory");
 }
 
 // Starts the same copy if `valid`, and otherwise reads nothing and writes zeros.
@@ -97,9 +103,9 @@ DEVICE void copy_async_or_zero(void* to, const void* from, bool valid) {
 }
 
 // Starts a copy by way of L1, for bytes that other warps of the multiprocessor also read.
-DEVICE void copy_cached_async(void* to, const void* from) {
-    asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 16;"
-                 :: "r"(shared_address(to)), "l"(from) : "memory");
+DEVICE void copy_cached_async_if(bool wanted, void* to, const void* from) {
+    asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.ca.shared.global.L2::128B [%0], [%1], 16;}"
+                 :: "r"(shared_address(to)), "l"(from), "r"(int(wanted)) : "memory");
 }
 
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
@@ -111,7 +117,7 @@ template <int Pending> DEVICE void wait_for_copies() {
 #endif
 
 // Weights never change, so this copy may come before wait_for_inputs().
-DEVICE void copy_weights_async(void* to, const void* from) { copy_async(to, from); }
+DEVICE void copy_weights_async_if(bool wanted, void* to, const void* from) { copy_async_if(wanted, to, from); }
 
 // Asks for a line in L2. It too may come before wait_for_inputs(), as every write passes through L2.
 DEVICE void prefetch(const void* line) { asm volatile("prefetch.global.L2 [%0];" :: "l"(line)); }
@@ -152,15 +158,13 @@ DEVICE void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
 DEVICE u32 bits_of(float value) { return __float_as_uint(value); }
 DEVICE float float_of(u32 bits) { return __uint_as_float(bits); }
 
-DEVICE float widen(Half value) {
-#if WINGBEAT_F16
+DEVICE float widen_f16(unsigned short value) {
     float wide;
     asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(value));
     return wide;
-#else
-    return float_of(u32(value) << 16);
-#endif
 }
+
+DEVICE float widen(Half value) { return WINGBEAT_F16 ? widen_f16(value) : float_of(u32(value) << 16); }
 
 // Rounds two values to nearest and packs them.
 DEVICE u32 narrow_pair(float low, float high) {
@@ -178,6 +182,20 @@ DEVICE u32 fma_pair(u32 a, u32 b, u32 c) {
     u32 pair;
     asm("fma.rn." HALF_TYPE "x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(c));
     return pair;
+}
+
+// Repeats one 16-bit half of a word. In this form it costs nothing as an operand of fma_pair().
+template <bool High> DEVICE u32 repeat_half(u32 pair) {
+    if (High) asm("{.reg .b16 low, high; mov.b32 {low, high}, %0; mov.b32 %0, {high, high};}" : "+r"(pair));
+    else asm("{.reg .b16 low, high; mov.b32 {low, high}, %0; mov.b32 %0, {low, low};}" : "+r"(pair));
+    return pair;
+}
+
+// Computes (a & mask) | set in one instruction. The compiler would take two, one for each constant.
+DEVICE u32 and_or(u32 a, u32 mask, u32 set) {
+    u32 result;
+    asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(result) : "r"(a), "r"(mask), "r"(set));
+    return result;
 }
 
 // Each nibble of `selector` picks one of the eight bytes of `low` and `high`.

@@ -113,7 +113,7 @@ struct ValueWeights {
         }
         float delta = fmaf(-decay, total(recalled), value) * staged().strengths[token];
         // The keys are read again, since no registers are left to keep them.
-        token = afresh(token);
+        token = opaque(token);
         UNROLL for (int e = 0; e < MOST_SIZE / 8; e++) {
             if (!has(e)) break;
             own_four(staged().keys[token], e, key);

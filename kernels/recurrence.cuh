@@ -1,5 +1,5 @@
-// What Gated DeltaNet's two kernels share. crates/model/src/architecture/spec.rs has the formula, and
-// crates/device/src/step/states.rs explains states.
+// What Gated DeltaNet's two kernels share. `DeltaNetSpec` in crates/model has the formula, and
+// `States` in crates/device explains states and their journals.
 //
 // A journal is a ring of tokens' inputs, without their gates, in which a token's place follows from
 // its position.
@@ -12,7 +12,7 @@ constexpr int RECUR_THREADS = 256;
 
 struct Save {
     int state;
-    // The tokens before `start` are settled, and those from there to `end` are the journal.
+    // The state's matrices include the tokens before `start`. Its journal has those from there to `end`.
     int start;
     int end;
 };

@@ -20,7 +20,7 @@ DEVICE void route_rows(const Route& r) {
     let_next_start();
     Group group = find_group(m, STREAM_ROWS);
     stream_runs<Plain>(m, group);
-    finish_full<1>(m, StagedSums<STREAM_OUTPUTS, 4>{group, m.block_outputs, m.splits});
+    epilogue_f32<1>(m, StagedSums<STREAM_OUTPUTS, 4>{group, m.block_outputs, m.splits});
     if (!arrives_last(r.counters + 1 + blockIdx.x, 1, gridDim.y)) return;
     if (warp_index() < group.count) {
         int row = group.first + warp_index(), first = row * r.routing.chosen;

@@ -1,4 +1,4 @@
-// Picks a token and reports log-probabilities by the rule of crates/device/src/step/sampling.rs.
+// Picks a token and reports log-probabilities by the rule of sampling.rs in crates/device.
 //
 // A token's weight depends on the best logit of its whole row. So where a sample has several blocks,
 // a launch of its own scans the slices first.
@@ -9,16 +9,17 @@
 DEVICE int find_top(SampleMemory& memory, int top, const Row& row, float own_best) {
     Selector& selector = memory.selector;
     Logits kept = row.logits;
-    u32 bar = selector.kth_best(kept, top, own_best);
-    u64 counts = selector.total(kept, [&](float x) { return u64(order_of(x) > bar) << 32 | (order_of(x) == bar); });
+    u32 threshold = selector.kth_best(kept, top, own_best);
+    u64 counts = selector.total(
+        kept, [&](float x) { return u64(order_of(x) > threshold) << 32 | (order_of(x) == threshold); });
     u32 room = top - u32(counts >> 32);
     int last_tie = row.logits.count;
     if (u32(counts) > room) {
         last_tie = selector.first_past(
-            row.logits, [&](float x) { return u32(order_of(x) == bar); }, [&](u64) { return u64(room - 1); });
+            row.logits, [&](float x) { return u32(order_of(x) == threshold); }, [&](u64) { return u64(room - 1); });
     }
     return selector.collect(
-        row.logits, [&](int id, float x) { return order_of(x) > bar || (order_of(x) == bar && id <= last_tie); },
+        row.logits, [&](int id, float x) { return order_of(x) > threshold || (order_of(x) == threshold && id <= last_tie); },
         [&](u32 place, int id, float x) { memory.top[place] = rank_key(id, order_of(x)); });
 }
 

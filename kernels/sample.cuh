@@ -69,7 +69,8 @@ struct SliceTally {
     u64 listed;
 };
 
-// A sample's blocks tell each other this. It is indexed by slice, except for the peaks.
+// What a sample's blocks pass to each other through global memory.
+// It is indexed by slice, except for the peaks.
 struct Findings {
     // These are the best adjusted logits of as many separate sets of tokens.
     float peaks[SELECT_THREADS];

@@ -1,5 +1,5 @@
 // Draws a token. Each block weighs its slice and lists the tokens that top-k or top-p could keep.
-// The last to finish finds the bar in those lists, and the token in one slice.
+// The last to finish finds the threshold in those lists, and the token in one slice.
 #pragma once
 #include "sample.cuh"
 
@@ -14,21 +14,21 @@ struct Drawing {
     bool by_count = r.top_k > 0 && r.top_k < u32(s.vocabulary);
     bool by_weight = r.top_p < 1.0f;
     // Tokens below this order have no weight.
-    u32 bar = 0;
+    u32 threshold = 0;
 
     DEVICE u32 weight(float x) const {
         float share = fast_exp((x - row.best) * r.inverse_temperature);
-        return order_of(x) >= bar ? u32(share * FULL_WEIGHT) : 0u;
+        return order_of(x) >= threshold ? u32(share * FULL_WEIGHT) : 0u;
     }
 
     DEVICE u32 kept_weight(float x) const { return weight(x) >= r.least_weight ? weight(x) : 0u; }
     DEVICE float* list(int slice) const { return s.lists + (blockIdx.x * gridDim.y + slice) * SHORTLIST; }
 
-    // Returns an order below which no token is kept, judged by the peaks alone.
+    // Returns a lower bound on the order of the tokens that are kept, computed from the peaks alone.
     DEVICE u32 floor() const {
         Logits peaks = {s.findings[blockIdx.x].peaks, SELECT_THREADS};
-        if (by_count) return selector.bar(peaks, r.top_k, [](float) { return 1u; });
-        // Even if every token were this light, together they could be spared.
+        if (by_count) return selector.threshold(peaks, r.top_k, [](float) { return 1u; });
+        // Even if every token had this weight, together they would weigh less than top-p leaves out.
         float spare = (1.0f - r.top_p) * float(selector.total(peaks, [&](float x) { return weight(x); }));
         return order_of(row.best + logf(0.9f * spare / FULL_WEIGHT / float(s.vocabulary)) / r.inverse_temperature);
     }
@@ -41,12 +41,12 @@ struct Drawing {
             u32 least = floor();
             tally.listed = selector.collect(
                 slice, [&](int, float x) { return order_of(x) >= least; },
-                [&](u32 place, int, float x) { if (place < SHORTLIST) list(blockIdx.y)[place] = x; });
+                [&](u32 place, int, float x) { if (place < SHORTLIST) store(list(blockIdx.y) + place, x); });
         }
         if (!by_count) {
             tally.weight = selector.total(slice, [&](float x) { return by_weight ? weight(x) : kept_weight(x); });
         }
-        if (threadIdx.x == 0) s.findings[blockIdx.x].tallies[blockIdx.y] = tally;
+        if (threadIdx.x == 0) store(&s.findings[blockIdx.x].tallies[blockIdx.y], tally);
         return arrives_last(s.counters + blockIdx.x, 1, gridDim.y);
     }
 
@@ -66,12 +66,12 @@ struct Drawing {
         return {selector.shortlist, count};
     }
 
-    DEVICE void raise_bar(Logits kept, u64 total) {
+    DEVICE void raise_threshold(Logits kept, u64 total) {
         auto amount = [&](float x) { return weight(x); };
-        if (by_count) bar = selector.bar(kept, r.top_k, [](float) { return 1u; });
+        if (by_count) threshold = selector.threshold(kept, r.top_k, [](float) { return 1u; });
         if (!by_weight) return;
         if (by_count) total = selector.total(kept, amount);
-        bar = selector.bar(kept, min(max(u64(ceil(double(r.top_p) * double(total))), u64(1)), total), amount);
+        threshold = selector.threshold(kept, min(max(u64(ceil(double(r.top_p) * double(total))), u64(1)), total), amount);
     }
 
     // Each warp weighs what is kept of one slice's list.
@@ -99,7 +99,7 @@ struct Drawing {
         // Lists that do not fit are dropped, and the whole row is searched instead.
         bool sliced = whole.listed <= SHORTLIST;
         if (by_count || by_weight) {
-            raise_bar(sliced ? join_lists(whole.listed) : row.logits, whole.weight);
+            raise_threshold(sliced ? join_lists(whole.listed) : row.logits, whole.weight);
             if (sliced) weigh_lists();
         }
         u64 random = u64(r.random_high) << 32 | r.random_low;

@@ -73,7 +73,7 @@ struct Selector {
 
     // Finds, a byte at a time, the highest order such that the tokens that reach it amount to
     // `needed`. Returns zero if all of them fall short.
-    template <class Amount> DEVICE u32 bar(Logits logits, u64 needed, Amount amount) {
+    template <class Amount> DEVICE u32 threshold(Logits logits, u64 needed, Amount amount) {
         u32 found = 0;
         NO_UNROLL for (int shift = 24; shift >= 0; shift -= 8) {
             sync_block();
@@ -123,7 +123,7 @@ struct Selector {
             } else {
                 list = logits = narrow_to(logits, [&](float x) { return order_of(x) >= floor; });
             }
-            floor = bar(list, k, [](float) { return 1u; });
+            floor = threshold(list, k, [](float) { return 1u; });
         }
         return floor;
     }

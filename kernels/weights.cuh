@@ -1,4 +1,4 @@
-// Packed weights, as crates/cuda/src/matmul/packing.rs writes them.
+// Packed weights, as packing.rs in crates/cuda writes them.
 //
 // A matrix is records in the order [block][tile of 16 outputs][step of 64 inputs]. A record is
 // two halves of 32 inputs, and each half is the A operands of two `mma`s, lane by lane. Register r
@@ -13,19 +13,22 @@ constexpr int STEP_INPUTS = 64;
 
 enum Levels { INTEGERS, IQ4, FP8, FP4 };
 enum Offsets { NO_OFFSETS, ANY_OFFSETS, ZERO_POINTS };
+// The common quantised layouts, for each of which the streaming matmul has a loop of its own.
+enum Specialisation { GENERIC, K_QUANT_4, K_QUANT_5, K_QUANT_6, GGUF_Q6_K, ZERO_POINT_4, INT8, GGUF_Q8_0 };
 
-// How a quantised matrix's records are laid out. crates/model/src/tensor/coding.rs explains the terms.
+// How a quantised matrix's records are laid out. `Coding` in crates/model explains the terms.
 struct Coding {
     int record_bytes;
     int bits;
     int levels;
-    // This is the level of the code in the middle.
+    // The level that the middle code, 1 << (bits - 1), stands for.
     float centre;
     int offsets;
+    // Whether scales and offsets are f32, and not f16.
     int wide;
     // The second half's scales start this much after the first's. It is 0 if they are the same.
     int half_bytes;
-    // A half has this many sets of steps, from 0 to 2.
+    // A half has this many sets of 8-bit sub-scales, from 0 to 2. They start at byte `first_step`.
     int steps;
     int first_step;
 };
@@ -46,19 +49,28 @@ template <int Pitch> DEVICE void load_operands(const char* record, int half, int
     }
 }
 
-struct Plain {
+// A format says how to fetch a record and how to unpack it into `mma` operands. These are the defaults.
+struct RecordFormat {
     // One warp takes this many of a record's outputs.
     static constexpr int OUTPUTS = TILE_OUTPUTS;
     // This is true where a lane reads only the bytes that it fetched itself.
+    static constexpr bool LANE_PRIVATE = false;
+    static constexpr bool SPECIALISED = false;
+
+    // The streaming matmul calls this before it unpacks a record's two halves.
+    static DEVICE void start_record(const Weights&, const char*, int) {}
+};
+
+struct Plain : RecordFormat {
     static constexpr bool LANE_PRIVATE = true;
 
     static DEVICE int bytes(const Weights&) { return 2048; }
 
-    // One warp starts to copy the record to shared memory.
-    static DEVICE void fetch(const Weights&, char* to, const char* from) {
+    // One warp starts to copy the record to shared memory, if it is `wanted`.
+    static DEVICE void fetch(const Weights&, char* to, const char* from, bool wanted = true) {
         int at = 16 * lane_index();
         to += at, from += at;
-        UNROLL for (int start = 0; start < 2048; start += 512) copy_weights_async(to + start, from + start);
+        UNROLL for (int start = 0; start < 2048; start += 512) copy_weights_async_if(wanted, to + start, from + start);
     }
 
     static DEVICE void unpack(const Weights&, const char* record, int half, int lane, u32 (&a)[2][4]) {
@@ -73,10 +85,10 @@ struct HalfTile : Plain {
     // A record's last eight outputs start this many bytes after its first eight.
     static constexpr int OFFSET = 256;
 
-    static DEVICE void fetch(const Weights&, char* to, const char* from) {
+    static DEVICE void fetch(const Weights&, char* to, const char* from, bool wanted = true) {
         int lane = lane_index();
         to += 16 * lane, from += lane / 16 * 512 + lane % 16 * 16;
-        UNROLL for (int half = 0; half < 2; half++) copy_weights_async(to + 512 * half, from + 1024 * half);
+        UNROLL for (int half = 0; half < 2; half++) copy_weights_async_if(wanted, to + 512 * half, from + 1024 * half);
     }
 
     static DEVICE void unpack(const Weights&, const char* record, int half, int lane, u32 (&a)[2][4]) {

@@ -66,6 +66,30 @@ build_release() {
     cp -r "$root/model_repository" "$1"
 }
 
+# build_emulator DIR [FLAGS]: builds the emulated CUDA driver in DIR, with these flags for a sanitizer.
+build_emulator() {
+    debian_packages g++ make
+    cuda_compiler
+    mkdir -p "$1"
+    flock "$1" make --silent --jobs="$(nproc)" --directory="$root/tests/emulator" \
+        OUT="$1" CUDA="$cuda" SANITIZE="${2:-}" >&2
+}
+
+# build_gpu_kit DIR: lays out in DIR all that scripts/gpu-report runs.
+build_gpu_kit() {
+    build_emulator "$root/target/emulator/plain"
+    install_triton
+    build_release "$1"
+    install -D --target-directory "$1/emulator" "$root/target/emulator/plain/libcuda.so.1"
+    install -D --target-directory "$1/scripts" "$root"/scripts/gpu-{report,kernels}
+    install -D --mode 644 --target-directory "$1/scripts/gpu_report" "$root"/scripts/gpu_report/*.py
+    cp -r "$root/kernels" "$root/docs/gpu.md" "$1"
+    # The server finds its libraries by a relative path. Its Python backend is left out.
+    mkdir "$1/tritonserver"
+    tar --create --directory "$tools/triton" --exclude 'libpython*' pytriton/tritonserver/bin nvidia_pytriton.libs |
+        tar --extract --directory "$1/tritonserver"
+}
+
 # Docker's own compose, which checks the compose files with no Docker engine.
 install_compose() {
     conda_packages compose docker-compose=5.5.1

@@ -99,7 +99,7 @@ fn fatbin(name: &str) -> String {
 /// wait for the kernel before it, on GPUs where kernels overlap.
 fn flags(list: &str, dtype: &str) -> std::result::Result<Vec<String>, String> {
     let mut flags: Vec<String> =
-        ["kernels/module.cu", "--fatbin", "--std=c++17", "--fmad=false"].map(Into::into).into();
+        ["kernels/module.cu", "--options-file", "kernels/nvcc-options"].map(Into::into).into();
     flags.push(format!("-DWINGBEAT_F16={}", u8::from(dtype == "f16")));
     for name in list.split(',') {
         let number = name.trim().parse::<u32>().ok().filter(|&number| number >= 75);

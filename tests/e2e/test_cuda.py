@@ -87,12 +87,41 @@ def test_turing_computes_in_f16_and_leaves_bf16_to_the_cpu(driver, tiny_model):
     assert "computes in f16 alone" in demanded.stderr
 
 
-def test_check_fails_on_a_faulty_gpu(driver):
+def test_check_names_each_check_first_and_goes_on_after_a_fatal_error(driver):
     passed = run(WINGBEAT, "check", "gated MLP", **driver)
     assert (passed.returncode, passed.stdout.splitlines()[-1]) == (0, "1 of 1 checks passed")
-    failed = run(WINGBEAT, "check", "gated MLP", **driver, WINGBEAT_EMULATED_FAULT="5")
-    assert failed.returncode == 1
-    assert "FAIL  gated MLP" in failed.stdout
+    # After an overlapped launch, this GPU fails all launches of that process. The last check makes
+    # some without overlap first, and says so if those passed.
+    flawed = {**driver, "WINGBEAT_EMULATED_FLAW": "fatal-overlap"}
+    failed = run(WINGBEAT, "check", "gated MLP", "server's start", **flawed)
+    assert failed.returncode == 1 and "2 of 2 checks failed" in failed.stderr
+    lines = failed.stdout.splitlines()
+    assert [line[:4] for line in lines] == ["Chec", "run ", "FAIL", "run ", "FAIL"]
+    assert "ILLEGAL_ADDRESS" in lines[2] and "passed without them" in lines[4]
+
+
+@pytest.mark.parametrize(
+    ("flaw", "problem"),
+    [
+        ("no-release-fence", "no fence and atomic after it"),
+        ("no-acquire-fence", "no atomic and fence before it"),
+        ("cached-loads", "through L1"),
+    ],
+)
+def test_the_emulator_fails_an_unordered_read_of_another_blocks_write(driver, flaw, problem):
+    failed = run(WINGBEAT, "check", "every expert", **driver, WINGBEAT_EMULATED_FLAW=flaw)
+    assert failed.returncode != 0 and problem in failed.stderr, failed.stderr
+
+
+def test_kernels_are_loaded_from_the_folder_that_is_named(driver, tmp_path):
+    env = {**driver, "WINGBEAT_CUDA_KERNELS": str(tmp_path)}
+    command = [WINGBEAT, "check", "--device", "cuda", "gated MLP"]
+    assert f"cannot load {tmp_path}/bf16.fatbin" in run(*command, **env).stderr
+    # The emulator reads only a fatbin's magic number.
+    for name in ["bf16.fatbin", "f16.fatbin"]:
+        (tmp_path / name).write_bytes(0xBA55ED50.to_bytes(8, "little"))
+    loaded = run(*command, **env)
+    assert loaded.returncode == 0 and f"using the CUDA kernels in {tmp_path}" in loaded.stderr
 
 
 def test_a_driver_that_refuses_graphs_only_costs_speed(driver):
@@ -157,14 +186,18 @@ def test_a_model_too_large_for_one_gpu_is_served_by_the_flag_in_its_refusal(driv
         assert layers == [("0", "10"), ("1", "20")]
 
 
-def test_the_check_at_real_sizes_passes_4_gib_and_sees_a_last_bit(driver):
-    command = [WINGBEAT, "check", "--rehearse", "real sizes"]
-    passed = run(*command, **driver, WINGBEAT_EMULATED_MIB="20000")
-    assert passed.returncode == 0, passed.stdout
-    assert "12 passes, with pages up to 9.0 GiB" in passed.stdout
-    for flaw, way in [("overlap", "overlap=1,graph_rows=0"), ("graphs", "graph_rows=128")]:
-        failed = run(*command, **driver, WINGBEAT_EMULATED_FLAW=flaw)
-        assert failed.returncode == 1 and way in failed.stdout, failed.stdout
+def test_the_checks_at_real_sizes_pass_4_gib_and_see_a_last_bit(driver):
+    command = [WINGBEAT, "check", "--rehearse"]
+    passed = run(*command, "real sizes", **driver, WINGBEAT_EMULATED_MIB="20000")
+    assert passed.returncode == 0 and "5 of 5 checks passed" in passed.stdout, passed.stdout
+    assert "16 passes of up to 3 sequences, with pages up to 9.0 GiB" in passed.stdout
+    for flaw, problem in [
+        ("overlap", "overlap=1,graph_rows=0"),
+        ("graphs", "graph_rows=128"),
+        ("sums", "differ from the CPU's"),
+    ]:
+        failed = run(*command, "real sizes: dense", **driver, WINGBEAT_EMULATED_FLAW=flaw)
+        assert failed.returncode == 1 and problem in failed.stdout, failed.stdout
 
 
 def test_a_toolkits_stub_is_passed_over_or_named(driver, tmp_path):
@@ -180,13 +213,3 @@ def test_a_toolkits_stub_is_passed_over_or_named(driver, tmp_path):
     # Container builds often give the stub the driver's own name too.
     (tmp_path / "libcuda.so.1").symlink_to("libcuda.so")
     assert "stubs folder out of LD_LIBRARY_PATH" in run(*command, **path).stderr
-
-
-def test_the_report_for_a_gpu_machine_can_be_rehearsed(driver, tmp_path):
-    result = run(ROOT / "scripts/gpu-report", "--rehearse", tmp_path / "report.md", **driver)
-    assert result.returncode == 0, result.stdout
-    report = (tmp_path / "report.md").read_text()
-    for part in ["Emulated GPU", "| int4 | decode 1 |", "six requests", "×", "| overlap=0 |"]:
-        assert part in report
-    for part in ["ok    real sizes", "passed in", "| cuda:0,0 through the host |"]:
-        assert part in report

@@ -36,6 +36,7 @@ class Counts {
 
 public:
     void add(const char* name, uint64_t amount = 1) { totals["host"][name] += amount; }
+    void add_to_kernel(const char* name, uint64_t amount) { (*kernel)[name] += amount; }
     void begin_launch(const char* name, unsigned blocks);
     void record(Site site, Access access, const void* address, unsigned size);
     // Called wherever a warp's lanes have met.

@@ -1,4 +1,4 @@
-// A stand-in for libcuda with small GPUs. It has the calls that Wingbeat makes, declared by NVIDIA's
+// A stand-in for libcuda that emulates small GPUs. It has the calls that Wingbeat makes, declared by NVIDIA's
 // own header.
 #include <cuda.h>
 
@@ -7,10 +7,12 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <fstream>
 #include <utility>
 
 #include "counts.h"
 #include "heap.h"
+#include "ordering.h"
 #include "stream.h"
 #include "tensor_core.h"
 
@@ -45,6 +47,7 @@ struct QueuedLaunch {
     Launch launch;
     bool faults;
     float sum_error;
+    Ordering::Flaw ordering_flaw = Ordering::NONE;
 };
 
 struct CUgraph_st {
@@ -79,6 +82,9 @@ CUctx_st* const gpus = [] {
 }();
 
 thread_local CUcontext context;
+// Those that the current one has replaced.
+thread_local std::vector<CUcontext> pushed_over;
+thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
 
 // After so many kernels, or never if that is negative, a stream has this status for good.
 struct Fault {
@@ -91,21 +97,25 @@ thread_local Fault planted;
 
 // One of these, or empty:
 //   overlap, graphs   The last bits of sums are wrong in overlapped launches, or in a graph's.
-//   one-race          They are in one overlapped launch only.
-//   frequent-race     They are in the overlapped launches of every second stream.
 //   hanging-overlap   An overlapped launch never ends.
 //   busy              The first GPU cannot be opened.
 //   no-overlap        An overlapped launch is refused.
 //   fatal-overlap     An overlapped launch faults, and so does every launch after it.
 //   sums              The last GPU's sums are far off.
 //   spoilt-captures   Each capture is invalidated, as by another thread that waits for the GPU.
+//   foreign-capture   Another thread captures a graph in the global mode, all the time.
+//   serving-sums      Sums are 2% off, but only on a thread that has created no stream. So the check
+//                     at the start passes, and the engine's answers are wrong.
+//   serving-batches   On such a thread, the last bits of sums are wrong in the tiled matmuls.
+//   no-release-fence, no-acquire-fence, cached-loads
+//                     The kernels behave as if they lacked that part of the pattern in ordering.h.
 //   no-peers          No GPU can reach another.
 //   peer-copies       A peer copy delivers zeros.
 thread_local std::string flaw = getenv("WINGBEAT_EMULATED_FLAW") ?: "";
-// This thread has made so many since a flaw was planted.
-thread_local int streams = 0;
+thread_local bool has_created_stream = false;
 
 constexpr float LAST_BITS = 0x1p-21f;
+constexpr float SLIGHTLY_OFF = 0.02f;
 constexpr float FAR_OFF = 0.25f;
 
 void count(const char* name, uint64_t amount = 1) {
@@ -147,10 +157,13 @@ QueuedLaunch with_flaws(Launch launch, bool overlaps) {
     if (flaw == "lost") queued.faults = true;
     if (flaw == "sums" && context == gpus + gpu_count - 1) queued.sum_error = FAR_OFF;
     if (overlaps && flaw == "overlap") queued.sum_error = LAST_BITS;
-    if (overlaps && flaw == "frequent-race" && streams % 2 == 0) queued.sum_error = LAST_BITS;
-    if (overlaps && flaw == "one-race" && strstr(launch.kernel->name, "attention")) {
-        queued.sum_error = FAR_OFF, flaw = "";
-    }
+    std::string_view name = launch.kernel->name;
+    bool is_tiled = name.starts_with("short") || name.starts_with("small");
+    if (flaw == "serving-sums" && !has_created_stream) queued.sum_error = SLIGHTLY_OFF;
+    if (flaw == "serving-batches" && !has_created_stream && is_tiled) queued.sum_error = LAST_BITS;
+    if (flaw == "no-release-fence") queued.ordering_flaw = Ordering::NO_RELEASE_FENCE;
+    if (flaw == "no-acquire-fence") queued.ordering_flaw = Ordering::NO_ACQUIRE_FENCE;
+    if (flaw == "cached-loads") queued.ordering_flaw = Ordering::CACHED_LOADS;
     return queued;
 }
 
@@ -158,10 +171,16 @@ void execute(CUstream stream, const QueuedLaunch& queued) {
     if (stream->launches_left-- == 0) stream->status = stream->fault;
     if (queued.faults) stream->status = CUDA_ERROR_ILLEGAL_ADDRESS;
     sum_error = queued.sum_error;
+    ordering().flaw = queued.ordering_flaw;
     if (stream->status == CUDA_SUCCESS) run(queued.launch);
 }
 
+// While a thread captures in the global mode, the driver refuses allocations, queries and other
+// "potentially unsafe" calls from every thread that is in that mode too.
+bool disturbs_capture() { return flaw == "foreign-capture" && capture_mode == CU_STREAM_CAPTURE_MODE_GLOBAL; }
+
 CUresult allocate(Heap& heap, void* out, size_t bytes) {
+    if (disturbs_capture()) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
     CUresult status = heap.allocate(out, bytes);
     if (status != CUDA_SUCCESS) return status;
     count("allocations");
@@ -170,6 +189,7 @@ CUresult allocate(Heap& heap, void* out, size_t bytes) {
 }
 
 CUresult release(Heap& heap, const void* start) {
+    if (disturbs_capture()) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
     heap.release(start);
     count("frees");
     return CUDA_SUCCESS;
@@ -185,7 +205,12 @@ extern "C" void emulator_plant_fault(long launches, bool hang) {
 }
 
 // For tests: the work that this thread starts from now on has the flaw.
-extern "C" void emulator_plant_flaw(const char* name) { flaw = name, streams = 0; }
+extern "C" void emulator_plant_flaw(const char* name) { flaw = name; }
+
+// For tests: whether this thread has no context and the default capture mode, as when it started.
+extern "C" bool emulator_thread_is_untouched() {
+    return !context && pushed_over.empty() && capture_mode == CU_STREAM_CAPTURE_MODE_GLOBAL;
+}
 
 CUresult cuInit(unsigned) { return CUDA_SUCCESS; }
 CUresult cuDriverGetVersion(int* version) { return answer(version, setting("WINGBEAT_EMULATED_DRIVER", CUDA_VERSION)); }
@@ -195,8 +220,32 @@ CUresult cuDevicePrimaryCtxRetain(CUcontext* out, CUdevice device) {
     return flaw == "busy" && device == 0 ? CUDA_ERROR_DEVICE_UNAVAILABLE : answer(out, gpus + device);
 }
 CUresult cuDevicePrimaryCtxRelease(CUdevice) { return CUDA_SUCCESS; }
-CUresult cuCtxSetCurrent(CUcontext chosen) { return answer(&context, chosen); }
+CUresult cuCtxPushCurrent(CUcontext chosen) {
+    pushed_over.push_back(std::exchange(context, chosen));
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxPopCurrent(CUcontext* out) {
+    if (pushed_over.empty()) return CUDA_ERROR_INVALID_CONTEXT;
+    *out = std::exchange(context, pushed_over.back());
+    pushed_over.pop_back();
+    return CUDA_SUCCESS;
+}
+
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
+    std::swap(*mode, capture_mode);
+    return CUDA_SUCCESS;
+}
+
 CUresult cuGetErrorString(CUresult, const char** text) { return answer(text, "reported by the emulated driver"); }
+
+// The CUDA runtime inside Triton finds the driver's functions through this. It is shown a driver that
+// is too old, so that Triton itself goes on as it does with no GPU.
+CUresult cuGetProcAddress(const char* name, void** function, int, cuuint64_t, CUdriverProcAddressQueryResult*) {
+    CUresult (*no_version)(int*) = [](int* version) { return answer(version, 0); };
+    if (!strcmp(name, "cuGetProcAddress")) return answer(function, reinterpret_cast<void*>(cuGetProcAddress));
+    return answer(function, strcmp(name, "cuDriverGetVersion") ? nullptr : reinterpret_cast<void*>(no_version));
+}
 
 CUresult cuDeviceGetName(char* name, int size, CUdevice) {
     snprintf(name, size, "Emulated GPU");
@@ -269,12 +318,13 @@ CUresult cuMemcpyPeerAsync(CUdeviceptr to, CUcontext target, CUdeviceptr from, C
 
 CUresult cuStreamCreate(CUstream* out, unsigned) {
     if (!context) return CUDA_ERROR_INVALID_CONTEXT;
-    streams++;
+    has_created_stream = true;
     Fault fault = std::exchange(planted, {});
     return answer(out, new CUstream_st(context, fault.launches, fault.status));
 }
 
 CUresult cuStreamQuery(CUstream stream) {
+    if (disturbs_capture()) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
     count("stream_waits");
     return stream->finish(stream->end().place);
 }
@@ -284,7 +334,11 @@ CUresult cuStreamDestroy(CUstream) { return CUDA_SUCCESS; }
 
 CUresult cuEventCreate(CUevent* out, unsigned) { return answer(out, new CUevent_st{context}); }
 CUresult cuEventDestroy(CUevent event) { return destroy(event); }
-CUresult cuEventQuery(CUevent event) { return event->mark.stream ? event->mark.stream->finish(event->mark.place) : CUDA_SUCCESS; }
+
+CUresult cuEventQuery(CUevent event) {
+    if (disturbs_capture()) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+    return event->mark.stream ? event->mark.stream->finish(event->mark.place) : CUDA_SUCCESS;
+}
 
 CUresult cuEventRecord(CUevent event, CUstream stream) {
     if (event->context != stream->context) return CUDA_ERROR_INVALID_HANDLE;
@@ -302,6 +356,14 @@ CUresult cuModuleLoadData(CUmodule* out, const void* image) {
     if (!context) return CUDA_ERROR_INVALID_CONTEXT;
     bool is_fatbin = uintptr_t(image) % 8 == 0 && *static_cast<const uint32_t*>(image) == 0xba55ed50;
     return is_fatbin ? answer(out, new CUmod_st{context}) : CUDA_ERROR_INVALID_IMAGE;
+}
+
+CUresult cuModuleLoad(CUmodule* out, const char* path) {
+    std::ifstream file(path, std::ios::binary);
+    if (!file) return CUDA_ERROR_FILE_NOT_FOUND;
+    uint64_t start = 0;
+    file.read(reinterpret_cast<char*>(&start), sizeof start);
+    return cuModuleLoadData(out, &start);
 }
 
 CUresult cuModuleUnload(CUmodule module) { return destroy(module); }
@@ -333,8 +395,12 @@ CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute,
 CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void** arguments, void**) {
     const Kernel* kernel = function->kernel;
     Index grid = {config->gridDimX, config->gridDimY, config->gridDimZ};
+    // Only the streaming matmuls can do without some of their warps.
+    std::string_view name = kernel->name;
+    unsigned least_threads = name.starts_with("stream") || name.starts_with("narrow") ? 32 : kernel->most_threads;
     bool fits = grid.x - 1 < INT32_MAX && grid.y - 1 < 65535 && grid.z - 1 < 65535 &&
-                config->blockDimX == kernel->most_threads && config->blockDimY * config->blockDimZ == 1 &&
+                config->blockDimX >= least_threads && config->blockDimX <= kernel->most_threads &&
+                config->blockDimX % 32 == 0 && config->blockDimY * config->blockDimZ == 1 &&
                 config->sharedMemBytes <= function->most_shared_bytes;
     if (!fits) return CUDA_ERROR_INVALID_VALUE;
     Launch launch = {kernel, grid, config->blockDimX, config->sharedMemBytes,
@@ -377,7 +443,11 @@ CUresult cuGraphInstantiateWithFlags(CUgraphExec* out, CUgraph graph, unsigned l
 }
 
 CUresult cuGraphDestroy(CUgraph graph) { return destroy(graph); }
-CUresult cuGraphExecDestroy(CUgraphExec graph) { return destroy(graph); }
+
+CUresult cuGraphExecDestroy(CUgraphExec graph) {
+    count("destroyed_graphs");
+    return destroy(graph);
+}
 
 CUresult cuGraphLaunch(CUgraphExec graph, CUstream stream) {
     count("graph_launches");

@@ -8,6 +8,7 @@
 
 #include "counts.h"
 #include "memory.h"
+#include "ordering.h"
 
 // Saves the System V x86-64 callee-saved registers on this stack, and resumes another.
 extern "C" void switch_stack(void** save, void* resume);
@@ -119,6 +120,7 @@ struct Machine {
     void run_block(const Launch& launch, Index index) {
         Block block = {&launch, index, {launch.threads, 1, 1},
                        shared.end() - (launch.shared_bytes + 127) / 128 * 128};
+        ordering().begin_block(launch.threads);
         memset(block.shared, 0xff, launch.shared_bytes);
         for (unsigned i = 0; i < launch.threads; i++) {
             Thread& thread = threads[i];
@@ -137,6 +139,7 @@ struct Machine {
             done = std::count_if(threads.begin(), threads.begin() + launch.threads,
                                  [](const Thread& thread) { return thread.state == Thread::DONE; });
             if (done != 0 && done != launch.threads) fail("threads are missing from a barrier");
+            if (done == 0) ordering().barrier();
         }
         current = nullptr;
     }
@@ -152,7 +155,11 @@ std::vector<const Kernel*>& kernels() {
 void run(const Launch& launch) {
     thread_local Machine machine;
     Index grid = launch.grid;
-    if (counting) counting->begin_launch(launch.kernel->name, grid.x * grid.y * grid.z);
+    ordering().begin_launch();
+    if (counting) {
+        counting->begin_launch(launch.kernel->name, grid.x * grid.y * grid.z);
+        counting->add_to_kernel("warps", grid.x * grid.y * grid.z * launch.threads / 32);
+    }
     std::vector<unsigned> blocks(grid.x * grid.y * grid.z);
     put_in_order(blocks.data(), blocks.size());
     for (unsigned i : blocks) {

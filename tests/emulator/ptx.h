@@ -8,6 +8,7 @@
 
 #include "counts.h"
 #include "machine.h"
+#include "ordering.h"
 #include "tensor_core.h"
 
 // One build serves every architecture. A copy that is late is as lawful on Turing as on the others.
@@ -46,7 +47,8 @@ struct alignas(16) float4 { float x, y, z, w; };
 
 DEVICE u32 bits_of(float value) { return __builtin_bit_cast(u32, value); }
 DEVICE float float_of(u32 bits) { return __builtin_bit_cast(float, bits); }
-DEVICE float widen(Half value) { return WINGBEAT_F16 ? _cvtsh_ss(value) : float_of(u32(value) << 16); }
+DEVICE float widen_f16(unsigned short value) { return _cvtsh_ss(value); }
+DEVICE float widen(Half value) { return WINGBEAT_F16 ? widen_f16(value) : float_of(u32(value) << 16); }
 
 DEVICE u32 narrow_pair(float low, float high) {
     auto narrow = [](float value) -> u32 {
@@ -61,6 +63,9 @@ DEVICE u32 fma_pair(u32 a, u32 b, u32 c) {
     auto part = [&](int shift) { return fmaf(widen(a >> shift), widen(b >> shift), widen(c >> shift)); };
     return narrow_pair(part(0), part(16));
 }
+
+template <bool High> DEVICE u32 repeat_half(u32 pair) { return 0x00010001 * (High ? pair >> 16 : pair & 0xffff); }
+DEVICE u32 and_or(u32 a, u32 mask, u32 set) { return (a & mask) | set; }
 
 DEVICE u32 pick_bytes(u32 low, u32 high, u32 selector) {
     u32 picked = 0;
@@ -83,16 +88,22 @@ DEVICE float fast_sin(float angle) { return sinf(small_angle(angle)); }
 DEVICE char* shared_memory() { return emulator::current->block->shared; }
 DEVICE void sync_block() { emulator::join_block(); }
 DEVICE void sync_warp() { emulator::join_warp([](void* const*) {}, nullptr); }
-DEVICE u32 atomic_add(u32* counter, u32 amount) { return (*counter += amount) - amount; }
-DEVICE void fence() {}
-DEVICE u32 afresh(u32 value) { return value; }
+DEVICE void fence() { emulator::ordering().fence(); }
+DEVICE u32 opaque(u32 value) { return value; }
 DEVICE void let_next_start() {}
 DEVICE void wait_for_inputs() { emulator::current->inputs_ready = true; }
 
-DEVICE void note_access(Site site, emulator::Access access, const void* address, unsigned size) {
+DEVICE u32 atomic_add(u32* counter, u32 amount) {
+    if (!emulator::is_shared(counter)) emulator::ordering().atomic();
+    return (*counter += amount) - amount;
+}
+
+DEVICE void note_access(Site site, emulator::Access access, const void* address, unsigned size, bool fresh = false) {
     if (uintptr_t(address) % size) emulator::fail("an access is misaligned");
-    if (!emulator::current->inputs_ready && access != emulator::READ_WEIGHTS && !emulator::is_shared(address)) {
-        emulator::fail("an access comes before wait_for_inputs()");
+    if (access != emulator::READ_WEIGHTS && !emulator::is_shared(address)) {
+        if (!emulator::current->inputs_ready) emulator::fail("an access comes before wait_for_inputs()");
+        if (access == emulator::WRITE) emulator::ordering().write(address, size);
+        else emulator::ordering().read(address, size, fresh);
     }
     if (emulator::counting) emulator::counting->record(site, access, address, size);
 }
@@ -102,7 +113,10 @@ template <class T> DEVICE T load(const void* from, Site site = Site::here()) {
     return *static_cast<const T*>(from);
 }
 
-template <class T> DEVICE T load_fresh(const void* from, Site site = Site::here()) { return load<T>(from, site); }
+template <class T> DEVICE T load_fresh(const void* from, Site site = Site::here()) {
+    note_access(site, emulator::READ, from, sizeof(T), true);
+    return *static_cast<const T*>(from);
+}
 
 template <class T> DEVICE void store(void* to, T value, Site site = Site::here()) {
     note_access(site, emulator::WRITE, to, sizeof(T));
@@ -121,15 +135,18 @@ DEVICE void copy_async_or_zero(void* to, const void* from, bool valid, Site site
     start_copy(to, valid ? from : nullptr, emulator::READ, site);
 }
 
-DEVICE void copy_cached_async(void* to, const void* from, Site site = Site::here()) {
-    start_copy(to, from, emulator::READ, site);
+DEVICE void copy_cached_async_if(bool wanted, void* to, const void* from, Site site = Site::here()) {
+    if (wanted) start_copy(to, from, emulator::READ, site);
 }
 
-DEVICE void copy_weights_async(void* to, const void* from, Site site = Site::here()) {
-    start_copy(to, from, emulator::READ_WEIGHTS, site);
+DEVICE void copy_weights_async_if(bool wanted, void* to, const void* from, Site site = Site::here()) {
+    if (wanted) start_copy(to, from, emulator::READ_WEIGHTS, site);
 }
 
-DEVICE void prefetch(const void* line) { *static_cast<const volatile char*>(line); }
+DEVICE void prefetch(const void* line) {
+    *static_cast<const volatile char*>(line);
+    if (emulator::counting) emulator::counting->add_to_kernel("prefetched_bytes", 128);
+}
 
 DEVICE void commit_copies() { emulator::current->committed_groups++; }
 
@@ -163,6 +180,7 @@ DEVICE u32 shuffle(u32 value, u32 source) {
     return own.result;
 }
 
+DEVICE int uniform(int value) { return shuffle(value, 0); }
 DEVICE u32 shuffle_xor(u32 value, int mask) { return shuffle(value, threadIdx.x % 32 ^ mask); }
 DEVICE float from_quad(float value, int lane) {
     return float_of(shuffle(bits_of(value), threadIdx.x % 32 / 4 * 4 + lane));

@@ -257,6 +257,7 @@ impl Device for Cpu {
             max_rows: self.max_rows,
             cheap_rows,
             asynchronous: false,
+            draft_sequences: usize::MAX,
         }
     }
 

@@ -1,5 +1,8 @@
-//! The CUDA device. An operation only lists its launches in the `queue`; a step then sends its
-//! `step_buffer`, starts the launches or replays their graph, and asks for the results, without waiting.
+//! The CUDA device. An operation only records its kernel launches in a queue. A step then uploads its
+//! description (the step buffer), starts those launches or replays their CUDA graph, and starts the
+//! download of the results, all without waiting for the GPU.
+//!
+//! `kernels/module.cu` defines the terms that this crate shares with the kernels.
 
 mod attention;
 mod check;
@@ -29,7 +32,7 @@ use self::attention::Attention;
 use self::attention::tiles::{PAGE_TOKENS, Tiler};
 pub use self::check::profile::{Profiler, Work};
 pub use self::check::self_check::check_as_at_start;
-pub use self::check::stress::check_at_scale;
+pub use self::check::stress::{OpenCpu, RealSize};
 use self::driver::{Gpu, Properties};
 use self::layers::moe::{LoadedRouting, MoE};
 use self::layers::recurrence::Recurrences;
@@ -38,7 +41,8 @@ use self::matmul::packing::Packing;
 use self::matmul::weights::{Buffer, Matrix, Norm, Vector};
 use self::matmul::{Source, Target};
 use self::placement::budget::Formats;
-use self::placement::pipeline::{Inbound, Pipeline, Stage};
+pub use self::placement::pipeline::Pipeline;
+use self::placement::pipeline::{Inbound, Stage};
 use self::placement::plan::{Card, Plan, Share};
 use self::placement::selection::lacks_bf16;
 pub use self::placement::selection::{extended_to, first_usable, free_memory};
@@ -48,7 +52,7 @@ use self::step::exchange::Exchange;
 use self::step::queue::{Call, Queue};
 pub use self::step::tuning::Tuning;
 
-/// The least of a context that attention gives to a block.
+/// The fewest positions of a context that attention gives to one block.
 pub const SPLIT: usize = attention::tiles::PIECE_SPLITS * attention::tiles::SPLIT_TOKENS;
 const USUAL_ROWS: usize = 2048;
 /// With 16-bit weights, about this many rows take as long to compute as the weights take to read.
@@ -56,7 +60,7 @@ const CHEAP_ROWS: usize = 64;
 /// Quantised weights are read sooner, so they hide the arithmetic of fewer rows.
 const CHEAP_QUANTISED_ROWS: usize = 32;
 const SAMPLES_AT_ONCE: usize = 128;
-/// What one block of `kernels/gate.cu` takes.
+/// The number of values that one block of `kernels/gate.cu` handles.
 const GATE_VALUES: usize = 2048;
 
 pub fn computes_in(gpus: Gpus, dtype: Dtype) -> bool {
@@ -78,7 +82,8 @@ pub fn conformance_cases(gpus: Gpus) -> Vec<conformance::Case> {
 }
 
 pub fn open(gpus: Gpus, model: &Model, settings: &DeviceSettings) -> Result<Box<dyn Runner>> {
-    open_with(&placement::selection::open(gpus)?, Tuning::from_environment()?, model, settings)
+    let gpus = placement::selection::open(gpus)?;
+    Ok(Box::new(open_with(&gpus, Tuning::from_environment()?, model, settings)?))
 }
 
 /// Opens a model to serve it, once the GPUs have passed the check at the start.
@@ -99,7 +104,7 @@ pub fn open_checked(
     check::self_check::run(&used, plan.formats, tuning, &quantize::apply(model, settings))?;
     match Pipeline::load(&stages, plan.formats, tuning, model, settings) {
         Ok(pipeline) => Ok(Box::new(pipeline)),
-        // The plan's figure for the buffers is only a bound, so a tight fit was worth trying.
+        // The plan only has an upper bound for the buffers, so a model that seemed too large was tried.
         Err(error) if !plan.has_room_to_run() => {
             let enough = enough_gpus(placement::selection::cards(&gpus)?, model, settings);
             Err(error.context(plan.refusal(enough)))
@@ -113,12 +118,12 @@ fn open_with(
     tuning: Tuning,
     model: &Model,
     settings: &DeviceSettings,
-) -> Result<Box<dyn Runner>> {
+) -> Result<Pipeline> {
     let (plan, stages) = place(gpus, model, settings)?;
-    Ok(Box::new(Pipeline::load(&stages, plan.formats, tuning, model, settings)?))
+    Pipeline::load(&stages, plan.formats, tuning, model, settings)
 }
 
-/// Shares the layers out, or refuses what cannot fit before any time goes into loading it.
+/// Assigns the layers to GPUs, or refuses a model that cannot fit before any time is spent loading it.
 fn place(
     gpus: &[Arc<Gpu>],
     model: &Model,
@@ -149,7 +154,7 @@ struct Cuda {
     gpu: Arc<Gpu>,
     spec: Spec,
     formats: Formats,
-    /// That of the most weights.
+    /// The quantised format that most of the weights have, if any.
     coding: Option<Coding>,
     threads: Option<usize>,
     max_rows: usize,
@@ -167,10 +172,10 @@ struct Cuda {
     tiler: Tiler,
     bounds: StepBounds,
     step_buffer: StepBuffer,
-    /// Of the step that is being listed.
+    /// Those of the step whose launches are being recorded.
     addresses: Addresses,
     exchange: Exchange,
-    /// From the stage before.
+    /// The link on which hidden rows arrive from the previous stage.
     inbound: Option<Inbound>,
 }
 
@@ -200,7 +205,7 @@ impl Cuda {
             moe: MoE::new(gpu, model, max_rows)?,
             prepared: Buffer::new(gpu, max_rows, widest_input(model), Precision::Working)?,
             sampler: Sampler::new(gpu, tuning, max_samples, model.spec.vocab_size)?,
-            tiler: attention.tiler(tuning.attention_split),
+            tiler: attention.tiler(tuning),
             attention,
             bounds: StepBounds::new(model, max_rows),
             step_buffer: StepBuffer::default(),
@@ -220,6 +225,14 @@ impl Cuda {
         self.gpu.finish()
     }
 
+    /// Changes the tuning without loading anything again. No step may be in flight.
+    fn retune(&mut self, tuning: Tuning) -> Result<()> {
+        self.exchange.forget_graphs();
+        self.sampler = Sampler::new(&self.gpu, tuning, self.max_samples, self.spec.vocab_size)?;
+        (self.tiler, self.queue.tuning) = (self.attention.tiler(tuning), tuning);
+        Ok(())
+    }
+
     fn free_cache(&mut self) {
         (self.recurrences, self.bounds.pools) = (None, Pools::default());
         self.attention.free_cache();
@@ -234,7 +247,7 @@ fn row_limits(model: &Model, layers: &Range<usize>, settings: &DeviceSettings) -
 
 /// The most columns that any matmul reads from one row, with each block's inputs padded.
 fn widest_input(model: &Model) -> usize {
-    // Inputs that are put in another order are there twice.
+    // An act-order matrix needs room for its inputs before and after they are reordered.
     let copies = |linear: &Linear| {
         1 + usize::from(linear.coded().is_some_and(|coded| coded.order.is_some()))
     };
@@ -307,13 +320,13 @@ impl Device for Cuda {
             max_rows: self.max_rows,
             cheap_rows: if self.coding.is_some() { CHEAP_QUANTISED_ROWS } else { CHEAP_ROWS },
             asynchronous: true,
+            draft_sequences: self.queue.tuning.draft_sequences,
         }
     }
 
     unsafe fn run(&mut self, step: &Step, forward: impl FnOnce(&mut Self)) -> Result<()> {
         self.bounds.check(step);
         self.recurrences.iter_mut().for_each(|recurrences| recurrences.check.check(step));
-        self.gpu.enter()?;
         self.step_buffer.write(step, &self.tiler, &self.spec.attention);
         self.addresses = self.exchange.upload(&self.step_buffer)?;
         if let Some(inbound) = &mut self.inbound {
@@ -326,7 +339,7 @@ impl Device for Cuda {
             unsafe { self.queue.start()? };
         }
         if let Some(graph) = self.exchange.graph(step) {
-            // SAFETY: it holds what `forward` would list for a step of this shape, and `upload` drops
+            // SAFETY: it holds what `forward` would list for a step of this shape, and `upload` retires
             // every graph before it moves the step buffer. The rest is as below.
             unsafe { graph.launch()? };
         } else {

@@ -61,6 +61,9 @@ pub struct Capacity {
     pub cheap_rows: usize,
     /// Whether `launch` returns before the step is done.
     pub asynchronous: bool,
+    /// Speculation stops while more sequences than this are decoding. On an asynchronous device, a
+    /// step with draft tokens keeps the next step from being launched early, which slows them all.
+    pub draft_sequences: usize,
 }
 
 impl Capacity {

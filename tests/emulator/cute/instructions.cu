@@ -63,12 +63,12 @@ extern "C" __global__ void load_transposed(uint4* out) {
 #if !TURING
 extern "C" __global__ void copy(const uint4* from, bool valid) {
     uint4* to = reinterpret_cast<uint4*>(shared_memory());
-    EITHER(copy_async(to, from), cute::SM80_CP_ASYNC_CACHEGLOBAL<uint4>::copy(*from, *to));
+    EITHER(copy_async_if(true, to, from), cute::SM80_CP_ASYNC_CACHEGLOBAL<uint4>::copy(*from, *to));
     EITHER(commit_copies(), cute::cp_async_fence());
     EITHER(copy_async_or_zero(to + 1, from + 1, valid),
            cute::SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<uint4>::copy(from[1], to[1], valid));
     EITHER(commit_copies(), cute::cp_async_fence());
-    EITHER(copy_cached_async(to + 2, from + 2), cute::SM80_CP_ASYNC_CACHEALWAYS<uint4>::copy(from[2], to[2]));
+    EITHER(copy_cached_async_if(true, to + 2, from + 2), cute::SM80_CP_ASYNC_CACHEALWAYS<uint4>::copy(from[2], to[2]));
     EITHER(wait_for_copies<1>(), cute::cp_async_wait<1>());
 }
 #endif
@@ -79,6 +79,11 @@ extern "C" __global__ void narrow_two(float low, float high, u32* out) {
 
 extern "C" __global__ void multiply_and_add(u32 a, u32 b, u32 c, u32* out) {
     *out = EITHER(fma_pair(a, b, c), recast<u32>(__hfma2(recast<Pair>(a), recast<Pair>(b), recast<Pair>(c))));
+}
+
+extern "C" __global__ void repeat_halves(u32 pair, uint2* out) {
+    *out = {EITHER(repeat_half<false>(pair), recast<u32>(__low2half2(recast<__half2>(pair)))),
+            EITHER(repeat_half<true>(pair), recast<u32>(__high2half2(recast<__half2>(pair))))};
 }
 
 #if !TURING

@@ -9,7 +9,7 @@ const WARP_VALUES: usize = 128;
 /// A warp takes this many queries, or twice as many of a large tile.
 pub const WARP_QUERIES: usize = 16;
 const SLAB_VALUES: usize = 64;
-/// Of the keys or values of one split.
+/// A slab holds 64 dimensions of one split's keys or values.
 const SLAB_BYTES: usize = 8 << 10;
 /// Beside the largest tile's queries, a ring has at least two slabs and needs no more than six.
 const RING_SLABS: [usize; 2] = [2, 6];
@@ -18,10 +18,10 @@ pub const CARRIED_BYTES: usize = 32 * WARPS * 33 * 16;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Layout {
-    /// Blocks on a multiprocessor.
+    /// How many blocks fit on a multiprocessor.
     pub together: usize,
     pub value_warps: usize,
-    /// The most in a tile.
+    /// The most queries in a tile.
     pub tile_queries: usize,
     pub key_slabs: usize,
     pub value_slabs: usize,
@@ -29,7 +29,7 @@ pub struct Layout {
 }
 
 impl Layout {
-    /// Two blocks on a multiprocessor count for more than large tiles do.
+    /// Prefers two blocks on a multiprocessor to one block with larger tiles.
     pub fn choose(gpu: &Properties, spec: &AttentionSpec) -> Option<Self> {
         let value_warps = spec.value_size.div_ceil(WARP_VALUES).next_power_of_two();
         let key_slabs = spec.key_size.div_ceil(SLAB_VALUES);
@@ -48,7 +48,7 @@ impl Layout {
         layouts.next()
     }
 
-    /// The most in a tile of which each warp takes [`WARP_QUERIES`].
+    /// The most queries in a tile in which each warp takes [`WARP_QUERIES`].
     pub fn small_tile_queries(self) -> usize {
         WARP_QUERIES * WARPS / self.value_warps
     }

@@ -21,6 +21,7 @@ use crate::step::arguments;
 use crate::step::arguments::{Destination, Heads, Placement};
 use crate::step::buffer::Addresses;
 use crate::step::queue::{Call, Queue};
+use crate::step::tuning::Tuning;
 
 const PLACE_WARPS: usize = 4;
 /// The largest head that a matmul can norm.
@@ -57,7 +58,7 @@ fn slot_pitch(spec: &AttentionSpec) -> usize {
     key_pitch(spec) + if spec.values_in_keys { 0 } else { value_pitch(spec) }
 }
 
-/// Of one layer.
+/// The size of a page in one layer.
 pub fn page_bytes(spec: &AttentionSpec) -> usize {
     2 * spec.kv_heads * PAGE_TOKENS * slot_pitch(spec)
 }
@@ -69,11 +70,11 @@ impl Attention {
             let (size, name) = (spec.key_size, &properties.name);
             bail!("attention heads of size {size} are too large for {name}; use --device cpu");
         };
-        // Every KV head has as many blocks.
+        // Every KV head has the same number of blocks.
         let blocks =
             (layout.together * properties.multiprocessors / spec.kv_heads).max(1) * spec.kv_heads;
-        // Fewer tiles are cut than there are blocks. Only the smallest are cut into splits, and
-        // only if that makes less than a span for each block.
+        // This bounds the partial results of a step. Fewer tiles are cut than there are blocks. Only
+        // small tiles keep a result for each split, and only while a block gets less than a span.
         let spans = model.spec.context_length.div_ceil(SPAN_SPLITS * SPLIT_TOKENS);
         let partial_bytes = 4 * (4 + value_pitch(spec));
         let partial_results = (blocks * layout.small_tile_queries())
@@ -98,7 +99,7 @@ impl Attention {
         })
     }
 
-    pub fn tiler(&self, split_percent: usize) -> Tiler {
+    pub fn tiler(&self, tuning: Tuning) -> Tiler {
         Tiler {
             group_size: self.spec.group_size(),
             kv_heads: self.spec.kv_heads,
@@ -111,7 +112,8 @@ impl Attention {
                 .min(self.layout.small_tile_queries()),
             blocks: self.blocks,
             partial_results: self.partial_results,
-            split_percent,
+            split_percent: tuning.attention_split,
+            piece_splits: tuning.attention_piece,
         }
     }
 

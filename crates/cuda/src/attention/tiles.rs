@@ -1,4 +1,4 @@
-//! Shares a step's attention out among blocks. No choice made here changes a bit of the result.
+//! Divides a step's attention among blocks. No choice made here changes a bit of the result.
 
 use std::cmp::Reverse;
 
@@ -7,7 +7,7 @@ use wingbeat_device::{Segment, Step};
 pub const PAGE_TOKENS: usize = 32;
 pub const SPLIT_TOKENS: usize = 2 * PAGE_TOKENS;
 pub const SPAN_SPLITS: usize = 32;
-/// The least of a context that is worth a block.
+/// The fewest splits that are worth a block of their own.
 pub const PIECE_SPLITS: usize = 2;
 
 /// Some of a segment's queries, as `kernels/attention.cu` describes them.
@@ -17,7 +17,7 @@ pub struct Tile {
     position: usize,
     first_query: usize,
     queries: usize,
-    /// In the step's page table.
+    /// Where the sequence's pages start in the step's page table.
     pages: usize,
     piece_start: usize,
     /// 0 for the whole context.
@@ -44,20 +44,25 @@ impl Tile {
 pub struct Tiler {
     pub group_size: usize,
     pub kv_heads: usize,
-    /// Tiles have the most queries, or that halved while it stays above the least.
+    /// Tiles have `most_queries`. That is halved, down to `least_queries`, while too few tiles result.
     pub most_queries: usize,
     pub least_queries: usize,
     pub blocks: usize,
-    /// How many there is room for, and as many counters.
+    /// How many partial results there is room for. There are as many counters.
     pub partial_results: usize,
     pub split_percent: usize,
+    /// The most splits in a piece that is less than a span.
+    pub piece_splits: usize,
 }
 
 impl Tiler {
-    /// A tile that would keep its block busy long after the others becomes a tile for each span,
-    /// or for every few splits if a span would too. The longest come first.
+    /// A tile that would keep its block busy long after the others is cut into pieces: whole spans if
+    /// those are short enough, and otherwise 2, 4, 8 or 16 splits. The longest tiles come first.
     pub fn cut(&self, step: &Step, tiles: &mut Vec<Tile>) {
         let longest = self.list_whole(step, self.most_queries, tiles);
+        // A power of two, so that no piece crosses the end of a span.
+        let piece =
+            1 << longest.min(self.piece_splits).clamp(PIECE_SPLITS, SPAN_SPLITS / 2).ilog2();
         // If there is not room for all, decode rows, which need the least, come first.
         tiles.sort_unstable_by_key(|tile| tile.queries);
         let (mut partials, mut counter) = (0, 0);
@@ -65,7 +70,7 @@ impl Tiler {
             let tile = Tile { partials, counter, ..tiles[index] };
             let (spans, splits) = (tile.work.div_ceil(SPAN_SPLITS), tile.work);
             let results = |parts| parts * self.kv_heads * tile.queries;
-            let ways = [(PIECE_SPLITS, spans + splits), (SPAN_SPLITS, spans)];
+            let ways = [(piece, spans + splits), (SPAN_SPLITS, spans)];
             let suits = |&(size, parts): &(usize, usize)| {
                 tile.work > longest.max(size) && partials + results(parts) <= self.partial_results
             };
@@ -131,6 +136,7 @@ mod tests {
             blocks: 264,
             partial_results,
             split_percent: 150,
+            piece_splits: 16,
         };
         let segment = |&(rows, position)| Segment { rows: 0..rows, position, pages: 0..0 };
         let mut tiles = Vec::new();
@@ -142,16 +148,25 @@ mod tests {
     /// How many are whole, spans and a few splits.
     fn kinds(segments: &[(usize, usize)], partial_results: usize) -> [usize; 3] {
         let tiles = tiles(segments, partial_results);
-        [0, SPAN_SPLITS, PIECE_SPLITS]
-            .map(|size| tiles.iter().filter(|tile| tile.piece_splits == size).count())
+        [0..1, SPAN_SPLITS..SPAN_SPLITS + 1, PIECE_SPLITS..SPAN_SPLITS]
+            .map(|sizes| tiles.iter().filter(|tile| sizes.contains(&tile.piece_splits)).count())
     }
 
     #[test]
     fn a_context_is_cut_no_finer_than_fills_the_gpu() {
         let kinds = |rows, position| kinds(&[(rows, position)], 300_000);
-        assert_eq!(kinds(1, 32_767), [0, 0, 256]);
+        assert_eq!(kinds(1, 32_767), [0, 0, 64]);
         assert_eq!(kinds(64, 32_000), [0, 4 * 16, 0]);
         assert_eq!(kinds(2048, 30_000), [112, 0, 0]);
+    }
+
+    #[test]
+    fn pieces_grow_with_the_work() {
+        for (requests, splits) in [(1, 2), (4, 4), (8, 8), (16, 16)] {
+            let tiles = tiles(&vec![(1, 3071); requests], 300_000);
+            assert!(tiles.iter().all(|tile| tile.piece_splits == splits), "{requests} requests");
+            assert_eq!(tiles.len(), requests * 48 / splits);
+        }
     }
 
     #[test]
@@ -165,8 +180,8 @@ mod tests {
     #[test]
     fn a_prompt_that_finds_no_room_does_not_keep_a_decode_row_whole() {
         let kinds = |room| kinds(&[(32, 8160), (1, 8191)], room);
-        assert_eq!(kinds(4000), [7, 0, 64]);
-        assert_eq!(kinds(10_000), [0, 7 * 4, 64]);
-        assert_eq!(kinds(300_000), [0, 0, 8 * 64]);
+        assert_eq!(kinds(4000), [7, 0, 8]);
+        assert_eq!(kinds(10_000), [0, 7 * 4, 8]);
+        assert_eq!(kinds(300_000), [0, 0, 8 * 8]);
     }
 }

@@ -15,6 +15,7 @@ use crate::matmul::weights::{Buffer, Matrix};
 const WORKSPACE_BYTES: usize = 32 << 20;
 
 pub struct Cublas {
+    gpu: Arc<Gpu>,
     handle: sys::cublasHandle_t,
     workspace: Memory,
 }
@@ -33,9 +34,10 @@ impl Cublas {
         // SAFETY: loading NVIDIA's library has no precondition.
         ensure!(unsafe { sys::is_culib_present() }, "cuBLAS is not on the library path");
         let (workspace, mut handle) = (Memory::new(gpu, WORKSPACE_BYTES)?, null_mut());
+        let _entered = gpu.enter()?;
         // SAFETY: the context is current, and it writes one handle, which `drop` releases.
         checked(unsafe { sys::cublasCreate_v2(&mut handle) })?;
-        let cublas = Self { handle, workspace };
+        let cublas = Self { gpu: gpu.clone(), handle, workspace };
         let workspace = pointer(cublas.workspace.address());
         // SAFETY: the workspace outlives the handle, and it keeps the stream alive.
         unsafe {
@@ -65,6 +67,7 @@ impl Cublas {
         } else {
             sys::cudaDataType::CUDA_R_16BF
         };
+        let _entered = self.gpu.enter()?;
         // SAFETY: the two scalars are on the host, and the caller vouches for the sizes.
         checked(unsafe {
             sys::cublasGemmEx(
@@ -94,6 +97,7 @@ impl Cublas {
 
 impl Drop for Cublas {
     fn drop(&mut self) {
+        let _entered = self.gpu.enter();
         // SAFETY: it is this value's own handle.
         unsafe { sys::cublasDestroy_v2(self.handle) };
     }

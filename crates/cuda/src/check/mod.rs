@@ -1,5 +1,6 @@
 //! Checks and benchmarks that run on the GPU itself.
 
+mod crowd;
 pub mod cublas;
 pub mod profile;
 pub mod self_check;

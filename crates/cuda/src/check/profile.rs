@@ -11,12 +11,15 @@ use wingbeat_device::{
 use wingbeat_model::{Dtype, Linear, Model};
 
 use super::cublas::Cublas;
+use crate::attention::tiles::PAGE_TOKENS;
 use crate::driver::{Event, Gpu, Memory};
 use crate::matmul::packing::Packing;
 use crate::matmul::weights::{Buffer, Matrix};
 use crate::matmul::{Source, Target, multiply, packing};
 use crate::placement::budget::Formats;
+use crate::placement::pipeline::Pipeline;
 use crate::placement::selection;
+use crate::step::exchange::PREFILL_SIGHTINGS;
 use crate::step::queue::Queue;
 use crate::step::tuning::Tuning;
 
@@ -50,13 +53,8 @@ impl Profiler {
         format!("{} (sm_{}, {} multiprocessors)", gpu.name, gpu.architecture, gpu.multiprocessors)
     }
 
-    pub fn runner(
-        &self,
-        tuning: Tuning,
-        model: &Model,
-        settings: &DeviceSettings,
-    ) -> Result<Box<dyn Runner>> {
-        crate::open_with(std::slice::from_ref(&self.gpu), tuning, model, settings)
+    pub fn runner(&self, model: &Model, settings: &DeviceSettings) -> Result<Pipeline> {
+        crate::open_with(std::slice::from_ref(&self.gpu), self.tuning, model, settings)
     }
 
     /// This GPU alone, as two stages, and with the machine's others if there are any.
@@ -71,7 +69,7 @@ impl Profiler {
         tuning: Tuning,
         model: &Model,
         settings: &DeviceSettings,
-    ) -> Result<Box<dyn Runner>> {
+    ) -> Result<Pipeline> {
         crate::open_with(&selection::open(gpus)?, tuning, model, settings)
     }
 
@@ -163,31 +161,34 @@ impl Profiler {
         Ok(times[times.len() / 2])
     }
 
-    /// The mean time of a step, by the host's clock, with each launched before the last is read.
-    pub fn step_seconds(&self, runner: &mut dyn Runner, work: Work) -> Result<f64> {
+    /// Computes real keys and values into all the pages that these steps will read. Which tokens they
+    /// are of makes no difference to the time, so that is needed only once for a runner.
+    pub fn fill_cache(runner: &mut dyn Runner, works: &[Work]) -> Result<()> {
         let capacity = runner.capacity();
-        let pages = (work.context + work.rows).div_ceil(capacity.page_tokens);
-        ensure!(work.sequences * pages <= capacity.pages, "the KV cache is too small");
-        let step = |sequences: std::ops::Range<usize>, position, rows| {
-            let page_table = (0..(work.sequences * pages) as u32).collect();
-            let mut step = Step { page_table, ..Step::default() };
-            for sequence in sequences {
-                let (first, pages) = (step.rows(), sequence * pages..(sequence + 1) * pages);
-                step.tokens.extend((first..first + rows).map(|row| Token::Known(row as u32 % 199)));
-                step.segments.push(Segment { rows: first..first + rows, position, pages });
-                step.samples.push(Sample::plain(first + rows - 1, Pick::Best, None));
-            }
-            step
-        };
-        let mut outcome = Outcome::default();
-        let mut repeat = |step: &Step, times: usize| {
-            // A decode step waits for the picks of the one before.
-            let mut later = step.clone();
-            if step.rows() == step.samples.len() {
-                later.tokens = (0..step.rows() as u32).map(Token::Sampled).collect();
-            }
+        let pages = works.iter().map(|work| work.sequences * work.pages()).max().unwrap_or(0);
+        ensure!(pages <= capacity.pages, "the KV cache is too small");
+        let prompt = Work { sequences: 1, rows: capacity.max_rows, context: 0 };
+        ensure!(prompt.rows.is_multiple_of(PAGE_TOKENS), "a step does not fill whole pages");
+        for first in (0..pages).step_by(prompt.pages()) {
+            let rows = prompt.rows.min((pages - first) * PAGE_TOKENS);
+            runner.launch(&Work { rows, ..prompt }.step(first))?;
+            runner.collect(&mut Outcome::default())?;
+        }
+        Ok(())
+    }
+
+    /// The mean time of a step, by the host's clock, with each launched before the last is read. The
+    /// cache must have been [filled](Self::fill_cache).
+    pub fn step_seconds(&self, runner: &mut dyn Runner, work: Work) -> Result<f64> {
+        let (first, mut outcome) = (work.step(0), Outcome::default());
+        // A decode step takes its tokens from the step before.
+        let mut later = first.clone();
+        if work.rows == 1 {
+            later.tokens = (0..work.sequences as u32).map(Token::Sampled).collect();
+        }
+        let mut repeat = |times: usize| {
             let started = Instant::now();
-            runner.launch(step)?;
+            runner.launch(&first)?;
             for _ in 1..times {
                 runner.launch(&later)?;
                 runner.collect(&mut outcome)?;
@@ -196,11 +197,33 @@ impl Profiler {
             ensure!(outcome.picks.iter().all(|pick| pick.token.is_some()), "a logit is not finite");
             Ok(started.elapsed().as_secs_f64() / times as f64)
         };
-        for sequence in (0..work.sequences).filter(|_| work.context > 0) {
-            repeat(&step(sequence..sequence + 1, 0, work.context), 1)?;
+        if self.rehearsal {
+            return repeat(2);
         }
-        let step = step(0..work.sequences, work.context, work.rows);
-        let rough = repeat(&step, if self.rehearsal { 1 } else { 3 })?;
-        repeat(&step, if self.rehearsal { 2 } else { ((0.1 / rough) as usize).max(3) })
+        // The warm-up is long enough for a small step's graph to be captured.
+        let is_small = first.rows() <= Tuning::USUAL.graph_rows;
+        let rough = repeat(if is_small { PREFILL_SIGHTINGS + 1 } else { 2 })?;
+        repeat(((0.1 / rough) as usize).max(3))
+    }
+}
+
+impl Work {
+    /// Of one sequence.
+    fn pages(self) -> usize {
+        (self.context + self.rows).div_ceil(PAGE_TOKENS)
+    }
+
+    fn step(self, first_page: usize) -> Step {
+        let pages = (first_page..).take(self.sequences * self.pages());
+        let mut step =
+            Step { page_table: pages.map(|page| page as u32).collect(), ..Step::default() };
+        for sequence in 0..self.sequences {
+            let rows = step.rows()..step.rows() + self.rows;
+            let pages = sequence * self.pages()..(sequence + 1) * self.pages();
+            step.tokens.extend(rows.clone().map(|row| Token::Known(row as u32 % 199)));
+            step.samples.push(Sample::plain(rows.end - 1, Pick::Best, None));
+            step.segments.push(Segment { rows, position: self.context, pages });
+        }
+        step
     }
 }

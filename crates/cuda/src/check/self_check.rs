@@ -26,7 +26,7 @@ const STEPS: [usize; 7] = [80, 40, 12, 1, 1, 1, 1];
 const FIRST_SCORED: usize = STEPS[0] + STEPS[1];
 /// Enough for a sample to take several blocks.
 const VOCAB_SIZE: usize = 4099;
-const PATIENCE: Duration = Duration::from_secs(20);
+const TIMEOUT: Duration = Duration::from_secs(20);
 
 /// Returns whether the check could capture CUDA graphs. A server runs without them while it cannot.
 pub fn run(gpus: &[Properties], formats: Formats, wanted: Tuning, like: &Model) -> Result<bool> {
@@ -95,7 +95,7 @@ impl<'a> Trial<'a> {
     fn run(&self, tuning: Tuning, number: usize) -> Result<Run> {
         let open = |properties: &Properties| {
             let mut gpu = Gpu::open(properties.clone())?;
-            gpu.patience = PATIENCE;
+            gpu.timeout = TIMEOUT;
             Ok(Arc::new(gpu))
         };
         let gpus = self.gpus.iter().map(open).collect::<Result<Vec<_>>>()?;

@@ -7,6 +7,7 @@ use std::time::Duration;
 use wingbeat_device::Draw;
 
 use super::*;
+use crate::step::exchange::MOST_GRAPHS;
 
 /// By kernel, or `host` for the driver's calls, and then by what is counted.
 #[derive(Debug, serde::Deserialize)]
@@ -41,7 +42,7 @@ unsafe fn hook<F: Copy>(name: &str) -> F {
     *unsafe { cudarc::driver::sys::culib().get(name.as_bytes()) }.expect("the driver is emulated")
 }
 
-/// Counts a step with so many rows and one sample.
+/// Counts a step with this many rows and one sample.
 fn count_prompt(runner: &mut dyn Runner, rows: usize) -> Counts {
     let mut step = lone_step(runner.capacity(), 0, vec![Token::Known(2); rows]);
     step.samples.push(Sample::plain(0, Pick::Best, None));
@@ -59,19 +60,21 @@ pub fn faulty_gpu(index: usize, launches: c_long, hang: bool) -> Arc<Gpu> {
     let plant = unsafe { hook::<extern "C" fn(c_long, bool)>("emulator_plant_fault") };
     plant(launches, hang);
     let mut gpu = Gpu::open(usable(index).unwrap()).unwrap();
-    gpu.patience = Duration::from_millis(50);
+    gpu.timeout = Duration::from_millis(50);
     Arc::new(gpu)
 }
 
 fn faulty_runner(launches: c_long, hang: bool) -> Box<dyn Runner> {
     let model = synthetic::model(Style::Llama, Shape::TINY, 1);
-    open_with(
-        &[faulty_gpu(0, launches, hang)],
-        Tuning::USUAL,
-        &model,
-        &settings(Dtype::Bf16, None, 8),
+    Box::new(
+        open_with(
+            &[faulty_gpu(0, launches, hang)],
+            Tuning::USUAL,
+            &model,
+            &settings(Dtype::Bf16, None, 8),
+        )
+        .unwrap(),
     )
-    .unwrap()
 }
 
 /// Whole tiles, as real models have.
@@ -170,8 +173,7 @@ fn a_draw_is_shared_among_blocks_and_gives_the_same_bits() {
     let model = synthetic::model(Style::Llama, shape, 1);
     let [(one, alone), (many, shared)] = [0, 1 << 20].map(|sample_blocks| {
         let tuning = Tuning { sample_blocks, ..Tuning::USUAL };
-        let mut runner =
-            open_with(&[gpu()], tuning, &model, &settings(Dtype::F16, None, 6)).unwrap();
+        let mut runner = open_tuned(tuning, &model, &settings(Dtype::F16, None, 6)).unwrap();
         let mut step = lone_step(runner.capacity(), 0, vec![Token::Known(2); 6]);
         for (row, (top_k, top_p)) in
             [(0, 0.95), (40, 0.9), (0, 1.0)].repeat(2).into_iter().enumerate()
@@ -200,7 +202,7 @@ fn the_hot_kernels_have_no_bank_conflicts_and_read_whole_sectors() {
         for (tuning, rows) in forced(1 << 20).into_iter().chain([forced(0)[3]]) {
             let rows = rows.min(66);
             let settings = settings(Dtype::Bf16, quantization, rows);
-            let mut runner = open_with(&[gpu()], tuning, &model, &settings).unwrap();
+            let mut runner = open_tuned(tuning, &model, &settings).unwrap();
             let mut counts = count_prompt(runner.as_mut(), rows);
             counts.0.retain(|name, _| name.starts_with("attention") || matmul_of(name).is_some());
             assert!(counts.sum("", "shared_passes") > 0);
@@ -260,4 +262,68 @@ fn closing_a_model_frees_all_that_it_took() {
     });
     assert!(counts.sum("host", "allocations") > 20);
     assert_eq!(counts.sum("host", "allocations"), counts.sum("host", "frees"));
+}
+
+#[test]
+#[ignore = "needs the emulated GPU"]
+fn another_backends_capture_fails_nothing_and_the_thread_is_left_as_it_was() {
+    // SAFETY: `tests/emulator/driver.cpp` defines it so.
+    let is_untouched = unsafe { hook::<extern "C" fn() -> bool>("emulator_thread_is_untouched") };
+    plant_flaw(c"foreign-capture");
+    let model = synthetic::model(Style::Llama, Shape::TINY, 1);
+    let counts = Counts::of(|| {
+        let gpus = Gpus::of(&[0, 1]).unwrap();
+        let mut runner = open(gpus, &model, &settings(Dtype::F16, None, 8)).unwrap();
+        assert!(is_untouched());
+        let step = decoding(runner.as_ref(), 0);
+        (0..3).for_each(|_| drop(run(runner.as_mut(), &step).unwrap()));
+    });
+    assert!(is_untouched() && counts.sum("host", "graph_launches") > 0);
+    assert!(counts.sum("host", "frees") > 20);
+}
+
+#[test]
+#[ignore = "needs the emulated GPU"]
+fn a_step_destroys_at_most_one_graph_and_keeps_those_in_use() {
+    let gpu = gpu();
+    let queue = Queue::new(&gpu, Dtype::F16, Tuning { graph_rows: 999, ..Tuning::USUAL }).unwrap();
+    let mut exchange = Exchange::new(&gpu, 1).unwrap();
+    // Returns whether the step was replayed, and how many graphs it destroyed.
+    let mut step = |rows: usize, words: usize| {
+        let samples = vec![Sample::plain(0, Pick::Best, None); rows];
+        let step = Step { tokens: vec![Token::Known(0); rows], samples, ..Step::default() };
+        let (mut buffer, mut replayed) = (StepBuffer::default(), false);
+        buffer.words = vec![0; words];
+        let counts = Counts::of(|| {
+            exchange.upload(&buffer).unwrap();
+            replayed = exchange.graph(&step).is_some();
+            // SAFETY: the queue has no launches.
+            (!replayed).then(|| unsafe { exchange.start(&step, &queue) }.unwrap());
+        });
+        (replayed, counts.sum("host", "destroyed_graphs"))
+    };
+    for rows in 1..MOST_GRAPHS + 10 {
+        let steps = [(); 3].map(|()| step(rows, 1));
+        assert_eq!(steps, [(false, 0), (false, usize::from(rows > MOST_GRAPHS)), (true, 0)]);
+        assert_eq!(step(1, 1), (true, 0));
+    }
+    // A larger step buffer outdates every graph.
+    assert_eq!([step(1, 9999), step(1, 1)], [(false, 1), (true, 0)]);
+}
+
+#[test]
+#[ignore = "needs the emulated GPU"]
+fn a_decode_step_prefetches_each_next_matrix_and_launches_no_idle_warps() {
+    let model = synthetic::model(Style::Llama, ROUND, 1);
+    // With K unsplit, these matrices fill the GPU only in blocks of four warps.
+    let usual = Tuning { whole_tiles: 0, split_warps: 0, ..Tuning::USUAL };
+    let [with, without] =
+        [usual, Tuning { prefetch_mib: 0, leave_room: 0, ..usual }].map(|tuning| {
+            let mut runner = open_tuned(tuning, &model, &settings(Dtype::F16, None, 1)).unwrap();
+            count_prompt(runner.as_mut(), 1)
+        });
+    let first_matrix = 2 * model.layers[0].linears()[0].parameters();
+    let prefetched = with.sum("", "prefetched_bytes") - without.sum("", "prefetched_bytes");
+    assert_eq!(prefetched, with.sum("", "weight_bytes") - first_matrix);
+    assert!(with.sum("stream", "warps") < without.sum("stream", "warps"), "{with:?}");
 }

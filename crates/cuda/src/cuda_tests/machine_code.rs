@@ -30,8 +30,8 @@ fn dump(dtype: Dtype, flags: &[&str]) -> Vec<(usize, String, String)> {
     kernels
 }
 
-/// The opcodes of the shortest loop that has at least so many of each of these.
-fn hot_loop<'a>(code: &'a str, least: &[(&str, usize)]) -> Option<Vec<&'a str>> {
+/// The opcodes of each loop that has at least this many of each of these, shortest first.
+fn hot_loops<'a>(code: &'a str, least: &[(&str, usize)]) -> Vec<Vec<&'a str>> {
     let hexadecimal = |text: &str| usize::from_str_radix(text, 16).ok();
     let (mut opcodes, mut loops) = (Vec::new(), Vec::new());
     for (address, instruction) in code.lines().filter_map(|line| line.split_once("*/")) {
@@ -48,7 +48,9 @@ fn hot_loop<'a>(code: &'a str, least: &[(&str, usize)]) -> Option<Vec<&'a str>> 
     }
     let bodies = loops.into_iter().map(|range| &opcodes[range]);
     let hot = bodies.filter(|body| least.iter().all(|&(opcode, n)| count(body, opcode) >= n));
-    hot.min_by_key(|body| body.len()).map(<[_]>::to_vec)
+    let mut hot = Vec::from_iter(hot.map(<[_]>::to_vec));
+    hot.sort_by_key(Vec::len);
+    hot
 }
 
 fn count(opcodes: &[&str], prefix: &str) -> usize {
@@ -65,6 +67,10 @@ fn no_kernel_spills() {
         for (architecture, name, usage) in kernels {
             let clean = usage.contains(" STACK:0 ") && usage.contains(" LOCAL:0 ");
             assert!(clean, "{name} on sm_{architecture}: {usage}");
+            // The chooser counts on this to leave room for the next kernel.
+            let registers = usage.split("REG:").nth(1).and_then(|rest| rest.split(' ').next());
+            let is_limited = architecture > 75 && matmul_of(&name).is_some_and(Tiling::streams);
+            assert!(!is_limited || registers.unwrap().parse::<usize>().unwrap() <= 64, "{name}");
         }
     }
 }
@@ -93,7 +99,7 @@ fn the_hot_loops_have_wide_loads_and_tensor_cores() {
             // With 16 or 32 queries to a warp, one pass weighs 64 keys and reads their values once.
             for &queries in if architecture == 75 { &[16][..] } else { &[16, 32] } {
                 let least = [(copy, 1), ("MUFU.EX2", queries * 64 / 32), (mma, each * queries * 6)];
-                let body = hot_loop(&code, &least).expect(&place);
+                let body = hot_loops(&code, &least).into_iter().next().expect(&place);
                 assert_eq!(count(&body, mma), each * queries * 6, "{place}");
                 assert_eq!(count(&body, "LDSM.16.MT88.4"), 64 * 128 / 256, "{place}");
                 assert!(count(&body, "LDSM.16.M88.4") > 0, "{place}");
@@ -111,7 +117,11 @@ fn the_hot_loops_have_wide_loads_and_tensor_cores() {
             Tiling::Large => (64, 1),
             Tiling::Unsplit => (128, 1),
         };
-        let body = hot_loop(&code, &[(copy, 1), (mma, each * mmas)]).expect(&place);
+        let loops = hot_loops(&code, &[(copy, 1), (mma, each * mmas)]);
+        if architecture > 75 {
+            check_specialised_loops(&name, &loops, &place);
+        }
+        let body = loops.into_iter().next().expect(&place);
         assert_eq!(count(&body, "BAR"), barriers, "{place}");
         // Only the two halves of a streamed step's inputs go through L1.
         check_copies(&body, if tiling.streams() && architecture > 75 { 2 } else { 0 }, &place);
@@ -125,6 +135,19 @@ fn the_hot_loops_have_wide_loads_and_tensor_cores() {
         checked,
         architectures(Dtype::F16).iter().map(|&each| hot_kernels(each)).sum::<usize>()
     );
+}
+
+/// Quantised decoding is bound by the instructions that one record takes.
+fn check_specialised_loops(kernel: &str, loops: &[Vec<&str>], place: &str) {
+    let limits: &[usize] = match kernel {
+        // Two loops are for 4 bits, and three for 5 and 6.
+        "stream_planes_bf16" => &[150, 150, 200, 200, 200],
+        "stream_bytes_bf16" => &[200, 220],
+        _ => &[],
+    };
+    let lengths = Vec::from_iter(loops.iter().map(Vec::len));
+    let within = lengths.iter().zip(limits).filter(|(length, limit)| length <= limit);
+    assert_eq!(within.count(), limits.len(), "{place} has loops of {lengths:?} instructions");
 }
 
 /// Every asynchronous copy moves 16 bytes, and all but `cached` of them bypass L1.

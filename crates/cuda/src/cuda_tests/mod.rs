@@ -34,6 +34,10 @@ fn gpu() -> Arc<Gpu> {
     Arc::new(Gpu::open(usable(0).unwrap()).unwrap())
 }
 
+fn open_tuned(tuning: Tuning, model: &Model, settings: &DeviceSettings) -> Result<Box<dyn Runner>> {
+    Ok(Box::new(open_with(&[gpu()], tuning, model, settings)?))
+}
+
 /// Turing takes f16 for bf16.
 fn settings(dtype: Dtype, quantization: Option<Quantization>, max_rows: usize) -> DeviceSettings {
     let dtype = if dtype == Dtype::Bf16 && lacks_bf16(FIRST) { Dtype::F16 } else { dtype };
@@ -62,7 +66,7 @@ fn forced(split_warps: usize) -> [(Tuning, usize); 6] {
     const NEVER: usize = 1 << 20;
     let usual = Tuning { split_warps, shared_runs: 0, ..Tuning::USUAL };
     let small = Tuning { small_tiles: 0, large_tiles: NEVER, ..usual };
-    let whole = Tuning { whole_tiles: 0, deep_rings: 1, ..usual };
+    let whole = Tuning { whole_tiles: 0, deep_rings: 1, leave_room: 0, ..usual };
     let narrow = Tuning { whole_tiles: NEVER, deep_rings: 99, shared_runs: 2, ..usual };
     [
         (Tuning { fused_norm_rows: 8, attention_split: 0, ..whole }, 7),
@@ -96,7 +100,7 @@ fn the_kernels_all_give_the_same_bits() {
         let model = synthetic::model(style, shape, 1);
         let tokens = scoring::random_tokens(&model, 142, 2);
         let scores = forced(split_warps).map(|(tuning, rows)| {
-            let runner = open_with(&[gpu()], tuning, &model, &settings(dtype, quantization, rows));
+            let runner = open_tuned(tuning, &model, &settings(dtype, quantization, rows));
             scoring::score_alone(runner.unwrap().as_mut(), &tokens).unwrap()
         });
         for (other, way) in scores.iter().zip(forced(split_warps)) {
@@ -110,8 +114,8 @@ fn the_kernels_all_give_the_same_bits() {
 #[ignore = "needs CUDA"]
 fn the_kernels_fold_long_contexts_alike_however_they_are_cut() {
     const SPAN: usize = attention::tiles::SPAN_SPLITS * attention::tiles::SPLIT_TOKENS;
-    // Whole, in spans and in splits, on the emulated GPU and on a large one.
-    let percents = [1 << 20, 150, 5000, 0];
+    // Whole, in spans and in pieces of 2, 4, 8 and 16 splits, on the emulated GPU and on a large one.
+    let percents = [1 << 20, 150, 5000, 0, 20, 40, 80];
     // With 24 heads, the rows' queries make a large tile.
     let cases = [(4, 16, None), (4, 136, Some(SPAN + 70)), (4, 16, Some(100)), (24, 16, None)];
     for (heads, head_size, window) in cases {
@@ -144,7 +148,7 @@ fn the_kernels_fold_long_contexts_alike_however_they_are_cut() {
         };
         let mut runners = percents.map(|attention_split| {
             let tuning = Tuning { attention_split, ..Tuning::USUAL };
-            open_with(&[gpu()], tuning, &model, &settings(Dtype::F16, None, tokens.len())).unwrap()
+            open_tuned(tuning, &model, &settings(Dtype::F16, None, tokens.len())).unwrap()
         });
         let expected = scores(reference::open(&model, runners[0].capacity()).unwrap().as_mut());
         let got = runners.each_mut().map(|runner| scores(runner.as_mut()));
@@ -213,7 +217,7 @@ fn the_kernels_fail_only_the_rows_that_an_f16_overflow_reaches() {
     for (head_size, part) in [(16, "key"), (16, "value"), (20, "key"), (20, "value"), (16, "MLP")] {
         let mut runner =
             open(FIRST, &overflowing(1, head_size, part), &settings(Dtype::F16, None, 8)).unwrap();
-        // Two sequences with a page each, and so many tokens at a time.
+        // Two sequences with a page each, and this many tokens at a time.
         let mut picks = |tokens: [u32; 3], at_once: usize| {
             let mut picks = [Vec::new(), Vec::new()];
             for position in (0..3).step_by(at_once) {
@@ -250,7 +254,7 @@ fn the_kernels_fail_only_the_rows_that_an_f16_overflow_reaches() {
 fn the_kernels_sample_by_the_rule_in_many_blocks() {
     let (tuning, settings) =
         (Tuning { sample_blocks: 1 << 20, ..Tuning::USUAL }, settings(Dtype::F16, None, 140));
-    conformance::picks::sampling(&|model| open_with(&[gpu()], tuning, model, &settings)).unwrap();
+    conformance::picks::sampling(&|model| open_tuned(tuning, model, &settings)).unwrap();
 }
 
 #[test]

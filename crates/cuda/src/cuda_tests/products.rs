@@ -6,8 +6,10 @@ use half::{bf16, f16};
 
 use super::*;
 use crate::driver::Pinned;
-use crate::matmul::choice::Load;
+use crate::matmul::choice::Batch;
 use crate::matmul::packing::Packing;
+use crate::matmul::record::Record;
+use crate::step::arguments::Specialisation;
 
 const OUTPUTS: usize = 16;
 const ROWS: usize = 8;
@@ -176,7 +178,7 @@ fn the_kernels_give_a_product_the_same_bits_in_every_layout() {
             let packing = Packing::new(&linear, Dtype::F16);
             let format = packing.dimensions().format;
             let product = Product::new(&gpu, packing, &values(rows * inputs));
-            let chooser = queue.chooser(&product.matrix, Load::dense(1, rows, false));
+            let chooser = queue.chooser(&product.matrix, Batch::dense(1, rows, false));
             let mut first = None;
             for layout in chooser.layouts().collect::<Vec<_>>() {
                 let sums = product.sums(&mut queue, |queue, source, target| {
@@ -219,4 +221,44 @@ fn the_kernels_unpack_every_coding_to_the_weights_that_it_stands_for() {
             }
         }
     }
+}
+
+#[test]
+#[ignore = "needs CUDA"]
+fn the_kernels_give_the_same_bits_in_each_specialised_loop_as_in_the_generic_one() {
+    let (gpu, mut random, inputs) = (gpu(), fastrand::Rng::with_seed(4), 1240);
+    let rows = Vec::from_iter((0..3 * inputs).map(|_| random.f32() - 0.5));
+    // What `--quantize` makes of a model must be specialised, as must some formats of files.
+    let model = synthetic::model(Style::Llama, Shape::QWEN_CODER_SMALL, 1);
+    let mut codings = HashSet::new();
+    for quantization in [Quantization::Int8, Quantization::Int4] {
+        let quantised = quantize::apply(&model, &settings(Dtype::F16, Some(quantization), 1));
+        codings.extend(quantised.linears().iter().map(|linear| linear.coded().unwrap().coding));
+    }
+    let is_specialised =
+        |&coding: &Coding| Record(coding).specialisation() != Specialisation::Generic;
+    assert!(codings.iter().all(is_specialised), "{codings:?}");
+    codings.extend(synthetic::codings().into_iter().filter(is_specialised));
+
+    let mut seen = HashSet::new();
+    for dtype in [Dtype::F16, Dtype::Bf16].into_iter().filter(|&dtype| computes_in(FIRST, dtype)) {
+        let mut queue = Queue::new(&gpu, dtype, Tuning::USUAL).unwrap();
+        for &coding in &codings {
+            let linear =
+                Linear::plain(synthetic::coded_tensor(21, inputs, coding.into(), 1.0, 1), None);
+            let product = Product::new(&gpu, Packing::new(&linear, dtype), &rows);
+            // The rings have several depths, and each wraps around.
+            let sums = [(0, 1), (1, 1), (1, 5), (1, 99)].map(|(specialised_loops, deep_rings)| {
+                queue.tuning =
+                    Tuning { specialised_loops, deep_rings, split_warps: 0, ..Tuning::USUAL };
+                product.sums(&mut queue, |queue, source, target| {
+                    matmul::multiply(queue, source, &product.matrix, target);
+                    let Some(Call::Matmul(.., matmul)) = queue.last_call() else { panic!() };
+                    seen.insert(matmul.specialisation);
+                })
+            });
+            assert!(sums.iter().all(|other| *other == sums[0]), "{coding:?} in {dtype:?}");
+        }
+    }
+    assert_eq!(seen.len(), 8, "{seen:?}");
 }

@@ -37,7 +37,8 @@ macro_rules! functions {
 
 functions! {
     cuCtxEnablePeerAccess(CUcontext, c_uint);
-    cuCtxSetCurrent(CUcontext);
+    cuCtxPopCurrent_v2(*mut CUcontext);
+    cuCtxPushCurrent_v2(CUcontext);
     cuDeviceCanAccessPeer(*mut c_int, CUdevice, CUdevice);
     cuDeviceGet(*mut CUdevice, c_int);
     cuDeviceGetAttribute(*mut c_int, CUdevice_attribute, CUdevice);
@@ -72,6 +73,7 @@ functions! {
     cuMemcpyPeerAsync(CUdeviceptr, CUcontext, CUdeviceptr, CUcontext, usize, CUstream);
     cuMemsetD8Async(CUdeviceptr, u8, usize, CUstream);
     cuModuleGetFunction(*mut CUfunction, CUmodule, *const c_char);
+    cuModuleLoad(*mut CUmodule, *const c_char);
     cuModuleLoadData(*mut CUmodule, *const c_void);
     cuModuleUnload(CUmodule);
     cuStreamBeginCapture_v2(CUstream, CUstreamCaptureMode);
@@ -80,6 +82,7 @@ functions! {
     cuStreamEndCapture(CUstream, *mut CUgraph);
     cuStreamQuery(CUstream);
     cuStreamWaitEvent(CUstream, CUevent, c_uint);
+    cuThreadExchangeStreamCaptureMode(*mut CUstreamCaptureMode);
 }
 
 /// How many GPUs there are. A machine with no driver has none.
@@ -101,7 +104,7 @@ pub fn count() -> Result<usize> {
     Ok(count as usize)
 }
 
-/// Whoever holds one of the driver's objects has been through [`count`].
+/// Panics unless [`count`] has found a driver, which it has if any of the driver's objects exists.
 pub fn library() -> &'static Library {
     let found = LIBRARY.get().and_then(|found| found.as_ref().ok()?.as_ref());
     found.expect("a GPU has been counted")

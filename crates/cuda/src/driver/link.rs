@@ -25,13 +25,13 @@ pub struct Link {
     sender: Arc<Gpu>,
     receiver: Arc<Gpu>,
     bytes: usize,
-    /// Two take turns, so that the sender can be a step ahead. The event follows the sender's copies.
+    /// Two slots alternate, so that the sender can be a step ahead. The event marks the end of its copies.
     slots: Vec<(Staging, Event)>,
     turn: usize,
 }
 
 impl Link {
-    /// For up to so many `bytes` at a time. They go through the host unless a peer copy is both
+    /// For up to this many `bytes` at a time. They go through the host unless a peer copy is both
     /// wanted and possible.
     pub fn new(sender: &Arc<Gpu>, receiver: &Arc<Gpu>, bytes: usize, peer: bool) -> Result<Self> {
         let peer = peer && opens_access(sender, receiver)? && opens_access(receiver, sender)?;
@@ -59,7 +59,7 @@ impl Link {
     pub unsafe fn send(&mut self, spans: &[Span]) -> Result<()> {
         let (Gpu { context, stream, .. }, peer) = (&*self.sender, self.receiver.context);
         let (staging, sent) = &self.slots[self.turn];
-        self.sender.enter()?;
+        let _entered = self.sender.enter()?;
         for (offset, Span { address, bytes }) in self.laid_out(spans) {
             // SAFETY: the caller vouches for the source, the slot has room, and nothing reads it.
             unsafe {
@@ -85,7 +85,7 @@ impl Link {
     /// The spans must lie in the receiver's [`Memory`].
     pub unsafe fn receive(&mut self, spans: &[Span]) -> Result<()> {
         let ((staging, sent), stream) = (&self.slots[self.turn], self.receiver.stream);
-        self.receiver.enter()?;
+        let _entered = self.receiver.enter()?;
         // SAFETY: both handles are alive, and the event may be of another context.
         unsafe { call!(cuStreamWaitEvent(stream, sent.event, 0))? };
         for (offset, Span { address, bytes }) in self.laid_out(spans) {
@@ -132,11 +132,11 @@ fn opens_access(gpu: &Gpu, peer: &Gpu) -> Result<bool> {
     if device == other {
         return Ok(true);
     }
-    gpu.enter()?;
+    let _entered = gpu.enter()?;
     let mut possible = 0;
     // SAFETY: it writes one integer.
     unsafe { call!(cuDeviceCanAccessPeer(&mut possible, device, other))? };
-    // Triton may have enabled it already, and a GPU can have only so many peers.
+    // Triton may have enabled it already, and a GPU can have only a limited number of peers.
     let enabled = [CUresult::CUDA_SUCCESS, CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED];
     // SAFETY: the peer's context is alive, and the flags must be 0.
     let enable = || unsafe { (library().cuCtxEnablePeerAccess)(peer.context, 0) };

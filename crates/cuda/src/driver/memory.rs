@@ -8,7 +8,7 @@ use cudarc::driver::sys;
 
 use super::{Address, Event, Gpu, checked, library};
 
-/// On the GPU.
+/// An allocation on the GPU.
 pub struct Memory {
     gpu: Arc<Gpu>,
     address: Address,
@@ -18,10 +18,9 @@ pub struct Memory {
 impl Memory {
     /// Its contents are undefined.
     pub fn new(gpu: &Arc<Gpu>, bytes: usize) -> Result<Self> {
-        gpu.enter()?;
         let mut address = 0;
         // SAFETY: it writes one address, which `drop` frees.
-        unsafe { call!(cuMemAlloc_v2(&mut address, bytes.max(1))) }.with_context(|| {
+        unsafe { call!(gpu => cuMemAlloc_v2(&mut address, bytes.max(1))) }.with_context(|| {
             format!("cannot take {} MiB of GPU memory", bytes.div_ceil(1 << 20))
         })?;
         Ok(Self { gpu: gpu.clone(), address, bytes })
@@ -30,7 +29,7 @@ impl Memory {
     pub fn zeroed(gpu: &Arc<Gpu>, bytes: usize) -> Result<Self> {
         let memory = Self::new(gpu, bytes)?;
         // SAFETY: the range is the allocation.
-        unsafe { call!(cuMemsetD8Async(memory.address, 0, bytes, gpu.stream))? };
+        unsafe { call!(gpu => cuMemsetD8Async(memory.address, 0, bytes, gpu.stream))? };
         Ok(memory)
     }
 
@@ -46,10 +45,9 @@ impl Memory {
 
     pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
         assert!(offset + bytes.len() <= self.bytes);
-        self.gpu.enter()?;
         let (to, from) = (self.address + offset as u64, bytes.as_ptr().cast());
         // SAFETY: both ranges are in bounds, and `bytes` is borrowed until the copy has finished.
-        unsafe { call!(cuMemcpyHtoDAsync_v2(to, from, bytes.len(), self.gpu.stream))? };
+        unsafe { call!(self.gpu => cuMemcpyHtoDAsync_v2(to, from, bytes.len(), self.gpu.stream))? };
         self.gpu.finish()
     }
 
@@ -58,7 +56,7 @@ impl Memory {
         assert!(from.bytes <= self.bytes && Arc::ptr_eq(&from.gpu, &self.gpu));
         // SAFETY: both ranges are in bounds, and neither is freed before the stream is idle.
         unsafe {
-            call!(cuMemcpyDtoDAsync_v2(self.address, from.address, from.bytes, self.gpu.stream))
+            call!(self.gpu => cuMemcpyDtoDAsync_v2(self.address, from.address, from.bytes, self.gpu.stream))
         }
     }
 }
@@ -74,7 +72,7 @@ impl Drop for Memory {
 pub struct Pinned {
     pub(super) start: *mut u32,
     capacity: usize,
-    /// Follows the last copy.
+    /// Recorded after the last copy.
     copied: Event,
 }
 
@@ -87,8 +85,8 @@ impl Pinned {
         // Every GPU may copy a portable allocation.
         let flags = sys::CU_MEMHOSTALLOC_PORTABLE;
         // SAFETY: it writes one pointer, which `drop` frees.
-        unsafe { call!(cuMemHostAlloc(&mut start, 4 * capacity, flags))? };
-        // SAFETY: the allocation has so many words.
+        unsafe { call!(gpu => cuMemHostAlloc(&mut start, 4 * capacity, flags))? };
+        // SAFETY: the allocation has this many words.
         unsafe { start.cast::<u32>().write_bytes(0, capacity) };
         Ok(Self { start: start.cast(), capacity, copied })
     }
@@ -105,7 +103,9 @@ impl Pinned {
         assert!(size_of_val(words) <= to.bytes && Arc::ptr_eq(&to.gpu, &self.copied.gpu));
         let (from, stream) = (self.start.cast(), to.gpu.stream);
         // SAFETY: both ranges are in bounds, and the host's next access waits for `copied`.
-        unsafe { call!(cuMemcpyHtoDAsync_v2(to.address, from, size_of_val(words), stream))? };
+        unsafe {
+            call!(to.gpu => cuMemcpyHtoDAsync_v2(to.address, from, size_of_val(words), stream))?
+        };
         self.copied.record()
     }
 
@@ -115,7 +115,9 @@ impl Pinned {
         if words > 0 {
             let (to, stream) = (self.start.cast(), from.gpu.stream);
             // SAFETY: both ranges are in bounds, and the host's next access waits for `copied`.
-            unsafe { call!(cuMemcpyDtoHAsync_v2(to, from.address, 4 * words, stream))? };
+            unsafe {
+                call!(from.gpu => cuMemcpyDtoHAsync_v2(to, from.address, 4 * words, stream))?
+            };
         }
         self.copied.record()
     }

@@ -18,7 +18,7 @@ const SHARED_UNIT_BYTES: usize = 256;
 #[derive(Clone, Debug)]
 pub struct Properties {
     pub(super) device: sys::CUdevice,
-    /// As `--device` counts.
+    /// The N of `--device cuda:N`.
     pub index: usize,
     pub name: String,
     /// 90 for sm_90.
@@ -83,13 +83,18 @@ impl Properties {
         self.architecture < 80
     }
 
-    /// The most shared memory that each of so many blocks on a multiprocessor may have.
+    /// From Hopper on, a kernel can start before the previous one has ended.
+    pub fn overlaps_kernels(&self) -> bool {
+        self.architecture >= 90
+    }
+
+    /// The most shared memory that each of this many blocks on a multiprocessor may have.
     fn shared_bytes_each(&self, blocks: usize) -> usize {
         let reserved = if self.is_turing() { 0 } else { RESERVED_SHARED_BYTES };
         ((self.shared_bytes + reserved) / blocks).saturating_sub(reserved)
     }
 
-    /// Whether a multiprocessor has the shared memory for so many blocks at once.
+    /// Whether a multiprocessor has the shared memory for this many blocks at once.
     pub fn fits(&self, blocks: usize, shared_bytes: usize) -> bool {
         shared_bytes.next_multiple_of(SHARED_UNIT_BYTES) <= self.shared_bytes_each(blocks)
     }

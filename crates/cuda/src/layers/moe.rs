@@ -8,8 +8,8 @@ use wingbeat_model::{Model, Routing, Scoring};
 
 use crate::Cuda;
 use crate::driver::{Gpu, Memory};
-use crate::matmul::choice::Load;
-use crate::matmul::packing::TILE_OUTPUTS;
+use crate::matmul::choice::Batch;
+use crate::matmul::record::TILE_OUTPUTS;
 use crate::matmul::tiling::{Layout, STREAM_WARPS, Tiling};
 use crate::matmul::weights::{Buffer, Matrix, Vector};
 use crate::matmul::{Source, Target, describe};
@@ -105,14 +105,14 @@ impl MoE {
         let used = members.min(routing.experts);
         // Routing is uneven, so a group has room for twice the average.
         let usual_rows = rows.min(2 * members.div_ceil(used));
-        let load =
-            Load { most_rows: rows, may_share: false, ..Load::dense(used, usual_rows, false) };
+        let batch =
+            Batch { most_rows: rows, may_share: false, ..Batch::dense(used, usual_rows, false) };
         let layouts = |normed| {
-            let load = Load { normed, ..load };
-            let router = queue.chooser(experts.router, Load { blocks: 1, rows, ..load });
+            let batch = Batch { normed, ..batch };
+            let router = queue.chooser(experts.router, Batch { blocks: 1, rows, ..batch });
             [
                 router.choose_among(|tiling| tiling == Tiling::Stream),
-                queue.chooser(up, load).choose(),
+                queue.chooser(up, batch).choose(),
             ]
         };
         // The router and the experts read the same normed rows.
@@ -155,7 +155,7 @@ impl MoE {
             Matmul { fan_out: routing.chosen as i32, ..expand },
         );
 
-        let layout = queue.chooser(down, load).choose_among(|tiling| tiling.rows() == group_rows);
+        let layout = queue.chooser(down, batch).choose_among(|tiling| tiling.rows() == group_rows);
         let inner =
             Source { buffer: &self.inner, norm: None, rows: members, scratch: &self.padded_inner };
         let inner = inner.readable(queue, layout, 1, down);
@@ -182,6 +182,6 @@ fn push_grouped(
     matmul: Matmul,
 ) {
     let matmul = Matmul { groups: grouping.groups, members: grouping.members, ..matmul };
-    let call = Call::Matmul(layout.tiling, matrix.dimensions.format, matmul);
+    let call = Call::Matmul(layout, matrix.dimensions.format, matmul);
     queue.push([grouping.most_groups as usize, layout.across, 1], layout.shared_bytes, call);
 }

@@ -19,15 +19,15 @@ const MOST_SIZE: usize = 128;
 const THREADS: usize = 256;
 /// The size of `Staged` in `kernels/recur.cu`.
 const SHARED_BYTES: usize = 4 * 16 * (3 * MOST_SIZE + 2);
-/// With the heads, this many segments at a time fill a GPU.
+/// With a block for each head, this many sequences at a time fill a GPU.
 const MOST_SEGMENTS: usize = 64;
 
-/// The ring also holds the settled tokens that the convolution still sees.
+/// The tokens that a journal can hold. Its ring buffer also keeps the convolution's last inputs.
 pub fn journal(spec: &DeltaNetSpec) -> usize {
     RING - (spec.taps - 1)
 }
 
-/// Of one layer.
+/// The size of a state in one layer.
 pub fn state_bytes(spec: &DeltaNetSpec) -> usize {
     matrix_bytes(spec) + journal_bytes(spec)
 }

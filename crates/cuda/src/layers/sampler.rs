@@ -16,9 +16,9 @@ use crate::step::tuning::Tuning;
 const MOST_SLICES: usize = 16;
 /// Fewer tokens than this are not worth a block.
 const LEAST_SLICE_TOKENS: usize = 2048;
-/// At least `SampleMemory` of `kernels/sample.cuh`.
+/// At least the size of `SampleMemory` in `kernels/sample.cuh`.
 const SHARED_BYTES: usize = 20 << 10;
-/// `Findings` of the same.
+/// The size of `Findings` in the same file.
 const FINDINGS_BYTES: usize = 2688;
 /// `SHORTLIST` logits.
 const LIST_BYTES: usize = 4 * 4096;
@@ -34,7 +34,7 @@ pub struct Sampler {
 }
 
 impl Sampler {
-    /// For up to so many `samples` at once.
+    /// For up to this many `samples` at once.
     pub fn new(gpu: &Arc<Gpu>, tuning: Tuning, samples: usize, vocabulary: usize) -> Result<Self> {
         let most_blocks = tuning.sample_blocks * gpu.properties.multiprocessors / 100;
         let blocks = most_blocks.clamp(samples, samples * MOST_SLICES);

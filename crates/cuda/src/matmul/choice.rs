@@ -5,7 +5,8 @@
 
 use std::cmp::Reverse;
 
-use super::packing::{Dimensions, STEP_INPUTS, TILE_OUTPUTS, WeightFormat};
+use super::packing::{Dimensions, WeightFormat};
+use super::record::{STEP_INPUTS, TILE_OUTPUTS};
 use super::tiling::{Layout, SCRATCH_BYTES, STREAM_WARPS, Tiling};
 use crate::driver::Properties;
 use crate::step::tuning::Tuning;
@@ -15,26 +16,30 @@ const NORMED_ROW_PADDING: usize = 32;
 const STEP_BYTES: usize = 2 * STEP_INPUTS;
 /// A streaming block keeps at least this many of its warps busy.
 const LEAST_BUSY_WARPS: usize = 4;
+/// A multiprocessor has registers for 32 streaming warps. A launch that takes more than this many on
+/// each leaves too few for the next kernel to start early.
+const MOST_WARPS: usize = 20;
 
-/// The room for the sums of blocks that share runs: four large tiles for each multiprocessor.
+/// The room for split-K partial sums: four large tiles for each multiprocessor.
 pub fn run_sums_bytes(gpu: &Properties) -> usize {
     gpu.multiprocessors << 18
 }
 
-/// What is multiplied.
+/// The rows that a matrix is multiplied by.
 #[derive(Clone, Copy, Debug)]
-pub struct Load {
-    /// So many of the matrix's blocks have about `rows` rows each, and none more than `most_rows`.
+pub struct Batch {
+    /// This many of the matrix's blocks (experts or heads) get about `rows` rows each, and at most
+    /// `most_rows`.
     pub blocks: usize,
     pub rows: usize,
     pub most_rows: usize,
     /// Whether the input is f32 and has a norm.
     pub normed: bool,
-    /// Blocks share runs only if the host knows how many groups of rows there are.
+    /// K can be split among thread blocks only if the host knows how many groups of rows there are.
     pub may_share: bool,
 }
 
-impl Load {
+impl Batch {
     pub fn dense(blocks: usize, rows: usize, normed: bool) -> Self {
         Self { blocks, rows, most_rows: rows, normed, may_share: true }
     }
@@ -45,12 +50,12 @@ pub struct Chooser<'a> {
     pub gpu: &'a Properties,
     pub tuning: &'a Tuning,
     pub matrix: Dimensions,
-    pub load: Load,
+    pub batch: Batch,
 }
 
 impl Chooser<'_> {
     pub fn choose(self) -> Layout {
-        let rows = self.load.rows;
+        let rows = self.batch.rows;
         let streams = rows <= self.tuning.stream_rows.max(Tiling::Stream.rows());
         self.choose_among(|tiling| match tiling {
             Tiling::Narrow | Tiling::Stream => streams,
@@ -66,15 +71,15 @@ impl Chooser<'_> {
             1 => false,
             _ => layout.shares == 1,
         };
-        // A misfit is still taken where there is nothing else, as with quantised weights.
+        // Tiles of the wrong width are still taken if there are no others, as with quantised weights.
         let whole_blocks = self.groups(Tiling::Stream)
             * (self.matrix.tiles * self.splits()).div_ceil(STREAM_WARPS);
-        let misfit = |layout: &Layout| match layout.tiling {
+        let has_wrong_width = |layout: &Layout| match layout.tiling {
             Tiling::Stream => 100 * whole_blocks < tuning.whole_tiles * self.gpu.multiprocessors,
             Tiling::Narrow => tuning.whole_tiles == 0,
             _ => false,
         };
-        let nearness = |layout: &Layout| {
+        let fill_score = |layout: &Layout| {
             let wanted = match layout.tiling {
                 Tiling::Narrow | Tiling::Stream | Tiling::Short => tuning.wave_fill,
                 Tiling::Small => tuning.small_tiles,
@@ -82,14 +87,26 @@ impl Chooser<'_> {
             };
             (1000 * self.fill_percent(layout)).checked_div(wanted).unwrap_or(1000).min(1000)
         };
+        let crowds_out_next = |layout: &Layout| {
+            let blocks = self.groups(layout.tiling) * layout.across * layout.shares;
+            let is_large = blocks * layout.threads / 32 > MOST_WARPS * self.gpu.multiprocessors;
+            self.leaves_room() && layout.tiling.streams() && is_large
+        };
         let rank = |layout: &Layout| {
-            (unwanted(layout), misfit(layout), Reverse(nearness(layout)), self.cost(layout))
+            let fill = Reverse(fill_score(layout));
+            (
+                unwanted(layout),
+                has_wrong_width(layout),
+                fill,
+                crowds_out_next(layout),
+                self.cost(layout),
+            )
         };
         let layouts = self.layouts().filter(|layout| allowed(layout.tiling));
         layouts.min_by_key(rank).expect("every GPU has room for some layout")
     }
 
-    /// All that the GPU has room for. Streaming ones come best first.
+    /// Every layout that the GPU has room for. Among streaming ones, the better come first.
     pub fn layouts(self) -> impl Iterator<Item = Layout> {
         let splits = self.splits();
         let share_counts = (0..=splits.ilog2()).map(|power| 1 << power);
@@ -115,21 +132,25 @@ impl Chooser<'_> {
         streaming.chain(tiled).filter(move |layout| {
             let tile_bytes = 4 * splits * layout.tiling.rows() * layout.block_outputs;
             let bytes = self.groups(layout.tiling) * layout.across * tile_bytes;
-            layout.shares == 1 || self.load.may_share && bytes <= run_sums_bytes(self.gpu)
+            layout.shares == 1 || self.batch.may_share && bytes <= run_sums_bytes(self.gpu)
         })
     }
 
-    /// Into how many runs K is cut. This fixes the order of summation, so no row count may enter it.
+    /// Into how many runs K is cut. This fixes the order of summation, so it must not depend on the number of rows.
     fn splits(self) -> usize {
-        // About as many experts as a row uses.
+        // A row uses about eight experts at most.
         let warps = self.matrix.tiles * self.matrix.blocks.min(8);
         let wanted = self.tuning.split_warps.div_ceil(warps).next_power_of_two();
         wanted.min(STREAM_WARPS).min(1 << self.matrix.steps.ilog2())
     }
 
+    fn leaves_room(self) -> bool {
+        self.tuning.leave_room != 0 && self.tuning.overlap != 0 && self.gpu.overlaps_kernels()
+    }
+
     /// Counts the groups of rows in all of the matrix's blocks.
     fn groups(self, tiling: Tiling) -> usize {
-        self.load.blocks * self.load.rows.div_ceil(tiling.rows())
+        self.batch.blocks * self.batch.rows.div_ceil(tiling.rows())
     }
 
     fn waves(self, tiling: Tiling, across: usize, shares: usize) -> usize {
@@ -156,7 +177,7 @@ impl Chooser<'_> {
         self.groups(layout.tiling) * (operands + 2 * 4 * runs * rows * tiles * TILE_OUTPUTS)
     }
 
-    /// There is none unless eight warps fit on a multiprocessor.
+    /// Returns `None` unless eight warps fit on a multiprocessor.
     fn tiled(self, tiling: Tiling, tiles: usize, shares: usize) -> Option<Layout> {
         let Dimensions { format, record_bytes, .. } = self.matrix;
         let stage_bytes = (tiles * record_bytes).next_multiple_of(128) + tiling.rows() * STEP_BYTES;
@@ -171,6 +192,7 @@ impl Chooser<'_> {
         let stages = (least_stages..=tiling.most_stages(format)).rfind(|&n| fits(together, n))?;
         Some(Layout {
             tiling,
+            threads: tiling.threads(),
             splits: self.splits(),
             shares,
             block_outputs: tiles * TILE_OUTPUTS,
@@ -183,12 +205,14 @@ impl Chooser<'_> {
         })
     }
 
-    /// A block that has a multiprocessor to itself leaves memory idle while it starts and ends, and
-    /// keeps the next kernel out. So where shared memory is small, rings are less deep.
+    /// A block that is alone on its multiprocessor leaves memory idle while it starts and ends, and
+    /// keeps the next kernel from starting early. So rings are only as deep as lets several blocks fit.
     fn streaming(self, tiling: Tiling, parts: usize, shares: usize) -> Layout {
-        let (matrix, splits, rows) = (self.matrix, self.splits(), self.load.most_rows);
+        let (matrix, splits, rows) = (self.matrix, self.splits(), self.batch.most_rows);
         let tile_parts = if tiling == Tiling::Narrow { 2 } else { 1 };
         let across = (tile_parts * matrix.tiles).div_ceil(parts);
+        let busy_warps = parts * splits / shares;
+        let leaves_room = self.leaves_room();
         let layout = |stages: usize, norms_inside: bool| {
             let normed_row_bytes = 2 * (matrix.steps * STEP_INPUTS + NORMED_ROW_PADDING);
             let (input_bytes, normed_bytes) = match norms_inside {
@@ -197,9 +221,10 @@ impl Chooser<'_> {
             };
             let stage_bytes = matrix.record_bytes / tile_parts + input_bytes;
             let ring_bytes = stages.min(matrix.steps.div_ceil(splits)) * stage_bytes;
-            let rings_bytes = parts * splits / shares * ring_bytes;
+            let rings_bytes = busy_warps * ring_bytes;
             Layout {
                 tiling,
+                threads: if leaves_room { 32 * busy_warps } else { tiling.threads() },
                 splits,
                 shares,
                 block_outputs: parts * TILE_OUTPUTS / tile_parts,
@@ -211,9 +236,9 @@ impl Chooser<'_> {
                 norms_inside,
             }
         };
-        // Turing's copies are over before a step starts, so one stage serves it as well as more.
+        // Turing's copies are synchronous, so more than one stage would gain nothing.
         let least_stages = if self.gpu.is_turing() { 1 } else { 2 };
-        let norms_inside = self.load.normed
+        let norms_inside = self.batch.normed
             && rows <= self.tuning.fused_norm_rows.min(tiling.rows())
             && self.gpu.fits(1, layout(least_stages, true).shared_bytes);
         let waves = self.waves(tiling, across, shares);
@@ -221,10 +246,16 @@ impl Chooser<'_> {
             true => waves.max(self.tuning.deep_rings),
             false => self.tuning.deep_rings.max(1),
         };
-        let fits =
-            |&stages: &usize| self.gpu.fits(together, layout(stages, norms_inside).shared_bytes);
-        let stages = (least_stages..=tiling.most_stages(matrix.format)).rfind(fits);
-        layout(stages.unwrap_or(least_stages), norms_inside)
+        let deepest = |blocks: usize| {
+            (least_stages..=tiling.most_stages(matrix.format)).rfind(|&stages| {
+                Tiling::can_stream(matrix.format, stages)
+                    && self.gpu.fits(blocks, layout(stages, norms_inside).shared_bytes)
+            })
+        };
+        // If twice the launch fits at once, the launch takes half of the shared memory at most.
+        let twice = (2 * self.groups(tiling) * across * shares).div_ceil(self.gpu.multiprocessors);
+        let within_half = leaves_room.then(|| deepest(twice.max(together))).flatten();
+        layout(within_half.or_else(|| deepest(together)).unwrap_or(least_stages), norms_inside)
     }
 }
 
@@ -256,7 +287,23 @@ mod tests {
     }
 
     fn layout(gpu: &Properties, (matrix, normed): (Dimensions, bool), rows: usize) -> Layout {
-        Chooser { gpu, tuning: &Tuning::USUAL, matrix, load: Load::dense(1, rows, normed) }.choose()
+        Chooser { gpu, tuning: &Tuning::USUAL, matrix, batch: Batch::dense(1, rows, normed) }
+            .choose()
+    }
+
+    /// The kernel has 64 registers a thread, so 16 warps take half of a multiprocessor's.
+    #[test]
+    fn a_decode_matmul_leaves_about_half_of_a_multiprocessor_to_the_next_kernel() {
+        let gpu = &Properties::known()[0];
+        for matrix in WeightFormat::ALL.into_iter().flat_map(matrices) {
+            let layout = layout(gpu, matrix, 1);
+            let blocks = blocks(layout, 1);
+            let is_output_layer = matrix.0.tiles > 9000;
+            let warps = blocks * layout.threads / 32;
+            assert!(is_output_layer || warps <= 18 * gpu.multiprocessors, "{layout:?}");
+            let twice = (2 * blocks).div_ceil(gpu.multiprocessors);
+            assert!(is_output_layer || gpu.fits(twice, layout.shared_bytes), "{layout:?}");
+        }
     }
 
     fn blocks(layout: Layout, rows: usize) -> usize {

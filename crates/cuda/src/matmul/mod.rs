@@ -1,18 +1,18 @@
-//! Lists a matmul's launch, and the one that prepares its input if it needs that.
+//! Queues a matmul's launch, and the one that prepares its input if it needs that.
 
 pub mod choice;
-pub mod coded_record;
 pub mod packing;
+pub mod record;
 pub mod tiling;
 pub mod weights;
 
-use choice::Load;
+use choice::Batch;
 use tiling::{Layout, SCRATCH_BYTES};
 use weights::{Buffer, Matrix, Norm};
 use wingbeat_device::operations::Precision;
 
 use crate::step::arguments;
-use crate::step::arguments::{Activation, Destination};
+use crate::step::arguments::{Activation, Destination, Specialisation};
 use crate::step::queue::{Call, Queue};
 
 #[derive(Clone, Copy)]
@@ -20,7 +20,7 @@ pub struct Source<'a> {
     pub buffer: &'a Buffer,
     pub norm: Option<&'a Norm>,
     pub rows: usize,
-    /// Takes the rows if a matmul cannot read them as they are.
+    /// Receives a converted copy of the rows, if the matmul cannot read them as they are.
     pub scratch: &'a Buffer,
 }
 
@@ -36,8 +36,8 @@ impl Source<'_> {
         self.norm.is_some() && self.buffer.precision == Precision::Full && matrix.order.is_none()
     }
 
-    /// Returns rows that a matmul with this layout can read, and lists the launch that makes them
-    /// if these will not do. Each row has `blocks` runs of the matrix's inputs.
+    /// Returns rows that a matmul with this layout can read. If these first need a norm, padding or
+    /// reordering, it queues a launch for that. Each row has the inputs of `blocks` blocks.
     pub fn readable(
         self,
         queue: &mut Queue,
@@ -71,8 +71,8 @@ impl Source<'_> {
 }
 
 pub fn multiply(queue: &mut Queue, source: Source, matrix: &Matrix, target: Target) {
-    let load = Load::dense(matrix.dimensions.blocks, source.rows, source.is_normed_for(matrix));
-    multiply_as(queue, queue.chooser(matrix, load).choose(), source, matrix, target);
+    let batch = Batch::dense(matrix.dimensions.blocks, source.rows, source.is_normed_for(matrix));
+    multiply_as(queue, queue.chooser(matrix, batch).choose(), source, matrix, target);
 }
 
 pub fn multiply_as(
@@ -88,7 +88,8 @@ pub fn multiply_as(
     let source = source.readable(queue, layout, blocks, matrix);
     let arguments = describe(queue, layout, source, matrix, target);
     let grid = [source.rows.div_ceil(layout.tiling.rows()), layout.across, blocks * layout.shares];
-    let call = Call::Matmul(layout.tiling, matrix.dimensions.format, arguments);
+    let call = Call::Matmul(layout, matrix.dimensions.format, arguments);
+    queue.prefetch(matrix);
     queue.push(grid, layout.shared_bytes, call);
 }
 
@@ -108,6 +109,11 @@ pub fn describe(
         norm: Norm::argument(source.norm),
         run_sums: queue.run_sums.address(),
         run_counters: queue.run_counters.address(),
+        // A specialised loop takes a ring of at least two stages.
+        specialisation: match queue.tuning.specialised_loops != 0 && layout.stages > 1 {
+            true => matrix.specialisation,
+            false => Specialisation::Generic,
+        },
         rows: source.rows as i32,
         inputs: matrix.inputs.next_multiple_of(8) as i32,
         outputs: matrix.outputs as i32,

@@ -7,10 +7,7 @@ use half::{bf16, f16};
 use wingbeat_model::coding::{Coding, Group, Levels};
 use wingbeat_model::{Dtype, Linear};
 
-use super::coded_record::Record;
-
-pub const TILE_OUTPUTS: usize = 16;
-pub const STEP_INPUTS: usize = 64;
+use super::record::{Record, STEP_INPUTS, TILE_OUTPUTS, place};
 
 /// The numbers are those of `FormatName` in `kernels/embed.cu`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -41,7 +38,7 @@ pub struct Dimensions {
     pub format: WeightFormat,
     pub record_bytes: usize,
     pub blocks: usize,
-    /// Both are of one block.
+    /// These two count within one block of the matrix, such as one expert.
     pub tiles: usize,
     pub steps: usize,
 }
@@ -73,7 +70,7 @@ impl<'a> Packing<'a> {
         self.coding.map_or(2 * TILE_OUTPUTS * STEP_INPUTS, |coding| Record(coding).bytes())
     }
 
-    /// Of one block.
+    /// The number of tiles in one block of the matrix.
     fn tiles(&self) -> usize {
         self.linear.blocks[0].rows.div_ceil(TILE_OUTPUTS)
     }
@@ -90,7 +87,7 @@ impl<'a> Packing<'a> {
         self.linear.blocks.len() * self.tiles() * self.tile_bytes()
     }
 
-    /// A gate and its up row become neighbours.
+    /// A gated matrix has two parts, whose rows are interleaved: each gate row, and then its up row.
     fn parts(&self) -> usize {
         if self.linear.gated { 2 } else { 1 }
     }
@@ -146,7 +143,7 @@ impl<'a> Packing<'a> {
         Ok(())
     }
 
-    /// One output's share of a record.
+    /// Writes one output's part of a record.
     fn write_plain(&self, record: &mut [u8], output: usize, values: &[f32]) {
         let mut bits = [0; STEP_INPUTS];
         narrow(self.dtype, values, &mut bits[..values.len()]);
@@ -156,12 +153,6 @@ impl<'a> Packing<'a> {
             record[at..at + 4].copy_from_slice(bytemuck::cast_slice(both));
         }
     }
-}
-
-/// The lane that holds an output's pair of inputs in one half of a record, and which of the half's
-/// eight registers it is in.
-pub fn place(output: usize, pair: usize) -> (usize, usize) {
-    (output / 2 * 4 + pair / 4, pair % 4 * 2 + output % 2)
 }
 
 pub fn narrow(dtype: Dtype, values: &[f32], bits: &mut [u16]) {

@@ -1,9 +1,9 @@
-//! The matmul kernels, and the ways to share a product out among their blocks.
+//! The matmul kernels, and the ways to divide a product among their blocks.
 
 use super::packing::WeightFormat;
 
 pub const STREAM_WARPS: usize = 8;
-/// For a block's reductions.
+/// Shared memory for a block's reductions.
 pub const SCRATCH_BYTES: usize = 128;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -32,7 +32,7 @@ impl Tiling {
         matches!(self, Self::Narrow | Self::Stream)
     }
 
-    /// The most that a block takes.
+    /// The most rows that a block takes.
     pub fn rows(self) -> usize {
         match self {
             Self::Narrow | Self::Stream => 8,
@@ -42,22 +42,28 @@ impl Tiling {
         }
     }
 
+    /// The most threads in a block. A streaming block may be launched with fewer.
     pub fn threads(self) -> usize {
         if matches!(self, Self::Short | Self::Small | Self::Unsplit) { 128 } else { 256 }
     }
 
-    /// So many blocks give a multiprocessor eight warps. With fewer, nothing hides a warp's waits.
+    /// This many blocks give a multiprocessor eight warps. With fewer, nothing hides a warp's waits.
     pub fn least_together(self) -> usize {
         256 / self.threads()
     }
 
-    /// The kernel leaves registers for so many blocks on a multiprocessor.
+    /// A multiprocessor has the registers for at least this many blocks.
     pub fn most_together(self) -> usize {
         match self {
             Self::Narrow | Self::Stream => 3,
             Self::Short => 4,
             Self::Small | Self::Large | Self::Unsplit => self.least_together(),
         }
+    }
+
+    /// Whether the streaming kernel can wait for the oldest of this many stages, and for no more.
+    pub fn can_stream(format: WeightFormat, stages: usize) -> bool {
+        stages.is_power_of_two() || (stages, format) == (3, WeightFormat::Plain)
     }
 
     pub fn most_stages(self, format: WeightFormat) -> usize {
@@ -69,7 +75,7 @@ impl Tiling {
         }
     }
 
-    /// A block's sums leave by way of this much shared memory.
+    /// The epilogue passes a block's sums through this much shared memory.
     pub fn sums_bytes(self) -> usize {
         let outputs = if matches!(self, Self::Short | Self::Small) { 64 } else { 128 };
         4 * self.rows() * (outputs + 4)
@@ -80,6 +86,7 @@ impl Tiling {
 #[derive(Clone, Copy, Debug)]
 pub struct Layout {
     pub tiling: Tiling,
+    pub threads: usize,
     pub splits: usize,
     pub shares: usize,
     pub block_outputs: usize,

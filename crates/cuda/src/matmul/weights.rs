@@ -6,11 +6,11 @@ use anyhow::Result;
 use wingbeat_device::operations::Precision;
 use wingbeat_model::NormKind;
 
-use super::coded_record::Record;
-use super::packing::{Dimensions, Packing, STEP_INPUTS};
+use super::packing::{Dimensions, Packing};
+use super::record::{Record, STEP_INPUTS};
 use crate::driver::{Address, Gpu, Memory};
 use crate::step::arguments;
-use crate::step::arguments::Activation;
+use crate::step::arguments::{Activation, Specialisation};
 
 /// How much of a matrix is packed on the host before it is sent.
 const STAGING_BYTES: usize = 64 << 20;
@@ -35,11 +35,12 @@ impl Vector {
 pub struct Matrix {
     records: Memory,
     coding: arguments::Coding,
+    pub specialisation: Specialisation,
     /// The input that each of its columns takes, if they are not in order.
     pub order: Option<Memory>,
     pub bias: Vector,
     pub dimensions: Dimensions,
-    /// Both are of one block.
+    /// These two count within one block of the matrix, such as one expert.
     pub inputs: usize,
     pub outputs: usize,
     pub activation: Activation,
@@ -47,7 +48,7 @@ pub struct Matrix {
 }
 
 impl Matrix {
-    /// Packs it on `threads` threads, by way of `staging`.
+    /// Packs the matrix into `staging` on `threads` threads, a part at a time, and uploads it.
     pub fn load(
         gpu: &Arc<Gpu>,
         packing: Packing,
@@ -78,6 +79,10 @@ impl Matrix {
         Ok(Self {
             records,
             coding: packing.coding.map(|coding| Record(coding).argument()).unwrap_or_default(),
+            specialisation: packing
+                .coding
+                .map(|coding| Record(coding).specialisation())
+                .unwrap_or_default(),
             order: order.map(|order| Memory::holding(gpu, &order)).transpose()?,
             bias: Vector::load(gpu, &packing.bias().unwrap_or_default())?,
             dimensions: packing.dimensions(),
@@ -92,6 +97,11 @@ impl Matrix {
             },
             gated: linear.gated,
         })
+    }
+
+    pub fn bytes(&self) -> usize {
+        let Dimensions { blocks, tiles, steps, record_bytes, .. } = self.dimensions;
+        blocks * tiles * steps * record_bytes
     }
 
     pub fn weights(&self) -> arguments::Weights {

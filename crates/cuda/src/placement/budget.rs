@@ -15,9 +15,9 @@ use crate::driver::Properties;
 use crate::layers::recurrence;
 use crate::matmul::packing::Packing;
 
-/// For graphs, and for whatever else runs on the GPU: this, or a twentieth of it if that is more.
+/// A default cache leaves this much free for graphs and other programs, or 5% of the GPU if that is more.
 const LEAST_SPARE_BYTES: usize = 512 << 20;
-/// The same beside a cache of a given size. A step that outgrows its buffer cannot do without.
+/// A cache of a given size must leave this much free, because the step buffer may have to grow.
 const RESERVED_BYTES: usize = 64 << 20;
 /// A cache that sizes itself stops at this many whole contexts.
 pub const MOST_CONTEXTS: usize = 256;
@@ -49,7 +49,7 @@ impl Formats {
         if gpu.is_turing() { Dtype::F16 } else { Dtype::Bf16 }
     }
 
-    /// Of a stage with these layers.
+    /// The size of the weights of a stage with these layers.
     pub fn weight_bytes(self, model: &Model, layers: Range<usize>) -> usize {
         let mut total = Total { formats: self, bytes: 0 };
         Part::convert(model, layers, &mut total).expect("counting cannot fail");

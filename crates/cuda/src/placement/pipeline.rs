@@ -29,7 +29,7 @@ pub struct Stage {
 }
 
 impl Stage {
-    /// Shares out layers evenly, of which there must be one for each GPU.
+    /// Divides the layers evenly. There must be at least one for each GPU.
     pub fn evenly(gpus: &[Arc<Gpu>], layers: usize) -> Vec<Self> {
         let start = |index| index * layers / gpus.len();
         let stage = |(index, gpu): (usize, &Arc<Gpu>)| Self {
@@ -43,7 +43,7 @@ impl Stage {
 pub struct Pipeline {
     stages: Vec<Stage>,
     decoders: Vec<Decoder<Cuda>>,
-    /// From the last stage back to the first, where those differ.
+    /// Carries the sampled tokens from the last stage back to the first, if there are several.
     picks: Option<Link>,
     through_host: bool,
 }
@@ -56,9 +56,9 @@ pub struct Inbound {
     row_bytes: usize,
 }
 
-/// With the hidden rows go their tokens, which only the first stage can look up and the last needs
-/// for penalties, and the overflow flags. No kernel trusts any of these as an index, so a GPU that
-/// has failed cannot lead the next one astray.
+/// What passes between stages: the hidden rows, their tokens (which the last stage needs for
+/// penalties) and the overflow flags. No kernel uses any of these as an unchecked index, so garbage from
+/// a GPU that has failed cannot make the next one read out of bounds.
 fn crossing(hidden: Address, row_bytes: usize, rows: usize, step: &Addresses) -> [Span; 3] {
     [
         Span { address: hidden, bytes: rows * row_bytes },
@@ -70,7 +70,7 @@ fn crossing(hidden: Address, row_bytes: usize, rows: usize, step: &Addresses) ->
 impl Inbound {
     /// # Safety
     ///
-    /// The step must have so many rows, within the stage's limit, and be uploaded to `step`.
+    /// The step must have this many rows, within the stage's limit, and be uploaded to `step`.
     pub unsafe fn receive(&mut self, rows: usize, step: &Addresses) -> Result<()> {
         let spans = crossing(self.hidden[1], self.row_bytes, rows, step);
         // SAFETY: the residual stream has room for the most rows, and the caller vouches for the rest.
@@ -80,7 +80,7 @@ impl Inbound {
 
 impl Pipeline {
     /// The stages cover the model's layers in order.
-    pub fn load(
+    pub(crate) fn load(
         stages: &[Stage],
         formats: Formats,
         tuning: Tuning,
@@ -142,7 +142,7 @@ impl Pipeline {
             (Vec::from_iter(rooms.values().copied()), units.whole_page_bytes(model));
         let mut pages =
             budget::cache_pages(settings.cache_bytes, &all, page_bytes, model.spec.context_length)?;
-        // That took all layers to be alike, but one GPU may have more than its share of the dear ones.
+        // That assumed that all layers are alike, but one GPU may have more of those with large caches.
         let overflows = |pools: Pools| {
             let bytes = |stage: &Stage| {
                 units.bytes(
@@ -176,16 +176,14 @@ impl Pipeline {
         self.decoders.iter_mut().map(Decoder::device)
     }
 
-    pub fn has_graphs(&mut self) -> bool {
+    pub(crate) fn has_graphs(&mut self) -> bool {
         self.devices().all(|device| device.exchange.has_graphs())
     }
 
-    /// Changes how kernels are started. No step may be under way.
-    pub fn set_launching(&mut self, overlap: usize, graph_rows: usize) {
-        for device in self.devices() {
-            device.queue.tuning = Tuning { overlap, graph_rows, ..device.queue.tuning };
-            device.exchange.forget_graphs();
-        }
+    /// Changes every tuning choice but `peer_copies`, and keeps the weights and the cache. No step may
+    /// be in flight.
+    pub fn retune(&mut self, tuning: Tuning) -> Result<()> {
+        self.devices().try_for_each(|device| device.retune(tuning))
     }
 
     /// Brings the picks of the step before to the first stage, which embeds them.

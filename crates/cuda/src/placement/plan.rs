@@ -1,4 +1,4 @@
-//! Shares a model's layers out among GPUs, from sizes alone.
+//! Divides a model's layers among GPUs, from sizes alone.
 
 use std::ops::Range;
 
@@ -12,7 +12,7 @@ use crate::attention::PARTIALS_SHARE;
 use crate::attention::layout::CARRIED_BYTES;
 use crate::driver::Properties;
 use crate::matmul::choice::run_sums_bytes;
-use crate::matmul::packing::STEP_INPUTS;
+use crate::matmul::record::STEP_INPUTS;
 use crate::{row_limits, widest_input};
 
 /// These cover a row's part of the step buffer and the results, a sample's lists, and all counters.
@@ -71,7 +71,7 @@ impl Plan {
                 let ways = (0..end).rev().filter_map(|start| {
                     Some([best[start].as_deref()?, &[share(start..end)]].concat())
                 });
-                // Of equals the last wins, which gives this card the most and so evens them out.
+                // In a tie the last wins. That gives this card the most layers, which evens the cards out.
                 best[end] = best[end].clone().into_iter().chain(ways).max_by_key(|way| worth(way));
             }
         }
@@ -86,7 +86,7 @@ impl Plan {
         self.shares.iter().all(|share| share.weights + share.working < share.free)
     }
 
-    /// For a plan that has no room to run. The GPUs named in `enough` would.
+    /// The error for a plan that has no room to run. `enough` names GPUs that would have room.
     pub fn refusal(&self, enough: Option<Gpus>) -> Error {
         let needed: usize = self.shares.iter().map(|share| share.weights).sum();
         let free = Vec::from_iter(self.shares.iter().map(|share| (share.free >> 20).to_string()));
@@ -172,7 +172,7 @@ mod tests {
 
     const GB: usize = 1_000_000_000;
 
-    /// A context takes some of each.
+    /// The CUDA context takes 600 MiB of each.
     fn cards(gigabytes: &[usize]) -> Vec<Card> {
         let gpu = &Properties::known()[0];
         let card =

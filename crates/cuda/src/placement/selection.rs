@@ -18,7 +18,7 @@ pub fn first_usable() -> Option<usize> {
     (0..count).find(|&index| usable(index).inspect_err(explain).is_ok())
 }
 
-/// A GPU that cannot be found has nothing against bf16, and fails when it is opened.
+/// This is false for a GPU that cannot be found. Opening it reports that error.
 pub fn lacks_bf16(gpus: Gpus) -> bool {
     resolve(gpus).is_ok_and(|gpus| gpus.iter().any(Properties::is_turing))
 }
@@ -73,7 +73,7 @@ pub fn cards(gpus: &[Arc<Gpu>]) -> Result<Vec<Card>> {
     gpus.iter().map(card).collect()
 }
 
-/// Gives at least one.
+/// Returns at least one GPU, or an error.
 pub fn resolve(gpus: Gpus) -> Result<Vec<Properties>> {
     if let Some(indices) = gpus.listed() {
         return indices.iter().map(|&index| usable(index)).collect();

@@ -108,6 +108,9 @@ structs! {
         mixture: Mixture,
         run_sums: Address,
         run_counters: Address,
+        next_weights: Address,
+        next_bytes: i32,
+        specialisation: Specialisation,
         fan_out: i32,
         rows: i32,
         inputs: i32,
@@ -199,4 +202,22 @@ pub enum Destination {
     PlaceHeads,
     NormHeads,
     MixExperts,
+}
+
+/// A quantised layout for which the streaming matmul has a loop of its own.
+#[repr(i32)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub enum Specialisation {
+    #[default]
+    Generic,
+    /// These three are `--quantize int4`'s. The first two are also GGUF's Q4_K and Q5_K.
+    KQuant4,
+    KQuant5,
+    KQuant6,
+    GgufQ6K,
+    /// GPTQ and AWQ.
+    ZeroPoint4,
+    /// `--quantize int8`.
+    Int8,
+    GgufQ8,
 }

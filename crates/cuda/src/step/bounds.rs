@@ -11,7 +11,7 @@ use crate::attention::tiles::PAGE_TOKENS;
 pub struct StepBounds {
     max_rows: usize,
     vocab_size: usize,
-    /// Only a table of learned positions has an end.
+    /// Positions are limited only in a model that has a table of learned ones.
     positions: usize,
     pub pools: Pools,
     /// How many samples the step before had.
@@ -30,7 +30,7 @@ impl StepBounds {
         }
     }
 
-    /// A step that fails is its maker's bug, so this panics, as an index would on the CPU.
+    /// An invalid step is a bug in the engine, so this panics, as a bad index would on the CPU.
     pub fn check(&self, step: &Step) {
         assert!((1..=self.max_rows).contains(&step.rows()), "the step has too many rows, or none");
         let is_known = |token: &Token| match *token {

@@ -12,18 +12,24 @@ use super::buffer::{Addresses, StepBuffer};
 use super::queue::Queue;
 use crate::driver::{Address, Gpu, Graph, Memory, Pinned};
 
-/// For each row that a step may have. Only very long lists of penalties or pages need more.
+/// The step buffer's first size, for each row that a step may have. Only very long lists of penalties or pages need more.
 const STEP_WORDS_PER_ROW: usize = 512;
-/// Each takes a megabyte or so of the GPU's memory. At this many, all make way for new ones.
-const MOST_GRAPHS: usize = 256;
+/// Each takes a megabyte or so of the GPU's memory. At this many, a new one replaces the least
+/// recently used. Destroying a graph takes time, so no step destroys more than one.
+pub const MOST_GRAPHS: usize = 256;
 /// Capturing a graph costs a millisecond, so a decode step's shape must be seen this often first.
 const DECODE_SIGHTINGS: usize = 2;
 /// A prefill step's shape must be seen more often, because someone is waiting for its first token.
-const PREFILL_SIGHTINGS: usize = 8;
+pub const PREFILL_SIGHTINGS: usize = 8;
 /// A capture fails when another backend of Triton waits for the whole GPU just then. The next
-/// attempt comes so many steps later, and twice as late after each further failure, up to a limit.
+/// attempt comes this many steps later, and twice as late after each further failure, up to a limit.
 const FIRST_PAUSE: usize = 16;
 const LONGEST_PAUSE: usize = 4096;
+
+struct Captured {
+    graph: Graph,
+    last_step: u64,
+}
 
 pub struct Exchange {
     gpu: Arc<Gpu>,
@@ -36,10 +42,14 @@ pub struct Exchange {
     turn: usize,
     /// The turn and the number of samples of each step that has not been collected.
     started: VecDeque<(usize, usize)>,
-    /// Both are by rows and samples.
-    graphs: HashMap<(usize, usize), Graph>,
+    /// Both are keyed by the numbers of rows and samples.
+    graphs: HashMap<(usize, usize), Captured>,
     sightings: HashMap<(usize, usize), usize>,
-    /// In steps that would have been captured. It is zero unless the last capture failed.
+    /// Graphs that point into an earlier step buffer. They are the first to be replaced.
+    outdated: Vec<Graph>,
+    /// Counts the uploaded steps.
+    steps: u64,
+    /// How many steps to go without capturing. It is zero unless the last capture failed.
     pause: usize,
     pause_left: usize,
 }
@@ -58,6 +68,8 @@ impl Exchange {
             started: VecDeque::with_capacity(2),
             graphs: HashMap::new(),
             sightings: HashMap::new(),
+            outdated: Vec::new(),
+            steps: 0,
             pause: 0,
             pause_left: 0,
         })
@@ -69,8 +81,9 @@ impl Exchange {
 
     pub fn upload(&mut self, step_buffer: &StepBuffer) -> Result<Addresses> {
         ensure!(self.started.len() < 2, "two steps are under way already");
+        self.steps += 1;
         if step_buffer.words.len() > self.step_words {
-            self.graphs.clear();
+            self.outdated.extend(self.graphs.drain().map(|(_, captured)| captured.graph));
             self.step_words = 2 * step_buffer.words.len();
             self.step_buffer = Memory::new(&self.gpu, 4 * self.step_words)?;
             self.uploads = pair(&self.gpu, self.step_words)?;
@@ -79,8 +92,10 @@ impl Exchange {
         Ok(step_buffer.addresses(self.step_buffer.address()))
     }
 
-    pub fn graph(&self, step: &Step) -> Option<&Graph> {
-        self.graphs.get(&shape(step))
+    pub fn graph(&mut self, step: &Step) -> Option<&Graph> {
+        let captured = self.graphs.get_mut(&shape(step))?;
+        captured.last_step = self.steps;
+        Some(&captured.graph)
     }
 
     pub fn has_graphs(&self) -> bool {
@@ -113,14 +128,14 @@ impl Exchange {
             self.pause_left -= 1;
             return start();
         }
-        if self.graphs.len() == MOST_GRAPHS {
-            self.forget_graphs();
-        }
+        self.make_room_for_graph();
         match self.gpu.capture(start) {
             Ok(graph) => {
                 self.pause = 0;
+                let entry = self.graphs.entry(shape(step));
+                let captured = entry.insert_entry(Captured { graph, last_step: self.steps });
                 // SAFETY: the graph holds the same launches.
-                unsafe { self.graphs.entry(shape(step)).insert_entry(graph).get().launch() }
+                unsafe { captured.get().graph.launch() }
             }
             Err(error) => {
                 if self.pause == 0 {
@@ -131,6 +146,16 @@ impl Exchange {
                 start()
             }
         }
+    }
+
+    fn make_room_for_graph(&mut self) {
+        if self.outdated.pop().is_some() || self.graphs.len() < MOST_GRAPHS {
+            return;
+        }
+        let oldest = self.graphs.iter().min_by_key(|(_, captured)| captured.last_step);
+        let shape = *oldest.expect("there are graphs").0;
+        self.graphs.remove(&shape);
+        self.sightings.remove(&shape);
     }
 
     pub fn download(&mut self, samples: usize, words: usize) -> Result<()> {

@@ -1,7 +1,9 @@
 //! The kernels, and the launches that a step lists before it starts or captures them.
 
 use std::collections::HashMap;
-use std::sync::Arc;
+use std::env;
+use std::path::Path;
+use std::sync::{Arc, Once};
 
 use anyhow::{Context, Result, ensure};
 use wingbeat_model::Dtype;
@@ -11,13 +13,17 @@ use super::arguments::{
 };
 use super::tuning::Tuning;
 use crate::driver::{Function, Gpu, Memory, Module};
-use crate::matmul::choice::{Chooser, Load, run_sums_bytes};
+use crate::matmul::choice::{Batch, Chooser, run_sums_bytes};
 use crate::matmul::packing::WeightFormat;
-use crate::matmul::tiling::Tiling;
+use crate::matmul::tiling::{Layout, Tiling};
 use crate::matmul::weights::Matrix;
 
-/// The sums of the smallest block that shares its runs, which have one counter.
+const KERNELS_VARIABLE: &str = "WINGBEAT_CUDA_KERNELS";
+/// The size of the smallest tile of split-K sums. Each tile needs one counter.
 const LEAST_RUN_SUMS_BYTES: usize = 4 * 2 * 8 * 8;
+
+/// More than any L2 cache holds, and little enough for the kernel's 32-bit offsets.
+const MOST_PREFETCH_MIB: usize = 256;
 
 /// The driver reads a fatbin's header as 64-bit words.
 #[repr(C, align(16))]
@@ -31,11 +37,29 @@ pub fn fatbin(dtype: Dtype) -> &'static [u8] {
     if dtype == Dtype::F16 { &F16.0 } else { &BF16.0 }
 }
 
+/// The kernels in the folder that `$WINGBEAT_CUDA_KERNELS` names, or else the build's own.
+fn load_kernels(gpu: &Arc<Gpu>, dtype: Dtype) -> Result<Module> {
+    if let Some(folder) = env::var_os(KERNELS_VARIABLE).filter(|folder| !folder.is_empty()) {
+        let path = Path::new(&folder).join(format!("{}.fatbin", dtype.name()));
+        static LOGGED: Once = Once::new();
+        LOGGED.call_once(|| log::warn!("using the CUDA kernels in {}", folder.display()));
+        return Module::load_file(gpu, &path).with_context(|| {
+            format!(
+                "{KERNELS_VARIABLE}: cannot load {}; scripts/gpu-kernels writes it",
+                path.display()
+            )
+        });
+    }
+    ensure!(!fatbin(dtype).is_empty(), "this build has no CUDA kernels");
+    // SAFETY: an image that is not empty is what the build script had `nvcc` write.
+    unsafe { Module::load(gpu, fatbin(dtype)) }.context("cannot load the CUDA kernels")
+}
+
 /// Lists every kernel but the matmuls: its parameter, its name and the threads in its blocks.
 macro_rules! kernels {
     ($($call:ident($arguments:ident): $name:ident, $threads:literal;)*) => {
         pub enum Call {
-            Matmul(Tiling, WeightFormat, Matmul),
+            Matmul(Layout, WeightFormat, Matmul),
             $($call($arguments)),*
         }
 
@@ -47,15 +71,15 @@ macro_rules! kernels {
         impl Functions {
             fn find(
                 architecture: usize,
-                find: impl Fn(&str, usize, usize) -> Result<Function>,
+                find: impl Fn(&str, usize) -> Result<Function>,
             ) -> Result<Self> {
                 let matmuls = Tiling::kernels(architecture).map(|(tiling, format)| {
                     let name = format!("{tiling:?}_{format:?}").to_lowercase();
-                    Ok(((tiling, format), find(&name, tiling.threads(), size_of::<Matmul>())?))
+                    Ok(((tiling, format), find(&name, size_of::<Matmul>())?))
                 });
                 Ok(Self {
                     matmuls: matmuls.collect::<Result<_>>()?,
-                    $($name: find(stringify!($name), $threads, size_of::<$arguments>())?),*
+                    $($name: find(stringify!($name), size_of::<$arguments>())?),*
                 })
             }
 
@@ -67,12 +91,12 @@ macro_rules! kernels {
                 // SAFETY: each kernel gets its own type of parameter, and the caller vouches for it.
                 unsafe {
                     match call {
-                        Call::Matmul(tiling, format, arguments) => {
-                            let function = &self.matmuls[&(*tiling, *format)];
-                            function.launch(grid, shared_bytes, arguments, overlap)
+                        Call::Matmul(layout, format, arguments) => {
+                            let function = &self.matmuls[&(layout.tiling, *format)];
+                            function.launch(grid, layout.threads, shared_bytes, arguments, overlap)
                         }
                         $(Call::$call(arguments) => {
-                            self.$name.launch(grid, shared_bytes, arguments, overlap)
+                            self.$name.launch(grid, $threads, shared_bytes, arguments, overlap)
                         })*
                     }
                 }
@@ -105,7 +129,7 @@ struct Launch {
 pub struct Queue {
     pub gpu: Arc<Gpu>,
     pub tuning: Tuning,
-    /// Where the blocks of one matmul that share runs meet.
+    /// The partial sums and counters of a matmul whose blocks split K among them.
     pub run_sums: Memory,
     pub run_counters: Memory,
     functions: Functions,
@@ -114,15 +138,11 @@ pub struct Queue {
 
 impl Queue {
     pub fn new(gpu: &Arc<Gpu>, dtype: Dtype, tuning: Tuning) -> Result<Self> {
-        ensure!(!fatbin(dtype).is_empty(), "this build has no CUDA kernels");
-        // SAFETY: an image that is not empty is what the build script had `nvcc` write.
-        let module = unsafe { Module::load(gpu, fatbin(dtype)) };
-        let module = Arc::new(module.context("cannot load the CUDA kernels")?);
-        let functions =
-            Functions::find(gpu.properties.architecture, |name, threads, argument_bytes| {
-                let name = format!("{name}_{}", dtype.name());
-                module.function(&name, threads, argument_bytes).context(name)
-            })?;
+        let module = Arc::new(load_kernels(gpu, dtype)?);
+        let functions = Functions::find(gpu.properties.architecture, |name, argument_bytes| {
+            let name = format!("{name}_{}", dtype.name());
+            module.function(&name, argument_bytes).context(name)
+        })?;
         let sums_bytes = run_sums_bytes(&gpu.properties);
         Ok(Self {
             gpu: gpu.clone(),
@@ -134,8 +154,13 @@ impl Queue {
         })
     }
 
-    pub fn chooser(&self, matrix: &Matrix, load: Load) -> Chooser<'_> {
-        Chooser { gpu: &self.gpu.properties, tuning: &self.tuning, matrix: matrix.dimensions, load }
+    pub fn chooser(&self, matrix: &Matrix, batch: Batch) -> Chooser<'_> {
+        Chooser {
+            gpu: &self.gpu.properties,
+            tuning: &self.tuning,
+            matrix: matrix.dimensions,
+            batch,
+        }
     }
 
     pub fn clear(&mut self) {
@@ -144,6 +169,18 @@ impl Queue {
 
     pub fn push(&mut self, grid: [usize; 3], shared_bytes: usize, call: Call) {
         self.launches.push(Launch { grid, shared_bytes, call });
+    }
+
+    /// Has the last matmul so far prefetch the start of `matrix`, if it is a streaming one.
+    pub fn prefetch(&mut self, matrix: &Matrix) {
+        let last = self.launches.iter_mut().rev().find_map(|launch| match &mut launch.call {
+            Call::Matmul(layout, _, matmul) => Some((layout.tiling, matmul)),
+            _ => None,
+        });
+        if let Some((Tiling::Narrow | Tiling::Stream, matmul)) = last {
+            let bytes = matrix.bytes().min(self.tuning.prefetch_mib.min(MOST_PREFETCH_MIB) << 20);
+            (matmul.next_weights, matmul.next_bytes) = (matrix.weights().records, bytes as i32);
+        }
     }
 
     pub fn last_call(&mut self) -> Option<&mut Call> {
@@ -157,7 +194,7 @@ impl Queue {
     /// Every launch that was pushed since the last `clear` must meet the terms of
     /// [`Function::launch`].
     pub unsafe fn start(&self) -> Result<()> {
-        let overlap = self.tuning.overlap != 0 && self.gpu.properties.architecture >= 90;
+        let overlap = self.tuning.overlap != 0 && self.gpu.properties.overlaps_kernels();
         self.launches.iter().enumerate().try_for_each(|(index, launch)| {
             // SAFETY: the caller vouches for each launch.
             unsafe { self.functions.launch(launch, overlap && index > 0) }

@@ -26,37 +26,51 @@ macro_rules! table {
 }
 
 table! {
-    /// K is split, up to eight ways, until a matrix gives this many warps work. Of these choices,
-    /// only this one changes any bit of an answer.
+    /// K is split, up to eight ways, until a matrix has work for this many warps. This is the only
+    /// choice that changes any bit of an answer.
     split_warps = 2048, or [512, 1024, 4096, 8192];
-    /// Up to 8 rows take half tiles, unless whole ones make this many blocks for each 100
-    /// multiprocessors.
+    /// The streaming matmul takes 8 outputs in a warp instead of 16, unless 16 already make this many
+    /// blocks for each 100 multiprocessors.
     whole_tiles = 100, or [0, 200];
-    /// A streaming block's rings are as deep as lets this many blocks fit on a multiprocessor.
+    /// A streaming block's pipeline is as deep as still lets this many blocks fit on a multiprocessor.
     deep_rings = 2, or [1, 4];
+    /// Whether a streaming matmul launches only the warps that have work, and keeps to half of the
+    /// shared memory, so that the next kernel has room to start early. It needs `overlap`.
+    leave_room = 1, or [0];
+    /// A streaming matmul ends by prefetching this many MiB of the next matrix into L2.
+    prefetch_mib = 8, or [0, 4, 16];
+    /// Whether the streaming matmul takes its specialised loops for the common quantised formats.
+    specialised_loops = 1, or [0];
     /// Up to this many rows always use the streaming matmul.
     stream_rows = 8, or [16, 32];
-    /// A matmul for up to 32 rows is cut finer until its waves are this percentage full.
+    /// A matmul for up to 32 rows takes smaller blocks until its waves are this percentage full.
     wave_fill = 80, or [0, 60];
     /// Tiles of 64 rows are used if their waves are this percentage full.
     small_tiles = 80, or [0, 60];
-    /// The same for tiles of 128.
+    /// The same for tiles of 128 rows.
     large_tiles = 80, or [35, 70];
-    /// Blocks share the runs of K never (0), to fill the waves (1), or wherever they can (2).
+    /// K is split among blocks never (0), where that fills the waves (1), or wherever it can be (2).
     shared_runs = 1, or [0];
     /// Up to this many rows are normed inside the matmul, by each of its blocks.
     fused_norm_rows = 2, or [0, 8];
-    /// Attention splits a context that is longer than this percentage of a block's fair share.
+    /// Attention divides a context among blocks if it is longer than this percentage of a block's
+    /// average work.
     attention_split = 150, or [50, 400];
-    /// A sample takes up to 16 blocks, while all samples have at most this many for each 100
-    /// multiprocessors.
+    /// Where a block takes less than a span of such a context, it takes at most this many splits of
+    /// 64 positions: 2, 4, 8 or 16.
+    attention_piece = 16, or [2, 4, 8];
+    /// A sample is drawn by up to 16 blocks, as long as all samples together take at most this many
+    /// for each 100 multiprocessors.
     sample_blocks = 100, or [0];
-    /// Whether a kernel starts to fetch weights while the one before it runs (sm_90 and newer).
+    /// Whether a kernel starts to fetch weights while the previous one runs (sm_90 and newer).
     overlap = 1, or [0];
-    /// Steps of up to this many rows are replayed as graphs.
+    /// Steps of up to this many rows are replayed as CUDA graphs.
     graph_rows = 128, or [0];
     /// Whether rows go straight from one GPU to the next where they can, and not through the host.
     peer_copies = 1, or [];
+    /// Speculation stops while more than this many sequences are decoding, so that the host can keep
+    /// launching each step before it has read the last. `bench gpu drafts` tries other values.
+    draft_sequences = 16, or [];
 }
 
 impl Tuning {

@@ -86,6 +86,7 @@ pub fn reference_scores(
         max_rows: 64,
         cheap_rows: 1,
         asynchronous: false,
+        draft_sequences: usize::MAX,
     };
     score_alone(reference::open_rounding(model, capacity, rounding)?.as_mut(), tokens)
 }
@@ -289,6 +290,7 @@ mod tests {
         max_rows: 33,
         cheap_rows: 1,
         asynchronous: false,
+        draft_sequences: usize::MAX,
     };
 
     #[test]

@@ -12,6 +12,8 @@ const MIN_CHANCE: f32 = 0.12;
 pub struct DraftBudget {
     /// The most draft tokens for one sequence.
     pub longest: usize,
+    /// Whether so many sequences are decoding that an ordinary draft would cost more than it gains.
+    pub is_crowded: bool,
     rows_left: usize,
     expected_tokens: f32,
     time: f32,
@@ -22,6 +24,7 @@ impl DraftBudget {
         Self {
             // A long draft would delay every token of the other sequences.
             longest: if is_alone { spare_rows } else { MAX_DRAFT.max(cheap_rows) },
+            is_crowded: false,
             rows_left: spare_rows,
             expected_tokens: decoding as f32,
             time: (cheap_rows + decoding) as f32,

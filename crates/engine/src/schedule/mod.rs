@@ -300,7 +300,12 @@ impl Scheduler {
         if decoding < tier.len() {
             spare_rows /= DRAFT_SHARE_BESIDE_PREFILL;
         }
-        DraftBudget::new(decoding, tier.len() == 1, spare_rows, self.capacity.cheap_rows)
+        let mut budget =
+            DraftBudget::new(decoding, tier.len() == 1, spare_rows, self.capacity.cheap_rows);
+        // Lower tiers do not count, so that an editor's request keeps its drafts beside a batch.
+        let ahead = self.sequences[..tier.start].iter().filter(|s| s.is_decoding()).count();
+        budget.is_crowded = ahead + decoding > self.capacity.draft_sequences;
+        budget
     }
 
     fn fail(&mut self, error: &Error, affected: impl Fn(&Sequence) -> bool) {

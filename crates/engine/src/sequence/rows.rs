@@ -20,13 +20,21 @@ impl Sequence {
             && (self.is_beam()
                 || !self.draft.is_empty()
                 || self.sampling.needs_last_token()
-                || second_draft_token().is_some_and(|(_, chance)| budget.is_worth_a_row(chance)))
+                || self.may_draft(budget)
+                    && second_draft_token()
+                        .is_some_and(|(_, chance)| budget.is_worth_a_row(chance)))
+    }
+
+    /// A sequence with a grammar never keeps the host from running ahead, and a prediction gains far
+    /// more than that costs, so these two are drafted however many sequences are decoding.
+    fn may_draft(&self, budget: &DraftBudget) -> bool {
+        !budget.is_crowded || self.has_grammar() || !self.request.prediction.is_empty()
     }
 
     /// Chooses the draft tokens that follow its next row, and takes pages for them.
     pub fn draft(&mut self, pool: &mut PagePool, budget: &mut DraftBudget) {
         let Some(drafter) = &self.drafter else { return };
-        if self.is_in_flight() {
+        if self.is_in_flight() || !self.may_draft(budget) {
             return;
         }
         let known = self.tokens.len();

@@ -34,6 +34,7 @@ fn check(seed: u64, pool: Pool) -> (Stats, usize) {
             max_rows: workload.among([1, 2, 5, 17, 200]),
             cheap_rows: workload.among([1, 4, 100]),
             asynchronous: workload.random.bool(),
+            draft_sequences: workload.among([2, usize::MAX, usize::MAX]),
         },
         prefix_cache: workload.random.usize(..4) > 0,
         speculation: workload.random.usize(..4) > 0,

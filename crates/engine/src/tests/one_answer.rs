@@ -211,6 +211,7 @@ fn on_the_reference() {
         max_rows: 64,
         cheap_rows: 1,
         asynchronous: false,
+        draft_sequences: usize::MAX,
     };
     let runner = shared(reference::open(&model, capacity).unwrap());
     let devices =

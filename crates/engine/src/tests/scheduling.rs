@@ -1,7 +1,7 @@
 //! Tests what each step contains: cache reuse, the order of prompts, drafts and overlap.
 
 use wingbeat_core::{BeamSearch, Request, Sampling, Transition};
-use wingbeat_device::{Capacity, Token};
+use wingbeat_device::{Capacity, Step, Token};
 
 use super::toy::{Model, NOISE, POISON, ROOMY};
 use super::{Conditions, Rig, greedy, plain, text, with};
@@ -279,6 +279,31 @@ fn an_asynchronous_device_still_drafts() {
     let mut rig = COPIER.rig(with(|c| (c.speculation, c.capacity.asynchronous) = (true, true)));
     rig.run(&greedy(&text(1, 3).repeat(2), 300));
     assert!(rig.stats().steps < 60, "{:?}", rig.stats());
+}
+
+#[test]
+fn one_draft_among_many_requests_does_not_stop_the_host_from_running_ahead() {
+    // Returns the steps that were not launched early, and the tokens that were drafted.
+    let stalls_and_drafts = |draft_sequences, is_predicted: bool| {
+        let capacity = Capacity { asynchronous: true, draft_sequences, ..ROOMY.capacity };
+        let mut rig = NOISE.rig(Conditions { capacity, speculation: true, ..ROOMY });
+        let mut repeating = greedy(&text(0, 4), 40);
+        repeating.sampling.logit_bias = vec![(7, 100.0)];
+        repeating.prediction = vec![7; if is_predicted { 40 } else { 0 }].into();
+        let client = rig.submit(&repeating);
+        for seed in 1..6 {
+            rig.submit(&greedy(&text(seed, 4), 40));
+        }
+        rig.finish();
+        assert_eq!(client.answer(), plain::answer(NOISE, &repeating));
+        let history = rig.history.lock().unwrap();
+        let is_early = |step: &Step| step.tokens.iter().any(|id| matches!(id, Token::Sampled(_)));
+        (history.iter().filter(|(step, _)| !is_early(step)).count(), rig.stats().drafted_tokens)
+    };
+    let (stalls, drafts) = stalls_and_drafts(6, false);
+    assert!(stalls > 3 && drafts > 20, "{stalls} stalls for {drafts} draft tokens");
+    assert_eq!(stalls_and_drafts(4, false), (1, 0));
+    assert!(stalls_and_drafts(4, true).1 > 20);
 }
 
 #[test]

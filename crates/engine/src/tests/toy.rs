@@ -22,6 +22,7 @@ pub const ROOMY: Conditions = Conditions {
         max_rows: 64,
         cheap_rows: 16,
         asynchronous: false,
+        draft_sequences: usize::MAX,
     },
     prefix_cache: true,
     speculation: false,

@@ -1,14 +1,23 @@
-//! A record of quantised weights, as `kernels/codes.cuh` reads it.
+//! A record is the packed weights of 16 outputs for 64 inputs. This file has what all records share, and
+//! the layout of the quantised ones, as `kernels/codes.cuh` reads them.
 
 use half::f16;
-use wingbeat_model::coding::{Coding, Group, Levels};
+use wingbeat_model::coding::{Coding, Group, Levels, Offsets, Steps};
 
-use super::packing::{TILE_OUTPUTS, place};
-use crate::step::arguments;
+use crate::step::arguments::{self, Specialisation};
 
+pub const TILE_OUTPUTS: usize = 16;
+pub const STEP_INPUTS: usize = 64;
 /// One word for each lane, and so one bit of each of a record's codes.
 const LINE_BYTES: usize = 128;
 
+/// The lane that holds an output's pair of inputs in one half of a record, and which of the half's
+/// eight registers it is in.
+pub fn place(output: usize, pair: usize) -> (usize, usize) {
+    (output / 2 * 4 + pair / 4, pair % 4 * 2 + output % 2)
+}
+
+/// The layout of a quantised record.
 #[derive(Clone, Copy)]
 pub struct Record(pub Coding);
 
@@ -17,12 +26,12 @@ impl Record {
         LINE_BYTES * self.0.levels.bits()
     }
 
-    /// Of the scales and offsets of one half.
+    /// The size of the scales and offsets of one half.
     fn factor_bytes(self) -> usize {
         TILE_OUTPUTS * self.0.factors() * self.0.factor_bytes()
     }
 
-    /// The halves share them if every span is whole records.
+    /// This is zero if the two halves share their scales, as they do when a scale covers whole records.
     fn half_bytes(self) -> usize {
         if self.0.span.is_multiple_of(2) { 0 } else { self.factor_bytes() }
     }
@@ -33,6 +42,26 @@ impl Record {
 
     pub fn bytes(self) -> usize {
         self.first_step() + 2 * TILE_OUTPUTS * self.0.step_bytes()
+    }
+
+    /// The cases are those of `specialise` in `kernels/codes.cuh`.
+    pub fn specialisation(self) -> Specialisation {
+        let Coding { levels: Levels::Integer { bits, .. }, offsets, steps, wide: false, .. } =
+            self.0
+        else {
+            return Specialisation::Generic;
+        };
+        let halves_share_scales = self.half_bytes() == 0;
+        match (bits, offsets, steps, halves_share_scales) {
+            (4, Offsets::Any, Steps::OfGroups, true) => Specialisation::KQuant4,
+            (5, Offsets::Any, Steps::OfGroups, true) => Specialisation::KQuant5,
+            (6, Offsets::Any, Steps::OfGroups, true) => Specialisation::KQuant6,
+            (6, Offsets::Zero, Steps::OfHalves, true) => Specialisation::GgufQ6K,
+            (4, Offsets::ZeroPoints, Steps::Ones, true) => Specialisation::ZeroPoint4,
+            (8, Offsets::Zero, Steps::Ones, true) => Specialisation::Int8,
+            (8, Offsets::Zero, Steps::Ones, false) => Specialisation::GgufQ8,
+            _ => Specialisation::Generic,
+        }
     }
 
     pub fn argument(self) -> arguments::Coding {

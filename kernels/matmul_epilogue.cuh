@@ -1,5 +1,5 @@
-// All that follows a matmul's sums: bias, activation, residual, the mixing of experts, and the way
-// to the KV cache.
+// A matmul's epilogue: bias, activation, residual, the weighted sum of experts, RoPE and the write to
+// the KV cache.
 #pragma once
 #include "matmul_sums.cuh"
 
@@ -25,16 +25,16 @@ DEVICE const float* bias_of(const Matmul& m, const Group& group) {
 }
 
 // Counts the columns of the queries and keys, to which RoPE applies.
-DEVICE int turned_columns(const Heads& h) { return (h.heads + h.kv_heads) * h.key_size; }
+DEVICE int rope_columns(const Heads& h) { return (h.heads + h.kv_heads) * h.key_size; }
 
 // Head sizes are multiples of 8 here, and rotary pairs are neighbours.
 DEVICE void place_8(const Placement& p, int row, int column, float (&v)[8]) {
     const Heads& h = p.heads;
     RowPlace place = p.rows[row];
-    int turned_heads = h.heads + h.kv_heads, values = turned_columns(h);
+    int rope_heads = h.heads + h.kv_heads, values = rope_columns(h);
     bool is_value = column >= values;
     int size = is_value ? h.value_size : h.key_size, within = is_value ? column - values : column;
-    int head = within / size + (is_value ? turned_heads : 0), start = within % size;
+    int head = within / size + (is_value ? rope_heads : 0), start = within % size;
     UNROLL for (int i = 0; i < 8; i += 2) {
         int pair = (start + i - p.rope.offset) >> 1;
         if (!is_value && pair >= 0 && pair < p.rope.pairs) {
@@ -61,14 +61,14 @@ template <int Count> DEVICE void write_outputs(const Matmul& m, int row, int fir
 }
 
 // Takes a row's sums for eight packed outputs to their destination.
-DEVICE void finish_8(const Matmul& m, const Group& group, int row, int first, float (&v)[8]) {
+DEVICE void epilogue_8(const Matmul& m, const Group& group, int row, int first, float (&v)[8]) {
     if (first >= (m.gated ? 2 * m.outputs : m.outputs)) return;
     if (m.bias) {
         float bias[8];
         load_8(bias_of(m, group) + first, bias);
         UNROLL for (int i = 0; i < 8; i++) v[i] += bias[i];
     }
-    if (m.destination == PLACE_HEADS || (m.destination == NORM_HEADS && first >= turned_columns(m.placement.heads))) {
+    if (m.destination == PLACE_HEADS || (m.destination == NORM_HEADS && first >= rope_columns(m.placement.heads))) {
         return place_8(m.placement, row, first, v);
     }
     if (m.activation != IDENTITY) {
@@ -84,9 +84,9 @@ DEVICE void finish_8(const Matmul& m, const Group& group, int row, int first, fl
     write_outputs<4>(m, row, first / 2, v);
 }
 
-// An f32 output has one block, no activation, and padding that may be overwritten. A thread asks
-// for `AtOnce` pieces of the residual before it needs the first.
-template <int AtOnce, class Sums> DEVICE void finish_full(const Matmul& m, const Sums& sums) {
+// An f32 output has one block, no activation, and padding that may be overwritten. A thread loads
+// `AtOnce` pieces of the residual before it uses the first, to hide their latency.
+template <int AtOnce, class Sums> DEVICE void epilogue_f32(const Matmul& m, const Sums& sums) {
     NO_UNROLL for (int start = threadIdx.x; start < sums.pieces(); start += AtOnce * blockDim.x) {
         float* out[AtOnce] = {};
         float old[AtOnce][4] = {};
@@ -128,10 +128,10 @@ DEVICE void norm_head(const Matmul& m, const Group& group, int head) {
     }
 }
 
-// A head may be the work of several blocks. The last of them to finish norms it.
+// Several blocks may have computed parts of one head. The last of them to finish norms it.
 DEVICE void norm_whole_heads(const Matmul& m, const Group& group) {
     const Heads& h = m.placement.heads;
-    int first = blockIdx.y * m.block_outputs, end = min(first + m.block_outputs, turned_columns(h));
+    int first = blockIdx.y * m.block_outputs, end = min(first + m.block_outputs, rope_columns(h));
     NO_UNROLL for (int head = first / h.key_size; head * h.key_size < end; head++) {
         int share = min(end, (head + 1) * h.key_size) - max(first, head * h.key_size);
         u32* counter = m.head_counters + blockIdx.x * (h.heads + h.kv_heads) + head;
@@ -139,7 +139,7 @@ DEVICE void norm_whole_heads(const Matmul& m, const Group& group) {
     }
 }
 
-// A row's experts are the work of different blocks. The last of them to finish adds their weighted
+// Different blocks compute a row's experts. The last of them to finish adds their weighted
 // results to the row, in the order of the experts' indices.
 DEVICE void mix_whole_rows(const Matmul& m, const Group& group) {
     const Mixture& mixture = m.mixture;
@@ -168,8 +168,8 @@ DEVICE void mix_whole_rows(const Matmul& m, const Group& group) {
     }
 }
 
-// What finish_staged() reads was last used a layer or a step ago, so it has left the cache.
-DEVICE void prefetch_finish(const Matmul& m, const Group& group) {
+// What run_epilogue() reads was last used a layer or a step ago, so it has left the cache.
+DEVICE void prefetch_for_epilogue(const Matmul& m, const Group& group) {
     int first = blockIdx.y * m.block_outputs;
     if (m.bias) prefetch_bytes(bias_of(m, group) + first, 4 * min(m.block_outputs, m.weights.tiles * TILE_OUTPUTS - first));
     if (!m.placement.rows) return;
@@ -179,14 +179,15 @@ DEVICE void prefetch_finish(const Matmul& m, const Group& group) {
     prefetch_norm(m.key_norm);
 }
 
-// The block has staged `splits` runs for each of its outputs. A group has up to `Rows`.
-template <int Staged, int Rows> DEVICE void finish_staged(const Matmul& m, const Group& group, int splits) {
+// The block has put the sums of `splits` runs in shared memory for each of its outputs. A group has up
+// to `Rows` rows.
+template <int Staged, int Rows> DEVICE void run_epilogue(const Matmul& m, const Group& group, int splits) {
     if (m.shares > 1) {
         if (!gather_runs<Staged, Rows, Rows == 8 ? 1 : 2>(m, group)) return;
         splits = 1;
     }
     if (m.destination == STORE_FULL || m.destination == ADD_FULL || m.destination == MIX_EXPERTS) {
-        finish_full<Rows < 64 ? Rows / 8 : 8>(m, StagedSums<Staged, 4>{group, m.block_outputs, splits});
+        epilogue_f32<Rows < 64 ? Rows / 8 : 8>(m, StagedSums<Staged, 4>{group, m.block_outputs, splits});
         if (m.destination == MIX_EXPERTS) mix_whole_rows(m, group);
         return;
     }
@@ -195,7 +196,7 @@ template <int Staged, int Rows> DEVICE void finish_staged(const Matmul& m, const
         if (sums.row(piece) >= group.count) continue;
         float v[8] = {};
         sums.add_up(piece, v);
-        finish_8(m, group, output_row(m, group, sums.row(piece)), sums.column(piece), v);
+        epilogue_8(m, group, output_row(m, group, sums.row(piece)), sums.column(piece), v);
     }
     if (m.destination == NORM_HEADS) norm_whole_heads(m, group);
 }
