@@ -1,0 +1,1 @@
+"""The stages of scripts/gpu-report. They need only the files of a kit from scripts/gpu-kit."""
