@@ -8,6 +8,7 @@ mod complete;
 mod init;
 mod launch;
 mod logging;
+mod lsp;
 mod models;
 mod pull;
 mod remote;
@@ -40,6 +41,8 @@ struct Program {
 enum Command {
     /// Serve completions to editors over HTTP
     Serve(serve::Arguments),
+    /// Run the language server, which an editor starts to get suggestions
+    Lsp(lsp::Arguments),
     /// Print one suggestion for a place in a file
     Complete(complete::Arguments),
     /// Show a running server's models, its memory and your recent requests
@@ -75,6 +78,7 @@ pub fn run() -> ExitCode {
     };
     let outcome = match program.command {
         Command::Serve(arguments) => serve::run(arguments),
+        Command::Lsp(arguments) => lsp::run(arguments),
         Command::Complete(arguments) => complete::run(arguments),
         Command::Status(arguments) => status::run(arguments),
         Command::Pull(arguments) => pull::run(&arguments),

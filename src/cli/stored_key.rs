@@ -10,14 +10,18 @@ use tempfile::NamedTempFile;
 use wingbeat_model::read_text;
 use wingbeat_server::parse_key;
 
+/// Where the program keeps what it must remember between runs.
+pub fn state_folder() -> Option<PathBuf> {
+    let state = env::var_os("XDG_STATE_HOME").map(PathBuf::from).filter(|it| it.is_absolute());
+    Some(state.or_else(|| Some(env::home_dir()?.join(".local/state")))?.join("wingbeat"))
+}
+
 /// Returns the stored key and its file's path. The first call generates the key.
 pub fn read_or_create() -> Result<(String, PathBuf)> {
-    let state = env::var_os("XDG_STATE_HOME").map(PathBuf::from).filter(|it| it.is_absolute());
-    let state = state.or_else(|| Some(env::home_dir()?.join(".local/state")));
     let advice = "set XDG_STATE_HOME to a writable folder, or pass --api-key, --users or --no-auth";
-    let path =
-        state.with_context(|| format!("there is no home folder for an API key; {advice}"))?;
-    let path = path.join("wingbeat/api-key");
+    let path = state_folder()
+        .with_context(|| format!("there is no home folder for an API key; {advice}"))?;
+    let path = path.join("api-key");
     let shown = path.display();
     if !path.exists() {
         create(&path).with_context(|| format!("cannot keep an API key in {shown}; {advice}"))?;

@@ -15,6 +15,7 @@ SEGMENTS = {"segments": {"prefix": "def", "suffix": ""}}
 # For each plugin: the setting with an address, what the plugin adds to that, and what it sends.
 REQUESTS = {
     "GitHub Copilot": [("overrideProxyUrl", "/v1/engines/wingbeat/completions", COMPLETION)],
+    "GitHub Copilot in other editors": [("PROXY_URL", "/v1/engines/any/completions", COMPLETION)],
     "Continue": [("apiBase", "/completions", COMPLETION), ("apiBase", "/chat/completions", CHAT)],
     "llama.vim": [("endpoint_fim", "", INFILL), ("endpoint_inst", "", CHAT)],
     "llama.vscode": [("endpoint", "/infill", INFILL)],
@@ -35,7 +36,11 @@ REQUESTS = {
 }
 
 
-@pytest.mark.parametrize("plugin", SETTINGS)
+# test_lsp_servers.py runs the language server, with the settings for Neovim.
+WITH_LANGUAGE_SERVER = ("VS Code", "Neovim", "Helix", "copilot.lua", "copilot.vim", "copilot.el")
+
+
+@pytest.mark.parametrize("plugin", [name for name in SETTINGS if name not in WITH_LANGUAGE_SERVER])
 def test_a_documented_address_answers_its_plugin(tiny, plugin):
     if SETTINGS[plugin].startswith("{"):
         json.loads(SETTINGS[plugin])

@@ -1,0 +1,151 @@
+//! HTTP requests to the server. Dropping a request's future closes its connection.
+
+use std::error::Error;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use http_body_util::{BodyExt, Full, Limited};
+use hyper::body::Bytes;
+use hyper::header::{AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderValue, USER_AGENT};
+use hyper::{Method, Request, StatusCode, Uri};
+use hyper_rustls::{ConfigBuilderExt, HttpsConnector, HttpsConnectorBuilder};
+use hyper_util::client::legacy::{self, connect::HttpConnector};
+use hyper_util::rt::TokioExecutor;
+use rustls::crypto::ring;
+use rustls::{ClientConfig, RootCertStore};
+use serde_json::Value;
+use url::Url;
+
+use super::Server;
+use crate::Options;
+
+const CHECK_TIMEOUT: Duration = Duration::from_secs(10);
+/// Far more than any reply of a Wingbeat server to these requests.
+const REPLY_BYTES: usize = 4 << 20;
+
+#[derive(Clone)]
+pub struct Client {
+    http: legacy::Client<HttpsConnector<HttpConnector>, Full<Bytes>>,
+    infill: Uri,
+    models: Uri,
+    /// The address as messages give it. It has no path, since that may hold a key.
+    origin: String,
+    headers: HeaderMap,
+    model: Option<String>,
+    /// What to do if something other than Wingbeat answers.
+    advice: &'static str,
+}
+
+/// Each holds a message for the user.
+pub enum Failure {
+    Unreachable(String),
+    Refused(String),
+}
+
+impl Client {
+    pub fn new(options: &Options, editor: &str) -> Result<Self> {
+        let (address, advice) = match &options.server {
+            Server::Remote(address) => (address.trim().to_owned(), "check --url"),
+            Server::Local(local) => {
+                (format!("127.0.0.1:{}", local.port), "set WINGBEAT_PORT to a free port")
+            }
+        };
+        let invalid = "--url must be an address such as http://HOST:5000";
+        let scheme = if address.contains("://") { "" } else { "http://" };
+        let url = Url::parse(&format!("{scheme}{address}")).ok();
+        let url = url.filter(|url| matches!(url.scheme(), "http" | "https")).context(invalid)?;
+        let origin = url.origin().ascii_serialization();
+        let path = url.path().trim_end_matches('/').trim_end_matches("/v1");
+        let route = |route| format!("{origin}{path}{route}").parse::<Uri>().context(invalid);
+
+        let editor = editor.replace(|c: char| !c.is_ascii_alphanumeric(), "-");
+        let mut headers = HeaderMap::new();
+        headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+        headers.insert(USER_AGENT, format!("wingbeat-lsp/{editor}").try_into()?);
+        if let Some(key) = &options.api_key {
+            let value = format!("Bearer {}", key.trim()).try_into();
+            headers.insert(AUTHORIZATION, value.context("the API key has a stray character")?);
+        }
+        Ok(Self {
+            http: legacy::Client::builder(TokioExecutor::new()).build(connector(&url)?),
+            infill: route("/infill")?,
+            models: route("/v1/models")?,
+            origin,
+            headers,
+            model: options.model.clone(),
+            advice,
+        })
+    }
+
+    pub async fn infill(&self, mut body: Value) -> Result<Value, Failure> {
+        body["model"] = self.model.clone().into();
+        self.send(Method::POST, &self.infill, body.to_string(), "content").await
+    }
+
+    /// Succeeds if the server is up, has a model, and accepts our key.
+    pub async fn check(&self) -> Result<(), Failure> {
+        let reply = self.send(Method::GET, &self.models, String::new(), "data");
+        let reply = tokio::time::timeout(CHECK_TIMEOUT, reply).await;
+        reply.map_err(|_| self.unreachable("it does not answer"))?.map(drop)
+    }
+
+    /// A Wingbeat server's reply has the field `expected`.
+    async fn send(
+        &self,
+        method: Method,
+        uri: &Uri,
+        body: String,
+        expected: &str,
+    ) -> Result<Value, Failure> {
+        let mut request = Request::new(Full::from(body));
+        *request.method_mut() = method;
+        *request.uri_mut() = uri.clone();
+        *request.headers_mut() = self.headers.clone();
+        let response = self.http.request(request).await;
+        let response = response.map_err(|error| self.unreachable(&root_cause(&error)))?;
+        let status = response.status();
+        let body = Limited::new(response.into_body(), REPLY_BYTES).collect().await;
+        let body = body.map_err(|error| self.unreachable(&root_cause(&*error)))?.to_bytes();
+        let reply: Value = serde_json::from_slice(&body).unwrap_or_default();
+        if status.is_success() && !reply[expected].is_null() {
+            return Ok(reply);
+        }
+        let Self { origin, advice, .. } = self;
+        Err(Failure::Refused(match (status, reply["error"]["message"].as_str()) {
+            (StatusCode::UNAUTHORIZED, _) => {
+                format!("{origin} needs a valid API key; set WINGBEAT_API_KEY for the editor")
+            }
+            (_, Some(message)) => format!("{origin} answered {status}: {message}"),
+            _ if status.is_server_error() => format!("{origin} answered {status}"),
+            _ => format!("{origin} answered {status}, and is not a Wingbeat server; {advice}"),
+        }))
+    }
+
+    fn unreachable(&self, cause: &str) -> Failure {
+        Failure::Unreachable(format!("cannot reach the server at {}: {cause}", self.origin))
+    }
+}
+
+fn connector(url: &Url) -> Result<HttpsConnector<HttpConnector>> {
+    #[allow(
+        deprecated,
+        reason = "the model downloader uses ring too, and one TLS library is enough"
+    )]
+    let tls = ClientConfig::builder_with_provider(ring::default_provider().into());
+    let tls = tls.with_safe_default_protocol_versions()?;
+    let tls = match url.scheme() {
+        "https" => tls.with_native_roots().context("cannot read the system's certificates")?,
+        // Plain HTTP needs no certificates, and a machine may have none.
+        _ => tls.with_root_certificates(RootCertStore::empty()),
+    };
+    let builder = HttpsConnectorBuilder::new().with_tls_config(tls.with_no_client_auth());
+    let mut tcp = HttpConnector::new();
+    tcp.enforce_http(false);
+    tcp.set_nodelay(true);
+    tcp.set_connect_timeout(Some(CHECK_TIMEOUT));
+    Ok(builder.https_or_http().enable_http1().wrap_connector(tcp))
+}
+
+fn root_cause(error: &dyn Error) -> String {
+    error.source().map_or_else(|| error.to_string(), root_cause)
+}
