@@ -82,9 +82,7 @@ impl TextModel {
                     503 => Code::Unavailable,
                     _ => Code::Internal,
                 };
-                let about_input =
-                    error.message.strip_prefix("prompt:").map(|rest| format!("text_input:{rest}"));
-                pending.refuse_with(code, &about_input.unwrap_or(error.message));
+                pending.refuse_with(code, &error.message);
             }
         });
     }
@@ -121,10 +119,15 @@ async fn answer(
 ) -> Result<(), ApiError> {
     let mut request = TextRequest::read(&pending.inputs(schema::text::INPUTS)?, parameters)?;
     let mut body = std::mem::take(&mut request.body);
-    if priority > 0 {
+    // If `sampling_parameters` has a priority too, the lower one applies, as it does for token ids.
+    if body.get("priority").and_then(Value::as_f64).unwrap_or(0.0) < f64::from(priority) {
         body.insert("priority".into(), priority.into());
     }
-    let mut run = completions.start(body, CallInfo { deadline, ..CallInfo::default() }).await?;
+    let started = completions.start(body, CallInfo { deadline, ..CallInfo::default() }).await;
+    let mut run = started.map_err(|mut error| {
+        error.message = request.with_client_name(&error.message);
+        error
+    })?;
     drop(place);
     let (streams, mut sent_tokens) = (request.streams && pending.streams, 0);
     while !run.is_done() {

@@ -3,12 +3,14 @@
 import json
 import shutil
 import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
 import pytest
 from servers import WINGBEAT, oracle, triton
-from tensors import UNARY, bare_triton, generate, metric, request, stream
+from tensors import UNARY, bare_triton, client, generate, metric, request, stream
 from tritonclient.utils import InferenceServerException
 from wire import begin, call, complete, eventually, text
 
@@ -44,6 +46,7 @@ def strings(*values):
     "fields",
     [
         {},
+        {"suffix": "\r\n\0é", "top_k": -1},
         {"suffix": "\n\nprint(1)\n", "max_tokens": 30},
         {"temperature": 0.9, "seed": 2**63 + 5, "top_p": 0.9, "top_k": 40, "max_tokens": 50},
         {"temperature": 1, "seed": 3, "min_p": 0.05, "presence_penalty": 0.5, "ignore_eos": True},
@@ -81,6 +84,8 @@ def test_each_clients_way_to_give_the_settings(server):
     as_strings = {"max_tokens": "40", "temperature": "0.0", "stop": [stop], "n": None}
     for body in [
         usual | {"stop_words": [stop, ""], "bad_words": ""},
+        usual | {"stop_words": stop, "stop": ""},
+        usual | {"stop_words": "", "stop": [stop], "logprobs": False, "return_log_probs": False},
         {"parameters": usual | {"stop": stop, "stream": False}},
         {"sampling_parameters": json.dumps(as_strings), "max_tokens": 3},
         {"max_tokens": 40, "stop": [stop], "top_k": 1, "top_p": 0, "beam_width": 1},
@@ -126,6 +131,15 @@ def test_a_bad_request_is_refused_by_name(server):
         ("beam_width: must be 1", {"beam_width": 4}),
         ("n: must be 1", {"sampling_parameters": '{"n": "2"}'}),
         ("bad_words: is not supported", {"bad_words": "x"}),
+        ("return_logprobs: is not supported", {"return_logprobs": True}),
+        ("num_return_sequences: must be 1", {"num_return_sequences": 2}),
+        ("min_length: must be", {"min_length": -1}),
+        ("stop_words: 200 strings", {"stop_words": ["a"] * 200}),
+        ("guided_regex: has a regular", {"guided_regex": "("}),
+        (
+            "guided_decoding_guide: has a regular",
+            {"guided_decoding_guide_type": "regex", "guided_decoding_guide": "("},
+        ),
         ("sampling_parameters: is not JSON", {"sampling_parameters": "{"}),
         ("guided_decoding_guide_type: must be", {"guided_decoding_guide": "{}"}),
         ("text_input: the model's maximum context", {"text_input": "é1 " * 5000}),
@@ -159,6 +173,42 @@ def test_a_client_that_leaves_generate_stream_stops_its_request(through_triton):
     with begin(http(through_triton), GENERATE + "_stream", body) as response:
         assert response.readline().startswith(b"data: ")
     eventually(lambda: cancelled() == before + 1, 20)
+
+
+def test_a_reload_fails_no_request_and_an_unload_lets_a_stream_finish(tiny_model, tmp_path):
+    subprocess.run([WINGBEAT, "init", tmp_path, "--model", tiny_model, "--threads=1"], check=True)
+    body = {"text_input": PROMPT, "max_tokens": 100, "temperature": 0, "ignore_eos": True}
+    stop = threading.Event()
+
+    def texts():
+        found = set()
+        while not stop.is_set():
+            found.add("".join(it["text_output"] for it in streamed(server, **body)))
+        return found
+
+    with (
+        bare_triton(
+            "--model-control-mode=explicit", "--load-model=text", repository=tmp_path
+        ) as server,
+        client(server) as control,
+        ThreadPoolExecutor(3) as pool,
+    ):
+        expected = whole(server, **body)["text_output"]
+        clients = [pool.submit(texts) for _ in range(3)]
+        try:
+            for _ in range(4):
+                control.load_model("text")
+        finally:
+            stop.set()
+        assert [each.result() for each in clients] == [{expected}] * 3
+        assert server.log().count("successfully loaded 'text'") == 5
+
+        long = body | {"max_tokens": 2000, "stream": True}
+        with begin(http(server), GENERATE + "_stream", long) as response:
+            response.readline()
+            control.unload_model("text")
+            assert b'"finish_reason":"length"' in response.read()
+        eventually(lambda: control.get_model_repository_index().models[2].reason == "unloaded")
 
 
 def test_init_gives_each_model_a_text_model_with_its_weights_and_settings(tiny_model, tmp_path):

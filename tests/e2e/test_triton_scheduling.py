@@ -1,15 +1,17 @@
 """Triton's `priority` and `timeout`, with a KV cache that fits one request at a time."""
 
 import contextlib
+import json
 import queue
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
 import pytest
 from servers import ROOT
 from tensors import PATIENCE, STREAMING, UNARY, bare_triton, client, inputs, metric, request
-from wire import call
+from wire import call, eventually
 
 LEVELS = "dynamic_batching { priority_levels: 3 default_priority_level: 1 }"
 POLICY = """dynamic_batching {
@@ -21,6 +23,8 @@ POLICY = """dynamic_batching {
 @pytest.fixture(scope="module")
 def server(tiny_model, tmp_path_factory):
     repository = shutil.copytree(ROOT / "model_repository", tmp_path_factory.mktemp("it") / "m")
+    shipped = shutil.copytree(repository / "text", repository / "shipped") / "config.pbtxt"
+    shipped.write_text(shipped.read_text().replace('name: "text"', 'name: "shipped"'))
     for model, lines in [(UNARY, LEVELS), ("text", LEVELS), (STREAMING, POLICY)]:
         with open(repository / model / "config.pbtxt", "a") as config:
             config.write(lines)
@@ -71,6 +75,34 @@ def test_an_urgent_request_overtakes_and_a_late_one_is_refused(server, model):
     assert "timeout expired" in outcomes.pop("late") and not any(outcomes.values())
     # In order of arrival, these two would be the last.
     assert order.index("late") < 10 and order.index("urgent") < 10, order
+
+
+@pytest.mark.parametrize(
+    ("usual", "urgent"),
+    [
+        ({"priority": 3}, {"priority": 2}),
+        ({"parameters": {"priority": 2}}, {}),
+        ({"sampling_parameters": json.dumps({"priority": "1"})}, {}),
+        # Of a request's two priorities, the lower one applies.
+        ({"priority": 2, "sampling_parameters": json.dumps({"priority": 5})}, {"priority": 3}),
+    ],
+)
+def test_a_priority_in_the_body_needs_no_line_in_the_config(server, usual, urgent):
+    http, order = replace(server, url=f"http://{server.http}"), []
+
+    def send(name, fields):
+        body = {"text_input": "<|im_start|>" * 2100, "max_tokens": 300, "min_length": 300}
+        assert call(http, "/v2/models/shipped/generate", body | fields).status == 200
+        order.append(name)
+
+    with ThreadPoolExecutor(13) as pool:
+        sent = [pool.submit(send, number, usual) for number in range(12)]
+        eventually(lambda: order)
+        send("urgent", urgent)
+    for each in sent:
+        each.result()
+    # In order of arrival, it would be the last.
+    assert order.index("urgent") < 10, order
 
 
 def test_generate_and_a_configs_queue_policy_give_timeouts_too(server):

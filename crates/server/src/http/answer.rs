@@ -12,18 +12,17 @@ use futures_util::stream;
 use serde_json::Value;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::task::block_in_place;
-use wingbeat_core::Error;
 use wingbeat_system::sync::lock;
 
 use super::body::{Received, parse};
 use super::caller::Caller;
-use super::lanes::Waiting;
+use super::field_names::FieldNames;
+use super::lanes::{Waiting, fits_editors_lane};
 use super::metrics::Latencies;
 use super::recent::Recorder;
 use crate::Proxy;
 use crate::api::dialects::{Dialect, Framing, Reader, Reading};
-use crate::api::error::{ApiError, Result};
-use crate::api::fields::{Names, rename};
+use crate::api::error::Result;
 use crate::completion::choice::{Part, Usage};
 use crate::completion::job::{Job, is_from_editor};
 use crate::completion::models::Need;
@@ -78,15 +77,9 @@ async fn respond(
     for Job { settings, .. } in &mut jobs {
         settings.cache_salt = caller.salt(std::mem::take(&mut settings.cache_salt));
     }
-    // The editors' threads must stay free, so they take only one quick prompt at the first level.
-    let is_quick =
-        matches!(&jobs[..], [job] if job.is_quick_to_tokenise() && job.settings.priority == 0);
-    let (from_editor, pause) = (is_editor && is_quick, proxy.lanes.pause_for_editors(size));
-    let constraint = jobs.iter().find_map(|job| job.settings.constraint.as_ref());
-    let field_names = FieldNames {
-        names: dialect.names(),
-        grammar: constraint.map_or("tools", |each| each.field),
-    };
+    let from_editor = is_editor && fits_editors_lane(&jobs);
+    let pause = proxy.lanes.pause_for_editors(size);
+    let field_names = FieldNames::new(&*dialect, &jobs);
     let is_awaited = !jobs.iter().any(|job| job.settings.precomputes);
     let waiting = from_editor.then(|| proxy.lanes.editor_waits());
     let planned = proxy.lanes.tokenising(size, from_editor).run(move || {
@@ -131,25 +124,6 @@ async fn respond(
     let milliseconds = received.elapsed().as_millis() as u64;
     response.headers_mut().insert("openai-processing-ms", milliseconds.into());
     Ok(response)
-}
-
-/// Translates the engine's field names in an error into those that the request used.
-#[derive(Clone, Copy)]
-struct FieldNames {
-    names: Names,
-    grammar: &'static str,
-}
-
-impl FieldNames {
-    fn refusal(self, error: Error) -> ApiError {
-        let Error::Invalid { field, problem } = error else { return error.into() };
-        let name = match field {
-            "end_tokens" => "stop_token_ids",
-            "grammar" => self.grammar,
-            _ => rename(self.names, field),
-        };
-        ApiError::invalid(name, &problem)
-    }
 }
 
 struct AnswerWriter {

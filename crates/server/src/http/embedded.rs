@@ -2,12 +2,13 @@
 
 use serde_json::Value;
 
-use super::lanes::Lanes;
-use crate::api::dialects::{Body, completions};
+use super::field_names::FieldNames;
+use super::lanes::{Lanes, fits_editors_lane};
+use crate::api::dialects::{Body, Reading, completions};
 use crate::api::error::Result;
 use crate::backend::CallInfo;
 use crate::completion::completer::Completer;
-use crate::completion::job::{Job, is_from_editor};
+use crate::completion::job::is_from_editor;
 use crate::completion::limits;
 use crate::completion::planner::Planner;
 use crate::completion::run::Run;
@@ -26,13 +27,15 @@ impl EmbeddedCompletions {
     pub async fn start(&self, body: Body, call: CallInfo) -> Result<Run> {
         let size = body.values().filter_map(Value::as_str).map(str::len).sum();
         limits::check("inputs", size, limits::BODY_BYTES, "bytes of text")?;
-        let jobs = self.lanes.parsing(size).run(|| Ok(completions::read(body)?.jobs)).await?;
+        let Reading { dialect, jobs, .. } =
+            self.lanes.parsing(size).run(|| completions::read(body)).await?;
+        let field_names = FieldNames::new(&*dialect, &jobs);
+        let refusal = move |error| field_names.refusal(error);
         let is_editor = is_from_editor(&jobs, &self.completer.text);
         let planner = Planner { is_editor, ..self.completer.planner().await? };
-        let is_quick = jobs.iter().all(Job::is_quick_to_tokenise);
-        let tokenising = self.lanes.tokenising(size, is_editor && is_quick);
-        let mut plan = tokenising.run(move || Ok(planner.plan(jobs, || ())?)).await?;
+        let tokenising = self.lanes.tokenising(size, is_editor && fits_editors_lane(&jobs));
+        let mut plan = tokenising.run(move || planner.plan(jobs, || ()).map_err(refusal)).await?;
         plan.call = call;
-        Ok(self.completer.start(plan).await?)
+        self.completer.start(plan).await.map_err(refusal)
     }
 }

@@ -11,6 +11,7 @@ use tokio::time::timeout;
 use wingbeat_core::Error;
 
 use crate::api::error::Result;
+use crate::completion::job::Job;
 
 /// How many tasks run at once in a lane for small bodies. A lane for large bodies runs one.
 const QUICK_TASKS: usize = 8;
@@ -72,6 +73,11 @@ impl Lanes {
             resumed = Some(Instant::now());
         }
     }
+}
+
+/// The editors' threads must stay free, so they take only one quick prompt at the first level.
+pub fn fits_editors_lane(jobs: &[Job]) -> bool {
+    matches!(jobs, [job] if job.is_quick_to_tokenise() && job.settings.priority == 0)
 }
 
 impl Lane {

@@ -5,6 +5,7 @@ pub mod answer;
 pub mod body;
 pub mod caller;
 pub mod embedded;
+mod field_names;
 pub mod lanes;
 pub mod listener;
 pub mod lookup;

@@ -1,6 +1,8 @@
 //! The text model's requests and responses. A request is translated into the body of an OpenAI
 //! completion, so that the proxy's own code can validate and run it.
 
+use std::collections::BTreeMap;
+
 use serde_json::{Map, Value};
 use wingbeat_core::Error;
 
@@ -10,7 +12,8 @@ use crate::tensors::tensor::WireTensor;
 
 const MAX_SAMPLING_PARAMETERS_BYTES: usize = 1 << 20;
 
-/// Triton's names for fields, and OpenAI's or vLLM's.
+/// Triton's names for fields, and OpenAI's or vLLM's. If a client gives both, the second applies,
+/// except that two lists of stop strings are joined.
 const RENAMED: [(&TensorSpec, &str); 4] = [
     (TEXT_INPUT, "prompt"),
     (MIN_LENGTH, "min_tokens"),
@@ -19,7 +22,7 @@ const RENAMED: [(&TensorSpec, &str); 4] = [
 ];
 
 /// The vLLM backend's clients may send these numbers and flags as strings.
-const SCALARS: [&str; 14] = [
+const SCALARS: [&str; 17] = [
     "max_tokens",
     "min_tokens",
     "temperature",
@@ -34,11 +37,27 @@ const SCALARS: [&str; 14] = [
     "presence_penalty",
     "ignore_eos",
     "skip_special_tokens",
+    "priority",
+    "echo",
+    "stream",
+];
+
+/// Options of the TensorRT-LLM and vLLM backends that the text model does not have.
+const UNSUPPORTED: [&str; 7] = [
+    "bad_words",
+    "logprobs",
+    "prompt_logprobs",
+    "return_logprobs",
+    "return_log_probs",
+    "use_beam_search",
+    "lora_name",
 ];
 
 pub struct TextRequest {
     pub body: Map<String, Value>,
     pub streams: bool,
+    /// The client's name for each field of the body that it gave under another name.
+    client_names: BTreeMap<&'static str, &'static str>,
     wants_input_count: bool,
     wants_output_count: bool,
 }
@@ -60,16 +79,30 @@ impl TextRequest {
             tensors.insert(tensor.spec.name.into(), to_json(tensor)?);
         }
         let sampling = sampling_parameters(tensors.remove(SAMPLING_PARAMETERS.name))?;
-        let mut body = Map::new();
-        for (name, value) in parameters.into_iter().chain(tensors).chain(sampling) {
-            let renamed = RENAMED.iter().find(|(spec, _)| spec.name == name);
-            let name = renamed.map_or(name, |(_, openai)| (*openai).into());
-            let parsed = value.as_str().filter(|_| SCALARS.contains(&&*name));
-            let parsed = parsed.and_then(|text| serde_json::from_str(&text.to_lowercase()).ok());
-            body.insert(name, parsed.unwrap_or(value));
+        let (mut body, mut client_names) = (Map::new(), BTreeMap::new());
+        for mut fields in [parameters, tensors, sampling] {
+            for (spec, openai) in RENAMED {
+                let Some(value) = fields.remove(spec.name) else { continue };
+                if let Some(other) = fields.get_mut(openai) {
+                    if openai == STOP.name {
+                        *other = [other.take(), value].into_iter().flat_map(into_list).collect();
+                    }
+                } else {
+                    fields.insert(openai.into(), value);
+                    client_names.insert(openai, spec.name);
+                }
+            }
+            for (name, value) in fields {
+                let parsed = value.as_str().filter(|_| SCALARS.contains(&&*name));
+                let parsed = parsed.and_then(|it| serde_json::from_str(&it.to_lowercase()).ok());
+                body.insert(name, parsed.unwrap_or(value));
+            }
         }
-        refuse_unsupported(&body)?;
-        translate_guide(&mut body)?;
+        refuse_unsupported(&mut body)?;
+        if let Some((field, guide)) = take_guide(&mut body)? {
+            body.insert(field.into(), guide);
+            client_names.insert(field, GUIDE.name);
+        }
         // TensorRT-LLM turns top-p off with 0, and is greedy only if top-k is off too.
         let number = |name| body.get(name).and_then(Value::as_f64);
         if number(TOP_P.name) == Some(0.0) && number(TOP_K.name) > Some(0.0) {
@@ -85,7 +118,15 @@ impl TextRequest {
             take_flag(RETURN_NUM_INPUT_TOKENS),
             take_flag(RETURN_NUM_OUTPUT_TOKENS),
         );
-        Ok(Self { body, streams, wants_input_count, wants_output_count })
+        Ok(Self { body, streams, client_names, wants_input_count, wants_output_count })
+    }
+
+    /// Rewrites an error of the form `field: problem`, so that it names what the client sent.
+    pub fn with_client_name(&self, message: &str) -> String {
+        let renamed = message.split_once(": ").and_then(|(field, problem)| {
+            Some(format!("{}: {problem}", self.client_names.get(field)?))
+        });
+        renamed.unwrap_or_else(|| message.into())
     }
 
     /// The outputs have no batch dimension, since LlamaIndex's client cannot read one.
@@ -99,6 +140,10 @@ impl TextRequest {
         outputs.extend(self.wants_output_count.then(|| count(NUM_OUTPUT_TOKENS, delta.new_tokens)));
         outputs
     }
+}
+
+fn into_list(value: Value) -> Vec<Value> {
+    if let Value::Array(values) = value { values } else { vec![value] }
 }
 
 fn to_json(tensor: &WireTensor) -> Result<Value, Error> {
@@ -146,29 +191,31 @@ fn sampling_parameters(input: Option<Value>) -> Result<Map<String, Value>, Error
 
 /// Refuses options that the text model cannot honour. Ignoring them would silently give the client
 /// something else than it asked for.
-fn refuse_unsupported(body: &Map<String, Value>) -> Result<(), Error> {
+fn refuse_unsupported(body: &mut Map<String, Value>) -> Result<(), Error> {
     if !body.get("prompt").is_some_and(Value::is_string) {
         return Err(TEXT_INPUT.invalid("must be one string"));
     }
-    for name in [BEAM_WIDTH.name, "n", "best_of"] {
+    for name in [BEAM_WIDTH.name, "n", "best_of", "num_return_sequences"] {
         if body.get(name).is_some_and(|count| count.as_f64() != Some(1.0)) {
             return Err(Error::invalid(name, "must be 1 for the text model"));
         }
     }
-    for name in ["bad_words", "logprobs", "prompt_logprobs", "lora_name"] {
-        let is_empty = |value: &Value| value == "" || value.as_array().is_some_and(Vec::is_empty);
-        if body.get(name).is_some_and(|value| !is_empty(value)) {
+    let is_off = |value: &Value| {
+        value == "" || value == false || value.as_array().is_some_and(Vec::is_empty)
+    };
+    for name in UNSUPPORTED {
+        if body.remove(name).is_some_and(|value| !is_off(&value)) {
             return Err(Error::invalid(name, "is not supported by the text model"));
         }
     }
     Ok(())
 }
 
-/// Turns TensorRT-LLM's guided decoding into vLLM's fields, which the proxy knows.
-fn translate_guide(body: &mut Map<String, Value>) -> Result<(), Error> {
+/// Removes TensorRT-LLM's guided decoding, and returns it as the vLLM field that the proxy knows.
+fn take_guide(body: &mut Map<String, Value>) -> Result<Option<(&'static str, Value)>, Error> {
     let (kind, guide) = (body.remove(GUIDE_TYPE.name), body.remove(GUIDE.name));
     let (field, guide) = match kind.as_ref().and_then(Value::as_str).unwrap_or_default() {
-        "" if guide.as_ref().is_none_or(|guide| guide == "") => return Ok(()),
+        "" if guide.as_ref().is_none_or(|guide| guide == "") => return Ok(None),
         "json" => ("guided_json", Some(r#"{"type": "object"}"#.into())),
         "json_schema" => ("guided_json", guide),
         "regex" => ("guided_regex", guide),
@@ -176,6 +223,5 @@ fn translate_guide(body: &mut Map<String, Value>) -> Result<(), Error> {
         _ => return Err(GUIDE_TYPE.invalid("must be json, json_schema, regex or ebnf_grammar")),
     };
     let guide = guide.filter(|guide| guide != "").ok_or_else(|| GUIDE.invalid("is missing"))?;
-    body.insert(field.into(), guide);
-    Ok(())
+    Ok(Some((field, guide)))
 }
