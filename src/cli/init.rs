@@ -12,9 +12,9 @@ use wingbeat_model::{Checkpoint, pbtxt, read_text};
 
 use crate::config::engine::EngineOptions;
 use crate::config::{CommandLine, Config};
-use crate::repository::Interface;
 use crate::repository::config_file::{self, render};
-use crate::repository::parameters::OTHER_MODELS;
+use crate::repository::parameters::{OTHER_MODELS, other_models};
+use crate::repository::{Interface, text_models};
 
 #[derive(Args)]
 pub struct Arguments {
@@ -24,7 +24,7 @@ pub struct Arguments {
     /// Replace configs that are already there
     #[arg(long)]
     force: bool,
-    /// Add what this release needs to the configs that are there, and keep all that they say
+    /// Add this release's tensors and text models to a stored repository, and keep all its settings
     #[arg(long, conflicts_with = "force")]
     upgrade: bool,
     #[command(flatten)]
@@ -67,12 +67,17 @@ pub fn run(arguments: Arguments) -> Result<()> {
         println!("removed {}", folder.display());
     }
     for (path, text) in &configs {
-        // Triton wants a folder for version 1, even an empty one.
-        fs::create_dir_all(path.with_file_name("1"))
-            .and_then(|()| fs::write(path, text))
-            .with_context(|| format!("cannot write {}", path.display()))?;
-        println!("wrote {}", path.display());
+        write_config(path, text, 1)?;
     }
+    Ok(())
+}
+
+/// Triton wants a folder for the version, even an empty one.
+fn write_config(path: &Path, text: &str, version: u64) -> Result<()> {
+    fs::create_dir_all(path.with_file_name(version.to_string()))
+        .and_then(|()| fs::write(path, text))
+        .with_context(|| format!("cannot write {}", path.display()))?;
+    println!("wrote {}", path.display());
     Ok(())
 }
 
@@ -87,9 +92,8 @@ fn dropped(repository: &Path, configs: &[(PathBuf, String)]) -> Vec<PathBuf> {
 fn other_configs(repository: &Path) -> Vec<PathBuf> {
     let config = |name: &str| repository.join(name).join("config.pbtxt");
     let earlier = read_text(&config(UNARY_MODEL)).and_then(|text| pbtxt::parameters(&text));
-    let others = earlier.ok().and_then(|mut flags| flags.remove(OTHER_MODELS)).unwrap_or_default();
-    let names = others.split(',').map(str::trim);
-    let names = names.filter(|name| !name.is_empty() && !name.contains('/') && *name != "..");
+    let earlier = earlier.unwrap_or_default();
+    let names = other_models(&earlier);
     let paths = names.flat_map(|name| Interface::ALL.map(|each| config(&each.name(name))));
     paths.filter(|path| path.is_file()).collect()
 }
@@ -156,6 +160,15 @@ fn upgrade_configs(repository: &Path) -> Result<()> {
             fs::write(path, text).with_context(|| format!("cannot write {shown}"))?;
             println!("upgraded {shown}");
         }
+    }
+    // With the unary model's parameters and version, a text model finds the same weights.
+    for (name, unary) in text_models::missing(repository)? {
+        let mut text = render(&name, Interface::Text, &Vec::from_iter(unary.parameters));
+        if !unary.filename.is_empty() {
+            let filename = unary.filename.as_bytes().escape_ascii();
+            text += &format!("\ndefault_model_filename: \"{filename}\"\n");
+        }
+        write_config(&repository.join(name).join("config.pbtxt"), &text, unary.version)?;
     }
     Ok(())
 }

@@ -1,7 +1,7 @@
 //! Fills in a config as Triton loads it. Triton passes it to the backend as JSON.
 
 use serde_json::{Value, json};
-use wingbeat_model::triton_folder::STREAMING_MODEL;
+use wingbeat_model::triton_folder::STREAMING_SUFFIX;
 use wingbeat_wire::schema::text::TEXT_INPUT;
 use wingbeat_wire::schema::{CACHE_SALT, TensorSpec, WINGBEAT_FIELDS, WINGBEAT_REPLY};
 
@@ -15,7 +15,7 @@ pub fn complete(config: &mut Value) -> bool {
     let interface = match no_inputs {
         true if unary_of_text_model(&name).is_some() => Interface::Text,
         false if declares(&config["input"], TEXT_INPUT) => Interface::Text,
-        _ if name == STREAMING_MODEL => Interface::Streaming,
+        _ if name.ends_with(STREAMING_SUFFIX) => Interface::Streaming,
         _ => Interface::Unary,
     };
     if no_outputs {

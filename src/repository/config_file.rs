@@ -10,8 +10,8 @@ use wingbeat_wire::schema::{
 
 use super::parameters::{OTHER_MODELS, parameter_layer};
 use super::{Interface, config_type};
-use crate::config::Options;
 use crate::config::engine::EngineOptions;
+use crate::config::{Options, ProxyOptions};
 
 /// The tensors that earlier releases did not write, oldest first, and the list that each is in.
 const LATER_TENSORS: [(&str, &TensorSpec); 3] =
@@ -64,12 +64,14 @@ fn added_line((list, spec): (&str, &TensorSpec)) -> String {
 }
 
 /// Whether `present` is what some release of `init` wrote for the same settings as `new`. Their
-/// spelling may differ, as `1024MiB` does from `1GiB`.
+/// spelling may differ, as `1024MiB` does from `1GiB`. A text model that `--upgrade` added counts
+/// too, although it has none of the proxy's settings.
 pub fn is_equivalent(present: &str, new: &str) -> bool {
-    let meaning = |text: &str| {
+    let meaning = |text: &str, with_proxy_settings: bool| {
         let mut parameters = pbtxt::parameters(text).ok()?;
         let others = parameters.remove(OTHER_MODELS);
-        let layer = parameter_layer(parameters);
+        let mut layer = parameter_layer(parameters);
+        layer.retain(|name, _| with_proxy_settings || ProxyOptions::setting(name).is_none());
         let options = EngineOptions::from_layer(&layer).ok()?;
         // `render` writes each parameter on a line of its own, with no comment after it.
         let is_parameter = |line: &str| line.starts_with("parameters {") && line.ends_with("} }");
@@ -83,7 +85,8 @@ pub fn is_equivalent(present: &str, new: &str) -> bool {
             layer.into_iter().map(|(name, it)| ((!is_engines(&name)).then_some(it.text), name));
         Some((options, Vec::from_iter(given), others, Vec::from_iter(rest)))
     };
-    meaning(present).is_some_and(|present| Some(present) == meaning(new))
+    let present = meaning(present, true);
+    present.is_some() && (present == meaning(new, true) || present == meaning(new, false))
 }
 
 /// Whether the line declares a tensor that the config `new` no longer has.

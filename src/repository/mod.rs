@@ -4,6 +4,7 @@
 pub mod auto_complete;
 pub mod config_file;
 pub mod parameters;
+pub mod text_models;
 
 use serde_json::Value;
 use wingbeat_model::triton_folder::{STREAMING_SUFFIX, UNARY_MODEL};

@@ -16,6 +16,12 @@ use crate::config::{Options, ProxyOptions};
 /// The first model's parameter that lists the repository's others in order, for `wingbeat launch`.
 pub const OTHER_MODELS: &str = "other-models";
 
+/// The unary models that [`OTHER_MODELS`] lists. An entry that is not a folder's name is left out.
+pub fn other_models(parameters: &BTreeMap<String, String>) -> impl Iterator<Item = &str> {
+    let names = parameters.get(OTHER_MODELS).into_iter().flat_map(|list| list.split(','));
+    names.map(str::trim).filter(|name| !name.is_empty() && !name.contains('/') && *name != "..")
+}
+
 /// The settings that the backend reads from a model's config.
 pub struct BackendConfig {
     pub engine: EngineOptions,

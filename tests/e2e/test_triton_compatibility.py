@@ -3,6 +3,7 @@
 import json
 import shutil
 import subprocess
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -53,11 +54,18 @@ def test_a_released_repository_is_served_as_it_is(released, tiny_model, options)
         check_tensors(server, **with_hints())
         assert suggestion(proxy)
         check_an_earlier_proxys_probe(server)
+        assert generate_text(server).json()["text_output"] == text(proxy, "def f(", max_tokens=8)
+        assert server.log().count("M parameters") == 1
 
 
 def check_an_earlier_proxys_probe(server):
     with pytest.raises(InferenceServerException, match="0.2.0 or earlier.*upgrade the proxy"):
         generate(server, request([[0]], 0, is_probe=np.array([[True]])))
+
+
+def generate_text(server, model="text"):
+    body = {"text_input": "def f(", "temperature": 0, "max_tokens": 8}
+    return call(replace(server, url=f"http://{server.http}"), f"/v2/models/{model}/generate", body)
 
 
 def test_an_earlier_proxy_is_told_to_upgrade_by_a_new_repository_too(through_triton):
@@ -76,7 +84,37 @@ def test_an_upgrade_keeps_all_that_a_config_says(released, tiny_model):
         check_tensors(server, **with_hints())
 
 
-def test_the_command_that_wrote_a_released_repository_can_be_run_again(released):
+@pytest.mark.parametrize("upgrades", [True, False], ids=["init --upgrade", "launch"])
+def test_an_added_text_model_shares_its_unary_models_engine(tiny_model, tmp_path, upgrades):
+    """The first model's weights are in the folder of its version 2, under a name of their own."""
+    models = ["--model", f"code={tiny_model}", "--model", f"chat={oracle('tiny-editor')}"]
+    assert init(tmp_path, *models, "--threads=1", "--kv-cache-size=4MiB").returncode == 0
+    for name in ("text", "chat_text"):
+        shutil.rmtree(tmp_path / name)
+    shutil.copytree(oracle("tiny-editor"), tmp_path / UNARY / "2/weights")
+    for name in (UNARY, STREAMING):
+        (tmp_path / name / "2").mkdir(exist_ok=True)
+        with open(tmp_path / name / "config.pbtxt", "a") as config:
+            config.write('default_model_filename: "weights"')
+    if upgrades:
+        assert init(tmp_path, "--upgrade").stdout.count("wrote") == 2
+        assert "wrote" not in init(tmp_path, "--upgrade").stdout
+    with bare_triton(repository=tmp_path) as server:
+        first, second = (generate_text(server, name).json() for name in ("text", "chat_text"))
+        assert first["text_output"] == second["text_output"] != ""
+        assert server.log().count("M parameters") == 2, "six models share two engines"
+
+
+def test_no_text_model_is_added_where_the_operator_loads_the_models(released, tiny_model):
+    explicit = ["--model-control-mode=explicit", "--load-model=*"]
+    with bare_triton(*explicit, repository=released, model=tiny_model) as server:
+        assert b"unknown model" in generate_text(server).body
+
+
+@pytest.mark.parametrize("is_upgraded", [False, True])
+def test_the_command_that_wrote_a_released_repository_can_be_run_again(released, is_upgraded):
+    if is_upgraded:
+        assert init(released, "--upgrade").returncode == 0
     assert "--force" in init(released, "--threads=2", "--kv-cache-size=1MiB").stderr
     assert init(released, "--threads=1", "--kv-cache-size=1MiB").returncode == 0
 
@@ -88,6 +126,7 @@ def test_an_upgrade_leaves_fauxpilots_config_alone(tmp_path):
         oracle("fauxpilot") / "gptj-80-fp32-1gpu" / UNARY / "config.pbtxt", tmp_path / UNARY
     )
     assert "up to date" in init(tmp_path, "--upgrade").stdout
+    assert list(tmp_path.iterdir()) == [tmp_path / UNARY]
 
 
 def with_tokenizer(model, folder, swapped):

@@ -1,6 +1,7 @@
 """Repositories, loading and unloading, faults and shutdown, in real Triton."""
 
 import re
+import shutil
 import subprocess
 import threading
 import time
@@ -73,8 +74,11 @@ def short_configs(repository, model, more=""):
 
 
 def test_a_config_with_only_the_backend_and_the_model_is_completed(tiny_model, tmp_path):
-    with bare_triton(repository=short_configs(tmp_path, tiny_model), dtype="f32") as server:
+    shutil.copytree(short_configs(tmp_path, tiny_model) / STREAMING, tmp_path / "chat_stream")
+    with bare_triton(repository=tmp_path, dtype="f32") as server:
         check_both_models(server)
+        with stream(server, request([PROMPT], 5, end_id=600), "chat_stream") as responses:
+            assert len(list(responses)) == 5
 
 
 def test_comments_and_either_quote_are_read_as_triton_reads_them(tiny_model, tmp_path):

@@ -53,7 +53,7 @@ pub struct Arguments {
 pub fn run(Arguments { words }: Arguments) -> Result<()> {
     let (what, rest) = words.split_first().expect("one word is required");
     let mut server = match (what.to_str(), rest) {
-        (Some("triton"), _) => triton()?,
+        (Some("triton"), _) => triton(rest)?,
         (Some("proxy"), _) => proxy()?,
         (Some("health"), [address]) => return health::check(&address.to_string_lossy(), "live"),
         (Some("ready"), [address]) => return health::check(&address.to_string_lossy(), "ready"),
@@ -68,17 +68,26 @@ fn misused(problem: &str) -> ! {
     clap::Error::raw(ErrorKind::InvalidValue, format!("{problem}\n")).exit()
 }
 
-fn triton() -> Result<Command> {
+fn triton(options: &[OsString]) -> Result<Command> {
     let (program, repository) = locate()?;
     let mut triton = command("tritonserver".as_ref(), &repository)?;
-    for folder in
-        own_repository()?.map_or_else(|| repository.for_triton(), |folder| Ok(vec![folder]))?
-    {
+    let folders = match own_repository()? {
+        Some(folder) => vec![folder],
+        None => repository.for_triton(!controls_models(options))?,
+    };
+    for folder in folders {
         triton.arg("--model-repository").arg(folder);
     }
     triton.arg("--backend-directory").arg(release(&program).join("backends")).args(TRITON_OPTIONS);
     triton.args((0..visible_gpus()).map(|gpu| format!("--cuda-memory-pool-byte-size={gpu}:0")));
     Ok(triton)
+}
+
+/// Whether the operator reloads models or brings further ones. A text model that they do not know
+/// of would then keep old weights in memory, or take the name of one of theirs.
+fn controls_models(options: &[OsString]) -> bool {
+    let names = ["--model-control-mode", "--model-repository", "--model-store"];
+    options.iter().any(|option| names.iter().any(|name| option.to_string_lossy().starts_with(name)))
 }
 
 /// The shipped repository has one model, and takes only variables. For more, this writes another.

@@ -14,9 +14,9 @@ use wingbeat_model::triton_folder::{ModelFolder, STREAMING_MODEL, STREAMING_SUFF
 use wingbeat_model::{model_list, triton_folder};
 use wingbeat_system::os;
 
-use crate::repository::Interface;
 use crate::repository::config_file::render;
-use crate::repository::parameters::{OTHER_MODELS, is_for_fastertransformer};
+use crate::repository::parameters::{is_for_fastertransformer, other_models};
+use crate::repository::{Interface, text_models};
 
 pub struct Repository {
     path: PathBuf,
@@ -46,41 +46,61 @@ impl Repository {
         };
         let Some(first) = entry(UNARY_MODEL)? else { return Ok(None) };
         let mut entries = vec![first];
-        for other in self.parameters.get(OTHER_MODELS).iter().flat_map(|names| names.split(',')) {
+        for other in other_models(&self.parameters) {
             let missing = || format!("the config of {other} names no model");
-            entries.push(entry(other.trim())?.with_context(missing)?);
+            entries.push(entry(other)?.with_context(missing)?);
         }
         Ok(Some(entries.join(",")))
     }
 
-    /// Names a Triton model's folder as the source, if the folder says what it serves. Whoever
-    /// opens that source then finds the version that is current at that time.
     fn entry(&self, model: &str) -> Result<Option<String>> {
         let path = self.path.join(model);
         if !path.join(triton_folder::CONFIG).is_file() {
             return Ok(None);
         }
-        let folder = ModelFolder::read(&path)?;
-        if folder.source().is_none() && !is_for_fastertransformer(&folder.parameters) {
-            return Ok(None);
-        }
-        let name = folder.model_parameter().and_then(|(name, _)| name);
-        let path = path.to_str().context("the repository's path is not UTF-8")?;
-        Ok(Some(model_list::entry(name, path)))
+        entry_of(&ModelFolder::read(&path)?)
     }
 
-    /// Gives the folders that Triton must load. A FauxPilot repository lacks the streaming model,
-    /// and may be read-only, so a second folder holds it.
-    pub fn for_triton(&self) -> Result<Vec<PathBuf>> {
-        if self.path.join(STREAMING_MODEL).is_dir() {
+    /// Gives the folders that Triton must load. FauxPilot's repositories lack the streaming model,
+    /// and those of earlier releases lack the text models. A repository may be read-only, so a
+    /// second folder holds what is missing.
+    pub fn for_triton(&self, adds_text_models: bool) -> Result<Vec<PathBuf>> {
+        let mut configs = Vec::new();
+        // Each gets its unary model's parameters, so that it shares that model's engine.
+        let mut add = |name: String, interface, unary: ModelFolder| {
+            let source = entry_of(&unary)?.map(|entry| ("model".into(), entry));
+            let parameters = BTreeMap::from_iter(unary.parameters.into_iter().chain(source));
+            let text = render(&name, interface, &Vec::from_iter(parameters));
+            configs.push((name, text));
+            anyhow::Ok(())
+        };
+        if !self.path.join(STREAMING_MODEL).is_dir() {
+            let unary = ModelFolder::read(&self.path.join(UNARY_MODEL))?;
+            add(STREAMING_MODEL.into(), Interface::Streaming, unary)?;
+        }
+        if adds_text_models {
+            for (name, unary) in text_models::missing(&self.path)? {
+                add(name, Interface::Text, unary)?;
+            }
+        }
+        if configs.is_empty() {
             return Ok(vec![self.path.clone()]);
         }
-        // It gets the same parameters, so that it shares the unary model's engine.
-        let mut parameters = self.parameters.clone();
-        parameters.extend(self.entry(UNARY_MODEL)?.map(|entry| ("model".into(), entry)));
-        let text = render(STREAMING_MODEL, Interface::Streaming, &Vec::from_iter(parameters));
-        Ok(vec![self.path.clone(), write_private(&self.path, &[(STREAMING_MODEL.into(), text)])?])
+        // Triton loads all that is in the folder, so each set of models needs a folder of its own.
+        let names = Vec::from_iter(configs.iter().map(|(name, _)| name));
+        Ok(vec![self.path.clone(), write_private((&self.path, names), &configs)?])
     }
+}
+
+/// Names a Triton model's folder as the source, if the folder says what it serves. Whoever opens
+/// that source then finds the version that is current at that time.
+fn entry_of(folder: &ModelFolder) -> Result<Option<String>> {
+    if folder.source().is_none() && !is_for_fastertransformer(&folder.parameters) {
+        return Ok(None);
+    }
+    let name = folder.model_parameter().and_then(|(name, _)| name);
+    let path = folder.path.to_str().context("the repository's path is not UTF-8")?;
+    Ok(Some(model_list::entry(name, path)))
 }
 
 /// Writes a repository of these models' names and configs. No process remains to remove it after
