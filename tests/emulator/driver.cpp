@@ -171,8 +171,7 @@ void execute(CUstream stream, const QueuedLaunch& queued) {
     if (stream->launches_left-- == 0) stream->status = stream->fault;
     if (queued.faults) stream->status = CUDA_ERROR_ILLEGAL_ADDRESS;
     sum_error = queued.sum_error;
-    ordering().flaw = queued.ordering_flaw;
-    if (stream->status == CUDA_SUCCESS) run(queued.launch);
+    if (stream->status == CUDA_SUCCESS) run(queued.launch, queued.ordering_flaw);
 }
 
 // While a thread captures in the global mode, the driver refuses allocations, queries and other

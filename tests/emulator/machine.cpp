@@ -4,11 +4,11 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <memory>
 #include <string>
 
 #include "counts.h"
 #include "memory.h"
-#include "ordering.h"
 
 // Saves the System V x86-64 callee-saved registers on this stack, and resumes another.
 extern "C" void switch_stack(void** save, void* resume);
@@ -120,7 +120,7 @@ struct Machine {
     void run_block(const Launch& launch, Index index) {
         Block block = {&launch, index, {launch.threads, 1, 1},
                        shared.end() - (launch.shared_bytes + 127) / 128 * 128};
-        ordering().begin_block(launch.threads);
+        ordering->begin_block(launch.threads);
         memset(block.shared, 0xff, launch.shared_bytes);
         for (unsigned i = 0; i < launch.threads; i++) {
             Thread& thread = threads[i];
@@ -139,7 +139,7 @@ struct Machine {
             done = std::count_if(threads.begin(), threads.begin() + launch.threads,
                                  [](const Thread& thread) { return thread.state == Thread::DONE; });
             if (done != 0 && done != launch.threads) fail("threads are missing from a barrier");
-            if (done == 0) ordering().barrier();
+            if (done == 0) ordering->barrier();
         }
         current = nullptr;
     }
@@ -152,10 +152,13 @@ std::vector<const Kernel*>& kernels() {
     return all;
 }
 
-void run(const Launch& launch) {
+void run(const Launch& launch, Ordering::Flaw flaw) {
     thread_local Machine machine;
+    // A library that is loaded late has little room for thread-local variables.
+    thread_local auto checker = std::make_unique<Ordering>();
+    ordering = checker.get(), checker->flaw = flaw;
     Index grid = launch.grid;
-    ordering().begin_launch();
+    ordering->begin_launch();
     if (counting) {
         counting->begin_launch(launch.kernel->name, grid.x * grid.y * grid.z);
         counting->add_to_kernel("warps", grid.x * grid.y * grid.z * launch.threads / 32);

@@ -5,6 +5,8 @@
 #include <cstdint>
 #include <vector>
 
+#include "ordering.h"
+
 namespace emulator {
 
 struct Index {
@@ -66,7 +68,7 @@ extern __thread Thread* current __attribute__((tls_model("initial-exec")));
 extern const int architecture;
 
 std::vector<const Kernel*>& kernels();
-void run(const Launch& launch);
+void run(const Launch& launch, Ordering::Flaw flaw);
 
 // For the running thread.
 void join_warp(WarpOperation operation, void* operands);

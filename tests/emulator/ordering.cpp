@@ -1,6 +1,7 @@
 #include "ordering.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "machine.h"
 
@@ -12,16 +13,16 @@ void move_all(std::vector<unsigned>& from, std::vector<unsigned>& to) {
     from.clear();
 }
 
+uint16_t page_hash(uintptr_t address) { return address >> 12; }
+
 }  // namespace
 
-Ordering& ordering() {
-    thread_local Ordering own;
-    return own;
-}
+__thread Ordering* ordering;
 
 Ordering::ThreadState& Ordering::own() { return threads[current->index.x]; }
 
 void Ordering::begin_launch() {
+    written_pages.reset();
     batches.assign(1, {});
     // clear() would take as long as the largest launch so far.
     writers = decltype(writers)();
@@ -35,6 +36,7 @@ void Ordering::begin_block(unsigned thread_count) {
 }
 
 void Ordering::barrier() {
+    if (!std::exchange(has_changed, false)) return;
     unsigned acquired = 0;
     for (const ThreadState& thread : threads) acquired = std::max(acquired, thread.acquired);
     for (ThreadState& thread : threads) {
@@ -46,6 +48,7 @@ void Ordering::barrier() {
 
 void Ordering::fence() {
     ThreadState& thread = own();
+    has_changed = true;
     if (flaw != NO_ACQUIRE_FENCE) thread.acquired = std::max(thread.acquired, thread.last_atomic);
     if (flaw == NO_RELEASE_FENCE) return;
     move_all(thread.unfenced, thread.fenced);
@@ -67,16 +70,19 @@ void Ordering::atomic() {
 void Ordering::write(const void* address, unsigned size) {
     ThreadState& thread = own();
     if (!thread.open_batch) {
+        has_changed = true;
         thread.open_batch = batches.size();
         thread.unfenced.push_back(thread.open_batch);
         batches.push_back({block, 0});
     }
     uintptr_t at = uintptr_t(address);
+    written_pages[page_hash(at)] = true;
     std::fill_n(&writers[at / 16][at % 16 / 2], (size + 1) / 2, thread.open_batch);
 }
 
 void Ordering::read(const void* address, unsigned size, bool bypasses_l1) {
     uintptr_t at = uintptr_t(address);
+    if (!written_pages[page_hash(at)]) return;
     auto found = writers.find(at / 16);
     if (found == writers.end()) return;
     for (unsigned offset = 0; offset < size; offset += 2) {

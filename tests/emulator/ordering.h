@@ -6,6 +6,7 @@
 // itself must bypass L1. Only accesses through load(), load_fresh(), store() and copies are seen.
 #pragma once
 #include <array>
+#include <bitset>
 #include <cstdint>
 #include <unordered_map>
 #include <vector>
@@ -36,7 +37,11 @@ class Ordering {
     std::vector<Batch> batches;
     // For each 16 bytes, the batch that last wrote each two of them, or zero.
     std::unordered_map<uintptr_t, std::array<unsigned, 8>> writers;
+    // By a hash of the address's page. Most reads are of other pages, and so need no look-up.
+    std::bitset<1 << 16> written_pages;
     std::vector<ThreadState> threads;
+    // Whether any thread has written or fenced since the last barrier.
+    bool has_changed = false;
     // What the block's threads had written before its last barrier.
     Unreleased before_barrier;
     unsigned block = 0;
@@ -60,6 +65,6 @@ public:
 };
 
 // That of the launch that this host thread is running.
-Ordering& ordering();
+extern __thread Ordering* ordering __attribute__((tls_model("initial-exec")));
 
 }  // namespace emulator

@@ -88,13 +88,13 @@ DEVICE float fast_sin(float angle) { return sinf(small_angle(angle)); }
 DEVICE char* shared_memory() { return emulator::current->block->shared; }
 DEVICE void sync_block() { emulator::join_block(); }
 DEVICE void sync_warp() { emulator::join_warp([](void* const*) {}, nullptr); }
-DEVICE void fence() { emulator::ordering().fence(); }
+DEVICE void fence() { emulator::ordering->fence(); }
 DEVICE u32 opaque(u32 value) { return value; }
 DEVICE void let_next_start() {}
 DEVICE void wait_for_inputs() { emulator::current->inputs_ready = true; }
 
 DEVICE u32 atomic_add(u32* counter, u32 amount) {
-    if (!emulator::is_shared(counter)) emulator::ordering().atomic();
+    if (!emulator::is_shared(counter)) emulator::ordering->atomic();
     return (*counter += amount) - amount;
 }
 
@@ -102,8 +102,8 @@ DEVICE void note_access(Site site, emulator::Access access, const void* address,
     if (uintptr_t(address) % size) emulator::fail("an access is misaligned");
     if (access != emulator::READ_WEIGHTS && !emulator::is_shared(address)) {
         if (!emulator::current->inputs_ready) emulator::fail("an access comes before wait_for_inputs()");
-        if (access == emulator::WRITE) emulator::ordering().write(address, size);
-        else emulator::ordering().read(address, size, fresh);
+        if (access == emulator::WRITE) emulator::ordering->write(address, size);
+        else emulator::ordering->read(address, size, fresh);
     }
     if (emulator::counting) emulator::counting->record(site, access, address, size);
 }
