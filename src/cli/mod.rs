@@ -26,7 +26,7 @@ use clap::error::{ContextKind, ContextValue, ErrorKind};
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use log::LevelFilter;
 use logging::Log;
-use variables::{blame_variable, without_idle_variables};
+use variables::{blame_variable, without_unusable_variables};
 
 /// A code-completion server whose answer never changes with load
 #[derive(Parser)]
@@ -103,7 +103,7 @@ fn parse() -> Result<Program, clap::Error> {
         let mut words = std::env::args_os();
         words.any(|word| word.to_string_lossy().split('=').next() == Some(&format!("--{flag}")))
     };
-    let matches = without_idle_variables(Program::command()).try_get_matches();
+    let matches = without_unusable_variables(Program::command()).try_get_matches();
     Program::from_arg_matches(&matches.map_err(|error| blame_variable(error, is_typed))?)
 }
 

@@ -5,7 +5,6 @@ use std::time::Duration;
 use anyhow::{Context, Error, Result, anyhow, bail};
 use serde_json::Value;
 use ureq::{Request, Response};
-use url::Url;
 use wingbeat_server::parse_key;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
@@ -22,12 +21,7 @@ pub struct Remote {
 
 impl Remote {
     pub fn new(url: &str, key: Option<&str>) -> Result<Self> {
-        let scheme = if url.contains("://") { "" } else { "http://" };
-        let url = Url::parse(&format!("{scheme}{}", url.trim())).ok();
-        let url = url.filter(|url| matches!(url.scheme(), "http" | "https"));
-        let url = url.context("--url must be an address such as http://HOST:5000")?;
-        let origin = url.origin().ascii_serialization();
-        let prefix = url.path().trim_end_matches('/').trim_end_matches("/v1").into();
+        let (origin, prefix) = wingbeat_lsp::split_url(url)?;
         let key = key.map(parse_key).transpose().map_err(Error::msg)?;
         Ok(Self { origin, prefix, key })
     }

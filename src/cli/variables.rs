@@ -25,11 +25,11 @@ pub fn blame_variable(mut error: Error, is_given: impl Fn(&str) -> bool) -> Erro
 
 /// Ignores the variables that are empty, as they often are in environment files, and a
 /// `WINGBEAT_PORT` that Kubernetes has set.
-pub fn without_idle_variables(command: Command) -> Command {
+pub fn without_unusable_variables(command: Command) -> Command {
     let command = command.mut_args(|flag| {
         let is_empty = flag.get_env().and_then(env::var_os).is_some_and(|value| value.is_empty());
         let is_service_link = flag.get_id() == "port" && port_is_a_service_link();
         if is_empty || is_service_link { flag.env(None) } else { flag }
     });
-    command.mut_subcommands(without_idle_variables)
+    command.mut_subcommands(without_unusable_variables)
 }

@@ -9,7 +9,7 @@ mod server;
 mod session;
 mod text;
 
-pub use server::{LocalServer, Server};
+pub use server::{LocalServer, Server, split_url};
 
 pub struct Options {
     pub server: Server,

@@ -22,6 +22,7 @@ use crate::Options;
 const CHECK_TIMEOUT: Duration = Duration::from_secs(10);
 /// Far more than any reply of a Wingbeat server to these requests.
 const REPLY_BYTES: usize = 4 << 20;
+const INVALID_URL: &str = "--url must be an address such as http://HOST:5000";
 
 #[derive(Clone)]
 pub struct Client {
@@ -42,21 +43,25 @@ pub enum Failure {
     Refused(String),
 }
 
+/// Splits the value of `--url` into its origin, and the path that goes before each route.
+pub fn split_url(address: &str) -> Result<(String, String)> {
+    let scheme = if address.contains("://") { "" } else { "http://" };
+    let url = Url::parse(&format!("{scheme}{}", address.trim())).ok();
+    let url = url.filter(|url| matches!(url.scheme(), "http" | "https")).context(INVALID_URL)?;
+    let path = url.path().trim_end_matches('/').trim_end_matches("/v1");
+    Ok((url.origin().ascii_serialization(), path.into()))
+}
+
 impl Client {
     pub fn new(options: &Options, editor: &str) -> Result<Self> {
         let (address, advice) = match &options.server {
-            Server::Remote(address) => (address.trim().to_owned(), "check --url"),
+            Server::Remote(address) => (address.clone(), "check --url"),
             Server::Local(local) => {
                 (format!("127.0.0.1:{}", local.port), "set WINGBEAT_PORT to a free port")
             }
         };
-        let invalid = "--url must be an address such as http://HOST:5000";
-        let scheme = if address.contains("://") { "" } else { "http://" };
-        let url = Url::parse(&format!("{scheme}{address}")).ok();
-        let url = url.filter(|url| matches!(url.scheme(), "http" | "https")).context(invalid)?;
-        let origin = url.origin().ascii_serialization();
-        let path = url.path().trim_end_matches('/').trim_end_matches("/v1");
-        let route = |route| format!("{origin}{path}{route}").parse::<Uri>().context(invalid);
+        let (origin, path) = split_url(&address)?;
+        let route = |route| format!("{origin}{path}{route}").parse::<Uri>().context(INVALID_URL);
 
         let editor = editor.replace(|c: char| !c.is_ascii_alphanumeric(), "-");
         let mut headers = HeaderMap::new();
@@ -67,7 +72,7 @@ impl Client {
             headers.insert(AUTHORIZATION, value.context("the API key has a stray character")?);
         }
         Ok(Self {
-            http: legacy::Client::builder(TokioExecutor::new()).build(connector(&url)?),
+            http: legacy::Client::builder(TokioExecutor::new()).build(connector(&origin)?),
             infill: route("/infill")?,
             models: route("/v1/models")?,
             origin,
@@ -126,17 +131,17 @@ impl Client {
     }
 }
 
-fn connector(url: &Url) -> Result<HttpsConnector<HttpConnector>> {
+fn connector(origin: &str) -> Result<HttpsConnector<HttpConnector>> {
     #[allow(
         deprecated,
         reason = "the model downloader uses ring too, and one TLS library is enough"
     )]
     let tls = ClientConfig::builder_with_provider(ring::default_provider().into());
     let tls = tls.with_safe_default_protocol_versions()?;
-    let tls = match url.scheme() {
-        "https" => tls.with_native_roots().context("cannot read the system's certificates")?,
+    let tls = match origin.starts_with("https:") {
+        true => tls.with_native_roots().context("cannot read the system's certificates")?,
         // Plain HTTP needs no certificates, and a machine may have none.
-        _ => tls.with_root_certificates(RootCertStore::empty()),
+        false => tls.with_root_certificates(RootCertStore::empty()),
     };
     let builder = HttpsConnectorBuilder::new().with_tls_config(tls.with_no_client_auth());
     let mut tcp = HttpConnector::new();

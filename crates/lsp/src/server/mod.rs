@@ -4,7 +4,7 @@ mod client;
 mod local;
 mod monitor;
 
-pub use client::{Client, Failure};
+pub use client::{Client, Failure, split_url};
 pub use local::LocalServer;
 pub use monitor::{Monitor, State};
 
