@@ -20,8 +20,8 @@ def run(*words, status=0, stdin=b"", **variables):
     return (done.stderr if status else done.stdout).decode()
 
 
-def requests(server, headers={}):
-    return call(server, "/status", None, headers).json()["requests"]
+def requests(server, headers=()):
+    return call(server, "/status", None, dict(headers)).json()["requests"]
 
 
 @pytest.fixture(scope="module")
