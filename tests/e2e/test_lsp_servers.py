@@ -16,11 +16,6 @@ from lsp_client import PATIENCE_SECONDS, editor
 from manual import ADDRESS, documented_settings
 from servers import ROOT, TOOLS, WINGBEAT, free_ports, install, running, serve
 
-INSTALL_NEOVIM = """
-package=nvim=0.12.2
-once neovim $package \\
-    micromamba create --quiet --yes --prefix "$tools/neovim" --channel conda-forge $package
-"""
 PROGRESS = {"window": {"workDoneProgress": True}}
 
 
@@ -172,7 +167,7 @@ def test_another_program_on_the_port_is_named_as_the_cause(local):
 
 @pytest.fixture(scope="session")
 def neovim():
-    install(INSTALL_NEOVIM)
+    install("conda_packages neovim nvim=0.12.2")
     return TOOLS / "neovim/bin/nvim"
 
 

@@ -8,11 +8,12 @@ use http_body_util::{BodyExt, Full, Limited};
 use hyper::body::Bytes;
 use hyper::header::{AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderValue, USER_AGENT};
 use hyper::{Method, Request, StatusCode, Uri};
-use hyper_rustls::{ConfigBuilderExt, HttpsConnector, HttpsConnectorBuilder};
+use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
 use hyper_util::client::legacy::{self, connect::HttpConnector};
 use hyper_util::rt::TokioExecutor;
 use rustls::crypto::ring;
 use rustls::{ClientConfig, RootCertStore};
+use rustls_native_certs::load_native_certs;
 use serde_json::Value;
 use url::Url;
 
@@ -132,17 +133,18 @@ impl Client {
 }
 
 fn connector(origin: &str) -> Result<HttpsConnector<HttpConnector>> {
+    let mut roots = RootCertStore::empty();
+    // Plain HTTP needs no certificates, and a machine may have none.
+    if origin.starts_with("https:") {
+        let certificates = load_native_certs().context("cannot read the system's certificates")?;
+        roots.add_parsable_certificates(certificates);
+    }
     #[allow(
         deprecated,
         reason = "the model downloader uses ring too, and one TLS library is enough"
     )]
     let tls = ClientConfig::builder_with_provider(ring::default_provider().into());
-    let tls = tls.with_safe_default_protocol_versions()?;
-    let tls = match origin.starts_with("https:") {
-        true => tls.with_native_roots().context("cannot read the system's certificates")?,
-        // Plain HTTP needs no certificates, and a machine may have none.
-        false => tls.with_root_certificates(RootCertStore::empty()),
-    };
+    let tls = tls.with_safe_default_protocol_versions()?.with_root_certificates(roots);
     let builder = HttpsConnectorBuilder::new().with_tls_config(tls.with_no_client_auth());
     let mut tcp = HttpConnector::new();
     tcp.enforce_http(false);
