@@ -25,7 +25,10 @@ def computed(client, kind):
 
 def test_the_first_suggestion_after_a_jump_finds_its_prompt_computed(tiny, tmp_path):
     text = "".join(f"value_{n} = {tmp_path.name}({n})\n" for n in range(200))
-    with editor("--url", tiny.url) as client:
+    plugin = {"editorPluginInfo": {"name": "test"}}
+    with editor("--url", tiny.url, initializationOptions=plugin) as client:
+        # The first contact with the server would start the same prompt a second time.
+        client.told("didChangeStatus", "Normal")
         for line in (50, 150):
             at = text.index(f"\nvalue_{line}")
             client.move(tmp_path / "a.py", text[:at], text[at:])
