@@ -243,3 +243,16 @@ fn a_cancelled_request_ends_and_a_dropped_engine_ends_the_rest() {
     assert_eq!(Arc::strong_count(&alive), 1, "the runner is dropped");
     assert!(calls.into_iter().all(|call| error(&call.wait()) == "the engine is stopping"));
 }
+
+#[test]
+fn idle_work_takes_no_place_in_the_queue_from_others() {
+    let Started { engine, gate, .. } = start(false, 2);
+    let priority = Priority { level: crate::IDLE_LEVEL, ..Priority::default() };
+    let (idle, plain) = (Request { priority, ..greedy(&[3, 4], 0) }, greedy(&[1, 2], 5));
+    let mut calls = submit(&engine, &[&idle; 2]).unwrap();
+    assert_eq!(submit(&engine, &[&idle]).err(), Some(Error::QueueFull { limit: 2 }));
+    calls.extend(submit(&engine, &[&plain; 2]).unwrap());
+    drop(gate);
+    calls.into_iter().for_each(|call| drop(call.wait()));
+    assert_eq!((engine.stats().idle_work, engine.stats().prompt_tokens), (0, 4));
+}
