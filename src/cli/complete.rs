@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use wingbeat_server::{Completer, Job, Prompt, Settings};
 use wingbeat_text::{BlockRule, Cursor};
 
-use super::remote::Remote;
+use super::remote::{Remote, printable};
 use super::source;
 use crate::config::{CommandLine, Flags};
 
@@ -98,7 +98,7 @@ fn ask_server(url: &str, arguments: &Arguments, cursor: &Cursor) -> Result<()> {
             }
         };
         if let Some(message) = event["error"]["message"].as_str() {
-            bail!("{} failed: {message}", server.origin);
+            bail!("{} failed: {}", server.origin, printable(message));
         }
         print(event["choices"][0]["text"].as_str().unwrap_or_default())?;
     }

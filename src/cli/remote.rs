@@ -19,6 +19,11 @@ pub struct Remote {
     key: Option<String>,
 }
 
+/// Replaces the control characters in a server's text, which a terminal would take as commands.
+pub fn printable(text: &str) -> String {
+    text.replace(char::is_control, " ")
+}
+
 impl Remote {
     pub fn new(url: &str, key: Option<&str>) -> Result<Self> {
         let (origin, prefix) = wingbeat_lsp::split_url(url)?;
@@ -74,7 +79,7 @@ impl Remote {
             status => {
                 let body: Value = response.into_json().unwrap_or_default();
                 let message = body["error"]["message"].as_str().unwrap_or("no reason given");
-                bail!("{origin} answered {status}: {message}")
+                bail!("{origin} answered {status}: {}", printable(message))
             }
         }
     }

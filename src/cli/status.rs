@@ -8,7 +8,7 @@ use clap::Args;
 use indicatif::{HumanBytes, HumanCount, HumanDuration};
 use serde_json::Value;
 
-use super::remote::Remote;
+use super::remote::{Remote, printable};
 use super::table::table;
 
 #[derive(Args)]
@@ -41,7 +41,7 @@ pub fn run(Arguments { url, api_key, port, json }: Arguments) -> Result<()> {
 /// Returns `None` if `status` is not the reply of a Wingbeat server.
 fn report(origin: &str, status: &Value) -> Option<String> {
     let (models, requests) = (status["models"].as_array()?, status["requests"].as_array()?);
-    let mut text = format!("Wingbeat {} at {origin}", status["version"].as_str()?);
+    let mut text = format!("Wingbeat {} at {origin}", printable(status["version"].as_str()?));
     if let Some(bytes) = status["memory_bytes"].as_u64() {
         text += &format!(", using {} of memory", HumanBytes(bytes));
     }
@@ -63,7 +63,7 @@ fn report(origin: &str, status: &Value) -> Option<String> {
 
 fn describe_model(model: &Value) -> String {
     let state = match model["problem"].as_str() {
-        Some(problem) => format!("not ready: {problem}"),
+        Some(problem) => format!("not ready: {}", printable(problem)),
         None => format!("ready on {}", word(&model["device"])),
     };
     let cache = match (&model["cache_used_tokens"], &model["cache_capacity_tokens"]) {
@@ -92,7 +92,7 @@ fn request_row(request: &Value) -> [String; 10] {
 }
 
 fn word(value: &Value) -> String {
-    value.as_str().filter(|text| !text.is_empty()).unwrap_or("-").into()
+    printable(value.as_str().filter(|text| !text.is_empty()).unwrap_or("-"))
 }
 
 fn count(value: &Value) -> String {

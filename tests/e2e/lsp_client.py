@@ -120,7 +120,10 @@ class Editor:
 
 @contextlib.contextmanager
 def editor(
-    *flags: object, env: Mapping[str, str] | None = None, **initialize: Json
+    *flags: object,
+    env: Mapping[str, str] | None = None,
+    cwd: Path | None = None,
+    **initialize: Json,
 ) -> Iterator[Editor]:
     """`wingbeat lsp FLAGS`, initialized with any other keyword arguments, and with its trace on."""
     with subprocess.Popen(
@@ -128,6 +131,7 @@ def editor(
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         env={**os.environ, **(env or {})},
+        cwd=cwd,
     ) as process:
         try:
             client = Editor(process)
@@ -148,6 +152,8 @@ class StandIn(ThreadingHTTPServer):
             self.socket = tls.wrap_socket(self.socket, server_side=True)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.suggestion: str | None = ""
+        # The reply to every GET.
+        self.about: Json = {"data": [{"owned_by": "wingbeat"}]}
         self.requests: list[Json] = []
         self.began, self.hung_up = threading.Semaphore(0), threading.Semaphore(0)
 
@@ -161,7 +167,7 @@ class _Handler(BaseHTTPRequestHandler):
     disable_nagle_algorithm = True
 
     def do_GET(self) -> None:
-        self._reply({"data": []})
+        self._reply(self.server.about)
 
     def do_POST(self) -> None:
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))

@@ -207,10 +207,54 @@ def test_other_files_stay_while_typing_and_follow_a_jump(fake, client, path):
         assert quoted(fake.requests[-1]) == []
 
 
-def test_an_environment_file_is_never_sent(fake, client, path):
-    fake.suggestion = "x"
-    assert client.suggestion(path.parent / ".env", "TOKEN=hunter") == ""
-    assert client.suggestion(path.parent / ".env", "TOKEN=hunter2") == ""
+@pytest.mark.parametrize("name", [".env", ".env_prod", "link.py", "account.json"])
+def test_an_environment_file_or_a_key_is_never_sent(fake, client, path, name):
+    fake.suggestion, text = "x", "TOKEN=hunter"
+    (path.parent / ".env").write_text(text)
+    (path.parent / "link.py").symlink_to(".env")
+    if name == "account.json":
+        text = '{"key": "-----BEGIN PRIVATE KEY-----\\n' + "hunter42" * 8
+    assert client.suggestion(path.parent / name, text) == ""
+    assert client.suggestion(path.parent / name, text + "2") == ""
     client.told("window/logMessage", "may hold secrets")
     assert client.suggestion(path, "TOKEN") == "x"
     assert "hunter" not in str(fake.requests)
+
+
+def test_a_file_is_no_longer_quoted_once_it_is_ignored(fake, client, path):
+    for name in ("private.py", "public.py"):
+        (path.parent / name).write_text(f"password = '{name}'\n")
+    ignore = path.parent / ".gitignore"
+    client.write(ignore, "private.py\n")
+    rest_at(client, fake, path, "password", "")
+    assert "private.py" in quoted(fake.requests[-1])
+    ignore.write_text(client.texts[ignore])
+    client.notify("textDocument/didSave", {"textDocument": {"uri": ignore.as_uri()}})
+    while quoted(fake.requests[-1]) != ["public.py"]:
+        client.told("$/logTrace", "precompute", seconds=30)
+
+
+def test_a_home_folder_behind_a_link_is_not_a_repository(fake, tmp_path):
+    (tmp_path / "real/.git").mkdir(parents=True)
+    (tmp_path / "home").symlink_to("real")
+    with editor("--url", fake.url, env={"HOME": str(tmp_path / "home")}) as client:
+        client.suggestion(tmp_path / "real/folder/a.py", "x")
+    # In a repository, this would be the path from its root.
+    assert fake.requests[-1]["filename"] == "a.py"
+
+
+def test_a_folder_that_is_added_to_the_workspace_is_a_repository(fake, client, tmp_path):
+    assert client.capabilities["workspace"]["workspaceFolders"]["changeNotifications"]
+    event = {"added": [{"uri": tmp_path.as_uri()}], "removed": []}
+    client.notify("workspace/didChangeWorkspaceFolders", {"event": event})
+    client.suggestion(tmp_path / "folder/a.py", "x")
+    assert fake.requests[-1]["filename"] == "folder/a.py"
+
+
+def test_a_bad_notification_ends_nothing_and_leaves_no_wrong_text(fake, client, path):
+    client.notify("$/cancelRequest", [1])
+    client.write(path, "a")
+    change = {"textDocument": {"uri": path.as_uri()}, "contentChanges": [{"text": None}]}
+    client.notify("textDocument/didChange", change)
+    client.told("window/showMessage", "cannot read the editor's textDocument/didChange", seconds=30)
+    assert "error" in client.response(client.ask(path, "a"))

@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 import pytest
-from lsp_client import PATIENCE_SECONDS, editor
+from lsp_client import PATIENCE_SECONDS, editor, stand_in
 from manual import ADDRESS, documented_settings
 from servers import ROOT, TOOLS, WINGBEAT, free_ports, install, running, serve
 
@@ -44,6 +44,9 @@ def test_a_wrong_key_is_shown_and_never_repeated_in_a_message(tiny_flags, tmp_pa
             assert client.told("window/showMessage", "WINGBEAT_API_KEY")["type"] == 1
             assert client.suggestion(tmp_path / "a.py", "xy") == ""
             assert not re.search("showMessage|mistaken", str(client.received))
+        vs_code = {"editorPluginInfo": {"name": "wingbeat-vscode"}}
+        with editor("--url", server.url, initializationOptions=vs_code) as client:
+            client.told("window/showMessage", "Wingbeat: Set API Key")
         with editor("--url", f"{server.url}/v1/", env={"WINGBEAT_API_KEY": "right"}) as client:
             client.suggestion(tmp_path / "a.py", "x")
             assert computed(client, "suggestion") > 0
@@ -166,6 +169,24 @@ def test_another_program_on_the_port_is_named_as_the_cause(local):
         connection.recv(4096)
         connection.sendall(b"HTTP/1.1 403 Forbidden\r\nContent-Length: 0\r\n\r\n")
         client.told("window/showMessage", "not a Wingbeat server; set WINGBEAT_PORT")
+
+
+def test_another_program_on_the_port_gets_no_code(local, tmp_path):
+    with stand_in() as other:
+        other.about, other.suggestion = {"data": [{"owned_by": "another"}]}, "x"
+        with editor("--port", other.server_port, env=local[1]) as client:
+            assert client.suggestion(tmp_path / "a.py", "x") == ""
+            client.told("window/showMessage", "not a Wingbeat server; set WINGBEAT_PORT")
+        assert other.requests == []
+
+
+def test_a_project_cannot_supply_the_local_servers_model(local, tiny_model, tmp_path):
+    (tmp_path / "project/owner").mkdir(parents=True)
+    (tmp_path / "project/owner/model").symlink_to(tiny_model)
+    env = local[1] | {"HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "1"}
+    with editor("--model=owner/model", env=env, cwd=tmp_path / "project") as client:
+        told = client.told("window/showMessage", "the server stopped", seconds=30)
+        assert "owner/model" in told["message"]
 
 
 @pytest.fixture(scope="session")

@@ -5,6 +5,7 @@ import os
 import subprocess
 
 import pytest
+from lsp_client import stand_in
 from servers import WINGBEAT, free_ports, serve
 from wire import COMPLETIONS, ENDLESS, begin, call, eventually
 
@@ -69,6 +70,14 @@ def test_a_user_sees_only_their_own_requests_and_no_totals(team):
     assert "wingbeat/" in own and "key-1" not in own
     other = run("status", "--url", team.url.removeprefix("http://"), WINGBEAT_API_KEY="key-2")
     assert "no requests" in other and "memory" not in other and "in use" not in other
+
+
+def test_a_servers_text_cannot_control_the_terminal():
+    text = "a\x1b[2J\x9b\rb"
+    model, request = {"name": text, "problem": text}, {"client": text}
+    with stand_in() as server:
+        server.about = {"version": text, "models": [model], "requests": [request]}
+        assert run("status", "--url", server.url).count("a [2J  b") == 4
 
 
 def test_complete_gives_the_same_text_from_a_server_as_by_itself(tiny, tiny_flags, tmp_path):

@@ -45,6 +45,7 @@ impl Editor {
             "positionEncoding": self.encoding,
             "textDocumentSync": {"openClose": true, "change": INCREMENTAL, "save": true},
             "inlineCompletionProvider": {},
+            "workspace": {"workspaceFolders": {"supported": true, "changeNotifications": true}},
         });
         // An editor that has both kinds would show each suggestion twice.
         if !self.has_inline_completion {

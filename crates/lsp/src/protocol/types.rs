@@ -3,6 +3,7 @@
 
 use std::path::PathBuf;
 
+use percent_encoding::percent_decode_str;
 use serde::{Deserialize, Serialize};
 
 /// What the `character` of a position counts.
@@ -89,4 +90,12 @@ pub struct MenuSelection {
 /// The file that a URI names, unless it names something else, such as an unsaved buffer.
 pub fn file_path(uri: &str) -> Option<PathBuf> {
     url::Url::parse(uri).ok().filter(|url| url.scheme() == "file")?.to_file_path().ok()
+}
+
+/// The path in any URI, such as that of a file on another machine or in an old commit. It need not
+/// exist here.
+pub fn path_in_any_scheme(uri: &str) -> PathBuf {
+    let url = url::Url::parse(uri);
+    let path = url.as_ref().map_or(uri, url::Url::path);
+    percent_decode_str(path).decode_utf8_lossy().into_owned().into()
 }

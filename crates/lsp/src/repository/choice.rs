@@ -41,6 +41,12 @@ impl Choice {
         Self { current_path: Some(name), snippets: best_snippets(&sources, query), sources }
     }
 
+    /// Whether the index still has every file that this quotes or predicts from.
+    pub fn is_all_in(&self, index: &Index) -> bool {
+        let files = index.files();
+        self.sources.iter().all(|source| files.contains_key(&source.name))
+    }
+
     /// What follows in another file after the text that is before the cursor. The server uses it
     /// as draft tokens, so a right guess makes the suggestion faster and a wrong one changes nothing.
     pub fn prediction(&self, before: &str) -> Option<&str> {

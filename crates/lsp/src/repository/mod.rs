@@ -22,8 +22,9 @@ use futures_util::future::{BoxFuture, Shared, ready};
 use serde_json::Value;
 
 use choice::Choice;
+use index::Index;
 use paths::Language;
-pub use paths::holds_secrets;
+pub use paths::{holds_a_key, names_a_secret};
 use scanner::Scanner;
 
 use crate::protocol::file_path;
@@ -55,12 +56,14 @@ struct Place {
     chosen_at_line: usize,
     last_line: usize,
     other_files: OtherFiles,
+    /// The index that they are chosen from.
+    index: Option<Arc<Index>>,
     /// Whether the choice was made from a part of the repository, and nobody has typed here since.
     is_provisional: bool,
 }
 
 impl Repositories {
-    /// `on_indexed` is called on another thread when the first scan of a repository ends.
+    /// `on_indexed` is called on another thread whenever a scan of a repository ends.
     pub fn new(is_enabled: bool, on_indexed: impl Fn() + Send + Sync + 'static) -> Self {
         Self {
             is_enabled,
@@ -79,9 +82,10 @@ impl Repositories {
 
     /// Brings the index of this file's repository up to date, in the background.
     pub fn scan_around(&mut self, path: &Path) {
+        // Only a source file starts an index, but any file may outdate one, as `.gitignore` does.
         if self.is_enabled
-            && Language::of(path).is_some()
             && let Some(root) = self.root_of(path)
+            && (Language::of(path).is_some() || self.scanners.contains_key(root))
         {
             let start = || Scanner::start(root.into(), self.on_indexed.clone());
             self.scanners.entry(root.into()).or_insert_with(start).scan_around(path);
@@ -97,9 +101,14 @@ impl Repositories {
         self.places.retain(|place| place.path != path);
     }
 
-    /// Says whether there were any.
-    pub fn forget_incomplete_choices(&mut self) -> bool {
-        self.places.extract_if(.., |place| place.is_provisional).count() > 0
+    /// Forgets the choices that were made from an incomplete index, or that use a file which has
+    /// since been ignored or deleted. Says whether there were any.
+    pub fn forget_outdated_choices(&mut self) -> bool {
+        let is_outdated = |place: &mut Place| {
+            let made = place.other_files.peek().zip(place.index.as_ref());
+            place.is_provisional || made.is_some_and(|(choice, index)| !choice.is_all_in(index))
+        };
+        self.places.extract_if(.., is_outdated).count() > 0
     }
 
     /// `open` has the path and text of each file that is open in the editor.
@@ -154,6 +163,7 @@ impl Repositories {
             chosen_at_line: line,
             last_line: line,
             other_files: other_files.shared(),
+            index: scanner.map(|scanner| scanner.index.clone()),
             is_provisional,
         }
     }
@@ -162,7 +172,10 @@ impl Repositories {
     /// home folder and those above it never count, since they hold much that is not the project's.
     fn root_of<'a>(&self, path: &'a Path) -> Option<&'a Path> {
         let home = std::env::home_dir().unwrap_or_else(|| "/".into());
-        let mut folders = path.ancestors().skip(1).take_while(|folder| !home.starts_with(folder));
+        // The home folder may be reached through a link, and editors report either path.
+        let homes = [home.canonicalize().unwrap_or_default(), home];
+        let is_below_home = |folder: &&Path| !homes.iter().any(|home| home.starts_with(folder));
+        let mut folders = path.ancestors().skip(1).take_while(is_below_home);
         let repository = folders.clone().find(|folder| folder.join(".git").exists());
         repository.or_else(|| folders.find(|folder| self.folders.iter().any(|it| it == folder)))
     }

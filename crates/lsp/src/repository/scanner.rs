@@ -19,7 +19,7 @@ pub struct Scanner {
 }
 
 impl Scanner {
-    pub fn start(root: PathBuf, on_first_finish: Arc<dyn Fn() + Send + Sync>) -> Self {
+    pub fn start(root: PathBuf, on_finish: Arc<dyn Fn() + Send + Sync>) -> Self {
         let (requests, receiver) = channel();
         let (index, has_finished_once) = (Arc::new(Index::new(root)), Arc::default());
         let scanner = Self {
@@ -31,9 +31,8 @@ impl Scanner {
             while let Ok(first) = receiver.recv() {
                 let started = Instant::now();
                 index.scan(receiver.try_iter().last().unwrap_or(first));
-                if !has_finished_once.swap(true, Ordering::Relaxed) {
-                    on_first_finish();
-                }
+                has_finished_once.store(true, Ordering::Relaxed);
+                on_finish();
                 std::thread::sleep(started.elapsed() * REST_FACTOR);
             }
         });

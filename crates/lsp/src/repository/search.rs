@@ -42,7 +42,7 @@ pub struct Snippet {
 }
 
 pub struct Source {
-    name: Arc<str>,
+    pub name: Arc<str>,
     pub text: Arc<str>,
     boost: f32,
 }

@@ -5,7 +5,7 @@ use tempfile::TempDir;
 
 use super::choice::Choice;
 use super::index::Index;
-use super::paths::{Language, holds_secrets};
+use super::paths::{Language, holds_a_key, names_a_secret};
 use crate::text::Cursor;
 
 fn repository(files: &[(&str, &str)]) -> (TempDir, Index) {
@@ -92,13 +92,25 @@ fn ignored_files_secrets_and_links_are_never_quoted_even_if_open() {
 
 #[test]
 fn environment_files_and_keys_are_recognised() {
-    for name in [".env", "a/.ENV.local", "prod.env", "tls.PEM", ".ssh/id_ed25519", ".netrc"] {
-        assert!(holds_secrets(Some(name.as_ref()), ""), "{name}");
+    let in_project = |name: &str| names_a_secret(&format!("file:///project/{name}"));
+    let secret = ".env a/.ENV.local .env_prod .env~ %23.env%23 %2Eenv .env.sh .envrc.local prod.env \
+        prod.env.bak env.local .flaskenv .dev.vars .envs/.local/.django tls.PEM tls.key.old \
+        id_ed25519 .ssh/deploy .kube/config .netrc prod.tfvars secrets.yaml credentials.json";
+    for name in secret.split(' ') {
+        assert!(in_project(name), "{name}");
     }
-    assert!(holds_secrets(None, "-----BEGIN OPENSSH PRIVATE KEY-----\n"));
-    for name in ["env.py", "key.rs", "environment", "credentials.go"] {
-        assert!(!holds_secrets(Some(name.as_ref()), "x"), "{name}");
+    for name in "env.py key.rs environment.yml credentials.go monkey.txt .env/lib/a.py".split(' ') {
+        assert!(!in_project(name), "{name}");
     }
+    for uri in ["scp://host//app/.env", "file://host/share/.env", "git:/a/.env?x", "untitled:.env"]
+    {
+        assert!(names_a_secret(uri), "{uri}");
+    }
+
+    let (label, line) = ("-----BEGIN RSA PRIVATE KEY-----", "Ab+/".repeat(16));
+    assert!(holds_a_key(&format!("\u{feff}\r\n{label}\r\n")));
+    assert!(holds_a_key(&format!(r#"{{"private_key": "{label}\n{line}\n"}}"#)));
+    assert!(!holds_a_key(&format!("if text.starts_with('{label}'): é")));
 }
 
 #[test]

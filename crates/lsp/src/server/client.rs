@@ -1,6 +1,8 @@
 //! HTTP requests to the server. Dropping a request's future closes its connection.
 
 use std::error::Error;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -19,6 +21,7 @@ use url::Url;
 
 use super::Server;
 use crate::Options;
+use crate::protocol::Editor;
 
 const CHECK_TIMEOUT: Duration = Duration::from_secs(10);
 /// Far more than any reply of a Wingbeat server to these requests.
@@ -34,8 +37,12 @@ pub struct Client {
     origin: String,
     headers: HeaderMap,
     model: Option<String>,
-    /// What to do if something other than Wingbeat answers.
-    advice: &'static str,
+    /// Whether this is the local server, whose port any other program may have taken.
+    is_local: bool,
+    /// Whether the server has said that it is Wingbeat, and no request has failed since.
+    is_identified: Arc<AtomicBool>,
+    /// What to do if the key is refused.
+    key_advice: &'static str,
 }
 
 /// Each holds a message for the user.
@@ -54,17 +61,19 @@ pub fn split_url(address: &str) -> Result<(String, String)> {
 }
 
 impl Client {
-    pub fn new(options: &Options, editor: &str) -> Result<Self> {
-        let (address, advice) = match &options.server {
-            Server::Remote(address) => (address.clone(), "check --url"),
-            Server::Local(local) => {
-                (format!("127.0.0.1:{}", local.port), "set WINGBEAT_PORT to a free port")
-            }
+    pub fn new(options: &Options, editor: &Editor) -> Result<Self> {
+        let address = match &options.server {
+            Server::Remote(address) => address.clone(),
+            Server::Local(local) => format!("127.0.0.1:{}", local.port),
         };
         let (origin, path) = split_url(&address)?;
         let route = |route| format!("{origin}{path}{route}").parse::<Uri>().context(INVALID_URL);
 
-        let editor = editor.replace(|c: char| !c.is_ascii_alphanumeric(), "-");
+        let key_advice = match editor.plugin.as_deref() {
+            Some("wingbeat-vscode") => "run the command \"Wingbeat: Set API Key\"",
+            _ => "set WINGBEAT_API_KEY for the editor",
+        };
+        let editor = editor.name.replace(|c: char| !c.is_ascii_alphanumeric(), "-");
         let mut headers = HeaderMap::new();
         headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
         headers.insert(USER_AGENT, format!("wingbeat-lsp/{editor}").try_into()?);
@@ -79,29 +88,40 @@ impl Client {
             origin,
             headers,
             model: options.model.clone(),
-            advice,
+            is_local: matches!(options.server, Server::Local(_)),
+            is_identified: Arc::default(),
+            key_advice,
         })
     }
 
     pub async fn infill(&self, mut body: Value) -> Result<Value, Failure> {
+        // The user has not chosen what listens on the local port, so it gets no code unchecked.
+        if self.is_local && !self.is_identified.load(Ordering::Relaxed) {
+            self.check().await?;
+        }
         body["model"] = self.model.clone().into();
-        self.send(Method::POST, &self.infill, body.to_string(), "content").await
+        let is_expected = |reply: &Value| reply["content"].is_string();
+        let reply = self.send(Method::POST, &self.infill, body.to_string(), is_expected).await;
+        reply.inspect_err(|_| self.is_identified.store(false, Ordering::Relaxed))
     }
 
-    /// Succeeds if the server is up, has a model, and accepts our key.
+    /// Succeeds if the server is Wingbeat, has a model, and accepts our key.
     pub async fn check(&self) -> Result<(), Failure> {
-        let reply = self.send(Method::GET, &self.models, String::new(), "data");
+        let is_expected = |reply: &Value| reply["data"][0]["owned_by"] == "wingbeat";
+        let reply = self.send(Method::GET, &self.models, String::new(), is_expected);
         let reply = tokio::time::timeout(CHECK_TIMEOUT, reply).await;
-        reply.map_err(|_| self.unreachable("it does not answer"))?.map(drop)
+        let reply = reply.unwrap_or_else(|_| Err(self.unreachable("it does not answer")));
+        self.is_identified.store(reply.is_ok(), Ordering::Relaxed);
+        reply.map(drop)
     }
 
-    /// A Wingbeat server's reply has the field `expected`.
+    /// `is_expected` tells a Wingbeat server's reply from another program's.
     async fn send(
         &self,
         method: Method,
         uri: &Uri,
         body: String,
-        expected: &str,
+        is_expected: fn(&Value) -> bool,
     ) -> Result<Value, Failure> {
         let mut request = Request::new(Full::from(body));
         *request.method_mut() = method;
@@ -113,13 +133,14 @@ impl Client {
         let body = Limited::new(response.into_body(), REPLY_BYTES).collect().await;
         let body = body.map_err(|error| self.unreachable(&root_cause(&*error)))?.to_bytes();
         let reply: Value = serde_json::from_slice(&body).unwrap_or_default();
-        if status.is_success() && !reply[expected].is_null() {
+        if status.is_success() && is_expected(&reply) {
             return Ok(reply);
         }
-        let Self { origin, advice, .. } = self;
+        let Self { origin, key_advice, .. } = self;
+        let advice = if self.is_local { "set WINGBEAT_PORT to a free port" } else { "check --url" };
         Err(Failure::Refused(match (status, reply["error"]["message"].as_str()) {
             (StatusCode::UNAUTHORIZED, _) => {
-                format!("{origin} needs a valid API key; set WINGBEAT_API_KEY for the editor")
+                format!("{origin} needs a valid API key; {key_advice}")
             }
             (_, Some(message)) => format!("{origin} answered {status}: {message}"),
             _ if status.is_server_error() => format!("{origin} answered {status}"),

@@ -32,8 +32,11 @@ impl LocalServer {
     /// Starts the server, unless one that another editor started is alive.
     pub(super) fn start(&mut self) -> Result<Option<Started>> {
         let cannot_write = || format!("cannot write the server's log, {}", self.log.display());
-        fs::create_dir_all(self.log.parent().with_context(cannot_write)?)
-            .with_context(cannot_write)?;
+        let folder = self.log.parent().with_context(cannot_write)?;
+        fs::create_dir_all(folder).with_context(cannot_write)?;
+        // In the editor's folder, a project could supply the model that all editors then share, by
+        // having a folder with that model's name.
+        self.command.current_dir(folder);
         let file = File::options().create(true).append(true).mode(0o600).open(&self.log);
         let file = file.with_context(cannot_write)?;
         match file.try_lock() {

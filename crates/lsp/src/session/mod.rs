@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use lsp_server::{ErrorCode, Message, Notification, Request, RequestId};
+use serde::Deserialize;
 use serde_json::{Value, from_value};
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 use tokio::time::{Instant, sleep_until};
@@ -21,7 +22,7 @@ use crate::protocol::{
     ChangeParams, DocumentParams, Editor, Form, OpenParams, PositionParams, copilot, fail,
     read_messages, respond,
 };
-use crate::repository::{OtherFiles, Repositories, holds_secrets};
+use crate::repository::{OtherFiles, Repositories, holds_a_key};
 use crate::server::{Client, Monitor, State};
 use crate::text::{Cursor, Document, offset_of};
 
@@ -31,7 +32,7 @@ const CURSOR_REST: Duration = Duration::from_millis(100);
 /// What background tasks report to the session.
 enum Event {
     Server(State),
-    /// The first scan of a repository has ended.
+    /// A scan of a repository has ended.
     Indexed,
     Finished(Outcome),
 }
@@ -100,7 +101,7 @@ async fn wait_until(time: Option<Instant>) {
 impl Session {
     fn start(options: Options, params: &Value, events: UnboundedSender<Event>) -> Result<Self> {
         let editor = Editor::read(params);
-        let client = Client::new(&options, &editor.name)?;
+        let client = Client::new(&options, &editor)?;
         let mut status = Status::new(editor.clone());
         status.is_tracing = is_tracing(&params["trace"]);
         let (from_monitor, from_index) = (events.clone(), events.clone());
@@ -138,10 +139,13 @@ impl Session {
         }
     }
 
-    fn on_notification(&mut self, Notification { method, mut params }: Notification) {
+    fn on_notification(&mut self, Notification { method, params }: Notification) {
         let outcome = match &*method {
             "textDocument/didOpen" => from_value(params).map(|params| self.open(params)),
-            "textDocument/didChange" => from_value(params).map(|params| self.change(params)),
+            "textDocument/didChange" => ChangeParams::deserialize(&params)
+                .map(|params| self.change(params))
+                // After a lost change our copy is wrong, and its suggestions would be misplaced.
+                .inspect_err(|_| drop(from_value(params).map(|params| self.close(params)))),
             "textDocument/didSave" => from_value(params).map(|params| self.save(params)),
             "textDocument/didClose" => from_value(params).map(|params| self.close(params)),
             // Copilot's plugins send this one, with no document when the editor loses the focus.
@@ -152,7 +156,7 @@ impl Session {
                 from_value(params).map(|params| self.move_cursor(&params))
             }
             "$/cancelRequest" => {
-                from_value(params["id"].take()).map(|id| self.suggestions.cancel_request(&id))
+                RequestId::deserialize(&params["id"]).map(|id| self.suggestions.cancel_request(&id))
             }
             "$/setTrace" => return self.status.is_tracing = is_tracing(&params["value"]),
             "workspace/didChangeWorkspaceFolders" => {
@@ -174,7 +178,7 @@ impl Session {
                 self.status.set_server(state);
             }
             Event::Indexed => {
-                if self.repositories.forget_incomplete_choices() {
+                if self.repositories.forget_outdated_choices() {
                     self.precompute_soon();
                 }
             }
@@ -186,9 +190,9 @@ impl Session {
 
     fn open(&mut self, OpenParams { text_document: opened }: OpenParams) {
         let document = Document::new(&opened.uri, opened.text);
-        if holds_secrets(document.path.as_deref(), &document.text) {
-            show(Level::Log, &format!("{} may hold secrets, so it is never sent", opened.uri));
-        } else if let Some(path) = &document.path {
+        // An editor that reloads a file may open it again without closing it.
+        self.suggestions.cancel_requests_in(&opened.uri);
+        if let Some(path) = &document.path {
             self.repositories.scan_around(path);
         }
         self.documents.insert(opened.uri.clone(), document);
@@ -290,10 +294,16 @@ impl Session {
 
     /// What to quote in a request at `cursor`, or `None` if its file must not be sent at all.
     fn other_files(&mut self, cursor: &Cursor, is_typing: bool) -> Option<OtherFiles> {
-        let path = self.documents.get(&*cursor.uri)?.path.as_deref();
+        let document = self.documents.get_mut(&*cursor.uri)?;
+        if document.has_secret_name || holds_a_key(&cursor.text) {
+            if !std::mem::replace(&mut document.is_reported_as_secret, true) {
+                show(Level::Log, &format!("{} may hold secrets, so it is never sent", cursor.uri));
+            }
+            return None;
+        }
+        let path = self.documents[&*cursor.uri].path.as_deref();
         let open = self.documents.values().filter_map(|it| Some((it.path.as_deref()?, &it.text)));
-        (!holds_secrets(path, &cursor.text))
-            .then(|| self.repositories.other_files(path, cursor, open, is_typing))
+        Some(self.repositories.other_files(path, cursor, open, is_typing))
     }
 }
 

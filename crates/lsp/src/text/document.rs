@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::Cursor;
 use crate::protocol::{Change, Encoding, Position, file_path};
+use crate::repository::names_a_secret;
 
 /// The pairs that an editor types together, leaving the cursor between them.
 const PAIRS: [&str; 6] = ["()", "[]", "{}", "\"\"", "''", "``"];
@@ -15,6 +16,9 @@ pub struct Document {
     pub text: Arc<str>,
     /// Where the cursor was last reported or is thought to be.
     pub offset: usize,
+    pub has_secret_name: bool,
+    /// Whether the user has been told that this document is not sent.
+    pub is_reported_as_secret: bool,
     /// Whether lines end with a carriage return alone. `text` then has line feeds in their place.
     /// In any other file a lone carriage return is ordinary text, as it is to the editors.
     has_cr_line_ends: bool,
@@ -26,7 +30,15 @@ impl Document {
         let text = if has_cr_line_ends { text.replace('\r', "\n") } else { text };
         // Until a cursor is known, the end is the best guess: its prompt begins as most others do.
         let offset = text.trim_end().len();
-        Self { uri: uri.into(), path: file_path(uri), text: text.into(), offset, has_cr_line_ends }
+        Self {
+            uri: uri.into(),
+            path: file_path(uri),
+            text: text.into(),
+            offset,
+            has_secret_name: names_a_secret(uri),
+            is_reported_as_secret: false,
+            has_cr_line_ends,
+        }
     }
 
     pub fn cursor(&self) -> Cursor {
@@ -61,7 +73,8 @@ impl Encoding {
 }
 
 /// A position beyond the end of its line or of the text means that end, and one inside a character
-/// means the character's start.
+/// means the character's start. The place between CR and LF is kept, because Neovim has a cursor
+/// there in a file with mixed line ends.
 pub fn offset_of(text: &str, position: Position, encoding: Encoding) -> usize {
     let mut line_starts = memchr::memchr_iter(b'\n', text.as_bytes()).map(|at| at + 1);
     let start = match position.line.checked_sub(1) {
