@@ -75,7 +75,7 @@ pub fn run(input: &[u8]) {
     let defaults =
         Defaults { start_token: Some(1), end_tokens: vec![2], tokenizer: Some(3), priority: 0 };
     let (requests, mut answer) = match Call::read(&tensors, &defaults, ENGINE.bounds()) {
-        Call::Probe(_) | Call::Cancel(_) => return,
+        Call::Probe { .. } | Call::Cancel(_) => return,
         Call::Generate { requests, answer, .. } => (requests, answer),
     };
     for (row, request) in requests.into_iter().enumerate() {

@@ -7,7 +7,7 @@ use serde_json::Value;
 use wingbeat_core::Error;
 use wingbeat_system::sync::lock;
 use wingbeat_wire::request::Defaults;
-use wingbeat_wire::{Call, Failure, HEALTH_CHECK, ModelLimits, Reply, ending_in, schema};
+use wingbeat_wire::{Call, Failure, HEALTH_CHECK, ModelInfo, Reply, ending_in, fields, schema};
 
 use super::api::{Model, Request};
 use super::draining;
@@ -73,12 +73,13 @@ impl LoadedModel {
     }
 
     pub fn execute(&self, request: Request, responder: &Responder) -> Result<()> {
+        let release_check = fields::check_request_id(&request.id()?);
         let parameters = request
             .parameters()
             .map(|mut parameters| (self.queue_policy.apply(&request, &mut parameters), parameters));
         let pending = Arc::new(PendingRequest::new(request, self.streams)?);
         let (scheduling, parameters) = parameters?;
-        match (parameters.get(HEALTH_CHECK), scheduling, &self.text) {
+        match (parameters.get(HEALTH_CHECK), release_check.and(scheduling), &self.text) {
             (Some(kind), ..) => pending.answer_uncounted(self.check_health(kind).map(|()| vec![])),
             (None, Err(error), _) => pending.refuse(Failure::Error(error)),
             (None, Ok(scheduling), Some(text)) => {
@@ -102,7 +103,14 @@ impl LoadedModel {
             Err(error) => Call::refused(error),
         };
         match call {
-            Call::Probe(tokenizer) => pending.answer_uncounted(Ok(self.probe(tokenizer).outputs())),
+            Call::Probe { tokenizer, from_proxy } => {
+                let reply = match tokenizer.and_then(|()| engine.health()) {
+                    Ok(()) => Reply { bounds: Some(engine.bounds()), ..Reply::default() },
+                    Err(error) => Reply::of(ending_in(error)),
+                };
+                let model = from_proxy.then(|| self.info());
+                pending.answer_uncounted(Ok(Reply { model, ..reply }.outputs()));
+            }
             Call::Cancel(ticket) => {
                 let tickets = self.tickets();
                 let holders = tickets.iter().filter(|(held, _)| *held == ticket);
@@ -111,10 +119,15 @@ impl LoadedModel {
                     .for_each(|pending| pending.cancel());
                 pending.answer_uncounted(Ok(Vec::new()));
             }
-            Call::Generate { requests, answer, ticket } => {
-                if let Some(ticket) = ticket.filter(|_| self.streams) {
+            Call::Generate { requests, answer, ticket, from_proxy } => {
+                if let Some(ticket) = ticket {
                     self.tickets().push((ticket, Arc::downgrade(&pending)));
-                    pending.respond(self.identified(Reply::default()).outputs(), false);
+                }
+                if from_proxy && self.streams {
+                    pending.respond(
+                        Reply { model: Some(self.info()), ..Reply::default() }.outputs(),
+                        false,
+                    );
                     responder.start_heartbeats(&pending);
                 }
                 pending.expect(requests.len(), answer);
@@ -143,23 +156,11 @@ impl LoadedModel {
         }
     }
 
-    fn probe(&self, tokenizer: Result<(), Error>) -> Reply {
-        let engine = &self.shared.engine;
-        if let Err(error) = tokenizer.and_then(|()| engine.health()) {
-            return self.identified(Reply::of(ending_in(error)));
-        }
-        let mut reply = self.identified(Reply::default());
-        reply.limits = Some(ModelLimits {
-            vocab_size: engine.bounds().vocab_size as u64,
-            context_length: engine.bounds().context_length as u64,
+    fn info(&self) -> ModelInfo {
+        ModelInfo {
+            identity: self.identity.clone(),
             editor_context: self.shared.editor_context as u64,
-        });
-        reply
-    }
-
-    fn identified(&self, mut reply: Reply) -> Reply {
-        reply.identity = Some(self.identity.clone());
-        reply
+        }
     }
 
     fn tickets(&self) -> MutexGuard<'_, Vec<(u64, Weak<PendingRequest>)>> {

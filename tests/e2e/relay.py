@@ -23,8 +23,7 @@ def frames(data: bytes) -> Iterator[tuple[int, int, bytes, bytes]]:
 
 
 def is_cancellation(call: bytes) -> bool:
-    """The proxy's other calls are probes, and requests, which always have a seed."""
-    return b"is_probe" not in call and b"seed" not in call
+    return b"cancel_ticket" in call
 
 
 @dataclass

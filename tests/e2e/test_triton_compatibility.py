@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from servers import MODEL, ROOT, WINGBEAT, free_ports, oracle, serve
-from tensors import STREAMING, UNARY, bare_triton, expected, generate, request
+from tensors import STREAMING, UNARY, bare_triton, client, expected, generate, infer, inputs, request
 from tritonclient.utils import InferenceServerException
 from wire import COMPLETIONS, call, text
 
@@ -53,14 +53,28 @@ def test_a_released_repository_is_served_as_it_is(released, tiny_model, options)
         check_tensors(server)
         check_tensors(server, **with_hints())
         assert suggestion(proxy)
-        check_an_earlier_proxys_probe(server)
+        check_probes_and_events(server)
+        check_an_earlier_proxys_request(server)
         assert generate_text(server).json()["text_output"] == text(proxy, "def f(", max_tokens=8)
         assert server.log().count("M parameters") == 1
 
 
-def check_an_earlier_proxys_probe(server):
+def check_an_earlier_proxys_request(server):
     with pytest.raises(InferenceServerException, match="0.2.0 or earlier.*upgrade the proxy"):
-        generate(server, request([[0]], 0, is_probe=np.array([[True]])))
+        client(server).infer(UNARY, inputs(request([[0]], 1)), request_id="wingbeat-heartbeats")
+
+
+def check_probes_and_events(server):
+    """The documented tensors, as a client other than the proxy uses them."""
+    run, yes = expected("tiny-llama")["greedy"][0], np.array([[True]])
+    probed = infer(server, request([[0]], 0, is_probe=yes))
+    assert list(probed) == ["bounds"] and probed["bounds"].min() > 0
+    two = np.array([[2]], np.uint32)
+    asked = {"is_return_events": yes, "num_top_log_probs": two, "num_prompt_top_log_probs": two}
+    event = infer(server, request([run["prompt"]], 40, end_id=600, **asked))
+    assert event["new_ids"].tolist() == event["new_top_ids"][:, :, 0].tolist() == [run["tokens"]]
+    assert event["prompt_top_ids"].shape == (1, len(run["prompt"]) - 1, 2)
+    assert event["finish_reason"].item() == b"length"
 
 
 def generate_text(server, model="text"):
@@ -69,7 +83,7 @@ def generate_text(server, model="text"):
 
 
 def test_an_earlier_proxy_is_told_to_upgrade_by_a_new_repository_too(through_triton):
-    check_an_earlier_proxys_probe(through_triton)
+    check_an_earlier_proxys_request(through_triton)
 
 
 def test_an_upgrade_keeps_all_that_a_config_says(released, tiny_model):

@@ -10,7 +10,7 @@ use std::time::Duration;
 pub use messages::call::{
     Call, Failure, MAX_INPUT_BYTES, Response, ResponseBuilder, cancellation, ending_in, probe,
 };
-pub use messages::reply::{ModelLimits, Reply};
+pub use messages::reply::{ModelInfo, Reply};
 pub use messages::{fields, request, text};
 pub use tensors::schema;
 pub use tensors::spec::DataType;

@@ -30,6 +30,16 @@ impl Request {
         Self { raw, instance, arrived_ns: monotonic_ns() }
     }
 
+    /// The id that the client gave it, which may be empty.
+    pub fn id(&self) -> Result<String> {
+        let mut id = null();
+        // SAFETY: the request is live, and owns its id.
+        unsafe {
+            check(TRITON.TRITONBACKEND_RequestId(self.raw, &mut id))?;
+            Ok(owned_string(id))
+        }
+    }
+
     /// 1 is the highest. It is 0 unless the model's config has `priority_levels`.
     pub fn priority(&self) -> Result<u64> {
         let mut priority = 0;

@@ -365,6 +365,13 @@ pub struct Triton {
         ) -> *mut TRITONSERVER_Error,
         ::libloading::Error,
     >,
+    pub TRITONBACKEND_RequestId: Result<
+        unsafe extern "C" fn(
+            request: *mut TRITONBACKEND_Request,
+            id: *mut *const ::std::os::raw::c_char,
+        ) -> *mut TRITONSERVER_Error,
+        ::libloading::Error,
+    >,
     pub TRITONBACKEND_RequestParameterCount: Result<
         unsafe extern "C" fn(
             request: *mut TRITONBACKEND_Request,
@@ -582,6 +589,7 @@ impl Triton {
             __library.get(b"TRITONBACKEND_ModelInstanceReportBatchStatistics\0").map(|sym| *sym);
         let TRITONBACKEND_InferenceRequestTimeoutMicroseconds =
             __library.get(b"TRITONBACKEND_InferenceRequestTimeoutMicroseconds\0").map(|sym| *sym);
+        let TRITONBACKEND_RequestId = __library.get(b"TRITONBACKEND_RequestId\0").map(|sym| *sym);
         let TRITONBACKEND_RequestParameterCount =
             __library.get(b"TRITONBACKEND_RequestParameterCount\0").map(|sym| *sym);
         let TRITONBACKEND_RequestParameter =
@@ -653,6 +661,7 @@ impl Triton {
             TRITONBACKEND_ModelInstanceReportStatistics,
             TRITONBACKEND_ModelInstanceReportBatchStatistics,
             TRITONBACKEND_InferenceRequestTimeoutMicroseconds,
+            TRITONBACKEND_RequestId,
             TRITONBACKEND_RequestParameterCount,
             TRITONBACKEND_RequestParameter,
             TRITONBACKEND_RequestInputCount,
@@ -1037,6 +1046,13 @@ impl Triton {
             .TRITONBACKEND_InferenceRequestTimeoutMicroseconds
             .as_ref()
             .expect("Expected function, got error."))(request, timeout)
+    }
+    pub unsafe fn TRITONBACKEND_RequestId(
+        &self,
+        request: *mut TRITONBACKEND_Request,
+        id: *mut *const ::std::os::raw::c_char,
+    ) -> *mut TRITONSERVER_Error {
+        (self.TRITONBACKEND_RequestId.as_ref().expect("Expected function, got error."))(request, id)
     }
     pub unsafe fn TRITONBACKEND_RequestParameterCount(
         &self,

@@ -11,6 +11,7 @@ use tonic::Code;
 use wingbeat_core::{Bounds, Error};
 use wingbeat_model::identity::{Fingerprint, Identity};
 use wingbeat_system::sync::lock;
+use wingbeat_wire::fields::earlier_backend;
 
 use super::expected::{ExpectedModel, TritonModel};
 use super::retry;
@@ -150,17 +151,14 @@ impl Prober {
                 reply => reply?,
             },
         };
+        let info = reply.model.ok_or_else(earlier_backend)?;
         let verdict = async {
-            let fingerprint = self.identify(model, reply.identity()).await?;
-            let Some(limits) = reply.limits else {
-                let error = reply.into_event().and_then(|event| event.end?.err());
-                return Err(error.unwrap_or_else(|| connection.unreadable(&"it has no limits")));
+            let fingerprint = self.identify(model, &info.identity).await?;
+            let Some(bounds) = reply.bounds else {
+                let error = reply.event.and_then(|event| event.end?.err());
+                return Err(error.unwrap_or_else(|| connection.unreadable(&"it has no bounds")));
             };
-            let bounds = Bounds {
-                vocab_size: limits.vocab_size as usize,
-                context_length: limits.context_length as usize,
-            };
-            let editor_context = limits.editor_context as usize;
+            let editor_context = info.editor_context as usize;
             Ok(Probed { model: model.clone(), bounds, editor_context, fingerprint })
         };
         Ok(verdict.await.map_err(Rejection::Unusable))

@@ -12,6 +12,7 @@ use tokio::sync::mpsc::UnboundedSender;
 use tokio::time::{sleep, timeout};
 use wingbeat_core::{Error, Event, ValidRequest};
 use wingbeat_model::identity::Fingerprint;
+use wingbeat_wire::fields::earlier_backend;
 use wingbeat_wire::{HEARTBEAT_INTERVAL, ending_in};
 
 use super::expected::TritonModel;
@@ -68,6 +69,7 @@ impl Relay {
                 () = events.closed() => break true,
             };
             missed_beats = if arrival.is_ok() { 0 } else { missed_beats + 1 };
+            let is_first = !is_taken;
             if let (Ok(first), false) = (&arrival, is_taken) {
                 outcome = connection.check(first);
                 if outcome.is_err() {
@@ -76,7 +78,7 @@ impl Relay {
                 is_taken = true;
             }
             let (event, would_go_on) = match arrival {
-                Ok(arrival) => self.read(arrival).await,
+                Ok(arrival) => self.read(arrival, is_first).await,
                 Err(_) if missed_beats < MOST_MISSED_BEATS => continue,
                 Err(_) => (Some(ending_in(connection.hung(started))), true),
             };
@@ -108,17 +110,20 @@ impl Relay {
 
     /// Gives a response's event, or `None` for a heartbeat. The flag is true if the proxy ends the
     /// request while Triton is still running it, so that it must be cancelled.
-    async fn read(&self, arrival: Arrival) -> (Option<Event>, bool) {
+    async fn read(&self, arrival: Arrival, is_first: bool) -> (Option<Event>, bool) {
         let reply = match self.connection.reply(arrival) {
             Ok(reply) => reply,
             Err(error) => return (Some(ending_in(error)), false),
         };
-        if let Some(identity) = &reply.identity {
-            match self.prober.check(&self.model, identity).await {
+        if is_first {
+            let Some(info) = &reply.model else {
+                return (Some(ending_in(earlier_backend())), true);
+            };
+            match self.prober.check(&self.model, &info.identity).await {
                 Ok(fingerprint) => _ = fingerprint.map(|it| self.fingerprint.set(it)),
                 Err(error) => return (Some(ending_in(error)), true),
             }
         }
-        (reply.into_event(), false)
+        (reply.event, false)
     }
 }

@@ -11,8 +11,7 @@ use tonic::Status;
 use tonic::transport::{Channel, Endpoint};
 use wingbeat_core::Error;
 use wingbeat_system::sync::lock;
-use wingbeat_wire::fields::earlier_backend;
-use wingbeat_wire::schema::WINGBEAT_REPLY;
+use wingbeat_wire::schema::OUTPUTS;
 use wingbeat_wire::{Reply, WireTensor};
 
 use super::grpc::{ModelStreamInferResponse, TensorHeader};
@@ -87,11 +86,13 @@ impl Connection {
     pub fn reply(&self, arrival: Arrival) -> Result<Reply, Error> {
         self.check(&arrival)?;
         let response = arrival.and_then(|outer| outer.ok()?.infer_response).unwrap_or_default();
-        let mut outputs = response.outputs.into_iter().zip(response.raw_output_contents);
-        let reply = outputs.find(|(header, _)| header.name == WINGBEAT_REPLY.name);
-        let (TensorHeader { name, datatype, shape }, bytes) = reply.ok_or_else(earlier_backend)?;
-        WireTensor::received(&[WINGBEAT_REPLY], &name, &datatype, shape, bytes)
-            .and_then(Reply::read)
+        let outputs = response.outputs.into_iter().zip(response.raw_output_contents);
+        outputs
+            .map(|(TensorHeader { name, datatype, shape }, bytes)| {
+                WireTensor::received(OUTPUTS, &name, &datatype, shape, bytes)
+            })
+            .collect::<Result<Vec<_>, _>>()
+            .and_then(|outputs| Reply::read(&outputs))
             .map_err(|error| self.unreadable(&error))
     }
 

@@ -3,7 +3,7 @@
 use wingbeat_core::{Bounds, Error, Event, Finish, ValidRequest};
 
 use super::completions::Completions;
-use super::fields::{ProxyFields, WingbeatFields, check_tokenizer};
+use super::fields::{WingbeatFields, check_tokenizer};
 use super::reply::Reply;
 use super::request::{self, Defaults};
 use crate::tensors::schema::*;
@@ -13,39 +13,34 @@ use crate::tensors::tensor::{Row, WireTensor};
 pub const MAX_INPUT_BYTES: u64 = 64 << 20;
 
 pub enum Call {
-    /// The proxy asks for the model's identity, limits and health. The error, if any, is why this
-    /// model's tokenizer does not suit that proxy.
-    Probe(Result<(), Error>),
-    /// The proxy cancels its request that has this ticket, if it is still running.
+    /// Asks for the model's limits and health. `tokenizer` says whether the model's suits the client.
+    Probe { tokenizer: Result<(), Error>, from_proxy: bool },
+    /// Cancels the request that has this ticket, if it is still running.
     Cancel(u64),
     /// `requests` is empty if the call is refused, and `answer` then holds the error.
     Generate {
         requests: Vec<ValidRequest>,
         answer: ResponseBuilder,
-        /// Only the proxy's calls have one.
         ticket: Option<u64>,
+        from_proxy: bool,
     },
 }
 
 pub fn probe(tokenizers: &[u64]) -> Vec<WireTensor> {
-    let proxy = Some(ProxyFields::new(0));
-    let fields =
-        WingbeatFields { tokenizers: tokenizers.into(), proxy, ..WingbeatFields::default() };
-    let mut inputs = generating_nothing(fields);
-    inputs.push(WireTensor::scalar(IS_PROBE, true));
-    inputs
+    generating_nothing([
+        WireTensor::scalar(IS_PROBE, true),
+        WingbeatFields::from_proxy(tokenizers).tensor(),
+    ])
 }
 
 pub fn cancellation(ticket: u64) -> Vec<WireTensor> {
-    let proxy = Some(ProxyFields { cancels: true, ..ProxyFields::new(ticket) });
-    generating_nothing(WingbeatFields { proxy, ..WingbeatFields::default() })
+    generating_nothing([WireTensor::scalar(CANCEL_TICKET, ticket)])
 }
 
-/// Adds to `fields` the three inputs that Triton requires of every request.
-fn generating_nothing(fields: WingbeatFields) -> Vec<WireTensor> {
+/// Adds the three inputs that Triton requires of every request.
+fn generating_nothing(inputs: impl IntoIterator<Item = WireTensor>) -> Vec<WireTensor> {
     let required = [INPUT_IDS, INPUT_LENGTHS, REQUEST_OUTPUT_LEN];
-    let zeros = required.into_iter().map(|spec| WireTensor::scalar(spec, 0u32));
-    zeros.chain([fields.tensor()]).collect()
+    required.into_iter().map(|spec| WireTensor::scalar(spec, 0u32)).chain(inputs).collect()
 }
 
 impl Call {
@@ -55,7 +50,7 @@ impl Call {
 
     pub fn refused(error: Error) -> Self {
         let answer = ResponseBuilder::failed(error);
-        Self::Generate { requests: Vec::new(), answer, ticket: None }
+        Self::Generate { requests: Vec::new(), answer, ticket: None, from_proxy: false }
     }
 
     fn try_read(inputs: &[WireTensor], defaults: &Defaults, bounds: Bounds) -> Result<Self, Error> {
@@ -66,15 +61,20 @@ impl Call {
         let in_any_row = |spec| {
             rows.iter().try_fold(false, |any, row| Ok(any | row.scalar(spec)?.unwrap_or(false)))
         };
-        let (is_probe, fields) = (in_any_row(IS_PROBE)?, WingbeatFields::read(rows[0])?);
-        if is_probe || fields.proxy.is_some() {
-            let proxy = fields.proxy.unwrap_or_default();
-            proxy.check_release()?;
-            if is_probe {
-                return Ok(Self::Probe(check_tokenizer(defaults.tokenizer, &fields.tokenizers)));
-            }
-            if proxy.cancels {
-                return Ok(Self::Cancel(proxy.ticket));
+        let fields = WingbeatFields::read(rows[0])?;
+        fields.check_release()?;
+        let from_proxy = fields.proxy_release.is_some();
+        if in_any_row(IS_PROBE)? {
+            let tokenizer = check_tokenizer(defaults.tokenizer, &fields.tokenizers);
+            return Ok(Self::Probe { tokenizer, from_proxy });
+        }
+        if let Some(ticket) = rows[0].scalar(CANCEL_TICKET)? {
+            return Ok(Self::Cancel(ticket));
+        }
+        let ticket = rows[0].scalar(TICKET)?;
+        if in_any_row(IS_RETURN_EVENTS)? {
+            if rows.len() > 1 {
+                return Err(IS_RETURN_EVENTS.invalid("takes one row only"));
             }
             let (requests, refusal) =
                 match request::decode(rows[0], defaults).and_then(|it| it.validate(bounds)) {
@@ -82,7 +82,11 @@ impl Call {
                     Err(error) => (Vec::new(), Some(ending_in(error))),
                 };
             let answer = ResponseBuilder::Events(refusal);
-            return Ok(Self::Generate { requests, answer, ticket: Some(proxy.ticket) });
+            return Ok(Self::Generate { requests, answer, ticket, from_proxy });
+        }
+        let for_events = [NUM_TOP_LOG_PROBS, NUM_PROMPT_TOP_LOG_PROBS];
+        if let Some(spec) = for_events.into_iter().find(|spec| rows[0].tensor(spec).is_some()) {
+            return Err(spec.invalid("needs is_return_events"));
         }
         // The output tensors hold log-probabilities for every row or for none.
         let logprobs = in_any_row(IS_RETURN_LOG_PROBS)?.then_some(0);
@@ -97,7 +101,7 @@ impl Call {
             requests.push(request.validate(bounds)?);
         }
         let answer = ResponseBuilder::Completions(Completions::new(&rows, &requests)?);
-        Ok(Self::Generate { requests, answer, ticket: None })
+        Ok(Self::Generate { requests, answer, ticket, from_proxy })
     }
 }
 
@@ -108,7 +112,7 @@ pub fn ending_in(error: Error) -> Event {
 /// Gathers a call's events into responses.
 pub enum ResponseBuilder {
     Completions(Completions),
-    /// For the proxy: the events since the last response, merged into one. An error is sent as an
+    /// The events since the last response, merged into one. An error is sent as an
     /// event too, since Triton's own errors would lose its kind and its field.
     Events(Option<Event>),
     Failed(Failure),

@@ -31,29 +31,27 @@ pub struct WingbeatFields {
     pub vocabulary: u64,
     #[prost(fixed64, tag = "9")]
     pub sender: u64,
-    #[prost(message, optional, tag = "10")]
-    pub proxy: Option<ProxyFields>,
-}
-
-/// Only the proxy sends these. Its calls are answered with a [`Reply`](crate::Reply) in place of
-/// FasterTransformer's outputs. Both may change with any release, except for `release` itself.
-#[derive(Clone, PartialEq, Message)]
-pub struct ProxyFields {
-    #[prost(string, tag = "1")]
-    pub release: String,
-    /// A random number that names the request, so that another call can cancel it.
-    #[prost(fixed64, tag = "2")]
-    pub ticket: u64,
-    /// If set, this call generates nothing, and cancels the request that has `ticket`.
-    #[prost(bool, tag = "3")]
-    pub cancels: bool,
-    #[prost(uint32, optional, tag = "4")]
-    pub logprobs: Option<u32>,
-    #[prost(uint32, optional, tag = "5")]
-    pub prompt_logprobs: Option<u32>,
+    /// Only the proxy sets this. It then gets heartbeats, and is told which model answers.
+    #[prost(string, optional, tag = "10")]
+    pub proxy_release: Option<String>,
 }
 
 impl WingbeatFields {
+    /// What the proxy sends with every call.
+    pub fn from_proxy(tokenizers: &[u64]) -> Self {
+        Self {
+            tokenizers: tokenizers.into(),
+            proxy_release: Some(RELEASE.into()),
+            ..Self::default()
+        }
+    }
+
+    /// Fails if they come from a proxy of another release than this backend.
+    pub fn check_release(&self) -> Result<(), Error> {
+        let other = self.proxy_release.as_ref().filter(|&release| release != RELEASE);
+        other.map_or(Ok(()), |release| Err(release_mismatch(release, RELEASE)))
+    }
+
     pub fn tensor(&self) -> WireTensor {
         WireTensor::scalar(WINGBEAT_FIELDS, self.encode_to_vec())
     }
@@ -64,23 +62,15 @@ impl WingbeatFields {
     }
 }
 
-impl ProxyFields {
-    pub fn new(ticket: u64) -> Self {
-        Self { release: RELEASE.into(), ticket, ..Self::default() }
-    }
-
-    /// Fails unless the proxy is from the same release as this backend.
-    pub fn check_release(&self) -> Result<(), Error> {
-        if self.release == RELEASE {
-            return Ok(());
-        }
-        // Proxies before 0.3.0 do not send their release.
-        let proxy = if self.release.is_empty() { "0.2.0 or earlier" } else { &self.release };
-        Err(release_mismatch(proxy, RELEASE))
+/// Proxies before 0.3.0 do not send their release, but give all of their requests one id.
+pub fn check_request_id(id: &str) -> Result<(), Error> {
+    match id {
+        "wingbeat-heartbeats" => Err(release_mismatch("0.2.0 or earlier", RELEASE)),
+        _ => Ok(()),
     }
 }
 
-/// The error for a response that has no reply in it, as a backend before 0.3.0 sends.
+/// The error for a first response that does not name its model, as a backend before 0.3.0 sends.
 pub fn earlier_backend() -> Error {
     release_mismatch(RELEASE, "0.2.0 or earlier")
 }

@@ -2,6 +2,7 @@
 
 pub mod call;
 pub mod completions;
+mod event;
 pub mod fields;
 pub mod reply;
 pub mod request;

@@ -4,7 +4,7 @@ use wingbeat_core::{
     BeamSearch, Error, Grammar, Priority, Request, Sampling, TopPDecay, Transition,
 };
 
-use super::fields::{ProxyFields, WingbeatFields, check_tokenizer};
+use super::fields::{WingbeatFields, check_tokenizer};
 use crate::tensors::schema::*;
 use crate::tensors::spec::DataType;
 use crate::tensors::tensor::{Row, WireTensor};
@@ -60,7 +60,14 @@ pub fn encode(request: &Request, tokenizers: &[u64], ticket: u64) -> Vec<WireTen
             opening.iter().flat_map(|edge| [edge.from, edge.token, edge.to]).map(|n| n as i32),
         ),
         WireTensor::scalar(CACHE_SALT, cache_salt.clone()),
+        WireTensor::scalar(IS_RETURN_EVENTS, true),
+        WireTensor::scalar(TICKET, ticket),
     ];
+    for (spec, count) in
+        [(NUM_TOP_LOG_PROBS, logprobs), (NUM_PROMPT_TOP_LOG_PROBS, prompt_logprobs)]
+    {
+        tensors.extend(count.map(|count| WireTensor::scalar(spec, count as u32)));
+    }
     if let Some(BeamSearch { width, length_penalty, diversity_rate }) = *beam_search {
         tensors.extend([
             WireTensor::scalar(BEAM_WIDTH, width as u32),
@@ -70,22 +77,15 @@ pub fn encode(request: &Request, tokenizers: &[u64], ticket: u64) -> Vec<WireTen
     }
     encode_sampling(sampling, &mut tensors);
     let Priority { is_editor, level: priority, group, sender } = *priority;
-    let (tokenizers, prediction) = (tokenizers.to_vec(), prediction.to_vec());
-    let proxy = ProxyFields {
-        logprobs: logprobs.map(|count| count as u32),
-        prompt_logprobs: prompt_logprobs.map(|count| count as u32),
-        ..ProxyFields::new(ticket)
-    };
     let fields = WingbeatFields {
-        proxy: Some(proxy),
-        tokenizers,
         is_editor,
         priority,
         group,
         sender,
-        prediction,
+        prediction: prediction.to_vec(),
         grammar: grammar.as_ref().map_or("", |grammar| &grammar.source).into(),
         vocabulary: grammar.as_ref().map_or(0, |grammar| grammar.vocabulary),
+        ..WingbeatFields::from_proxy(tokenizers)
     };
     tensors.push(fields.tensor());
     tensors
@@ -93,7 +93,7 @@ pub fn encode(request: &Request, tokenizers: &[u64], ticket: u64) -> Vec<WireTen
 
 pub fn decode(row: Row, defaults: &Defaults) -> Result<Request, Error> {
     let WingbeatFields {
-        proxy,
+        proxy_release,
         tokenizers,
         is_editor,
         priority,
@@ -114,20 +114,20 @@ pub fn decode(row: Row, defaults: &Defaults) -> Result<Request, Error> {
         }),
     };
     let end_token = row.scalar(END_ID)?.map(|id| vec![id]);
-    let priority = if proxy.is_some() { priority } else { priority.max(defaults.priority) };
-    let ProxyFields { logprobs, prompt_logprobs, .. } = proxy.unwrap_or_default();
+    let priority = if proxy_release.is_some() { priority } else { priority.max(defaults.priority) };
+    let count = |spec| row.scalar::<u32>(spec).map(|count| count.map(|count| count as usize));
     let return_logprobs = row.scalar(IS_RETURN_LOG_PROBS)?.unwrap_or(false);
     Ok(Request {
         prompt: decode_prompt(row, defaults)?.into(),
         max_tokens: row.required::<u32>(REQUEST_OUTPUT_LEN)? as usize,
-        min_tokens: row.scalar::<u32>(MIN_LENGTH)?.unwrap_or(0) as usize,
+        min_tokens: count(MIN_LENGTH)?.unwrap_or(0),
         sampling: decode_sampling(row, beam_search.is_some())?,
         end_tokens: (row.padded_ids(END_IDS)?.or(end_token))
             .unwrap_or_else(|| defaults.end_tokens.clone()),
         stop_words: words::decode(STOP_WORDS_LIST, row)?,
         bad_words: words::decode(BAD_WORDS_LIST, row)?,
-        logprobs: logprobs.or(return_logprobs.then_some(0)).map(|count| count as usize),
-        prompt_logprobs: prompt_logprobs.map(|count| count as usize),
+        logprobs: count(NUM_TOP_LOG_PROBS)?.or(return_logprobs.then_some(0)),
+        prompt_logprobs: count(NUM_PROMPT_TOP_LOG_PROBS)?,
         opening: decode_opening(row)?,
         grammar: (!grammar.is_empty()).then(|| Grammar::new(grammar.into(), vocabulary)),
         prediction: prediction.into(),

@@ -59,9 +59,12 @@ specs!(INPUTS {
     END_IDS = "end_ids" I32 [-1];
     OPENING = "opening" I32 [-1, 3];
     CACHE_SALT = "cache_salt" Bytes [1];
-    // The probe is a tensor of its own because every release sends it and understands it. So a
-    // proxy and a backend from different releases can always say which of them to upgrade.
+    IS_RETURN_EVENTS = "is_return_events" Bool [1];
+    NUM_TOP_LOG_PROBS = "num_top_log_probs" U32 [1];
+    NUM_PROMPT_TOP_LOG_PROBS = "num_prompt_top_log_probs" U32 [1];
     IS_PROBE = "is_probe" Bool [1];
+    TICKET = "ticket" U64 [1];
+    CANCEL_TICKET = "cancel_ticket" U64 [1];
     // This protobuf message carries all other fields, so new ones need no tensor.
     WINGBEAT_FIELDS = "wingbeat_fields" Bytes [1];
 });
@@ -73,7 +76,22 @@ specs!(OUTPUTS {
     RESPONSE_INPUT_LENGTHS = "response_input_lengths" I32 [-1];
     CUM_LOG_PROBS = "cum_log_probs" F32 [-1];
     OUTPUT_LOG_PROBS = "output_log_probs" F32 [-1, -1];
-    // This protobuf message answers the proxy.
+    // These carry an event.
+    NEW_IDS = "new_ids" U32 [-1];
+    NEW_LOG_PROBS = "new_log_probs" F32 [-1];
+    NEW_TOP_IDS = "new_top_ids" I32 [-1, -1];
+    NEW_TOP_LOG_PROBS = "new_top_log_probs" F32 [-1, -1];
+    PROMPT_LOG_PROBS = "prompt_log_probs" F32 [-1];
+    PROMPT_TOP_IDS = "prompt_top_ids" I32 [-1, -1];
+    PROMPT_TOP_LOG_PROBS = "prompt_top_log_probs" F32 [-1, -1];
+    BEAM_IDS = "beam_ids" I32 [-1, -1];
+    BEAM_LOG_PROBS = "beam_log_probs" F32 [-1, -1];
+    CACHED_TOKENS = "cached_tokens" U32 [1];
+    FINISH_REASON = "finish_reason" Bytes [1];
+    ERROR = "error" Bytes [3];
+    // This answers a probe.
+    BOUNDS = "bounds" U32 [2];
+    // This protobuf message tells the proxy which model answers.
     WINGBEAT_REPLY = "wingbeat_reply" Bytes [1];
 });
 
@@ -126,8 +144,8 @@ const FIELDS: [(&str, &str); 12] = [
     ("end_tokens", END_IDS.name),
     ("stop_words", STOP_WORDS_LIST.name),
     ("bad_words", BAD_WORDS_LIST.name),
-    ("logprobs", "logprobs in wingbeat_fields"),
-    ("prompt_logprobs", "prompt_logprobs in wingbeat_fields"),
+    ("logprobs", NUM_TOP_LOG_PROBS.name),
+    ("prompt_logprobs", NUM_PROMPT_TOP_LOG_PROBS.name),
     ("length_penalty", LEN_PENALTY.name),
     ("diversity_rate", BEAM_SEARCH_DIVERSITY_RATE.name),
     ("logit_bias", "logit_bias_ids and logit_bias_values"),

@@ -260,7 +260,7 @@ impl<'a> Row<'a> {
 
 pub const PADDING: i32 = -1;
 
-fn unpad(spec: &TensorSpec, ids: &[i32]) -> Result<Vec<u32>, Error> {
+pub fn unpad(spec: &TensorSpec, ids: &[i32]) -> Result<Vec<u32>, Error> {
     let length = ids.iter().rposition(|&id| id != PADDING).map_or(0, |last| last + 1);
     ids[..length].iter().map(|&id| natural(spec, id)).collect()
 }

@@ -7,7 +7,7 @@ use wingbeat_core::{
     TopPDecay, Transition, ValidRequest,
 };
 
-use crate::messages::fields::{ProxyFields, WingbeatFields};
+use crate::messages::fields::WingbeatFields;
 use crate::messages::request::Defaults;
 use crate::tensors::schema::*;
 use crate::tensors::tensor::Row;
@@ -134,8 +134,7 @@ fn requests_and_events_cross_unchanged() {
 }
 
 fn crossed(event: Event) -> Event {
-    let output = sent(OUTPUTS, Reply::of(event).outputs()).remove(0);
-    Reply::read(output).unwrap().into_event().unwrap()
+    Reply::read(&sent(OUTPUTS, Reply::of(event).outputs())).unwrap().event.unwrap()
 }
 
 #[test]
@@ -232,6 +231,7 @@ fn a_bad_input_is_named() {
         (stop_words(&[7, 8], &[2, 1]), "stop_words_list: offsets must not fall"),
         (stop_words(&[-7], &[1]), "stop_words_list: must not be negative"),
         (WireTensor::list(LOGIT_BIAS_IDS, [1]), "logit_bias_values: has 0 values for 1 ids"),
+        (WireTensor::scalar(NUM_TOP_LOG_PROBS, 1u32), "num_top_log_probs: needs is_return_events"),
     ] {
         let error = one_row(vec![input]).unwrap_err();
         assert!(error.starts_with(expected), "{error}");
@@ -255,14 +255,12 @@ fn an_unknown_field_is_skipped_and_a_broken_message_is_refused() {
 #[test]
 fn a_proxy_from_another_release_is_told_which_side_to_upgrade() {
     let from = |release: &str| {
-        let proxy = Some(ProxyFields { release: release.into(), ..<_>::default() });
-        one_row(wingbeat_fields(WingbeatFields { proxy, ..<_>::default() }, &[]))
+        let proxy_release = Some(release.into());
+        one_row(wingbeat_fields(WingbeatFields { proxy_release, ..<_>::default() }, &[]))
     };
     assert!(from(env!("CARGO_PKG_VERSION")).is_ok());
     assert!(from("0.2.10").unwrap_err().ends_with("upgrade the proxy"));
     assert!(from("10.0.0").unwrap_err().ends_with("upgrade the backend"));
-    let earlier_probe = one_row(vec![WireTensor::scalar(IS_PROBE, true)]);
-    assert!(earlier_probe.unwrap_err().ends_with("upgrade the proxy"));
     assert!(fields::earlier_backend().to_string().ends_with("upgrade the backend"));
 }
 
