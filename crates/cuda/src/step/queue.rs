@@ -24,6 +24,8 @@ const LEAST_RUN_SUMS_BYTES: usize = 4 * 2 * 8 * 8;
 
 /// More than any L2 cache holds, and little enough for the kernel's 32-bit offsets.
 const MOST_PREFETCH_MIB: usize = 256;
+/// Each thread prefetches 128 bytes in a round, and the kernel counts a round's bytes in an `int`.
+const MOST_PREFETCHING_THREADS: usize = 1 << 22;
 
 /// The driver reads a fatbin's header as 64-bit words.
 #[repr(C, align(16))]
@@ -174,10 +176,13 @@ impl Queue {
     /// Has the last matmul so far prefetch the start of `matrix`, if it is a streaming one.
     pub fn prefetch(&mut self, matrix: &Matrix) {
         let last = self.launches.iter_mut().rev().find_map(|launch| match &mut launch.call {
-            Call::Matmul(layout, _, matmul) => Some((layout.tiling, matmul)),
+            Call::Matmul(layout, _, matmul) => Some((*layout, launch.grid, matmul)),
             _ => None,
         });
-        if let Some((Tiling::Narrow | Tiling::Stream, matmul)) = last {
+        if let Some((layout, grid, matmul)) = last
+            && layout.tiling.streams()
+            && layout.threads * grid.iter().product::<usize>() <= MOST_PREFETCHING_THREADS
+        {
             let bytes = matrix.bytes().min(self.tuning.prefetch_mib.min(MOST_PREFETCH_MIB) << 20);
             (matmul.next_weights, matmul.next_bytes) = (matrix.weights().records, bytes as i32);
         }
