@@ -116,23 +116,35 @@ impl RealSize {
         model.spec.context_length = CACHE_BYTES / page_bytes * PAGE_TOKENS / MOST_CONTEXTS;
         let settings = DeviceSettings { max_rows: Some(scale.most_rows()), ..Default::default() };
         let formats = Formats::choose(&properties, &model, &settings)?;
-        let load = |gpus, tuning| {
+        let load = |model: &Model, gpus, tuning| {
             let stages = Stage::evenly(gpus, model.layers.len());
-            Pipeline::load(&stages, formats, tuning, &model, &settings)
+            Pipeline::load(&stages, formats, tuning, model, &settings)
         };
         let tokens = scoring::random_tokens(&model, scale.tokens + 1, 2);
 
         // Several GPUs of one generation must give the bits of the first alone.
         let alike = properties.iter().all(|gpu| gpu.architecture == properties[0].architecture);
         let first = if alike { &gpus[..1] } else { &gpus[..] };
-        let mut runner = load(first, tuning.without_launch_features())?;
-        let expected = scale.score_in_first_pages(&mut runner, &tokens, scale.tokens)?;
+        let first_pass = |model: &Model| {
+            let mut runner = load(model, first, tuning.without_launch_features())?;
+            let scores = scale.score_in_first_pages(&mut runner, &tokens, scale.tokens)?;
+            anyhow::Ok((runner, scores))
+        };
+        // Rounding sends some rows to other experts than f32 does, and at this size that alone makes
+        // most of the allowed error. So every row takes every expert for the comparison with the CPU.
+        let on_cpu = scoring::choosing_every_expert(on_cpu);
+        let (mut runner, mut expected) =
+            first_pass(&scoring::choosing_every_expert(model.clone()))?;
         let error = scale.compare_with_cpu(open_cpu, &on_cpu, formats.dtype, &tokens, &expected)?;
+        if self.style == Style::Experts {
+            drop(runner);
+            (runner, expected) = first_pass(&model)?;
+        }
         let most_sequences = scale.crowds[scale.crowds.len() - 1];
         let crowd = Crowd::new(&mut runner, &model, most_sequences, scale.longest_prompt)?;
         if gpus.len() > 1 {
             drop(runner);
-            runner = load(&gpus[..], tuning)?;
+            runner = load(&model, &gpus[..], tuning)?;
         }
 
         let needed = scale.tokens.div_ceil(PAGE_TOKENS);
@@ -233,7 +245,7 @@ impl Scale {
         let exact =
             self.score_in_first_pages(open_cpu(model, &settings)?.as_mut(), tokens, self.compared)?;
         let error = scoring::distance(&scores[self.tokens - self.compared..], &exact);
-        let limit = conformance::tolerance(Some(dtype)).allowing_for_experts(model);
+        let limit = conformance::tolerance(Some(dtype));
         ensure!(
             error.is_within(limit),
             "log-probabilities differ from the CPU's by {error}; the limit is {limit}"
