@@ -16,7 +16,7 @@ import pytest
 from editing import ask, infill, llama_vim, minuet, module
 from load import figures, settled
 from servers import ROOT, WINGBEAT, oracle, serve, triton
-from wire import call
+from wire import COMPLETIONS, call
 
 RELEASE = "e946cbe"
 SEEDS = (0, 1, 2)
@@ -51,10 +51,12 @@ class Editor:
     def __init__(self, server, plugin=llama_vim, pauses=False):
         self.server, self.plugin, self.pauses = server, plugin, pauses
         self.fields = {"cache_salt": uuid.uuid4().hex, "max_tokens": 1, "n_predict": 1}
+        self.prompts = []
 
     def computed(self, before, after, **fields):
         route, body = self.plugin(before, after)
-        _, count = ask(self.server, route, body | self.fields | fields)
+        prompt, count = ask(self.server, route, body | self.fields | fields)
+        self.prompts.append(prompt)
         if self.pauses:
             await_quiet(self.server)
         return count
@@ -81,9 +83,13 @@ def precomputing(request):
 
 @pytest.mark.parametrize("plugin", RELEASED_TOKENS)
 def test_the_prompts_of_real_commits_are_cheap(plain, plugin):
-    costs = [cost for seed in SEEDS for cost in Editor(plain, plugin).replay(edits(seed))]
+    editors = {seed: Editor(plain, plugin) for seed in SEEDS}
+    costs = [cost for seed, editor in editors.items() for cost in editor.replay(edits(seed))]
+    # The saving must not come from a shorter prefix. With llama.vim's window, 0.2.0's prompts have
+    # 1,645 tokens on average, and its suffix is about twice as long.
+    assert statistics.mean(size for editor in editors.values() for size in editor.prompts) >= 1500
     assert sum(count for _, count in costs) <= 0.55 * RELEASED_TOKENS[plugin]
-    typing = counts_of(costs, "type", "bracket", "backspace")
+    typing = counts_of(costs, "type", "bracket", "backspace", "new_line")
     assert len(counts_of(costs, "bracket")) > 50 and typing[len(typing) * 95 // 100] <= 16
     assert statistics.median(counts_of(costs, "move", "delete_line", "edit_line")) <= 350
     assert figures(plain)["precomputed_tokens_total"] == 0
@@ -138,6 +144,15 @@ def test_no_new_line_waits_for_the_suffix(precomputing):
     assert max(counts[2:]) <= 16, counts
 
 
+@pytest.mark.parametrize("layout", [{"begun_lines": "prefix"}, {"token_healing": False}])
+def test_no_suffix_is_computed_behind_text_that_is_yet_to_be_typed(precomputing, layout):
+    [(before, after)] = line_ends(module(1), [600])
+    editor, earlier = Editor(precomputing, pauses=True), settled(precomputing)
+    counts = [editor.computed(before + " + 1" * count, after, **layout) for count in range(6)]
+    assert min(counts) > 200
+    assert settled(precomputing)["precomputed_tokens_total"] == earlier["precomputed_tokens_total"]
+
+
 def test_the_keystroke_after_a_warm_up_is_ready(precomputing):
     chunks = [{"filename": f"{at}.py", "text": "".join(module(5)[at:][:32])} for at in (0, 40, 80)]
     [(before, after)] = line_ends(module(0), [600])
@@ -176,3 +191,13 @@ def test_a_client_can_have_a_cursors_prompt_computed_ahead(precomputing):
         assert now[name] == earlier[name]
     assert ask(precomputing, route, body | {"cache_salt": salt})[1] == 1
     assert text(salt) == text(uuid.uuid4().hex) != ""
+
+
+def test_a_prompt_that_is_no_editors_is_computed_ahead_as_an_ordinary_request(precomputing):
+    body = {"prompt": "".join(module(3)[:40]), "max_tokens": 1, "cache_salt": uuid.uuid4().hex}
+    earlier = settled(precomputing)
+    reply = call(precomputing, COMPLETIONS, body | {"precompute": True}).json()
+    assert reply["choices"][0]["text"] == ""
+    # Idle work, which this counts, would have been allowed to evict editors' prompts.
+    assert settled(precomputing)["precomputed_tokens_total"] == earlier["precomputed_tokens_total"]
+    assert ask(precomputing, COMPLETIONS, body)[1] == 1

@@ -136,7 +136,7 @@ impl Engine {
 
     fn has_hung(&self) -> bool {
         let stats = self.meter.lock();
-        stats.queued + stats.running > 0 && self.health.is_overdue()
+        stats.queued + stats.running + stats.idle_work > 0 && self.health.is_overdue()
     }
 
     fn outbox(&self) -> Result<&Sender<Vec<Sequence>>, Error> {
@@ -157,7 +157,7 @@ impl Engine {
             return Err(Error::invalid("prompt", problem));
         }
         let mut stats = self.meter.lock();
-        let present = stats.queued + stats.running;
+        let present = stats.queued + stats.running + stats.idle_work;
         // No request is refused because of those in a lower class.
         let counted = match count {
             _ if from_editors == count => stats.from_editors,
@@ -170,7 +170,7 @@ impl Engine {
         if present == 0 {
             self.health.allow_time_for(0, &self.settings.device_share);
         }
-        stats.queued += count;
+        stats.queued += count - idle_work;
         stats.from_editors += from_editors;
         stats.idle_work += idle_work;
         Ok(())

@@ -28,7 +28,7 @@ pub fn stopping() -> Error {
 }
 
 impl Reply {
-    /// The caller has already counted the request as queued.
+    /// The caller has already counted the request as queued, or as idle work.
     pub fn new(sink: Box<dyn Sink>, meter: Meter, tier: Tier) -> Self {
         Self {
             sink: Some(sink),
@@ -57,9 +57,9 @@ impl Reply {
             return;
         }
         let mut stats = self.meter.lock();
-        *gauge(&mut stats, self.running) -= 1;
-        *gauge(&mut stats, running) += 1;
+        *self.gauge(&mut stats) -= 1;
         self.running = running;
+        *self.gauge(&mut stats) += 1;
         if !std::mem::replace(&mut self.started, true) && !self.tier.is_idle() {
             stats.queue_time[usize::from(self.tier == Tier::EDITORS)]
                 .observe(self.submitted.elapsed(), 1);
@@ -108,16 +108,22 @@ impl Reply {
             }
         }
         if let Some(end) = &event.end {
-            stats.finished.count(end);
+            if !self.tier.is_idle() {
+                stats.finished.count(end);
+            }
             stats.from_editors -= usize::from(self.tier == Tier::EDITORS);
-            stats.idle_work -= usize::from(self.tier.is_idle());
-            *gauge(&mut stats, self.running) -= 1;
+            *self.gauge(&mut stats) -= 1;
         }
     }
-}
 
-fn gauge(stats: &mut Stats, running: bool) -> &mut usize {
-    if running { &mut stats.running } else { &mut stats.queued }
+    /// The count that includes this request now.
+    fn gauge<'a>(&self, stats: &'a mut Stats) -> &'a mut usize {
+        match self.running {
+            _ if self.tier.is_idle() => &mut stats.idle_work,
+            true => &mut stats.running,
+            false => &mut stats.queued,
+        }
+    }
 }
 
 impl Drop for Reply {

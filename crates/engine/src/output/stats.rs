@@ -14,7 +14,8 @@ pub struct Stats {
     pub queued: usize,
     /// How many of the running and queued requests are in the editor tier.
     pub from_editors: usize,
-    /// How many of them only compute a prompt ahead.
+    /// The requests that only compute a prompt ahead. Nobody waits for them, so they count neither
+    /// as running nor as queued, which autoscalers read as load, and not in `finished`.
     pub idle_work: usize,
     pub page_tokens: usize,
     pub pages: usize,

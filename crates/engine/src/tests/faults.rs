@@ -245,14 +245,18 @@ fn a_cancelled_request_ends_and_a_dropped_engine_ends_the_rest() {
 }
 
 #[test]
-fn idle_work_takes_no_place_in_the_queue_from_others() {
+fn idle_work_takes_no_place_in_the_queue_and_is_not_counted_as_load() {
     let Started { engine, gate, .. } = start(false, 2);
     let priority = Priority { level: crate::IDLE_LEVEL, ..Priority::default() };
     let (idle, plain) = (Request { priority, ..greedy(&[3, 4], 0) }, greedy(&[1, 2], 5));
     let mut calls = submit(&engine, &[&idle; 2]).unwrap();
     assert_eq!(submit(&engine, &[&idle]).err(), Some(Error::QueueFull { limit: 2 }));
     calls.extend(submit(&engine, &[&plain; 2]).unwrap());
+    let stats = engine.stats();
+    assert_eq!((stats.running + stats.queued, stats.idle_work), (2, 2));
     drop(gate);
     calls.into_iter().for_each(|call| drop(call.wait()));
-    assert_eq!((engine.stats().idle_work, engine.stats().prompt_tokens), (0, 4));
+    let stats = engine.stats();
+    let finished: u64 = stats.finished.by_reason().map(|(_, count)| count).sum();
+    assert_eq!((stats.idle_work, stats.prompt_tokens, finished), (0, 4, 2));
 }

@@ -172,7 +172,7 @@ impl Rig {
         let client = Client::default();
         let request = request.clone().validate(self.bounds).unwrap();
         let is_idle = Tier::of(request.priority).is_idle();
-        self.meter.lock().queued += 1;
+        self.meter.lock().queued += usize::from(!is_idle);
         self.meter.lock().idle_work += usize::from(is_idle);
         let tier = Tier::of(if is_idle { request.priority } else { Priority::default() });
         let reply = Reply::new(Box::new(client.clone()), self.meter.clone(), tier);
@@ -211,8 +211,8 @@ impl Rig {
     fn finish(&mut self) {
         for _ in 0..1_000_000 {
             if self.arrivals.is_empty() && self.worker.is_idle() {
-                let Stats { running, queued, pages_held, .. } = self.stats();
-                return assert_eq!((running, queued, pages_held), (0, 0, 0));
+                let Stats { running, queued, idle_work, pages_held, .. } = self.stats();
+                return assert_eq!((running, queued, idle_work, pages_held), (0, 0, 0, 0));
             }
             self.turn();
         }

@@ -76,7 +76,7 @@ pub struct Settings {
     pub cache_salt: Vec<u8>,
     /// 0 is first; more is later.
     pub priority: u32,
-    /// Whether the prompt is only computed into the cache, while the device is idle. It is laid out
+    /// Whether the prompt is only computed into the cache, at the lowest priority. It is laid out
     /// just as if `max_tokens` were to be generated.
     pub precomputes: bool,
 }

@@ -154,8 +154,14 @@ impl Planner {
         let respelling = if max_tokens == 0 { 0 } else { healing.spelling_tokens };
         let prediction = self.prediction(&job, &healing)?;
         let predicted = self.new_in(&prediction, &healing);
-        let level =
-            if settings.precomputes { IDLE_LEVEL } else { settings.priority.min(IDLE_LEVEL - 1) };
+        // Idle work may evict what editors have cached, so a chat or a batch must not become that.
+        let is_for_editor =
+            purpose != Purpose::Other && plan.requests.len() < limits::EDITOR_SEQUENCES;
+        let level = match settings.precomputes {
+            true if is_for_editor => IDLE_LEVEL,
+            true => IDLE_LEVEL - 1,
+            false => settings.priority.min(IDLE_LEVEL - 1),
+        };
         let request = Request {
             max_tokens: (max_tokens + respelling).min(room.max(max_tokens)),
             min_tokens: settings.min_tokens,

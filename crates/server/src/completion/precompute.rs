@@ -108,6 +108,13 @@ impl Precomputer {
             None if is_warm_up => return None,
             None => Editor::new(planner.sender, request),
         };
+        let is_predictable = match editor.motion {
+            _ if is_warm_up => true,
+            Motion::Jumped => false,
+            // A suffix that follows text which has not been typed yet cannot be computed ahead.
+            Motion::Typed => planner.text.typing_only_appends(planner.style(&editor.last.settings)),
+            Motion::Down { .. } | Motion::DeletedLine => true,
+        };
         let (in_progress, ended) = oneshot::channel();
         let task = Task {
             last: editor.last.clone(),
@@ -119,7 +126,7 @@ impl Precomputer {
         };
         let counted = self.tasks.clone();
         editor.task = JoinSet::new();
-        if task.motion != Some(Motion::Jumped) {
+        if is_predictable {
             editor.task.spawn(async move {
                 let _counted = counted;
                 ended.await.ok();

@@ -74,14 +74,18 @@ impl Planner {
         (is_constrained.then_some(Structure { requests, reply, chat, shape }), reader)
     }
 
-    /// Builds a cursor's prompt. The KV cache's size shortens it only if it would not fit otherwise.
-    fn lay_out(&self, cursor: &Cursor, settings: &Settings) -> Result<(Vec<u32>, Healing), Error> {
+    pub(crate) fn style(&self, settings: &Settings) -> Style {
         let is_suggestion = settings.constraint.is_none() && !settings.echo;
-        let style = Style {
+        Style {
             is_healed: is_suggestion && !settings.no_healing,
             omits_closers: is_suggestion,
             begun_lines: settings.begun_lines.or(self.defaults.begun_lines),
-        };
+        }
+    }
+
+    /// Builds a cursor's prompt. The KV cache's size shortens it only if it would not fit otherwise.
+    fn lay_out(&self, cursor: &Cursor, settings: &Settings) -> Result<(Vec<u32>, Healing), Error> {
+        let style = self.style(settings);
         let most = self.editor_context.min(settings.editor_context.unwrap_or(usize::MAX));
         let room = |context| Room::new(context, settings.max_tokens, most);
         let lay_out = |room| self.text.cursor_prompt(cursor, room, style, &settings.cache_salt);

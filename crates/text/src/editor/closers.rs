@@ -11,18 +11,17 @@ use super::suggestion::{CLOSERS, LINE_BYTES};
 /// The text `after` a cursor, without those closers. `line` is the cursor's line up to the cursor.
 pub fn without_closers<'a>(line: &str, after: &'a str) -> &'a str {
     let rest = after.split('\n').next().unwrap_or_default();
-    let is_closer = |character| CLOSERS.contains(&character) || QUOTES.contains(&character);
-    let is_only_closers = rest.chars().all(|character| is_closer(character) || character == ' ');
-    if is_only_closers {
-        return without_closing_lines(&after[rest.len()..]);
-    }
-    // Before other text, a quote may as well open a string as close one.
-    let rest = &rest[..boundary(rest, LINE_BYTES)];
-    let mut nesting = Nesting::at_cursor(last_bytes(line, LINE_BYTES), rest);
-    let closing = nesting.read(rest).take_while(|&(character, effect)| {
-        is_closer(character) && !matches!(effect, Effect::Opens(_))
+    let seen = &rest[..boundary(rest, LINE_BYTES)];
+    let mut nesting = Nesting::at_cursor(last_bytes(line, LINE_BYTES), seen);
+    let closing = nesting.read(seen).take_while(|&(character, effect)| {
+        let may_close = CLOSERS.contains(&character) || QUOTES.contains(&character);
+        // A quote that opens a string must stay, or the model would take the string for code.
+        (may_close || character == ' ') && !matches!(effect, Effect::Opens(_))
     });
-    &after[closing.count()..]
+    match closing.count() {
+        length if length == rest.len() => without_closing_lines(&after[length..]),
+        length => &after[rest[..length].find(' ').unwrap_or(length)..],
+    }
 }
 
 /// `text` from the end of the last of its first lines that only close brackets, as `});` does.

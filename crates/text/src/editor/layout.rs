@@ -50,8 +50,7 @@ pub enum BegunLines {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Style {
     pub is_healed: bool,
-    /// Whether the output will be cut where it writes the closing brackets after the cursor. If so,
-    /// the suffix leaves them out.
+    /// Whether the suffix leaves out the closing brackets after the cursor, for the model to write.
     pub omits_closers: bool,
     /// With `None`, this follows from the model's format and from `is_healed`.
     pub begun_lines: Option<BegunLines>,
@@ -61,7 +60,8 @@ pub struct Style {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Room {
     tokens: usize,
-    /// The share of other files. It does not depend on `max_tokens`, so a warm-up request gets the same other files.
+    /// The share of other files. It does not depend on `max_tokens`, so a warm-up request gets the
+    /// same other files.
     other_files: usize,
 }
 
@@ -88,6 +88,18 @@ impl TextModel {
             true => BegunLines::Prefix,
             false => BegunLines::Middle,
         }
+    }
+
+    /// Whether the text at the cursor is the end of the prompt. If not, the suffix follows it.
+    pub fn typing_only_appends(&self, style: Style) -> bool {
+        self.fim.as_ref().is_none_or(Fim::is_suffix_first)
+            || self.begun_lines_in(style) == BegunLines::Middle
+    }
+
+    fn begun_lines_in(&self, style: Style) -> BegunLines {
+        // Without healing, the middle would often end inside a token, which models finish badly.
+        let usual = if style.is_healed { self.begun_lines() } else { BegunLines::Prefix };
+        style.begun_lines.unwrap_or(usual)
     }
 
     /// A prompt that fits in `room`, and what its output must begin with.
@@ -240,10 +252,7 @@ impl<'a> Layout<'a> {
         room: usize,
     ) -> Result<usize, Error> {
         let is_suffix_cheap = fim.is_suffix_first() || suffix_tokens <= SHORT_SUFFIX_TOKENS;
-        // Without healing, the middle would often end inside a token, which models finish badly.
-        let usual =
-            if self.style.is_healed { self.model.begun_lines() } else { BegunLines::Prefix };
-        Ok(match self.style.begun_lines.unwrap_or(usual) {
+        Ok(match self.model.begun_lines_in(self.style) {
             _ if !fim.has_middle_marker() => before.len(),
             BegunLines::Middle => {
                 let lines = suffix_room(room) / SUFFIX_TOKENS_PER_MIDDLE_LINE;

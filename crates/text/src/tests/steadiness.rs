@@ -156,6 +156,10 @@ fn closers_that_an_editor_adds_only_append_to_the_prompt() {
         assert_eq!(at(line), at("x¦"), "{line:?}");
     }
     assert_eq!(at("f(a['¦']) + 1"), at("x¦ + 1"));
+    assert_eq!(at("    \"\"\"Adds¦\"\"\""), at("x¦"));
+    for opening in ["\"\"\"", "'''", "\"\")", "''"] {
+        assert!(at(&format!("f(¦{opening}")).starts_with(opening), "{opening}");
+    }
     assert!(at("f(¦\"a\")").starts_with("\"a\")") && at("{¦\n} else {").starts_with("\n} else"));
 
     let copilots =
