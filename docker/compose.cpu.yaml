@@ -88,6 +88,7 @@ services:
       WINGBEAT_DRAIN_TIMEOUT:
       WINGBEAT_LOG:
       WINGBEAT_LOG_REQUESTS:
+      WINGBEAT_EXIT_WHEN_IDLE:
     ports:
       - ${API_BIND:-127.0.0.1}:${API_EXTERNAL_PORT:-5000}:5000
     # So that it is stopped first, while its last requests still find Triton.

@@ -50,7 +50,6 @@ SERVERS = {
 STOP_SECONDS = 30
 # Servers' tokenizers may differ by a token here and there.
 PROMPT_TOLERANCE = 1.01
-WINDOWS = ["lines", "characters", "whole"]
 # The default model has this on a CPU.
 EDITOR_CONTEXT = "2048"
 
@@ -76,6 +75,7 @@ def read_options() -> argparse.Namespace:
         ("--repo", Path(__file__).resolve().parents[2], "whose commits `editing` types"),
         ("--revision", "e946cbe", "the last of those commits"),
         ("--commits", 6, "how many it types"),
+        ("--windows", "lines,characters,whole", "how much of a file `editing` sends"),
         ("--out", Path("target/comparison"), "the folder for the results and the servers' logs"),
     ]:
         parser.add_argument(
@@ -196,7 +196,8 @@ def compare(options: argparse.Namespace, path: Path) -> None:
         order, parts = names[first:] + names[:first], []
         editors = [name for name in order if not name.startswith(("vllm", "openvino"))]
         if "editing" in workloads and editors:
-            parts += [editing_round(editors, index + 1, options, window) for window in WINDOWS]
+            windows = options.windows.lower().split(",")
+            parts += [editing_round(editors, index + 1, options, window) for window in windows]
         if plain := ",".join(workload for workload in workloads if workload != "editing"):
             parts.append(plain_round(order, index + 1, options, plain))
         runs: Json = {name: {} for name in order}

@@ -6,12 +6,11 @@ use std::ptr::{null, null_mut};
 use anyhow::{Result, ensure};
 
 use super::api::{Code, Instance, Model, Request, TritonError, check, start_logging};
-use super::draining;
 use super::loaded_model::LoadedModel;
 use super::panics::contain;
 use super::responder::Responder;
-use super::sys;
 use super::sys::{TRITON, TRITONSERVER_Error};
+use super::{draining, sys};
 
 type Status = *mut TRITONSERVER_Error;
 

@@ -1,7 +1,8 @@
-//! The HTTP routes and their wire formats.
+//! The HTTP server, which the docs call the proxy.
 //!
-//! A dialect reads a body into [`Job`]s. They become a plan of engine requests, and that a [`Run`]
-//! which yields text. The dialect writes the text back in its own form.
+//! `http` receives a request, and a dialect in `api` reads its body into [`Job`]s. `completion` plans
+//! the engine's requests for them, `backend` runs those, and the dialect writes the text back in its
+//! own format.
 
 mod api;
 mod backend;
@@ -24,7 +25,7 @@ pub use http::routes::router;
 
 /// What every request shares.
 pub struct Proxy {
-    models: completion::models::Models,
+    models: api::models::Models,
     access: Access,
     /// How long a client may take to send a request, or leave an answer unread.
     client_timeout: Duration,
@@ -39,8 +40,7 @@ pub struct Proxy {
 
 impl Proxy {
     pub fn new(models: Vec<Completer>, access: Access, client_timeout: Duration) -> Self {
-        let (metrics, models) =
-            (http::metrics::Metrics::new(&models), completion::models::Models(models));
+        let (metrics, models) = (http::metrics::Metrics::new(&models), api::models::Models(models));
         let (bodies, lanes, recent, refusals) = Default::default();
         Self {
             models,

@@ -14,7 +14,6 @@ use anyhow::{Result, ensure};
 use clap::Args;
 use clap::builder::RangedU64ValueParser;
 use serde::Serialize;
-
 use typist::Typist;
 
 /// Which commits to replay.

@@ -17,15 +17,14 @@ use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use choice::Choice;
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, Shared, ready};
-use serde_json::Value;
-
-use choice::Choice;
 use index::Index;
 use paths::Language;
 pub use paths::{holds_a_key, names_a_secret};
 use scanner::Scanner;
+use serde_json::Value;
 
 use crate::protocol::file_path;
 use crate::text::Cursor;

@@ -11,11 +11,10 @@ use anyhow::{Result, bail};
 use lsp_server::{ErrorCode, Message, Notification, Request, RequestId};
 use serde::Deserialize;
 use serde_json::{Value, from_value};
-use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
-use tokio::time::{Instant, sleep_until};
-
 use status::{Level, Status, show};
 use suggestions::{Outcome, Suggestions, Waiting};
+use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
+use tokio::time::{Instant, sleep_until};
 
 use crate::Options;
 use crate::protocol::{

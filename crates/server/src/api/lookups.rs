@@ -8,10 +8,10 @@ use super::conversation;
 use super::error::Result;
 use super::fields::{Fields, list, whole};
 use crate::Proxy;
+use crate::api::models::Need;
 use crate::api::settings::cache_salt;
 use crate::completion::completer::Completer;
 use crate::completion::limits;
-use crate::completion::models::Need;
 
 pub struct Lookup<'a> {
     pub proxy: &'a Proxy,

@@ -8,4 +8,5 @@ pub mod error;
 pub mod fields;
 pub mod history;
 pub mod lookups;
+pub mod models;
 pub mod settings;

@@ -6,7 +6,6 @@ pub mod defaults;
 pub mod grammars;
 pub mod job;
 pub mod limits;
-pub mod models;
 pub mod overlap;
 pub mod plan;
 pub mod planner;

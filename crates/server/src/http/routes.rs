@@ -23,8 +23,8 @@ use crate::api::dialects::{
 use crate::api::error::{ApiError, Result};
 use crate::api::lookups;
 use crate::api::lookups::Lookup;
+use crate::api::models::Need;
 use crate::completion::completer::Completer;
-use crate::completion::models::Need;
 use crate::completion::run::unix_time;
 use crate::{Proxy, playground};
 

@@ -13,10 +13,10 @@ use super::{Body, Dialect, Framing, Reading, chat, completions};
 use crate::Proxy;
 use crate::api::error::Result;
 use crate::api::fields::{Fields, Names};
+use crate::api::models::Need;
 use crate::completion::choice::{End, Part};
 use crate::completion::job::{Job, Prompt, Settings};
 use crate::completion::limits;
-use crate::completion::models::Need;
 use crate::completion::run::Run;
 
 const NAMES: Names = &[

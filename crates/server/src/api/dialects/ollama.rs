@@ -14,11 +14,11 @@ use crate::Proxy;
 use crate::api::error::{ApiError, Result};
 use crate::api::fields::{Fields, Names};
 use crate::api::lookups::Lookup;
+use crate::api::models::Need;
 use crate::api::{constraints, conversation};
 use crate::completion::choice::{End, Part};
 use crate::completion::completer::Completer;
 use crate::completion::job::{Job, Prompt, Settings};
-use crate::completion::models::Need;
 use crate::completion::run::Run;
 
 /// Clients refuse a server that is older than the features that they use.

@@ -1,4 +1,4 @@
-//! Decides who may call the server. [`guard`] applies the three checks to every request: its API
+//! Decides who may call the server. [`guard()`] applies the three checks to every request: its API
 //! key, its `Host` header, and the origin of the web page that sent it.
 
 mod guard;

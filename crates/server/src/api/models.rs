@@ -5,9 +5,9 @@ use futures_util::future::select_ok;
 use wingbeat_core::Error;
 use wingbeat_text::has_middle_markers;
 
-use super::completer::Completer;
-use super::job::{Job, Prompt};
-use crate::api::error::ApiError;
+use super::error::ApiError;
+use crate::completion::completer::Completer;
+use crate::completion::job::{Job, Prompt};
 
 /// There is at least one.
 pub struct Models(pub Vec<Completer>);
