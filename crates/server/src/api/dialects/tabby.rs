@@ -12,9 +12,9 @@ use crate::Proxy;
 use crate::api::error::Result;
 use crate::api::fields::Fields;
 use crate::api::lookups::Lookup;
+use crate::api::models::Need;
 use crate::completion::choice::Part;
 use crate::completion::job::{Job, Prompt, Settings};
-use crate::completion::models::Need;
 use crate::completion::run::Run;
 
 /// Tabby's plugins send no token limit, so this is the one that Tabby's own server uses.
