@@ -8,7 +8,17 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from servers import MODEL, ROOT, WINGBEAT, free_ports, oracle, serve
-from tensors import STREAMING, UNARY, bare_triton, client, expected, generate, infer, inputs, request
+from tensors import (
+    STREAMING,
+    UNARY,
+    bare_triton,
+    client,
+    expected,
+    generate,
+    infer,
+    inputs,
+    request,
+)
 from tritonclient.utils import InferenceServerException
 from wire import COMPLETIONS, call, text
 
