@@ -63,9 +63,23 @@ jobs:
           path: target/dist/*.tar.gz
           if-no-files-found: error
 
+  extension:
+    runs-on: ubuntu-24.04
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-node@v4
+        with:
+          node-version: 20
+      - run: scripts/vscode-extension
+      - uses: actions/upload-artifact@v4
+        with:
+          name: extension
+          path: target/dist/wingbeat.vsix
+          if-no-files-found: error
+
   release:
     if: startsWith(github.ref, 'refs/tags/')
-    needs: [test, package]
+    needs: [test, package, extension]
     runs-on: ubuntu-24.04
     permissions:
       contents: write
@@ -77,4 +91,4 @@ jobs:
         env:
           GH_TOKEN: ${{ github.token }}
           GH_REPO: ${{ github.repository }}
-        run: gh release create "$GITHUB_REF_NAME" --draft --notes "See CHANGELOG.md." ./*.tar.gz
+        run: gh release create "$GITHUB_REF_NAME" --draft --notes "See CHANGELOG.md." ./*.tar.gz wingbeat.vsix

@@ -8,7 +8,7 @@ import pytest
 from editing import ENGINE, module
 from load import await_refreshes, figures, sent, settled
 from servers import oracle, serve, triton
-from wire import COMPLETIONS, call, complete, eventually
+from wire import COMPLETIONS, call, complete, eventually, metrics
 
 # The cache has 8,192 tokens. Without drafts, a request's own steps do not depend on the cache.
 FLAGS = ("--device=cpu", "--dtype=f32", "--kv-cache-size=2MiB", "--no-speculation")
@@ -99,3 +99,21 @@ def test_which_requests_rank_as_an_editors(small):
         assert not is_editors(COMPLETIONS, KEYSTROKE | change), change
     assert is_editors("/generate", {"text": laid_out["prompt"]})
     assert not is_editors("/generate", {"text": laid_out["prompt"], "priority": 3})
+
+
+def test_a_request_is_an_editors_in_every_form_that_asks_for_a_middle():
+    middle = "<|fim_prefix|>a = <|fim_suffix|>\n<|fim_middle|>"
+    with serve("--model", f"m={oracle('tiny-editor')}", *FLAGS) as server:
+
+        def is_editors(route, **body):
+            name = "wingbeat_proxy_time_to_first_token_seconds_count m true"
+            before = metrics(server)[name]
+            body |= {"max_tokens": 2, "options": {"num_predict": 2}, "stream": False}
+            assert call(server, route, body).status == 200
+            return metrics(server)[name] > before
+
+        assert is_editors(COMPLETIONS, **KEYSTROKE) and is_editors(COMPLETIONS, prompt=middle)
+        assert is_editors("/api/generate", prompt=middle)
+        assert not is_editors("/api/generate", prompt="a = ")
+        assert not is_editors(COMPLETIONS, prompt="a = ")
+        assert not is_editors(COMPLETIONS, **KEYSTROKE, n=17)

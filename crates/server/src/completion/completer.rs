@@ -70,7 +70,6 @@ impl Completer {
             defaults: self.defaults,
             group: None,
             sender: 0,
-            is_editor: false,
         })
     }
 

@@ -81,14 +81,18 @@ pub struct Settings {
     pub precomputes: bool,
 }
 
-/// Whether a person is waiting for these jobs in an editor. This is decided here alone, and the
-/// answer travels as `Priority::is_editor` to the thread pools, the limits and the scheduler.
+/// Whether a person is waiting for these jobs in an editor. This is the only rule for it. The thread
+/// pools and the limits ask it, and its answer goes to the scheduler as `Priority::is_editor`.
 pub fn is_from_editor(jobs: &[Job], text: &TextModel) -> bool {
     let is_at_cursor = |Job { prompt, settings }: &Job| match prompt {
         Prompt::Cursor(_) => true,
         _ if settings.unchanged.is_some() => true,
         Prompt::Text(written) => text.has_prefix_marker(written),
         Prompt::Tokens(tokens) => text.asks_for_middle(tokens),
+        // Such a chat is planned as the plain text of its last message.
+        Prompt::Chat(chat) if settings.is_plain_unless_tuned && !text.is_tuned_for_chat => {
+            chat.messages.last().is_some_and(|last| text.has_prefix_marker(&last.content))
+        }
         Prompt::Chat(_) => false,
     };
     let sequences = |job: &Job| job.settings.best_of.max(job.settings.n).unwrap_or(1);

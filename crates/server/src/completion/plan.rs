@@ -7,7 +7,7 @@ use wingbeat_text::{Ending, ReplyForm};
 use super::choice::Choice;
 use super::defaults::Purpose;
 use super::grammars::Structure;
-use super::job::{Job, Prompt, Settings};
+use super::job::{Job, Prompt, Settings, is_from_editor};
 use super::limits;
 use super::planner::Planner;
 use super::prompting::Encoded;
@@ -64,7 +64,7 @@ impl Planner {
         limits::check(field, sequences, limits::SEQUENCES, "sequences")?;
         let mut plan = Plan::default();
         let client = Priority {
-            is_editor: self.is_editor,
+            is_editor: is_from_editor(&jobs, &self.text),
             level: 0,
             group: self.group.unwrap_or_else(|| fastrand::u64(1..)),
             sender: self.sender,

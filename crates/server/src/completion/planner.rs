@@ -18,6 +18,4 @@ pub struct Planner {
     pub group: Option<u64>,
     /// Jobs with the same sender, other than 0, share a limit on the threads for grammars.
     pub sender: u64,
-    /// What [`is_from_editor`](super::job::is_from_editor) said of the jobs.
-    pub is_editor: bool,
 }

@@ -121,7 +121,7 @@ impl Precomputer {
             motion: (!is_warm_up).then_some(editor.motion),
             asked,
             precomputed: editor.precomputed.clone(),
-            planner: Planner { is_editor: false, ..planner },
+            planner,
             generator,
         };
         let counted = self.tasks.clone();

@@ -73,7 +73,7 @@ async fn respond(
     recorder.update(|record| record.model = Some(model.name.clone()));
     let is_editor = is_from_editor(&jobs, &model.text);
     let (group, sender) = (caller.group(), caller.sender());
-    let planner = Planner { group, sender, is_editor, ..model.planner().await? };
+    let planner = Planner { group, sender, ..model.planner().await? };
     for Job { settings, .. } in &mut jobs {
         settings.cache_salt = caller.salt(std::mem::take(&mut settings.cache_salt));
     }

@@ -10,7 +10,6 @@ use crate::backend::CallInfo;
 use crate::completion::completer::Completer;
 use crate::completion::job::is_from_editor;
 use crate::completion::limits;
-use crate::completion::planner::Planner;
 use crate::completion::run::Run;
 
 pub struct EmbeddedCompletions {
@@ -32,7 +31,7 @@ impl EmbeddedCompletions {
         let field_names = FieldNames::new(&*dialect, &jobs);
         let refusal = move |error| field_names.refusal(error);
         let is_editor = is_from_editor(&jobs, &self.completer.text);
-        let planner = Planner { is_editor, ..self.completer.planner().await? };
+        let planner = self.completer.planner().await?;
         let tokenising = self.lanes.tokenising(size, is_editor && fits_editors_lane(&jobs));
         let mut plan = tokenising.run(move || planner.plan(jobs, || ()).map_err(refusal)).await?;
         plan.call = call;

@@ -114,7 +114,11 @@ pub fn decode(row: Row, defaults: &Defaults) -> Result<Request, Error> {
         }),
     };
     let end_token = row.scalar(END_ID)?.map(|id| vec![id]);
-    let priority = if proxy_release.is_some() { priority } else { priority.max(defaults.priority) };
+    // The last level is for the proxy's precomputing, which may evict what editors have cached.
+    let priority = match proxy_release {
+        Some(_) => priority,
+        None => priority.max(defaults.priority).min(u32::MAX - 1),
+    };
     let count = |spec| row.scalar::<u32>(spec).map(|count| count.map(|count| count as usize));
     let return_logprobs = row.scalar(IS_RETURN_LOG_PROBS)?.unwrap_or(false);
     Ok(Request {

@@ -253,6 +253,16 @@ fn an_unknown_field_is_skipped_and_a_broken_message_is_refused() {
 }
 
 #[test]
+fn only_the_proxy_gets_the_level_of_precomputing() {
+    let level = |fields| {
+        let fields = WingbeatFields { priority: u32::MAX, ..fields };
+        one_row(wingbeat_fields(fields, &[])).unwrap().priority.level
+    };
+    assert_eq!(level(WingbeatFields::from_proxy(&[])), u32::MAX);
+    assert_eq!(level(WingbeatFields::default()), u32::MAX - 1);
+}
+
+#[test]
 fn a_proxy_from_another_release_is_told_which_side_to_upgrade() {
     let from = |release: &str| {
         let proxy_release = Some(release.into());
