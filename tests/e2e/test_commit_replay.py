@@ -45,6 +45,12 @@ def await_quiet(server):
         time.sleep(0.005)
 
 
+def quiet_figures(server):
+    """The figures, once what earlier requests had computed ahead is counted."""
+    await_quiet(server)
+    return settled(server)
+
+
 class Editor:
     """One user, with a cache of their own."""
 
@@ -147,10 +153,13 @@ def test_no_new_line_waits_for_the_suffix(precomputing):
 @pytest.mark.parametrize("layout", [{"begun_lines": "prefix"}, {"token_healing": False}])
 def test_no_suffix_is_computed_behind_text_that_is_yet_to_be_typed(precomputing, layout):
     [(before, after)] = line_ends(module(1), [600])
-    editor, earlier = Editor(precomputing, pauses=True), settled(precomputing)
+    editor, earlier = Editor(precomputing, pauses=True), quiet_figures(precomputing)
     counts = [editor.computed(before + " + 1" * count, after, **layout) for count in range(6)]
     assert min(counts) > 200
-    assert settled(precomputing)["precomputed_tokens_total"] == earlier["precomputed_tokens_total"]
+    assert (
+        quiet_figures(precomputing)["precomputed_tokens_total"]
+        == earlier["precomputed_tokens_total"]
+    )
 
 
 def test_the_keystroke_after_a_warm_up_is_ready(precomputing):
@@ -170,9 +179,9 @@ def test_the_keystroke_after_a_warm_up_is_ready(precomputing):
     assert stranger.computed(before + " x", after, input_extra=chunks) > 900
 
     # With nothing more asked, nothing more is computed.
-    steps = settled(precomputing)["steps_total"]
+    steps = quiet_figures(precomputing)["steps_total"]
     time.sleep(0.1)
-    assert settled(precomputing)["steps_total"] == steps
+    assert quiet_figures(precomputing)["steps_total"] == steps
 
 
 def test_a_client_can_have_a_cursors_prompt_computed_ahead(precomputing):
@@ -183,9 +192,9 @@ def test_a_client_can_have_a_cursors_prompt_computed_ahead(precomputing):
     def text(salt, **fields):
         return call(precomputing, route, body | {"cache_salt": salt} | fields).json()["content"]
 
-    salt, earlier = uuid.uuid4().hex, settled(precomputing)
+    salt, earlier = uuid.uuid4().hex, quiet_figures(precomputing)
     assert text(salt, precompute=True) == ""
-    now = settled(precomputing)
+    now = quiet_figures(precomputing)
     assert now["precomputed_tokens_total"] - earlier["precomputed_tokens_total"] > 1000
     for name in ("generated_tokens_total", "prompt_tokens_total"):
         assert now[name] == earlier[name]
@@ -195,9 +204,12 @@ def test_a_client_can_have_a_cursors_prompt_computed_ahead(precomputing):
 
 def test_a_prompt_that_is_no_editors_is_computed_ahead_as_an_ordinary_request(precomputing):
     body = {"prompt": "".join(module(3)[:40]), "max_tokens": 1, "cache_salt": uuid.uuid4().hex}
-    earlier = settled(precomputing)
+    earlier = quiet_figures(precomputing)
     reply = call(precomputing, COMPLETIONS, body | {"precompute": True}).json()
     assert reply["choices"][0]["text"] == ""
     # Idle work, which this counts, would have been allowed to evict editors' prompts.
-    assert settled(precomputing)["precomputed_tokens_total"] == earlier["precomputed_tokens_total"]
+    assert (
+        quiet_figures(precomputing)["precomputed_tokens_total"]
+        == earlier["precomputed_tokens_total"]
+    )
     assert ask(precomputing, COMPLETIONS, body)[1] == 1
